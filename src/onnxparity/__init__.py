@@ -1,0 +1,33 @@
+"""A differential debugger for ONNX: whether two sides agree, where they part, why, and what to change."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from onnxparity.errors import UsageError
+    from onnxparity.jobs.check import check
+    from onnxparity.jobs.compare import compare
+    from onnxparity.jobs.dump import dump
+    from onnxparity.jobs.result import Result
+    from onnxparity.sides.runtimes import Runtime
+
+__all__ = ["Result", "Runtime", "UsageError", "check", "compare", "dump"]
+__version__ = "0.1.0"
+
+# Imported on first use: `--help` should start fast, and a worker's environment may hold only numpy and a runtime.
+_HOMES = {
+    "Result": "jobs.result",
+    "Runtime": "sides.runtimes",
+    "UsageError": "errors",
+    "check": "jobs.check",
+    "compare": "jobs.compare",
+    "dump": "jobs.dump",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'onnxparity' has no attribute {name!r}")
+    return getattr(import_module(f"onnxparity.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from onnxparity.cli import main
+
+main()

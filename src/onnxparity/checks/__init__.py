@@ -1,0 +1,1 @@
+"""The ways in which one side can disagree with itself."""

@@ -1,0 +1,97 @@
+"""Getting a result to the user: the terminal, the files that they named, and the exit code."""
+
+import shlex
+import shutil
+import sys
+import zlib
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+
+from onnxparity.errors import UsageError
+from onnxparity.files import check_writable, replacing
+from onnxparity.report import terminal
+
+if TYPE_CHECKING:
+    from onnxparity.jobs.dump import Dump
+    from onnxparity.jobs.result import Result
+
+_COLOURS = {"good": "green", "bad": "red", "unsure": "yellow"}
+_CHOOSE_INPUTS = ("--inputs", "--search", "--seed", "--dim", "--shape", "--range", "--budget", "--json", "--save-input")
+
+
+class Delivery:
+    """Made before the work starts, so that a file that cannot be written costs no work."""
+
+    def __init__(self, sides: list[str], inputs: str | None, json: Path | None, arrays: Path | None) -> None:
+        from onnxparity.inputs.load import files_of
+        from onnxparity.sides.opening import parse
+        from onnxparity.tensors.write import check_format
+
+        self._json = json
+        self._arrays = arrays
+        self._read = [file for text in (*(parse(side).program for side in sides), inputs) for file in files_of(text)]
+        if arrays:
+            check_format(arrays)
+        if json and arrays and json.resolve() == arrays.resolve():
+            raise UsageError(f"{json} is named for two different outputs")
+        for path in filter(None, (json, arrays)):
+            check_writable(path, self._read)
+
+    def report(self, result: "Result") -> None:
+        if result.trigger and result.failing_input is not None:
+            self._save_trigger(result)
+        show(result)
+        self._finish(result)
+
+    def table(self, dump: "Dump") -> None:
+        typer.echo(str(dump))
+        self._finish(dump)
+
+    def _finish(self, result: "Result | Dump") -> None:
+        if self._json:
+            check_writable(self._json, result._files)  # external weights are known only now
+            with replacing(self._json) as partial:
+                partial.write_text(result.to_json(), encoding="utf-8")
+        raise typer.Exit(result.exit_code)
+
+    def _save_trigger(self, result: "Result") -> None:
+        from onnxparity.tensors.values import flatten
+        from onnxparity.tensors.write import portable, write_arrays
+
+        assert result.trigger and result.failing_input is not None
+        arrays = flatten(result.failing_input)
+        # Named after its content, so that it overwrites nothing but an earlier copy of itself.
+        checksum = zlib.crc32(
+            b"".join(f"{name}{array.shape}".encode() + portable(array).tobytes() for name, array in arrays.items())
+        )
+        path = self._arrays or Path(f"onnxparity-input-{checksum:08x}.npz")
+        try:
+            check_writable(path, [*self._read, *result._files])
+            write_arrays(path, arrays)
+        except UsageError as error:
+            result.notes.append(f"The input was not saved: {error}. --save-input FILE chooses another place.")
+            return
+        result.trigger.path = str(path)
+        result.trigger.command = shlex.join(
+            ["onnxparity", *_without_input_options(sys.argv[1:]), "--inputs", str(path)]
+        )
+
+
+def show(result: "Result") -> None:
+    width = min(shutil.get_terminal_size((100, 24)).columns, 120)
+    typer.echo(
+        terminal.render(result, max(width, 40), lambda text, mood: typer.style(text, fg=_COLOURS.get(mood), bold=True))
+    )
+
+
+def _without_input_options(arguments: list[str]) -> list[str]:
+    kept = []
+    remaining = iter(arguments)
+    for argument in remaining:
+        if argument in _CHOOSE_INPUTS:
+            next(remaining, None)
+        elif argument.partition("=")[0] not in _CHOOSE_INPUTS:
+            kept.append(argument)
+    return kept

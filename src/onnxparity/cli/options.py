@@ -1,0 +1,82 @@
+"""The options that commands share, and the parsing of their values."""
+
+import re
+from collections.abc import Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from typer import Option
+
+from onnxparity.errors import UsageError
+
+Parsed = TypeVar("Parsed")
+
+
+class SearchDepth(StrEnum):
+    NONE = "none"
+    QUICK = "quick"
+    THOROUGH = "thorough"
+
+
+Inputs = Annotated[
+    str | None,
+    Option(
+        metavar="PATH",
+        help="A .npz, .npy, .safetensors or .json file, a folder of samples, or script.py:function. Default: generated.",
+    ),
+]
+Search = Annotated[SearchDepth, Option(help="How hard to look for an input that shows a fault.")]
+Seed = Annotated[int, Option(min=0, help="For generated inputs and the search.")]
+Budget = Annotated[float | None, Option(min=0, metavar="SECONDS", help="Stop the search after this long.")]
+Timeout = Annotated[float, Option(metavar="SECONDS", help="One run that takes longer has hung.")]
+Dims = Annotated[
+    list[str] | None, Option("--dim", metavar="AXIS=SIZE", help="The size of a named axis in generated inputs.")
+]
+Shapes = Annotated[
+    list[str] | None, Option("--shape", metavar="INPUT=1,3,224,224", help="The shape of a generated input.")
+]
+Ranges = Annotated[
+    list[str] | None, Option("--range", metavar="INPUT=LOW,HIGH", help="The range of a generated input's values.")
+]
+JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Also write the report as JSON.")]
+SaveInput = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Where to save a generated input that shows a fault. Default: a new .npz here."),
+]
+
+
+def assignments(flag: str, items: list[str] | None, parse: Callable[[str], Parsed], example: str) -> dict[str, Parsed]:
+    """`NAME=VALUE`, or Polygraphy's `NAME:[VALUE]`."""
+    parsed = {}
+    for item in items or ():
+        match = re.fullmatch(r"(.+):\[(.*)\]", item) or re.fullmatch(r"(.+)=\[?(.*?)\]?", item)
+        try:
+            if not match:
+                raise ValueError(item)
+            parsed[match[1].strip()] = parse(match[2].strip())
+        except ValueError:
+            raise UsageError(f"{flag} {item} should look like {example}") from None
+    return parsed
+
+
+def hints(dims: list[str] | None, shapes: list[str] | None, ranges: list[str] | None) -> dict[str, Any]:
+    return {
+        "dims": assignments("--dim", dims, int, "batch=2"),
+        "shapes": assignments("--shape", shapes, _shape, "image=1,3,224,224"),
+        "ranges": assignments("--range", ranges, _range, "image=0,255"),
+    }
+
+
+def split(items: list[str] | None) -> list[str]:
+    """An option that may be repeated, or list its values with commas."""
+    return [word.strip() for item in items or () for word in item.split(",") if word.strip()]
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    return tuple(int(size) for size in re.split("[,x]", text)) if text else ()
+
+
+def _range(text: str) -> tuple[float, float]:
+    low, high = map(float, re.split("[,:]", text))
+    return low, high

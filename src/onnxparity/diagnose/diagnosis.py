@@ -1,0 +1,20 @@
+"""What is known about one trial."""
+
+from dataclasses import dataclass, field
+
+from onnxparity.findings import Finding, Gap, Verdict
+
+
+@dataclass
+class Diagnosis:
+    verdict: Verdict
+    findings: list[Finding] = field(default_factory=list)
+    outputs: list[Gap] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    regions_agreeing: int | None = None
+    headline: str | None = None
+    """Where the outputs' errors do not tell the story."""
+
+    @property
+    def agrees(self) -> bool:
+        return self.verdict in ("identical", "equivalent")

@@ -1,0 +1,61 @@
+"""`--atol` and `--rtol`: a budget of the user's own, in place of the measured allowance."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxparity.diagnose.diagnosis import Diagnosis
+from onnxparity.diagnose.trial import diagnose
+from onnxparity.errors import UsageError
+from onnxparity.findings import Finding, Gap
+from onnxparity.noise.allowance import Allowance
+from onnxparity.noise.distance import identical
+from onnxparity.tensors.values import Array, flatten, is_text, precise
+from onnxparity.trial.trial import Trial
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    atol: float
+    rtol: float
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.atol < math.inf and 0 <= self.rtol < math.inf):
+            raise UsageError("--atol and --rtol should be zero or more")
+
+    def diagnose(self, trial: Trial) -> Diagnosis:
+        """The budget gives the verdict. Beyond it, the places and causes are found as usual."""
+        if any(run.failure for run in trial.runs) or identical(trial.reference.outputs, trial.candidate.outputs):
+            return diagnose(trial)
+        expected, actual = flatten(trial.reference.outputs), flatten(trial.candidate.outputs)
+        gaps = Allowance.around(trial.reference.outputs).gaps(trial.candidate.outputs)
+        for gap in gaps:
+            if gap.name in expected and gap.name in actual:
+                self._judge(gap, expected[gap.name], actual[gap.name])
+        budget = f"atol={self.atol:g}, rtol={self.rtol:g}"
+        worst = max(gaps, key=lambda gap: (not gap.agrees, gap.max_error or 0))
+        amount = worst.mismatch or f"is off by up to {worst.max_error or 0:.2g}"
+        if worst.agrees:
+            return Diagnosis("equivalent", outputs=gaps, headline=f'output "{worst.name}" {amount}, within {budget}')
+        found = diagnose(trial)
+        if found.agrees:
+            found.findings = [
+                Finding("unexplained", "No region is at fault: rounding alone takes the outputs past this budget.")
+            ]
+        found.verdict, found.outputs, found.headline = (
+            "different",
+            gaps,
+            f'output "{worst.name}" {amount}, beyond {budget}',
+        )
+        return found
+
+    def _judge(self, gap: Gap, expected: Array, actual: Array) -> None:
+        if expected.shape != actual.shape or is_text(expected.dtype) or is_text(actual.dtype) or not expected.size:
+            return
+        one, other = precise(expected), precise(actual)
+        with np.errstate(invalid="ignore"):
+            beyond = ~np.isclose(other, one, self.rtol, self.atol, equal_nan=True)
+            error = np.nan_to_num(np.abs(other - one), nan=0, posinf=0)
+        gap.differing, gap.agrees, gap.max_error = int(beyond.sum()), not beyond.any(), float(error.max())
+        gap.allowance = self.atol + self.rtol * float(np.nan_to_num(np.abs(one.flat[int(error.argmax())])))

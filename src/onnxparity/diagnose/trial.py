@@ -1,0 +1,184 @@
+"""The verdict on one trial, and the hunt for its causes."""
+
+from dataclasses import replace
+
+from onnxparity.diagnose.diagnosis import Diagnosis
+from onnxparity.diagnose.graphs import GraphComparison
+from onnxparity.diagnose.ruler import Ruler
+from onnxparity.errors import RejectedInputError, RunError
+from onnxparity.explain import nondeterminism, optimization, swapped, tie
+from onnxparity.explain.finding import failure_of, finding_at
+from onnxparity.findings import Finding, Gap
+from onnxparity.graph.draws import random_nodes
+from onnxparity.graph.node import Node
+from onnxparity.locate.inside import inner_trials
+from onnxparity.locate.optimizer import as_written
+from onnxparity.locate.region import Part
+from onnxparity.noise.allowance import CLEAR, Allowance
+from onnxparity.noise.distance import identical
+from onnxparity.sides.onnx_side import Engine
+from onnxparity.tensors.values import is_float
+from onnxparity.trial.trial import GraphRun, Run, Trial
+
+
+def diagnose(trial: Trial) -> Diagnosis:
+    if any(run.failure for run in trial.runs):
+        return _crashed(trial)
+    reference, candidate = trial.reference.outputs, trial.candidate.outputs
+    if identical(reference, candidate):
+        return Diagnosis("identical", outputs=Allowance.around(reference).gaps(candidate))
+    ruler = Ruler(trial)
+    diagnosis = Diagnosis("equivalent")
+    if ruler.fine.score(ruler.subject.outputs) <= CLEAR:
+        diagnosis.outputs = _gaps(trial, ruler.fine)
+        return diagnosis
+
+    findings = _causes(trial, ruler, diagnosis)
+    diagnosis.outputs = _gaps(
+        trial, ruler.wide if findings or ruler.wide.admits(ruler.subject.outputs) else ruler.widest
+    )
+    diagnosis.findings = _without_harmless_ties(findings, trial, diagnosis, ruler.wide)
+    if diagnosis.findings:
+        diagnosis.verdict = "different"
+    if not ruler.wide.measured:
+        diagnosis.notes.append(
+            "No graph could be run to measure rounding, so about 1e-5 of each output's scale was assumed."
+        )
+    return diagnosis
+
+
+def _gaps(trial: Trial, allowance: Allowance) -> list[Gap]:
+    return allowance.centred_on(trial.reference.outputs).gaps(trial.candidate.outputs)
+
+
+def _causes(trial: Trial, ruler: Ruler, diagnosis: Diagnosis) -> list[Finding]:
+    around_reference = ruler.wide.centred_on(trial.reference.outputs)
+    is_beyond = not ruler.wide.admits(ruler.subject.outputs)
+    if is_beyond:
+        unstable = [nondeterminism.explain(run, ruler.wide) for run in trial.runs if not _has_dropout(run)]
+        if found := next(filter(None, unstable), None) or swapped.outputs(trial, around_reference):
+            return [found]
+
+    graphs = GraphComparison.of(trial, ruler, _look_inside)
+    findings = graphs.findings(diagnosis) if graphs else []
+    if is_beyond and len(findings) != 1 and (found := swapped.inputs(trial, around_reference)):
+        return [found]
+    if (graphs and graphs.is_explained) or (not findings and ruler.admits(ruler.subject.outputs)):
+        return findings
+
+    if graphs and not findings and (found := graphs.flip()):
+        return [found]
+    findings += [finding for run in trial.graph_runs for finding in _optimizer_faults(trial, run, ruler.widest)]
+    if findings:
+        return findings
+    return graphs.last_resort(diagnosis) if graphs else _unseen(trial, ruler)
+
+
+def _has_dropout(run: Run) -> bool:
+    """A side in training mode differs from itself too, but that has a better name."""
+    return isinstance(run, GraphRun) and any(node.op == "Dropout" for node in random_nodes(run.graph))
+
+
+def _optimizer_faults(trial: Trial, run: GraphRun, allowance: Allowance) -> list[Finding]:
+    findings = []
+    for finding, part in optimization.explain(run, allowance):
+        sides = [(part, run.engine.as_written()), (part, run.engine)] if part else []
+        inner = _look_inside(*(sides if run.role == "candidate" else sides[::-1]), trial.given) if part else None
+        findings.append(replace(inner, fix=finding.fix, passes=finding.passes) if inner else finding)
+    return findings
+
+
+def _look_inside(reference: tuple[Part, Engine], candidate: tuple[Part, Engine], given: bool) -> Finding | None:
+    """The first finding within two control-flow nodes."""
+    for place, trial in inner_trials(reference, candidate, given=given):
+        if all(run.failure for run in trial.runs):
+            return None
+        if findings := diagnose(trial).findings:
+            findings[0].details.append(f"Inside {place}.")
+            return findings[0]
+    return None
+
+
+def _unseen(trial: Trial, ruler: Ruler) -> list[Finding]:
+    """One side shows no inner values, so the difference cannot be placed."""
+    if isinstance(ruler.base, GraphRun) and ruler.with_choices_free().admits(ruler.subject.outputs):
+        summary = "The outputs differ only where a rounding error flips a discrete choice. Both answers are valid."
+        return [finding_at("tie", summary, {}, tie.FIX)]
+    blind = [run.role for run in trial.runs if not isinstance(run, GraphRun)]
+    return [
+        Finding(
+            "unexplained",
+            f"The {' and the '.join(blind)} show{'s' * (len(blind) == 1)} no inner values, so the place is unknown.",
+        )
+    ]
+
+
+def _without_harmless_ties(
+    findings: list[Finding], trial: Trial, diagnosis: Diagnosis, allowance: Allowance
+) -> list[Finding]:
+    """A tie counts only if it changes float outputs on the user's own input."""
+    floats = [name for name, array in allowance.expected.items() if is_float(array.dtype)]
+    if trial.given and any(not gap.agrees and gap.name in floats for gap in diagnosis.outputs):
+        return findings
+    where = "" if trial.given else "On a generated input: "
+    diagnosis.notes += [where + finding.summary for finding in findings if finding.cause == "tie"]
+    return [finding for finding in findings if finding.cause != "tie"]
+
+
+def _crashed(trial: Trial) -> Diagnosis:
+    failed = [run for run in trial.runs if run.failure]
+    run = failed[-1]
+    assert run.failure
+    diagnosis = Diagnosis("crashed", headline=failure_of(run.role, run.failure))
+    if len(failed) == 2:
+        diagnosis.findings = _both_failed(trial, run)
+        return diagnosis
+    ruler = Ruler(trial)
+    if isinstance(run, GraphRun):
+        diagnosis.findings = _optimizer_faults(trial, run, ruler.wide)
+    if not diagnosis.findings and (graphs := GraphComparison.of(trial, ruler, _look_inside)):
+        diagnosis.findings = graphs.findings(diagnosis)
+    diagnosis.findings = diagnosis.findings or [failing_node(run, ruler.base)]
+    return diagnosis
+
+
+def _both_failed(trial: Trial, run: Run) -> list[Finding]:
+    # With the same optimizer on both sides, the plain model may still run.
+    if isinstance(run, GraphRun) and not isinstance(plain := as_written(run), RunError):
+        return _optimizer_faults(trial, run, Allowance.assumed(plain))
+    if all(each.failure and each.failure.how == "raised" and not each.failure.loading for each in trial.runs):
+        advice = (
+            "" if trial.given else ", which was generated: pass --inputs, or refine it with --dim, --shape and --range"
+        )
+        raise RejectedInputError(
+            f"neither side accepts the input{advice}\n  {failure_of(trial.reference.role, trial.reference.failure or run.failure)}"
+        )
+    return [failing_node(run, None)]
+
+
+def failing_node(run: Run, witness: Run | None) -> Finding:
+    """The first node that does not run. `witness` is a run that did."""
+    assert run.failure
+    node, error = (
+        next(iter(run.trace.failures.items()), (None, run.failure))
+        if isinstance(run, GraphRun)
+        else (None, run.failure)
+    )
+    if node is None:
+        return Finding("unexplained", f"On this input, {failure_of(run.role, error)}.")
+    if isinstance(witness, GraphRun) and node.label in [other.label for other in witness.trace.failures]:
+        return only_runs_fused(run, node, error)
+    return finding_at(
+        "unexplained",
+        f"{node} is the first node that does not run. Alone, {failure_of(run.role, error)}.",
+        {run.role: [node]},
+    )
+
+
+def only_runs_fused(run: Run, node: Node, error: RunError) -> Finding:
+    summary = f"{node} cannot run on its own. The model works only where an optimizer fuses the node away."
+    finding = finding_at(
+        "invalid-model", summary, {run.role: [node]}, "correct the node, as the runtime's message says"
+    )
+    finding.details.append(f"Alone, it {error.how}: {error}.")
+    return finding

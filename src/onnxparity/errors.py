@@ -1,0 +1,22 @@
+"""The ways in which work stops short."""
+
+from __future__ import annotations
+
+
+class UsageError(Exception):
+    """The request cannot be carried out as given. The message names the cause; the command exits 2."""
+
+
+class RunError(Exception):
+    """A side gave no answer. That is evidence about the side, so callers turn it into a result."""
+
+    def __init__(self, message: str, *, how: str = "raised", loading: bool = False) -> None:
+        super().__init__(message)
+        self.how = how
+        """One of "raised", "died" and "hung"."""
+        self.loading = loading
+        """Whether it happened before the side saw any input."""
+
+
+class RejectedInputError(UsageError):
+    """No side accepts an input, so the input is the likelier culprit."""

@@ -1,0 +1,91 @@
+"""Putting what an experiment showed into a finding."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from onnxparity.errors import RunError
+from onnxparity.findings import Cause, Finding, Fix, Role
+from onnxparity.graph.node import FUNCTION_KEY, Node
+from onnxparity.locate.region import Region
+from onnxparity.tensors.pattern import relation, whereabouts
+from onnxparity.tensors.values import holds_floats, rounding_step, widened
+from onnxparity.wording import listing, quoted
+
+_MOST_CHANGES = 4
+
+
+def finding_at(cause: Cause, summary: str, nodes: Mapping[Role, Iterable[Node]], fix: str | None = None) -> Finding:
+    ours, theirs = ({node.label: node for node in nodes.get(role, ())} for role in ("reference", "candidate"))
+    functions = {
+        node.metadata[FUNCTION_KEY] for node in (*ours.values(), *theirs.values()) if FUNCTION_KEY in node.metadata
+    }
+    return Finding(
+        cause,
+        summary,
+        reference_nodes=list(ours),
+        candidate_nodes=list(theirs),
+        reference_ops=[node.op for node in ours.values()],
+        candidate_ops=[node.op for node in theirs.values()],
+        fix=Fix(fix) if fix else None,
+        details=[f"Inside the local function {quoted(sorted(functions))}."] if functions else [],
+    )
+
+
+def finding_in(
+    region: Region, cause: Cause, summary: str, fix: str | None = None, only: Iterable[Node] = ()
+) -> Finding:
+    """`only` narrows the blame to some of the region's nodes."""
+    chosen = set(only)
+    labels = {node.label for node in chosen}
+    nodes = {
+        part.run.role: [node for node in part.graph.nodes if node in chosen or node.label in labels]
+        or region.nodes_to_name(part)
+        for part in region.by_role
+    }
+    finding = finding_at(cause, summary, nodes, fix)
+    finding.gap = region.gap
+    finding.details.append(error_in(region))
+    return finding
+
+
+def restore(region: Region) -> str:
+    """The fix for any region in which the files differ."""
+    nodes = region.nodes_to_name(region.base)
+    if nodes:
+        return f"restore {listing(nodes, 4)} from the {region.base.run.role}"
+    return f"remove {listing(region.nodes_to_name(region.subject), 4)}"
+
+
+def changes_in(region: Region) -> str:
+    named = {node for part in region.by_role for node in region.nodes_to_name(part)}
+    texts = [change.text for change in region.changes if named & {*change.before, *change.after}]
+    more = [f"There are {len(texts) - _MOST_CHANGES} more changes."] if len(texts) > _MOST_CHANGES else []
+    return " ".join(texts[:_MOST_CHANGES] + more)
+
+
+def failure_of(role: str, error: RunError) -> str:
+    stage = " while loading" if error.loading else ""
+    return f"the {role} {error.how}{stage}: {error}"
+
+
+def error_in(region: Region) -> str:
+    """The region's own error and its pattern."""
+    if isinstance(region.actual, RunError):
+        return f"On the same input, {failure_of(region.subject.run.role, region.actual)}."
+    gap = region.gap
+    assert gap is not None
+    if gap.mismatch:
+        return f"On the same input, the candidate's result {gap.mismatch}."
+    remarks = [
+        f"{gap.differing:,} of {gap.size:,} values differ"
+        + (f", by up to {gap.max_error:.2g}" if gap.max_error else "")
+    ]
+    law = None
+    if isinstance(region.actual, np.ndarray) and isinstance(region.expected, np.ndarray):
+        remarks += filter(None, [whereabouts(region.allowance.beyond(region.base.output, region.actual))])
+        if holds_floats(region.actual) and holds_floats(region.expected):
+            arrays = [widened(region.expected), widened(region.actual)]
+            step = max(rounding_step(region.actual.dtype), rounding_step(region.expected.dtype))
+            law = relation(*(arrays if region.base.run.role == "reference" else arrays[::-1]), step)  # type: ignore[call-arg,arg-type]
+    return f"On the same input, {', '.join(remarks)}." + (f" The candidate's result {law}." if law else "")

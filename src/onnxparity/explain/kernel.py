@@ -1,0 +1,60 @@
+"""The same nodes on the same input give two answers on two runtimes."""
+
+from typing import cast
+
+import numpy as np
+
+from onnxparity.errors import RunError
+from onnxparity.explain.finding import finding_in
+from onnxparity.findings import Cause, Finding
+from onnxparity.graph.node import Node
+from onnxparity.graph.validity import specified_shape
+from onnxparity.locate.region import Region
+from onnxparity.noise.distance import plainly_close
+from onnxparity.wording import listing
+
+
+def explain(region: Region) -> Finding | None:
+    base, subject = region.base, region.subject
+    if base.run.engine.computes_like(subject.run.engine):
+        return None
+    for part, other_result in ((subject, region.expected), (base, region.actual)):
+        engine = part.run.engine
+        for remedy in engine.runtime.remedies(engine.options):
+            if region.admits(part.result(engine.with_options(**remedy.options)), instead_of=other_result):
+                finding = finding_in(region, cast(Cause, remedy.cause), remedy.explanation, remedy.advice)
+                finding.at_fault = part.run.role
+                return finding
+    if not region.admits(subject.result(base.run.engine)):
+        return None
+
+    nodes = [_first_to_differ(region)] if len(subject.graph.nodes) > 1 else list(subject.graph.nodes)
+    runtimes = [part.run.engine.describe() for part in region.by_role]
+    verb = "runs on only one of" if isinstance(region.actual, RunError) else "gives different answers on"
+    finding = finding_in(region, "runtime-kernel", f"{listing(nodes)} {verb} {listing(runtimes)}.", only=nodes)
+    _blame_by_shape(region, finding)
+    return finding
+
+
+def _first_to_differ(region: Region) -> Node:
+    """Nodes that work on constants alone are replayed with their reader, and one of them may be the one."""
+    subject = region.subject
+    for node in subject.graph.nodes[:-1]:
+        piece = subject.edited(subject.graph.cut(node.outputs[:1]))
+        expected, actual = piece.result(region.base.run.engine), piece.result()
+        if isinstance(actual, RunError) or (isinstance(expected, np.ndarray) and not plainly_close(expected, actual)):
+            return node
+    return subject.graph.nodes[-1]
+
+
+def _blame_by_shape(region: Region, finding: Finding) -> None:
+    """No runtime is an oracle for values, but the specification fixes shapes."""
+    shapes = [getattr(value, "shape", None) for value in (region.expected, region.actual)]
+    if None in shapes or shapes[0] == shapes[1]:
+        return
+    specified = specified_shape(region.subject.graph, region.subject.feeds)
+    if specified in shapes:
+        finding.at_fault = (region.subject if specified == shapes[0] else region.base).run.role
+        finding.details.append(
+            f"The specification gives the shape {list(specified or ())}, so the {finding.at_fault} is wrong."
+        )

@@ -1,0 +1,38 @@
+"""One side differs from itself."""
+
+from onnxparity.errors import RunError
+from onnxparity.explain.finding import failure_of, finding_at
+from onnxparity.findings import Finding
+from onnxparity.graph.node import Node
+from onnxparity.noise.allowance import Allowance
+from onnxparity.noise.distance import plainly_close
+from onnxparity.tensors.values import flatten
+from onnxparity.trial.trial import GraphRun, Run
+
+
+def explain(run: Run, allowance: Allowance) -> Finding | None:
+    try:
+        if allowance.centred_on(run.outputs).admits(run.again()):
+            return None
+        summary = f"The {run.role} gave two answers to one input, further apart than rounding explains."
+    except RunError as error:
+        summary = f"On an input that it had just answered, {failure_of(run.role, error)}."
+    finding = finding_at(
+        "nondeterminism", summary, {run.role: _first_to_vary(run) if isinstance(run, GraphRun) else []}
+    )
+    finding.at_fault = run.role
+    return finding
+
+
+def _first_to_vary(run: GraphRun) -> list[Node]:
+    # Twice in one session: a fresh one may seed its generator the same way every time.
+    exposed = run.graph.cut(run.graph.inner_values)
+    try:
+        first, second = run.engine.as_written().run_each(exposed, [run.feeds, run.feeds])
+    except RunError:
+        return []
+    for name in exposed.outputs:
+        one, other = flatten({name: first[name]}), flatten({name: second[name]})
+        if one.keys() != other.keys() or not all(plainly_close(array, other[path]) for path, array in one.items()):
+            return [run.graph.producer[name]]
+    return []

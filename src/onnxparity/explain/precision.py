@@ -1,0 +1,118 @@
+"""A narrow type cannot hold a value or a constant, and the difference goes when the region is widened."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from onnxparity.explain.finding import finding_in
+from onnxparity.findings import Finding
+from onnxparity.graph import ops
+from onnxparity.graph.edit import in_float32, with_constants
+from onnxparity.graph.likeness import is_narrowed
+from onnxparity.graph.model import Graph
+from onnxparity.graph.node import Node
+from onnxparity.locate.links import can_feed
+from onnxparity.locate.region import Part, Region
+from onnxparity.noise.coarseness import is_quantized_alone, narrower_type
+from onnxparity.tensors.values import DType, cast, float_range, holds_floats
+from onnxparity.wording import listing
+
+
+def explain(region: Region) -> Finding | None:
+    narrow = narrower_type(region.subject.graph, than=region.base.graph)
+    finding = _too_narrow(region, narrow) if narrow else None
+    if finding is None and is_clipped(region):
+        finding = _clipped(region)
+    if finding:
+        finding.at_fault = region.subject.run.role
+    return finding
+
+
+def _too_narrow(region: Region, narrow: DType) -> Finding | None:
+    base, subject = region.base, region.subject
+    unrounded = {own: base.run.trace.values[theirs] for own, theirs in region.sources.items()}
+    feeds = {
+        name: cast(value, np.dtype(np.float32))
+        if holds_floats(value) and subject.feeds[name].itemsize <= 4
+        else subject.feeds[name]
+        for name, value in (subject.feeds | unrounded).items()
+    }
+    wide = replace(subject, graph=in_float32(subject.graph), feeds=feeds)
+    fix = f"keep {listing(region.nodes_to_name(subject))} in {_wide_name(region)}, with no cast to {narrow.name} between them"
+    if region.admits(wide.result()):
+        return _value_lost(region, wide, narrow, fix)
+
+    for change in region.changes:
+        if change.constants:
+            theirs, own = change.constants if base is region.by_role[0] else change.constants[::-1]
+            original = base.graph.constants[theirs]
+            if is_narrowed(original.array(), subject.graph.constants[own].array()):
+                wide = wide.edited(with_constants(wide.graph, {own: original}))
+                if region.admits(wide.result()):
+                    summary = (
+                        f"{change.text} {narrow.name} cannot hold the original, and with it back the region agrees."
+                    )
+                    return finding_in(region, "precision", summary, fix, only=[*change.before, *change.after])
+    return None
+
+
+def _wide_name(region: Region) -> str:
+    return "float64" if getattr(region.expected, "dtype", None) == np.float64 else "float32"
+
+
+def _value_lost(region: Region, wide: Part, narrow: DType, fix: str) -> Finding:
+    smallest, largest = float_range(narrow)
+    for node in wide.graph.nodes:
+        value = wide.values.get(node.outputs[0])
+        if holds_floats(value) and not can_feed(value, narrow):
+            assert value is not None
+            sizes = np.abs(value[np.isfinite(value) & (value != 0)])
+            if sizes.max() > largest:
+                loss = f"reaches {sizes.max():.3g}, and {narrow.name} overflows above {largest:.5g}"
+            else:
+                loss = f"goes down to {sizes.min():.3g}, and {narrow.name} underflows below {smallest:.2g}"
+            return finding_in(
+                region, "precision", f"The result of {node} {loss}. In float32 the region agrees.", fix, [node]
+            )
+    return finding_in(region, "precision", f"The region loses too much in {narrow.name}. In float32 it agrees.", fix)
+
+
+def is_clipped(region: Region) -> bool:
+    """Whether only the subject is quantized here, with a fixed range whose end some values have reached."""
+    subject = region.subject
+    if not is_quantized_alone(subject.graph, region.base.graph):
+        return False
+    fixed = [
+        node for node in subject.graph.nodes if node.op == "QuantizeLinear" or node.op.startswith(("QLinear", "QGemm"))
+    ]
+    grids = [subject.values.get(node.outputs[0]) for node in fixed]
+    return any(
+        isinstance(grid, np.ndarray)
+        and grid.dtype.kind in "iu"
+        and np.isin(grid, (np.iinfo(grid.dtype).min, np.iinfo(grid.dtype).max)).any()
+        for grid in grids
+    )
+
+
+def _clipped(region: Region) -> Finding | None:
+    graph = region.subject.graph
+    if not region.admits(
+        region.subject.edited(graph.rebuilt(_unclipped(graph, node) for node in graph.nodes)).result()
+    ):
+        return None
+    summary = "Values fall outside the range that this quantizer was calibrated for, and are clipped. Unquantized, the region agrees."
+    quantizers = [node for node in graph.nodes if node.op in ops.QUANTIZERS]
+    return finding_in(
+        region, "precision", summary, "calibrate on inputs like this one, or leave the value in float32", quantizers
+    )
+
+
+def _unclipped(graph: Graph, node: Node) -> Node:
+    quantizer = graph.producer.get(node.inputs[0]) if node.op == "DequantizeLinear" else None
+    if quantizer is None or quantizer.op != "QuantizeLinear":
+        return node
+    given = graph.constants.get(quantizer.inputs[2]) if len(quantizer.inputs) > 2 else None
+    zero = given.array() if given else np.zeros((), np.uint8)
+    # A range that starts at zero stands in for a Relu, which the quantizer then removes.
+    starts_at_zero = zero.dtype.kind in "iu" and (zero == np.iinfo(zero.dtype).min).all()
+    return Node.make("Relu" if starts_at_zero else "Identity", quantizer.inputs[:1], node.outputs[0])

@@ -1,0 +1,61 @@
+"""A permutation of inputs or outputs removes the difference."""
+
+import itertools
+from collections.abc import Iterator
+
+from onnxparity.errors import RunError
+from onnxparity.findings import Finding, Fix
+from onnxparity.noise.allowance import Allowance
+from onnxparity.noise.distance import identical
+from onnxparity.tensors.values import Spec, Values
+from onnxparity.trial.trial import Run, Trial
+from onnxparity.wording import listing
+
+_MOST_ORDERS = 24
+
+
+def outputs(trial: Trial, allowance: Allowance) -> Finding | None:
+    """`allowance` is around the reference's outputs."""
+    given = trial.candidate.outputs
+    wrong = [name for name in given if name in allowance.expected and not allowance.only([name]).admits(given)]
+    found = {
+        name: next((other for other in wrong if allowance.only([name]).admits({name: given[other]})), None)
+        for name in wrong
+    }
+    if not wrong or set(found.values()) != set(wrong):
+        return None
+    return _finding("output", {name: trial.candidate.names[other] for name, other in found.items() if other})
+
+
+def inputs(trial: Trial, allowance: Allowance) -> Finding | None:
+    """`allowance` is around the reference's outputs."""
+    run = trial.candidate
+    for moves in itertools.islice(_reorderings(run), _MOST_ORDERS):
+        feeds = run.feeds | {run.inputs[target]: run.feeds[run.inputs[name]] for name, target in moves.items()}
+        try:
+            if not identical(feeds, run.feeds) and allowance.admits(run.compared(run.side.run(feeds))):
+                return _finding("input", {name: run.inputs[target] for name, target in moves.items()})
+        except RunError:
+            continue
+    return None
+
+
+def _reorderings(run: Run) -> Iterator[dict[str, str]]:
+    """Among inputs of one shape and type, swaps first."""
+    feeds: Values = {name: run.feeds[own] for name, own in run.inputs.items()}
+    for size in (2, 3, 4):
+        for names in itertools.combinations(feeds, size):
+            if len({Spec.of(feeds[name]) for name in names}) == 1:
+                orders = (dict(zip(names, order, strict=True)) for order in itertools.permutations(names))
+                yield from (moves for moves in orders if all(name != target for name, target in moves.items()))
+
+
+def _finding(kind: str, moves: dict[str, str]) -> Finding:
+    places = listing(f'the reference\'s "{name}" is the candidate\'s "{own}"' for name, own in moves.items())
+    flags = " ".join(f"--map {name}={own}" for name, own in moves.items())
+    advice = f"give the {kind}s their right names; an exporter hands out {kind}_names by position. To compare as they are: {flags}"
+    return Finding(
+        "names-swapped",
+        f"The {kind}s have traded places: {places}. Paired so, the sides agree.",
+        fix=Fix(advice, verified=True),
+    )

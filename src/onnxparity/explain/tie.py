@@ -1,0 +1,41 @@
+"""Values within rounding of each other, or of a threshold, send a discrete choice two ways."""
+
+from onnxparity.errors import RunError
+from onnxparity.explain.finding import finding_at, finding_in
+from onnxparity.findings import Finding
+from onnxparity.locate.flips import Flip
+from onnxparity.locate.region import Region
+from onnxparity.locate.replay import Replayer
+from onnxparity.noise.allowance import measure
+from onnxparity.noise.coarseness import narrower_type
+from onnxparity.noise.shake import Coarseness, choices_of
+from onnxparity.wording import listing
+
+FIX = "make the choice robust, with a margin or a tie-break, or compute its input the same way on both sides"
+
+
+def explain(region: Region) -> Finding | None:
+    """For a choice inside a region: rounding-sized nudges must flip the very elements that differ."""
+    base = region.base
+    values = base.run.trace.values
+    choices = [node for node in base.graph.nodes if choices_of(base.graph, node, values)]
+    edited = {node for change in region.changes for node in (*change.before, *change.after)}
+    if not choices or edited.intersection(choices) or isinstance(region.actual, RunError):
+        return None
+    coarseness = Coarseness(narrower_type(region.subject.graph, than=base.graph), choices=True)
+    if not region.allowance.joined(measure(base.run.engine, base.graph, values, coarseness)).admits(
+        {base.output: region.actual}
+    ):
+        return None
+    summary = f"{listing(choices)} chooses among values that are equal within rounding, and the sides choose differently. Both are valid."
+    return finding_in(region, "tie", summary, FIX)
+
+
+def of_flip(flip: Flip, replayer: Replayer) -> Finding:
+    summary = (
+        f"The values that {flip.subject_node} reads agree within rounding, but {flip.flipped:,} of its {flip.size:,} "
+        "choices sit on the edge and go the other way. With the same choices on both sides, the outputs agree."
+    )
+    return finding_at(
+        "tie", summary, {replayer.base.role: [flip.base_node], replayer.subject.role: [flip.subject_node]}, FIX
+    )

@@ -1,0 +1,35 @@
+"""Writing the files that users name: whole or not at all, and never over a run's own inputs."""
+
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from onnxparity.errors import UsageError
+
+
+def check_writable(path: Path, inputs: Iterable[Path]) -> None:
+    """Refuse before the work starts, so that none of it is lost."""
+    if path.is_dir():
+        raise UsageError(f"cannot write {path}: it is a folder")
+    if not path.parent.is_dir():
+        raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
+    if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
+        raise UsageError(f"will not write {path}: this run reads that file")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a temporary path, which becomes `path` if the block succeeds."""
+    if path.exists() and not path.is_file():  # a pipe or a device, such as /dev/stdout, must not be renamed over
+        yield path
+        return
+    target = path.resolve()
+    partial = target.with_name(f".{uuid.uuid4().hex}{path.suffix}")
+    try:
+        yield partial
+        partial.replace(target)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        partial.unlink(missing_ok=True)

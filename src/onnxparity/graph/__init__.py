@@ -1,0 +1,1 @@
+"""Loading, checking, cutting and splicing ONNX graphs. Nothing here runs one."""

@@ -1,0 +1,143 @@
+"""What was edited between two small graphs, in the words that a user would look for in a model viewer."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from onnxparity.graph.likeness import Likeness, is_narrowed, only_retypes, origin, setting_likeness
+from onnxparity.graph.model import Graph
+from onnxparity.graph.node import Node
+from onnxparity.tensors.pattern import relation
+from onnxparity.tensors.values import Array, Spec, is_float, is_text, rounding_step, same_bits, widened
+from onnxparity.wording import listing, one_line
+
+_SHOWN_WHOLE = 8
+
+
+@dataclass(frozen=True)
+class Change:
+    text: str
+    before: tuple[Node, ...]
+    after: tuple[Node, ...]
+    constants: tuple[str, str] | None = None
+    """The two constants, if the change is to one."""
+    structural: bool = False
+    """Whether nodes came or went, as they do in any fusion."""
+
+    @property
+    def key(self) -> object:
+        """Equal for one change as seen from two regions, as when several nodes read a constant."""
+        return self.constants or (self.before, self.after)
+
+
+def changes(before: Graph, after: Graph, inputs: Mapping[str, str]) -> list[Change]:
+    """`inputs` gives, for each input of `after`, the input of `before` that holds the same value."""
+    old, new = ([node for node in graph.nodes if not only_retypes(graph, node)] for graph in (before, after))
+    same_value = dict(inputs)
+    found = []
+    matcher = SequenceMatcher(None, [node.op for node in old], [node.op for node in new], autojunk=False)
+    for tag, old_start, old_end, new_start, new_end in matcher.get_opcodes():
+        gone, come = tuple(old[old_start:old_end]), tuple(new[new_start:new_end])
+        if tag == "equal":
+            for first, second in zip(gone, come, strict=True):
+                found += [
+                    *_settings(before, after, first, second),
+                    *_operands(before, after, first, second, same_value),
+                ]
+                same_value |= dict(zip(second.outputs, first.outputs, strict=False))
+        else:
+            found.append(Change(_replacement(gone, come), gone, come, structural=True))
+    return found
+
+
+def _replacement(gone: tuple[Node, ...], come: tuple[Node, ...]) -> str:
+    if gone and come:
+        return f"{listing(gone)} became {listing(come)}."
+    nodes = gone or come
+    return f"{listing(nodes)} {'is' if len(nodes) == 1 else 'are'} {'gone' if gone else 'new'}."
+
+
+def _settings(before: Graph, after: Graph, first: Node, second: Node) -> Iterator[Change]:
+    old, new = before.settings(first), after.settings(second)
+    versions = [graph.opsets.get(first.domain) for graph in (before, after)]
+    schemas = [before.schema(first), after.schema(second)]
+    if len({schema and schema.since_version for schema in schemas}) > 1:
+        yield Change(
+            f"{second} is read under opset {versions[1]}, not {versions[0]}.", (first,), (second,), structural=True
+        )
+    for name in sorted(old.keys() | new.keys()):
+        if name not in old or name not in new or setting_likeness(name, old[name], new[name]) is Likeness.UNLIKE:
+            yield Change(
+                f"{second} has {name}={_shown(new.get(name))}, not {_shown(old.get(name))}.", (first,), (second,)
+            )
+
+
+def _operands(
+    before: Graph, after: Graph, first: Node, second: Node, same_value: Mapping[str, str]
+) -> Iterator[Change]:
+    old = [origin(before, name)[0] for name in first.inputs]
+    new = [origin(after, name)[0] for name in second.inputs]
+    for one, other in zip(old, new, strict=False):
+        if one in before.constants and other in after.constants:
+            arrays = before.constants[one].array(), after.constants[other].array()
+            if difference := constant_difference(*arrays):
+                yield Change(f'The constant "{other}" of {second} {difference}.', (first,), (second,), (one, other))
+    old_places = ["constant" if name in before.constants else name for name in old]
+    new_places = ["constant" if name in after.constants else same_value.get(name) for name in new]
+    if None not in new_places and old_places != new_places and len(old) == len(new):
+        if sorted(old_places) == sorted(map(str, new_places)):
+            yield Change(f"{second} has its operands in another order.", (first,), (second,))
+        elif all(name in before.inputs or name in before.constants for name in old):
+            yield Change(f"{second} reads {listing(new)}, not {listing(old)}.", (first,), (second,), structural=True)
+
+
+def constant_difference(old: Array, new: Array) -> str | None:
+    """None if the two are equal but for ordinary rounding to a narrower type."""
+    if same_bits(old, new) or _only_rounded(old, new) or _only_rounded(new, old):
+        return None
+    if max(old.size, new.size) <= _SHOWN_WHOLE:
+        return f"is {_shown(new)}, not {_shown(old)}"
+    if old.shape != new.shape or is_text(old.dtype) or is_text(new.dtype):
+        return f"is {Spec.of(new)}, not {Spec.of(old)}"
+    one, other = widened(old), widened(new)
+    step = max(rounding_step(array.dtype) if is_float(array.dtype) else 0 for array in (old, new))
+    with np.errstate(invalid="ignore"):
+        differs = (
+            ~np.isclose(other, one, rtol=step, atol=step**2 / 4, equal_nan=True)
+            if old.dtype != new.dtype
+            else one != other
+        )
+    places = np.argwhere(differs)
+    if len(places) == 1:
+        place = tuple(places[0])
+        return f"differs in one element, {list(map(int, place))}: {other[place]:.6g}, not {one[place]:.6g}"
+    return (
+        relation(one, other, step)
+        or f"differs in {len(places):,} of {old.size:,} elements, by up to {np.abs(other - one).max():.3g}"
+    )
+
+
+def _only_rounded(wide: Array, narrow: Array) -> bool:
+    if not is_narrowed(wide, narrow):
+        return False
+    # Some of a large tensor's elements always underflow, and rarely matter. A lone epsilon does.
+    with np.errstate(invalid="ignore"):
+        lost = ~np.isclose(widened(narrow), widened(wide), rtol=0.05, atol=0)
+    return bool(lost.mean() < 0.01)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, onnx.TensorProto):
+        value = numpy_helper.to_array(value)
+    if isinstance(value, np.ndarray):
+        value = widened(value).tolist() if is_float(value.dtype) else value.tolist()
+    if isinstance(value, list):
+        return one_line(f"[{', '.join(map(_shown, value))}]", 80)
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return "unset" if value is None else f"{value:.7g}" if isinstance(value, float) else one_line(value, 80)

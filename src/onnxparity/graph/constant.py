@@ -1,0 +1,61 @@
+"""A weight or other fixed tensor, whose bytes are read only when they are needed."""
+
+import math
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from onnxparity.tensors.values import Array, DType
+
+LARGE_BYTES = 8192
+"""Smaller constants stay inside a model's own bytes, where shape inference can read them."""
+
+
+class Constant:
+    def __init__(self, tensor: onnx.TensorProto, external: tuple[Path, int, int] | None = None) -> None:
+        self.tensor = tensor
+        self.external = external
+        """The file, offset and length of data that lies outside the model."""
+        self.shape = tuple(tensor.dims)
+        self.size = math.prod(self.shape)
+
+    @classmethod
+    def of(cls, array: Array | np.generic) -> "Constant":
+        return cls(numpy_helper.from_array(np.asarray(array)))
+
+    @cached_property
+    def dtype(self) -> DType:
+        return np.dtype(helper.tensor_dtype_to_np_dtype(self.tensor.data_type))
+
+    @property
+    def is_large(self) -> bool:
+        return self.size * self.dtype.itemsize >= LARGE_BYTES and self.dtype != object
+
+    def data(self) -> Array:
+        """The bytes, as ONNX lays them out."""
+        if self.external and self.size:
+            path, offset, length = self.external
+            return np.memmap(path, np.uint8, "r", offset, (length,))
+        tensor = self.tensor if self.tensor.HasField("raw_data") else numpy_helper.from_array(self.array())
+        return np.frombuffer(tensor.raw_data, np.uint8)
+
+    def array(self) -> Array:
+        if self.external and self.external[2] == self.size * self.dtype.itemsize:
+            return self.data().view(self.dtype).reshape(self.shape)
+        return numpy_helper.to_array(self.inline() if self.external else self.tensor)
+
+    def inline(self) -> onnx.TensorProto:
+        if not self.external:
+            return self.tensor
+        return onnx.TensorProto(dims=self.shape, data_type=self.tensor.data_type, raw_data=self.data().tobytes())
+
+    def stub(self, location: str, offset: int = 0, length: int = 0) -> onnx.TensorProto:
+        """A tensor of this shape and type that points at data elsewhere."""
+        tensor = onnx.TensorProto(dims=self.shape, data_type=self.tensor.data_type)
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        for key, value in (("location", location), ("offset", offset), ("length", length)):
+            tensor.external_data.add(key=key, value=str(value))
+        return tensor

@@ -1,0 +1,204 @@
+"""From a file to a `Graph`, with a clear refusal for whatever is not a whole ONNX model."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+from onnx import numpy_helper
+
+from onnxparity.errors import UsageError
+from onnxparity.graph.constant import Constant
+from onnxparity.graph.model import Graph, dtype_of, in_order
+from onnxparity.graph.node import FUNCTION_KEY, LABEL_KEY, Node, all_nodes, bodies, label_of
+from onnxparity.limits import MAX_SUBGRAPH_DEPTH
+from onnxparity.tensors.read import check_readable
+from onnxparity.tensors.values import DType
+
+ELSEWHERE = "#elsewhere"
+"""The checker looks for no file behind a location that starts with #."""
+
+_CONSTANT_TYPES = {"float": np.float32, "int": np.int64, "string": object}
+
+
+@dataclass(frozen=True)
+class Model:
+    graph: Graph
+    skeleton: onnx.ModelProto
+    """The file as written, less the data of its large weights."""
+    weights: dict[str, Constant]
+    files: tuple[Path, ...]
+
+    def as_written(self, place: Callable[[Constant], onnx.TensorProto]) -> onnx.ModelProto:
+        """The skeleton with its weights back, wherever `place` puts them."""
+        model = onnx.ModelProto.FromString(self.skeleton.SerializeToString())
+        for name, tensor in _tensors(model):
+            if name in self.weights:
+                _overwrite(tensor, _copy(place(self.weights[name])))
+        return model
+
+
+def load_model(path: Path) -> Model:
+    head = check_readable(path)
+    if head.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
+        raise UsageError(
+            f"{path} is a zip archive or a pickle, as PyTorch checkpoints are, and not an ONNX model. "
+            "Export it with torch.onnx.export"
+        )
+    if head[8:10] == b'{"':
+        raise UsageError(f"{path} holds safetensors weights, not an ONNX model")
+    try:
+        proto = onnx.ModelProto.FromString(path.read_bytes())
+    except DecodeError as error:
+        # Field 1, the IR version, comes first in every file that ONNX writes.
+        state = "is cut short or damaged" if head[0] == 0x08 else "is not an ONNX model"
+        raise UsageError(f"{path} {state}: it does not parse ({path.stat().st_size:,} bytes)") from error
+    return model_from(proto, path)
+
+
+def model_from(proto: onnx.ModelProto, path: Path) -> Model:
+    """Takes `proto` over. External data is looked for beside `path`."""
+    if not proto.graph.output:
+        raise UsageError(f"{path} is not a whole ONNX model: it has no graph with outputs")
+    if not proto.opset_import and proto.ir_version >= 3:
+        raise UsageError(f"{path} is cut short or damaged: it names no opset")
+    if _depth(proto.graph) > MAX_SUBGRAPH_DEPTH:
+        raise UsageError(f"{path} nests subgraphs more than {MAX_SUBGRAPH_DEPTH} deep, which is the limit")
+
+    weights = {}
+    files = {path}
+    for name, tensor in _tensors(proto):
+        if dtype_of(tensor.data_type) is None:
+            raise UsageError(f'{path}: "{tensor.name}" has element type {tensor.data_type}, unknown to this onnx')
+        external = _external_data(tensor, path) if tensor.data_location == onnx.TensorProto.EXTERNAL else None
+        files.update(external[:1] if external else ())
+        constant = Constant(tensor, external)
+        if name and constant.is_large:
+            weights[name] = Constant(_copy(tensor), external)
+            _overwrite(tensor, constant.stub(ELSEWHERE))
+        elif external:
+            _overwrite(tensor, _copy(constant.inline()))
+    # A message never gives memory back, so the skeleton starts afresh.
+    skeleton = onnx.ModelProto.FromString(proto.SerializeToString())
+    flat = _inlined(skeleton)
+    opsets = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in flat.opset_import}
+    outer = Graph((), (), (), weights, opsets or {"": 1}, flat.ir_version, dtypes=_inferred_types(flat))
+    return Model(graph_from(flat.graph, outer), skeleton, weights, tuple(files))
+
+
+def graph_from(proto: onnx.GraphProto, outer: Graph) -> Graph:
+    """A model's main graph or a subgraph. It sees the constants of `outer`; other outer values become inputs."""
+    constants = {tensor.name: Constant(tensor) for tensor in proto.initializer}
+    constants |= {sparse.values.name: _dense(sparse) for sparse in proto.sparse_initializer}
+    nodes = []
+    for node in map(Node, proto.node):
+        if node.op == "Constant" and not node.domain and len(node.attributes) == len(node.outputs) == 1:
+            constants[node.outputs[0]] = _constant_of(node)
+        else:
+            nodes.append(node)
+    constants = {**outer.constants} | {
+        name: constant for name, constant in constants.items() if not constant.tensor.external_data
+    }
+    graph = replace(
+        outer,
+        nodes=in_order(nodes),
+        inputs=tuple(value.name for value in proto.input if value.name not in constants),
+        outputs=tuple(value.name for value in proto.output),
+        constants=constants,
+        declared={value.name: value.type for value in (*proto.output, *proto.input)},
+    )
+    return replace(graph, nodes=graph.cut(graph.outputs).nodes)
+
+
+def _tensors(model: onnx.ModelProto) -> Iterator[tuple[str | None, onnx.TensorProto]]:
+    """Every tensor in the file, with its value's name if it is a constant of the main graph."""
+    for tensor in model.graph.initializer:
+        yield tensor.name, tensor
+    for top in (*model.graph.node, *(node for function in model.functions for node in function.node)):
+        for node in all_nodes([top]):
+            named = node is top and node.op_type == "Constant" and not model.functions and node.output
+            for attribute in node.attribute:
+                if attribute.HasField("t"):
+                    yield node.output[0] if named else None, attribute.t
+            for body in bodies(node):
+                yield from ((None, tensor) for tensor in body.initializer)
+
+
+def _external_data(tensor: onnx.TensorProto, model: Path) -> tuple[Path, int, int]:
+    fields = {entry.key: entry.value for entry in tensor.external_data}
+    location = fields.get("location", "")
+    file = (model.parent / location).resolve()
+    # In a Hugging Face cache, the model and its data are both links into one folder of blobs.
+    if Path(location).is_absolute() or not any(
+        file.is_relative_to(folder) for folder in (model.parent.resolve(), model.resolve().parent)
+    ):
+        raise UsageError(f'{model}: the data of "{tensor.name}" lies outside the model\'s folder, at {location}')
+    if not file.is_file():
+        raise UsageError(f"{model} keeps its weights in {model.parent / location}, which is missing")
+    check_readable(file)
+    if not all(fields.get(key, "0").isdecimal() for key in ("offset", "length")):
+        raise UsageError(f'{model} is damaged: the offset or length of "{tensor.name}" is not a whole number')
+    offset, size = int(fields.get("offset", 0)), file.stat().st_size
+    length = int(fields.get("length", 0)) or size - offset
+    if length < 0 or offset + length > size:
+        raise UsageError(f'{model.parent / location} is cut short: "{tensor.name}" ends past its {size:,} bytes')
+    return file, offset, length
+
+
+def _copy(tensor: onnx.TensorProto) -> onnx.TensorProto:
+    copy = onnx.TensorProto()
+    copy.CopyFrom(tensor)
+    return copy
+
+
+def _overwrite(tensor: onnx.TensorProto, content: onnx.TensorProto) -> None:
+    content.name = tensor.name
+    tensor.CopyFrom(content)
+
+
+def _depth(graph: onnx.GraphProto) -> int:
+    return max((1 + _depth(body) for node in graph.node for body in bodies(node)), default=0)
+
+
+def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    if not model.functions:
+        return model
+    marked = onnx.ModelProto.FromString(model.SerializeToString())
+    for function in marked.functions:
+        for node in all_nodes(function.node):  # the inliner renames nodes, and findings need the user's names
+            node.metadata_props.add(key=LABEL_KEY, value=label_of(node))
+            node.metadata_props.add(key=FUNCTION_KEY, value=function.name)
+        imported = {entry.domain for entry in marked.opset_import}
+        marked.opset_import.extend(entry for entry in function.opset_import if entry.domain not in imported)
+    try:
+        return onnx.inliner.inline_local_functions(marked, convert_version=True)
+    except (onnx.checker.ValidationError, RuntimeError):
+        return model  # the validity check says what is wrong with its functions
+
+
+def _inferred_types(model: onnx.ModelProto) -> dict[str, DType]:
+    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError):
+        model = onnx.shape_inference.infer_shapes(model)
+    graphs = [model.graph, *(body for node in all_nodes(model.graph.node) for body in bodies(node))]
+    values = [value for graph in graphs for value in (*graph.input, *graph.value_info, *graph.output)]
+    return {value.name: dtype for value in values if (dtype := dtype_of(value.type.tensor_type.elem_type)) is not None}
+
+
+def _constant_of(node: Node) -> Constant:
+    ((name, value),) = node.attributes.items()
+    if isinstance(value, onnx.TensorProto):
+        return Constant(value)
+    if isinstance(value, onnx.SparseTensorProto):
+        return _dense(value)
+    return Constant.of(np.array(value, _CONSTANT_TYPES.get(name.removeprefix("value_").removesuffix("s"))))
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> Constant:
+    values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+    dense = np.zeros(sparse.dims, values.dtype)
+    dense.reshape(-1)[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
+    return Constant.of(dense)

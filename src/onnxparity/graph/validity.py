@@ -1,0 +1,99 @@
+"""Whether a model keeps to the ONNX specification, and at which node it stops doing so."""
+
+import re
+from dataclasses import dataclass, replace
+
+import onnx
+
+from onnxparity.graph.constant import Constant
+from onnxparity.graph.load import ELSEWHERE
+from onnxparity.graph.model import Graph, spec_of
+from onnxparity.graph.node import Node, all_nodes, label_of, schema_of
+from onnxparity.graph.serialize import to_proto
+from onnxparity.tensors.values import Dim, Values
+from onnxparity.wording import one_line
+
+_UNKNOWN_DOMAIN = "onnxparity.unknown"
+_MARK = re.compile(r"<node (\d+)>")
+_NOISE = re.compile(
+    r"\[\w+Error\]|Inference error\(s\):|\(op_type:\w+, node name: <node \d+>\):|==> Context: Bad node spec.*",
+    re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class Violation:
+    message: str
+    nodes: tuple[Node, ...]
+
+
+def unknown_operators(graph: Graph) -> list[onnx.NodeProto]:
+    """Nodes that the checker has no schema for. A runtime may know them all the same."""
+    return [node for node in all_nodes(node.proto for node in graph.nodes) if _is_unknown(node, dict(graph.opsets))]
+
+
+def violation_in_graph(graph: Graph) -> Violation | None:
+    return violation_in(to_proto(graph, {}, _elsewhere, typed_outputs=True))
+
+
+def specified_shape(graph: Graph, feeds: Values) -> tuple[Dim, ...] | None:
+    """The shape that ONNX's own inference gives the graph's first output, for these inputs."""
+    try:
+        model = onnx.shape_inference.infer_shapes(
+            to_proto(replace(graph, declared={}), feeds, _elsewhere), strict_mode=True
+        )
+    except onnx.shape_inference.InferenceError:
+        return None
+    return spec_of(model.graph.output[0].type).shape
+
+
+def is_wired(skeleton: onnx.ModelProto, graph: Graph) -> bool:
+    """Whether it is clear what computes each output. A model can be invalid in other ways and still be run."""
+    defined = [name for node in skeleton.graph.node for name in node.output if name]
+    known = {*graph.producer, *graph.inputs, *graph.constants}
+    return len(defined) == len(set(defined) - set(graph.inputs)) and known.issuperset(graph.outputs)
+
+
+def _elsewhere(constant: Constant) -> onnx.TensorProto:
+    return constant.stub(ELSEWHERE)
+
+
+def violation_in(skeleton: onnx.ModelProto) -> Violation | None:
+    """The first thing that the full checker objects to, passing over operators that it does not know."""
+    model = onnx.ModelProto.FromString(skeleton.SerializeToString())
+    nodes = _nodes(model)
+    opsets = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in model.opset_import}
+    functions = {(function.domain, function.name) for function in model.functions}
+    for index, node in enumerate(nodes):
+        node.name = f"<node {index}>"  # the user's names may be missing, repeated, or part of one another
+        if node.domain in opsets and (node.domain, node.op_type) not in functions and _is_unknown(node, opsets):
+            node.domain = _UNKNOWN_DOMAIN
+    if model.ir_version >= 3:
+        for owner in (model, *model.functions):
+            owner.opset_import.add(domain=_UNKNOWN_DOMAIN, version=1)
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, RuntimeError, ValueError) as error:
+        return _violation(str(error), _nodes(skeleton))
+    return None
+
+
+def _nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    return list(all_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)]))
+
+
+def _is_unknown(node: onnx.NodeProto, opsets: dict[str, int]) -> bool:
+    domain = "" if node.domain == "ai.onnx" else node.domain
+    return schema_of(node.op_type, domain, opsets.get(domain, 1)) is None
+
+
+def _violation(error: str, nodes: list[onnx.NodeProto]) -> Violation:
+    # Shape inference lists every node that fails, one to a line; all but the first only inherit the failure.
+    first = error.split("\n(op_type:")[0]
+    if marks := [int(mark) for mark in _MARK.findall(first)]:
+        culprits = [nodes[max(marks)]]  # a subgraph's nodes are numbered after the node that holds them
+    else:
+        names = set(re.findall(r"'([^']+)'", first))
+        culprits = [node for node in nodes if names.intersection(node.output)]
+    message = _MARK.sub(lambda mark: label_of(nodes[int(mark[1])]), _NOISE.sub("", first))
+    return Violation(one_line(message), tuple(map(Node, culprits)))

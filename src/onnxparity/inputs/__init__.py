@@ -1,0 +1,1 @@
+"""Loading, generating and varying the inputs that sides run on."""

@@ -1,0 +1,62 @@
+"""What a graph does with its inputs, which decides the values that make sense for them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from onnxparity.graph import ops
+from onnxparity.graph.load import graph_from
+from onnxparity.graph.model import Graph
+from onnxparity.graph.node import Node, bodies
+
+
+@dataclass
+class Roles:
+    index_limits: dict[str, int] = field(default_factory=dict)
+    """For an input that indexes a table, the number of rows that it may reach."""
+    channels: dict[str, int] = field(default_factory=dict)
+    """For an input that a Conv reads, the channels that its weights expect."""
+
+    def learn(self, graph: Graph, names: dict[str, str]) -> None:
+        """`names` maps the names used here to the graph's own."""
+        for name, own in names.items():
+            for node, slot, owner in _uses(graph, own):
+                if node.op == "Conv" and slot == 0 and (weights := _shape_of(owner, node.inputs[1])):
+                    self.channels[name] = weights[1] * node.attributes.get("group", 1)
+                elif limit := _rows_indexed(owner, node, slot):
+                    self.index_limits[name] = min(limit, self.index_limits.get(name, limit))
+
+
+def _uses(graph: Graph, name: str) -> Iterator[tuple[Node, int, Graph]]:
+    """The nodes that read the input's elements, at whatever remove, with the slot that they read them in."""
+    copies, waiting = {name}, [name]
+    while waiting:
+        value = waiting.pop()
+        for node in graph.readers.get(value, ()):
+            for body in bodies(node.proto):
+                yield from _uses(graph_from(body, graph), value)
+            for slot in (slot for slot, read in enumerate(node.inputs) if read == value):
+                yield node, slot, graph
+                moves = node.op in ops.REARRANGING and (slot == 0 or node.op in ("Concat", "Where"))
+                if moves or node.op == "Cast":
+                    waiting += set(node.outputs) - copies
+                    copies.update(node.outputs)
+
+
+def _rows_indexed(graph: Graph, node: Node, slot: int) -> int | None:
+    if node.op == "EmbedLayerNormalization" and slot < 2:
+        table, axis = node.inputs[2 + 2 * slot], 0
+    elif node.op in ("Gather", "GatherElements", "GatherBlockQuantized", "ScatterElements") and slot == 1:
+        table, axis = node.inputs[0], node.attributes.get("axis", 0)
+    else:
+        return None
+    shape = _shape_of(graph, table)
+    return shape[axis] if shape and -len(shape) <= axis < len(shape) else None
+
+
+def _shape_of(graph: Graph, name: str) -> tuple[int, ...] | None:
+    while (node := graph.producer.get(name)) and node.op in ("Cast", "Identity", "DequantizeLinear"):
+        name = node.inputs[0]
+    if name in graph.constants:
+        return graph.constants[name].shape
+    declared = graph.spec(name).shape
+    return declared and tuple(dim if isinstance(dim, int) else 0 for dim in declared)

@@ -1,0 +1,198 @@
+"""Variations on a sample, each aimed at a kind of fault that one example input tends to hide."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxparity.inputs.axes import Axis, dynamic_axes, resized
+from onnxparity.inputs.generate import Hints
+from onnxparity.inputs.roles import Roles
+from onnxparity.limits import MAX_GENERATED_BYTES
+from onnxparity.tensors.values import Array, Spec, Values, cast, float_range, is_float, is_integer, same_bits, widened
+
+_SMALL_SAMPLE = 1 << 16
+"""Elements. A sample this small is cheap to run at several times its size."""
+
+
+@dataclass(frozen=True)
+class Variation:
+    description: str
+    sample: Values
+    axis: Axis | None = None
+    extreme: bool = False
+
+
+Change = Callable[[str, Array], Array]
+
+
+class Variations:
+    def __init__(self, sample: Values, specs: dict[str, Spec], roles: Roles, hints: Hints, seed: int) -> None:
+        self._sample = sample
+        self._axes = dynamic_axes(specs, sample)
+        self._limits = roles.index_limits
+        self._ranges = hints.ranges
+        self._rng = np.random.default_rng(seed)
+        arrays = {name: value for name, value in sample.items() if isinstance(value, np.ndarray) and value.size}
+        numbers = {name: array for name, array in arrays.items() if is_float(array.dtype) or is_integer(array.dtype)}
+        self._flags = [name for name, array in arrays.items() if array.dtype == np.bool_]
+        self._flags += [name for name, array in numbers.items() if _is_mask(name, array)]
+        self._floats = [name for name in numbers if name not in self._flags and is_float(numbers[name].dtype)]
+        self._integers = [name for name in numbers if name not in (*self._flags, *self._floats)]
+
+    def quick(self) -> Iterator[Variation]:
+        """Inputs that the model's users could well send tomorrow."""
+        numbers = self._floats + self._integers
+        yield from self._changed("other values", numbers, self._redrawn)
+        yield from self._changed("values 4 times as large", self._floats, self._scaled(4))
+        yield from self._changed("other masks and flags", self._flags, self._other_mask)
+        yield from self._changed("left padding", self._flags, self._left_padded)
+        yield from self._changed("exact zeros", self._floats, self._sprinkled(0, share=0.5))
+        yield from self._changed("repeated integers", self._integers, self._repeated)
+        yield from self.sizes()
+        yield from self._changed("values a tenth as large", self._floats, self._scaled(0.1))
+        yield from self._changed("values 10 times as large", self._floats, self._scaled(10))
+        yield from self._changed("negative integers", self._integers, self._negated)
+        switches = [name for name in self._flags if self._sample[name].size == 1]
+        for name in switches if len(switches) > 1 else ():  # each may choose the branch of an If
+            yield from self._changed(f'"{name}" flipped', [name], self._other_mask)
+
+    def sizes(self) -> Iterator[Variation]:
+        small = sum(np.size(value) for value in self._sample.values()) <= _SMALL_SAMPLE
+        for axis in self._axes:
+            sizes = [1, axis.size + 1] if axis.is_batch else [axis.size // 2 or 1, 2 * axis.size]
+            if small and not axis.is_batch:
+                sizes += [axis.size + 1, 1, *([4 * axis.size + 3] if axis.size < 32 else [])]
+            yield from self._resized(axis, sizes)
+
+    def thorough(self) -> Iterator[Variation]:
+        """The quick ones, the extremes, and then new draws without end."""
+        yield from self.quick()
+        extremes: list[tuple[str, list[str], Change]] = [
+            ("huge integers", self._integers, self._huge),
+            ("values 1,000 times as large", self._floats, self._scaled(1e3)),
+            ("values a millionth as large", self._floats, self._scaled(1e-6)),
+            ("all zeros", self._floats + self._integers, lambda _, array: np.zeros_like(array)),
+            ("a fully masked row", self._flags, self._masked_row),
+            ("a NaN", self._floats, self._sprinkled(np.nan, share=0)),
+            ("an infinity", self._floats, self._sprinkled(np.inf, share=0)),
+        ]
+        for description, names, change in extremes:
+            yield from self._changed(description, names, change, extreme=True)
+        for axis in self._axes:
+            yield from self._resized(axis, [0, 3, 8 * axis.size], extreme=True)
+        while self._floats or self._integers:
+            scale = float(2 ** self._rng.uniform(-3, 4))
+            drawn = {name: self._redrawn(name, self._sample[name]) for name in self._integers}
+            drawn |= {name: self._scaled(scale)(name, self._sample[name]) for name in self._floats}
+            drawn |= {
+                name: self._other_mask(name, self._sample[name]) for name in self._flags if self._rng.random() < 0.5
+            }
+            yield Variation(f"other values, {scale:.2g} times as large", self._sample | self._typed(drawn))
+
+    def _resized(self, axis: Axis, sizes: list[int], *, extreme: bool = False) -> Iterator[Variation]:
+        weight = sum(self._sample[name].nbytes for name, _ in axis.places)
+        for size in dict.fromkeys(sizes):
+            if size != axis.size and weight * size <= MAX_GENERATED_BYTES * max(axis.size, 1):
+                sample = resized(self._sample, axis, size)
+                if size:
+                    sample |= {
+                        name: _with_a_one_in_each_row(sample[name]) for name in self._flags if self._sample[name].any()
+                    }
+                yield Variation(f"{axis.name}={size}", sample, axis, extreme)
+
+    def _changed(
+        self, description: str, names: list[str], change: Change, *, extreme: bool = False
+    ) -> Iterator[Variation]:
+        changed = self._typed({name: change(name, self._sample[name]) for name in names})
+        if not all(same_bits(array, self._sample[name]) for name, array in changed.items()):
+            yield Variation(description, self._sample | changed, extreme=extreme)
+
+    def _typed(self, changed: dict[str, Array]) -> Values:
+        within = {
+            name: np.clip(array, *self._ranges[name]) if name in self._ranges else array
+            for name, array in changed.items()
+        }
+        return {name: cast(np.asarray(array), self._sample[name].dtype) for name, array in within.items()}
+
+    def _redrawn(self, name: str, array: Array) -> Array:
+        if not is_float(array.dtype):
+            low, high = int(array.min()), int(array.max())
+            return self._rng.integers(low, high, array.shape, np.uint64 if high >= 2**63 else np.int64, endpoint=True)
+        numbers = widened(array)
+        finite = numbers[np.isfinite(numbers)]
+        if not finite.size or finite.min() == finite.max():
+            noise = self._rng.standard_normal(array.shape)
+            return np.abs(noise) if (finite > 0).any() else noise
+        # Drawn from the given values, and moved a little, so that signs and ranges stay what the model expects.
+        drawn = self._rng.choice(finite, array.shape)
+        return drawn if _is_whole(finite) else drawn * self._rng.uniform(0.8, 1, array.shape)
+
+    def _scaled(self, factor: float) -> Change:
+        def change(name: str, array: Array) -> Array:
+            largest = float_range(array.dtype)[1]
+            return np.clip(self._redrawn(name, array).astype(np.float64) * factor, -largest, largest)
+
+        return change
+
+    def _sprinkled(self, value: float, share: float) -> Change:
+        def change(_: str, array: Array) -> Array:
+            chosen = np.asarray(self._rng.random(array.shape) < share)
+            chosen.reshape(-1)[0] = True  # so that every input has one at the same place
+            return np.where(chosen, value, widened(array))
+
+        return change
+
+    def _repeated(self, _: str, array: Array) -> Array:
+        return np.asarray(self._rng.choice(self._rng.choice(array.reshape(-1), max(array.size // 4, 1)), array.shape))
+
+    def _negated(self, name: str, array: Array) -> Array:
+        if array.dtype.kind != "i":
+            return array
+        # A negative index counts from the end, so this one still reaches the same row.
+        negative = array - self._limits[name] if name in self._limits and array.min() >= 0 else -array
+        return np.where(self._rng.random(array.shape) < 0.5, negative, array)
+
+    def _huge(self, name: str, array: Array) -> Array:
+        if name in self._limits:
+            return np.full_like(array, self._limits[name] - 1)
+        high = min(2 ** (8 * array.itemsize - 1) - 1, 2**40)
+        return self._rng.integers(high // 2, high, array.shape)
+
+    def _other_mask(self, _: str, array: Array) -> Array:
+        if array.size == 1:
+            return array == 0
+        return _with_a_one_in_each_row(self._rng.random(array.shape) < 0.6)
+
+    def _left_padded(self, _: str, array: Array) -> Array:
+        if array.size == 1:
+            return array
+        return np.broadcast_to(np.arange(array.shape[-1]) >= array.shape[-1] // 2, array.shape).copy()
+
+    def _masked_row(self, _: str, array: Array) -> Array:
+        masked = array.copy()
+        masked[(0,) * max(array.ndim - 1, 0)] = 0
+        return masked
+
+
+def _is_whole(array: Array) -> bool:
+    return bool((array == np.round(array)).all())
+
+
+def _is_mask(name: str, array: Array) -> bool:
+    """Only 0 and 1. A float input of all zeros or all ones is more often a placeholder, unless its name says mask."""
+    values = (
+        set(np.unique(widened(array)[..., None][:4096]).tolist()) if array.min() >= 0 and array.max() <= 1 else None
+    )
+    return (
+        values is not None
+        and values <= {0, 1}
+        and (len(values) == 2 or not is_float(array.dtype) or "mask" in name.lower())
+    )
+
+
+def _with_a_one_in_each_row(mask: Array) -> Array:
+    mask = np.array(mask)
+    if mask.ndim and mask.size:
+        mask[..., -1] = np.where(mask.any(axis=-1), mask[..., -1], 1)
+    return mask

@@ -1,0 +1,78 @@
+"""Do two sides agree? If not, where and why?"""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain
+
+from onnxparity.diagnose.diagnosis import Diagnosis
+from onnxparity.diagnose.tolerance import Tolerance
+from onnxparity.diagnose.trial import diagnose
+from onnxparity.diagnose.validity import diagnose_invalid, unknown_operator_violation, violation_of
+from onnxparity.inputs.generate import Hints
+from onnxparity.jobs.inquiry import Inquiry
+from onnxparity.jobs.randomness import with_same_draws
+from onnxparity.jobs.result import Result
+from onnxparity.jobs.samples import Samples
+from onnxparity.limits import DEFAULT_TIMEOUT
+from onnxparity.search import Depth
+from onnxparity.sides.opening import open_sides
+from onnxparity.sides.workspace import Workspace
+from onnxparity.tensors.values import flatten
+from onnxparity.trial.pair import pair_up
+
+
+def compare(
+    reference: object,
+    candidate: object,
+    inputs: object = None,
+    *,
+    outputs: Sequence[str] = (),
+    map: Mapping[str, str] | None = None,
+    search: Depth = "quick",
+    seed: int = 0,
+    atol: float | None = None,
+    rtol: float | None = None,
+    dims: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    ranges: Mapping[str, tuple[float, float]] | None = None,
+    budget: float | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Result:
+    """Say whether two sides agree and, if they do not, where they part, why, and what to change.
+
+    A side is a string such as `"model.onnx@ort:opt=none"`, a path, or a live model. `inputs` is a path, a dict
+    of arrays or an iterable of such dicts; without it, inputs are generated. The keywords match the command's
+    options. Raises `UsageError` where the command would exit 2.
+    """
+    notes: list[str] = []
+    tolerance = None if atol is None and rtol is None else Tolerance(atol or 0.0, rtol or 0.0)
+    with Workspace(timeout) as workspace:
+        ours, theirs = open_sides(workspace, reference, candidate)
+        pair = pair_up(ours, theirs, notes, map or {}, [outputs] if isinstance(outputs, str) else outputs)
+        pair, obstacle = with_same_draws(pair, seed, notes)
+        samples = Samples(pair, inputs, Hints(dims or {}, shapes or {}, ranges or {}), seed, notes)
+        inquiry = Inquiry(
+            samples, search, budget, tolerance.diagnose if tolerance else diagnose, remembers=not tolerance
+        )
+        result = inquiry.result(_investigate(inquiry, obstacle), [ours, theirs])
+    result.reference, result.candidate = ours.name, theirs.name
+    return result
+
+
+def _investigate(inquiry: Inquiry, obstacle: str | None) -> Diagnosis:
+    trials = inquiry.samples.trials()
+    first = next(trials)
+    first.run_both()
+    notes = inquiry.samples.notes
+    violations = {run.role: violation_of(run.side) or unknown_operator_violation(run, notes) for run in first.runs}
+    if any(violations.values()):
+        inquiry.coverage.samples = 1
+        return diagnose_invalid(
+            None if obstacle else first, {role: found for role, found in violations.items() if found}
+        )
+    if not any(run.failure for run in first.runs):
+        if obstacle:
+            return Diagnosis("inconclusive", headline=obstacle)
+        if not any(array.size for run in first.runs for array in flatten(run.outputs).values()):
+            notes.append("Every output is empty on the first input.")
+    diagnosis = inquiry.on_samples(chain([first], trials))
+    return inquiry.by_search(first) if diagnosis.agrees else diagnosis

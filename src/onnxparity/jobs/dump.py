@@ -1,0 +1,181 @@
+"""Every inner value of a model, by its name."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import numpy as np
+
+from onnxparity.errors import UsageError
+from onnxparity.files import check_writable
+from onnxparity.findings import DumpReport, ValueSummary
+from onnxparity.graph import ops as operators
+from onnxparity.graph.bodies import MAX_PASSES
+from onnxparity.graph.model import Graph
+from onnxparity.graph.validity import is_wired
+from onnxparity.inputs.generate import Hints
+from onnxparity.inputs.load import files_of
+from onnxparity.jobs.inquiry import versions
+from onnxparity.jobs.result import json_of
+from onnxparity.jobs.samples import Samples
+from onnxparity.limits import DEFAULT_TIMEOUT
+from onnxparity.locate.inside import passes_through
+from onnxparity.report import table
+from onnxparity.sides.onnx_side import Engine, OnnxSide
+from onnxparity.sides.opening import open_sides
+from onnxparity.sides.workspace import Workspace
+from onnxparity.tensors.values import Array, Values, flatten, is_text, precise, type_name, widened
+from onnxparity.tensors.write import check_format, write_arrays
+from onnxparity.trial.pair import same_names
+from onnxparity.trial.trace import trace
+from onnxparity.wording import listing
+
+
+@dataclass(kw_only=True, repr=False)
+class Dump(DumpReport):
+    """`print` gives the table that the command prints."""
+
+    arrays: dict[str, Array] = field(compare=False)
+    _files: tuple[Path, ...] = field(compare=False)
+
+    @property
+    def exit_code(self) -> int:
+        return 1 if self.missing else 0
+
+    def to_json(self) -> str:
+        return json_of(self, DumpReport)
+
+    def __str__(self) -> str:
+        return table.render(self)
+
+    __repr__ = __str__
+
+
+def dump(
+    side: object,
+    inputs: object = None,
+    *,
+    output: str | os.PathLike[str] | None = None,
+    names: Sequence[str] = (),
+    ops: Sequence[str] = (),
+    seed: int = 0,
+    dims: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    ranges: Mapping[str, tuple[float, float]] | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Dump:
+    """Get the inputs and every used value that depends on one, and write them to `output` if it is given.
+
+    `names` (patterns with * and ?) and `ops` keep only the values that match either.
+    """
+    path = None if output is None else Path(output)
+    notes: list[str] = []
+    with Workspace(timeout) as workspace:
+        (subject,) = open_sides(workspace, side)
+        if not isinstance(subject, OnnxSide):
+            raise UsageError(f"{subject.name} shows no inner values: dump takes an ONNX model")
+        if not is_wired(subject.model.skeleton, subject.graph):
+            raise UsageError(f"{subject.name} defines a value twice or not at all: `onnxparity check` says where")
+        if path:
+            check_format(path)
+            check_writable(path, [*subject.files, *files_of(inputs)])
+        samples = Samples(
+            same_names(subject, subject), inputs, Hints(dims or {}, shapes or {}, ranges or {}), seed, notes
+        )
+        trials = samples.trials()
+        feeds = next(trials).candidate.feeds
+        if next(trials, None):
+            notes.append("The inputs hold several samples; this is the first.")
+        collector = _Collector(subject.engine, _Filter(_listed(names), _listed(ops)), notes)
+        if not collector.filter:
+            collector.keep(feeds, "input")  # which makes the file a recording that can be compared by itself
+        collector.collect(subject.graph, feeds, "")
+        if not collector.ops and not collector.missing:
+            raise UsageError(f"no value matches {listing([*_listed(names), *_listed(ops)])}")
+        if path:
+            write_arrays(path, collector.arrays)
+        summaries = [_summary(name, collector.ops[name], array) for name, array in collector.arrays.items()]
+        return Dump(
+            side=subject.name,
+            path=path and str(path),
+            values=summaries,
+            missing=collector.missing,
+            notes=list(dict.fromkeys(notes)),
+            versions=versions([subject]),
+            arrays=collector.arrays,
+            _files=subject.files,
+        )
+
+
+def _listed(words: Sequence[str]) -> list[str]:
+    return [words] if isinstance(words, str) else list(words)
+
+
+@dataclass(frozen=True)
+class _Filter:
+    names: list[str]
+    ops: list[str]
+
+    def __bool__(self) -> bool:
+        return bool(self.names or self.ops)
+
+    def keeps(self, name: str, op: str) -> bool:
+        return (
+            not self or op in self.ops or any(name == pattern or fnmatchcase(name, pattern) for pattern in self.names)
+        )
+
+
+@dataclass
+class _Collector:
+    engine: Engine
+    filter: _Filter
+    notes: list[str]
+    arrays: dict[str, Array] = field(default_factory=dict)
+    ops: dict[str, str] = field(default_factory=dict)
+    missing: dict[str, str] = field(default_factory=dict)
+
+    def collect(self, graph: Graph, feeds: Values, suffix: str) -> None:
+        """A value in a loop's body gets the number of its pass as a suffix, as the items of a sequence do."""
+        traced = trace(self.engine, graph, feeds, past_failures=True)
+        for node, error in traced.failures.items():
+            if node not in traced.blocked.values():
+                self.notes.append(
+                    f"{node} cannot run on its own ({error}), so its value comes from the optimized model."
+                )
+        wanted = set(graph.inner_values) | set(graph.outputs)
+        for node in graph.nodes:
+            if node.op in operators.CONTROL_FLOW and all(
+                name in traced.values for name in node.reads if name in graph.variable
+            ):
+                for step in passes_through(self.engine, graph, node, traced.values):
+                    self.collect(step.body, step.feeds, suffix if step.index is None else f"{suffix}/{step.index}")
+                    if step.index == MAX_PASSES - 1:
+                        self.notes.append(f"Inside {node}, only the first {MAX_PASSES} passes are dumped.")
+            for name in node.outputs:
+                if name not in wanted or not self.filter.keeps(name, node.op):
+                    continue
+                if name in traced.values:
+                    self.keep({name + suffix: traced.values[name]}, node.op)
+                elif (culprit := traced.blocked.get(name)) is node:
+                    self.missing[name + suffix] = f"{node} {traced.failures[node].how}: {traced.failures[node]}"
+                else:
+                    self.missing[name + suffix] = f"it depends on {culprit}, which does not run"
+
+    def keep(self, values: Values, op: str) -> None:
+        arrays = flatten(values)
+        self.arrays |= arrays
+        self.ops |= dict.fromkeys(arrays, op)
+
+
+def _summary(name: str, op: str, array: Array) -> ValueSummary:
+    summary = ValueSummary(name, op, type_name(array.dtype), list(array.shape), None, None, 0, 0)
+    if not is_text(array.dtype) and array.dtype.kind != "c":
+        numbers = precise(array) if array.dtype.kind in "iu" else widened(array)
+        finite = numbers[np.isfinite(numbers)]
+        summary.nan = int(np.isnan(numbers).sum())
+        summary.inf = array.size - finite.size - summary.nan
+        if finite.size:
+            summary.min, summary.max = float(finite.min()), float(finite.max())
+    return summary

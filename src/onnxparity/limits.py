@@ -1,0 +1,6 @@
+"""The limits that users can meet. Past one, they get a refusal that names it."""
+
+DEFAULT_TIMEOUT = 60.0
+"""Seconds for one run of one side."""
+MAX_GENERATED_BYTES = 1 << 30
+MAX_SUBGRAPH_DEPTH = 16

@@ -1,0 +1,147 @@
+"""From suspect regions to faults: those whose error reaches an output, one for each independent cause."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxparity.errors import RunError
+from onnxparity.graph.edit import intercepted, spliced
+from onnxparity.graph.model import Graph
+from onnxparity.locate.bisect import shortest_prefix
+from onnxparity.locate.links import Cuts, Links
+from onnxparity.locate.region import Region
+from onnxparity.locate.replay import Replayer, Target
+from onnxparity.noise.allowance import CLEAR, LIMIT, Allowance
+from onnxparity.noise.distance import norm_of_difference
+from onnxparity.tensors.values import DType, Value, Values, cast, holds_floats, widened
+from onnxparity.trial.trace import Tensors
+
+_LEFT_UNEXPLAINED = 0.8
+"""An effect accounts for an observed difference if taking it away leaves less than this share."""
+
+
+@dataclass
+class Fault:
+    regions: list[Region]
+    """More than one where several nodes read the same changed thing."""
+
+    @property
+    def region(self) -> Region:
+        return self.regions[0]
+
+
+def grouped(suspects: list[Region]) -> list[Fault]:
+    faults: dict[object, Fault] = {}
+    for region in suspects:
+        edits = frozenset(change.key for change in region.changes)
+        keys = [key for key in (region.subject.graph.nodes[-1:], edits) if key]
+        fault = next((faults[key] for key in keys if key in faults), Fault([]))
+        fault.regions.append(region)
+        faults |= dict.fromkeys(keys or [region], fault)
+    return list({id(fault): fault for fault in faults.values()}.values())
+
+
+def matters(fault: Fault, allowance: Allowance, observed: Values | None) -> bool:
+    """Whether the fault's error, and nothing else, put into the base's graph moves an output.
+
+    `allowance` is around the base's outputs. `observed` is what the subject gave, if it gave anything.
+    """
+    base = fault.region.base.run
+    clean = base.compared(base.trace.values) if set(base.names.values()) <= base.trace.values.keys() else base.outputs
+    try:
+        moved = _with_error_of(fault)
+    except RunError:
+        return True
+    effect = allowance.centred_on(clean).score(moved)
+    if observed is None:
+        return effect > LIMIT
+    if effect > CLEAR and allowance.score(observed) > CLEAR:
+        return True
+    # Within the rounding of a narrow type, a fault still counts if it is most of the difference that there is.
+    before, after = norm_of_difference(clean, observed), norm_of_difference(moved, observed)
+    return any(after[name] < _LEFT_UNEXPLAINED * before[name] for name in before)
+
+
+def _with_error_of(fault: Fault) -> Values:
+    base = fault.region.base.run
+    replaced: Values = {}
+    errors: Values = {}
+    for region in fault.regions:
+        if isinstance(region.actual, RunError):
+            raise region.actual
+        if (error := _additive_error(region.expected, region.actual)) is not None and len(fault.regions) > 1:
+            errors[region.base.output] = error  # added, so that a later region does not wipe out an earlier one's
+        else:
+            is_retyped = holds_floats(region.actual) and holds_floats(region.expected)
+            replaced[region.base.output] = cast(region.actual, region.expected.dtype) if is_retyped else region.actual
+    stale = {name for node in base.graph.downstream([*replaced, *errors]) for name in node.outputs} | errors.keys()
+    known = {name: value for name, value in base.trace.values.items() if name not in stale} | replaced
+    if wanted := [name for name in base.names.values() if name not in known]:
+        tail = intercepted(
+            base.graph.cut(wanted, Tensors(known)), {name: [("Add", f"{name}~error")] for name in errors}
+        )
+        known |= base.engine.as_written().run(tail, known | {f"{name}~error": error for name, error in errors.items()})
+    return base.compared(known)
+
+
+def _additive_error(expected: Value, actual: Value) -> Value:
+    if (
+        holds_floats(expected)
+        and holds_floats(actual)
+        and expected.shape == actual.shape
+        and np.isfinite(expected).all()
+    ):
+        return cast(np.asarray(widened(actual) - widened(expected)), expected.dtype)
+    return None
+
+
+def repaired(faults: list[Fault], links: Links) -> Graph | None:
+    """The subject's graph with the base's nodes in place of the faulty ones; None if they do not fit in."""
+    graph: Graph | None = faults[0].region.subject.run.side.graph
+    for region in (region for fault in faults for region in fault.regions):
+        graph = graph and _spliced(graph, region, links)
+    return graph
+
+
+def _spliced(host: Graph, region: Region, links: Links) -> Graph | None:
+    counterparts = {link.base: name for name, link in reversed(links.items()) if link.is_cut}
+    counterparts |= {theirs: own for own, theirs in region.sources.items()}
+    if not counterparts.keys() >= set(region.base.graph.inputs):
+        return None
+    sources = {
+        name: (counterparts[name], _cast_needed(links[counterparts[name]].dtype, getattr(value, "dtype", None)))
+        for name, value in region.base.feeds.items()
+    }
+    output = region.subject.output
+    dtype = links[output].dtype if output in links else host.spec(output).dtype
+    return spliced(
+        host, region.base.graph, sources, (output, _cast_needed(getattr(region.expected, "dtype", None), dtype))
+    )
+
+
+def _cast_needed(have: DType | None, want: DType | None) -> DType | None:
+    return want if have is not None and want is not None and have != want else None
+
+
+def with_values_spliced(replayer: Replayer, targets: list[Target]) -> Values:
+    """The subject's outputs when the base's values are fed in at these places."""
+    subject = replayer.subject
+    cuts = Links({own: replayer.links[own] for own, _ in targets if own in Cuts(replayer.links)})
+    known = {own: replayer.values[theirs] for own, theirs in targets}
+    if wanted := [name for name in subject.names.values() if name not in known]:
+        tail = subject.graph.cut(wanted, cuts)
+        known |= subject.engine.as_written().run(tail, cuts.feeds(tail.inputs, replayer.values, subject.feeds))
+    return subject.compared(known)
+
+
+def last_needed_repair(replayer: Replayer, allowance: Allowance) -> Region:
+    """For a difference that no region seems to have made: the place from which the base's values cure it."""
+
+    def cures(targets: list[Target]) -> bool:
+        try:
+            return allowance.admits(with_values_spliced(replayer, targets))
+        except RunError:
+            return False
+
+    target = shortest_prefix(replayer.targets(), lambda targets: cures(list(targets)))[-1]
+    return replayer.region(*next(replayer.results([target])))

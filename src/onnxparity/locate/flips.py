@@ -1,0 +1,78 @@
+"""Discrete choices that go two ways although the values that they rest on agree."""
+
+from dataclasses import dataclass
+
+from onnxparity.errors import RunError
+from onnxparity.graph.likeness import origin
+from onnxparity.graph.node import Node
+from onnxparity.locate.links import Links
+from onnxparity.locate.replay import Replayer
+from onnxparity.noise.allowance import Allowance, measure
+from onnxparity.noise.coarseness import is_quantized_alone, narrower_type
+from onnxparity.noise.shake import Coarseness, choices_of
+from onnxparity.tensors.values import Values, cast, holds_floats, same_bits
+from onnxparity.trial.trial import GraphRun
+
+
+@dataclass(frozen=True)
+class Flip:
+    base_node: Node
+    subject_node: Node
+    flipped: int
+    size: int
+
+
+def first_flip(replayer: Replayer, allowance: Allowance) -> Flip | None:
+    """The first flip, if holding the subject to the base's choices brings the outputs into agreement."""
+    base, subject, links = replayer.base, replayer.subject, replayer.links
+    choices = {name for node in base.graph.nodes for name in choices_of(base.graph, node, replayer.values)}
+    pairs = {
+        own: link.base
+        for own, link in links.items()
+        if link.base in choices and link.is_cut and own in subject.graph.producer
+    }
+    if not pairs:
+        return None
+    try:
+        # With the optimizer on, since that is where the rounding comes from.
+        theirs = _exposed(base, list(pairs.values()), {})
+        held = Links({own: links[own] for own in pairs})
+        ours = _exposed(subject, list(pairs), held.feeds(pairs, theirs, {}))
+    except RunError:
+        return None
+    flipped = [own for own, name in pairs.items() if not same_bits(ours[own], cast(theirs[name], ours[own].dtype))]
+    outputs = ours | {own: theirs[name] for own, name in pairs.items()}
+    if not flipped or not allowance.admits(subject.compared(outputs)):
+        return None
+    nodes = [(base.graph.producer[pairs[own]], subject.graph.producer[own]) for own in flipped]
+    if not all(_operands_agree(base, subject, *pair, theirs, ours) for pair in nodes):
+        return None
+    own = min(flipped, key=lambda name: subject.graph.position[subject.graph.producer[name]])
+    mine, other = ours[own], theirs[pairs[own]]
+    count = int((mine != other).sum()) if mine.shape == other.shape else other.size
+    return Flip(base.graph.producer[pairs[own]], subject.graph.producer[own], count, other.size)
+
+
+def _exposed(run: GraphRun, choices: list[str], held: Values) -> Values:
+    """The run's outputs, its choices and what they rest on, with later nodes reading `held` in place of its choices."""
+    operands = [name for choice in choices for name in _operands(run, run.graph.producer[choice])]
+    graph = run.graph.cut([*run.names.values(), *choices, *operands], held)
+    return run.engine.run(graph, run.feeds | held)
+
+
+def _operands(run: GraphRun, node: Node) -> list[str]:
+    return [origin(run.graph, name)[0] for name in node.inputs if name in run.graph.data]
+
+
+def _operands_agree(base: GraphRun, subject: GraphRun, first: Node, second: Node, theirs: Values, ours: Values) -> bool:
+    """Otherwise the flip only inherits a real error."""
+    names = dict(zip(_operands(base, first), _operands(subject, second), strict=False))
+    names = {name: own for name, own in names.items() if holds_floats(theirs[name])}
+    expected, actual = {name: theirs[name] for name in names}, {name: ours[own] for name, own in names.items()}
+    coarseness = Coarseness(narrower_type(subject.graph, than=base.graph))
+    allowance = measure(base.engine, base.graph.cut(names), base.trace.values, coarseness).centred_on(expected)
+    if not allowance.admits(actual):
+        coarseness = Coarseness(quantized=is_quantized_alone(subject.graph, base.graph))
+        own = measure(subject.engine, subject.graph.cut(names.values()), subject.glance.values, coarseness)
+        allowance = allowance.joined(own.centred_on(expected, names))
+    return allowance.admits(actual)

@@ -1,0 +1,142 @@
+"""Where a runtime's optimizer changes the answer, and which of its passes does it.
+
+Exposing a value blocks the fusions across it, so such a fault vanishes when it is looked at. Instead,
+ever smaller windows of the graph are run with the optimizer on, until no node can go.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from onnxparity.errors import RunError
+from onnxparity.graph import ops
+from onnxparity.graph.model import Graph
+from onnxparity.graph.node import Node
+from onnxparity.locate.bisect import minimal, shortest_prefix
+from onnxparity.locate.region import Part
+from onnxparity.noise.allowance import measure
+from onnxparity.noise.distance import plainly_close
+from onnxparity.noise.shake import Coarseness, choices_of
+from onnxparity.sides.onnx_side import Engine
+from onnxparity.tensors.values import Values, flatten
+from onnxparity.trial.trace import Tensors
+from onnxparity.trial.trial import GraphRun
+
+_MOST_WINDOWS = 4
+
+
+def as_written(run: GraphRun) -> Values | RunError:
+    """The run's outputs with the optimizer off."""
+    if run.engine.runtime.as_written is None:
+        return next(iter(run.trace.failures.values()), None) or run.compared(run.trace.values)
+    try:
+        return run.compared(run.side.with_engine(run.engine.as_written()).run(run.feeds))
+    except RunError as error:
+        return error
+
+
+def optimizes(engine: Engine) -> bool:
+    return engine.runtime.as_written is None or engine.as_written().options != engine.options
+
+
+class Windows:
+    def __init__(self, run: GraphRun) -> None:
+        self._run = run
+        self._graph = run.graph
+        self._values = run.trace.values
+        # A choice or a quantizer turns rounding into a jump, so both are fed the values of the clean run.
+        self._held = {
+            name
+            for node in self._graph.nodes
+            for name in self._jumps(node)
+            if name in self._graph.producer and name in Tensors(self._values)
+        }
+
+    @property
+    def holds_any(self) -> bool:
+        return bool(self._held)
+
+    def _jumps(self, node: Node) -> Sequence[str]:
+        if node.op == "QuantizeLinear" or node.op.startswith("QLinear"):
+            return node.outputs
+        if node.op in ops.QUANTIZERS or choices_of(self._graph, node, self._values):
+            return node.inputs[:1]
+        return ()
+
+    def faulty(self) -> Iterator[Part]:
+        """The smallest windows on which the optimizer changes the answer, earliest first."""
+        nodes = [node for node in self._graph.nodes if node.outputs[0] in self._graph.variable]
+        for _ in range(_MOST_WINDOWS):
+            if not nodes or not self._shows(nodes):
+                return
+            prefix = shortest_prefix(nodes, self._shows)
+            suffix = shortest_prefix(prefix[::-1], self._shows)[::-1]
+            window = minimal(suffix, self._shows)
+            yield self.part(window)
+            nodes = [node for node in nodes if node not in window]
+
+    def part(self, nodes: Sequence[Node]) -> Part:
+        inside, graph = set(nodes), self._graph
+        made = [
+            name
+            for node in sorted(nodes, key=graph.position.__getitem__)
+            for name in node.outputs
+            if name in self._values
+        ]
+        leaving = [
+            name
+            for name in made
+            if name in graph.outputs or name in self._held or not inside.issuperset(graph.readers[name])
+        ]
+        given = {
+            name
+            for node in nodes
+            for name in node.reads
+            if name in Tensors(self._values) and (name in self._held or graph.producer.get(name) not in inside)
+        }
+        window = graph.cut(leaving, given)
+        return Part(self._run, window, {name: self._values[name] for name in window.inputs})
+
+    def _shows(self, nodes: Sequence[Node]) -> bool:
+        return self.differs(self.part(nodes), self._run.engine)
+
+    def differs(self, part: Part, engine: Engine) -> bool:
+        """Whether the window, run on `engine`, fails or departs from its nodes as they are written."""
+        try:
+            actual = engine.run(part.graph, part.feeds)
+        except RunError:
+            return self._run.failure is not None
+        expected = self._as_written(part.graph, part.feeds)
+        ours, theirs = flatten(expected), flatten(actual)
+        if self._run.failure or all(
+            name in theirs and plainly_close(array, theirs[name]) for name, array in ours.items()
+        ):
+            return False
+        return not measure(engine, part.graph, self._values, Coarseness()).centred_on(expected).admits(actual)
+
+    def _as_written(self, graph: Graph, feeds: Values) -> Values:
+        # An exposed float16 value is rounded, where the CPU otherwise keeps it wide, so a run is the better witness.
+        if self._run.engine.runtime.as_written is not None:
+            try:
+                return self._run.engine.as_written().run(graph, feeds)
+            except RunError:
+                pass
+        return {name: self._values[name] for name in graph.outputs}
+
+
+def without_passes(engine: Engine, passes: Sequence[str]) -> Engine:
+    return engine.with_options(disable=",".join(filter(None, [engine.options.get("disable"), *passes])))
+
+
+def guilty_passes(engine: Engine, graph: Graph, feeds: Values, is_cured: Callable[[Engine], bool]) -> list[str]:
+    """A minimal set of passes to turn off; none if turning off all that have names is no cure.
+
+    It starts from all of them, since with one pass off another may make the same mistake.
+    """
+    try:
+        passes = engine.passes(graph, feeds)
+    except RunError:  # the optimizer dies on this graph, but lists the same passes for any
+        passes = engine.passes(graph.cut(graph.inputs[:1]), feeds) if graph.inputs else []
+
+    def cures(subset: Sequence[str]) -> bool:
+        return is_cured(without_passes(engine, subset))
+
+    return minimal(passes, cures) if passes and cures(passes) else []

@@ -1,0 +1,136 @@
+"""A piece of each graph that should compute one value from the same inputs."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from onnxparity.errors import RunError
+from onnxparity.findings import Gap
+from onnxparity.graph.changes import Change, changes
+from onnxparity.graph.constant import Constant
+from onnxparity.graph.likeness import only_retypes
+from onnxparity.graph.model import Graph
+from onnxparity.graph.node import Node
+from onnxparity.noise.allowance import Allowance, measure
+from onnxparity.noise.coarseness import is_quantized_alone, narrower_type
+from onnxparity.noise.shake import Coarseness
+from onnxparity.sides.onnx_side import Engine
+from onnxparity.tensors.values import Value, Values
+from onnxparity.trial.trace import trace
+from onnxparity.trial.trial import GraphRun
+
+_FEW_NODES = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One side's piece."""
+
+    run: GraphRun
+    graph: Graph
+    feeds: Values
+
+    @property
+    def output(self) -> str:
+        return self.graph.outputs[0]
+
+    def result(self, engine: Engine | None = None) -> Value | RunError:
+        try:
+            return (engine or self.run.engine).as_written().run(self.graph, self.feeds)[self.output]
+        except RunError as error:
+            return error
+
+    def edited(self, graph: Graph) -> "Part":
+        return replace(self, graph=graph)
+
+    @cached_property
+    def values(self) -> Values:
+        return trace(self.run.engine, self.graph, self.feeds).values
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    base: Part
+    subject: Part
+    sources: dict[str, str]
+    """The base's name for each input of the subject's piece."""
+    actual: Value | RunError
+    """What the subject's piece gives on the base's values."""
+
+    @property
+    def expected(self) -> Value:
+        return self.base.run.trace.values[self.base.output]
+
+    @property
+    def by_role(self) -> tuple[Part, Part]:
+        """The reference's piece, and the candidate's."""
+        return (self.base, self.subject) if self.base.run.role == "reference" else (self.subject, self.base)
+
+    @cached_property
+    def changes(self) -> list[Change]:
+        """From the reference to the candidate."""
+        reference, candidate = self.by_role
+        inputs = self.sources if reference is self.base else {theirs: own for own, theirs in self.sources.items()}
+        return changes(reference.graph, candidate.graph, inputs)
+
+    @property
+    def has_edited_setting(self) -> bool:
+        """Whether an attribute or a small constant changed while the nodes stayed. Reads no large weights."""
+        reference, candidate = (replace(part.graph, constants=_small_constants(part.graph)) for part in self.by_role)
+        found = changes(reference, candidate, {})
+        return bool(found) and not any(change.structural for change in found)
+
+    @cached_property
+    def allowance(self) -> Allowance:
+        """The base's rounding at the subject's precision and, if that falls short, the subject's own too."""
+        base, subject = self.base, self.subject
+        coarseness = Coarseness(
+            narrower_type(subject.graph, than=base.graph), is_quantized_alone(base.graph, subject.graph)
+        )
+        allowance = measure(base.run.engine, base.graph, base.run.trace.values, coarseness)
+        if isinstance(self.actual, RunError) or allowance.admits({base.output: self.actual}):
+            return allowance
+        own = measure(
+            subject.run.engine,
+            subject.graph,
+            subject.values,
+            Coarseness(quantized=is_quantized_alone(subject.graph, base.graph)),
+        )
+        return allowance.joined(own.centred_on({base.output: self.expected}, {base.output: subject.output}))
+
+    def admits(self, result: Value | RunError, instead_of: Value | RunError = None) -> bool:
+        """Whether a result is within rounding of the base's value, or of another in its place."""
+        if isinstance(result, RunError) or isinstance(instead_of, RunError):
+            return False
+        allowance = self.allowance if instead_of is None else self.allowance.centred_on({self.base.output: instead_of})
+        return allowance.admits({self.base.output: result})
+
+    @cached_property
+    def gap(self) -> Gap | None:
+        if isinstance(self.actual, RunError):
+            return None
+        ours, theirs = (
+            (self.expected, self.actual) if self.base.run.role == "reference" else (self.actual, self.expected)
+        )
+        gaps = self.allowance.centred_on({self.base.output: ours}).gaps({self.base.output: theirs})
+        return replace(min(gaps, key=lambda gap: gap.agrees), name=self.by_role[1].output)
+
+    def nodes_to_name(self, part: Part) -> list[Node]:
+        """All of a small piece. Of a large one, the nodes that changed."""
+        nodes = [node for node in part.graph.nodes if not _is_plumbing(part, node)] or list(part.graph.nodes)
+        if max(len(self.base.graph.nodes), len(self.subject.graph.nodes)) <= _FEW_NODES:
+            return nodes
+        changed = {node for change in self.changes for node in (*change.before, *change.after)}
+        edited = {node for change in self.changes if not change.structural for node in (*change.before, *change.after)}
+        nodes = [node for node in nodes if node in changed] or (nodes[-1:] if changed else nodes)
+        # An optimizer folds the nodes that compute shapes and constants, so their going says little.
+        on_data = [node for node in nodes if node in edited or node.outputs[0] in part.run.graph.data]
+        return on_data if len(nodes) > _FEW_NODES and on_data else nodes
+
+
+def _is_plumbing(part: Part, node: Node) -> bool:
+    """A conversion's casts and an exporter's copies of weights, which no user thinks of as part of the model."""
+    return only_retypes(part.graph, node) and (node.op == "Cast" or node.outputs[0] not in part.run.graph.variable)
+
+
+def _small_constants(graph: Graph) -> dict[str, Constant]:
+    return {name: constant for name, constant in graph.used_constants.items() if constant.size <= 8}

@@ -1,0 +1,254 @@
+"""The distance from a value that rounding explains, element by element, and the score of another value against it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from onnxparity.errors import RunError
+from onnxparity.findings import Gap
+from onnxparity.graph import ops
+from onnxparity.graph.model import Graph
+from onnxparity.noise.shake import Coarseness, shaken_outputs
+from onnxparity.sides.onnx_side import Engine
+from onnxparity.tensors.values import (
+    Array,
+    DType,
+    Spec,
+    Values,
+    cast,
+    flatten,
+    float_range,
+    is_float,
+    is_text,
+    precise,
+    rounding_step,
+    same_bits,
+    typical_magnitude,
+    widened,
+)
+
+CLEAR = 1.0
+"""A score up to this is plainly rounding."""
+LIMIT = 4.0
+"""A score above this is not. In between, a closer look decides."""
+
+_PEAK = 3.0
+"""How far one element of many may stand above the root mean square, by chance."""
+_ON_A_BOUNDARY = 0.02
+"""The share of quantized values that may be one step off."""
+_OCTAVES = 2200
+_ASSUMED = 1e-5
+
+
+@dataclass(frozen=True)
+class Allowance:
+    expected: dict[str, Array]
+    spread: dict[str, Array] = field(default_factory=dict)
+    """How far each element moved when the graph was shaken. Without it, only a value's own rounding is allowed."""
+    stepped: frozenset[str] = frozenset()
+    """The integer values that a quantizer made."""
+    narrow: DType | None = None
+    """A narrower type that the values may have passed through, whatever type they have now."""
+    measured: bool = True
+
+    @classmethod
+    def around(cls, values: Values) -> "Allowance":
+        return cls(flatten(values))
+
+    @classmethod
+    def assumed(cls, values: Values) -> "Allowance":
+        """For where there is no graph to measure: what deep models are seen to need, with room to spare."""
+        expected = flatten(values)
+        spread = {
+            name: max(_ASSUMED, rounding_step(array.dtype)) * (np.abs(widened(array)) + typical_magnitude(array))
+            for name, array in expected.items()
+            if is_float(array.dtype)
+        }
+        return cls(expected, spread, measured=False)
+
+    def centred_on(self, values: Values, names: dict[str, str] | None = None) -> "Allowance":
+        """The same allowance around other values. `names` gives the present name for each of theirs."""
+        expected = flatten(values)
+        present = {path: _renamed(path, names or {}) for path in expected}
+        spread = {
+            path: self.spread[own]
+            for path, own in present.items()
+            if own in self.spread and self.spread[own].shape == expected[path].shape
+        }
+        stepped = frozenset(path for path, own in present.items() if own in self.stepped)
+        return replace(self, expected=expected, spread=spread, stepped=stepped)
+
+    def joined(self, other: "Allowance") -> "Allowance":
+        """Whichever is wider, at each element."""
+        spread = self.spread | {
+            name: np.maximum(array, self.spread.get(name, 0)) for name, array in other.spread.items()
+        }
+        return replace(self, spread=spread, stepped=self.stepped | other.stepped, narrow=self.narrow or other.narrow)
+
+    def only(self, names: Iterable[str]) -> "Allowance":
+        return replace(self, expected={name: self.expected[name] for name in names})
+
+    def score(self, values: Values) -> float:
+        """The error in units of rounding: the worse of its root mean square and its peak, over all values."""
+        actual = flatten(values)
+        if not self.expected.keys() <= actual.keys() or _extra_items(self.expected, actual):
+            return np.inf
+        return max((_score(self.excess(name, actual[name])) for name in self.expected), default=0.0)
+
+    def admits(self, values: Values) -> bool:
+        return self.score(values) <= LIMIT
+
+    def excess(self, name: str, actual: Array) -> Array:
+        """Each element's error in units of its rounding; infinite where no rounding could explain it."""
+        expected = self.expected[name]
+        if expected.shape != actual.shape or is_text(expected.dtype) != is_text(actual.dtype):
+            return np.array(0.0 if expected.size == actual.size == 0 else np.inf)
+        if expected.dtype.kind == "c" or (is_float(expected.dtype) and is_float(actual.dtype)):
+            return self._float_excess(name, expected, actual)
+        differs = np.asarray(expected != actual)
+        if name in self.stepped and differs.sum() <= max(2, _ON_A_BOUNDARY * differs.size):
+            differs = np.abs(widened(expected) - widened(actual)) > 1
+        elif name in self.spread:
+            differs = differs & (self.spread[name] == 0)
+        return np.where(differs, np.float32(np.inf), np.float32(0))
+
+    def _float_excess(self, name: str, expected: Array, actual: Array) -> Array:
+        with np.errstate(all="ignore"):
+            excess = np.asarray(np.abs(widened(actual) - widened(expected)) / self._unit(name, actual))
+            if not np.isfinite(excess).all():
+                agree = (expected == actual) | (np.isnan(widened(expected)) & np.isnan(widened(actual)))
+                excess = np.where(agree, 0, np.nan_to_num(excess, nan=np.inf, posinf=np.inf))
+        return excess
+
+    def _unit(self, name: str, actual: Array) -> Array:
+        expected = self.expected[name]
+        dtypes = [
+            np.empty(0, array.dtype).real.dtype if array.dtype.kind == "c" else array.dtype
+            for array in (expected, actual)
+        ]
+        coarsest = max([*dtypes, self.narrow or dtypes[0]], key=rounding_step)
+        step, size = rounding_step(coarsest), np.abs(widened(expected))
+        # Small elements may underflow, as long as they are small beside the largest.
+        underflow = min(float_range(coarsest)[0], step * float(size.max(initial=0, where=np.isfinite(size))))
+        flushed = float(np.finfo(size.dtype).tiny)  # many kernels flush subnormals to zero
+        return self.spread.get(name, 0) + (step / 2) * size + max(underflow, flushed)
+
+    def beyond(self, name: str, actual: Array) -> Array:
+        """Which elements rounding does not explain."""
+        return np.asarray(self.excess(name, actual) > LIMIT)
+
+    def gaps(self, values: Values) -> list[Gap]:
+        actual = flatten(values)
+        gaps = [self._gap(name, actual[name]) for name in self.expected if name in actual]
+        lone = [name for name in self.expected if name not in actual] + _extra_items(self.expected, actual)
+        return gaps + [Gap(name, False, None, None, 0, 0, "exists on one side only") for name in lone[:1]]
+
+    def _gap(self, name: str, actual: Array) -> Gap:
+        expected = self.expected[name]
+        if same_bits(expected, actual):
+            return Gap(name, True, 0.0, None, 0, expected.size)
+        excess = self.excess(name, actual)
+        gap = Gap(name, _score(excess) <= LIMIT, None, None, int((excess > LIMIT).sum()), expected.size)
+        if expected.shape != actual.shape or is_text(expected.dtype) or is_text(actual.dtype):
+            same = expected.shape == actual.shape and is_text(expected.dtype) == is_text(actual.dtype)
+            return replace(gap, mismatch=None if same else f"is {Spec.of(actual)}, not {Spec.of(expected)}")
+        with np.errstate(all="ignore"):
+            error = np.asarray(np.abs(precise(actual) - precise(expected)))
+        finite = np.isfinite(error)
+        if (odd := int((~finite & (excess > LIMIT)).sum())) > 0:
+            gap.mismatch = f"has a NaN or an infinity on one side only, in {odd:,} of {expected.size:,} values"
+        counted = finite if gap.agrees else finite & (excess > LIMIT)
+        if counted.any():
+            worst = int(np.where(counted, error, -1).argmax())
+            gap.max_error = float(error.flat[worst])
+            if name in self.spread and is_float(expected.dtype) and is_float(actual.dtype):
+                gap.allowance = (
+                    LIMIT * (_PEAK if gap.agrees else 1) * float(np.asarray(self._unit(name, actual)).flat[worst])
+                )
+        return gap
+
+
+def measure(engine: Engine, graph: Graph, values: Values, coarseness: Coarseness) -> Allowance:
+    """The allowance of the graph's outputs, given its inputs and inner values from a clean run."""
+    expected = flatten({name: values[name] for name in graph.outputs if name in values})
+    smallest = min((array.size for array in expected.values()), default=0)
+    # Elements lend each other their noise, so few elements need more draws; a flip needs many to be seen at all.
+    draws = 32 if coarseness.choices else 2 if smallest >= 4096 else 3 if smallest >= 256 else 6
+    squares: dict[str, Array] = {}
+    try:
+        for outputs in shaken_outputs(engine, graph, values, coarseness, draws):
+            for name, array in flatten(outputs).items():
+                if name in expected and array.shape == expected[name].shape:
+                    squares[name] = squares.get(name, 0) + _squared_error(expected[name], array)
+    except RunError:
+        return replace(Allowance.assumed(expected), narrow=coarseness.narrow)
+    spread = {
+        name: _pooled(expected[name], total / draws)
+        if is_float(expected[name].dtype) and not coarseness.choices
+        else np.sqrt(total / draws)
+        for name, total in squares.items()
+        if is_float(expected[name].dtype) or expected[name].dtype.kind == "c" or coarseness.choices
+    }
+    stepped = [name for name in graph.outputs if name in graph.producer and _is_quantized(graph, name)]
+    return Allowance(expected, spread, frozenset(stepped), coarseness.narrow)
+
+
+def _is_quantized(graph: Graph, name: str) -> bool:
+    node = graph.producer[name]
+    while node.op in ops.EXACT and node.inputs[0] in graph.producer and node.inputs[0] not in graph.inputs:
+        node = graph.producer[node.inputs[0]]
+    return node.op in ops.QUANTIZERS or node.op.startswith(("QLinear", "QGemm"))
+
+
+def _squared_error(expected: Array, shaken: Array) -> Array:
+    if not is_float(expected.dtype) and expected.dtype.kind != "c":
+        return np.asarray(expected != shaken, np.float64)
+    with np.errstate(all="ignore"):
+        squares = np.asarray(np.square(np.abs(widened(shaken) - widened(expected)), dtype=np.float64))
+    squares[~np.isfinite(squares)] = 0
+    return squares
+
+
+def _pooled(expected: Array, variance: Array) -> Array:
+    """A few draws say little about one element, so each also gets the noise of the elements of its magnitude.
+
+    Pooling over the whole tensor would let a mask of -3e38 excuse its neighbours, and a probability
+    of 0.9 excuse one of 1e-9 that a Log reads next.
+    """
+    numbers = widened(expected).reshape(-1)
+    octaves = np.frexp(numbers)[1] + _OCTAVES // 2
+    zeros = numbers == 0
+    if zeros.any() and not zeros.all():  # a zero that Relu made might as well have been the smallest positive value
+        octaves[zeros] = octaves[~zeros].min()
+    counts = np.bincount(octaves[~zeros], minlength=_OCTAVES) if not zeros.all() else np.full(_OCTAVES, zeros.size)
+    shared = np.bincount(octaves, np.reshape(variance, -1), _OCTAVES) / np.maximum(counts, 1)
+    with np.errstate(over="ignore"):
+        return cast(np.sqrt(np.maximum(np.reshape(variance, -1), shared[octaves])), numbers.dtype).reshape(
+            expected.shape
+        )
+
+
+def _score(excess: Array) -> float:
+    if not excess.size:
+        return 0.0
+    peak = float(excess.max())
+    return peak / _PEAK if peak > 1e9 else max(peak / _PEAK, float(np.sqrt(np.mean(np.square(excess)))))
+
+
+def _renamed(path: str, names: dict[str, str]) -> str:
+    """A flattened name, such as `s/0`, with its value's name replaced."""
+    for name in names if path not in names else [path]:
+        if path == name or path.startswith(f"{name}/"):
+            return names[name] + path[len(name) :]
+    return path
+
+
+def _extra_items(expected: dict[str, Array], actual: dict[str, Array]) -> list[str]:
+    """The items by which a sequence is longer than expected."""
+    sequences = {name.rpartition("/")[0] for name in expected if name.endswith("/0")}
+    return [
+        name
+        for name in actual
+        if name not in expected and name.rpartition("/")[0] in sequences and name.rpartition("/")[2].isdecimal()
+    ]

@@ -1,0 +1,32 @@
+"""Which of two graphs rounds more, and what the other must allow it for that."""
+
+import numpy as np
+
+from onnxparity.graph import ops
+from onnxparity.graph.likeness import float_types
+from onnxparity.graph.model import Graph
+from onnxparity.tensors.values import DType, rounding_step
+
+
+def narrowest_type(graph: Graph) -> DType:
+    # float8 and float4 are storage for quantized values; nothing computes in them.
+    computing = [dtype for dtype in float_types(graph) if dtype.itemsize > 1]
+    return max(computing, key=rounding_step, default=np.dtype(np.float32))
+
+
+def narrower_type(graph: Graph, than: Graph) -> DType | None:
+    dtype = narrowest_type(graph)
+    return dtype if rounding_step(dtype) > rounding_step(narrowest_type(than)) else None
+
+
+def quantized_nodes(graph: Graph) -> int:
+    return sum(node.op in ops.QUANTIZED for node in graph.nodes)
+
+
+def is_quantized_alone(graph: Graph, other: Graph) -> bool:
+    """Quantization that both declare earns nothing, however differently they spell it."""
+    return quantized_nodes(graph) > 0 and quantized_nodes(other) == 0
+
+
+def coarseness_rank(graph: Graph) -> tuple[bool, float]:
+    return quantized_nodes(graph) > 0, rounding_step(narrowest_type(graph))

@@ -1,0 +1,83 @@
+"""Cheap distances between values, for where measuring an allowance would be wasted."""
+
+import numpy as np
+
+from onnxparity.tensors.values import (
+    Array,
+    Values,
+    cast,
+    flatten,
+    is_float,
+    is_text,
+    rounding_step,
+    same_bits,
+    typical_magnitude,
+    widened,
+)
+
+_A_FEW_STEPS = 8
+_TINY_SHARE = 0.005
+
+
+def identical(first: Values, second: Values) -> bool:
+    one, other = flatten(first), flatten(second)
+    return one.keys() == other.keys() and all(same_bits(array, other[name]) for name, array in one.items())
+
+
+def plainly_close(expected: Array, actual: Array, step: float = 0.0) -> bool:
+    """Whether every element is within a few rounding steps of the tensor's own scale.
+
+    Small elements must be roughly right in relative terms too, since a Log or a Div may read them.
+    """
+    if same_bits(expected, actual):
+        return True
+    if expected.shape != actual.shape or not (is_float(expected.dtype) and is_float(actual.dtype)):
+        return False
+    step = max(step, rounding_step(expected.dtype), rounding_step(actual.dtype))
+    # A narrow type's step is large, and its faults hide just above it.
+    tolerance = step * (_A_FEW_STEPS if step < 1e-5 else 1)
+    with np.errstate(all="ignore"):
+        size = np.abs(widened(expected))
+        error = np.abs(widened(actual) - widened(expected))
+        if not (error <= tolerance * (size + 2 * typical_magnitude(expected))).all():
+            return False
+        return np.count_nonzero(error > 0.25 * size) <= _TINY_SHARE * size.size
+
+
+def relative_error(expected: Values, actual: Values) -> float:
+    """The worst, over all values, of the error's root mean square and a tenth of its peak, beside the value's scale."""
+    one, other = flatten(expected), flatten(actual)
+    if one.keys() != other.keys():
+        return np.inf
+    return max((_relative_error(array, other[name]) for name, array in one.items()), default=0.0)
+
+
+def _relative_error(expected: Array, actual: Array) -> float:
+    if same_bits(expected, actual):
+        return 0.0
+    if expected.shape != actual.shape or not (is_float(expected.dtype) and is_float(actual.dtype)):
+        return np.inf
+    one, other = widened(expected), widened(actual)
+    with np.errstate(all="ignore"):
+        error = np.abs(other - one) / (np.abs(one) + typical_magnitude(expected))
+    error = np.nan_to_num(
+        np.where((one == other) | (np.isnan(one) & np.isnan(other)), 0, error), nan=np.inf, posinf=np.inf
+    )
+    return max(float(np.linalg.norm(error.reshape(-1)) / np.sqrt(error.size)), float(error.max()) / 10)
+
+
+def norm_of_difference(first: Values, second: Values) -> dict[str, float]:
+    """For each value, the length of the difference, where a mismatch that is no number counts as infinite."""
+    one, other = flatten(first), flatten(second)
+    return {name: _norm_of_difference(array, other[name]) if name in other else np.inf for name, array in one.items()}
+
+
+def _norm_of_difference(first: Array, second: Array) -> float:
+    if first.shape != second.shape:
+        return np.inf
+    if is_text(first.dtype) or is_text(second.dtype) or first.dtype.kind == "c":
+        return float(np.sqrt(np.count_nonzero(first != second)))
+    one, other = cast(first, np.dtype(np.float64)), cast(second, np.dtype(np.float64))
+    with np.errstate(all="ignore"):
+        error = np.where((one == other) | (np.isnan(one) & np.isnan(other)), 0, other - one)
+        return float(np.nan_to_num(np.linalg.norm(error.reshape(-1)), nan=np.inf, posinf=np.inf))

@@ -1,0 +1,1 @@
+"""Showing a report, from what `findings` holds and nothing else."""

@@ -1,0 +1,68 @@
+"""The hunt for an input that shows a fault which the first one hides."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Literal
+
+import numpy as np
+
+from onnxparity.findings import Coverage
+from onnxparity.inputs.vary import Variation, Variations
+from onnxparity.noise.distance import relative_error
+from onnxparity.tensors.values import Values, flatten, is_float, widened
+from onnxparity.trial.trial import Trial
+
+Depth = Literal["none", "quick", "thorough"]
+
+_MOST_INPUTS = {"none": 0, "quick": 40, "thorough": 100}
+_SECONDS = {"none": 0.0, "quick": 60.0, "thorough": 240.0}
+_ONE_STEP = float(np.finfo(np.float32).eps)
+
+
+@dataclass
+class Search:
+    depth: Depth
+    seconds: float | None
+    coverage: Coverage
+    notes: list[str]
+    cleared: float = 0.0
+    """The largest error that a diagnosis has put down to rounding."""
+
+    def clear(self, trial: Trial) -> None:
+        if (error := _error(trial)) < np.inf:
+            self.cleared = max(self.cleared, error)
+
+    def is_cleared(self, trial: Trial) -> bool:
+        """Whether the error is of a size already explained, so that measuring it again would be wasted."""
+        return not any(run.failure for run in trial.runs) and _error(trial) <= 2 * max(self.cleared, _ONE_STEP)
+
+    def trials(self, first: Trial, variations: Variations) -> Iterator[tuple[Variation, Trial]]:
+        """The variations that the reference accepts."""
+        budget = _SECONDS[self.depth] if self.seconds is None else self.seconds
+        deadline = time.monotonic() + budget
+        was_sound = _is_free_of_nan(first.reference.outputs)
+        for variation in islice(
+            variations.thorough() if self.depth == "thorough" else variations.quick(), _MOST_INPUTS[self.depth]
+        ):
+            if time.monotonic() > deadline:
+                self.notes.append(f"The input search stopped at its budget of {budget:g} s; --budget sets it.")
+                return
+            trial = Trial(first.pair, variation.sample, given=False)
+            if trial.reference.failure or (
+                was_sound and not variation.extreme and not _is_free_of_nan(trial.reference.outputs)
+            ):
+                self.coverage.discarded += 1
+                continue
+            self.coverage.variations.append(variation.description)
+            yield variation, trial
+
+
+def _error(trial: Trial) -> float:
+    return relative_error(trial.reference.outputs, trial.candidate.outputs)
+
+
+def _is_free_of_nan(outputs: Values) -> bool:
+    """A NaN marks an input outside the model's domain. An infinity may be a mask."""
+    return not any(is_float(array.dtype) and np.isnan(widened(array)).any() for array in flatten(outputs).values())

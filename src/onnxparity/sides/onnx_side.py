@@ -1,0 +1,150 @@
+"""An ONNX model on a runtime: the one kind of side that can run any graph, and so show its inner values."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from onnxparity.errors import RunError, UsageError
+from onnxparity.graph.load import Model
+from onnxparity.graph.model import Graph
+from onnxparity.graph.serialize import output_names, to_proto
+from onnxparity.sides.base import Side
+from onnxparity.sides.process import MissingPackageError, Worker
+from onnxparity.sides.runtimes import Options, Runtime
+from onnxparity.sides.workspace import Workspace
+from onnxparity.tensors.values import Values
+
+
+class Engine:
+    """A runtime with its options, in a worker of its own."""
+
+    def __init__(self, runtime: Runtime, options: Options, workspace: Workspace) -> None:
+        self.runtime = runtime
+        self.options = options
+        self.workspace = workspace
+        self._worker: Worker = workspace.worker(type(runtime), options.get("python"))
+        self._open: dict[str, object] = {}
+
+    def with_options(self, **changes: str) -> "Engine":
+        """The same worker under other options."""
+        other = copy.copy(self)
+        other.options = self.options | changes
+        return other
+
+    def in_new_worker(self) -> "Engine":
+        return Engine(self.runtime, self.options, self.workspace)
+
+    def as_written(self) -> "Engine":
+        """With optimizations off, as far as the runtime allows."""
+        return self.with_options(**(self.runtime.as_written or {}))
+
+    def computes_like(self, other: "Engine") -> bool:
+        """Whether one node on one input is sure to give the same answer on both."""
+        return type(self.runtime) is type(other.runtime) and self._kernel_options() == other._kernel_options()
+
+    def _kernel_options(self) -> Options:
+        return {key: value for key, value in self.as_written().options.items() if key != "disable"}
+
+    def version(self) -> str:
+        try:
+            return self._call("version")
+        except RunError as error:
+            raise UsageError(f"the runtime does not start: {error}") from error
+
+    def describe(self) -> str:
+        where = [self.options[key] for key in ("provider", "device") if key in self.options]
+        return " on ".join([self.version(), *where])
+
+    def passes(self, graph: Graph, feeds: Values) -> list[str]:
+        with self._written(graph, feeds) as path:
+            return self._call("passes", path=str(path), options=self.options)
+
+    def run_file(self, path: Path, feeds: Values) -> Values:
+        """The session stays open for the next input."""
+        state = (self._worker.generation, path, self.options)
+        if self._open.get("file") != state:
+            self._open.pop("file", None)
+            self._call("open", key="file", path=str(path), options=self.options)
+            self._open["file"] = state
+        return self._call("run", key="file", feeds=feeds)
+
+    def run(self, graph: Graph, feeds: Values) -> Values:
+        return next(self.run_each(graph, [feeds]))
+
+    def run_each(self, graph: Graph, samples: Iterable[Values]) -> Iterator[Values]:
+        """One session for several inputs of one shape. Run nothing else on this worker until it is exhausted."""
+        names = output_names(graph)
+        for index, feeds in enumerate(samples):
+            if index == 0:
+                with self._written(graph, feeds) as path:
+                    self._call("open", key="fragment", path=str(path), options=self.options)
+            results = self._call("run", key="fragment", feeds={name: feeds[name] for name in graph.inputs})
+            yield _picked(results, names)
+
+    def save(self, graph: Graph, feeds: Values) -> Path:
+        path = self.workspace.new_path(".onnx")
+        path.write_bytes(to_proto(graph, feeds, self.workspace.place).SerializeToString())
+        return path
+
+    @contextmanager
+    def _written(self, graph: Graph, feeds: Values) -> Iterator[Path]:
+        path = self.save(graph, feeds)
+        try:
+            yield path
+        finally:
+            path.unlink(missing_ok=True)
+
+    def _call(self, method: str, **arguments: Any) -> Any:
+        try:
+            return self._worker.call(method, **arguments)
+        except MissingPackageError as error:
+            where = f" in the environment of {self.options['python']}" if "python" in self.options else ""
+            raise UsageError(
+                f"it needs {error.package}, which is not installed{where}: {self.runtime.install}"
+            ) from error
+
+
+def _picked(results: Values, names: dict[str, str]) -> Values:
+    if missing := [name for name, serialized in names.items() if serialized not in results]:
+        raise RunError(f"the runtime did not return {missing[0]!r}")
+    return {name: results[serialized] for name, serialized in names.items()}
+
+
+class OnnxSide(Side):
+    def __init__(self, name: str, model: Model, path: Path | None, engine: Engine) -> None:
+        self.name = name
+        self.model = model
+        self.graph = model.graph
+        self.engine = engine
+        self.files = model.files
+        self.inputs = {name: model.graph.spec(name) for name in model.graph.inputs}
+        self.outputs = {name: model.graph.spec(name) for name in model.graph.outputs}
+        self.path = path
+        """None once the graph is no longer the file's."""
+
+    def run(self, feeds: Values) -> Values:
+        try:
+            if self.path is None:
+                return self.engine.run(self.graph, feeds)
+            return _picked(self.engine.run_file(self.path, feeds), {name: name for name in self.outputs})
+        except UsageError as error:
+            raise UsageError(f"{self.name}: {error}") from error
+
+    def version(self) -> str:
+        try:
+            return self.engine.version()
+        except UsageError as error:
+            raise UsageError(f"{self.name}: {error}") from error
+
+    def with_graph(self, graph: Graph) -> "OnnxSide":
+        """This side with an edited graph in place of its file."""
+        other = copy.copy(self)
+        other.graph, other.path = graph, None
+        return other
+
+    def with_engine(self, engine: Engine, name: str | None = None) -> "OnnxSide":
+        other = copy.copy(self)
+        other.engine, other.name = engine, name or self.name
+        return other

@@ -1,0 +1,131 @@
+"""From `PROGRAM[@RUNTIME[:key=value,...]]`, or a live object, to a side."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from onnxparity.errors import UsageError
+from onnxparity.graph.load import load_model, model_from
+from onnxparity.sides.base import Side
+from onnxparity.sides.onnx_side import Engine, OnnxSide
+from onnxparity.sides.recording import Recording
+from onnxparity.sides.runtimes import Options, Runtime
+from onnxparity.sides.runtimes.openvino import OpenVino
+from onnxparity.sides.runtimes.ort import OnnxRuntime
+from onnxparity.sides.runtimes.reference import Reference
+from onnxparity.sides.workspace import Workspace
+from onnxparity.tensors.read import READERS, is_test_data
+from onnxparity.wording import listing
+
+ENTRY_POINT_GROUP = "onnxparity.runtimes"
+_BUILT_IN: dict[str, type[Runtime]] = {"ort": OnnxRuntime, "reference": Reference, "openvino": OpenVino}
+
+
+@dataclass(frozen=True)
+class SideText:
+    program: str
+    runtime: str | None = None
+    options: str = ""
+
+
+def parse(text: str) -> SideText:
+    """A file's name may hold @ or :, so the longest start of the text that names a file is the program."""
+    splits = [index for index, character in enumerate(text) if character == "@"]
+    if not splits or os.path.lexists(text):
+        return SideText(text)
+    existing = [index for index in splits if os.path.lexists(text[:index])]
+    if not existing and text[splits[-1] + 1 :].partition(":")[0] not in _BUILT_IN:
+        return SideText(text)
+    split = (existing or splits)[-1]
+    runtime, _, options = text[split + 1 :].partition(":")
+    return SideText(text[:split], runtime, options)
+
+
+def open_sides(workspace: Workspace, *programs: object) -> list[Side]:
+    """All workers start before any model is read, so that the two overlap."""
+    sides = [finish() for finish in [_begin(program, workspace) for program in programs]]
+    for side, other in zip(sides, reversed(sides), strict=True):
+        if isinstance(side, Recording):
+            side.meet(other)
+    return sides
+
+
+def _begin(program: object, workspace: Workspace) -> Callable[[], Side]:
+    if not isinstance(program, str | os.PathLike):
+        return partial(_live, _as_proto(program), _engine(SideText(""), workspace))
+    name = os.fspath(program)
+    text = parse(name)
+    path = Path(text.program)
+    if path.suffix.lower() in READERS or is_test_data(path):
+        if text.runtime:
+            raise UsageError(f"{path} is a recording, which no runtime runs: leave out @{text.runtime}")
+        return partial(Recording, name, path)
+    engine = _engine(text, workspace)
+    return lambda: OnnxSide(name, load_model(path), path.absolute(), engine)
+
+
+def _as_proto(program: Any) -> onnx.ModelProto:
+    if isinstance(program, onnx.ModelProto):
+        copy = onnx.ModelProto()
+        copy.CopyFrom(program)
+        return copy
+    if type(program).__module__.startswith("onnx_ir"):
+        import onnx_ir
+
+        copy = onnx_ir.to_proto(program)
+        for tensor in copy.graph.initializer:  # only the live model knows which folder its external data is in
+            if tensor.external_data:
+                tensor.raw_data = program.graph.initializers[tensor.name].const_value.tobytes()
+                tensor.ClearField("external_data")
+                tensor.ClearField("data_location")
+        return copy
+    raise UsageError(f"a side is a path, a string or a model, not {type(program).__name__}")
+
+
+def _live(proto: onnx.ModelProto, engine: Engine) -> OnnxSide:
+    name = f"<{proto.graph.name or 'model'}>"
+    model = model_from(proto, Path(name))
+    path = engine.workspace.new_path(".onnx")
+    path.write_bytes(model.as_written(engine.workspace.place).SerializeToString())
+    return OnnxSide(name, model, path, engine)
+
+
+def _engine(text: SideText, workspace: Workspace) -> Engine:
+    runtime = _runtime("ort" if text.runtime is None else text.runtime)
+    return Engine(runtime, _options(text, runtime), workspace)
+
+
+def _runtime(name: str) -> Runtime:
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]()
+    plugins = entry_points(group=ENTRY_POINT_GROUP)
+    if name not in plugins.names:
+        raise UsageError(f"there is no runtime @{name}, only {listing([*_BUILT_IN, *sorted(plugins.names)], 20)}")
+    try:
+        return plugins[name].load()()
+    except Exception as error:
+        raise UsageError(f"the runtime @{name} ({plugins[name].value}) does not load: {error}") from error
+
+
+def _options(text: SideText, runtime: Runtime) -> Options:
+    known = {**runtime.options, "python": None}
+    options: Options = {}
+    for item in filter(None, text.options.split(",")):
+        key, equals, value = (part.strip() for part in item.partition("="))
+        if not equals and options:  # a further item of a list, as in disable=A,B
+            key = next(reversed(options))
+            value = f"{options[key]},{item.strip()}"
+        if key not in known:
+            raise UsageError(f"@{text.runtime} has no option {key!r}, only {listing(known, 20)}")
+        if not value or value not in (known[key] or [value]):
+            raise UsageError(f"{key}={value} is not allowed: it takes {listing(known[key] or ['a value'])}")
+        options[key] = value
+    if "python" in options:
+        options["python"] = os.path.expanduser(options["python"])  # noqa: PTH111  (a bare name is found on PATH)
+    return options

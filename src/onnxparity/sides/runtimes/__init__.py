@@ -1,0 +1,51 @@
+"""One file for each runtime that opens ONNX models. These files run in the worker, on Python 3.8 or later."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, ClassVar, Dict, NamedTuple
+
+Options = Dict[str, str]
+Session = Callable[[Dict[str, Any]], Dict[str, Any]]
+"""From named inputs to every output, by name. Tensors are numpy arrays, sequences lists, and maps dicts."""
+
+
+class Remedy(NamedTuple):
+    """If a difference goes away under `options`, it had this cause."""
+
+    cause: str
+    options: Options
+    explanation: str
+    advice: str
+
+
+class Runtime:
+    """What onnxparity needs of a runtime. Import the runtime inside the methods: they run in a worker process."""
+
+    options: ClassVar[dict[str, tuple[str, ...] | None]] = {}
+    """The options that a side may set, each with its allowed values, or None for any."""
+
+    as_written: ClassVar[Options | None] = None
+    """Options under which each node runs as the file has it. Without them, nodes are run one at a time for that."""
+
+    install: ClassVar[str] = ""
+    """What to tell a user whose environment lacks the runtime."""
+
+    def version(self) -> str:
+        """The runtime's name and release, for reports."""
+        raise NotImplementedError
+
+    def load(self, path: str, options: Options) -> Session:
+        """Open a model. Raise `UsageError` if the fault is the user's, and anything else if it may be the model's."""
+        raise NotImplementedError
+
+    def passes(self, path: str, options: Options) -> list[str]:
+        """Names that the option `disable` takes, separated by commas. List a group of passes before its members."""
+        return []
+
+    def advice(self, passes: list[str]) -> str:
+        """How a user turns these passes off, or all optimizations if none is given, in their own code."""
+        return ""
+
+    def remedies(self, options: Options) -> list[Remedy]:
+        """Settings worth trying when this runtime, under these options, differs from another."""
+        return []

@@ -1,0 +1,65 @@
+"""OpenVINO."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from onnxparity.errors import UsageError
+from onnxparity.sides.runtimes import Options, Remedy, Runtime, Session
+
+
+class OpenVino(Runtime):
+    options: ClassVar[dict[str, tuple[str, ...] | None]] = {"device": None, "precision": ("f32", "f16", "bf16")}
+    install = 'pip install "onnxparity[openvino]"'
+
+    def __init__(self) -> None:
+        self._core: Any = None
+
+    def version(self) -> str:
+        import openvino
+
+        return f"openvino {openvino.__version__.split('-')[0]}"
+
+    def load(self, path: str, options: Options) -> Session:
+        import openvino
+
+        self._core = self._core or openvino.Core()
+        device = options.get("device", "CPU").upper()
+        if device != "CPU" and device not in self._core.available_devices:
+            raise UsageError(f"OpenVINO has no device {device!r}, only {', '.join(self._core.available_devices)}")
+        # Left alone, it picks bfloat16 on the CPUs that have it.
+        config = {"INFERENCE_PRECISION_HINT": options.get("precision", "f32")}
+        model = self._core.read_model(path)
+        compiled = self._core.compile_model(model, device, config)
+        request = compiled.create_infer_request()
+
+        def run(feeds: dict[str, Any]) -> dict[str, Any]:
+            # It drops inputs that nothing reads, and gives a value every name that its copies had.
+            results = request.infer([_fed(port, feeds) for port in model.inputs]).to_tuple()
+            return {name: _typed(value, port) for port, value in zip(model.outputs, results) for name in port.names}
+
+        return run
+
+    def remedies(self, options: Options) -> list[Remedy]:
+        if options.get("precision", "f32") == "f32":
+            return []
+        explanation = f"OpenVINO computes in {options['precision']}, though the file does not ask for it."
+        return [
+            Remedy("precision", {"precision": "f32"}, explanation, 'compile with {"INFERENCE_PRECISION_HINT": "f32"}')
+        ]
+
+
+def _fed(port: Any, feeds: dict[str, Any]) -> Any:
+    import openvino
+
+    value = feeds[next(name for name in sorted(port.names) if name in feeds)]
+    if port.element_type == openvino.Type.bf16:
+        return openvino.Tensor(value.view(np.float16).copy(), value.shape, openvino.Type.bf16)
+    return value.astype(str) if value.dtype == object else value
+
+
+def _typed(value: Any, port: Any) -> Any:
+    """OpenVINO hands bfloat16 bits out as float16."""
+    return value.view([("bfloat16", "u2")]) if port.element_type.get_type_name() == "bf16" else value

@@ -1,0 +1,209 @@
+"""ONNX Runtime."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from onnxparity.errors import UsageError
+from onnxparity.sides.runtimes import Options, Remedy, Runtime, Session
+from onnxparity.sides.wire import element_type
+
+_LEVELS = {
+    "none": "ORT_DISABLE_ALL",
+    "basic": "ORT_ENABLE_BASIC",
+    "extended": "ORT_ENABLE_EXTENDED",
+    "all": "ORT_ENABLE_ALL",
+}
+
+# The log names a rule-based transformer, but not the rules in it, though each can be disabled by name.
+_REWRITE_RULES = """
+    CastChainElimination CastElimination ClipQuantRewrite ConvAddFusion ConvBNFusion ConvMulFusion DivMulFusion
+    EliminateDropout EliminateIdentity EliminateSlice ExpandElimination FuseReluClip GemmSumFusion GemmTransposeFusion
+    LabelEncoderFusion MatMul_BatchNormalization_Fusion NoopElimination NotWhereFusion Pad_Fusion
+    PreShapeNodeElimination ReluQuantRewrite UnsqueezeElimination
+""".split()  # noqa: SIM905
+
+# The types that `run` cannot pass: ONNX Runtime's name, then numpy's name, ONNX's code and the width in bits.
+_NARROW_TYPES = {
+    "bfloat16": ("bfloat16", 16, 16),
+    "float8e4m3fn": ("float8_e4m3fn", 17, 8),
+    "float8e4m3fnuz": ("float8_e4m3fnuz", 18, 8),
+    "float8e5m2": ("float8_e5m2", 19, 8),
+    "float8e5m2fnuz": ("float8_e5m2fnuz", 20, 8),
+    "uint4": ("uint4", 21, 4),
+    "int4": ("int4", 22, 4),
+    "float4e2m1": ("float4_e2m1fn", 23, 4),
+    "float8e8m0": ("float8_e8m0fnu", 24, 8),
+    "uint2": ("uint2", 25, 2),
+    "int2": ("int2", 26, 2),
+}
+
+_TOO_NEW = re.compile(
+    r"Unsupported model IR version: \d+, max supported IR version: \d+"
+    r"|Opset \d+ is under development|Current official support for domain \S+ is till opset \d+"
+)
+_CPU = "CPUExecutionProvider"
+
+
+class OnnxRuntime(Runtime):
+    options: ClassVar[dict[str, tuple[str, ...] | None]] = {
+        "opt": tuple(_LEVELS),
+        "provider": None,
+        "disable": None,
+        "threads": None,
+        "library": None,
+        "config": None,
+        "tf32": ("0", "1"),
+    }
+    as_written: ClassVar[Options | None] = {"opt": "none"}
+    install = "pip install onnxruntime"
+
+    def version(self) -> str:
+        import onnxruntime
+
+        return f"onnxruntime {onnxruntime.__version__}"
+
+    def load(self, path: str, options: Options) -> Session:
+        session = _open(path, options)
+        return lambda feeds: _run(session, feeds)
+
+    def passes(self, path: str, options: Options) -> list[str]:
+        # Only the log tells which transformers a release has, and it goes straight to file descriptor 2.
+        with tempfile.TemporaryFile() as log:
+            stderr = os.dup(2)
+            os.dup2(log.fileno(), 2)
+            try:
+                with suppress(Exception):  # a pass that raises is among those logged so far
+                    _open(path, options, log_level=1)
+            finally:
+                os.dup2(stderr, 2)
+                os.close(stderr)
+            log.seek(0)
+            logged = re.findall(r"GraphTransformer (\S+) modified", log.read().decode(errors="replace"))
+        return list(dict.fromkeys([*logged, *_REWRITE_RULES]))
+
+    def advice(self, passes: list[str]) -> str:
+        if passes:
+            return f"InferenceSession(..., disabled_optimizers={passes!r})"
+        return "SessionOptions.graph_optimization_level = GraphOptimizationLevel.ORT_DISABLE_ALL"
+
+    def remedies(self, options: Options) -> list[Remedy]:
+        if not options.get("provider", "").lower().startswith("cuda") or options.get("tf32") == "0":
+            return []
+        explanation = "CUDA multiplies float32 matrices in TF32, which keeps 10 bits of the 23."
+        return [Remedy("precision", {"tf32": "0"}, explanation, 'give the CUDA provider the option {"use_tf32": "0"}')]
+
+
+def _open(path: str, options: Options, log_level: int = 4) -> Any:
+    import onnxruntime
+
+    settings = _settings(options)
+    settings.log_severity_level = log_level
+    provider = _provider(options.get("provider", "cpu"))
+    tuning = {"use_tf32": options["tf32"]} if "tf32" in options and provider.startswith("CUDA") else {}
+    try:
+        session = onnxruntime.InferenceSession(
+            path,
+            settings,
+            providers=[(provider, tuning)],
+            disabled_optimizers=set(filter(None, options.get("disable", "").split(","))),
+            enable_fallback=0,
+        )
+    except Exception as error:
+        if reasons := _TOO_NEW.findall(str(error)):
+            raise UsageError(
+                f"it is too new for onnxruntime {onnxruntime.__version__} ({'; '.join(reasons)}). "
+                "Upgrade onnxruntime, export at a lower opset, or run it on @reference"
+            ) from error
+        raise
+    session.disable_fallback()
+    if session.get_providers()[0] != provider:
+        raise UsageError(f"{provider} did not start, and ONNX Runtime would have run on the CPU without saying so")
+    return session
+
+
+def _settings(options: Options) -> Any:
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()
+    settings.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, _LEVELS[options.get("opt", "all")])
+    if not options.get("threads", "0").isdecimal():
+        raise UsageError(f"threads={options['threads']} is not a whole number")
+    settings.intra_op_num_threads = int(options.get("threads", 0))
+    # The sides take turns, and an idle session that spins takes the cores from the other.
+    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    for entry in filter(None, options.get("config", "").split(",")):
+        key, colon, value = entry.partition(":")
+        if not colon:
+            raise UsageError(f"config={entry} should be KEY:VALUE")
+        settings.add_session_config_entry(key, value)
+    for library in filter(None, options.get("library", "").split(",")):
+        try:
+            settings.register_custom_ops_library(str(Path(library).resolve()))
+        except Exception as error:
+            raise UsageError(f"cannot load the operator library {library}: {error}") from error
+    return settings
+
+
+def _provider(wanted: str) -> str:
+    import onnxruntime
+
+    available: list[str] = onnxruntime.get_available_providers()
+    for name in available:
+        if name.lower() in (wanted.lower(), f"{wanted.lower()}executionprovider"):
+            return name
+    raise UsageError(f"this onnxruntime has no provider {wanted!r}, only {', '.join(available)}")
+
+
+def _narrow(declared: str) -> tuple[str, int, int] | None:
+    return _NARROW_TYPES.get(declared[len("tensor(") : -1])
+
+
+def _run(session: Any, feeds: dict[str, Any]) -> dict[str, Any]:
+    import onnxruntime
+
+    inputs = {entry.name: _narrow(entry.type) for entry in session.get_inputs()}
+    outputs = {entry.name: _narrow(entry.type) for entry in session.get_outputs()}
+    # An OrtValue only points at its array, so the packed arrays must live until the run is over.
+    packed = {name: _pack(feeds[name], narrow[2]) for name, narrow in inputs.items() if narrow}
+    feeds = {name: value for name, value in feeds.items() if value is not None}
+    for name, array in packed.items():
+        feeds[name] = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array, inputs[name][1])  # type: ignore[index]
+
+    ordinary = [name for name, narrow in outputs.items() if not narrow]
+    results = dict(zip(ordinary, session.run(ordinary, feeds) if ordinary else ()))
+    if special := {name: narrow for name, narrow in outputs.items() if narrow}:
+        wrapped = {
+            name: value if name in packed else onnxruntime.OrtValue.ortvalue_from_numpy(value)
+            for name, value in feeds.items()
+        }
+        for (name, narrow), value in zip(special.items(), session.run_with_ort_values(list(special), wrapped)):
+            results[name] = _unpack(value, narrow[0], narrow[2])
+    return {name: results[name] for name in outputs}
+
+
+def _pack(array: Any, bits: int) -> Any:
+    """ONNX Runtime takes the shape from the array, and reads sub-byte elements packed from its start."""
+    raw = array.view(f"u{array.itemsize}").copy()
+    if bits < 8:
+        columns = np.unpackbits(raw.reshape(-1, 1), axis=1, count=bits, bitorder="little")
+        dense = np.packbits(columns.reshape(-1), bitorder="little")
+        raw.reshape(-1)[: dense.size] = dense
+    return raw
+
+
+def _unpack(value: Any, name: str, bits: int) -> Any:
+    size = int(np.prod(value.shape()))
+    data = np.frombuffer(ctypes.string_at(value.data_ptr(), -(-size * bits // 8)) if size else b"", np.uint8)
+    if bits < 8:
+        columns = np.unpackbits(data, count=size * bits, bitorder="little").reshape(size, bits)
+        data = np.packbits(columns, axis=1, bitorder="little").reshape(-1)
+    return data.view(element_type(name, max(bits // 8, 1))).reshape(value.shape())

@@ -1,0 +1,68 @@
+"""The process in which a runtime runs, so that its crashes and hangs are results and not ours.
+
+It may run in another environment, which need hold only numpy and the runtime, on Python 3.8 or later.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from onnxparity.errors import UsageError
+from onnxparity.sides.wire import Channel
+
+
+class Server:
+    """Answers a worker's requests. Each public method is one kind of request."""
+
+    def __init__(self, runtime: Any) -> None:
+        self._runtime = runtime
+        self._sessions: dict[str, Any] = {}
+
+    def version(self) -> str:
+        return str(self._runtime.version())
+
+    def open(self, key: str, path: str, options: dict[str, str]) -> None:
+        self._sessions.pop(key, None)  # before the next one takes its memory
+        self._sessions[key] = self._runtime.load(path, options)
+
+    def run(self, key: str, feeds: dict[str, Any]) -> Any:
+        return self._sessions[key](feeds)
+
+    def passes(self, path: str, options: dict[str, str]) -> Any:
+        return self._runtime.passes(path, options)
+
+
+def serve(factory: str, folder: str) -> None:
+    # Runtimes and users' code print, and must not do so into the channel.
+    channel = Channel(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"), Path(folder), owner=False)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+    module, name = factory.split(":")
+    server = Server(getattr(import_module(module), name)())
+    while True:
+        try:
+            method, arguments = channel.receive()
+        except EOFError:
+            return
+        try:
+            channel.send({"result": getattr(server, method)(**arguments)})
+        except UsageError as error:
+            channel.send({"refused": str(error)})
+        except Exception as error:
+            missing = error.name if isinstance(error, ModuleNotFoundError) else None
+            channel.send({"raised": str(error) or type(error).__name__, "missing": missing})
+        sys.stdout.flush()
+
+
+def _end_with_parent(parent: int) -> None:
+    """A worker that hangs never sees its pipe close, and would outlive a caller that was killed."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)

@@ -1,0 +1,1 @@
+"""Values as they pass between sides, and the files that hold them."""

@@ -1,0 +1,65 @@
+"""The shape of an error, in words: a constant factor, a transposition, the border only, one channel."""
+
+import itertools
+
+import numpy as np
+
+from onnxparity.tensors.values import Array, sample
+from onnxparity.wording import listing
+
+_MOST_RANK = 5
+
+
+def relation(expected: Array, actual: Array, step: float) -> str | None:
+    """A simple law that turns `expected` into `actual`, as a phrase that follows a name. Both have one shape."""
+    if expected.size < 4:
+        return None
+    one, other = (sample(array, 4096).astype(np.float64) for array in (expected, actual))
+    if not (np.isfinite(one).all() and np.isfinite(other).all()):
+        return None
+    # A law must leave little of the error unexplained, though no less than rounding does.
+    error = float(np.linalg.norm(other - one))
+    slack = min(max(error / 100, 4 * step * float(np.linalg.norm(other))), error / 4)
+
+    def explains(guess: Array | float) -> bool:
+        return error > 0 and float(np.linalg.norm(other - guess)) <= slack
+
+    if not actual.any():
+        return "is all zeros"
+    if one.any() and explains(one * (factor := float(one @ other / (one @ one)))):
+        return "is negated" if abs(factor + 1) < 1e-3 else f"is {factor:.6g} times as large"
+    if explains(one + (shift := float(np.mean(other - one)))):
+        return f"is shifted by {shift:.4g}"
+    if expected.ndim <= _MOST_RANK:
+        for first, second in itertools.combinations(range(expected.ndim), 2):
+            if expected.shape[first] == expected.shape[second] and explains(
+                sample(expected.swapaxes(first, second), 4096)
+            ):
+                return f"has axes {first} and {second} swapped"
+        for axis in range(expected.ndim):
+            if explains(sample(np.flip(expected, axis), 4096)):
+                return f"is reversed along axis {axis}"
+    return None
+
+
+def whereabouts(wrong: Array) -> str | None:
+    """Where the true elements of a mask lie, if that has a name."""
+    if wrong.all() or not wrong.any():
+        return None
+    if wrong.sum() == 1:
+        return f"at {list(map(int, np.argwhere(wrong)[0]))}"
+    axes = range(wrong.ndim)
+    hit = [np.flatnonzero(wrong.any(axis=tuple(other for other in axes if other != axis))) for axis in axes]
+    confined = [
+        f"index {listing(hit[axis])} of axis {axis}"
+        for axis in axes
+        if len(hit[axis]) <= min(3, wrong.shape[axis] // 2) and wrong.sum() > 3 * len(hit[axis])
+    ]
+    if confined:
+        return f"all at {listing(confined)}"
+    if wrong.ndim >= 3 and wrong.sum() > 8:
+        for width in (1, 2, 3):
+            inside = wrong[(slice(None), slice(None), *[slice(width, -width)] * (wrong.ndim - 2))]
+            if inside.size >= wrong.size / 5 and not inside.any():
+                return "all on the border"
+    return None

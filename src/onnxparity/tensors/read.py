@@ -1,0 +1,160 @@
+"""Reading arrays from the files that users have. None of these readers can run code."""
+
+import base64
+import io
+import json
+import re
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import safetensors
+from google.protobuf.message import DecodeError
+from onnx import numpy_helper
+
+from onnxparity.errors import UsageError
+from onnxparity.tensors.values import Array, Spec, Value, Values
+from onnxparity.tensors.write import METADATA_KEY, SAFETENSORS_TYPES, restored
+from onnxparity.wording import listing, one_line
+
+_DAMAGE = (ValueError, KeyError, TypeError, EOFError, RecursionError, zlib.error, zipfile.BadZipFile, DecodeError)
+
+
+def positional_name(index: int) -> str:
+    """What a value is called when its file gives it no name; `np.savez` sets the pattern."""
+    return f"arr_{index}"
+
+
+def check_readable(path: Path) -> bytes:
+    """Refuse what is plainly no data, whatever the format. Returns the file's first bytes."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(256)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    if not head:
+        raise UsageError(f"{path} is empty")
+    if head.startswith(b"version https://git-lfs"):
+        raise UsageError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+    return head
+
+
+def read_samples(path: Path) -> list[Values]:
+    """The sets of named values in one file. Only JSON can hold more than one."""
+    check_readable(path)
+    reader = READERS.get(path.suffix.lower())
+    if reader is None:
+        raise UsageError(f"cannot tell the format of {path}: its name should end in {listing(READERS)}")
+    try:
+        return reader(path)
+    except (*_DAMAGE, safetensors.SafetensorError) as error:
+        raise UsageError(f"cannot read {path} as {path.suffix}: {_reason(error)}") from error
+
+
+def _reason(error: Exception) -> str:
+    if "pickle" in str(error):
+        return "it is damaged, or holds pickled objects, which could run code. Save plain arrays"
+    return one_line(error)
+
+
+def _npz(path: Path) -> list[Values]:
+    with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+        return [{name: restored(archive[name]) for name in archive.files}]
+
+
+def _npy(path: Path) -> list[Values]:
+    with path.open("rb") as file:
+        return [{positional_name(0): restored(np.lib.format.read_array(file, allow_pickle=False))}]
+
+
+def _safetensors(path: Path) -> list[Values]:
+    with safetensors.safe_open(path, "numpy") as file:
+        extras = json.loads((file.metadata() or {}).get(METADATA_KEY, "{}"))
+    values = {}
+    for name, tensor in sorted(safetensors.deserialize(path.read_bytes())):
+        array = np.frombuffer(tensor["data"], SAFETENSORS_TYPES[tensor["dtype"]]).reshape(tensor["shape"])
+        if extras.get(name) == "string":
+            values[name] = np.array(json.loads(array.tobytes()), object)
+        else:
+            values[name] = array.view(extras.get(name, array.dtype))
+    return [values]
+
+
+def _json(path: Path) -> list[Values]:
+    document = json.loads(path.read_bytes())
+    if isinstance(document, dict) and "lst" in document:  # Polygraphy's saved outputs; its first runner counts
+        _, iterations = document["lst"][0]
+        return [
+            {name: _json_array(name, entry["values"]) for name, entry in iteration["outputs"].items()}
+            for iteration in iterations
+        ]
+    if isinstance(document, dict):
+        document = [document]
+    elif not (isinstance(document, list) and document and all(isinstance(item, dict) for item in document)):
+        document = [{positional_name(0): document}]
+    return [{name: _json_array(name, entry) for name, entry in sample.items()} for sample in document]
+
+
+def _json_array(name: str, entry: Any) -> Array:
+    if isinstance(entry, dict):
+        if entry.get("polygraphy_class") == "Tensor":
+            raise ValueError("pickle")
+        if "array" not in entry:
+            raise ValueError(f'"{name}" is an object, where a number or nested lists should be')
+        return np.lib.format.read_array(io.BytesIO(base64.b64decode(entry["array"])), allow_pickle=False)
+    try:
+        array = np.array(entry)
+    except ValueError:
+        raise ValueError(f'the lists of "{name}" differ in length') from None
+    if array.dtype == object:
+        raise ValueError(f'"{name}" holds a null, or a number that fits no type')
+    return array
+
+
+READERS: dict[str, Callable[[Path], list[Values]]] = {
+    ".npz": _npz,
+    ".npy": _npy,
+    ".safetensors": _safetensors,
+    ".json": _json,
+}
+
+
+def natural_order(path: Path) -> list[str]:
+    """A sort key under which `input_2` comes before `input_10`."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", path.name)]
+
+
+def is_test_data(path: Path) -> bool:
+    return path.is_dir() and any(any(path.glob(f"{kind}_*.pb")) for kind in ("input", "output"))
+
+
+def read_test_data(folder: Path, kind: str, declared: dict[str, Spec]) -> Values:
+    """The `input_N.pb` or `output_N.pb` files of an ONNX test-data folder.
+
+    A file does not say whether it holds a tensor or a sequence, so the model's declarations must.
+    """
+    kinds = [spec.kind for spec in declared.values()]
+    values = {}
+    for index, path in enumerate(sorted(folder.glob(f"{kind}_*.pb"), key=natural_order)):
+        try:
+            name, value = _protobuf(path.read_bytes(), kinds[index] if index < len(kinds) else "tensor")
+        except _DAMAGE as error:
+            raise UsageError(f"cannot read {path} as an ONNX value: {one_line(error)}") from error
+        values[name if name in declared else positional_name(index)] = value
+    return values
+
+
+def _protobuf(data: bytes, kind: str) -> tuple[str, Value]:
+    message, convert = {
+        "sequence": (onnx.SequenceProto, numpy_helper.to_list),
+        "optional": (onnx.OptionalProto, numpy_helper.to_optional),
+        "map": (onnx.MapProto, numpy_helper.to_dict),
+    }.get(kind, (onnx.TensorProto, numpy_helper.to_array))
+    proto: Any = message.FromString(data)
+    if kind == "tensor" and proto.data_location == onnx.TensorProto.EXTERNAL:
+        raise ValueError("its data lies in another file")
+    return proto.name, convert(proto)

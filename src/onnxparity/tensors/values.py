@@ -1,0 +1,133 @@
+"""ONNX values as numpy arrays, lists and dicts, and the types that describe them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+Array: TypeAlias = npt.NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+Value: TypeAlias = Any
+"""A tensor is an array, a sequence a list, a map a dict, and an absent optional None."""
+Values: TypeAlias = dict[str, Value]
+Dim: TypeAlias = int | str | None
+
+_MASK_LEVEL = 1e4
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A declared input or output. Whatever the side leaves unsaid is None."""
+
+    dtype: DType | None = None
+    shape: tuple[Dim, ...] | None = None
+    kind: str = "tensor"
+
+    def __str__(self) -> str:
+        dtype = "?" if self.dtype is None else type_name(self.dtype)
+        shape = "" if self.shape is None else f"[{', '.join('?' if dim is None else str(dim) for dim in self.shape)}]"
+        return f"{dtype}{shape}" if self.kind == "tensor" else self.kind
+
+    @classmethod
+    def of(cls, value: Value) -> "Spec":
+        if isinstance(value, np.ndarray):
+            return cls(value.dtype, value.shape)
+        return cls(kind={list: "sequence", dict: "map"}.get(type(value), "optional"))
+
+
+def type_name(dtype: DType) -> str:
+    return "string" if is_text(dtype) else dtype.name
+
+
+def is_text(dtype: DType) -> bool:
+    return dtype.kind in "OUS"
+
+
+@cache
+def is_float(dtype: DType | None) -> bool:
+    return dtype is not None and dtype.name.startswith(("float", "bfloat"))
+
+
+@cache
+def is_integer(dtype: DType | None) -> bool:
+    return dtype is not None and dtype.name.startswith(("int", "uint"))
+
+
+def holds_floats(value: Value) -> bool:
+    return isinstance(value, np.ndarray) and is_float(value.dtype)
+
+
+def rounding_step(dtype: DType) -> float:
+    """The relative distance between neighbouring values of a float type."""
+    return float(ml_dtypes.finfo(dtype).eps)
+
+
+def float_range(dtype: DType) -> tuple[float, float]:
+    """The smallest and the largest magnitude of a float type, subnormals included."""
+    info = ml_dtypes.finfo(dtype)
+    return float(info.smallest_subnormal), float(info.max)
+
+
+def cast(array: Array, dtype: DType) -> Array:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return array.astype(dtype, copy=False)
+
+
+def widened(array: Array) -> Array:
+    """The same numbers in a type that numpy computes with quickly."""
+    return array if array.dtype.char in "fdFD" else cast(array, np.dtype(np.float32))
+
+
+def precise(array: Array) -> Array:
+    """The same numbers in a type in which differences and squares neither round nor overflow."""
+    return cast(array, np.dtype(np.complex128 if array.dtype.kind == "c" else np.float64))
+
+
+def sample(array: Array, size: int) -> Array:
+    """Elements from all over the array, at places that depend only on its size."""
+    flat = array.reshape(-1)
+    if flat.size <= size:
+        return flat
+    # Steps of the golden ratio never fall in line with an axis, as a fixed stride would.
+    return flat[(np.arange(size) * 0.6180339887498949 % 1 * flat.size).astype(np.intp)]
+
+
+def typical_magnitude(array: Array) -> float:
+    """The mean size of the elements, without the huge negatives that attention masks add."""
+    numbers = cast(sample(array, 4096), np.dtype(np.float64))
+    ordinary = np.abs(numbers[np.isfinite(numbers) & (numbers > -_MASK_LEVEL / 2)])
+    return float(ordinary.mean()) if ordinary.size else 0.0
+
+
+def same_bits(first: Array, second: Array) -> bool:
+    """Equality in which a NaN equals a NaN."""
+    if first.shape != second.shape or type_name(first.dtype) != type_name(second.dtype):
+        return False
+    if np.array_equal(first, second):
+        return True
+    return is_float(first.dtype) and np.array_equal(widened(first), widened(second), equal_nan=True)
+
+
+def flatten(values: Mapping[str, Value]) -> dict[str, Array]:
+    """Only arrays: a sequence `s` gives `s/0`, `s/1`...; a map `m` gives `m/keys` and `m/values`."""
+    return {path: array for name, value in values.items() for path, array in _leaves(name, value)}
+
+
+def _leaves(name: str, value: Value) -> Iterator[tuple[str, Array]]:
+    if isinstance(value, np.ndarray):
+        yield name, value
+    elif isinstance(value, dict):
+        keys = sorted(value)
+        items = np.array([value[key] for key in keys])
+        yield f"{name}/keys", np.array(keys)
+        # Runtimes hand out a map's float32 values as Python floats.
+        yield f"{name}/values", items.astype(np.float32) if items.dtype == np.float64 else items
+    elif value:
+        for index, item in enumerate(value):
+            yield from _leaves(f"{name}/{index}", item)
+    else:
+        yield name, np.empty(0, np.float32)

@@ -1,0 +1,119 @@
+"""Which input and output of one side is which of the other."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from onnxparity.errors import UsageError
+from onnxparity.inputs.bind import signature
+from onnxparity.sides.base import Side
+from onnxparity.tensors.read import positional_name
+from onnxparity.tensors.values import Dim, Spec, is_float
+from onnxparity.wording import listing, quoted
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Samples and results go by the reference's names."""
+
+    reference: Side
+    candidate: Side
+    inputs: dict[str, str]
+    """The candidate's name for each input that it takes."""
+    outputs: dict[str, str]
+    """The candidate's name for each output that is compared."""
+
+    @property
+    def wanted(self) -> dict[str, Spec]:
+        """What a sample must hold to suit both sides."""
+        theirs = {name: self.candidate.inputs[own] for name, own in self.inputs.items()}
+        ours = self.reference.inputs
+        return {name: _stricter(ours.get(name, Spec()), theirs.get(name, Spec())) for name in {**ours, **theirs}}
+
+
+def pair_up(
+    reference: Side, candidate: Side, notes: list[str], names: Mapping[str, str], chosen: Sequence[str] = ()
+) -> Pair:
+    for ours, theirs in names.items():
+        if not (
+            (ours in reference.inputs and theirs in candidate.inputs)
+            or (ours in reference.outputs and theirs in candidate.outputs)
+        ):
+            raise UsageError(
+                f"--map {ours}={theirs} pairs neither two inputs nor two outputs\n"
+                f"  the reference has: {listing([*reference.inputs, *reference.outputs], 20)}\n"
+                f"  the candidate has: {listing([*candidate.inputs, *candidate.outputs], 20)}"
+            )
+    inputs = _matched("input", reference.inputs, candidate.inputs, names, notes)
+    own_inputs = [name for name in candidate.inputs if name not in inputs.values()]
+    if own_inputs and len(inputs) < len(reference.inputs):
+        raise UsageError(
+            f"cannot tell which input is which: pair them with --map a=b\n{_both(reference.inputs, candidate.inputs)}"
+        )
+    for name, own in inputs.items():
+        if not _compatible(reference.inputs[name], candidate.inputs[own]):
+            raise UsageError(f'no value of "{name}" suits both sides\n{_both(reference.inputs, candidate.inputs)}')
+
+    outputs = _matched("output", reference.outputs, candidate.outputs, names, notes)
+    if unknown := [name for name in chosen if name not in (*outputs, *outputs.values())]:
+        raise UsageError(f"the sides share no output {quoted(unknown)}, only {quoted(outputs, 20)}")
+    if chosen:
+        outputs = {
+            name: own for name, own in outputs.items() if name in chosen or (own in chosen and own not in outputs)
+        }
+    else:
+        for role, side, paired in (("reference", reference, outputs), ("candidate", candidate, outputs.values())):
+            if alone := [name for name in side.outputs if name not in paired]:
+                notes.append(f"Not compared: {quoted(alone)}, which only the {role} gives. --map a=b pairs outputs.")
+    return Pair(reference, candidate, inputs | unchanged(own_inputs), outputs)
+
+
+def same_names(reference: Side, candidate: Side) -> Pair:
+    return Pair(reference, candidate, unchanged(candidate.inputs), unchanged(candidate.outputs))
+
+
+def unchanged(names: Iterable[str]) -> dict[str, str]:
+    return {name: name for name in names}
+
+
+def _matched(
+    kind: str, ours: dict[str, Spec], theirs: dict[str, Spec], names: Mapping[str, str], notes: list[str]
+) -> dict[str, str]:
+    """By hand, then by name, then by position."""
+    paired = {name: own for name, own in names.items() if name in ours and own in theirs}
+    paired |= {name: name for name in ours if name in theirs and name not in (*paired, *paired.values())}
+    left, right = [name for name in ours if name not in paired], [own for own in theirs if own not in paired.values()]
+    if len(left) == len(right) or (kind == "output" and not paired):
+        if kind == "input" and not all(map(_compatible, map(ours.get, left), map(theirs.get, right))):  # type: ignore[arg-type]
+            right.sort(key=lambda own: [not _compatible(ours[name], theirs[own]) for name in left])
+        guessed = dict(zip(left, right, strict=False))
+        paired |= guessed
+        nameless = {positional_name(index) for index in range(len(ours) + len(theirs))}
+        if renamed := [f'"{name}" with "{own}"' for name, own in guessed.items() if nameless.isdisjoint((name, own))]:
+            notes.append(f"Paired {kind}s by position, as their names differ: {listing(renamed)}.")
+    return {name: paired[name] for name in ours if name in paired}
+
+
+def _compatible(first: Spec, second: Spec) -> bool:
+    if first.dtype is not None and second.dtype is not None and is_float(first.dtype) != is_float(second.dtype):
+        return False
+    if first.shape is None or second.shape is None:
+        return True
+    fixed = [(one, other) for one, other in zip(first.shape, second.shape, strict=False) if isinstance(one, int)]
+    return len(first.shape) == len(second.shape) and all(
+        one == other or not isinstance(other, int) for one, other in fixed
+    )
+
+
+def _stricter(first: Spec, second: Spec) -> Spec:
+    """The narrower type, so that both sides see the same numbers, and every size that either side fixes."""
+    dtypes = [spec.dtype for spec in (first, second) if spec.dtype is not None]
+    shape: tuple[Dim, ...] | None = first.shape if second.shape is None else second.shape
+    if first.shape is not None and second.shape is not None:
+        dims = list(zip(first.shape, second.shape, strict=True))
+        shape = tuple(other if isinstance(other, int) or one is None else one for one, other in dims)
+    kind = second.kind if first.kind == "tensor" else first.kind
+    return Spec(min(dtypes, key=lambda dtype: dtype.itemsize, default=None), shape, kind)
+
+
+def _both(ours: dict[str, Spec], theirs: dict[str, Spec]) -> str:
+    return f"  the reference takes: {signature(ours)}\n  the candidate takes: {signature(theirs)}"

@@ -1,0 +1,21 @@
+"""A model with its runtime's optimizer out of the way, as a side of its own."""
+
+from onnxparity.sides.onnx_side import OnnxSide
+from onnxparity.tensors.values import Values
+from onnxparity.trial.trace import trace
+
+
+class NodeByNode(OnnxSide):
+    """For a runtime whose optimizer cannot be turned off: it finds nothing to fuse in a graph of one node."""
+
+    def run(self, feeds: Values) -> Values:
+        traced = trace(self.engine, self.graph, feeds, apart=True)
+        for error in traced.failures.values():
+            raise error
+        return {name: traced.values[name] for name in self.graph.outputs}
+
+
+def unoptimized(side: OnnxSide) -> OnnxSide:
+    """In a worker of its own, so that both sessions stay open."""
+    kind = NodeByNode if side.engine.runtime.as_written is None else OnnxSide
+    return kind(side.name, side.model, side.path, side.engine.as_written().in_new_worker())

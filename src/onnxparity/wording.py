@@ -1,0 +1,30 @@
+"""Small pieces of English that messages share."""
+
+from collections.abc import Iterable
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listing(items: Iterable[object], most: int = 6) -> str:
+    """`a, b and c`, cut short after `most` items."""
+    words = [str(item) for item in items]
+    if len(words) > most:
+        words[most:] = [f"{len(words) - most} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]])) or "nothing"
+
+
+def quoted(names: Iterable[str], most: int = 6) -> str:
+    return listing((f'"{name}"' for name in names), most)
+
+
+def one_line(text: object, most: int = 400) -> str:
+    """A library's message, fit to stand inside a sentence."""
+    line = " ".join(str(text).split()).rstrip(".")
+    return line if len(line) <= most else f"{line[: most // 2]} ... {line[-most // 2 :]}"
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that a name in a model cannot steer the terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
