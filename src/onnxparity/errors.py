@@ -16,7 +16,3 @@ class RunError(Exception):
         """One of "raised", "died" and "hung"."""
         self.loading = loading
         """Whether it happened before the side saw any input."""
-
-
-class RejectedInputError(UsageError):
-    """No side accepts an input, so the input is the likelier culprit."""

@@ -63,7 +63,8 @@ def float16_overflow(run: GraphRun, notes: list[str]) -> Finding | None:
     if not overflowing:
         return None
     first = overflowing[0]
-    fact = f"The result of {first} reaches {max(peaks.get(name, 0) for name in first.outputs):.3g}, and float16 overflows above {_LARGEST:.0f}."
+    peak = max(peaks.get(name, 0) for name in first.outputs)
+    fact = f"The result of {first} reaches {peak:.3g}, and float16 overflows above {_LARGEST:.0f}."
     fix = f"keep {listing(overflowing)} and the nodes that read them in float32"
     if _has(list(run.outputs.values()), _is_odd) and not _has([wide.get(name) for name in run.names.values()], _is_odd):
         finding = finding_at("precision", f"{fact} In float32 the outputs are finite.", {run.role: [first]}, fix)

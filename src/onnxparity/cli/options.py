@@ -23,7 +23,7 @@ Inputs = Annotated[
     str | None,
     Option(
         metavar="PATH",
-        help="A .npz, .npy, .safetensors or .json file, a folder of samples, or script.py:function. Default: generated.",
+        help="A .npz, .npy, .safetensors or .json file, a folder, or script.py:function. Default: generated.",
     ),
 ]
 Search = Annotated[SearchDepth, Option(help="How hard to look for an input that shows a fault.")]

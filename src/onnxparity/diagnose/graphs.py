@@ -63,7 +63,8 @@ class GraphComparison:
         subject = self._ruler.subject
         observed = None if subject.failure else self._ruler.base.outputs if self._is_recorded else subject.outputs
         allowance = self._ruler.wide.centred_on(subject.outputs) if self._is_recorded else self._ruler.wide
-        faults, harmless = [], []
+        faults: list[Fault] = []
+        harmless: list[Fault] = []
         for fault in grouped(self._survey.suspects):
             (faults if matters(fault, allowance, observed) else harmless).append(fault)
         # A range that was calibrated on real inputs is bound to clip made-up ones.
@@ -146,7 +147,7 @@ class GraphComparison:
 
     def flip(self) -> Finding | None:
         flip = None if self._is_recorded else first_flip(self._survey.replayer, self._ruler.widest)
-        return flip and tie.of_flip(flip, self._survey.replayer)
+        return tie.of_flip(flip, self._survey.replayer) if flip else None
 
     def last_resort(self, diagnosis: Diagnosis) -> list[Finding]:
         """Every region seemed to agree, and yet the outputs do not."""
@@ -163,7 +164,7 @@ class GraphComparison:
         nodes = listing(region.nodes_to_name(region.subject))
         if quantized_nodes(replayer.subject.graph):
             diagnosis.notes.append(
-                "Every region agrees. The outputs differ because values on a rounding boundary are quantized one step apart."
+                "Every region agrees, but for a few values on a rounding boundary that are quantized one step apart."
             )
         elif self._trial.given and self._ruler.widest.score(self._ruler.subject.outputs) > _AMPLIFIED_BEYOND_DOUBT:
             summary = f"Every region agrees within rounding, but something after {nodes} magnifies its rounding error."

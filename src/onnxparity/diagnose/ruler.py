@@ -2,8 +2,9 @@
 
 from functools import cached_property
 
-from onnxparity.noise.allowance import Allowance, measure
+from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.coarseness import coarseness_rank, is_quantized_alone, narrower_type
+from onnxparity.noise.measure import measure
 from onnxparity.noise.shake import Coarseness
 from onnxparity.sides.runtimes.ort import OnnxRuntime
 from onnxparity.tensors.values import Values

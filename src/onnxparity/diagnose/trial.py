@@ -5,7 +5,7 @@ from dataclasses import replace
 from onnxparity.diagnose.diagnosis import Diagnosis
 from onnxparity.diagnose.graphs import GraphComparison
 from onnxparity.diagnose.ruler import Ruler
-from onnxparity.errors import RejectedInputError, RunError
+from onnxparity.errors import RunError, UsageError
 from onnxparity.explain import nondeterminism, optimization, swapped, tie
 from onnxparity.explain.finding import failure_of, finding_at
 from onnxparity.findings import Finding, Gap
@@ -82,8 +82,11 @@ def _has_dropout(run: Run) -> bool:
 def _optimizer_faults(trial: Trial, run: GraphRun, allowance: Allowance) -> list[Finding]:
     findings = []
     for finding, part in optimization.explain(run, allowance):
-        sides = [(part, run.engine.as_written()), (part, run.engine)] if part else []
-        inner = _look_inside(*(sides if run.role == "candidate" else sides[::-1]), trial.given) if part else None
+        inner = None
+        if part:
+            plain, optimized = (part, run.engine.as_written()), (part, run.engine)
+            ours, theirs = (plain, optimized) if run.role == "candidate" else (optimized, plain)
+            inner = _look_inside(ours, theirs, trial.given)
         findings.append(replace(inner, fix=finding.fix, passes=finding.passes) if inner else finding)
     return findings
 
@@ -129,7 +132,8 @@ def _crashed(trial: Trial) -> Diagnosis:
     failed = [run for run in trial.runs if run.failure]
     run = failed[-1]
     assert run.failure
-    diagnosis = Diagnosis("crashed", headline=failure_of(run.role, run.failure))
+    stage = "while loading" if run.failure.loading else "on an input that it should accept"
+    diagnosis = Diagnosis("crashed", headline=f"the {run.role} {run.failure.how} {stage}")
     if len(failed) == 2:
         diagnosis.findings = _both_failed(trial, run)
         return diagnosis
@@ -146,13 +150,10 @@ def _both_failed(trial: Trial, run: Run) -> list[Finding]:
     # With the same optimizer on both sides, the plain model may still run.
     if isinstance(run, GraphRun) and not isinstance(plain := as_written(run), RunError):
         return _optimizer_faults(trial, run, Allowance.assumed(plain))
-    if all(each.failure and each.failure.how == "raised" and not each.failure.loading for each in trial.runs):
-        advice = (
-            "" if trial.given else ", which was generated: pass --inputs, or refine it with --dim, --shape and --range"
-        )
-        raise RejectedInputError(
-            f"neither side accepts the input{advice}\n  {failure_of(trial.reference.role, trial.reference.failure or run.failure)}"
-        )
+    errors = [each.failure for each in trial.runs if each.failure]
+    if all(error.how == "raised" and not error.loading for error in errors):
+        advice = "" if trial.given else " that was generated: pass --inputs, or use --dim, --shape and --range"
+        raise UsageError(f"the model rejects the input{advice}\n  {errors[0]}")
     return [failing_node(run, None)]
 
 

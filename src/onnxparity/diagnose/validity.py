@@ -90,12 +90,9 @@ def _add_differences(diagnosis: Diagnosis, compared: Diagnosis) -> None:
         invalid.details.append("Run in spite of that, the sides agree on this input.")
     stop = set(invalid.candidate_nodes + invalid.reference_nodes)
     for finding in compared.findings:
-        # The checker stops where a wrong shape or type first hurts, which may be some way after the rewrite that made it.
-        is_the_rewrite = (
-            stop.intersection(finding.candidate_nodes + finding.reference_nodes)
-            or finding.gap is None
-            or " not " in (finding.gap.mismatch or "")
-        )
+        # The checker stops where a wrong shape first hurts, which may be well after the rewrite that made it.
+        misshapen = finding.gap is None or (finding.gap.max_error is None and "NaN" not in (finding.gap.mismatch or ""))
+        is_the_rewrite = misshapen or stop.intersection(finding.candidate_nodes + finding.reference_nodes)
         if (
             is_the_rewrite
             and invalid.fix is None

@@ -1,9 +1,10 @@
 """The difference goes when the runtime's optimizations are off."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from onnxparity.errors import RunError
-from onnxparity.explain.finding import failure_of, finding_at
+from onnxparity.explain.finding import finding_at
 from onnxparity.findings import Finding, Fix
 from onnxparity.locate.optimizer import Windows, as_written, guilty_passes, optimizes, without_passes
 from onnxparity.locate.region import Part
@@ -28,35 +29,30 @@ def explain(run: GraphRun, allowance: Allowance) -> list[tuple[Finding, Part | N
         except RunError:
             return False
 
-    found: list[tuple[Finding, Part | None]] = list(_in_windows(run, is_cured))
-    if not found:
-        # With its choices and quantizers held, the graph agreed: one of them only made rounding visible.
-        if run.failure is None and (quantized_nodes(run.graph) or Windows(run).holds_any):
-            return []
-        found = [(_finding(run, None, guilty_passes(run.engine, run.graph, run.feeds, is_cured)), None)]
-
-    passes = list(dict.fromkeys(name for finding, _ in found for name in finding.passes))
-    if passes and not is_cured(
-        without_passes(run.engine, passes)
-    ):  # the whole model offers other fusions than a window
+    found: list[tuple[Part | None, list[str]]] = list(_in_windows(run, is_cured))
+    # If the graph agrees once its choices and quantizers are held, one of them only made rounding visible.
+    if not found and run.failure is None and (quantized_nodes(run.graph) or Windows(run).holds_any):
+        return []
+    passes = list(dict.fromkeys(name for _, names in found for name in names))
+    if not (passes and is_cured(without_passes(run.engine, passes))):
+        # The whole model offers fusions that a window does not.
         passes = guilty_passes(run.engine, run.graph, run.feeds, is_cured)
-        for finding, _ in found:
-            finding.passes = passes
-    advice = run.engine.runtime.advice(passes)
-    for finding, _ in found:
-        if advice:
-            finding.fix = Fix(f"turn {'that' if passes else 'the optimizer'} off: {advice}", verified=True)
-    return found
+        found = [(part, passes) for part, _ in found] or [(None, passes)]
+    findings = [(_finding(run, part, names), part) for part, names in found]
+    if advice := run.engine.runtime.advice(passes):
+        for finding, _ in findings:
+            finding.fix = Fix(advice, verified=True)
+    return findings
 
 
-def _in_windows(run: GraphRun, is_cured: Callable[[Engine], bool]) -> Iterator[tuple[Finding, Part]]:
+def _in_windows(run: GraphRun, is_cured: Callable[[Engine], bool]) -> Iterator[tuple[Part, list[str]]]:
     windows = Windows(run)
     blamed: list[str] = []
     for part in windows.faulty():
-        if blamed and not windows.differs(part, without_passes(run.engine, blamed)):
+        if blamed and windows.agrees(part, without_passes(run.engine, blamed)):
             continue  # the same mistake in another layer
-        passes = guilty_passes(run.engine, part.graph, part.feeds, lambda engine: not windows.differs(part, engine))  # noqa: B023
-        yield _finding(run, part, passes), part
+        passes = guilty_passes(run.engine, part.graph, part.feeds, partial(windows.agrees, part))
+        yield part, passes
         blamed += passes
         if blamed and is_cured(without_passes(run.engine, blamed)):
             return
@@ -64,17 +60,14 @@ def _in_windows(run: GraphRun, is_cured: Callable[[Engine], bool]) -> Iterator[t
 
 def _finding(run: GraphRun, part: Part | None, passes: list[str]) -> Finding:
     nodes = part.graph.nodes if part else ()
-    culprit = (
-        f"{listing(passes)}, in the optimizer of {run.engine.describe()},"
-        if passes
-        else f"The optimizer of {run.engine.describe()}"
-    )
     deed = "breaks" if run.failure else "changes the result of"
-    remedy = "with optimizations off" if run.engine.runtime.as_written else "with each node run alone"
-    outcome = "it runs" if run.failure else "the difference goes"
-    summary = f"{culprit} {deed} {'these nodes' if nodes else 'the model'}; {remedy}, {outcome}."
+    summary = f"The optimizer of {run.engine.describe()} {deed} {'these nodes' if nodes else 'the model'}."
+    remedy = (
+        f"{listing(passes)} off" if passes else "it off" if run.engine.runtime.as_written else "each node run alone"
+    )
+    summary += f" With {remedy}, {'the model runs' if run.failure else 'the difference goes'}."
     finding = finding_at("runtime-optimization", summary, {run.role: nodes})
     finding.passes, finding.at_fault = passes, run.role
     if run.failure:
-        finding.details.append(f"As it is, {failure_of(run.role, run.failure)}.")
+        finding.details.append(f"The runtime's message: {run.failure}.")
     return finding

@@ -7,7 +7,7 @@ import numpy as np
 from onnxparity.explain.finding import finding_in
 from onnxparity.findings import Finding
 from onnxparity.graph import ops
-from onnxparity.graph.edit import in_float32, with_constants
+from onnxparity.graph.edit import in_float32, is_narrow, with_constants
 from onnxparity.graph.likeness import is_narrowed
 from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
@@ -20,7 +20,7 @@ from onnxparity.wording import listing
 
 def explain(region: Region) -> Finding | None:
     narrow = narrower_type(region.subject.graph, than=region.base.graph)
-    finding = _too_narrow(region, narrow) if narrow else None
+    finding = _too_narrow(region, narrow) if narrow and is_narrow(narrow) else None
     if finding is None and is_clipped(region):
         finding = _clipped(region)
     if finding:
@@ -38,7 +38,7 @@ def _too_narrow(region: Region, narrow: DType) -> Finding | None:
         for name, value in (subject.feeds | unrounded).items()
     }
     wide = replace(subject, graph=in_float32(subject.graph), feeds=feeds)
-    fix = f"keep {listing(region.nodes_to_name(subject))} in {_wide_name(region)}, with no cast to {narrow.name} between them"
+    fix = f"keep {listing(region.nodes_to_name(subject))} in float32, with no cast to {narrow.name} between them"
     if region.admits(wide.result()):
         return _value_lost(region, wide, narrow, fix)
 
@@ -49,15 +49,9 @@ def _too_narrow(region: Region, narrow: DType) -> Finding | None:
             if is_narrowed(original.array(), subject.graph.constants[own].array()):
                 wide = wide.edited(with_constants(wide.graph, {own: original}))
                 if region.admits(wide.result()):
-                    summary = (
-                        f"{change.text} {narrow.name} cannot hold the original, and with it back the region agrees."
-                    )
+                    summary = f"{change.text} The original does not fit {narrow.name}; with it, the region agrees."
                     return finding_in(region, "precision", summary, fix, only=[*change.before, *change.after])
     return None
-
-
-def _wide_name(region: Region) -> str:
-    return "float64" if getattr(region.expected, "dtype", None) == np.float64 else "float32"
 
 
 def _value_lost(region: Region, wide: Part, narrow: DType, fix: str) -> Finding:
@@ -65,7 +59,6 @@ def _value_lost(region: Region, wide: Part, narrow: DType, fix: str) -> Finding:
     for node in wide.graph.nodes:
         value = wide.values.get(node.outputs[0])
         if holds_floats(value) and not can_feed(value, narrow):
-            assert value is not None
             sizes = np.abs(value[np.isfinite(value) & (value != 0)])
             if sizes.max() > largest:
                 loss = f"reaches {sizes.max():.3g}, and {narrow.name} overflows above {largest:.5g}"
@@ -100,7 +93,7 @@ def _clipped(region: Region) -> Finding | None:
         region.subject.edited(graph.rebuilt(_unclipped(graph, node) for node in graph.nodes)).result()
     ):
         return None
-    summary = "Values fall outside the range that this quantizer was calibrated for, and are clipped. Unquantized, the region agrees."
+    summary = "This quantizer clips values outside its calibrated range. Unquantized, the region agrees."
     quantizers = [node for node in graph.nodes if node.op in ops.QUANTIZERS]
     return finding_in(
         region, "precision", summary, "calibrate on inputs like this one, or leave the value in float32", quantizers

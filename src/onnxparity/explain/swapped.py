@@ -53,7 +53,7 @@ def _reorderings(run: Run) -> Iterator[dict[str, str]]:
 def _finding(kind: str, moves: dict[str, str]) -> Finding:
     places = listing(f'the reference\'s "{name}" is the candidate\'s "{own}"' for name, own in moves.items())
     flags = " ".join(f"--map {name}={own}" for name, own in moves.items())
-    advice = f"give the {kind}s their right names; an exporter hands out {kind}_names by position. To compare as they are: {flags}"
+    advice = f"list {kind}_names in the model's own order, as exporters assign them by position; or use {flags}"
     return Finding(
         "names-swapped",
         f"The {kind}s have traded places: {places}. Paired so, the sides agree.",

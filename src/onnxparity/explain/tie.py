@@ -6,8 +6,8 @@ from onnxparity.findings import Finding
 from onnxparity.locate.flips import Flip
 from onnxparity.locate.region import Region
 from onnxparity.locate.replay import Replayer
-from onnxparity.noise.allowance import measure
 from onnxparity.noise.coarseness import narrower_type
+from onnxparity.noise.measure import measure
 from onnxparity.noise.shake import Coarseness, choices_of
 from onnxparity.wording import listing
 
@@ -27,7 +27,7 @@ def explain(region: Region) -> Finding | None:
         {base.output: region.actual}
     ):
         return None
-    summary = f"{listing(choices)} chooses among values that are equal within rounding, and the sides choose differently. Both are valid."
+    summary = f"{listing(choices)} chooses among values that are equal within rounding. Both sides' choices are valid."
     return finding_in(region, "tie", summary, FIX)
 
 

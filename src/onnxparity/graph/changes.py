@@ -40,7 +40,10 @@ def changes(before: Graph, after: Graph, inputs: Mapping[str, str]) -> list[Chan
     old, new = ([node for node in graph.nodes if not only_retypes(graph, node)] for graph in (before, after))
     same_value = dict(inputs)
     found = []
-    matcher = SequenceMatcher(None, [node.op for node in old], [node.op for node in new], autojunk=False)
+    # Where both sides have several nodes of one type, a name that they share tells which is which.
+    shared = {(node.op, node.label) for node in old} & {(node.op, node.label) for node in new}
+    keys = [[(node.op, (node.op, node.label) in shared and node.label) for node in nodes] for nodes in (old, new)]
+    matcher = SequenceMatcher(None, keys[0], keys[1], autojunk=False)
     for tag, old_start, old_end, new_start, new_end in matcher.get_opcodes():
         gone, come = tuple(old[old_start:old_end]), tuple(new[new_start:new_end])
         if tag == "equal":
@@ -51,13 +54,15 @@ def changes(before: Graph, after: Graph, inputs: Mapping[str, str]) -> list[Chan
                 ]
                 same_value |= dict(zip(second.outputs, first.outputs, strict=False))
         else:
-            found.append(Change(_replacement(gone, come), gone, come, structural=True))
+            found.append(Change(_replacement(before, gone, come), gone, come, structural=True))
     return found
 
 
-def _replacement(gone: tuple[Node, ...], come: tuple[Node, ...]) -> str:
+def _replacement(before: Graph, gone: tuple[Node, ...], come: tuple[Node, ...]) -> str:
     if gone and come:
         return f"{listing(gone)} became {listing(come)}."
+    if gone and all(node.outputs[0] not in before.variable for node in gone):
+        return f"{listing(gone)} became a constant."
     nodes = gone or come
     return f"{listing(nodes)} {'is' if len(nodes) == 1 else 'are'} {'gone' if gone else 'new'}."
 
@@ -66,15 +71,21 @@ def _settings(before: Graph, after: Graph, first: Node, second: Node) -> Iterato
     old, new = before.settings(first), after.settings(second)
     versions = [graph.opsets.get(first.domain) for graph in (before, after)]
     schemas = [before.schema(first), after.schema(second)]
+    names = old.keys() | new.keys()
     if len({schema and schema.since_version for schema in schemas}) > 1:
+        names = first.attributes.keys() | second.attributes.keys()  # not the defaults that only one version has
         yield Change(
             f"{second} is read under opset {versions[1]}, not {versions[0]}.", (first,), (second,), structural=True
         )
-    for name in sorted(old.keys() | new.keys()):
+    for name in sorted(names):
         if name not in old or name not in new or setting_likeness(name, old[name], new[name]) is Likeness.UNLIKE:
-            yield Change(
-                f"{second} has {name}={_shown(new.get(name))}, not {_shown(old.get(name))}.", (first,), (second,)
-            )
+            yield Change(f"{second} {_setting_change(name, old.get(name), new.get(name))}.", (first,), (second,))
+
+
+def _setting_change(name: str, old: Any, new: Any) -> str:
+    if old is None or new is None:
+        return f"gains {name}={_shown(new)}" if old is None else f"loses {name}={_shown(old)}"
+    return f"has {name}={_shown(new)}, not {_shown(old)}"
 
 
 def _operands(
@@ -140,4 +151,4 @@ def _shown(value: Any) -> str:
         return one_line(f"[{', '.join(map(_shown, value))}]", 80)
     if isinstance(value, bytes):
         return value.decode(errors="replace")
-    return "unset" if value is None else f"{value:.7g}" if isinstance(value, float) else one_line(value, 80)
+    return f"{value:.7g}" if isinstance(value, float) else one_line(value, 80)

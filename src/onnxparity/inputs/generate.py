@@ -64,7 +64,7 @@ def generate(specs: dict[str, Spec], roles: Roles, hints: Hints, seed: int) -> I
             yield {name: _value(name, spec, shapes[name], roles, hints, guess, rng) for name, spec in specs.items()}
         elif attempt == 0:
             raise UsageError(
-                f"generated inputs would take {needed / 2**30:,.1f} GiB, and the limit is {MAX_GENERATED_BYTES >> 30} GiB: "
+                f"the inputs would take {needed / 2**30:,.1f} GiB, past the limit of {MAX_GENERATED_BYTES >> 30}: "
                 "choose smaller sizes with --dim or --shape, or pass --inputs"
             )
 

@@ -59,4 +59,4 @@ def _shape_of(graph: Graph, name: str) -> tuple[int, ...] | None:
     if name in graph.constants:
         return graph.constants[name].shape
     declared = graph.spec(name).shape
-    return declared and tuple(dim if isinstance(dim, int) else 0 for dim in declared)
+    return tuple(dim if isinstance(dim, int) else 0 for dim in declared) if declared else None

@@ -90,10 +90,10 @@ def _examine(inquiry: Inquiry, obstacle: str | None) -> Diagnosis:
     remark = None
     if run.failure is None:
         checks += ["repeatability", "NaN and overflow"]
-        if finding := _unrepeatable(first):
-            return Diagnosis("different", [finding], headline="the model does not repeat its own answer")
-        if isinstance(run, GraphRun) and (finding := float16_overflow(run, notes)):
-            return Diagnosis("different", [finding], headline=non_finite_outputs(run))
+        if unstable := _unrepeatable(first):
+            return Diagnosis("different", [unstable], headline="the model does not repeat its own answer")
+        if isinstance(run, GraphRun) and (overflow := float16_overflow(run, notes)):
+            return Diagnosis("different", [overflow], headline=non_finite_outputs(run))
         remark = non_finite_outputs(run)
 
     if first.reference.side is not run.side:

@@ -99,7 +99,7 @@ def dump(
         summaries = [_summary(name, collector.ops[name], array) for name, array in collector.arrays.items()]
         return Dump(
             side=subject.name,
-            path=path and str(path),
+            path=str(path) if path else None,
             values=summaries,
             missing=collector.missing,
             notes=list(dict.fromkeys(notes)),

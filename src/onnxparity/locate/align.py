@@ -134,6 +134,9 @@ class _Aligner:
             nearest = self.lookalikes.nearest(results.get(name), max(tolerance, _CLOSE))
             # The same operator on the same values may be a little off and still be the counterpart.
             matches = [other for other, gap in nearest.items() if gap <= tolerance or other in edited]
+            if name not in self.goals and tolerance != _QUANTIZED_MATCH:
+                # A node that does nothing may be meant to do something, so it stays in its reader's region.
+                matches = [other for other in matches if other not in map(state.links.partner, fragment.inputs)]
             if matches:
                 state.links[name] = self.link(
                     self.likeliest(name, matches, edited, fragment, state), results[name].dtype, Basis.VALUE

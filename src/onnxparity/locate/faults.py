@@ -34,7 +34,7 @@ def grouped(suspects: list[Region]) -> list[Fault]:
     faults: dict[object, Fault] = {}
     for region in suspects:
         edits = frozenset(change.key for change in region.changes)
-        keys = [key for key in (region.subject.graph.nodes[-1:], edits) if key]
+        keys: list[object] = [key for key in (region.subject.graph.nodes[-1:], edits) if key]
         fault = next((faults[key] for key in keys if key in faults), Fault([]))
         fault.regions.append(region)
         faults |= dict.fromkeys(keys or [region], fault)

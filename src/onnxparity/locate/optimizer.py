@@ -5,6 +5,7 @@ ever smaller windows of the graph are run with the optimizer on, until no node c
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 
 from onnxparity.errors import RunError
 from onnxparity.graph import ops
@@ -12,8 +13,8 @@ from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
 from onnxparity.locate.bisect import minimal, shortest_prefix
 from onnxparity.locate.region import Part
-from onnxparity.noise.allowance import measure
 from onnxparity.noise.distance import plainly_close
+from onnxparity.noise.measure import measure
 from onnxparity.noise.shake import Coarseness, choices_of
 from onnxparity.sides.onnx_side import Engine
 from onnxparity.tensors.values import Values, flatten
@@ -96,29 +97,27 @@ class Windows:
         return Part(self._run, window, {name: self._values[name] for name in window.inputs})
 
     def _shows(self, nodes: Sequence[Node]) -> bool:
-        return self.differs(self.part(nodes), self._run.engine)
+        return not self.agrees(self.part(nodes), self._run.engine)
 
-    def differs(self, part: Part, engine: Engine) -> bool:
-        """Whether the window, run on `engine`, fails or departs from its nodes as they are written."""
+    def agrees(self, part: Part, engine: Engine) -> bool:
+        """Whether the window, run on `engine`, is free of the run's symptom: its crash, or its wrong values."""
         try:
             actual = engine.run(part.graph, part.feeds)
         except RunError:
-            return self._run.failure is not None
+            return self._run.failure is None
+        if self._run.failure:
+            return True
         expected = self._as_written(part.graph, part.feeds)
         ours, theirs = flatten(expected), flatten(actual)
-        if self._run.failure or all(
-            name in theirs and plainly_close(array, theirs[name]) for name, array in ours.items()
-        ):
-            return False
-        return not measure(engine, part.graph, self._values, Coarseness()).centred_on(expected).admits(actual)
+        if all(name in theirs and plainly_close(array, theirs[name]) for name, array in ours.items()):
+            return True
+        return measure(engine, part.graph, self._values, Coarseness()).centred_on(expected).admits(actual)
 
     def _as_written(self, graph: Graph, feeds: Values) -> Values:
         # An exposed float16 value is rounded, where the CPU otherwise keeps it wide, so a run is the better witness.
         if self._run.engine.runtime.as_written is not None:
-            try:
+            with suppress(RunError):
                 return self._run.engine.as_written().run(graph, feeds)
-            except RunError:
-                pass
         return {name: self._values[name] for name in graph.outputs}
 
 

@@ -10,8 +10,9 @@ from onnxparity.graph.constant import Constant
 from onnxparity.graph.likeness import only_retypes
 from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
-from onnxparity.noise.allowance import Allowance, measure
+from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.coarseness import is_quantized_alone, narrower_type
+from onnxparity.noise.measure import measure
 from onnxparity.noise.shake import Coarseness
 from onnxparity.sides.onnx_side import Engine
 from onnxparity.tensors.values import Value, Values

@@ -170,7 +170,8 @@ def _dissolve_false_cuts(replayer: Replayer, suspects: dict[Target, Region]) -> 
 
 def _targets_reading(replayer: Replayer, name: str) -> list[Target]:
     graph, cuts = replayer.subject.graph, Cuts(replayer.links)
-    reached, waiting = set(), [name]
+    reached: set[str] = set()
+    waiting = [name]
     while waiting:
         for output in {output for node in graph.readers.get(waiting.pop(), ()) for output in node.outputs} - reached:
             reached.add(output)

@@ -5,18 +5,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from onnxparity.errors import RunError
 from onnxparity.findings import Gap
-from onnxparity.graph import ops
-from onnxparity.graph.model import Graph
-from onnxparity.noise.shake import Coarseness, shaken_outputs
-from onnxparity.sides.onnx_side import Engine
 from onnxparity.tensors.values import (
     Array,
     DType,
     Spec,
     Values,
-    cast,
     flatten,
     float_range,
     is_float,
@@ -37,7 +31,6 @@ _PEAK = 3.0
 """How far one element of many may stand above the root mean square, by chance."""
 _ON_A_BOUNDARY = 0.02
 """The share of quantized values that may be one step off."""
-_OCTAVES = 2200
 _ASSUMED = 1e-5
 
 
@@ -167,66 +160,6 @@ class Allowance:
                     LIMIT * (_PEAK if gap.agrees else 1) * float(np.asarray(self._unit(name, actual)).flat[worst])
                 )
         return gap
-
-
-def measure(engine: Engine, graph: Graph, values: Values, coarseness: Coarseness) -> Allowance:
-    """The allowance of the graph's outputs, given its inputs and inner values from a clean run."""
-    expected = flatten({name: values[name] for name in graph.outputs if name in values})
-    smallest = min((array.size for array in expected.values()), default=0)
-    # Elements lend each other their noise, so few elements need more draws; a flip needs many to be seen at all.
-    draws = 32 if coarseness.choices else 2 if smallest >= 4096 else 3 if smallest >= 256 else 6
-    squares: dict[str, Array] = {}
-    try:
-        for outputs in shaken_outputs(engine, graph, values, coarseness, draws):
-            for name, array in flatten(outputs).items():
-                if name in expected and array.shape == expected[name].shape:
-                    squares[name] = squares.get(name, 0) + _squared_error(expected[name], array)
-    except RunError:
-        return replace(Allowance.assumed(expected), narrow=coarseness.narrow)
-    spread = {
-        name: _pooled(expected[name], total / draws)
-        if is_float(expected[name].dtype) and not coarseness.choices
-        else np.sqrt(total / draws)
-        for name, total in squares.items()
-        if is_float(expected[name].dtype) or expected[name].dtype.kind == "c" or coarseness.choices
-    }
-    stepped = [name for name in graph.outputs if name in graph.producer and _is_quantized(graph, name)]
-    return Allowance(expected, spread, frozenset(stepped), coarseness.narrow)
-
-
-def _is_quantized(graph: Graph, name: str) -> bool:
-    node = graph.producer[name]
-    while node.op in ops.EXACT and node.inputs[0] in graph.producer and node.inputs[0] not in graph.inputs:
-        node = graph.producer[node.inputs[0]]
-    return node.op in ops.QUANTIZERS or node.op.startswith(("QLinear", "QGemm"))
-
-
-def _squared_error(expected: Array, shaken: Array) -> Array:
-    if not is_float(expected.dtype) and expected.dtype.kind != "c":
-        return np.asarray(expected != shaken, np.float64)
-    with np.errstate(all="ignore"):
-        squares = np.asarray(np.square(np.abs(widened(shaken) - widened(expected)), dtype=np.float64))
-    squares[~np.isfinite(squares)] = 0
-    return squares
-
-
-def _pooled(expected: Array, variance: Array) -> Array:
-    """A few draws say little about one element, so each also gets the noise of the elements of its magnitude.
-
-    Pooling over the whole tensor would let a mask of -3e38 excuse its neighbours, and a probability
-    of 0.9 excuse one of 1e-9 that a Log reads next.
-    """
-    numbers = widened(expected).reshape(-1)
-    octaves = np.frexp(numbers)[1] + _OCTAVES // 2
-    zeros = numbers == 0
-    if zeros.any() and not zeros.all():  # a zero that Relu made might as well have been the smallest positive value
-        octaves[zeros] = octaves[~zeros].min()
-    counts = np.bincount(octaves[~zeros], minlength=_OCTAVES) if not zeros.all() else np.full(_OCTAVES, zeros.size)
-    shared = np.bincount(octaves, np.reshape(variance, -1), _OCTAVES) / np.maximum(counts, 1)
-    with np.errstate(over="ignore"):
-        return cast(np.sqrt(np.maximum(np.reshape(variance, -1), shared[octaves])), numbers.dtype).reshape(
-            expected.shape
-        )
 
 
 def _score(excess: Array) -> float:

@@ -41,7 +41,7 @@ def plainly_close(expected: Array, actual: Array, step: float = 0.0) -> bool:
         error = np.abs(widened(actual) - widened(expected))
         if not (error <= tolerance * (size + 2 * typical_magnitude(expected))).all():
             return False
-        return np.count_nonzero(error > 0.25 * size) <= _TINY_SHARE * size.size
+        return bool(np.count_nonzero(error > 0.25 * size) <= _TINY_SHARE * size.size)
 
 
 def relative_error(expected: Values, actual: Values) -> float:
@@ -63,7 +63,8 @@ def _relative_error(expected: Array, actual: Array) -> float:
     error = np.nan_to_num(
         np.where((one == other) | (np.isnan(one) & np.isnan(other)), 0, error), nan=np.inf, posinf=np.inf
     )
-    return max(float(np.linalg.norm(error.reshape(-1)) / np.sqrt(error.size)), float(error.max()) / 10)
+    peak = float(error.max())
+    return peak if peak > 1e9 else max(float(np.linalg.norm(error.reshape(-1)) / np.sqrt(error.size)), peak / 10)
 
 
 def norm_of_difference(first: Values, second: Values) -> dict[str, float]:

@@ -9,11 +9,22 @@ import numpy as np
 from onnxparity.graph import ops
 from onnxparity.graph.constant import Constant
 from onnxparity.graph.edit import intercepted, with_constants
+from onnxparity.graph.likeness import float_types
 from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
 from onnxparity.sides.onnx_side import Engine
 from onnxparity.sides.workspace import Workspace
-from onnxparity.tensors.values import Array, DType, Values, cast, holds_floats, is_integer, rounding_step, sample
+from onnxparity.tensors.values import (
+    Array,
+    DType,
+    Values,
+    cast,
+    holds_floats,
+    is_integer,
+    precise,
+    rounding_step,
+    sample,
+)
 
 _SHAKEN_TYPES = ("float16", "float32", "float64")
 _PERIOD = 65521  # a prime, so that the noise repeats in step with no axis
@@ -35,8 +46,8 @@ class Coarseness:
 
 def shaken_outputs(
     engine: Engine, graph: Graph, values: Values, coarseness: Coarseness, draws: int
-) -> Iterator[Values]:
-    """`values` are the graph's inputs and inner values from a clean run. Held outputs are left out."""
+) -> Iterator[tuple[Values, Values]]:
+    """The outputs without and with each draw of noise, less the held ones. `values` come from a clean run."""
     held = set() if coarseness.choices else {name for node in graph.nodes for name in choices_of(graph, node, values)}
     if not (outputs := [name for name in graph.outputs if name not in held]):
         return
@@ -53,16 +64,22 @@ def shaken_outputs(
     if coarseness.quantized:
         shaken = with_constants(shaken, _dithered_weights(loose, rng))
 
-    def feeds() -> Values:
-        noise = {
-            f"{name}~{nudge.op}": nudge.draw(values[name], engine.workspace, rng)
+    def feeds(strength: float) -> Values:
+        return values | {
+            f"{name}~{nudge.op}": nudge.draw(values[name], strength, engine.workspace, rng)
             for name, found in nudges.items()
             for nudge in found
         }
-        return values | noise
 
-    if nudges or coarseness.quantized:
-        yield from engine.as_written().run_each(shaken, (feeds() for _ in range(draws)))
+    if not nudges and not coarseness.quantized:
+        return
+    # The clean values will not do as the centre where the added nodes change more than they mean to: by
+    # blocking a fusion, or by letting float16 stay wide. That change would be taken for noise.
+    is_touchy = engine.runtime.as_written is None or np.dtype(np.float16) in float_types(loose)
+    strengths = [0.0] * (is_touchy and not coarseness.quantized) + [1.0] * draws
+    runs = engine.as_written().run_each(shaken, map(feeds, strengths))
+    centre = next(runs) if len(strengths) > draws else {name: values[name] for name in outputs}
+    yield from ((centre, outcome) for outcome in runs)
 
 
 def choices_of(graph: Graph, node: Node, values: Values) -> list[str]:
@@ -82,8 +99,8 @@ class _Nudge:
     size: float
     """The root mean square of that error."""
 
-    def draw(self, like: Array, workspace: Workspace, rng: np.random.Generator) -> Array:
-        size = 2 ** (round(2 * math.log2(self.size)) / 2)  # few sizes, so that values share their pools
+    def draw(self, like: Array, strength: float, workspace: Workspace, rng: np.random.Generator) -> Array:
+        size = strength * 2 ** (round(2 * math.log2(self.size)) / 2)  # few sizes, so that values share their pools
         length = 1 << max(like.size + _PERIOD, 1 << 20).bit_length()
         pool = workspace.shared((self.op, size, like.dtype, length), lambda: self._pool(size, like.dtype, length))
         start = int(rng.integers(_PERIOD // 16)) * 16
@@ -96,9 +113,8 @@ class _Nudge:
 
 def _nudges(graph: Graph, name: str, values: Values, coarseness: Coarseness) -> list[_Nudge]:
     value = values.get(name)
-    if name not in graph.data or not holds_floats(value) or value.dtype.name not in _SHAKEN_TYPES or not value.size:  # type: ignore[union-attr]
+    if name not in graph.data or not holds_floats(value) or value.dtype.name not in _SHAKEN_TYPES or not value.size:
         return []
-    assert value is not None
     producer = None if name in graph.inputs else graph.producer[name]
     readers = graph.readers.get(name, [])
     touching = [
@@ -125,13 +141,8 @@ def _is_exact(array: Array) -> bool:
 
     Nudging the 1 in `(1 - mask) * -3e38` would excuse anything.
     """
-    numbers = cast(sample(array, 1024), np.dtype(np.float64))
-    mantissas = np.frexp(numbers[np.isfinite(numbers)])[0] * 64
-    return bool((mantissas == np.round(mantissas)).all()) and _is_whole_or_few(numbers)
-
-
-def _is_whole_or_few(numbers: Array) -> bool:
-    return bool((numbers == np.round(numbers)).all()) or np.unique(numbers).size <= 2 < numbers.size
+    numbers = precise(sample(array, 1024))
+    return bool(((numbers == np.round(numbers)) & ((np.abs(numbers) <= 256) | (numbers == numbers.min()))).all())
 
 
 def _growth(graph: Graph, node: Node, values: Values) -> float:

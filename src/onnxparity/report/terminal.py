@@ -70,7 +70,7 @@ def _story(finding: Finding) -> Iterator[str]:
     yield finding.summary
     yield from finding.details
     if finding.fix:
-        yield f"Fix, {'verified' if finding.fix.verified else 'not tested'}: {finding.fix.summary}."
+        yield f"Fix, {'verified' if finding.fix.verified else 'not verified'}: {finding.fix.summary}."
 
 
 def _coverage(coverage: Coverage, has_findings: bool) -> Iterator[str]:

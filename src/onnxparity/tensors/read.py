@@ -62,7 +62,7 @@ def _reason(error: Exception) -> str:
 
 
 def _npz(path: Path) -> list[Values]:
-    with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+    with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
         return [{name: restored(archive[name]) for name in archive.files}]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import ml_dtypes
 import numpy as np
@@ -36,7 +36,7 @@ class Spec:
     def of(cls, value: Value) -> "Spec":
         if isinstance(value, np.ndarray):
             return cls(value.dtype, value.shape)
-        return cls(kind={list: "sequence", dict: "map"}.get(type(value), "optional"))
+        return cls(kind="optional" if value is None else "map" if isinstance(value, dict) else "sequence")
 
 
 def type_name(dtype: DType) -> str:
@@ -57,7 +57,7 @@ def is_integer(dtype: DType | None) -> bool:
     return dtype is not None and dtype.name.startswith(("int", "uint"))
 
 
-def holds_floats(value: Value) -> bool:
+def holds_floats(value: Value) -> TypeGuard[Array]:
     return isinstance(value, np.ndarray) and is_float(value.dtype)
 
 
