@@ -9,7 +9,6 @@ from onnxparity.errors import RunError, UsageError
 from onnxparity.explain import nondeterminism, optimization, swapped, tie
 from onnxparity.explain.finding import failure_of, finding_at
 from onnxparity.findings import Finding, Gap
-from onnxparity.graph.draws import random_nodes
 from onnxparity.graph.node import Node
 from onnxparity.locate.inside import inner_trials
 from onnxparity.locate.optimizer import as_written
@@ -27,6 +26,11 @@ def diagnose(trial: Trial) -> Diagnosis:
     reference, candidate = trial.reference.outputs, trial.candidate.outputs
     if identical(reference, candidate):
         return Diagnosis("identical", outputs=Allowance.around(reference).gaps(candidate))
+    roughly = Allowance.assumed(reference)
+    if not roughly.admits(candidate) and (
+        unstable := next(filter(None, map(nondeterminism.explain, trial.runs)), None)
+    ):
+        return Diagnosis("different", [unstable], Allowance.around(reference).gaps(candidate))
     ruler = Ruler(trial)
     diagnosis = Diagnosis("equivalent")
     if ruler.fine.score(ruler.subject.outputs) <= CLEAR:
@@ -54,10 +58,8 @@ def _gaps(trial: Trial, allowance: Allowance) -> list[Gap]:
 def _causes(trial: Trial, ruler: Ruler, diagnosis: Diagnosis) -> list[Finding]:
     around_reference = ruler.wide.centred_on(trial.reference.outputs)
     is_beyond = not ruler.wide.admits(ruler.subject.outputs)
-    if is_beyond:
-        unstable = [nondeterminism.explain(run, ruler.wide) for run in trial.runs if not _has_dropout(run)]
-        if found := next(filter(None, unstable), None) or swapped.outputs(trial, around_reference):
-            return [found]
+    if is_beyond and (found := swapped.outputs(trial, around_reference)):
+        return [found]
 
     graphs = GraphComparison.of(trial, ruler, _look_inside)
     findings = graphs.findings(diagnosis) if graphs else []
@@ -72,11 +74,6 @@ def _causes(trial: Trial, ruler: Ruler, diagnosis: Diagnosis) -> list[Finding]:
     if findings:
         return findings
     return graphs.last_resort(diagnosis) if graphs else _unseen(trial, ruler)
-
-
-def _has_dropout(run: Run) -> bool:
-    """A side in training mode differs from itself too, but that has a better name."""
-    return isinstance(run, GraphRun) and any(node.op == "Dropout" for node in random_nodes(run.graph))
 
 
 def _optimizer_faults(trial: Trial, run: GraphRun, allowance: Allowance) -> list[Finding]:

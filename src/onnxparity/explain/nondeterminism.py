@@ -3,16 +3,22 @@
 from onnxparity.errors import RunError
 from onnxparity.explain.finding import failure_of, finding_at
 from onnxparity.findings import Finding
+from onnxparity.graph.draws import random_nodes
 from onnxparity.graph.node import Node
 from onnxparity.noise.allowance import Allowance
+from onnxparity.noise.coarseness import narrowest_type
 from onnxparity.noise.distance import plainly_close
 from onnxparity.tensors.values import flatten
 from onnxparity.trial.trial import GraphRun, Run
 
 
-def explain(run: Run, allowance: Allowance) -> Finding | None:
+def explain(run: Run) -> Finding | None:
+    if isinstance(run, GraphRun) and random_nodes(run.graph):
+        return None  # it is in training mode, which is the better name for it
+    # Rounding cannot be measured on a side that may not hold still.
+    allowance = Allowance.assumed(run.outputs, narrowest_type(run.graph) if isinstance(run, GraphRun) else None)
     try:
-        if allowance.centred_on(run.outputs).admits(run.again()):
+        if allowance.admits(run.again()):
             return None
         summary = f"The {run.role} gave two answers to one input, further apart than rounding explains."
     except RunError as error:

@@ -30,6 +30,8 @@ def explain(run: GraphRun, allowance: Allowance) -> list[tuple[Finding, Part | N
             return False
 
     found: list[tuple[Part | None, list[str]]] = list(_in_windows(run, is_cured))
+    if not found and run.engine.runtime.as_written is None:
+        return []  # running the nodes apart changed more than the optimizer, so it is no evidence by itself
     # If the graph agrees once its choices and quantizers are held, one of them only made rounding visible.
     if not found and run.failure is None and (quantized_nodes(run.graph) or Windows(run).holds_any):
         return []

@@ -6,10 +6,9 @@ from itertools import chain
 from onnxparity.checks.sizes import frozen_axis
 from onnxparity.checks.values import float16_overflow, non_finite_outputs
 from onnxparity.diagnose.diagnosis import Diagnosis
-from onnxparity.diagnose.ruler import Ruler
 from onnxparity.diagnose.trial import diagnose, only_runs_fused
 from onnxparity.diagnose.validity import invalid_finding, unknown_operator_violation, violation_of
-from onnxparity.errors import RunError, UsageError
+from onnxparity.errors import UsageError
 from onnxparity.explain import nondeterminism
 from onnxparity.findings import Finding
 from onnxparity.inputs.generate import Hints
@@ -18,8 +17,7 @@ from onnxparity.jobs.randomness import with_same_draws
 from onnxparity.jobs.result import Result
 from onnxparity.jobs.samples import Samples
 from onnxparity.limits import DEFAULT_TIMEOUT
-from onnxparity.locate.optimizer import optimizes
-from onnxparity.noise.distance import identical
+from onnxparity.locate.optimizer import optimizes, unknown_passes
 from onnxparity.search import Depth
 from onnxparity.sides.base import Side
 from onnxparity.sides.onnx_side import OnnxSide
@@ -74,6 +72,7 @@ def _examine(inquiry: Inquiry, obstacle: str | None) -> Diagnosis:
     run, notes, checks = first.candidate, inquiry.samples.notes, inquiry.coverage.checks
 
     if isinstance(run, GraphRun):
+        notes += unknown_passes(run)
         checks.append("validity")
         if violation := violation_of(run.side) or unknown_operator_violation(run, notes):
             return Diagnosis(
@@ -90,7 +89,7 @@ def _examine(inquiry: Inquiry, obstacle: str | None) -> Diagnosis:
     remark = None
     if run.failure is None:
         checks += ["repeatability", "NaN and overflow"]
-        if unstable := _unrepeatable(first):
+        if unstable := nondeterminism.explain(run):
             return Diagnosis("different", [unstable], headline="the model does not repeat its own answer")
         if isinstance(run, GraphRun) and (overflow := float16_overflow(run, notes)):
             return Diagnosis("different", [overflow], headline=non_finite_outputs(run))
@@ -109,16 +108,6 @@ def _examine(inquiry: Inquiry, obstacle: str | None) -> Diagnosis:
     if (diagnosis := inquiry.by_search(first)).agrees:
         diagnosis.headline = "the model agrees with itself" + (f", but {remark}" if remark else "")
     return diagnosis
-
-
-def _unrepeatable(trial: Trial) -> Finding | None:
-    run = trial.candidate
-    try:
-        if identical(run.outputs, run.again()):
-            return None
-    except RunError:
-        pass  # the experiment below reports it
-    return nondeterminism.explain(run, Ruler(trial).fine)
 
 
 def _speak_of_one_model(finding: Finding) -> None:

@@ -13,6 +13,7 @@ from onnxparity.jobs.randomness import with_same_draws
 from onnxparity.jobs.result import Result
 from onnxparity.jobs.samples import Samples
 from onnxparity.limits import DEFAULT_TIMEOUT
+from onnxparity.locate.optimizer import unknown_passes
 from onnxparity.search import Depth
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.workspace import Workspace
@@ -63,6 +64,7 @@ def _investigate(inquiry: Inquiry, obstacle: str | None) -> Diagnosis:
     first = next(trials)
     first.run_both()
     notes = inquiry.samples.notes
+    notes += [note for run in first.graph_runs for note in unknown_passes(run)]
     violations = {run.role: violation_of(run.side) or unknown_operator_violation(run, notes) for run in first.runs}
     if any(violations.values()):
         inquiry.coverage.samples = 1

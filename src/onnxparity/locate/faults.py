@@ -74,7 +74,9 @@ def _with_error_of(fault: Fault) -> Values:
         else:
             is_retyped = holds_floats(region.actual) and holds_floats(region.expected)
             replaced[region.base.output] = cast(region.actual, region.expected.dtype) if is_retyped else region.actual
-    stale = {name for node in base.graph.downstream([*replaced, *errors]) for name in node.outputs} | errors.keys()
+    stale = {name for node in base.graph.downstream([*replaced, *errors]) for name in node.outputs} | (
+        errors.keys() & base.graph.producer.keys()
+    )
     known = {name: value for name, value in base.trace.values.items() if name not in stale} | replaced
     if wanted := [name for name in base.names.values() if name not in known]:
         tail = intercepted(

@@ -6,6 +6,7 @@ ever smaller windows of the graph are run with the optimizer on, until no node c
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from difflib import get_close_matches
 
 from onnxparity.errors import RunError
 from onnxparity.graph import ops
@@ -130,12 +131,29 @@ def guilty_passes(engine: Engine, graph: Graph, feeds: Values, is_cured: Callabl
 
     It starts from all of them, since with one pass off another may make the same mistake.
     """
-    try:
-        passes = engine.passes(graph, feeds)
-    except RunError:  # the optimizer dies on this graph, but lists the same passes for any
-        passes = engine.passes(graph.cut(graph.inputs[:1]), feeds) if graph.inputs else []
+    passes = _known_passes(engine, graph, feeds)
 
     def cures(subset: Sequence[str]) -> bool:
         return is_cured(without_passes(engine, subset))
 
     return minimal(passes, cures) if passes and cures(passes) else []
+
+
+def _known_passes(engine: Engine, graph: Graph, feeds: Values) -> list[str]:
+    """They are the same for any graph, so an empty one is used, on which no pass can crash."""
+    try:
+        return engine.passes(graph.cut([*graph.inputs, *graph.used_constants][:1]), feeds)
+    except RunError:
+        return []
+
+
+def unknown_passes(run: GraphRun) -> list[str]:
+    """Notes on the names under `disable` that the runtime would ignore without a word."""
+    names = list(filter(None, run.engine.options.get("disable", "").split(",")))
+    known = _known_passes(run.engine.with_options(disable=""), run.graph, run.feeds) if names else []
+    return [
+        f"{run.engine.describe()} lists no pass {name}, and ignores names that it does not know."
+        + "".join(f" Did you mean {guess}?" for guess in get_close_matches(name, known, 1))
+        for name in names
+        if name not in known
+    ]

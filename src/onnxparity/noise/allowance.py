@@ -50,15 +50,16 @@ class Allowance:
         return cls(flatten(values))
 
     @classmethod
-    def assumed(cls, values: Values) -> "Allowance":
+    def assumed(cls, values: Values, narrow: DType | None = None) -> "Allowance":
         """For where there is no graph to measure: what deep models are seen to need, with room to spare."""
         expected = flatten(values)
         spread = {
-            name: max(_ASSUMED, rounding_step(array.dtype)) * (np.abs(widened(array)) + typical_magnitude(array))
+            name: max(_ASSUMED, rounding_step(array.dtype), rounding_step(narrow or array.dtype))
+            * (np.abs(widened(array)) + typical_magnitude(array))
             for name, array in expected.items()
             if is_float(array.dtype)
         }
-        return cls(expected, spread, measured=False)
+        return cls(expected, spread, narrow=narrow, measured=False)
 
     def centred_on(self, values: Values, names: dict[str, str] | None = None) -> "Allowance":
         """The same allowance around other values. `names` gives the present name for each of theirs."""

@@ -1,13 +1,12 @@
 """From shaken runs of a graph to the allowance of its outputs."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from onnxparity.errors import RunError
 from onnxparity.graph import ops
 from onnxparity.graph.model import Graph
 from onnxparity.noise.allowance import Allowance
+from onnxparity.noise.coarseness import narrowest_type
 from onnxparity.noise.shake import Coarseness, shaken_outputs
 from onnxparity.sides.onnx_side import Engine
 from onnxparity.tensors.values import Array, Values, cast, flatten, is_float, widened
@@ -28,7 +27,7 @@ def measure(engine: Engine, graph: Graph, values: Values, coarseness: Coarseness
                 if expected[name].shape == centre[name].shape == shaken[name].shape:
                     squares[name] = squares.get(name, 0) + _squared_error(centre[name], shaken[name])
     except RunError:
-        return replace(Allowance.assumed(expected), narrow=coarseness.narrow)
+        return Allowance.assumed(expected, coarseness.narrow or narrowest_type(graph))
     spread = {
         name: _pooled(expected[name], total / draws)
         if is_float(expected[name].dtype) and not coarseness.choices

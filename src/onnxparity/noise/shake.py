@@ -9,7 +9,6 @@ import numpy as np
 from onnxparity.graph import ops
 from onnxparity.graph.constant import Constant
 from onnxparity.graph.edit import intercepted, with_constants
-from onnxparity.graph.likeness import float_types
 from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
 from onnxparity.sides.onnx_side import Engine
@@ -73,12 +72,11 @@ def shaken_outputs(
 
     if not nudges and not coarseness.quantized:
         return
-    # The clean values will not do as the centre where the added nodes change more than they mean to: by
-    # blocking a fusion, or by letting float16 stay wide. That change would be taken for noise.
-    is_touchy = engine.runtime.as_written is None or np.dtype(np.float16) in float_types(loose)
-    strengths = [0.0] * (is_touchy and not coarseness.quantized) + [1.0] * draws
+    # The centre is a run without noise. Against the clean values, whatever else the added nodes change (a fusion
+    # that they block, float16 that stays wide) would pass for noise. Only dithered weights are meant to show.
+    strengths = [0.0] * (not coarseness.quantized) + [1.0] * draws
     runs = engine.as_written().run_each(shaken, map(feeds, strengths))
-    centre = next(runs) if len(strengths) > draws else {name: values[name] for name in outputs}
+    centre = {name: values[name] for name in outputs} if coarseness.quantized else next(runs)
     yield from ((centre, outcome) for outcome in runs)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import onnx
 
 from onnxparity.errors import UsageError
-from onnxparity.graph.load import load_model, model_from
+from onnxparity.graph.load import Model, load_model, model_from
 from onnxparity.sides.base import Side
 from onnxparity.sides.onnx_side import Engine, OnnxSide
 from onnxparity.sides.recording import Recording
@@ -67,7 +67,21 @@ def _begin(program: object, workspace: Workspace) -> Callable[[], Side]:
             raise UsageError(f"{path} is a recording, which no runtime runs: leave out @{text.runtime}")
         return partial(Recording, name, path)
     engine = _engine(text, workspace)
-    return lambda: OnnxSide(name, load_model(path), path.absolute(), engine)
+    return partial(_from_file, name, path, engine)
+
+
+def _from_file(name: str, path: Path, engine: Engine) -> OnnxSide:
+    model = load_model(path)
+    is_linked = len(model.files) > 1 and any(file.is_symlink() for file in (path, *path.parent.iterdir()))
+    if is_linked and not engine.runtime.follows_links:
+        return OnnxSide(name, model, _staged(model, engine.workspace), engine)
+    return OnnxSide(name, model, path.absolute(), engine)
+
+
+def _staged(model: Model, workspace: Workspace) -> Path:
+    path = workspace.new_path(".onnx")
+    path.write_bytes(model.as_written(workspace.place).SerializeToString())
+    return path
 
 
 def _as_proto(program: Any) -> onnx.ModelProto:
@@ -91,9 +105,7 @@ def _as_proto(program: Any) -> onnx.ModelProto:
 def _live(proto: onnx.ModelProto, engine: Engine) -> OnnxSide:
     name = f"<{proto.graph.name or 'model'}>"
     model = model_from(proto, Path(name))
-    path = engine.workspace.new_path(".onnx")
-    path.write_bytes(model.as_written(engine.workspace.place).SerializeToString())
-    return OnnxSide(name, model, path, engine)
+    return OnnxSide(name, model, _staged(model, engine.workspace), engine)
 
 
 def _engine(text: SideText, workspace: Workspace) -> Engine:

@@ -27,6 +27,9 @@ class Runtime:
     as_written: ClassVar[Options | None] = None
     """Options under which each node runs as the file has it. Without them, nodes are run one at a time for that."""
 
+    follows_links: ClassVar[bool] = False
+    """Whether it opens external data behind a symbolic link, as in a Hugging Face cache. If not, it gets a copy."""
+
     install: ClassVar[str] = ""
     """What to tell a user whose environment lacks the runtime."""
 

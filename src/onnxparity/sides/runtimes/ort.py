@@ -64,6 +64,7 @@ class OnnxRuntime(Runtime):
         "tf32": ("0", "1"),
     }
     as_written: ClassVar[Options | None] = {"opt": "none"}
+    follows_links = True
     install = "pip install onnxruntime"
 
     def version(self) -> str:

@@ -1,0 +1,87 @@
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+from onnx import numpy_helper
+
+CASES = Path(__file__).parent / "cases"
+
+
+def model(text, opset=17, functions="", **weights):
+    """A model from ONNX's text form. Each node is named after its first output."""
+    imports = f'"" : {opset}, "local" : 1, "com.microsoft" : 1, "ai.onnx.ml" : 3'
+    parsed = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]> g {text} {functions}")
+    for name, value in weights.items():
+        array = np.asarray(value)
+        is_double = array.dtype == np.float64
+        parsed.graph.initializer.append(numpy_helper.from_array(array.astype(np.float32) if is_double else array, name))
+    for owner in (parsed.graph, *parsed.functions):
+        name_nodes(owner)
+    return parsed
+
+
+def name_nodes(graph):
+    for node in graph.node:
+        node.name = node.output[0]
+        for attribute in node.attribute:
+            name_nodes(attribute.g)
+
+
+def chain(body, shape="4,8", opset=17, **weights):
+    """A model from `x` to `y`, both float and of one shape."""
+    return model(f"(float[{shape}] x) => (float[{shape}] y) {{ {body} }}", opset, **weights)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def saved(proto, name):
+    onnx.save(proto, name)
+    return name
+
+
+def to_float16(proto):
+    import onnx_ir
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    copy = onnx.ModelProto.FromString(proto.SerializeToString())
+    converted = onnx_ir.from_proto(convert_float_to_float16(copy, keep_io_types=True))
+    converted.graph.sort()
+    return onnx_ir.to_proto(converted)
+
+
+def only_finding(result, cause, verdict="different"):
+    assert result.verdict == verdict, result
+    assert [finding.cause for finding in result.findings] == [cause], result
+    return result.findings[0]
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def text(self):
+        return " ".join(self.out.split())
+
+
+def run(*arguments, **options):
+    done = subprocess.run(
+        [sys.executable, "-m", "onnxparity", *map(str, arguments)], capture_output=True, text=True, **options
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+def report_of(*arguments):
+    outcome = run(*arguments, "--json", "report.json")
+    assert outcome.code != 2, outcome.err
+    return outcome.code, json.loads(Path("report.json").read_text())

@@ -1,0 +1,42 @@
+"""The command on the corpus of real faults."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import CASES, report_of
+
+from onnxparity.findings import EXIT_CODES
+
+
+def names(finding, wanted):
+    named = [finding["reference_nodes"], finding["candidate_nodes"]]
+    return any(set(nodes) & set(wanted) for nodes in named) and max(map(len, named)) <= len(wanted) + 3
+
+
+@pytest.mark.parametrize("path", sorted(CASES.rglob("case.json")), ids=lambda path: path.parent.name)
+def test_case(path):
+    case = json.loads(path.read_text())
+    if flag := case.get("unless_cpu_has"):
+        cpu = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+        if "avx2" not in cpu or flag in cpu:
+            pytest.skip(f"shows only on an x86 CPU without {flag}")
+    shutil.copytree(path.parent, ".", dirs_exist_ok=True)
+    code, report = report_of(*case["args"])
+    expect, findings = case["expect"], report["findings"]
+
+    assert report["verdict"] in expect["verdicts"], report
+    assert code == EXIT_CODES[report["verdict"]]
+    assert bool(findings) == bool(code)
+    if "causes" in expect:
+        assert findings[0]["cause"] in expect["causes"], findings
+    if "nodes" in expect:
+        assert names(findings[0], expect["nodes"]) and len(findings) <= 2, findings
+    if "each_of" in expect:
+        assert len(findings) == len(expect["each_of"])
+        assert all(map(names, findings, expect["each_of"])), findings
+    if "module" in expect:
+        assert f"{findings[0]['module']}.".startswith(f"{expect['module']}."), findings
+    if "passes" in expect:
+        assert set(findings[0]["passes"]) & set(expect["passes"]) and len(findings[0]["passes"]) <= 3

@@ -1,0 +1,187 @@
+"""Each cause on a true case, and on a near miss that must get another answer."""
+
+import numpy as np
+import onnx
+from helpers import CASES, chain, model, normal, only_finding, saved, to_float16
+
+from onnxparity import compare
+
+X = {"x": normal(4, 8)}
+W = normal(8, 8, seed=1)
+LAYER = "h = MatMul(x, w) t = Tanh(h) y = Mul(t, s)"
+
+
+def test_one_changed_weight_is_named_with_its_place():
+    changed = W.copy()
+    changed[2, 5] += 0.01
+    finding = only_finding(compare(chain(LAYER, w=W, s=2.0), chain(LAYER, w=changed, s=2.0), X), "weights-differ")
+    assert finding.candidate_nodes == ["h"]
+    assert "one element, [2, 5]" in finding.summary
+    assert "index 5 of axis 1" in finding.details[0]
+    assert finding.fix.verified
+
+
+def test_a_scaled_or_transposed_matrix_is_described():
+    for changed, phrase in ((W * np.float32(1.0001), "1.0001 times as large"), (W.T, "axes 0 and 1 swapped")):
+        finding = only_finding(compare(chain(LAYER, w=W, s=2.0), chain(LAYER, w=changed, s=2.0), X), "weights-differ")
+        assert phrase in finding.summary
+
+
+def test_other_weights_beside_another_attribute_are_a_rewrite():
+    before, after = chain("y = Gemm(x, w)", w=W), chain("y = Gemm<alpha=2.0>(x, w)", w=W + 1)
+    assert "alpha=2, not 1" in only_finding(compare(before, after, X), "graph-rewrite").summary
+
+
+def test_swapped_operands():
+    before, after = (chain(f"t = Tanh(x) d = Sub({order}) y = Sin(d)") for order in ("x, t", "t, x"))
+    finding = only_finding(compare(before, after, X), "graph-rewrite")
+    assert finding.candidate_nodes == ["d"]
+    assert "another order" in finding.summary and "is negated" in finding.details[0]
+
+
+def test_a_constant_is_blamed_where_it_is_read_though_it_hurts_later():
+    body = "r = Relu(x) g = Add(r, eps) t = Transpose(g) u = Transpose(t) y = Log(u)"
+    finding = only_finding(compare(chain(body, eps=1e-12), chain(body, eps=1e-10), X), "weights-differ")
+    assert finding.candidate_nodes == ["g"]
+
+
+def test_a_constant_that_several_nodes_read_is_one_finding():
+    body = "a = Mul(x, s) b = Sin(a) c = Mul(b, s) d = Sin(c) y = Mul(d, s)"
+    finding = only_finding(compare(chain(body, s=2.0), chain(body, s=3.0), X), "weights-differ")
+    assert finding.candidate_nodes == ["a"] and "2 other nodes" in finding.details[-1]
+
+
+def test_a_factor_that_became_one_is_blamed_and_not_its_reader():
+    body = "a = Sin(x) b = Mul(a, s) y = MatMul(b, w)"
+    before, after = chain(body, s=0.5, w=W), chain(body, s=1.0, w=W)
+    assert only_finding(compare(before, after, X), "weights-differ").candidate_nodes == ["b"]
+
+
+def test_the_reported_batch_normalization_is_both_invalid_and_in_another_mode():
+    folder = CASES / "graphs/onnxscript_batchnorm_invalid"
+    result = compare(folder / "before.onnx", folder / "after.onnx", folder / "inputs.npz")
+    assert result.verdict == "invalid"
+    assert [(finding.cause, finding.candidate_nodes) for finding in result.findings] == [
+        ("invalid-model", ["n10"]),
+        ("training-mode", ["n10"]),
+    ]
+    assert "Trimming" in result.findings[0].details[0]
+
+
+def test_training_mode_is_not_blamed_when_the_weights_differ_too():
+    ones = np.ones(8)
+    before = chain("y, m, v = BatchNormalization<training_mode=1>(x, s, b, b, o)", s=ones, b=ones * 0, o=ones)
+    after = chain("y = BatchNormalization(x, s, b, b, o)", s=ones * 2, b=ones * 0, o=ones)
+    only_finding(compare(before, after, X), "graph-rewrite")
+
+
+def test_dropout_left_on():
+    before = chain("t = Sin(x) d = Dropout(t, p, on) y = Cos(d)", p=0.5, on=True)
+    unoptimized = saved(before, "model.onnx") + "@ort:opt=none"  # ONNX Runtime removes even a Dropout that is on
+    finding = only_finding(compare(unoptimized, chain("t = Sin(x) y = Cos(t)"), X), "training-mode")
+    assert "d" in finding.reference_nodes
+
+
+NORM = "a = Mul(x, s) q = Mul(a, a) m = ReduceMean<axes=[-1]>(q) r = Sqrt(m) y = Div(a, r)"
+
+
+def test_overflow_is_precision_in_either_order():
+    wide, narrow = saved(chain(NORM, s=300.0), "a.onnx"), saved(to_float16(chain(NORM, s=300.0)), "b.onnx")
+    finding = only_finding(compare(wide, f"{narrow}@reference", X), "precision")
+    assert (finding.candidate_nodes, finding.at_fault, finding.fix.verified) == (["q"], "candidate", True)
+    finding = only_finding(compare(f"{narrow}@reference", wide, X), "precision")
+    assert (finding.reference_nodes, finding.at_fault) == (["q"], "reference")
+
+
+def test_an_overflow_that_the_runtime_hides_is_no_difference():
+    assert compare(chain(NORM, s=300.0), to_float16(chain(NORM, s=300.0)), X).ok
+
+
+def test_a_wrong_constant_under_float16_is_not_precision():
+    result = compare(chain(LAYER, w=W, s=2.0), to_float16(chain(LAYER, w=W * 1.02, s=2.0)), X)
+    assert only_finding(result, "weights-differ").candidate_nodes == ["h"]
+
+
+def test_a_tie_counts_only_on_the_users_input():
+    before = chain("h = Div(x, s) y = Floor(h)", "64", s=49.0)
+    after = chain("h = Mul(x, s) y = Floor(h)", "64", s=np.nextafter(np.float32(1 / 49), np.float32(0)))
+    on_edges = {"x": np.arange(1, 65, dtype=np.float32) * 49}
+    assert only_finding(compare(before, after, on_edges), "tie").candidate_nodes == ["y"]
+    assert compare(before, after, ranges={"x": (49, 49)}).ok
+
+
+def test_a_moved_threshold_is_no_tie():
+    before, after = (chain("g = Greater(x, t) y = Cast<to=1>(g)", t=threshold) for threshold in (0.0, 0.3))
+    only_finding(compare(before, after, X), "weights-differ")
+
+
+def test_a_wrong_score_before_argmax_is_no_tie():
+    text = "(float[4,8] x) => (int64[4,1] y) { h = MatMul(x, w) y = ArgMax<axis=1>(h) }"
+    assert only_finding(compare(model(text, w=W), model(text, w=W.T), X), "weights-differ").candidate_nodes == ["h"]
+
+
+def test_swapped_outputs_and_inputs():
+    def two(first, second, a="a", b="b"):
+        body = f"{first} = Sin({a}) t = Exp({a}) u = Tanh({b}) {second} = Sub(t, u)"
+        return model(f"(float[8] a, float[8] b) => (float[8] p, float[8] q) {{ {body} }}")
+
+    assert "--map p=q" in only_finding(compare(two("p", "q"), two("q", "p")), "names-swapped").fix.summary
+    assert "--map a=b" in only_finding(compare(two("p", "q"), two("p", "q", "b", "a")), "names-swapped").fix.summary
+    assert compare(two("p", "q"), two("q", "p"), map={"p": "q", "q": "p"}).verdict == "identical"
+
+
+def test_the_specification_settles_a_shape_but_not_a_value():
+    def blame(case):
+        folder = CASES / "runtimes" / case
+        result = compare(f"{folder}/model.onnx@reference", folder / "model.onnx", folder / "inputs.npz")
+        return only_finding(result, "runtime-kernel").at_fault
+
+    assert blame("ort_maxpool_same_dilation") == "candidate"
+    assert blame("ort_reducemax_nan") == "unknown"
+
+
+def test_the_passes_named_cure_it_and_none_can_go():
+    folder = CASES / "runtimes/ort_layernorm_keepdims"
+    path, inputs = folder / "model.onnx", folder / "inputs.npz"
+    passes = only_finding(compare(f"{path}@ort:opt=none", path, inputs), "runtime-optimization").passes
+    assert len(passes) == 2
+    assert compare(f"{path}@ort:opt=none", f"{path}@ort:disable={','.join(passes)}", inputs).ok
+    for one in passes:
+        assert not compare(f"{path}@ort:opt=none", f"{path}@ort:disable={one}", inputs).ok
+
+
+def test_the_optimizer_is_blamed_on_the_reference_too():
+    folder = CASES / "runtimes/ort_int_reciprocal_mul"
+    result = compare(folder / "model.onnx", f"{folder}/model.onnx@reference", folder / "inputs.npz")
+    finding = only_finding(result, "runtime-optimization")
+    assert (finding.at_fault, finding.reference_nodes) == ("reference", ["n17", "n18"])
+
+
+def test_an_operator_that_only_the_runtime_knows_is_a_note():
+    result = compare(chain("y = Gelu(x)", opset=20), chain("y = com.microsoft.Gelu(x)"), X)
+    assert result.ok and any("does not know Gelu" in note for note in result.notes)
+
+
+def test_the_rest_is_still_checked_beside_an_unknown_operator():
+    broken = chain("h = MatMul(x, w) y = com.microsoft.Gelu(h)", w=normal(7, 8))
+    assert only_finding(compare(chain("y = Tanh(x)"), broken, X), "invalid-model", "invalid").candidate_nodes[0] == "h"
+
+
+def test_a_value_defined_twice():
+    result = compare(chain("t = Sin(x) y = Cos(t)"), chain("y = Sin(x) y = Cos(y)"), X)
+    assert "single static assignment" in only_finding(result, "invalid-model", "invalid").summary
+
+
+def test_a_nameless_node_goes_by_its_type_and_output():
+    before, after = chain("t = Sin(x) y = Cos(t)"), chain("t = Tan(x) y = Cos(t)")
+    for node in after.graph.node:
+        node.ClearField("name")
+    onnx.checker.check_model(after)
+    assert only_finding(compare(before, after, X), "graph-rewrite").candidate_nodes == ["Tan:t"]
+
+
+def test_a_budget_replaces_the_allowance():
+    before, after = chain(LAYER, w=W, s=2.0), chain(LAYER, w=W, s=2.001)
+    assert compare(before, after, X, atol=0.01).verdict == "equivalent"
+    only_finding(compare(before, after, X, atol=1e-5), "weights-differ")
+    assert compare(before, to_float16(before), X, atol=1e-6).verdict == "different"
