@@ -10,9 +10,11 @@ class UsageError(Exception):
 class RunError(Exception):
     """A side gave no answer. That is evidence about the side, so callers turn it into a result."""
 
-    def __init__(self, message: str, *, how: str = "raised", loading: bool = False) -> None:
+    def __init__(self, message: str, *, how: str = "raised", loading: bool = False, frames: str | None = None) -> None:
         super().__init__(message)
         self.how = how
         """One of "raised", "died" and "hung"."""
         self.loading = loading
         """Whether it happened before the side saw any input."""
+        self.frames = frames
+        """The traceback through the user's own code, if that is what raised."""

@@ -71,6 +71,9 @@ class Finding:
     details: list[str] = field(default_factory=list)
     reference_ops: list[str] = field(default_factory=list)
     candidate_ops: list[str] = field(default_factory=list)
+    module_class: str | None = None
+    source: str | None = None
+    """The file and line of the module's code, as `path:line`."""
     gap: Gap | None = None
     """The region's own error, on the reference's inputs."""
 
@@ -84,6 +87,8 @@ class Coverage:
     samples: int = 0
     variations: list[str] = field(default_factory=list)
     """The inputs that the search made and both sides ran."""
+    steps: int = 1
+    """How many steps of decoding were compared."""
     discarded: int = 0
     """Inputs that the search made and the reference rejected."""
     regions_agreeing: int | None = None

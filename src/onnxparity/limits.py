@@ -2,5 +2,7 @@
 
 DEFAULT_TIMEOUT = 60.0
 """Seconds for one run of one side."""
+BUILD_TIMEOUT = 900.0
+"""Seconds for the function that builds a module, which may download weights."""
 MAX_GENERATED_BYTES = 1 << 30
 MAX_SUBGRAPH_DEPTH = 16

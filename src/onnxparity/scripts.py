@@ -1,6 +1,9 @@
 """Calling into a Python file that the user named, which is their consent to run it."""
 
+from __future__ import annotations
+
 import importlib.util
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -10,7 +13,15 @@ from typing import Any
 
 from onnxparity.errors import UsageError
 
+SCRIPT = re.compile(r"(.+\.py)(?::(\w+))?")
+"""`file.py`, or `file.py:function`."""
 _PACKAGE = str(Path(__file__).parent)
+
+
+class UsersCodeError(Exception):
+    def __init__(self, error: BaseException) -> None:
+        super().__init__(f"{type(error).__name__}: {error}")
+        self.frames = users_frames(error)
 
 
 def load_function(path: Path, name: str) -> Callable[[], Any]:

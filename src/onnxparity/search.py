@@ -12,6 +12,7 @@ from onnxparity.findings import Coverage
 from onnxparity.inputs.vary import Variation, Variations
 from onnxparity.noise.distance import relative_error
 from onnxparity.tensors.values import Values, flatten, is_float, widened
+from onnxparity.trial.module_run import ModuleRun
 from onnxparity.trial.trial import Trial
 
 Depth = Literal["none", "quick", "thorough"]
@@ -42,6 +43,11 @@ class Search:
         """The variations that the reference accepts."""
         budget = _SECONDS[self.depth] if self.seconds is None else self.seconds
         deadline = time.monotonic() + budget
+        for run in first.runs:
+            if isinstance(run, ModuleRun):  # the only kind of side that can remember
+                second = Variation("a second call", first.sample)
+                self.coverage.variations.append(second.description)
+                yield second, first.with_side(run.role, run.side.under(earlier_calls=(run.feeds,)))
         was_sound = _is_free_of_nan(first.reference.outputs)
         for variation in islice(
             variations.thorough() if self.depth == "thorough" else variations.quick(), _MOST_INPUTS[self.depth]
@@ -49,7 +55,7 @@ class Search:
             if time.monotonic() > deadline:
                 self.notes.append(f"The input search stopped at its budget of {budget:g} s; --budget sets it.")
                 return
-            trial = Trial(first.pair, variation.sample, given=False)
+            trial = Trial(first.pair, variation.sample, given=False, origin=first)
             if trial.reference.failure or (
                 was_sound and not variation.extreme and not _is_free_of_nan(trial.reference.outputs)
             ):

@@ -8,7 +8,8 @@ from onnxparity.graph.node import Node
 from onnxparity.inputs.axes import Axis, dynamic_axes, resized
 from onnxparity.inputs.vary import Variation
 from onnxparity.tensors.values import is_float, sample, widened
-from onnxparity.trial.trial import GraphRun, Run, run_of
+from onnxparity.trial.run import GraphRun, Run
+from onnxparity.trial.trial import run_of
 
 
 def frozen_axis(run: Run, variations: list[Variation], notes: list[str]) -> tuple[Finding, Variation] | None:

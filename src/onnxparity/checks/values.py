@@ -10,8 +10,8 @@ from onnxparity.graph.edit import in_float32
 from onnxparity.graph.likeness import float_types
 from onnxparity.graph.node import Node
 from onnxparity.tensors.values import Array, Value, flatten, float_range, holds_floats, is_float, widened
+from onnxparity.trial.run import GraphRun, Run
 from onnxparity.trial.trace import trace
-from onnxparity.trial.trial import GraphRun, Run
 from onnxparity.wording import listing, quoted
 
 _FLOAT16 = np.dtype(np.float16)

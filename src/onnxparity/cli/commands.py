@@ -21,6 +21,7 @@ from onnxparity.cli.options import (
     Seed,
     Shapes,
     Timeout,
+    Trust,
     assignments,
     hints,
     split,
@@ -70,9 +71,18 @@ def compare(
         float | None, Option(help="An absolute tolerance of your own, in place of the measured allowance.")
     ] = None,
     rtol: Annotated[float | None, Option(help="A relative tolerance of your own.")] = None,
+    steps: Annotated[int, Option(min=1, help="Decode this many steps, feeding outputs back as inputs.")] = 1,
+    feedback: Annotated[
+        list[str] | None,
+        Option(
+            metavar="OUTPUT=INPUT",
+            help="What to feed back; * matches the same text on both sides. Default: present.*=past_key_values.*",
+        ),
+    ] = None,
     dims: Dims = None,
     shapes: Shapes = None,
     ranges: Ranges = None,
+    trust: Trust = False,
     budget: Budget = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
     json: JsonFile = None,
@@ -88,8 +98,11 @@ def compare(
         map=assignments("--map", split(pairs), str, "input=input_1"),
         search=search.value,
         seed=seed,
+        steps=steps,
+        feedback=assignments("--feedback", split(feedback), str, "present.*=past_key_values.*"),
         atol=atol,
         rtol=rtol,
+        trust=trust,
         budget=budget,
         timeout=timeout,
         **hints(dims, shapes, ranges),
@@ -106,6 +119,7 @@ def check(
     dims: Dims = None,
     shapes: Shapes = None,
     ranges: Ranges = None,
+    trust: Trust = False,
     budget: Budget = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
     json: JsonFile = None,
@@ -118,7 +132,9 @@ def check(
     delivery = Delivery([side], inputs, json, save_input)
     options = hints(dims, shapes, ranges)
     delivery.report(
-        onnxparity.check(side, inputs, search=search.value, seed=seed, budget=budget, timeout=timeout, **options)
+        onnxparity.check(
+            side, inputs, search=search.value, seed=seed, trust=trust, budget=budget, timeout=timeout, **options
+        )
     )
 
 

@@ -18,7 +18,19 @@ if TYPE_CHECKING:
     from onnxparity.jobs.result import Result
 
 _COLOURS = {"good": "green", "bad": "red", "unsure": "yellow"}
-_CHOOSE_INPUTS = ("--inputs", "--search", "--seed", "--dim", "--shape", "--range", "--budget", "--json", "--save-input")
+_CHOOSE_INPUTS = (
+    "--inputs",
+    "--search",
+    "--seed",
+    "--dim",
+    "--shape",
+    "--range",
+    "--budget",
+    "--steps",
+    "--feedback",
+    "--json",
+    "--save-input",
+)
 
 
 class Delivery:

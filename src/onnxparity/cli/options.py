@@ -39,6 +39,7 @@ Shapes = Annotated[
 Ranges = Annotated[
     list[str] | None, Option("--range", metavar="INPUT=LOW,HIGH", help="The range of a generated input's values.")
 ]
+Trust = Annotated[bool, Option("--trust", help="Load a .pt2 file, whose pickles can run any code.")]
 JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Also write the report as JSON.")]
 SaveInput = Annotated[
     Path | None,

@@ -23,8 +23,9 @@ from onnxparity.noise.allowance import LIMIT
 from onnxparity.noise.coarseness import quantized_nodes
 from onnxparity.sides.onnx_side import Engine, OnnxSide
 from onnxparity.sides.recording import Recording
+from onnxparity.trial.run import GraphRun, Run
 from onnxparity.trial.trace import Trace
-from onnxparity.trial.trial import GraphRun, Run, Trial
+from onnxparity.trial.trial import Trial
 from onnxparity.wording import count, listing
 
 LookInside = Callable[[tuple[Part, Engine], tuple[Part, Engine], bool], Finding | None]
@@ -95,7 +96,7 @@ class GraphComparison:
                 "Given the recorded inputs of these nodes, the model does not give the recorded result.",
             )
         finding = explain(region)
-        reference, candidate = ((part, part.run.engine.as_written()) for part in region.by_role)
+        reference, candidate = ((part, part.engine.as_written()) for part in region.by_role)
         if finding.cause != "tie" and (inner := self._look_inside(reference, candidate, self._trial.given)):
             finding = replace(inner, fix=inner.fix and replace(inner.fix, verified=False))
         if others := {node for other in fault.regions[1:] for node in other.subject.graph.nodes[-1:]} - set(
@@ -111,10 +112,10 @@ class GraphComparison:
             return
         subject = replayer.subject
         if all(finding.cause in _CURED_BY_SPLICING for finding in findings) and (
-            graph := repaired(faults, replayer.links)
+            graph := repaired(subject.side.graph, faults, replayer.links)
         ):
             self.is_explained = self._agrees(subject, subject.side.with_graph(graph))
-        for run in (replayer.subject, replayer.base):
+        for run in self._trial.graph_runs:
             for remedy in run.engine.runtime.remedies(run.engine.options):
                 if not self.is_explained and all(
                     finding.fix and finding.fix.summary == remedy.advice for finding in findings

@@ -3,12 +3,14 @@
 from functools import cached_property
 
 from onnxparity.noise.allowance import Allowance
-from onnxparity.noise.coarseness import coarseness_rank, is_quantized_alone, narrower_type
+from onnxparity.noise.coarseness import coarseness_rank, is_quantized_alone, narrower_type, quantized_nodes
 from onnxparity.noise.measure import measure
 from onnxparity.noise.shake import Coarseness
 from onnxparity.sides.runtimes.ort import OnnxRuntime
 from onnxparity.tensors.values import Values
-from onnxparity.trial.trial import GraphRun, Run, Trial
+from onnxparity.trial.module_run import ModuleRun
+from onnxparity.trial.run import GraphRun, Run
+from onnxparity.trial.trial import Trial
 
 
 class Ruler:
@@ -29,6 +31,9 @@ class Ruler:
     def wide(self) -> Allowance:
         """With the rounding that only the subject declares."""
         base, subject = self.base, self.subject
+        if isinstance(base, GraphRun) and isinstance(subject, ModuleRun):
+            coarseness = Coarseness(subject.side.narrow, quantized_nodes(base.graph) > 0)
+            return self.fine if coarseness == Coarseness() else self.fine.joined(self._measured(base, coarseness))
         if not (isinstance(base, GraphRun) and isinstance(subject, GraphRun)):
             return self.fine
         narrow = narrower_type(subject.graph, than=base.graph)

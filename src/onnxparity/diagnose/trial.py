@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from onnxparity.diagnose.diagnosis import Diagnosis
 from onnxparity.diagnose.graphs import GraphComparison
+from onnxparity.diagnose.modules import ModuleComparison
 from onnxparity.diagnose.ruler import Ruler
 from onnxparity.errors import RunError, UsageError
-from onnxparity.explain import nondeterminism, optimization, swapped, tie
+from onnxparity.explain import module_state, nondeterminism, optimization, swapped, tie
 from onnxparity.explain.finding import failure_of, finding_at
 from onnxparity.findings import Finding, Gap
 from onnxparity.graph.node import Node
@@ -14,13 +15,23 @@ from onnxparity.locate.inside import inner_trials
 from onnxparity.locate.optimizer import as_written
 from onnxparity.locate.region import Part
 from onnxparity.noise.allowance import CLEAR, Allowance
-from onnxparity.noise.distance import identical
+from onnxparity.noise.distance import identical, relative_error
 from onnxparity.sides.onnx_side import Engine
 from onnxparity.tensors.values import is_float
-from onnxparity.trial.trial import GraphRun, Run, Trial
+from onnxparity.trial.module_run import ModuleRun
+from onnxparity.trial.run import GraphRun, Run
+from onnxparity.trial.trial import Trial
 
 
 def diagnose(trial: Trial) -> Diagnosis:
+    modules = [run for run in trial.runs if isinstance(run, ModuleRun)]
+    if state := next(filter(None, map(module_state.hidden_state, modules)), None):
+        gaps = (
+            []
+            if any(run.failure for run in trial.runs)
+            else Allowance.around(trial.reference.outputs).gaps(trial.candidate.outputs)
+        )
+        return Diagnosis("different", [state], gaps, headline="the sides agree on a first call, and not on a second")
     if any(run.failure for run in trial.runs):
         return _crashed(trial)
     reference, candidate = trial.reference.outputs, trial.candidate.outputs
@@ -61,9 +72,18 @@ def _causes(trial: Trial, ruler: Ruler, diagnosis: Diagnosis) -> list[Finding]:
     if is_beyond and (found := swapped.outputs(trial, around_reference)):
         return [found]
 
-    graphs = GraphComparison.of(trial, ruler, _look_inside)
+    for run in trial.runs:
+        if is_beyond and isinstance(run, ModuleRun) and (findings := _mode_or_chance(trial, run, ruler)):
+            return findings
+
+    graphs = _comparison(trial, ruler)
     findings = graphs.findings(diagnosis) if graphs else []
-    if is_beyond and len(findings) != 1 and (found := swapped.inputs(trial, around_reference)):
+    # Between two graphs, one node with its operands swapped is better told as that.
+    if (
+        is_beyond
+        and not (isinstance(graphs, GraphComparison) and len(findings) == 1)
+        and (found := swapped.inputs(trial, around_reference))
+    ):
         return [found]
     if (graphs and graphs.is_explained) or (not findings and ruler.admits(ruler.subject.outputs)):
         return findings
@@ -74,6 +94,22 @@ def _causes(trial: Trial, ruler: Ruler, diagnosis: Diagnosis) -> list[Finding]:
     if findings:
         return findings
     return graphs.last_resort(diagnosis) if graphs else _unseen(trial, ruler)
+
+
+def _comparison(trial: Trial, ruler: Ruler) -> GraphComparison | ModuleComparison | None:
+    """None unless both sides show inner values."""
+    return GraphComparison.of(trial, ruler, _look_inside) or ModuleComparison.of(trial, ruler)
+
+
+def _mode_or_chance(trial: Trial, run: ModuleRun, ruler: Ruler) -> list[Finding]:
+    theirs = trial.other(run).outputs
+    if evaluated := module_state.in_eval_mode(run):
+        if ruler.wide.centred_on(theirs).admits(evaluated.outputs):
+            return [module_state.training_mode(run, evaluated, cures=True)]
+        if relative_error(theirs, evaluated.outputs) < relative_error(theirs, run.outputs):
+            others = diagnose(trial.with_side(run.role, evaluated.side)).findings
+            return [module_state.training_mode(run, evaluated, cures=not others), *others]
+    return list(filter(None, [module_state.randomness(run)]))
 
 
 def _optimizer_faults(trial: Trial, run: GraphRun, allowance: Allowance) -> list[Finding]:
@@ -137,7 +173,7 @@ def _crashed(trial: Trial) -> Diagnosis:
     ruler = Ruler(trial)
     if isinstance(run, GraphRun):
         diagnosis.findings = _optimizer_faults(trial, run, ruler.wide)
-    if not diagnosis.findings and (graphs := GraphComparison.of(trial, ruler, _look_inside)):
+    if not diagnosis.findings and (graphs := _comparison(trial, ruler)):
         diagnosis.findings = graphs.findings(diagnosis)
     diagnosis.findings = diagnosis.findings or [failing_node(run, ruler.base)]
     return diagnosis

@@ -12,7 +12,8 @@ from onnxparity.graph.node import Node
 from onnxparity.graph.validity import Violation, is_wired, unknown_operators, violation_in, violation_in_graph
 from onnxparity.sides.base import Side
 from onnxparity.sides.onnx_side import OnnxSide
-from onnxparity.trial.trial import Run, Trial
+from onnxparity.trial.run import Run
+from onnxparity.trial.trial import Trial
 from onnxparity.wording import listing
 
 _STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")

@@ -42,6 +42,7 @@ def finding_in(
         part.run.role: [node for node in part.graph.nodes if node in chosen or node.label in labels]
         or region.nodes_to_name(part)
         for part in region.by_role
+        if part.can_run
     }
     finding = finding_at(cause, summary, nodes, fix)
     finding.gap = region.gap

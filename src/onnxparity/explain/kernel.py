@@ -16,20 +16,20 @@ from onnxparity.wording import listing
 
 def explain(region: Region) -> Finding | None:
     base, subject = region.base, region.subject
-    if base.run.engine.computes_like(subject.run.engine):
+    if base.engine.computes_like(subject.engine):
         return None
     for part, other_result in ((subject, region.expected), (base, region.actual)):
-        engine = part.run.engine
+        engine = part.engine
         for remedy in engine.runtime.remedies(engine.options):
             if region.admits(part.result(engine.with_options(**remedy.options)), instead_of=other_result):
                 finding = finding_in(region, cast(Cause, remedy.cause), remedy.explanation, remedy.advice)
                 finding.at_fault = part.run.role
                 return finding
-    if not region.admits(subject.result(base.run.engine)):
+    if not region.admits(subject.result(base.engine)):
         return None
 
     nodes = [_first_to_differ(region)] if len(subject.graph.nodes) > 1 else list(subject.graph.nodes)
-    runtimes = [part.run.engine.describe() for part in region.by_role]
+    runtimes = [part.engine.describe() for part in region.by_role]
     verb = "runs on only one of" if isinstance(region.actual, RunError) else "gives different answers on"
     finding = finding_in(region, "runtime-kernel", f"{listing(nodes)} {verb} {listing(runtimes)}.", only=nodes)
     _blame_by_shape(region, finding)
@@ -41,7 +41,7 @@ def _first_to_differ(region: Region) -> Node:
     subject = region.subject
     for node in subject.graph.nodes[:-1]:
         piece = subject.edited(subject.graph.cut(node.outputs[:1]))
-        expected, actual = piece.result(region.base.run.engine), piece.result()
+        expected, actual = piece.result(region.base.engine), piece.result()
         if isinstance(actual, RunError) or (isinstance(expected, np.ndarray) and not plainly_close(expected, actual)):
             return node
     return subject.graph.nodes[-1]

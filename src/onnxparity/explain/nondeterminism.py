@@ -2,14 +2,15 @@
 
 from onnxparity.errors import RunError
 from onnxparity.explain.finding import failure_of, finding_at
-from onnxparity.findings import Finding
+from onnxparity.findings import Finding, Fix
 from onnxparity.graph.draws import random_nodes
 from onnxparity.graph.node import Node
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.coarseness import narrowest_type
 from onnxparity.noise.distance import plainly_close
 from onnxparity.tensors.values import flatten
-from onnxparity.trial.trial import GraphRun, Run
+from onnxparity.trial.module_run import ModuleRun
+from onnxparity.trial.run import GraphRun, Run
 
 
 def explain(run: Run) -> Finding | None:
@@ -23,6 +24,20 @@ def explain(run: Run) -> Finding | None:
         summary = f"The {run.role} gave two answers to one input, further apart than rounding explains."
     except RunError as error:
         summary = f"On an input that it had just answered, {failure_of(run.role, error)}."
+    if (
+        isinstance(run, GraphRun)
+        and any(remedy.cause == "training-mode" for remedy in run.engine.runtime.remedies(run.engine.options))
+        and any(node.op == "Dropout" for node in run.graph.nodes)
+    ):
+        return None  # the same, for a converted module
+    if isinstance(run, ModuleRun):
+        summary += " Its buffers, attributes and seeds were restored in between, so it keeps state somewhere else."
+        return Finding(
+            "hidden-state",
+            summary,
+            at_fault=run.role,
+            fix=Fix("pass the state in as an input, and return it as an output"),
+        )
     finding = finding_at(
         "nondeterminism", summary, {run.role: _first_to_vary(run) if isinstance(run, GraphRun) else []}
     )

@@ -11,7 +11,7 @@ from onnxparity.locate.region import Part
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.coarseness import quantized_nodes
 from onnxparity.sides.onnx_side import Engine
-from onnxparity.trial.trial import GraphRun
+from onnxparity.trial.run import GraphRun
 from onnxparity.wording import listing
 
 

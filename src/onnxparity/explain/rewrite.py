@@ -6,7 +6,7 @@ from onnxparity.locate.region import Region
 
 
 def explain(region: Region) -> Finding | None:
-    engine = region.base.run.engine
+    engine = region.base.engine
     # On one runtime, the base's nodes must give the base's value and the subject's must not.
     if not region.admits(region.base.result()) or region.admits(region.subject.result(engine)):
         return None

@@ -8,7 +8,8 @@ from onnxparity.findings import Finding, Fix
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.distance import identical
 from onnxparity.tensors.values import Spec, Values
-from onnxparity.trial.trial import Run, Trial
+from onnxparity.trial.run import Run
+from onnxparity.trial.trial import Trial
 from onnxparity.wording import listing
 
 _MOST_ORDERS = 24

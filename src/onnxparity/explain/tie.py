@@ -16,15 +16,22 @@ FIX = "make the choice robust, with a margin or a tie-break, or compute its inpu
 
 def explain(region: Region) -> Finding | None:
     """For a choice inside a region: rounding-sized nudges must flip the very elements that differ."""
-    base = region.base
-    values = base.run.trace.values
-    choices = [node for node in base.graph.nodes if choices_of(base.graph, node, values)]
-    edited = {node for change in region.changes for node in (*change.before, *change.after)}
+    part = region.base if region.base.can_run else region.subject
+    values = part.run.trace.values if part is region.base else part.values
+    choices = [node for node in part.graph.nodes if choices_of(part.graph, node, values)]
+    edited = (
+        {node for change in region.changes for node in (*change.before, *change.after)}
+        if region.base.can_run
+        else set()
+    )
     if not choices or edited.intersection(choices) or isinstance(region.actual, RunError):
         return None
-    coarseness = Coarseness(narrower_type(region.subject.graph, than=base.graph), choices=True)
-    if not region.allowance.joined(measure(base.run.engine, base.graph, values, coarseness)).admits(
-        {base.output: region.actual}
+    free = measure(
+        part.engine, part.graph, values, Coarseness(narrower_type(region.subject.graph, than=part.graph), choices=True)
+    )
+    output = region.base.output
+    if not region.allowance.joined(free.centred_on({output: region.expected}, {output: part.output})).admits(
+        {output: region.actual}
     ):
         return None
     summary = f"{listing(choices)} chooses among values that are equal within rounding. Both sides' choices are valid."
@@ -37,5 +44,8 @@ def of_flip(flip: Flip, replayer: Replayer) -> Finding:
         "choices sit on the edge and go the other way. With the same choices on both sides, the outputs agree."
     )
     return finding_at(
-        "tie", summary, {replayer.base.role: [flip.base_node], replayer.subject.role: [flip.subject_node]}, FIX
+        "tie",
+        summary,
+        {replayer.base.role: filter(None, [flip.base_node]), replayer.subject.role: [flip.subject_node]},
+        FIX,
     )

@@ -34,11 +34,11 @@ ARITHMETIC = _names("Add Cast CastLike DequantizeLinear Div Mul PRelu LeakyRelu 
 
 BOUNDED_ERROR = _names("""
     Acos BiasGelu Celu Cos Elu Erf FastGelu GRU Gelu HardSigmoid HardSwish LSTM LogSoftmax Mish QuickGelu RNN Selu
-    Sigmoid Sin Softplus Swish Tanh
+    ReduceLogSumExp Sigmoid Sin SoftmaxCrossEntropyLoss Softplus Swish Tanh
 """)
 """Operators that runtimes approximate to an absolute error, which is large beside a result near zero."""
 
-APPROXIMATED = (BOUNDED_ERROR - _names("GRU LSTM RNN LogSoftmax")) | _names("""
+APPROXIMATED = (BOUNDED_ERROR - _names("GRU LSTM RNN LogSoftmax ReduceLogSumExp SoftmaxCrossEntropyLoss")) | _names("""
     Acosh Asin Asinh Atan Atanh Cosh Exp Log Mean Mod Pow Reciprocal Sinh Softsign Sum Tan
 """)
 """Elementwise operators that are good to a few rounding steps."""

@@ -57,8 +57,15 @@ def _could_be(value: Value, spec: Spec) -> bool:
 def _fitted(name: str, value: Value, spec: Spec, notes: list[str]) -> Value:
     if spec.kind == "sequence" and value is not None:
         return [_fitted(name, np.asarray(item), Spec(spec.dtype), notes) for item in value]
-    if not isinstance(value, np.ndarray):
+    if spec.kind != "tensor" and not isinstance(value, np.ndarray):
         return value
+    if not isinstance(value, np.ndarray):
+        try:
+            value = np.array(value)
+        except ValueError:
+            raise UsageError(f'the lists of input "{name}" differ in length') from None
+        if value.dtype == object:
+            raise UsageError(f'input "{name}" is no array, number or string')
     if problem := _shape_problem(value, spec):
         raise UsageError(f'input "{name}" {problem}')
     if spec.dtype is None or value.dtype == spec.dtype:

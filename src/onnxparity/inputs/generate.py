@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -23,8 +24,9 @@ class Hints:
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
-    def __bool__(self) -> bool:
-        return bool(self.dims or self.shapes or self.ranges)
+    @classmethod
+    def of(cls, *mappings: Mapping[str, Any] | None) -> "Hints":
+        return cls(*(mapping or {} for mapping in mappings))
 
     def check(self, specs: dict[str, Spec]) -> None:
         if unknown := [name for name in (*self.shapes, *self.ranges) if name not in specs]:

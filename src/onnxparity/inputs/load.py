@@ -1,7 +1,6 @@
 """Whatever `--inputs` names, as a stream of samples."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from onnxparity.errors import UsageError
-from onnxparity.scripts import load_function, users_error
+from onnxparity.nesting import children
+from onnxparity.scripts import SCRIPT, load_function, users_error
 from onnxparity.tensors.read import READERS, is_test_data, natural_order, positional_name, read_samples, read_test_data
-from onnxparity.tensors.values import Spec, Value, Values
+from onnxparity.tensors.values import Array, Spec, Value, Values
 from onnxparity.wording import listing
-
-_SCRIPT = re.compile(r"(.+\.py)(?::(\w+))?")
 
 
 def load_samples(source: object, wanted: dict[str, Spec]) -> Iterator[Values]:
@@ -38,14 +36,14 @@ def load_samples(source: object, wanted: dict[str, Spec]) -> Iterator[Values]:
 def files_of(source: object) -> list[Path]:
     if not isinstance(source, str | os.PathLike):
         return []
-    script = _SCRIPT.fullmatch(os.fspath(source))
+    script = SCRIPT.fullmatch(os.fspath(source))
     path = Path(script[1] if script else source)
     return list(path.rglob("*")) if path.is_dir() else [path]
 
 
 def _from_path(text: str, wanted: dict[str, Spec]) -> Iterator[Values]:
     path = Path(text)
-    if script := _SCRIPT.fullmatch(text):
+    if script := SCRIPT.fullmatch(text):
         function = load_function(Path(script[1]), script[2] or "load_data")
         with users_error(Path(script[1])):
             yield from load_samples(function(), wanted)
@@ -75,16 +73,34 @@ def _sample(item: Any, wanted: dict[str, Spec]) -> Values:
         item = {
             positional_name(index): value for index, value in enumerate(item if isinstance(item, tuple) else [item])
         }
-    return {name: _value(name, value, wanted.get(name, Spec())) for name, value in item.items()}
+    return dict(entry for name, value in item.items() for entry in _entries(str(name), value, wanted.get(name, Spec())))
 
 
-def _value(name: str, value: Any, spec: Spec) -> Value:
-    if value is None or (spec.kind == "map" and isinstance(value, dict)):
-        return value
+def _entries(name: str, value: Any, spec: Spec) -> Iterator[tuple[str, Value]]:
+    """A nested argument `past` gives `past.0.0`, `past.0.1` and so on. What is no tensor stays as it is."""
     if spec.kind == "sequence" and isinstance(value, list):
-        return [_value(name, item, Spec()) for item in value]
+        yield name, [_array(name, item) for item in value]
+    elif hasattr(value, "shape"):
+        yield name, _array(name, value)
+    elif _holds_tensors(value):
+        for key, item in children(value) or ():
+            yield from _entries(f"{name}.{key}", item, Spec())
+    else:
+        yield name, _array(name, value) if isinstance(value, list) and spec.dtype is not None else value
+
+
+def _holds_tensors(value: Any) -> bool:
+    return any(hasattr(item, "shape") or _holds_tensors(item) for _, item in children(value) or ())
+
+
+def _array(name: str, value: Any) -> Array:
+    """A copy, since a loader may fill one buffer again for each sample."""
+    if type(value).__module__.startswith("torch"):
+        value = value.detach().cpu()
+        return (
+            np.array(value.float()).astype("bfloat16") if str(value.dtype) == "torch.bfloat16" else value.numpy().copy()
+        )
     try:
-        # A copy, since a loader may fill one buffer again for each sample.
-        return np.array(value.detach().cpu().numpy() if hasattr(value, "detach") else value)
+        return np.array(value)
     except (ValueError, TypeError) as error:
         raise UsageError(f'input "{name}" is not an array: {error}') from error

@@ -57,6 +57,13 @@ class Variations:
         for name in switches if len(switches) > 1 else ():  # each may choose the branch of an If
             yield from self._changed(f'"{name}" flipped', [name], self._other_mask)
 
+    def gentler(self) -> Iterator[Variation]:
+        """Inputs more like the small, quiet example that a model is usually exported with."""
+        yield from self._changed("values a hundredth as large", self._floats, self._scaled(0.01))
+        yield from self._changed("values a tenth as large", self._floats, self._scaled(0.1))
+        for axis in self._axes:
+            yield from self._resized(axis, [1, 2] if axis.is_batch else [axis.size // 2 or 1, 4, 2 * axis.size])
+
     def sizes(self) -> Iterator[Variation]:
         small = sum(np.size(value) for value in self._sample.values()) <= _SMALL_SAMPLE
         for axis in self._axes:

@@ -15,7 +15,7 @@ from onnxparity.inputs.generate import Hints
 from onnxparity.jobs.inquiry import Inquiry
 from onnxparity.jobs.randomness import with_same_draws
 from onnxparity.jobs.result import Result
-from onnxparity.jobs.samples import Samples
+from onnxparity.jobs.samples import Request, Samples
 from onnxparity.limits import DEFAULT_TIMEOUT
 from onnxparity.locate.optimizer import optimizes, unknown_passes
 from onnxparity.search import Depth
@@ -24,8 +24,8 @@ from onnxparity.sides.onnx_side import OnnxSide
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.recording import Recording
 from onnxparity.sides.workspace import Workspace
-from onnxparity.trial.pair import same_names
-from onnxparity.trial.trial import GraphRun, Trial
+from onnxparity.trial.run import GraphRun
+from onnxparity.trial.trial import Trial
 from onnxparity.trial.unfused import unoptimized
 
 
@@ -38,6 +38,7 @@ def check(
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     ranges: Mapping[str, tuple[float, float]] | None = None,
+    trust: bool = False,
     budget: float | None = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Result:
@@ -47,11 +48,11 @@ def check(
     """
     notes: list[str] = []
     with Workspace(timeout) as workspace:
-        (subject,) = open_sides(workspace, side)
+        (subject,) = open_sides(workspace, side, trust=trust)
         if isinstance(subject, Recording):
             raise UsageError(f"{subject.name} is a recording, which cannot be run: compare it with a model instead")
-        pair, obstacle = with_same_draws(same_names(_plain_twin(subject), subject), seed, notes)
-        samples = Samples(pair, inputs, Hints(dims or {}, shapes or {}, ranges or {}), seed, notes)
+        samples = Samples(_plain_twin(subject), subject, Request(inputs, Hints.of(dims, shapes, ranges), seed), notes)
+        samples.pair, obstacle = with_same_draws(samples.pair, seed, notes)
         inquiry = Inquiry(samples, search, budget, diagnose)
         result = inquiry.result(_examine(inquiry, obstacle), [subject])
     result.command, result.candidate = "check", subject.name

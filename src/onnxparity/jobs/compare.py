@@ -11,14 +11,14 @@ from onnxparity.inputs.generate import Hints
 from onnxparity.jobs.inquiry import Inquiry
 from onnxparity.jobs.randomness import with_same_draws
 from onnxparity.jobs.result import Result
-from onnxparity.jobs.samples import Samples
+from onnxparity.jobs.samples import Request, Samples
 from onnxparity.limits import DEFAULT_TIMEOUT
 from onnxparity.locate.optimizer import unknown_passes
 from onnxparity.search import Depth
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.values import flatten
-from onnxparity.trial.pair import pair_up
+from onnxparity.trial.decoding import Decoder
 
 
 def compare(
@@ -35,6 +35,9 @@ def compare(
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     ranges: Mapping[str, tuple[float, float]] | None = None,
+    feedback: Mapping[str, str] | None = None,
+    steps: int = 1,
+    trust: bool = False,
     budget: float | None = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Result:
@@ -47,19 +50,20 @@ def compare(
     notes: list[str] = []
     tolerance = None if atol is None and rtol is None else Tolerance(atol or 0.0, rtol or 0.0)
     with Workspace(timeout) as workspace:
-        ours, theirs = open_sides(workspace, reference, candidate)
-        pair = pair_up(ours, theirs, notes, map or {}, [outputs] if isinstance(outputs, str) else outputs)
-        pair, obstacle = with_same_draws(pair, seed, notes)
-        samples = Samples(pair, inputs, Hints(dims or {}, shapes or {}, ranges or {}), seed, notes)
+        ours, theirs = open_sides(workspace, reference, candidate, trust=trust)
+        chosen = [outputs] if isinstance(outputs, str) else outputs
+        samples = Samples(ours, theirs, Request(inputs, Hints.of(dims, shapes, ranges), seed, map or {}, chosen), notes)
+        samples.pair, obstacle = with_same_draws(samples.pair, seed, notes)
+        decoder = Decoder(samples.pair, feedback or {}, steps) if feedback or steps > 1 else None
         inquiry = Inquiry(
             samples, search, budget, tolerance.diagnose if tolerance else diagnose, remembers=not tolerance
         )
-        result = inquiry.result(_investigate(inquiry, obstacle), [ours, theirs])
+        result = inquiry.result(_investigate(inquiry, obstacle, decoder), [ours, theirs])
     result.reference, result.candidate = ours.name, theirs.name
     return result
 
 
-def _investigate(inquiry: Inquiry, obstacle: str | None) -> Diagnosis:
+def _investigate(inquiry: Inquiry, obstacle: str | None, decoder: Decoder | None) -> Diagnosis:
     trials = inquiry.samples.trials()
     first = next(trials)
     first.run_both()
@@ -77,4 +81,6 @@ def _investigate(inquiry: Inquiry, obstacle: str | None) -> Diagnosis:
         if not any(array.size for run in first.runs for array in flatten(run.outputs).values()):
             notes.append("Every output is empty on the first input.")
     diagnosis = inquiry.on_samples(chain([first], trials))
+    if diagnosis.agrees and decoder:
+        diagnosis = inquiry.over_steps(decoder.later_steps(first))
     return inquiry.by_search(first) if diagnosis.agrees else diagnosis

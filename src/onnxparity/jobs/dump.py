@@ -19,7 +19,7 @@ from onnxparity.inputs.generate import Hints
 from onnxparity.inputs.load import files_of
 from onnxparity.jobs.inquiry import versions
 from onnxparity.jobs.result import json_of
-from onnxparity.jobs.samples import Samples
+from onnxparity.jobs.samples import Request, Samples
 from onnxparity.limits import DEFAULT_TIMEOUT
 from onnxparity.locate.inside import passes_through
 from onnxparity.report import table
@@ -28,7 +28,6 @@ from onnxparity.sides.opening import open_sides
 from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.values import Array, Values, flatten, is_text, precise, type_name, widened
 from onnxparity.tensors.write import check_format, write_arrays
-from onnxparity.trial.pair import same_names
 from onnxparity.trial.trace import trace
 from onnxparity.wording import listing
 
@@ -81,9 +80,7 @@ def dump(
         if path:
             check_format(path)
             check_writable(path, [*subject.files, *files_of(inputs)])
-        samples = Samples(
-            same_names(subject, subject), inputs, Hints(dims or {}, shapes or {}, ranges or {}), seed, notes
-        )
+        samples = Samples(subject, subject, Request(inputs, Hints.of(dims, shapes, ranges), seed), notes)
         trials = samples.trials()
         feeds = next(trials).candidate.feeds
         if next(trials, None):

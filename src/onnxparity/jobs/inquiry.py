@@ -35,7 +35,7 @@ class Inquiry:
     def __post_init__(self) -> None:
         if self.depth not in get_args(Depth):
             raise UsageError(f"search takes {listing(get_args(Depth))}, not {self.depth!r}")
-        self.coverage = Coverage(self.samples.source, self.samples.seed)
+        self.coverage = Coverage(self.samples.source, self.samples.request.seed)
         self._search = Search(self.depth, self.budget, self.coverage, self.samples.notes)
         self._agreement = Diagnosis("identical")
 
@@ -51,10 +51,20 @@ class Inquiry:
                 return diagnosis
         return self._agreement
 
+    def over_steps(self, later_steps: Iterable[Trial]) -> Diagnosis:
+        for self.coverage.steps, trial in enumerate(later_steps, 2):
+            if not (diagnosis := self._try(trial, f"step {self.coverage.steps} of decoding")).agrees:
+                told = diagnosis.headline or headline(diagnosis.verdict, diagnosis.outputs)
+                diagnosis.headline = f"the sides part at step {self.coverage.steps}: {told}"
+                return diagnosis
+        return self._agreement
+
     def by_search(self, first: Trial) -> Diagnosis:
         if self.depth != "none" and not self.samples.recordings:
             for variation, trial in self._search.trials(first, self.samples.variations(first.sample)):
-                if not (diagnosis := self._try(trial, variation.description)).agrees:
+                # An earlier call is no input, so there would be nothing to save.
+                description = variation.description if trial.sample is not first.sample else None
+                if not (diagnosis := self._try(trial, description)).agrees:
                     return diagnosis
         return self._agreement
 

@@ -1,7 +1,8 @@
-"""Where a job's inputs come from: the user, a recording, or the signature."""
+"""Tying two sides and their inputs together. The inputs come from the user, a recording, or the signature."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from typing import Literal
 
 from onnxparity.errors import UsageError
@@ -10,80 +11,133 @@ from onnxparity.inputs.generate import Hints, generate
 from onnxparity.inputs.load import load_samples
 from onnxparity.inputs.roles import Roles
 from onnxparity.inputs.vary import Variations
+from onnxparity.sides.base import Side
+from onnxparity.sides.module import ModuleSide
 from onnxparity.sides.onnx_side import OnnxSide
 from onnxparity.sides.recording import Recording
-from onnxparity.tensors.values import Values
-from onnxparity.trial.pair import Pair, unchanged
+from onnxparity.tensors.values import Spec, Values
+from onnxparity.trial.module_run import ModuleRun
+from onnxparity.trial.pair import Pair, pair_inputs, pair_outputs, unchanged
 from onnxparity.trial.trial import Trial
 
 
-@dataclass
-class Samples:
-    pair: Pair
-    given: object
+@dataclass(frozen=True)
+class Request:
+    """What the user said about inputs and outputs."""
+
+    inputs: object
     hints: Hints
     seed: int
-    notes: list[str]
+    names: Mapping[str, str] = field(default_factory=dict)
+    outputs: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if not 0 <= self.seed < 2**63:
             raise UsageError("the seed should be a whole number, zero or more")
-        if self.given is not None and (self.hints.dims or self.hints.shapes):
+        if self.inputs is not None and (self.hints.dims or self.hints.shapes):
             raise UsageError("--dim and --shape refine generated inputs, so they do not go with --inputs")
-        self.hints.check(self.pair.wanted)
-        self.recordings = [side for side in (self.pair.reference, self.pair.candidate) if isinstance(side, Recording)]
+
+
+class Samples:
+    def __init__(self, reference: Side, candidate: Side, request: Request, notes: list[str]) -> None:
+        self.request = request
+        self.notes = notes
+        sides = (reference, candidate)
+        self.recordings = [side for side in sides if isinstance(side, Recording)]
+        self._modules = [side for side in sides if isinstance(side, ModuleSide)]
+        declared = next((side.inputs for side in sides if not isinstance(side, ModuleSide | Recording)), {})
+        self._head, self._rest = self._supplied(sides, declared)
+        for module in self._modules:
+            module.meet(declared, next(iter(self._head), None))
+        self.pair = Pair(reference, candidate, {}, {})
+        self._meet_recordings()
+        self.pair = replace(self.pair, inputs=pair_inputs(reference, candidate, request.names, notes))
+        request.hints.check(self.pair.wanted)
         self.roles = Roles()
-        for side, names in (
-            (self.pair.reference, unchanged(self.pair.reference.inputs)),
-            (self.pair.candidate, self.pair.inputs),
-        ):
+        for side, names in ((reference, unchanged(reference.inputs)), (candidate, self.pair.inputs)):
             if isinstance(side, OnnxSide):
                 self.roles.learn(side.graph, names)
+        if self._modules:
+            self._learn_outputs()
+        self.pair = replace(
+            self.pair, outputs=pair_outputs(reference, candidate, request.names, request.outputs, notes)
+        )
 
     @property
     def source(self) -> Literal["given", "generated", "recorded"]:
-        return "given" if self.given is not None else "recorded" if self.recordings else "generated"
+        return "given" if self.request.inputs is not None else "recorded" if self.recordings else "generated"
 
     def trials(self) -> Iterator[Trial]:
         if self.source == "generated":
             yield self._generated()
             return
-        count = 0
-        for count, values in enumerate(self._supplied(), 1):
-            if count > 1 and not all(recording.advance() for recording in self.recordings):
+        for index, values in enumerate(chain(self._head, self._rest)):
+            if index and not all(recording.advance() for recording in self.recordings):
                 self.notes.append("There are more inputs than recorded outputs; the rest were not compared.")
                 return
-            yield Trial(self.pair, bind(self._under_reference_names(values), self.pair.wanted, self.notes))
-        if not count:
-            raise UsageError("the inputs hold no sample")
+            yield Trial(self.pair, self._bound(values))
 
     def variations(self, sample: Values) -> Variations:
-        return Variations(sample, self.pair.wanted, self.roles, self.hints, self.seed)
+        return Variations(sample, self.pair.wanted, self.roles, self.request.hints, self.request.seed)
 
-    def _supplied(self) -> Iterator[Values]:
-        if self.given is not None:
-            return load_samples(self.given, self.pair.wanted)
-        recorded = max((recording.recorded_inputs for recording in self.recordings), key=len)
-        if not recorded and self.pair.wanted:
+    def _supplied(self, sides: tuple[Side, Side], declared: dict[str, Spec]) -> tuple[list[Values], Iterator[Values]]:
+        """The first sample, which a module needs to see early, and the others."""
+        if self.request.inputs is not None:
+            rest = load_samples(self.request.inputs, declared)
+            if not (head := list(islice(rest, 1))):
+                raise UsageError("the inputs hold no sample")
+            return head, rest
+        for side, other in (sides, sides[::-1]):
+            if isinstance(side, Recording):
+                side.meet(other)
+                if side.recorded_inputs or not other.inputs:
+                    return [side.recorded_inputs], iter(())
+        if self.recordings:
             raise UsageError(
                 f"{self.recordings[0].name} does not hold the inputs that it was recorded on: pass them with --inputs"
             )
-        return iter([recorded])
+        if self._modules and not declared:
+            raise UsageError("a module does not declare the shapes of its inputs: pass them with --inputs")
+        return [], iter(())
 
-    def _under_reference_names(self, values: Values) -> Values:
-        ours = {
-            own: name for name, own in self.pair.inputs.items() if own not in self.pair.wanted and name not in values
-        }
-        return {ours.get(name, name): value for name, value in values.items()}
+    def _meet_recordings(self) -> None:
+        for recording in self.recordings:
+            recording.meet(self.pair.candidate if recording is self.pair.reference else self.pair.reference)
+
+    def _learn_outputs(self) -> None:
+        """A module's outputs are known only once it has run."""
+        trial = self._generated() if self.source == "generated" else Trial(self.pair, self._bound(self._head[0]))
+        for run in trial.runs:
+            if isinstance(run, ModuleRun) and run.failure:
+                advice = "" if trial.given else " that was generated; pass --inputs"
+                raise UsageError(
+                    f"{run.side.name} {run.failure.how} on the input{advice}:\n{run.failure.frames or run.failure}"
+                )
+        self._meet_recordings()
+        reference, candidate = self.pair.reference, self.pair.candidate
+        paired = pair_outputs(reference, candidate, self.request.names, (), [])
+        for side, names in ((reference, paired), (candidate, {own: name for name, own in paired.items()})):
+            if isinstance(side, ModuleSide):
+                by_hand = {*self.request.names, *self.request.names.values()}
+                side.name_outputs(
+                    {own: name for own, name in names.items() if own.startswith("arr_") and own not in by_hand}
+                )
+
+    def _bound(self, values: Values) -> Values:
+        wanted = self.pair.wanted
+        for module in self._modules:
+            values = module.adopt(values)
+        ours = {own: name for name, own in self.pair.inputs.items() if own not in wanted and name not in values}
+        return bind({ours.get(name, name): value for name, value in values.items()}, wanted, self.notes)
 
     def _generated(self) -> Trial:
         """The first attempt that the reference accepts or, failing that, the first of all."""
         first = None
-        for sample in generate(self.pair.wanted, self.roles, self.hints, self.seed):
+        for sample in generate(self.pair.wanted, self.roles, self.request.hints, self.request.seed):
             trial = Trial(self.pair, bind(sample, self.pair.wanted, self.notes), given=False)
             trial.run_both()
-            failure = trial.reference.failure
-            if failure is None or failure.loading or failure.how != "raised":
+            errors = [run.failure for run in trial.runs if run is trial.reference or isinstance(run, ModuleRun)]
+            if not any(error and error.how == "raised" and not error.loading for error in errors):
                 return trial
             first = first or trial
         assert first

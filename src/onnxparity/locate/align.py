@@ -21,7 +21,7 @@ from onnxparity.locate.lookalikes import Lookalikes, distance
 from onnxparity.locate.twins import Twins
 from onnxparity.noise.coarseness import is_quantized_alone, narrowest_type, quantized_nodes
 from onnxparity.tensors.values import DType, Value, Values, holds_floats, is_float, rounding_step
-from onnxparity.trial.trial import GraphRun
+from onnxparity.trial.run import GraphRun, TracedRun
 
 _PATIENCE = 14
 """How long a chain of pending values may grow before a fault is assumed. Rewrites that undo each other,
@@ -46,12 +46,12 @@ class _State:
         return _State(Links(self.links, **{name: link}), pending, {other: self.depth[other] for other in pending})
 
 
-def align(base: GraphRun, subject: GraphRun) -> Links:
+def align(base: TracedRun, subject: GraphRun) -> Links:
     return _Aligner(base, subject).walk()
 
 
 class _Aligner:
-    def __init__(self, base: GraphRun, subject: GraphRun) -> None:
+    def __init__(self, base: TracedRun, subject: GraphRun) -> None:
         self.base, self.subject = base.graph, subject.graph
         self.values = base.trace.values
         self.engine = subject.engine.as_written()
@@ -60,7 +60,9 @@ class _Aligner:
         originals = [name for name in self.values if name in self.base.data and origin(self.base, name)[0] == name]
         self.lookalikes = Lookalikes(self.values, originals)
         self.goals = {
-            origin(self.subject, own)[0]: origin(self.base, base.names[name])[0] for name, own in subject.names.items()
+            origin(self.subject, own)[0]: origin(self.base, base.value_names[name])[0]
+            for name, own in subject.names.items()
+            if name in base.value_names
         }
         """For each output of the subject, the one of the base that it must match."""
         self.quantized_alone = is_quantized_alone(self.subject, self.base)

@@ -14,6 +14,7 @@ from onnxparity.locate.replay import Replayer, Target
 from onnxparity.noise.allowance import CLEAR, LIMIT, Allowance
 from onnxparity.noise.distance import norm_of_difference
 from onnxparity.tensors.values import DType, Value, Values, cast, holds_floats, widened
+from onnxparity.trial.run import GraphRun
 from onnxparity.trial.trace import Tensors
 
 _LEFT_UNEXPLAINED = 0.8
@@ -47,9 +48,10 @@ def matters(fault: Fault, allowance: Allowance, observed: Values | None) -> bool
     `allowance` is around the base's outputs. `observed` is what the subject gave, if it gave anything.
     """
     base = fault.region.base.run
+    assert isinstance(base, GraphRun)
     clean = base.compared(base.trace.values) if set(base.names.values()) <= base.trace.values.keys() else base.outputs
     try:
-        moved = _with_error_of(fault)
+        moved = _with_error_of(fault, base)
     except RunError:
         return True
     effect = allowance.centred_on(clean).score(moved)
@@ -62,8 +64,7 @@ def matters(fault: Fault, allowance: Allowance, observed: Values | None) -> bool
     return any(after[name] < _LEFT_UNEXPLAINED * before[name] for name in before)
 
 
-def _with_error_of(fault: Fault) -> Values:
-    base = fault.region.base.run
+def _with_error_of(fault: Fault, base: GraphRun) -> Values:
     replaced: Values = {}
     errors: Values = {}
     for region in fault.regions:
@@ -97,9 +98,9 @@ def _additive_error(expected: Value, actual: Value) -> Value:
     return None
 
 
-def repaired(faults: list[Fault], links: Links) -> Graph | None:
+def repaired(host: Graph, faults: list[Fault], links: Links) -> Graph | None:
     """The subject's graph with the base's nodes in place of the faulty ones; None if they do not fit in."""
-    graph: Graph | None = faults[0].region.subject.run.side.graph
+    graph: Graph | None = host
     for region in (region for fault in faults for region in fault.regions):
         graph = graph and _spliced(graph, region, links)
     return graph

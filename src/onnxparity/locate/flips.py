@@ -12,12 +12,12 @@ from onnxparity.noise.coarseness import is_quantized_alone, narrower_type
 from onnxparity.noise.measure import measure
 from onnxparity.noise.shake import Coarseness, choices_of
 from onnxparity.tensors.values import Values, cast, holds_floats, same_bits
-from onnxparity.trial.trial import GraphRun
+from onnxparity.trial.run import GraphRun
 
 
 @dataclass(frozen=True)
 class Flip:
-    base_node: Node
+    base_node: Node | None
     subject_node: Node
     flipped: int
     size: int
@@ -26,6 +26,7 @@ class Flip:
 def first_flip(replayer: Replayer, allowance: Allowance) -> Flip | None:
     """The first flip, if holding the subject to the base's choices brings the outputs into agreement."""
     base, subject, links = replayer.base, replayer.subject, replayer.links
+    assert isinstance(base, GraphRun)
     choices = {name for node in base.graph.nodes for name in choices_of(base.graph, node, replayer.values)}
     pairs = {
         own: link.base

@@ -64,6 +64,7 @@ def _same_inputs(ours: Pass, theirs: Pass, declared: int) -> dict[str, str]:
 
 
 def _side(part: Part, engine: Engine, body: Graph, feeds: Values) -> OnnxSide:
+    assert isinstance(part.run.side, OnnxSide)
     side = part.run.side.with_graph(body).with_engine(engine)
     side.inputs = {name: Spec.of(feeds[name]) for name in body.inputs}
     side.outputs = dict.fromkeys(body.outputs, Spec())

@@ -19,8 +19,8 @@ from onnxparity.noise.measure import measure
 from onnxparity.noise.shake import Coarseness, choices_of
 from onnxparity.sides.onnx_side import Engine
 from onnxparity.tensors.values import Values, flatten
+from onnxparity.trial.run import GraphRun
 from onnxparity.trial.trace import Tensors
-from onnxparity.trial.trial import GraphRun
 
 _MOST_WINDOWS = 4
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
+
 from onnxparity.errors import RunError
 from onnxparity.findings import Gap
 from onnxparity.graph.changes import Change, changes
@@ -16,8 +18,8 @@ from onnxparity.noise.measure import measure
 from onnxparity.noise.shake import Coarseness
 from onnxparity.sides.onnx_side import Engine
 from onnxparity.tensors.values import Value, Values
+from onnxparity.trial.run import GraphRun, TracedRun
 from onnxparity.trial.trace import trace
-from onnxparity.trial.trial import GraphRun
 
 _FEW_NODES = 4
 
@@ -26,7 +28,7 @@ _FEW_NODES = 4
 class Part:
     """One side's piece."""
 
-    run: GraphRun
+    run: TracedRun
     graph: Graph
     feeds: Values
 
@@ -34,9 +36,19 @@ class Part:
     def output(self) -> str:
         return self.graph.outputs[0]
 
+    @property
+    def can_run(self) -> bool:
+        """A piece of a module's recorded call cannot."""
+        return isinstance(self.run, GraphRun)
+
+    @property
+    def engine(self) -> Engine:
+        assert isinstance(self.run, GraphRun)
+        return self.run.engine
+
     def result(self, engine: Engine | None = None) -> Value | RunError:
         try:
-            return (engine or self.run.engine).as_written().run(self.graph, self.feeds)[self.output]
+            return (engine or self.engine).as_written().run(self.graph, self.feeds)[self.output]
         except RunError as error:
             return error
 
@@ -45,7 +57,7 @@ class Part:
 
     @cached_property
     def values(self) -> Values:
-        return trace(self.run.engine, self.graph, self.feeds).values
+        return trace(self.engine, self.graph, self.feeds).values
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,14 +99,16 @@ class Region:
         coarseness = Coarseness(
             narrower_type(subject.graph, than=base.graph), is_quantized_alone(base.graph, subject.graph)
         )
-        allowance = measure(base.run.engine, base.graph, base.run.trace.values, coarseness)
-        if isinstance(self.actual, RunError) or allowance.admits({base.output: self.actual}):
+        allowance = Allowance.around({base.output: self.expected})
+        if base.can_run:
+            allowance = measure(base.engine, base.graph, base.run.trace.values, coarseness)
+        if isinstance(self.actual, RunError) or (base.can_run and allowance.admits({base.output: self.actual})):
             return allowance
         own = measure(
-            subject.run.engine,
+            subject.engine,
             subject.graph,
             subject.values,
-            Coarseness(quantized=is_quantized_alone(subject.graph, base.graph)),
+            Coarseness(narrower_type(base.graph, than=subject.graph), is_quantized_alone(subject.graph, base.graph)),
         )
         return allowance.joined(own.centred_on({base.output: self.expected}, {base.output: subject.output}))
 
@@ -122,10 +136,28 @@ class Region:
             return nodes
         changed = {node for change in self.changes for node in (*change.before, *change.after)}
         edited = {node for change in self.changes if not change.structural for node in (*change.before, *change.after)}
-        nodes = [node for node in nodes if node in changed] or (nodes[-1:] if changed else nodes)
+        if part is self.subject:
+            edited.update(self._wrong_shape_node())
+        nodes = [node for node in nodes if node in changed | edited] or (nodes[-1:] if changed else nodes)
         # An optimizer folds the nodes that compute shapes and constants, so their going says little.
         on_data = [node for node in nodes if node in edited or node.outputs[0] in part.run.graph.data]
         return on_data if len(nodes) > _FEW_NODES and on_data else nodes
+
+    def _wrong_shape_node(self) -> list[Node]:
+        """The last node that works out, from shapes alone, a value that the base's piece never sees."""
+        base, graph = self.base, self.subject.run.graph
+        nodes = [
+            node
+            for node in self.subject.graph.nodes
+            if node.outputs[0] in graph.variable and node.outputs[0] not in graph.data
+        ]
+        known = [base.run.trace.values.get(name) for name in base.graph.readers if name not in base.run.graph.data]
+        known += [constant.array() for constant in _small_constants(base.graph).values()]
+        for node in reversed(nodes):
+            value = self.subject.values.get(node.outputs[0])
+            if isinstance(value, np.ndarray) and not any(np.array_equal(value, other) for other in known):
+                return [node]
+        return []
 
 
 def _is_plumbing(part: Part, node: Node) -> bool:

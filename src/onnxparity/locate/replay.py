@@ -12,7 +12,7 @@ from onnxparity.locate.region import Part, Region
 from onnxparity.noise.coarseness import narrowest_type
 from onnxparity.noise.distance import identical, plainly_close, relative_error
 from onnxparity.tensors.values import Value, rounding_step
-from onnxparity.trial.trial import GraphRun
+from onnxparity.trial.run import GraphRun, TracedRun
 
 MOST_SUSPECTS = 24
 _BATCH_BYTES = 1 << 26
@@ -32,7 +32,7 @@ class Survey:
     """False if it stopped at `MOST_SUSPECTS`."""
 
 
-def survey(base: GraphRun, subject: GraphRun, links: Links, *, trust_twins: bool) -> Survey:
+def survey(base: TracedRun, subject: GraphRun, links: Links, *, trust_twins: bool) -> Survey:
     """With `trust_twins`, a region that is the same on both sides is not run."""
     replayer = Replayer(base, subject, links)
     targets = replayer.targets()
@@ -50,7 +50,7 @@ def survey(base: GraphRun, subject: GraphRun, links: Links, *, trust_twins: bool
 
 
 class Replayer:
-    def __init__(self, base: GraphRun, subject: GraphRun, links: Links) -> None:
+    def __init__(self, base: TracedRun, subject: GraphRun, links: Links) -> None:
         self.base = base
         self.subject = subject
         self.links = links
@@ -67,7 +67,7 @@ class Replayer:
         """In the subject's order."""
         graph = self.subject.graph
         cuts = [(name, link.base) for name, link in self.links.items() if link.is_cut and name in graph.producer]
-        outputs = [(own, self.base.names[name]) for name, own in self.subject.names.items()]
+        outputs = [(self.subject.names[name], theirs) for name, theirs in self.base.value_names.items()]
         targets = [target for target in dict.fromkeys(cuts + outputs) if target[1] in self.values]
         return sorted(targets, key=lambda target: graph.position.get(graph.producer.get(target[0]), len(graph.nodes)))  # type: ignore[arg-type]
 
@@ -116,7 +116,7 @@ class Replayer:
         else:
             piece = graph.cut([theirs], self._base_cuts)
         return Region(
-            Part(self.base, piece, {name: self.values[name] for name in piece.inputs}), subject, sources, actual
+            Part(self.base, piece, {name: self.values.get(name) for name in piece.inputs}), subject, sources, actual
         )
 
     def suspect(self, target: Target, actual: Value | RunError) -> Region | None:

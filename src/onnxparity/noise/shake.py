@@ -8,6 +8,7 @@ import numpy as np
 
 from onnxparity.graph import ops
 from onnxparity.graph.constant import Constant
+from onnxparity.graph.draws import random_nodes
 from onnxparity.graph.edit import intercepted, with_constants
 from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
@@ -48,6 +49,7 @@ def shaken_outputs(
 ) -> Iterator[tuple[Values, Values]]:
     """The outputs without and with each draw of noise, less the held ones. `values` come from a clean run."""
     held = set() if coarseness.choices else {name for node in graph.nodes for name in choices_of(graph, node, values)}
+    held.update(name for node in random_nodes(graph) for name in node.outputs if name in values)
     if not (outputs := [name for name in graph.outputs if name not in held]):
         return
     loose = graph.cut(outputs, held)
@@ -118,7 +120,7 @@ def _nudges(graph: Graph, name: str, values: Values, coarseness: Coarseness) -> 
     touching = [
         node
         for node in (producer, *readers)
-        if node and (node.op not in ops.EXACT or (coarseness.choices and node.op in ops.CHOICES))
+        if node and (_rounds(node, values) or (coarseness.choices and node.op in ops.CHOICES))
     ]
     if not touching or (
         _is_exact(value) and not coarseness.choices and not (producer and producer.op in ops.BOUNDED_ERROR)
@@ -134,13 +136,21 @@ def _nudges(graph: Graph, name: str, values: Values, coarseness: Coarseness) -> 
     return [_Nudge("Mul", relative), *([_Nudge("Add", absolute)] if absolute else [])]
 
 
+def _rounds(node: Node, values: Values) -> bool:
+    if node.op in ("Cast", "CastLike"):
+        before, after = values.get(node.inputs[0]), values.get(node.outputs[0])
+        return holds_floats(after) and not (holds_floats(before) and before.itemsize <= after.itemsize)
+    return node.op not in ops.EXACT
+
+
 def _is_exact(array: Array) -> bool:
     """Whether it holds short numbers such as masks and counts, on which arithmetic does not round.
 
     Nudging the 1 in `(1 - mask) * -3e38` would excuse anything.
     """
     numbers = precise(sample(array, 1024))
-    return bool(((numbers == np.round(numbers)) & ((np.abs(numbers) <= 256) | (numbers == numbers.min()))).all())
+    short = rounding_step(array.dtype) ** -0.7  # well below where every float is whole
+    return bool(((numbers == np.round(numbers)) & ((np.abs(numbers) <= short) | (numbers == numbers.min()))).all())
 
 
 def _growth(graph: Graph, node: Node, values: Values) -> float:

@@ -54,11 +54,13 @@ def render(report: Report, width: int = 100, style: Style = lambda text, _: text
 def _place(finding: Finding, report: Report) -> str:
     reference = _nodes(finding.reference_ops, finding.reference_nodes)
     candidate = _nodes(finding.candidate_ops, finding.candidate_nodes)
-    module = [] if finding.module is None else [f"module: {finding.module or '(the root)'}"]
+    if finding.module is not None:
+        module = f"module: {finding.module or 'the root'} ({finding.module_class})"
+        return f"{module}   nodes: {reference or candidate}" if reference or candidate else module
     if report.command == "check" or reference == candidate:
-        return "   ".join(filter(None, [*module, candidate]))
+        return candidate
     named = [f"{role}: {nodes}" for role, nodes in (("reference", reference), ("candidate", candidate)) if nodes]
-    return "   ".join([*module, *named])
+    return "   ".join(named)
 
 
 def _nodes(ops: list[str], labels: list[str]) -> str:
@@ -69,6 +71,8 @@ def _nodes(ops: list[str], labels: list[str]) -> str:
 def _story(finding: Finding) -> Iterator[str]:
     yield finding.summary
     yield from finding.details
+    if finding.source:
+        yield f"Source: {finding.source}"
     if finding.fix:
         yield f"Fix, {'verified' if finding.fix.verified else 'not verified'}: {finding.fix.summary}."
 
@@ -79,6 +83,8 @@ def _coverage(coverage: Coverage, has_findings: bool) -> Iterator[str]:
     if coverage.regions_agreeing:
         regions = count(coverage.regions_agreeing, "region")
         yield f"{'The other' if has_findings else 'All'} {regions} agree{'s' * (coverage.regions_agreeing == 1)}."
+    if coverage.steps > 1:
+        yield f"Decoded {coverage.steps} steps."
     if coverage.samples:
         made = len(coverage.variations)
         if coverage.source == "generated":

@@ -11,7 +11,7 @@ from onnxparity.graph.load import Model
 from onnxparity.graph.model import Graph
 from onnxparity.graph.serialize import output_names, to_proto
 from onnxparity.sides.base import Side
-from onnxparity.sides.process import MissingPackageError, Worker
+from onnxparity.sides.process import MissingPackageError
 from onnxparity.sides.runtimes import Options, Runtime
 from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.values import Values
@@ -24,7 +24,7 @@ class Engine:
         self.runtime = runtime
         self.options = options
         self.workspace = workspace
-        self._worker: Worker = workspace.worker(type(runtime), options.get("python"))
+        self._worker = workspace.worker(f"{type(runtime).__module__}:{type(runtime).__name__}", options.get("python"))
         self._open: dict[str, object] = {}
 
     def with_options(self, **changes: str) -> "Engine":

@@ -12,19 +12,28 @@ import onnx
 
 from onnxparity.errors import UsageError
 from onnxparity.graph.load import Model, load_model, model_from
+from onnxparity.scripts import SCRIPT
 from onnxparity.sides.base import Side
+from onnxparity.sides.module import PROBE, InWorker, Live, ModuleSide
 from onnxparity.sides.onnx_side import Engine, OnnxSide
 from onnxparity.sides.recording import Recording
 from onnxparity.sides.runtimes import Options, Runtime
+from onnxparity.sides.runtimes.converters import Onnx2PyTorch, Onnx2Torch
 from onnxparity.sides.runtimes.openvino import OpenVino
 from onnxparity.sides.runtimes.ort import OnnxRuntime
 from onnxparity.sides.runtimes.reference import Reference
 from onnxparity.sides.workspace import Workspace
-from onnxparity.tensors.read import READERS, is_test_data
+from onnxparity.tensors.read import READERS, check_readable, is_test_data
 from onnxparity.wording import listing
 
 ENTRY_POINT_GROUP = "onnxparity.runtimes"
-_BUILT_IN: dict[str, type[Runtime]] = {"ort": OnnxRuntime, "reference": Reference, "openvino": OpenVino}
+_BUILT_IN: dict[str, type[Runtime]] = {
+    "ort": OnnxRuntime,
+    "reference": Reference,
+    "openvino": OpenVino,
+    "onnx2torch": Onnx2Torch,
+    "onnx2pytorch": Onnx2PyTorch,
+}
 
 
 @dataclass(frozen=True)
@@ -39,7 +48,7 @@ def parse(text: str) -> SideText:
     splits = [index for index, character in enumerate(text) if character == "@"]
     if not splits or os.path.lexists(text):
         return SideText(text)
-    existing = [index for index in splits if os.path.lexists(text[:index])]
+    existing = [index for index in splits if os.path.lexists(file_of(SideText(text[:index])))]
     if not existing and text[splits[-1] + 1 :].partition(":")[0] not in _BUILT_IN:
         return SideText(text)
     split = (existing or splits)[-1]
@@ -47,27 +56,55 @@ def parse(text: str) -> SideText:
     return SideText(text[:split], runtime, options)
 
 
-def open_sides(workspace: Workspace, *programs: object) -> list[Side]:
+def open_sides(workspace: Workspace, *programs: object, trust: bool = False) -> list[Side]:
     """All workers start before any model is read, so that the two overlap."""
-    sides = [finish() for finish in [_begin(program, workspace) for program in programs]]
-    for side, other in zip(sides, reversed(sides), strict=True):
-        if isinstance(side, Recording):
-            side.meet(other)
-    return sides
+    return [finish() for finish in [_begin(program, workspace, trust) for program in programs]]
 
 
-def _begin(program: object, workspace: Workspace) -> Callable[[], Side]:
+def _begin(program: object, workspace: Workspace, trust: bool) -> Callable[[], Side]:
+    if any(kind.__module__.startswith("torch.") for kind in type(program).__mro__):
+        return partial(_live_module, program)
     if not isinstance(program, str | os.PathLike):
         return partial(_live, _as_proto(program), _engine(SideText(""), workspace))
     name = os.fspath(program)
     text = parse(name)
     path = Path(text.program)
+    if SCRIPT.fullmatch(text.program) or path.suffix == ".pt2":
+        return _module_in_worker(name, text, workspace, trust)
     if path.suffix.lower() in READERS or is_test_data(path):
         if text.runtime:
             raise UsageError(f"{path} is a recording, which no runtime runs: leave out @{text.runtime}")
         return partial(Recording, name, path)
     engine = _engine(text, workspace)
     return partial(_from_file, name, path, engine)
+
+
+def _live_module(program: object) -> ModuleSide:
+    if not any(kind.__name__ in ("Module", "ExportedProgram") for kind in type(program).__mro__):
+        raise UsageError(f"a side is a path, a string or a model, not {type(program).__name__}")
+    return ModuleSide(f"<{type(program).__name__}>", Live(program))
+
+
+def _module_in_worker(name: str, text: SideText, workspace: Workspace, trust: bool) -> Callable[[], Side]:
+    if text.runtime not in (None, "torch"):
+        raise UsageError(f"{text.program} runs on PyTorch, not on @{text.runtime}")
+    path = file_of(text)
+    check_readable(path)
+    if script := SCRIPT.fullmatch(text.program):
+        request = {"method": "build", "function": script[2] or "build"}
+    elif trust:
+        request = {"method": "load"}
+    else:
+        raise UsageError(
+            f"{path} holds pickles, which can run any code when loaded: pass --trust if you trust the file"
+        )
+    worker = workspace.worker(PROBE, _options(text, Runtime()).get("python"))
+    return partial(ModuleSide, name, InWorker(name, worker, path=str(path), **request), (path,))
+
+
+def file_of(text: SideText) -> Path:
+    script = SCRIPT.fullmatch(text.program)
+    return Path(script[1] if script else text.program)
 
 
 def _from_file(name: str, path: Path, engine: Engine) -> OnnxSide:

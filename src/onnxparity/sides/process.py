@@ -37,10 +37,10 @@ class MissingPackageError(RunError):
 
 
 class Worker:
-    def __init__(self, factory: type, python: str | None, folder: Path, timeout: float) -> None:
+    def __init__(self, factory: str, python: str | None, folder: Path, timeout: float) -> None:
         self._command = [
             python or sys.executable,
-            *("-c", _BOOTSTRAP, onnxparity.__file__, f"{factory.__module__}:{factory.__name__}", str(folder)),
+            *("-c", _BOOTSTRAP, onnxparity.__file__, factory, str(folder)),
         ]
         self._folder = folder
         self._timeout = timeout
@@ -73,13 +73,14 @@ class Worker:
         assert self._process.stdin and self._process.stdout
         self._channel = Channel(self._process.stdout, self._process.stdin, self._folder, owner=True)
 
-    def call(self, method: str, **arguments: Any) -> Any:
+    def call(self, method: str, patience: float = 0, /, **arguments: Any) -> Any:
+        """`patience` gives this one request more seconds than a run gets."""
         if self._closed:
             raise RunError("the worker was stopped", how="died")
         if self._process.returncode is not None:
             self._start()
         logged = self._log.stat().st_size
-        timer = threading.Timer(self._timeout, self._process.kill)
+        timer = threading.Timer(max(self._timeout, patience), self._process.kill)
         timer.daemon = True
         timer.start()
         try:
@@ -94,7 +95,7 @@ class Worker:
         if reply.get("missing"):
             raise MissingPackageError(reply["missing"])
         if "raised" in reply:
-            raise RunError(one_line(reply["raised"]), loading=method != "run")
+            raise RunError(one_line(reply["raised"]), loading=method != "run", frames=reply["frames"])
         return reply["result"]
 
     def _death(self, timer: threading.Timer, logged: int, *, loading: bool) -> RunError:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxparity.errors import UsageError
+from onnxparity.sides.runtimes import Runtime
 from onnxparity.sides.wire import Channel
 
 
@@ -44,21 +45,34 @@ def serve(factory: str, folder: str) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
-    module, name = factory.split(":")
-    server = Server(getattr(import_module(module), name)())
+    server = None
     while True:
         try:
             method, arguments = channel.receive()
         except EOFError:
             return
         try:
+            server = server or _made(factory)
             channel.send({"result": getattr(server, method)(**arguments)})
         except UsageError as error:
             channel.send({"refused": str(error)})
         except Exception as error:
             missing = error.name if isinstance(error, ModuleNotFoundError) else None
-            channel.send({"raised": str(error) or type(error).__name__, "missing": missing})
+            channel.send(
+                {
+                    "raised": str(error) or type(error).__name__,
+                    "missing": missing,
+                    "frames": getattr(error, "frames", None),
+                }
+            )
         sys.stdout.flush()
+
+
+def _made(factory: str) -> Any:
+    """`module:Class` is a runtime, or an object that answers requests of its own."""
+    module, name = factory.split(":")
+    made = getattr(import_module(module), name)()
+    return Server(made) if isinstance(made, Runtime) else made
 
 
 def _end_with_parent(parent: int) -> None:

@@ -32,7 +32,7 @@ class Workspace(ExitStack):
         self._shared: dict[Hashable, Array] = {}
         self._lock = threading.Lock()
 
-    def worker(self, factory: type, python: str | None) -> Worker:
+    def worker(self, factory: str, python: str | None) -> Worker:
         worker = Worker(factory, python, self.folder, self.timeout)
         self.callback(worker.close)
         return worker

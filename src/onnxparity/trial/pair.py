@@ -30,45 +30,40 @@ class Pair:
         return {name: _stricter(ours.get(name, Spec()), theirs.get(name, Spec())) for name in {**ours, **theirs}}
 
 
-def pair_up(
-    reference: Side, candidate: Side, notes: list[str], names: Mapping[str, str], chosen: Sequence[str] = ()
-) -> Pair:
+def pair_inputs(reference: Side, candidate: Side, names: Mapping[str, str], notes: list[str]) -> dict[str, str]:
+    inputs = _matched("input", reference.inputs, candidate.inputs, names, notes)
+    own_inputs = [name for name in candidate.inputs if name not in inputs.values()]
+    both = f"  the reference takes: {signature(reference.inputs)}\n  the candidate takes: {signature(candidate.inputs)}"
+    if own_inputs and len(inputs) < len(reference.inputs):
+        raise UsageError(f"cannot tell which input is which: pair them with --map a=b\n{both}")
+    for name, own in inputs.items():
+        if not _compatible(reference.inputs[name], candidate.inputs[own]):
+            raise UsageError(f'no value of "{name}" suits both sides\n{both}')
+    return inputs | unchanged(own_inputs)
+
+
+def pair_outputs(
+    reference: Side, candidate: Side, names: Mapping[str, str], chosen: Sequence[str], notes: list[str]
+) -> dict[str, str]:
     for ours, theirs in names.items():
-        if not (
-            (ours in reference.inputs and theirs in candidate.inputs)
-            or (ours in reference.outputs and theirs in candidate.outputs)
-        ):
+        kinds = ((reference.inputs, candidate.inputs), (reference.outputs, candidate.outputs))
+        if not any(ours in left and theirs in right for left, right in kinds):
             raise UsageError(
                 f"--map {ours}={theirs} pairs neither two inputs nor two outputs\n"
                 f"  the reference has: {listing([*reference.inputs, *reference.outputs], 20)}\n"
                 f"  the candidate has: {listing([*candidate.inputs, *candidate.outputs], 20)}"
             )
-    inputs = _matched("input", reference.inputs, candidate.inputs, names, notes)
-    own_inputs = [name for name in candidate.inputs if name not in inputs.values()]
-    if own_inputs and len(inputs) < len(reference.inputs):
-        raise UsageError(
-            f"cannot tell which input is which: pair them with --map a=b\n{_both(reference.inputs, candidate.inputs)}"
-        )
-    for name, own in inputs.items():
-        if not _compatible(reference.inputs[name], candidate.inputs[own]):
-            raise UsageError(f'no value of "{name}" suits both sides\n{_both(reference.inputs, candidate.inputs)}')
-
     outputs = _matched("output", reference.outputs, candidate.outputs, names, notes)
+    if not outputs:
+        raise UsageError("one side gives no output that is a tensor")
     if unknown := [name for name in chosen if name not in (*outputs, *outputs.values())]:
         raise UsageError(f"the sides share no output {quoted(unknown)}, only {quoted(outputs, 20)}")
     if chosen:
-        outputs = {
-            name: own for name, own in outputs.items() if name in chosen or (own in chosen and own not in outputs)
-        }
-    else:
-        for role, side, paired in (("reference", reference, outputs), ("candidate", candidate, outputs.values())):
-            if alone := [name for name in side.outputs if name not in paired]:
-                notes.append(f"Not compared: {quoted(alone)}, which only the {role} gives. --map a=b pairs outputs.")
-    return Pair(reference, candidate, inputs | unchanged(own_inputs), outputs)
-
-
-def same_names(reference: Side, candidate: Side) -> Pair:
-    return Pair(reference, candidate, unchanged(candidate.inputs), unchanged(candidate.outputs))
+        return {name: own for name, own in outputs.items() if name in chosen or (own in chosen and own not in outputs)}
+    for role, side, paired in (("reference", reference, outputs), ("candidate", candidate, outputs.values())):
+        if alone := [name for name in side.outputs if name not in paired]:
+            notes.append(f"Not compared: {quoted(alone)}, which only the {role} gives. --map a=b pairs outputs.")
+    return outputs
 
 
 def unchanged(names: Iterable[str]) -> dict[str, str]:
@@ -83,7 +78,7 @@ def _matched(
     paired |= {name: name for name in ours if name in theirs and name not in (*paired, *paired.values())}
     left, right = [name for name in ours if name not in paired], [own for own in theirs if own not in paired.values()]
     if len(left) == len(right) or (kind == "output" and not paired):
-        if kind == "input" and not all(map(_compatible, map(ours.get, left), map(theirs.get, right))):  # type: ignore[arg-type]
+        if kind == "input":  # positions count only among inputs that could be the same
             right.sort(key=lambda own: [not _compatible(ours[name], theirs[own]) for name in left])
         guessed = dict(zip(left, right, strict=False))
         paired |= guessed
@@ -113,7 +108,3 @@ def _stricter(first: Spec, second: Spec) -> Spec:
         shape = tuple(other if isinstance(other, int) or one is None else one for one, other in dims)
     kind = second.kind if first.kind == "tensor" else first.kind
     return Spec(min(dtypes, key=lambda dtype: dtype.itemsize, default=None), shape, kind)
-
-
-def _both(ours: dict[str, Spec], theirs: dict[str, Spec]) -> str:
-    return f"  the reference takes: {signature(ours)}\n  the candidate takes: {signature(theirs)}"

@@ -1,0 +1,121 @@
+"""The comparison of a PyTorch module with an ONNX graph."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice
+
+from onnxparity.diagnose.diagnosis import Diagnosis
+from onnxparity.diagnose.ruler import Ruler
+from onnxparity.explain import tie
+from onnxparity.explain.export import Export, placed
+from onnxparity.explain.finding import finding_in
+from onnxparity.findings import Finding
+from onnxparity.inputs.axes import dynamic_axes, resized
+from onnxparity.inputs.generate import Hints
+from onnxparity.inputs.roles import Roles
+from onnxparity.inputs.vary import Variations
+from onnxparity.locate.align import align
+from onnxparity.locate.faults import grouped, last_needed_repair, with_values_spliced
+from onnxparity.locate.flips import Flip
+from onnxparity.locate.modules import blame, reaches_an_output
+from onnxparity.locate.region import Region
+from onnxparity.locate.replay import MOST_SUSPECTS, survey
+from onnxparity.noise.allowance import Allowance
+from onnxparity.noise.shake import choices_of
+from onnxparity.tensors.values import Values, cast, same_bits
+from onnxparity.trial.module_run import ModuleRun
+from onnxparity.trial.run import GraphRun
+from onnxparity.trial.trial import Trial
+
+_MOST_TRIES = 16
+
+
+class ModuleComparison:
+    def __init__(self, trial: Trial, ruler: Ruler, module: ModuleRun, graph: GraphRun) -> None:
+        self._trial = trial
+        self._ruler = ruler
+        self._module = module
+        self._graph = graph
+        self._survey = survey(module, graph, align(module, graph), trust_twins=False)
+        self._export = Export(trial, module, self._agreeing)
+        self._found_agreeing: list[ModuleRun | None] = []
+        self.is_explained = False
+
+    @classmethod
+    def of(cls, trial: Trial, ruler: Ruler) -> "ModuleComparison | None":
+        module = next((run for run in trial.runs if isinstance(run, ModuleRun) and run.failure is None), None)
+        return cls(trial, ruler, module, trial.graph_runs[0]) if module and trial.graph_runs else None
+
+    @cached_property
+    def _around_module(self) -> Allowance:
+        return self._ruler.wide.centred_on(self._module.outputs)
+
+    def findings(self, diagnosis: Diagnosis) -> list[Finding]:
+        replayer = self._survey.replayer
+        observed = None if self._graph.failure else self._module.outputs
+        suspects = [fault.region for fault in grouped(self._survey.suspects)]
+        regions = [region for region in suspects if reaches_an_output(region, replayer, self._ruler.wide, observed)]
+        diagnosis.regions_agreeing = self._survey.agreeing
+        if not self._survey.complete:
+            diagnosis.notes.append(
+                f"The comparison stopped after {MOST_SUSPECTS} regions that differ; there may be more."
+            )
+        findings: dict[object, Finding] = {}
+        for finding in map(self._export.explain, regions):
+            # A module that is called twice, or a loop that was unrolled, is still one fault.
+            findings.setdefault((finding.cause, finding.module, finding.source), finding)
+        self.is_explained = bool(findings)
+        return list(findings.values())
+
+    def _agreeing(self, region: Region) -> ModuleRun | None:
+        if not self._found_agreeing:
+            trials = (
+                Trial(self._trial.pair, sample, given=False)
+                for sample in islice(self._other_samples(region), _MOST_TRIES)
+            )
+            found = self._trial.origin or next(filter(_agrees, trials), None)
+            self._found_agreeing.append(found and next(run for run in found.runs if isinstance(run, ModuleRun)))
+        return self._found_agreeing[0]
+
+    def _other_samples(self, region: Region) -> Iterator[Values]:
+        """Guesses at the example that the model was exported with: first the sizes that the graph holds."""
+        sample, wanted = self._trial.sample, self._trial.pair.wanted
+        constants = [
+            each for each in region.subject.graph.used_constants.values() if each.dtype.kind == "i" and each.size <= 8
+        ]
+        sizes = {int(size) for constant in constants for size in constant.array().flat if 1 < size <= 4096}
+        for axis in dynamic_axes(wanted, sample):
+            yield from (resized(sample, axis, size) for size in sorted(sizes - {axis.size})[:4])
+        yield from (variation.sample for variation in Variations(sample, wanted, Roles(), Hints(), 0).gentler())
+
+    def flip(self) -> Finding | None:
+        """Every region agrees, so a choice that differs in a free run was flipped by rounding."""
+        replayer, graph, values = self._survey.replayer, self._graph.graph, self._graph.glance.values
+        choices = [name for node in graph.nodes for name in choices_of(graph, node, values) if name in replayer.links]
+        targets = [(name, replayer.links[name].base) for name in choices]
+        for own, theirs in targets:
+            ours, other = values[own], cast(replayer.values[theirs], values[own].dtype)
+            if not same_bits(ours, other) and self._around_module.admits(with_values_spliced(replayer, targets)):
+                region = replayer.region((own, theirs), ours)
+                flipped = int((ours != other).sum()) if ours.shape == other.shape else other.size
+                finding = tie.of_flip(Flip(None, graph.producer[own], flipped, other.size), replayer)
+                return placed(finding, blame(region, self._module), self._module)
+        return None
+
+    def last_resort(self, diagnosis: Diagnosis) -> list[Finding]:
+        region = last_needed_repair(self._survey.replayer, self._around_module)
+        if not region.admits(region.actual):
+            return [self._export.explain(region)]
+        if not self._trial.given or Allowance.assumed(self._module.outputs).admits(self._graph.outputs):
+            diagnosis.notes.append("Every region agrees, though the model magnifies rounding more than was measured.")
+            return []
+        finding = finding_in(
+            region, "unexplained", "Every region agrees within rounding, but from here on the sides drift apart."
+        )
+        return [placed(finding, blame(region, self._module), self._module)]
+
+
+def _agrees(trial: Trial) -> bool:
+    return not any(run.failure for run in trial.runs) and Allowance.assumed(trial.reference.outputs).admits(
+        trial.candidate.outputs
+    )

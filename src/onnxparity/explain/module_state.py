@@ -1,0 +1,93 @@
+"""A module's answer depends on more than its input: on its mode, on earlier calls, or on random numbers."""
+
+from collections.abc import Callable
+
+from onnxparity.errors import RunError
+from onnxparity.explain.export import placed
+from onnxparity.findings import Finding, Fix
+from onnxparity.locate.modules import Blame
+from onnxparity.noise.allowance import Allowance
+from onnxparity.noise.distance import plainly_close
+from onnxparity.sides.module import ModuleSide
+from onnxparity.tensors.values import Values
+from onnxparity.trial.module_run import ModuleRun
+from onnxparity.wording import count
+
+Agrees = Callable[[Values], bool]
+
+
+def rerun(run: ModuleRun, side: ModuleSide) -> ModuleRun:
+    return ModuleRun(run.role, side, {name: run.feeds[own] for name, own in run.inputs.items()}, run.inputs, run.names)
+
+
+def in_eval_mode(run: ModuleRun) -> ModuleRun | None:
+    """The run in eval mode, if that changes its answer."""
+    training = tuple(path for path, submodule in run.side.submodules.items() if submodule.is_training)
+    if not training or run.side.conditions.evaluate:
+        return None
+    other = rerun(run, run.side.under(evaluate=training))
+    return other if _answers_differently(run, other) else None
+
+
+def training_mode(run: ModuleRun, evaluated: ModuleRun, *, cures: bool) -> Finding:
+    place = first_to_differ(run, evaluated)
+    training = count(len(evaluated.side.conditions.evaluate), "submodule")
+    outcome = "the sides agree" if cures else "the difference is smaller"
+    summary = f"The module is in training mode ({training}), and this is the first place where that matters. In eval mode, {outcome}."
+    return placed(
+        Finding("training-mode", summary, at_fault=run.role, fix=Fix("call .eval() on the module", cures)), place, run
+    )
+
+
+def hidden_state(run: ModuleRun) -> Finding | None:
+    """For a run that follows an earlier call."""
+    if not run.side.conditions.earlier_calls:
+        return None
+    fresh = rerun(run, run.side.under(earlier_calls=()))
+    if not _answers_differently(fresh, run):
+        return None
+    summary = (
+        "The module answers a second call differently from the first, on the same input: it keeps state between calls."
+    )
+    fix = Fix("pass the state in as an input, and return the new state as an output")
+    place = first_to_differ(run, fresh) if run.failure is None else Blame("", [])
+    return placed(Finding("hidden-state", summary, at_fault=run.role, fix=fix), place, run)
+
+
+def randomness(run: ModuleRun) -> Finding | None:
+    other = rerun(run, run.side.under(seed=run.side.conditions.seed + 1))
+    if not _answers_differently(run, other):
+        return None
+    summary = "The module draws random numbers here: with another seed, it gives another answer."
+    finding = Finding("nondeterminism", summary, at_fault=run.role, fix=Fix("pass the random numbers in as an input"))
+    return placed(finding, first_to_differ(run, other), run)
+
+
+def _answers_differently(run: ModuleRun, other: ModuleRun) -> bool:
+    try:
+        return not Allowance.assumed(run.outputs, run.side.narrow).admits(other.outputs)
+    except RunError:
+        return other.side.conditions.earlier_calls != ()
+
+
+def first_to_differ(run: ModuleRun, other: ModuleRun) -> Blame:
+    """The first operation whose result the other run does not have in the same submodule."""
+    values, other_values = run.trace.values, other.trace.values
+    theirs: dict[tuple[str, str], list[list[str]]] = {}
+    for operation in other.operations:
+        theirs.setdefault((operation.module, operation.name), []).append(operation.outputs)
+    for operation in run.operations:
+        counterparts = theirs.get((operation.module, operation.name))
+        counterpart = counterparts.pop(0) if counterparts else []
+        # What no output needs, such as a count of batches, is not where the answers part.
+        needed = [
+            (name, index)
+            for index, name in enumerate(operation.outputs)
+            if name in run.graph.producer and name in values
+        ]
+        if any(
+            index >= len(counterpart) or not plainly_close(values[name], other_values[counterpart[index]])
+            for name, index in needed
+        ):
+            return Blame(operation.module, [operation])
+    return Blame("", [])

@@ -1,0 +1,194 @@
+"""A PyTorch module as a side."""
+
+import copy
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from onnxparity.errors import RunError, UsageError
+from onnxparity.limits import BUILD_TIMEOUT
+from onnxparity.scripts import UsersCodeError
+from onnxparity.sides import arguments
+from onnxparity.sides.base import Side
+from onnxparity.sides.process import MissingPackageError, Worker
+from onnxparity.tensors.read import positional_name
+from onnxparity.tensors.values import DType, Spec, Values
+from onnxparity.wording import one_line
+
+PROBE = "onnxparity.sides.pytorch.probe:Probe"
+_POSITIONAL = re.compile(r"arr_(\d+)(.*)")
+
+
+class Connection(Protocol):
+    def call(self, method: str, /, **arguments: Any) -> Any: ...
+
+
+class Live:
+    """A module in the caller's process, which need not be picklable."""
+
+    def __init__(self, module: object) -> None:
+        from onnxparity.sides.pytorch.probe import Probe
+
+        self._probe = Probe()
+        self._probe.adopt(module)
+
+    def call(self, method: str, /, **arguments: Any) -> Any:
+        try:
+            return getattr(self._probe, method)(**arguments)
+        except UsersCodeError as error:
+            raise RunError(one_line(error), frames=error.frames) from error
+
+
+class InWorker:
+    """A module that a worker builds, and builds again after it dies."""
+
+    def __init__(self, name: str, worker: Worker, method: str, **arguments: str) -> None:
+        self._name, self._worker, self._request = name, worker, (method, arguments)
+        self._built_in: int | None = None
+
+    def call(self, method: str, /, **arguments: Any) -> Any:
+        if self._built_in != self._worker.generation:
+            try:
+                self._worker.call(self._request[0], BUILD_TIMEOUT, **self._request[1])
+            except MissingPackageError as error:
+                raise UsageError(f'{self._name} needs {error.package}: pip install "onnxparity[torch]"') from error
+            except (RunError, UsageError) as error:
+                raise UsageError(f"{self._name}: {error}") from error
+            self._built_in = self._worker.generation
+        return self._worker.call(method, **arguments)
+
+
+@dataclass(frozen=True)
+class Submodule:
+    class_name: str
+    definition: str | None
+    is_training: bool
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """How a run departs from the module as it was given."""
+
+    evaluate: tuple[str, ...] = ()
+    """The submodules to put in eval mode."""
+    earlier_calls: tuple[Values, ...] = ()
+    seed: int = 0
+
+
+@dataclass
+class _Binding:
+    places: dict[str, arguments.Path] = field(default_factory=dict)
+    fixed: Values = field(default_factory=dict)
+    """Arguments that are no tensors, and that the other side does not take. The search leaves them alone."""
+    numbers: set[str] = field(default_factory=set)
+    """Inputs that the other side takes as tensors, and the module as Python numbers."""
+    output_names: dict[str, str] = field(default_factory=dict)
+
+
+class ModuleSide(Side):
+    """Every run starts from the module's first state, so that runs can be compared."""
+
+    def __init__(self, name: str, connection: Connection, files: tuple[Path, ...] = ()) -> None:
+        self.name = name
+        self.files = files
+        self.conditions = Conditions()
+        self._connection = connection
+        self._binding = _Binding()
+        description = connection.call("describe")
+        self._parameters = [arguments.Parameter(*entry) for entry in description["parameters"]]
+        self.submodules = {path: Submodule(*entry) for path, entry in description["modules"].items()}
+        self.narrow: DType | None = next(
+            (np.dtype(name) for name in ("bfloat16", "float16") if name in description["types"]), None
+        )
+        self.inputs = {each.name: Spec() for each in self._parameters if each.is_required and not each.is_variadic}
+        self.outputs = {}
+        self._theirs: dict[str, Spec] = {}
+
+    def meet(self, theirs: dict[str, Spec], sample: Values | None) -> None:
+        """A module declares no inputs, so they are those of the user's sample, or else those of the other side."""
+        given = self._named(sample or {}, theirs)
+        names = list(given or theirs)
+        if given.keys() <= theirs.keys():
+            names = list(theirs)
+        elif theirs.keys() <= given.keys() and not all(arguments.by_name(name, self._parameters) for name in theirs):
+            # Those that go by position must keep the other side's order.
+            in_order = iter(theirs)
+            names = [next(in_order) if name in theirs else name for name in given]
+        binding = self._binding
+        binding.places = arguments.place(names, self._parameters)
+        for name, path in binding.places.items():
+            is_number = any(each.takes_a_number for each in self._parameters if (each.name,) == path)
+            value = given[name] if name in given else np.empty(() if theirs[name].shape == () else (1,))
+            if isinstance(value, np.ndarray) and not (is_number and value.ndim == 0):
+                continue
+            if name in theirs and value is not None:
+                binding.numbers.add(name)
+            else:
+                binding.fixed[name] = value.item() if isinstance(value, np.ndarray) else value
+        self.inputs = {name: Spec() for name in binding.places if name not in binding.fixed}
+        self._theirs = theirs
+
+    def adopt(self, sample: Values) -> Values:
+        """A user's sample under the names of `inputs`."""
+        return {
+            name: value for name, value in self._named(sample, self._theirs).items() if name not in self._binding.fixed
+        }
+
+    def _named(self, sample: Values, theirs: dict[str, Spec]) -> Values:
+        names = [each.name for each in self._parameters if each.kind.startswith("POSITIONAL")]
+        if len(names) < len(sample) == len(theirs) and list(sample) == [*map(positional_name, range(len(sample)))]:
+            names = list(theirs)
+
+        def renamed(match: re.Match[str]) -> str:
+            return names[int(match[1])] + match[2] if int(match[1]) < len(names) else match[0]
+
+        return {
+            _POSITIONAL.sub(renamed, name, 1) if name.startswith("arr_") else name: value
+            for name, value in sample.items()
+        }
+
+    def name_outputs(self, names: dict[str, str]) -> None:
+        """Give nameless outputs the names that the other side has for them."""
+        self._binding.output_names = names
+        self.outputs = {names.get(name, name): spec for name, spec in self.outputs.items()}
+
+    def under(self, **changes: Any) -> "ModuleSide":
+        other = copy.copy(self)
+        other.conditions = replace(self.conditions, **changes)
+        return other
+
+    def run(self, feeds: Values) -> Values:
+        outputs = self.record(feeds, None)["outputs"]
+        if not self.outputs:
+            self.outputs = {name: Spec(value.dtype) for name, value in outputs.items()}
+        if missing := [name for name in self.outputs if name not in outputs]:
+            raise RunError(f'on this input it does not return "{missing[0]}"')
+        return outputs
+
+    def record(self, feeds: Values, detail: str | None) -> dict[str, Any]:
+        calls = [self._arguments(each) for each in (*self.conditions.earlier_calls, feeds)]
+        answer = self._connection.call(
+            "run", calls=calls, evaluate=list(self.conditions.evaluate), seed=self.conditions.seed, record=detail
+        )
+        for key in answer.keys() & {"outputs", "names"}:
+            answer[key] = {self._binding.output_names.get(name, name): item for name, item in answer[key].items()}
+        return answer
+
+    def _arguments(self, feeds: Values) -> list[list[Any]]:
+        binding = self._binding
+        values = binding.fixed | {
+            name: value.item() if name in binding.numbers else value for name, value in feeds.items()
+        }
+        return [
+            [name, list(path), values[name], isinstance(values[name], np.ndarray)]
+            for name, path in binding.places.items()
+        ]
+
+    def weights(self, names: list[str]) -> Values:
+        return self._connection.call("weights", names=names)
+
+    def version(self) -> str:
+        return self._connection.call("version")

@@ -1,0 +1,169 @@
+"""The requests that a PyTorch side answers."""
+
+from __future__ import annotations
+
+import inspect
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from onnxparity.errors import UsageError
+from onnxparity.scripts import UsersCodeError, load_function, users_error
+from onnxparity.sides.pytorch.recorder import Recorder, definition_of
+from onnxparity.sides.pytorch.state import preserved
+from onnxparity.sides.pytorch.structure import called_with, leaves, to_array, to_tensor
+
+Argument = Any
+"""A name, a path into the arguments, a value, and whether it is passed as a tensor."""
+
+
+class Probe:
+    def __init__(self) -> None:
+        self._module = torch.nn.Module()
+        self._program: Any = None
+
+    def version(self) -> str:
+        return f"torch {torch.__version__}"
+
+    def build(self, path: str, function: str) -> None:
+        builder = load_function(Path(path), function)
+        with users_error(Path(path)):
+            built = builder()
+        if not isinstance(built, (torch.nn.Module, torch.export.ExportedProgram)):
+            raise UsageError(f"{function}() returned {type(built).__name__}, not an nn.Module")
+        self.adopt(built)
+
+    def load(self, path: str) -> None:
+        try:
+            program = torch.export.load(path)
+        except Exception as error:
+            raise UsageError(f"it is not a program saved by torch.export.save: {error}") from error
+        self.adopt(program)
+
+    def adopt(self, program: Any) -> None:
+        self._module = program
+        if isinstance(program, torch.export.ExportedProgram):
+            self._program = program
+            self._module = _unflattened(program)
+
+    def describe(self) -> dict[str, Any]:
+        modules = self._module.named_modules()
+        return {
+            "parameters": self._parameters(),
+            "modules": {
+                path: [_class_of(module), definition_of(module), self._is_training(module)] for path, module in modules
+            },
+            "types": sorted({str(weight.dtype).rpartition(".")[2] for weight in self._module.parameters()}),
+        }
+
+    def _is_training(self, module: torch.nn.Module) -> bool:
+        return module.training and self._program is None  # a program's mode was fixed when it was exported
+
+    def _parameters(self) -> list[list[Any]]:
+        """Each one's name, its kind, whether it is required, and whether it takes a Python number."""
+        if self._program is not None:
+            args, kwargs = self._layout()
+            names = self._program.module_call_graph[0].signature.forward_arg_names or [
+                f"arg{index}" for index in range(len(args))
+            ]
+            return [[name, "POSITIONAL_OR_KEYWORD", True, False] for name in dict.fromkeys([*names, *kwargs])]
+        if isinstance(self._module, torch.jit.ScriptModule):
+            arguments = self._module.forward.schema.arguments[1:]
+            return [[each.name, "POSITIONAL_OR_KEYWORD", not each.has_default_value(), False] for each in arguments]
+        return [
+            [name, each.kind.name, each.default is each.empty, _takes_a_number(each)]
+            for name, each in inspect.signature(self._module.forward).parameters.items()
+        ]
+
+    def _layout(self) -> Any:
+        spec = self._program.call_spec.in_spec
+        return pytree.tree_unflatten(list(range(spec.num_leaves)), spec)
+
+    def weights(self, names: list[str]) -> dict[str, Any]:
+        known = dict((*self._module.named_parameters(), *self._module.named_buffers()))
+        return {name: to_array(known[name]) for name in names}
+
+    def run(
+        self, calls: list[list[Argument]], evaluate: list[str], seed: int, record: str | None = None
+    ) -> dict[str, Any]:
+        """Make these calls in turn, from the module's first state, and answer for the last.
+
+        The submodules in `evaluate` are put in eval mode. `record` is "operations", or "values" for those too.
+        """
+        with preserved(self._module, seed):
+            for path in evaluate:
+                self._module.get_submodule(path).training = False
+            for arguments in calls[:-1]:
+                self._call_module(arguments, None)
+            recorder = Recorder(self._module, keep_values=record == "values") if record else None
+            result = self._call_module(calls[-1], recorder)
+            outputs = dict(_named(result))
+            answer: dict[str, Any] = {
+                "outputs": {
+                    name: to_array(leaf) if torch.is_tensor(leaf) else np.array(leaf) for name, leaf in outputs.items()
+                }
+            }
+            if recorder:
+                answer["names"] = {
+                    name: recorder.name_output(leaf) for name, leaf in outputs.items() if torch.is_tensor(leaf)
+                }
+                answer.update(operations=recorder.operations, values=recorder.values, returns=recorder.returns)
+            return answer
+
+    def _call_module(self, arguments: list[Argument], recorder: Recorder | None) -> Any:
+        values = []
+        for name, path, value, is_tensor in arguments:
+            values.append((path, self._tensor(value) if is_tensor else value))
+            if recorder and is_tensor:
+                recorder.name_input(name, values[-1][1])
+        try:
+            args, kwargs = called_with(self._module, values) if self._program is None else self._as_exported(values)
+            with recorder.recording() if recorder else nullcontext():
+                return self._module(*args, **kwargs)
+        except (Exception, SystemExit) as error:
+            raise UsersCodeError(error) from error
+
+    def _as_exported(self, values: list[tuple[list[Any], Any]]) -> Any:
+        """A program takes only the very containers that it was exported with."""
+        order = [name for name, *_ in self._parameters()]
+        flat = [value for _, value in sorted(values, key=lambda item: order.index(item[0][0]))]
+        return pytree.tree_unflatten(flat, self._program.call_spec.in_spec)
+
+    def _tensor(self, array: Any) -> torch.Tensor:
+        tensor = to_tensor(array)
+        weights = [weight for weight in self._module.parameters() if weight.is_floating_point()]
+        # The other side may take its floats in another type, and JSON has only one.
+        if tensor.is_floating_point() and weights and tensor.dtype not in {weight.dtype for weight in weights}:
+            tensor = tensor.to(weights[0].dtype)
+        return tensor.to(weights[0].device) if weights else tensor
+
+
+def _unflattened(program: Any) -> torch.nn.Module:
+    """With its submodules back, so that findings can name them."""
+    try:
+        return torch.export.unflatten(program)
+    except Exception:
+        return program.module()
+
+
+def _class_of(module: torch.nn.Module) -> str:
+    return str(getattr(module, "_ty", None) or type(module).__name__).rpartition(".")[2]
+
+
+def _takes_a_number(parameter: inspect.Parameter) -> bool:
+    annotation = str(getattr(parameter.annotation, "__name__", "")) + " " + str(parameter.annotation)
+    named = any(word in annotation for word in ("bool", "int", "float")) and "Tensor" not in annotation
+    return named or isinstance(parameter.default, (bool, int, float))
+
+
+def _named(result: Any) -> list[tuple[str, Any]]:
+    """A dict's keys name its outputs. The items of a tuple have no names, and are called as `np.savez` would."""
+    found = list(leaves(result))
+    return [
+        (f"arr_{index}" if not path or path[0].isdecimal() else ".".join(path), leaf)
+        for index, (path, leaf) in enumerate(found)
+    ]
