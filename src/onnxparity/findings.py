@@ -93,6 +93,8 @@ class Coverage:
     """Inputs that the search made and the reference rejected."""
     regions_agreeing: int | None = None
     checks: list[str] = field(default_factory=list)
+    merging: Literal["seen", "not seen", "unknown"] | None = None
+    """Whether a server merged the requests that were sent to it at once; None if none were."""
 
 
 @dataclass

@@ -5,4 +5,6 @@ DEFAULT_TIMEOUT = 60.0
 BUILD_TIMEOUT = 900.0
 """Seconds for the function that builds a module, which may download weights."""
 MAX_GENERATED_BYTES = 1 << 30
+MAX_REPLY_BYTES = 1 << 30
+MAX_CONCURRENT_REQUESTS = 8
 MAX_SUBGRAPH_DEPTH = 16

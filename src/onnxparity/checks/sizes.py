@@ -26,6 +26,8 @@ def frozen_axis(run: Run, variations: list[Variation], notes: list[str]) -> tupl
         place = f" at {node}" if node else ""
         if node and isinstance(other, GraphRun) and _reads_a_weight(other, node) and not axis.is_batch:
             notes.append(f"With {variation.description}, the model fails{place}, where a weight's shape sets the size.")
+        elif not isinstance(other, GraphRun) and not axis.is_batch:
+            notes.append(f"With {variation.description}, {failure_of('model', other.failure)}.")
         elif len(failed) < len(tried):
             notes.append(f"With {variation.description}, the model fails{place}, though it works at other sizes.")
         elif _works_together(run, axis, axes):

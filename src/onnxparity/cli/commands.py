@@ -11,7 +11,9 @@ import onnxparity
 from onnxparity.cli.delivery import Delivery, show
 from onnxparity.cli.options import (
     Budget,
+    CaCert,
     Dims,
+    Headers,
     Inputs,
     JsonFile,
     Ranges,
@@ -23,10 +25,12 @@ from onnxparity.cli.options import (
     Timeout,
     Trust,
     assignments,
+    batch_axis_of,
     hints,
     split,
 )
 from onnxparity.limits import DEFAULT_TIMEOUT
+from onnxparity.sides.serving.address import parse_headers
 
 app = typer.Typer(
     add_completion=False,
@@ -83,6 +87,8 @@ def compare(
     shapes: Shapes = None,
     ranges: Ranges = None,
     trust: Trust = False,
+    headers: Headers = None,
+    ca_cert: CaCert = None,
     budget: Budget = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
     json: JsonFile = None,
@@ -103,6 +109,8 @@ def compare(
         atol=atol,
         rtol=rtol,
         trust=trust,
+        headers=parse_headers(headers or []),
+        ca_cert=ca_cert,
         budget=budget,
         timeout=timeout,
         **hints(dims, shapes, ranges),
@@ -120,20 +128,40 @@ def check(
     shapes: Shapes = None,
     ranges: Ranges = None,
     trust: Trust = False,
+    headers: Headers = None,
+    ca_cert: CaCert = None,
     budget: Budget = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
+    batch_axis: Annotated[
+        list[str] | None,
+        Option(metavar="AXIS", help="Where the model does not name it: a position, an axis name, or INPUT=POSITION."),
+    ] = None,
+    triton_config: Annotated[
+        Path | None, Option(metavar="FILE", help="Check this config.pbtxt against the model.")
+    ] = None,
     json: JsonFile = None,
     save_input: SaveInput = None,
 ) -> None:
     """Does one side agree with itself?
 
-    It should be valid, repeatable, the same with optimizations off, and work at every size that it declares.
+    It should be valid, repeatable, the same with optimizations off and in a batch, and work at every size it declares.
     """
     delivery = Delivery([side], inputs, json, save_input)
     options = hints(dims, shapes, ranges)
     delivery.report(
         onnxparity.check(
-            side, inputs, search=search.value, seed=seed, trust=trust, budget=budget, timeout=timeout, **options
+            side,
+            inputs,
+            batch_axis=batch_axis_of(batch_axis),
+            triton_config=triton_config,
+            search=search.value,
+            seed=seed,
+            trust=trust,
+            headers=parse_headers(headers or []),
+            ca_cert=ca_cert,
+            budget=budget,
+            timeout=timeout,
+            **options,
         )
     )
 

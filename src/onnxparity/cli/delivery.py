@@ -12,13 +12,14 @@ import typer
 from onnxparity.errors import UsageError
 from onnxparity.files import check_writable, replacing
 from onnxparity.report import terminal
+from onnxparity.sides.serving.address import is_url, without_credentials
 
 if TYPE_CHECKING:
     from onnxparity.jobs.dump import Dump
     from onnxparity.jobs.result import Result
 
 _COLOURS = {"good": "green", "bad": "red", "unsure": "yellow"}
-_CHOOSE_INPUTS = (
+_NOT_REPLAYED = (
     "--inputs",
     "--search",
     "--seed",
@@ -26,6 +27,7 @@ _CHOOSE_INPUTS = (
     "--shape",
     "--range",
     "--budget",
+    "--header",
     "--steps",
     "--feedback",
     "--json",
@@ -86,9 +88,7 @@ class Delivery:
             result.notes.append(f"The input was not saved: {error}. --save-input FILE chooses another place.")
             return
         result.trigger.path = str(path)
-        result.trigger.command = shlex.join(
-            ["onnxparity", *_without_input_options(sys.argv[1:]), "--inputs", str(path)]
-        )
+        result.trigger.command = shlex.join(["onnxparity", *_replayed(sys.argv[1:]), "--inputs", str(path)])
 
 
 def show(result: "Result") -> None:
@@ -98,12 +98,12 @@ def show(result: "Result") -> None:
     )
 
 
-def _without_input_options(arguments: list[str]) -> list[str]:
+def _replayed(arguments: list[str]) -> list[str]:
     kept = []
     remaining = iter(arguments)
     for argument in remaining:
-        if argument in _CHOOSE_INPUTS:
+        if argument in _NOT_REPLAYED:
             next(remaining, None)
-        elif argument.partition("=")[0] not in _CHOOSE_INPUTS:
-            kept.append(argument)
+        elif argument.partition("=")[0] not in _NOT_REPLAYED:
+            kept.append(without_credentials(argument) if is_url(argument) else argument)
     return kept

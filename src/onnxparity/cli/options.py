@@ -40,6 +40,13 @@ Ranges = Annotated[
     list[str] | None, Option("--range", metavar="INPUT=LOW,HIGH", help="The range of a generated input's values.")
 ]
 Trust = Annotated[bool, Option("--trust", help="Load a .pt2 file, whose pickles can run any code.")]
+Headers = Annotated[
+    list[str] | None,
+    Option("--header", metavar="'NAME: VALUE'", help="Sent to a server; so is each line of ONNXPARITY_HEADERS."),
+]
+CaCert = Annotated[
+    Path | None, Option(metavar="FILE", help="The certificate authority to trust for https:// and grpcs://.")
+]
 JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Also write the report as JSON.")]
 SaveInput = Annotated[
     Path | None,
@@ -67,6 +74,13 @@ def hints(dims: list[str] | None, shapes: list[str] | None, ranges: list[str] | 
         "shapes": assignments("--shape", shapes, _shape, "image=1,3,224,224"),
         "ranges": assignments("--range", ranges, _range, "image=0,255"),
     }
+
+
+def batch_axis_of(items: list[str] | None) -> int | str | dict[str, int] | None:
+    words = split(items)
+    if len(words) == 1 and "=" not in words[0]:
+        return int(words[0]) if words[0].removeprefix("-").isdecimal() else words[0]
+    return assignments("--batch-axis", words, int, "0, batch or tokens=1") or None
 
 
 def split(items: list[str] | None) -> list[str]:

@@ -1,8 +1,10 @@
 """What is known about one trial."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from onnxparity.findings import Finding, Gap, Verdict
+from onnxparity.trial.trial import Trial
 
 
 @dataclass
@@ -18,3 +20,6 @@ class Diagnosis:
     @property
     def agrees(self) -> bool:
         return self.verdict in ("identical", "equivalent")
+
+
+Diagnose = Callable[[Trial], Diagnosis]

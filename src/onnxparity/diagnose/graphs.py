@@ -1,9 +1,9 @@
 """The comparison of two graphs region by region, and the test of the fixes that it suggests."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
-from onnxparity.diagnose.diagnosis import Diagnosis
+from onnxparity.diagnose.diagnosis import Diagnose, Diagnosis
+from onnxparity.diagnose.inner import first_finding_inside
 from onnxparity.diagnose.ruler import Ruler
 from onnxparity.errors import RunError
 from onnxparity.explain import tie
@@ -17,35 +17,33 @@ from onnxparity.locate.faults import Fault, grouped, last_needed_repair, matters
 from onnxparity.locate.flips import first_flip
 from onnxparity.locate.links import Basis, Link, Links, can_feed
 from onnxparity.locate.optimizer import optimizes
-from onnxparity.locate.region import Part, Region
+from onnxparity.locate.region import Region
 from onnxparity.locate.replay import MOST_SUSPECTS, Survey, survey
 from onnxparity.noise.allowance import LIMIT
 from onnxparity.noise.coarseness import quantized_nodes
-from onnxparity.sides.onnx_side import Engine, OnnxSide
+from onnxparity.sides.onnx_side import OnnxSide
 from onnxparity.sides.recording import Recording
 from onnxparity.trial.run import GraphRun, Run
 from onnxparity.trial.trace import Trace
 from onnxparity.trial.trial import Trial
 from onnxparity.wording import count, listing
 
-LookInside = Callable[[tuple[Part, Engine], tuple[Part, Engine], bool], Finding | None]
-
 _AMPLIFIED_BEYOND_DOUBT = 100 * LIMIT
 _CURED_BY_SPLICING = ("graph-rewrite", "weights-differ", "training-mode", "precision")
 
 
 class GraphComparison:
-    def __init__(self, trial: Trial, ruler: Ruler, surveyed: Survey, look_inside: LookInside) -> None:
+    def __init__(self, trial: Trial, ruler: Ruler, surveyed: Survey, diagnose: Diagnose) -> None:
         self._trial = trial
         self._ruler = ruler
         self._survey = surveyed
-        self._look_inside = look_inside
+        self._diagnose = diagnose
         self._is_recorded = not isinstance(ruler.subject, GraphRun)
         self.is_explained = False
         """Whether the faults found account for the whole difference."""
 
     @classmethod
-    def of(cls, trial: Trial, ruler: Ruler, look_inside: LookInside) -> "GraphComparison | None":
+    def of(cls, trial: Trial, ruler: Ruler, diagnose: Diagnose) -> "GraphComparison | None":
         """None unless both sides show inner values."""
         base, subject = ruler.base, ruler.subject
         if not isinstance(base, GraphRun):
@@ -58,7 +56,7 @@ class GraphComparison:
             surveyed = _survey_of_recording(trial, base, subject, subject.side)
         else:
             return None
-        return cls(trial, ruler, surveyed, look_inside)
+        return cls(trial, ruler, surveyed, diagnose)
 
     def findings(self, diagnosis: Diagnosis) -> list[Finding]:
         subject = self._ruler.subject
@@ -97,7 +95,9 @@ class GraphComparison:
             )
         finding = explain(region)
         reference, candidate = ((part, part.engine.as_written()) for part in region.by_role)
-        if finding.cause != "tie" and (inner := self._look_inside(reference, candidate, self._trial.given)):
+        if finding.cause != "tie" and (
+            inner := first_finding_inside(reference, candidate, self._trial, self._diagnose)
+        ):
             finding = replace(inner, fix=inner.fix and replace(inner.fix, verified=False))
         if others := {node for other in fault.regions[1:] for node in other.subject.graph.nodes[-1:]} - set(
             region.subject.graph.nodes

@@ -74,7 +74,9 @@ class ModuleComparison:
                 for sample in islice(self._other_samples(region), _MOST_TRIES)
             )
             found = self._trial.origin or next(filter(_agrees, trials), None)
-            self._found_agreeing.append(found and next(run for run in found.runs if isinstance(run, ModuleRun)))
+            self._found_agreeing.append(
+                next(run for run in found.runs if isinstance(run, ModuleRun)) if found else None
+            )
         return self._found_agreeing[0]
 
     def _other_samples(self, region: Region) -> Iterator[Values]:

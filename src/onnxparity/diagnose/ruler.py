@@ -50,6 +50,10 @@ class Ruler:
             return self.wide.joined(own) if own.measured else self.wide
         return self.wide
 
+    @cached_property
+    def is_beyond(self) -> bool:
+        return not self.wide.admits(self.subject.outputs)
+
     def admits(self, outputs: Values) -> bool:
         return self.wide.admits(outputs) or self.widest.admits(outputs)
 

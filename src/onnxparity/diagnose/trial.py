@@ -1,64 +1,51 @@
-"""The verdict on one trial, and the hunt for its causes."""
+"""The verdict on one trial, and the order in which its causes are looked for."""
 
-from dataclasses import replace
-
+from onnxparity.diagnose.blind import unplaced
+from onnxparity.diagnose.crash import both_failed, failing_node
 from onnxparity.diagnose.diagnosis import Diagnosis
 from onnxparity.diagnose.graphs import GraphComparison
+from onnxparity.diagnose.inner import optimizer_faults
 from onnxparity.diagnose.modules import ModuleComparison
 from onnxparity.diagnose.ruler import Ruler
-from onnxparity.errors import RunError, UsageError
-from onnxparity.explain import module_state, nondeterminism, optimization, swapped, tie
-from onnxparity.explain.finding import failure_of, finding_at
+from onnxparity.explain import module_state, nondeterminism, swapped
 from onnxparity.findings import Finding, Gap
-from onnxparity.graph.node import Node
-from onnxparity.locate.inside import inner_trials
-from onnxparity.locate.optimizer import as_written
-from onnxparity.locate.region import Part
 from onnxparity.noise.allowance import CLEAR, Allowance
 from onnxparity.noise.distance import identical, relative_error
-from onnxparity.sides.onnx_side import Engine
 from onnxparity.tensors.values import is_float
 from onnxparity.trial.module_run import ModuleRun
-from onnxparity.trial.run import GraphRun, Run
+from onnxparity.trial.run import GraphRun
 from onnxparity.trial.trial import Trial
+
+_GROSS = 0.01
+"""Where rounding could explain a relative error this large, the model is ill-conditioned, and only its regions tell."""
 
 
 def diagnose(trial: Trial) -> Diagnosis:
-    modules = [run for run in trial.runs if isinstance(run, ModuleRun)]
-    if state := next(filter(None, map(module_state.hidden_state, modules)), None):
-        gaps = (
-            []
-            if any(run.failure for run in trial.runs)
-            else Allowance.around(trial.reference.outputs).gaps(trial.candidate.outputs)
-        )
-        return Diagnosis("different", [state], gaps, headline="the sides agree on a first call, and not on a second")
+    for run in trial.runs:
+        if isinstance(run, ModuleRun) and (state := module_state.hidden_state(run)):
+            return Diagnosis("different", [state], headline="a second call gives another answer than the first")
     if any(run.failure for run in trial.runs):
         return _crashed(trial)
     reference, candidate = trial.reference.outputs, trial.candidate.outputs
     if identical(reference, candidate):
-        return Diagnosis("identical", outputs=Allowance.around(reference).gaps(candidate))
-    roughly = Allowance.assumed(reference)
-    if not roughly.admits(candidate) and (
-        unstable := next(filter(None, map(nondeterminism.explain, trial.runs)), None)
-    ):
-        return Diagnosis("different", [unstable], Allowance.around(reference).gaps(candidate))
+        return Diagnosis("identical", outputs=_gaps(trial, Allowance.around(reference)))
+    # A side that does not hold still would spoil every measurement.
+    if not Allowance.assumed(reference).admits(candidate):
+        for unstable in filter(None, map(nondeterminism.explain, trial.runs)):
+            return Diagnosis("different", [unstable], _gaps(trial, Allowance.around(reference)))
+
     ruler = Ruler(trial)
     diagnosis = Diagnosis("equivalent")
-    if ruler.fine.score(ruler.subject.outputs) <= CLEAR:
+    if not ruler.fine.measured:
+        diagnosis.notes.append("With no graph to measure rounding on, about 1e-4 of each output's scale is allowed.")
+    if ruler.fine.score(ruler.subject.outputs) <= CLEAR and relative_error(reference, candidate) < _GROSS:
         diagnosis.outputs = _gaps(trial, ruler.fine)
         return diagnosis
-
     findings = _causes(trial, ruler, diagnosis)
-    diagnosis.outputs = _gaps(
-        trial, ruler.wide if findings or ruler.wide.admits(ruler.subject.outputs) else ruler.widest
-    )
+    diagnosis.outputs = _gaps(trial, ruler.wide if findings or not ruler.is_beyond else ruler.widest)
     diagnosis.findings = _without_harmless_ties(findings, trial, diagnosis, ruler.wide)
     if diagnosis.findings:
         diagnosis.verdict = "different"
-    if not ruler.wide.measured:
-        diagnosis.notes.append(
-            "No graph could be run to measure rounding, so about 1e-5 of each output's scale was assumed."
-        )
     return diagnosis
 
 
@@ -68,37 +55,32 @@ def _gaps(trial: Trial, allowance: Allowance) -> list[Gap]:
 
 def _causes(trial: Trial, ruler: Ruler, diagnosis: Diagnosis) -> list[Finding]:
     around_reference = ruler.wide.centred_on(trial.reference.outputs)
-    is_beyond = not ruler.wide.admits(ruler.subject.outputs)
-    if is_beyond and (found := swapped.outputs(trial, around_reference)):
-        return [found]
+    if ruler.is_beyond:
+        if permuted := swapped.outputs(trial, around_reference):
+            return [permuted]
+        for run in trial.runs:
+            if isinstance(run, ModuleRun) and (findings := _mode_or_chance(trial, run, ruler)):
+                return findings
 
-    for run in trial.runs:
-        if is_beyond and isinstance(run, ModuleRun) and (findings := _mode_or_chance(trial, run, ruler)):
-            return findings
-
-    graphs = _comparison(trial, ruler)
-    findings = graphs.findings(diagnosis) if graphs else []
+    inside = _comparison(trial, ruler)
+    findings = inside.findings(diagnosis) if inside else []
     # Between two graphs, one node with its operands swapped is better told as that.
-    if (
-        is_beyond
-        and not (isinstance(graphs, GraphComparison) and len(findings) == 1)
-        and (found := swapped.inputs(trial, around_reference))
-    ):
-        return [found]
-    if (graphs and graphs.is_explained) or (not findings and ruler.admits(ruler.subject.outputs)):
+    is_one_node = isinstance(inside, GraphComparison) and len(findings) == 1
+    if ruler.is_beyond and not is_one_node and (permuted := swapped.inputs(trial, around_reference)):
+        return [permuted]
+    if (inside and inside.is_explained) or (not findings and ruler.admits(ruler.subject.outputs)):
         return findings
 
-    if graphs and not findings and (found := graphs.flip()):
-        return [found]
-    findings += [finding for run in trial.graph_runs for finding in _optimizer_faults(trial, run, ruler.widest)]
-    if findings:
-        return findings
-    return graphs.last_resort(diagnosis) if graphs else _unseen(trial, ruler)
+    if inside and not findings and (flip := inside.flip()):
+        return [flip]
+    for run in trial.graph_runs:
+        findings += optimizer_faults(trial, run, ruler.widest, diagnose)
+    return findings or (inside.last_resort(diagnosis) if inside else unplaced(trial, ruler, diagnose))
 
 
 def _comparison(trial: Trial, ruler: Ruler) -> GraphComparison | ModuleComparison | None:
     """None unless both sides show inner values."""
-    return GraphComparison.of(trial, ruler, _look_inside) or ModuleComparison.of(trial, ruler)
+    return GraphComparison.of(trial, ruler, diagnose) or ModuleComparison.of(trial, ruler)
 
 
 def _mode_or_chance(trial: Trial, run: ModuleRun, ruler: Ruler) -> list[Finding]:
@@ -110,43 +92,6 @@ def _mode_or_chance(trial: Trial, run: ModuleRun, ruler: Ruler) -> list[Finding]
             others = diagnose(trial.with_side(run.role, evaluated.side)).findings
             return [module_state.training_mode(run, evaluated, cures=not others), *others]
     return list(filter(None, [module_state.randomness(run)]))
-
-
-def _optimizer_faults(trial: Trial, run: GraphRun, allowance: Allowance) -> list[Finding]:
-    findings = []
-    for finding, part in optimization.explain(run, allowance):
-        inner = None
-        if part:
-            plain, optimized = (part, run.engine.as_written()), (part, run.engine)
-            ours, theirs = (plain, optimized) if run.role == "candidate" else (optimized, plain)
-            inner = _look_inside(ours, theirs, trial.given)
-        findings.append(replace(inner, fix=finding.fix, passes=finding.passes) if inner else finding)
-    return findings
-
-
-def _look_inside(reference: tuple[Part, Engine], candidate: tuple[Part, Engine], given: bool) -> Finding | None:
-    """The first finding within two control-flow nodes."""
-    for place, trial in inner_trials(reference, candidate, given=given):
-        if all(run.failure for run in trial.runs):
-            return None
-        if findings := diagnose(trial).findings:
-            findings[0].details.append(f"Inside {place}.")
-            return findings[0]
-    return None
-
-
-def _unseen(trial: Trial, ruler: Ruler) -> list[Finding]:
-    """One side shows no inner values, so the difference cannot be placed."""
-    if isinstance(ruler.base, GraphRun) and ruler.with_choices_free().admits(ruler.subject.outputs):
-        summary = "The outputs differ only where a rounding error flips a discrete choice. Both answers are valid."
-        return [finding_at("tie", summary, {}, tie.FIX)]
-    blind = [run.role for run in trial.runs if not isinstance(run, GraphRun)]
-    return [
-        Finding(
-            "unexplained",
-            f"The {' and the '.join(blind)} show{'s' * (len(blind) == 1)} no inner values, so the place is unknown.",
-        )
-    ]
 
 
 def _without_harmless_ties(
@@ -162,57 +107,16 @@ def _without_harmless_ties(
 
 
 def _crashed(trial: Trial) -> Diagnosis:
-    failed = [run for run in trial.runs if run.failure]
-    run = failed[-1]
+    run = trial.candidate if trial.candidate.failure else trial.reference
     assert run.failure
     stage = "while loading" if run.failure.loading else "on an input that it should accept"
     diagnosis = Diagnosis("crashed", headline=f"the {run.role} {run.failure.how} {stage}")
-    if len(failed) == 2:
-        diagnosis.findings = _both_failed(trial, run)
+    if trial.other(run).failure:
+        diagnosis.findings = both_failed(trial, run, diagnose)
         return diagnosis
     ruler = Ruler(trial)
-    if isinstance(run, GraphRun):
-        diagnosis.findings = _optimizer_faults(trial, run, ruler.wide)
-    if not diagnosis.findings and (graphs := _comparison(trial, ruler)):
-        diagnosis.findings = graphs.findings(diagnosis)
-    diagnosis.findings = diagnosis.findings or [failing_node(run, ruler.base)]
+    findings = optimizer_faults(trial, run, ruler.wide, diagnose) if isinstance(run, GraphRun) else []
+    if not findings and (inside := _comparison(trial, ruler)):
+        findings = inside.findings(diagnosis)
+    diagnosis.findings = findings or [failing_node(run, ruler.base)]
     return diagnosis
-
-
-def _both_failed(trial: Trial, run: Run) -> list[Finding]:
-    # With the same optimizer on both sides, the plain model may still run.
-    if isinstance(run, GraphRun) and not isinstance(plain := as_written(run), RunError):
-        return _optimizer_faults(trial, run, Allowance.assumed(plain))
-    errors = [each.failure for each in trial.runs if each.failure]
-    if all(error.how == "raised" and not error.loading for error in errors):
-        advice = "" if trial.given else " that was generated: pass --inputs, or use --dim, --shape and --range"
-        raise UsageError(f"the model rejects the input{advice}\n  {errors[0]}")
-    return [failing_node(run, None)]
-
-
-def failing_node(run: Run, witness: Run | None) -> Finding:
-    """The first node that does not run. `witness` is a run that did."""
-    assert run.failure
-    node, error = (
-        next(iter(run.trace.failures.items()), (None, run.failure))
-        if isinstance(run, GraphRun)
-        else (None, run.failure)
-    )
-    if node is None:
-        return Finding("unexplained", f"On this input, {failure_of(run.role, error)}.")
-    if isinstance(witness, GraphRun) and node.label in [other.label for other in witness.trace.failures]:
-        return only_runs_fused(run, node, error)
-    return finding_at(
-        "unexplained",
-        f"{node} is the first node that does not run. Alone, {failure_of(run.role, error)}.",
-        {run.role: [node]},
-    )
-
-
-def only_runs_fused(run: Run, node: Node, error: RunError) -> Finding:
-    summary = f"{node} cannot run on its own. The model works only where an optimizer fuses the node away."
-    finding = finding_at(
-        "invalid-model", summary, {run.role: [node]}, "correct the node, as the runtime's message says"
-    )
-    finding.details.append(f"Alone, it {error.how}: {error}.")
-    return finding

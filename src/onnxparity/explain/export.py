@@ -1,7 +1,9 @@
 """Why a module and its exported nodes differ on the same input."""
 
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -47,7 +49,8 @@ class Export:
 def placed(finding: Finding, place: Blame, run: ModuleRun) -> Finding:
     submodule = run.side.submodules[place.module]
     finding.module, finding.module_class = place.module, submodule.class_name
-    finding.source = place.source or submodule.definition
+    source = place.source or submodule.definition
+    finding.source = source and source.removeprefix(f"{Path.cwd()}{os.sep}")
     return finding
 
 

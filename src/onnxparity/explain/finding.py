@@ -37,6 +37,8 @@ def finding_in(
 ) -> Finding:
     """`only` narrows the blame to some of the region's nodes."""
     chosen = set(only)
+    if not chosen and isinstance(region.actual, RunError) and not region.base.can_run:
+        chosen = set(list(region.subject.trace.failures)[:1])
     labels = {node.label for node in chosen}
     nodes = {
         part.run.role: [node for node in part.graph.nodes if node in chosen or node.label in labels]

@@ -14,15 +14,24 @@ _RETRACE = "or export with dynamo=True and dynamic_shapes"
 
 
 def explain(region: Region, place: Blame, run: ModuleRun, agreeing: ModuleRun) -> tuple[Finding, Blame] | None:
-    scope = common_module([run.operation_of(node).module for node in region.base.graph.nodes] or [place.module])
-    last = max((run.operation_of(node).index for node in region.base.graph.nodes), default=len(run.operations))
-    ours, theirs = ([each for each in side.operations if is_within(each.module, scope)] for side in (run, agreeing))
-    if (fork := _fork(ours, theirs)) and fork.operations[0].index <= last:
-        summary = (
-            "The module takes another path here than on an input that agrees, and the graph has only that other path."
-        )
-        fix = "replace the Python branch or loop by tensor operations such as torch.where, by torch.cond, or by torch.jit.script"
-        return finding_in(region, "frozen-by-tracing", summary, fix), fork
+    whole = run.graph
+    own = [run.operation_of(node) for node in region.base.graph.nodes]
+    sources = [run.operation_of(whole.producer[name]) for name in region.base.graph.inputs if name in whole.producer]
+    readers = [run.operation_of(node) for node in whole.readers.get(region.base.output, ())]
+    latest = max(sources, key=lambda operation: operation.index, default=None)
+    last = max((operation.index for operation in (*own, *readers[:1])), default=len(run.operations))
+    ours: list[Operation] = []
+    theirs: list[Operation] = []
+    # The fork may also lie just before the region, as when a loop ends early and the graph goes on.
+    for operations, start in (([*own, latest] if latest else [], latest.index if latest else 0), (own, 0)):
+        scope = common_module([operation.module for operation in operations] or [place.module])
+        ours, theirs = ([each for each in side.operations if is_within(each.module, scope)] for side in (run, agreeing))
+        if (fork := _fork(ours, theirs)) and start <= fork.operations[0].index <= last:
+            summary = (
+                "The module takes one path here, and another on an input that agrees. The graph has only that other."
+            )
+            fix = "replace the Python branch or loop by torch.where or torch.cond, or export torch.jit.script(module)"
+            return finding_in(region, "frozen-by-tracing", summary, fix), fork
     first = min((operation.index for operation in place.operations), default=last)
     for one, other in zip(ours, theirs, strict=False):
         if (
@@ -31,11 +40,14 @@ def explain(region: Region, place: Blame, run: ModuleRun, agreeing: ModuleRun) -
             and one.index <= last
             and (one.index > first or one.module == place.module)
         ):
-            summary = f"The module reads a value out of a tensor with {one.name.strip('_')}(), and the graph keeps the example's."
+            summary = (
+                f"The module reads a tensor with {one.name.strip('_')}(), and the graph keeps the example's value."
+            )
             return finding_in(region, "frozen-by-tracing", summary, "keep the value in a tensor"), Blame(
                 one.module, [one]
             )
-    if sizes := _frozen_sizes(region, place, ours, theirs):
+    is_resized = any(value.shape != agreeing.feeds[name].shape for name, value in run.feeds.items())
+    if is_resized and (sizes := _frozen_sizes(region, place, ours, theirs)):
         summary = f"A size of {sizes[0]} is a constant of the graph, where the module has {sizes[1]} on this input."
         return finding_in(
             region, "frozen-by-tracing", summary, f"take the size from tensor.shape without int() or len(), {_RETRACE}"

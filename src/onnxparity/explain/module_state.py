@@ -33,7 +33,7 @@ def training_mode(run: ModuleRun, evaluated: ModuleRun, *, cures: bool) -> Findi
     place = first_to_differ(run, evaluated)
     training = count(len(evaluated.side.conditions.evaluate), "submodule")
     outcome = "the sides agree" if cures else "the difference is smaller"
-    summary = f"The module is in training mode ({training}), and this is the first place where that matters. In eval mode, {outcome}."
+    summary = f"The module is in training mode ({training}), which first matters here. In eval mode, {outcome}."
     return placed(
         Finding("training-mode", summary, at_fault=run.role, fix=Fix("call .eval() on the module", cures)), place, run
     )

@@ -111,7 +111,7 @@ def constant_difference(old: Array, new: Array) -> str | None:
     """None if the two are equal but for ordinary rounding to a narrower type."""
     if same_bits(old, new) or _only_rounded(old, new) or _only_rounded(new, old):
         return None
-    if max(old.size, new.size) <= _SHOWN_WHOLE:
+    if max(old.size, new.size) <= _SHOWN_WHOLE // (2 if is_float(old.dtype) else 1):
         return f"is {_shown(new)}, not {_shown(old)}"
     if old.shape != new.shape or is_text(old.dtype) or is_text(new.dtype):
         return f"is {Spec.of(new)}, not {Spec.of(old)}"

@@ -1,59 +1,59 @@
 """What the rest of the package assumes about particular operators. An operator in no table is taken to round."""
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-SHAPE_READERS = _names("Shape Size")
+SHAPE_READERS = names("Shape Size")
 
-REARRANGING = _names("""
+REARRANGING = names("""
     CenterCropPad Compress Concat DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Pad Reshape
     ReverseSequence Slice SpaceToDepth Split Squeeze Tile Transpose Trilu Unsqueeze Where
 """)
 
-CHOICES = _names("""
+CHOICES = names("""
     ArgMax ArgMin Binarizer Cast Ceil Equal Floor Greater GreaterOrEqual Hardmax Less LessOrEqual LinearClassifier
     MaxPool NonMaxSuppression NonZero Round SVMClassifier Sign ThresholdedRelu TopK TreeEnsemble
     TreeEnsembleClassifier TreeEnsembleRegressor Unique
 """)
 """Operators with an output that jumps when a float input moves by a hair."""
 
-JUMPING_FLOATS = _names("""
+JUMPING_FLOATS = names("""
     Binarizer Ceil Floor Hardmax Round Sign ThresholdedRelu TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor
 """)
 """The choices whose float outputs jump too, and not only their integer and boolean ones."""
 
-EXACT = REARRANGING | SHAPE_READERS | (CHOICES - _names("Cast LinearClassifier SVMClassifier")) | _names("""
+EXACT = REARRANGING | SHAPE_READERS | (CHOICES - names("Cast LinearClassifier SVMClassifier")) | names("""
     Abs Clip Dropout GlobalMaxPool Max Min Neg ReduceMax ReduceMin Relu
-""") - _names("TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor")  # fmt: skip
+""") - names("TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor")  # fmt: skip
 """Operators that copy or select floats, and so never round."""
 
-ARITHMETIC = _names("Add Cast CastLike DequantizeLinear Div Mul PRelu LeakyRelu QuantizeLinear Scaler Sqrt Sub")
+ARITHMETIC = names("Add Cast CastLike DequantizeLinear Div Mul PRelu LeakyRelu QuantizeLinear Scaler Sqrt Sub")
 """Elementwise operators that every runtime rounds about once."""
 
-BOUNDED_ERROR = _names("""
+BOUNDED_ERROR = names("""
     Acos BiasGelu Celu Cos Elu Erf FastGelu GRU Gelu HardSigmoid HardSwish LSTM LogSoftmax Mish QuickGelu RNN Selu
     ReduceLogSumExp Sigmoid Sin SoftmaxCrossEntropyLoss Softplus Swish Tanh
 """)
 """Operators that runtimes approximate to an absolute error, which is large beside a result near zero."""
 
-APPROXIMATED = (BOUNDED_ERROR - _names("GRU LSTM RNN LogSoftmax ReduceLogSumExp SoftmaxCrossEntropyLoss")) | _names("""
+APPROXIMATED = (BOUNDED_ERROR - names("GRU LSTM RNN LogSoftmax ReduceLogSumExp SoftmaxCrossEntropyLoss")) | names("""
     Acosh Asin Asinh Atan Atanh Cosh Exp Log Mean Mod Pow Reciprocal Sinh Softsign Sum Tan
 """)
 """Elementwise operators that are good to a few rounding steps."""
 
-QUANTIZERS = _names("""
+QUANTIZERS = names("""
     DynamicQuantizeLSTM DynamicQuantizeLinear DynamicQuantizeMatMul QuantizeLinear
 """)
 """Operators that round their first input to a grid of integers."""
 
-QUANTIZED = QUANTIZERS | _names("""
+QUANTIZED = QUANTIZERS | names("""
     ConvInteger DequantizeLinear GatherBlockQuantized MatMulInteger MatMulIntegerToFloat MatMulNBits QAttention QGemm
     QLinearAdd QLinearAveragePool QLinearConcat QLinearConv QLinearGlobalAveragePool QLinearLeakyRelu QLinearMatMul
     QLinearMul QLinearSigmoid QLinearSoftmax
 """)
 
-RANDOM = _names("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
+RANDOM = names("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
 
-CONTROL_FLOW = _names("If Loop Scan")
+CONTROL_FLOW = names("If Loop Scan")

@@ -57,6 +57,19 @@ class Variations:
         for name in switches if len(switches) > 1 else ():  # each may choose the branch of an If
             yield from self._changed(f'"{name}" flipped', [name], self._other_mask)
 
+    def other_rows(self) -> Iterator[Values]:
+        """Samples of the same shape, some of them louder, to stand beside this one in a batch."""
+        for scale in (1, 3, 1, 0.5, 2, 1, 1):
+            yield self._drawn_again(scale, masks=0.3)
+
+    def _drawn_again(self, scale: float, masks: float) -> Values:
+        drawn = {name: self._redrawn(name, self._sample[name]) for name in self._integers}
+        drawn |= {name: self._scaled(scale)(name, self._sample[name]) for name in self._floats}
+        changing = [name for name in self._flags if self._rng.random() < masks]
+        return self._sample | self._typed(
+            drawn | {name: self._other_mask(name, self._sample[name]) for name in changing}
+        )
+
     def gentler(self) -> Iterator[Variation]:
         """Inputs more like the small, quiet example that a model is usually exported with."""
         yield from self._changed("values a hundredth as large", self._floats, self._scaled(0.01))
@@ -67,7 +80,7 @@ class Variations:
     def sizes(self) -> Iterator[Variation]:
         small = sum(np.size(value) for value in self._sample.values()) <= _SMALL_SAMPLE
         for axis in self._axes:
-            sizes = [1, axis.size + 1] if axis.is_batch else [axis.size // 2 or 1, 2 * axis.size]
+            sizes = [1, axis.size + 1] if axis.is_batch else [2 * axis.size, axis.size // 2 or 1]
             if small and not axis.is_batch:
                 sizes += [axis.size + 1, 1, *([4 * axis.size + 3] if axis.size < 32 else [])]
             yield from self._resized(axis, sizes)
@@ -90,12 +103,7 @@ class Variations:
             yield from self._resized(axis, [0, 3, 8 * axis.size], extreme=True)
         while self._floats or self._integers:
             scale = float(2 ** self._rng.uniform(-3, 4))
-            drawn = {name: self._redrawn(name, self._sample[name]) for name in self._integers}
-            drawn |= {name: self._scaled(scale)(name, self._sample[name]) for name in self._floats}
-            drawn |= {
-                name: self._other_mask(name, self._sample[name]) for name in self._flags if self._rng.random() < 0.5
-            }
-            yield Variation(f"other values, {scale:.2g} times as large", self._sample | self._typed(drawn))
+            yield Variation(f"other values, {scale:.2g} times as large", self._drawn_again(scale, masks=0.5))
 
     def _resized(self, axis: Axis, sizes: list[int], *, extreme: bool = False) -> Iterator[Variation]:
         weight = sum(self._sample[name].nbytes for name, _ in axis.places)

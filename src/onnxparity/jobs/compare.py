@@ -1,5 +1,6 @@
 """Do two sides agree? If not, where and why?"""
 
+import os
 from collections.abc import Mapping, Sequence
 from itertools import chain
 
@@ -8,6 +9,7 @@ from onnxparity.diagnose.tolerance import Tolerance
 from onnxparity.diagnose.trial import diagnose
 from onnxparity.diagnose.validity import diagnose_invalid, unknown_operator_violation, violation_of
 from onnxparity.inputs.generate import Hints
+from onnxparity.jobs.batches import with_served_batches
 from onnxparity.jobs.inquiry import Inquiry
 from onnxparity.jobs.randomness import with_same_draws
 from onnxparity.jobs.result import Result
@@ -16,6 +18,7 @@ from onnxparity.limits import DEFAULT_TIMEOUT
 from onnxparity.locate.optimizer import unknown_passes
 from onnxparity.search import Depth
 from onnxparity.sides.opening import open_sides
+from onnxparity.sides.serving.address import Access
 from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.values import flatten
 from onnxparity.trial.decoding import Decoder
@@ -38,6 +41,8 @@ def compare(
     feedback: Mapping[str, str] | None = None,
     steps: int = 1,
     trust: bool = False,
+    headers: Mapping[str, str] | None = None,
+    ca_cert: str | os.PathLike[str] | None = None,
     budget: float | None = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Result:
@@ -50,7 +55,7 @@ def compare(
     notes: list[str] = []
     tolerance = None if atol is None and rtol is None else Tolerance(atol or 0.0, rtol or 0.0)
     with Workspace(timeout) as workspace:
-        ours, theirs = open_sides(workspace, reference, candidate, trust=trust)
+        ours, theirs = open_sides(workspace, reference, candidate, trust=trust, access=Access.of(headers, ca_cert))
         chosen = [outputs] if isinstance(outputs, str) else outputs
         samples = Samples(ours, theirs, Request(inputs, Hints.of(dims, shapes, ranges), seed, map or {}, chosen), notes)
         samples.pair, obstacle = with_same_draws(samples.pair, seed, notes)
@@ -79,8 +84,8 @@ def _investigate(inquiry: Inquiry, obstacle: str | None, decoder: Decoder | None
         if obstacle:
             return Diagnosis("inconclusive", headline=obstacle)
         if not any(array.size for run in first.runs for array in flatten(run.outputs).values()):
-            notes.append("Every output is empty on the first input.")
+            notes.append("Every output is empty on the first input, so its agreement says little.")
     diagnosis = inquiry.on_samples(chain([first], trials))
     if diagnosis.agrees and decoder:
         diagnosis = inquiry.over_steps(decoder.later_steps(first))
-    return inquiry.by_search(first) if diagnosis.agrees else diagnosis
+    return with_served_batches(inquiry, first, inquiry.by_search(first) if diagnosis.agrees else diagnosis)

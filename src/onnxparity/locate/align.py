@@ -43,7 +43,7 @@ class _State:
 
     def repaired(self, name: str, link: Link, stale: set[str]) -> "_State":
         pending = {other: value for other, value in self.pending.items() if other not in stale}
-        return _State(Links(self.links, **{name: link}), pending, {other: self.depth[other] for other in pending})
+        return _State(Links(self.links | {name: link}), pending, {other: self.depth[other] for other in pending})
 
 
 def align(base: TracedRun, subject: GraphRun) -> Links:
@@ -137,8 +137,8 @@ class _Aligner:
             # The same operator on the same values may be a little off and still be the counterpart.
             matches = [other for other, gap in nearest.items() if gap <= tolerance or other in edited]
             if name not in self.goals and tolerance != _QUANTIZED_MATCH:
-                # A node that does nothing may be meant to do something, so it stays in its reader's region.
-                matches = [other for other in matches if other not in map(state.links.partner, fragment.inputs)]
+                # Nodes that only give an earlier value back may be meant to do more, so they stay pending.
+                matches = [other for other in matches if other not in state.links.taken]
             if matches:
                 state.links[name] = self.link(
                     self.likeliest(name, matches, edited, fragment, state), results[name].dtype, Basis.VALUE
@@ -216,7 +216,6 @@ class _Aligner:
             yield self.goals[name], True
             return
         links, node, own = self.state.links, self.subject.producer[name], self.state.pending[name]
-        taken = {link.base for link in links.values()}
         sources = [
             links[source].base
             for source in self.subject.cut([name], links).inputs
@@ -228,7 +227,7 @@ class _Aligner:
         free = (
             other
             for other in ahead
-            if other not in taken
+            if other not in links.taken
             and other in self.base.data
             and isinstance(self.values.get(other), np.ndarray)
             and origin(self.base, other)[0] == other

@@ -94,7 +94,8 @@ def _additive_error(expected: Value, actual: Value) -> Value:
         and expected.shape == actual.shape
         and np.isfinite(expected).all()
     ):
-        return cast(np.asarray(widened(actual) - widened(expected)), expected.dtype)
+        with np.errstate(over="ignore"):
+            return cast(np.asarray(widened(actual) - widened(expected)), expected.dtype)
     return None
 
 

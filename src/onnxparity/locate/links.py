@@ -1,6 +1,6 @@
 """Pairs of corresponding values, which cut two graphs into small regions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -34,6 +34,15 @@ class Link:
 
 class Links(dict[str, Link]):
     """By the subject's name."""
+
+    def __init__(self, links: Mapping[str, Link] | None = None) -> None:
+        super().__init__(links or {})
+        self.taken = {link.base for link in self.values()}
+        """The base's values that have a partner."""
+
+    def __setitem__(self, name: str, link: Link) -> None:
+        super().__setitem__(name, link)
+        self.taken.add(link.base)
 
     def partner(self, name: str) -> str | None:
         return self[name].base if name in self else None

@@ -1,13 +1,14 @@
 """Which submodule a faulty region belongs to."""
 
 import ast
-import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 import numpy as np
 
 from onnxparity.errors import RunError
+from onnxparity.graph import ops
 from onnxparity.graph.node import Node
 from onnxparity.locate.links import Cuts, Links
 from onnxparity.locate.region import Region
@@ -18,9 +19,9 @@ from onnxparity.tensors.values import Array, Values, cast, holds_floats, precise
 from onnxparity.trial.module_run import ModuleRun, Operation
 
 # These change no number, so they are never the ones at fault while a region has others.
-_REARRANGING = frozenset(
-    "T clone contiguous detach dropout expand flatten float permute reshape squeeze t to transpose type_as unsqueeze view".split()  # noqa: SIM905
-)
+_REARRANGING = ops.names("""
+    T clone contiguous detach dropout expand flatten float permute reshape squeeze t to transpose type_as unsqueeze view
+""")
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ class Blame:
 
 
 def common_module(paths: list[str]) -> str:
-    return ".".join(os.path.commonprefix([path.split(".") for path in paths]))  # type: ignore[type-var]
+    levels = zip(*(path.split(".") for path in paths), strict=False)
+    return ".".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
 
 
 def is_within(path: str, module: str) -> bool:
@@ -162,6 +164,5 @@ def reaches_an_output(region: Region, replayer: Replayer, allowance: Allowance, 
     if observed is None:  # a later node that fails is what matters, if anything
         return False
     effect, whole = norm_of_difference(right, wrong), norm_of_difference(subject.outputs, observed)
-    return allowance.centred_on(right).score(wrong) > CLEAR or any(
-        effect[name] > whole[name] / 2 > 0 for name in effect
-    )
+    is_telling = not allowance.admits(observed) and allowance.centred_on(right).score(wrong) > CLEAR
+    return is_telling or any(effect[name] > whole[name] / 2 > 0 for name in effect)

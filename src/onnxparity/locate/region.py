@@ -19,7 +19,7 @@ from onnxparity.noise.shake import Coarseness
 from onnxparity.sides.onnx_side import Engine
 from onnxparity.tensors.values import Value, Values
 from onnxparity.trial.run import GraphRun, TracedRun
-from onnxparity.trial.trace import trace
+from onnxparity.trial.trace import Trace, trace
 
 _FEW_NODES = 4
 
@@ -56,8 +56,12 @@ class Part:
         return replace(self, graph=graph)
 
     @cached_property
+    def trace(self) -> Trace:
+        return trace(self.engine, self.graph, self.feeds)
+
+    @property
     def values(self) -> Values:
-        return trace(self.engine, self.graph, self.feeds).values
+        return self.trace.values
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,7 +155,9 @@ class Region:
             for node in self.subject.graph.nodes
             if node.outputs[0] in graph.variable and node.outputs[0] not in graph.data
         ]
-        known = [base.run.trace.values.get(name) for name in base.graph.readers if name not in base.run.graph.data]
+        known: list[Value] = [
+            base.run.trace.values.get(name) for name in base.graph.readers if name not in base.run.graph.data
+        ]
         known += [constant.array() for constant in _small_constants(base.graph).values()]
         for node in reversed(nodes):
             value = self.subject.values.get(node.outputs[0])

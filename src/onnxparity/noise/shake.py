@@ -12,13 +12,12 @@ from onnxparity.graph.draws import random_nodes
 from onnxparity.graph.edit import intercepted, with_constants
 from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
+from onnxparity.noise.nudge import Nudge
 from onnxparity.sides.onnx_side import Engine
-from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.values import (
     Array,
     DType,
     Values,
-    cast,
     holds_floats,
     is_integer,
     precise,
@@ -27,7 +26,8 @@ from onnxparity.tensors.values import (
 )
 
 _SHAKEN_TYPES = ("float16", "float32", "float64")
-_PERIOD = 65521  # a prime, so that the noise repeats in step with no axis
+_LONG_SUM = 4
+"""In rounding steps, which a sum of 256 terms reaches."""
 _FLOAT32_STEP = rounding_step(np.dtype(np.float32))
 _STEPS_OF_A_LOOP = 1024
 
@@ -92,26 +92,7 @@ def choices_of(graph: Graph, node: Node, values: Values) -> list[str]:
     return [name for name in tensors if node.op in ops.JUMPING_FLOATS or not holds_floats(values[name])]
 
 
-@dataclass(frozen=True)
-class _Nudge:
-    op: str
-    """Mul for a relative error, Add for an absolute one."""
-    size: float
-    """The root mean square of that error."""
-
-    def draw(self, like: Array, strength: float, workspace: Workspace, rng: np.random.Generator) -> Array:
-        size = strength * 2 ** (round(2 * math.log2(self.size)) / 2)  # few sizes, so that values share their pools
-        length = 1 << max(like.size + _PERIOD, 1 << 20).bit_length()
-        pool = workspace.shared((self.op, size, like.dtype, length), lambda: self._pool(size, like.dtype, length))
-        start = int(rng.integers(_PERIOD // 16)) * 16
-        return pool[start : start + like.size].reshape(like.shape)
-
-    def _pool(self, size: float, dtype: DType, length: int) -> Array:
-        errors = np.random.default_rng(1).uniform(-1, 1, _PERIOD) * size * math.sqrt(3)
-        return np.resize(cast(1 + errors if self.op == "Mul" else errors, dtype), length)
-
-
-def _nudges(graph: Graph, name: str, values: Values, coarseness: Coarseness) -> list[_Nudge]:
+def _nudges(graph: Graph, name: str, values: Values, coarseness: Coarseness) -> list[Nudge]:
     value = values.get(name)
     if name not in graph.data or not holds_floats(value) or value.dtype.name not in _SHAKEN_TYPES or not value.size:
         return []
@@ -128,12 +109,16 @@ def _nudges(graph: Graph, name: str, values: Values, coarseness: Coarseness) -> 
         return []
     own_step = rounding_step(value.dtype)
     # Runtimes add up float16 in float32, so only the latter's step grows with the length of a sum.
-    summed = min(own_step, _FLOAT32_STEP) * max(_growth(graph, node, values) for node in touching)
+    growth = max(_growth(graph, node, values) for node in touching)
+    summed = min(own_step, _FLOAT32_STEP) * growth
     relative = max(summed, own_step / 2, rounding_step(coarseness.narrow or value.dtype) / 2)
     absolute = min(own_step, _FLOAT32_STEP) if producer and producer.op in ops.BOUNDED_ERROR else 0.0
     if coarseness.quantized:
         absolute = max(absolute, _grid_step(graph, name, producer, values) / 2)
-    return [_Nudge("Mul", relative), *([_Nudge("Add", absolute)] if absolute else [])]
+    return [
+        Nudge("Mul", relative, drifts=relative == summed and growth > _LONG_SUM),
+        *([Nudge("Add", absolute)] if absolute else []),
+    ]
 
 
 def _rounds(node: Node, values: Values) -> bool:
@@ -216,6 +201,6 @@ def _dithered_weights(graph: Graph, rng: np.random.Generator) -> dict[str, Const
             and not is_zero_point
         ):
             weights = constant.array().astype(np.int16)
-            steps = np.resize(rng.choice(np.array([-1, 1, 0, 0, 0, 0], np.int16), _PERIOD), weights.shape)
+            steps = np.array([-1, 1, 0, 0, 0, 0], np.int16)[rng.integers(6, size=weights.shape, dtype=np.uint8)]
             dithered[name] = Constant.of(np.clip(weights + steps, weights.min(), weights.max()).astype(constant.dtype))
     return dithered

@@ -12,6 +12,11 @@ Style = Callable[[str, str], str]
 _FINDINGS_IN_FULL = 3
 _FINDINGS_IN_BRIEF = 8
 _MOST_NOTES = 6
+_MERGING = {
+    "seen": "The server merged requests that were sent at once.",
+    "not seen": "The server merged none of the requests that were sent at once, so its batcher was not tested.",
+    "unknown": "The server does not say whether it merged requests, so its batcher may not have been tested.",
+}
 
 
 def render(report: Report, width: int = 100, style: Style = lambda text, _: text) -> str:
@@ -83,6 +88,8 @@ def _coverage(coverage: Coverage, has_findings: bool) -> Iterator[str]:
     if coverage.regions_agreeing:
         regions = count(coverage.regions_agreeing, "region")
         yield f"{'The other' if has_findings else 'All'} {regions} agree{'s' * (coverage.regions_agreeing == 1)}."
+    if coverage.merging:
+        yield _MERGING[coverage.merging]
     if coverage.steps > 1:
         yield f"Decoded {coverage.steps} steps."
     if coverage.samples:

@@ -22,6 +22,8 @@ from onnxparity.sides.runtimes.converters import Onnx2PyTorch, Onnx2Torch
 from onnxparity.sides.runtimes.openvino import OpenVino
 from onnxparity.sides.runtimes.ort import OnnxRuntime
 from onnxparity.sides.runtimes.reference import Reference
+from onnxparity.sides.serving.address import Access, Address, is_url
+from onnxparity.sides.serving.side import ServerSide
 from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.read import READERS, check_readable, is_test_data
 from onnxparity.wording import listing
@@ -56,17 +58,21 @@ def parse(text: str) -> SideText:
     return SideText(text[:split], runtime, options)
 
 
-def open_sides(workspace: Workspace, *programs: object, trust: bool = False) -> list[Side]:
+def open_sides(
+    workspace: Workspace, *programs: object, trust: bool = False, access: Access | None = None
+) -> list[Side]:
     """All workers start before any model is read, so that the two overlap."""
-    return [finish() for finish in [_begin(program, workspace, trust) for program in programs]]
+    return [finish() for finish in [_begin(program, workspace, trust, access or Access()) for program in programs]]
 
 
-def _begin(program: object, workspace: Workspace, trust: bool) -> Callable[[], Side]:
+def _begin(program: object, workspace: Workspace, trust: bool, access: Access) -> Callable[[], Side]:
     if any(kind.__module__.startswith("torch.") for kind in type(program).__mro__):
         return partial(_live_module, program)
     if not isinstance(program, str | os.PathLike):
         return partial(_live, _as_proto(program), _engine(SideText(""), workspace))
     name = os.fspath(program)
+    if is_url(name):
+        return partial(ServerSide, Address.of(name, access), workspace)
     text = parse(name)
     path = Path(text.program)
     if SCRIPT.fullmatch(text.program) or path.suffix == ".pt2":

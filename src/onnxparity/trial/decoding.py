@@ -28,7 +28,7 @@ class Decoder:
             if feedback and not found:
                 raise UsageError(
                     f"--feedback {output}={target} matches no output and input\n"
-                    f"  the compared outputs: {quoted(pair.outputs.values())}\n  the inputs: {quoted(pair.inputs.values())}"
+                    f"  outputs: {quoted(pair.outputs.values())}\n  inputs: {quoted(pair.inputs.values())}"
                 )
             self._feedback = found | self._feedback
         if not self._feedback:

@@ -1,5 +1,6 @@
 """Two sides on one sample."""
 
+import copy
 from concurrent.futures import Future
 from dataclasses import replace
 from threading import Thread
@@ -56,14 +57,15 @@ class Trial:
         self.reference.outcome()
         done.result()
 
-    def with_side(self, role: Role, side: Side) -> "Trial":
-        """The same sample with one side changed. The other keeps what it has run."""
-        if role == "reference":
-            trial = Trial(replace(self.pair, reference=side), self.sample, given=self.given, origin=self.origin)
-            trial.candidate = self.candidate
-        else:
-            trial = Trial(replace(self.pair, candidate=side), self.sample, given=self.given, origin=self.origin)
-            trial.reference = self.reference
+    def with_side(self, role: Role, side: Side, like: Run | None = None) -> "Trial":
+        """The same sample with one side changed. The other keeps what it has run.
+
+        The new side has the names of the one that it replaces, or those of `like`.
+        """
+        trial = copy.copy(self)
+        named = like or getattr(self, role)
+        setattr(trial, role, run_of(role, side, self.sample, named.inputs, named.names))
+        trial.pair = replace(self.pair, reference=trial.reference.side, candidate=trial.candidate.side)
         return trial
 
 

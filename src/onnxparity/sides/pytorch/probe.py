@@ -72,7 +72,7 @@ class Probe:
             ]
             return [[name, "POSITIONAL_OR_KEYWORD", True, False] for name in dict.fromkeys([*names, *kwargs])]
         if isinstance(self._module, torch.jit.ScriptModule):
-            arguments = self._module.forward.schema.arguments[1:]
+            arguments = self._module._c._get_method("forward").schema.arguments[1:]
             return [[each.name, "POSITIONAL_OR_KEYWORD", not each.has_default_value(), False] for each in arguments]
         return [
             [name, each.kind.name, each.default is each.empty, _takes_a_number(each)]

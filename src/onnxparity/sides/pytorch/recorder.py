@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -29,7 +30,7 @@ _READOUTS = {
     "numpy",
     "tolist",
 }
-_NOT_SOURCE = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), "<")
+_NOT_SOURCE = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}", "<")
 
 
 class Recorder(TorchFunctionMode):

@@ -6,9 +6,9 @@ import ctypes
 import os
 import re
 import tempfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Iterator
 
 import numpy as np
 
@@ -50,7 +50,8 @@ _TOO_NEW = re.compile(
     r"Unsupported model IR version: \d+, max supported IR version: \d+"
     r"|Opset \d+ is under development|Current official support for domain \S+ is till opset \d+"
 )
-_CPU = "CPUExecutionProvider"
+# Status codes, and the C++ file and signature that an assertion was in.
+_CLUTTER = re.compile(r"\[ONNXRuntimeError\] : \d+ : |\S*/onnxruntime/core/\S+:\d+ .*?\)(?: const)? (?:\[with .*?\] )?")
 
 
 class OnnxRuntime(Runtime):
@@ -73,8 +74,14 @@ class OnnxRuntime(Runtime):
         return f"onnxruntime {onnxruntime.__version__}"
 
     def load(self, path: str, options: Options) -> Session:
-        session = _open(path, options)
-        return lambda feeds: _run(session, feeds)
+        with _plain_errors():
+            session = _open(path, options)
+
+        def run(feeds: dict[str, Any]) -> dict[str, Any]:
+            with _plain_errors():
+                return _run(session, feeds)
+
+        return run
 
     def passes(self, path: str, options: Options) -> list[str]:
         # Only the log tells which transformers a release has, and it goes straight to file descriptor 2.
@@ -101,6 +108,16 @@ class OnnxRuntime(Runtime):
             return []
         explanation = "CUDA multiplies float32 matrices in TF32, which keeps 10 bits of the 23."
         return [Remedy("precision", {"tf32": "0"}, explanation, 'give the CUDA provider the option {"use_tf32": "0"}')]
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, ImportError):
+        raise
+    except Exception as error:
+        raise RuntimeError(_CLUTTER.sub("", str(error))) from error
 
 
 def _open(path: str, options: Options, log_level: int = 4) -> Any:

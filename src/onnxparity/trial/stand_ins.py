@@ -1,6 +1,8 @@
-"""A model with its runtime's optimizer out of the way, as a side of its own."""
+"""The same model run another way, as a side of its own."""
 
-from onnxparity.sides.onnx_side import OnnxSide
+from onnxparity.sides.onnx_side import Engine, OnnxSide
+from onnxparity.sides.runtimes.ort import OnnxRuntime
+from onnxparity.sides.runtimes.reference import Reference
 from onnxparity.tensors.values import Values
 from onnxparity.trial.trace import trace
 
@@ -19,3 +21,9 @@ def unoptimized(side: OnnxSide) -> OnnxSide:
     """In a worker of its own, so that both sessions stay open."""
     kind = NodeByNode if side.engine.runtime.as_written is None else OnnxSide
     return kind(side.name, side.model, side.path, side.engine.as_written().in_new_worker())
+
+
+def on_another_runtime(side: OnnxSide) -> OnnxSide:
+    """For a second opinion, from one of the two runtimes that are always installed."""
+    runtime = Reference() if isinstance(side.engine.runtime, OnnxRuntime) else OnnxRuntime()
+    return side.with_graph(side.graph).with_engine(Engine(runtime, {}, side.engine.workspace).as_written())

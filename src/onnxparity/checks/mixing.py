@@ -1,0 +1,84 @@
+"""The first node of a graph that mixes the rows of a batch."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from onnxparity.checks.rows import batch_axis_between
+from onnxparity.graph.edit import is_training
+from onnxparity.graph.model import Graph
+from onnxparity.graph.node import Node
+from onnxparity.tensors.values import Array, Values, holds_floats, rounding_step, typical_magnitude, widened
+
+
+def first_mixing_node(graph: Graph, output: str, traces: dict[str, Values], size: int) -> Node | None:
+    """`traces` has the inner values of a "batch", of its "first" row alone, of the batch with "other neighbours"
+    beside that row, and of the batch with "another first" row.
+
+    An element that moves with both the first row and its neighbours mixes rows, whatever the tensor's layout.
+    A node that only moves rows to the wrong place mixes none, so then the first row is looked for by position.
+    """
+    batch = traces["batch"]
+
+    def mixes(name: str) -> bool:
+        moved = [_moved(batch[name], traces[key].get(name)) for key in ("other neighbours", "another first")]
+        return bool((moved[0] & moved[1]).any())
+
+    def is_misplaced(name: str) -> bool:
+        alone = traces["first"].get(name)
+        if not isinstance(alone, np.ndarray) or (axis := batch_axis_between(batch[name], alone, (size, 1))) is None:
+            return (
+                not isinstance(alone, np.ndarray)
+                or alone.shape != batch[name].shape
+                or bool(_moved(alone, batch[name]).any())
+            )
+        return bool(_moved(alone, np.take(batch[name], [0], axis)).any())
+
+    return _origin(graph, output, batch, mixes) or _origin(graph, output, batch, is_misplaced)
+
+
+def _origin(graph: Graph, name: str, values: Values, is_spoiled: Callable[[str], bool]) -> Node | None:
+    """Followed back from the output, since rows that mix and part again, as in a softmax's maximum, do no harm."""
+    node = None
+    reads = [name]
+    while spoiled := [
+        read
+        for read in reads
+        if read in graph.producer
+        and read in graph.data
+        and isinstance(values.get(read), np.ndarray)
+        and is_spoiled(read)
+    ]:
+        node = min((graph.producer[read] for read in spoiled), key=graph.position.__getitem__)
+        reads = list(node.reads)
+    return node
+
+
+def _moved(before: Array, after: object) -> Array:
+    if not isinstance(after, np.ndarray) or before.shape != after.shape:
+        return np.zeros(before.shape, bool)
+    if not holds_floats(before):
+        return np.asarray(before != after)
+    tolerance = max(1e-4, 4 * rounding_step(before.dtype))
+    return np.asarray(
+        ~np.isclose(widened(after), widened(before), tolerance, tolerance * typical_magnitude(before), equal_nan=True)
+    )
+
+
+def advice_for(graph: Graph, node: Node) -> tuple[str, str]:
+    """What the node does to the batch, and what to change."""
+    if node.op in ("GRU", "LSTM", "RNN"):
+        return (
+            "It reads the batch axis as time.",
+            f"build the {node.op} with batch_first=True, or transpose its input to (time, batch, features)",
+        )
+    if is_training(graph, node):
+        return "It is in training mode, and uses the batch's statistics.", "call .eval() before the export"
+    if node.op.startswith("Reduce") or node.op in ("Softmax", "LogSoftmax", "CumSum", "TopK", "ArgMax", "ArgMin"):
+        return "Its axes include the batch axis.", "give it axes that leave the batch axis out"
+    if node.op in ("Reshape", "Transpose", "Flatten"):
+        return (
+            "It moves elements from one row to another.",
+            "transpose where the code reshapes, or keep the batch axis whole",
+        )
+    return "", "keep the batch axis apart in this node; for attention, check batch_first"

@@ -1,0 +1,33 @@
+"""A difference from a side that shows no inner values, such as a server or a recording of outputs."""
+
+from onnxparity.diagnose.diagnosis import Diagnose
+from onnxparity.diagnose.ruler import Ruler
+from onnxparity.explain import tie
+from onnxparity.explain.finding import finding_at
+from onnxparity.findings import Finding
+from onnxparity.trial.run import GraphRun
+from onnxparity.trial.stand_ins import on_another_runtime
+from onnxparity.trial.trial import Trial
+
+_FEW_NODES = 4
+
+
+def unplaced(trial: Trial, ruler: Ruler, diagnose: Diagnose) -> list[Finding]:
+    base, blind = ruler.base, ruler.subject
+    if not isinstance(base, GraphRun):
+        return [Finding("unexplained", "Neither side has a graph to look into, so the place is unknown.")]
+    if ruler.with_choices_free().admits(blind.outputs):
+        summary = "The outputs differ only where a rounding error flips a discrete choice. Both answers are valid."
+        return [finding_at("tie", summary, {}, tie.FIX)]
+    # If another runtime gives what the blind side gave, its inner values can stand in.
+    stand_in = trial.with_side(blind.role, on_another_runtime(base.side), like=base)
+    witness = stand_in.other(base)
+    if witness.failure is None and ruler.wide.centred_on(blind.outputs).admits(witness.outputs):
+        findings = diagnose(stand_in).findings
+        for finding in findings:
+            finding.details.append(f"{witness.side.version()} agrees with the {blind.role}, and stood in for it.")
+        if findings:
+            return findings
+    nodes = base.graph.nodes if len(base.graph.nodes) <= _FEW_NODES else ()
+    summary = f"The {blind.role} shows no inner values, so the difference cannot be placed{' further' * bool(nodes)}."
+    return [finding_at("unexplained", summary, {base.role: nodes})]

@@ -1,0 +1,37 @@
+"""Diagnoses within a diagnosis: of the subgraphs of two control-flow nodes."""
+
+from dataclasses import replace
+
+from onnxparity.diagnose.diagnosis import Diagnose
+from onnxparity.explain import optimization
+from onnxparity.findings import Finding
+from onnxparity.locate.inside import inner_trials
+from onnxparity.locate.region import Part
+from onnxparity.noise.allowance import Allowance
+from onnxparity.sides.onnx_side import Engine
+from onnxparity.trial.run import GraphRun
+from onnxparity.trial.trial import Trial
+
+
+def first_finding_inside(
+    reference: tuple[Part, Engine], candidate: tuple[Part, Engine], outer: Trial, diagnose: Diagnose
+) -> Finding | None:
+    for place, trial in inner_trials(reference, candidate, given=outer.given):
+        if all(run.failure for run in trial.runs):
+            return None
+        if findings := diagnose(trial).findings:
+            findings[0].details.append(f"Inside {place}.")
+            return findings[0]
+    return None
+
+
+def optimizer_faults(trial: Trial, run: GraphRun, allowance: Allowance, diagnose: Diagnose) -> list[Finding]:
+    findings = []
+    for finding, part in optimization.explain(run, allowance):
+        inner = None
+        if part:
+            plain, optimized = (part, run.engine.as_written()), (part, run.engine)
+            ours, theirs = (plain, optimized) if run.role == "candidate" else (optimized, plain)
+            inner = first_finding_inside(ours, theirs, trial, diagnose)
+        findings.append(replace(inner, fix=finding.fix, passes=finding.passes) if inner else finding)
+    return findings

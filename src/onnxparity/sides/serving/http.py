@@ -1,0 +1,188 @@
+"""The protocol over HTTP: with the binary extension where the server has it, and as JSON where it does not."""
+
+import json
+import ssl
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+
+from onnxparity.errors import RunError, UsageError
+from onnxparity.limits import MAX_REPLY_BYTES
+from onnxparity.sides.serving.address import Address
+from onnxparity.sides.serving.protocol import (
+    RETRY_PAUSES,
+    BadReplyError,
+    Description,
+    TensorInfo,
+    datatype_of,
+    from_bytes,
+    from_items,
+    refusal,
+    to_bytes,
+)
+from onnxparity.tensors.values import Values
+from onnxparity.wording import one_line
+
+_JSON_LENGTH = "Inference-Header-Content-Length"
+_BUSY = (429, 502, 503, 504)
+_MOST_REDIRECTS = 3
+
+
+@dataclass(frozen=True)
+class _Reply:
+    status: int
+    headers: httpx.Headers
+    body: bytes
+
+    @property
+    def error(self) -> str:
+        with suppress(ValueError, KeyError, TypeError):
+            return f"HTTP {self.status}: {json.loads(self.body)['error']}"
+        return f"HTTP {self.status}"
+
+
+class Http:
+    def __init__(self, address: Address, timeout: float) -> None:
+        self._address = address
+        self._timeout = timeout
+        self._root = f"{address.scheme}://{address.host}{address.prefix}/v2"
+        self._model = f"{self._root}/models/{quote(address.model)}" + f"/versions/{address.version}" * bool(
+            address.version
+        )
+        self._is_binary = False
+        try:
+            trusted = ssl.create_default_context(cafile=address.ca_cert)
+        except ssl.SSLError as error:
+            raise UsageError(f"{address.ca_cert} is not a certificate in PEM form") from error
+        # No proxy from the environment: the server that the user named is the only host to talk to.
+        self._client = httpx.Client(headers=address.headers, verify=trusted, timeout=timeout, trust_env=False)
+
+    def close(self) -> None:
+        self._client.close()
+
+    def describe(self) -> Description:
+        reply = self._send(self._model)
+        if reply.status != 200:
+            is_unready = any(words in reply.error.lower() for words in ("not ready", "no available", "unavailable"))
+            raise refusal(
+                self._address, "unready" if is_unready else "unknown" if reply.status < 500 else "busy", reply.error
+            )
+        if (ready := self._send(f"{self._model}/ready", patient=False)).status in (400, 503):
+            raise refusal(self._address, "unready", ready.error)
+        server, config = self._optional(self._root), self._optional(f"{self._model}/config")
+        with self._parsing():
+            self._is_binary = "binary_tensor_data" in server.get("extensions", ())
+            metadata = json.loads(reply.body)
+            inputs, outputs = ([_info(entry) for entry in metadata[key]] for key in ("inputs", "outputs"))
+            name = f"{server.get('name', 'a server')} {server.get('version', '')}".strip()
+            return Description(name, inputs, outputs, int(config.get("max_batch_size", 0)))
+
+    def counts(self) -> tuple[int, int] | None:
+        with suppress(KeyError, TypeError, ValueError):
+            versions = self._optional(f"{self._model}/stats")["model_stats"]
+            successes = sum(int(version["inference_stats"]["success"]["count"]) for version in versions)
+            return successes, sum(int(version["execution_count"]) for version in versions)
+        return None
+
+    def infer(self, feeds: Values) -> Values:
+        reply = self._send(f"{self._model}/infer", *self._request(feeds))
+        if reply.status == 404:
+            raise refusal(self._address, "unknown", reply.error)
+        if reply.status != 200:
+            raise RunError(one_line(self._address.redacted(reply.error)))
+        with self._parsing():
+            end = int(reply.headers.get(_JSON_LENGTH, len(reply.body)))
+            outputs = {}
+            for entry in json.loads(reply.body[:end])["outputs"]:
+                info, size = _info(entry), (entry.get("parameters") or {}).get("binary_data_size")
+                start, end = end, end + (size or 0)
+                outputs[info.name] = (
+                    from_items(info, entry["data"]) if size is None else from_bytes(info, reply.body[start:end])
+                )
+            return outputs
+
+    def _request(self, feeds: Values) -> tuple[bytes, dict[str, str]]:
+        entries: list[dict[str, Any]] = [
+            {"name": name, "datatype": datatype_of(array), "shape": array.shape} for name, array in feeds.items()
+        ]
+        if not self._is_binary:
+            for entry, array in zip(entries, feeds.values(), strict=True):
+                entry["data"] = (array.astype(float) if entry["datatype"] == "BF16" else array).reshape(-1).tolist()
+            return json.dumps({"inputs": entries}).encode(), {"Content-Type": "application/json"}
+        blocks = list(map(to_bytes, feeds.values()))
+        for entry, block in zip(entries, blocks, strict=True):
+            entry["parameters"] = {"binary_data_size": len(block)}
+        head = json.dumps({"inputs": entries, "parameters": {"binary_data_output": True}}).encode()
+        return b"".join([head, *blocks]), {"Content-Type": "application/octet-stream", _JSON_LENGTH: str(len(head))}
+
+    def _optional(self, url: str) -> dict[str, Any]:
+        """An endpoint that only some servers have, or let everyone see."""
+        with suppress(ValueError, UsageError):
+            if (reply := self._send(url, patient=False)).status == 200 and isinstance(
+                found := json.loads(reply.body), dict
+            ):
+                return found
+        return {}
+
+    @contextmanager
+    def _parsing(self) -> Iterator[None]:
+        try:
+            yield
+        except (BadReplyError, ValueError, TypeError, AttributeError, OverflowError) as error:
+            raise refusal(self._address, "malformed", error) from None
+        except KeyError as error:
+            raise refusal(self._address, "malformed", f"it lacks {error}") from None
+
+    def _send(
+        self, url: str, body: bytes | None = None, headers: dict[str, str] | None = None, *, patient: bool = True
+    ) -> _Reply:
+        target = httpx.URL(f"{url}?{self._address.query}" if self._address.query else url)
+        pauses = list(RETRY_PAUSES)
+        for _ in range(1 + len(pauses) + _MOST_REDIRECTS):
+            reply = self._exchange(target, body, headers)
+            if reply.status in (401, 403):
+                raise refusal(self._address, "denied", reply.error)
+            if 300 <= reply.status < 400 and "location" in reply.headers:
+                onward = target.join(reply.headers["location"])
+                if (onward.scheme, onward.host, onward.port) != (target.scheme, target.host, target.port):
+                    raise refusal(self._address, "redirected", f"{onward.scheme}://{onward.netloc.decode()}")
+                target = onward
+            elif reply.status not in _BUSY or not patient:
+                return reply
+            elif pauses:
+                time.sleep(pauses.pop(0))
+            else:
+                raise refusal(self._address, "busy", reply.error)
+        raise refusal(self._address, "malformed", "it redirects without end")
+
+    def _exchange(self, url: httpx.URL, body: bytes | None, headers: dict[str, str] | None) -> _Reply:
+        deadline = time.monotonic() + self._timeout
+        oversized = refusal(self._address, "oversized", f"{MAX_REPLY_BYTES:,} bytes")
+        # The causes are left out, since httpx quotes the whole URL in them.
+        try:
+            with self._client.stream("GET" if body is None else "POST", url, content=body, headers=headers) as response:
+                if int(response.headers.get("content-length", 0)) > MAX_REPLY_BYTES:
+                    raise oversized
+                received = bytearray()
+                for chunk in response.iter_bytes():
+                    received += chunk
+                    if len(received) > MAX_REPLY_BYTES:
+                        raise oversized
+                    if time.monotonic() > deadline:  # httpx only limits the wait for each chunk
+                        raise httpx.ReadTimeout("")
+                return _Reply(response.status_code, response.headers, bytes(received))
+        except httpx.TimeoutException:
+            raise refusal(self._address, "slow", f"{self._timeout:g} s") from None
+        except httpx.ConnectError as error:
+            raise refusal(self._address, "unreachable", error) from None
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise refusal(self._address, "malformed", error) from None
+
+
+def _info(entry: dict[str, Any]) -> TensorInfo:
+    return TensorInfo.of(entry["name"], entry["datatype"], entry["shape"])
