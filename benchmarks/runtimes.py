@@ -12,9 +12,7 @@ import onnxparity
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    print(
-        "| model | optimizations on against off | OpenVINO | `check` | batch independence checked |\n|---|---|---|---|---|"
-    )
+    print("| model | optimizations on against off | OpenVINO | `check` | batch checked |\n|---|---|---|---|---|")
     for name in parser.parse_args().models:
         path, inputs = MODELS[name].path(), MODELS[name].inputs(np.random.default_rng(0))
         cells = []

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -9,7 +10,8 @@ import onnx
 import onnx.parser
 from onnx import numpy_helper
 
-CASES = Path(__file__).parent / "cases"
+ROOT = Path(__file__).parents[1]
+CASES = ROOT / "tests/cases"
 
 
 def model(text, opset=17, functions="", **weights):
@@ -85,3 +87,8 @@ def report_of(*arguments):
     outcome = run(*arguments, "--json", "report.json")
     assert outcome.code != 2, outcome.err
     return outcome.code, json.loads(Path("report.json").read_text())
+
+
+def blocks(page):
+    """The language and text of each code block."""
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)

@@ -69,3 +69,15 @@ def test_two_releases_of_onnx_runtime(old_python):
 
     with pytest.raises(UsageError, match="needs openvino, which is not installed in the environment"):
         check(f"{path}@openvino:python={old_python}")
+
+
+def test_a_library_of_custom_operators():
+    import onnxruntime_extensions
+
+    proto = chain("t = Sin(x) n, y = ai.onnx.contrib.NegPos(t)")
+    proto.opset_import.add(domain="ai.onnx.contrib", version=1)
+    with pytest.raises(UsageError, match="library=PATH"):
+        check(proto, X)
+    side = f"{saved(proto, 'custom.onnx')}@ort:library={onnxruntime_extensions.get_library_path()}"
+    assert compare(chain("t = Sin(x) y = Relu(t)"), side, X).ok
+    assert only_finding(compare(side, chain("t = Cos(x) y = Relu(t)"), X), "graph-rewrite").candidate_nodes == ["t"]

@@ -1,5 +1,6 @@
 """A Triton `config.pbtxt` against the graph that it is to serve."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +28,10 @@ class TritonConfig:
         check_readable(path)
         try:
             return cls(
-                path, text_format.Parse(path.read_text("utf-8-sig"), message("Config")(), allow_unknown_field=True)
+                path,
+                text_format.Parse(
+                    _with_colons(path.read_text("utf-8-sig")), message("Config")(), allow_unknown_field=True
+                ),
             )
         except (text_format.ParseError, UnicodeDecodeError) as error:
             raise UsageError(f"cannot read {path} as a Triton configuration: {one_line(error)}") from error
@@ -75,3 +79,9 @@ class TritonConfig:
                     f'"{entry.name}" has dims {dims}{hint}, but is {spec}',
                     f"write dims: {own}" if own else "write dims: [1] and reshape: { shape: [] }",
                 )
+
+
+def _with_colons(text: str) -> str:
+    """Triton's files write `field [ {...} ]`, which protobuf can pass over as an unknown field only with a colon."""
+    strings_and_comments = r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|#.*)"""
+    return re.sub(rf"{strings_and_comments}|(?<=\w)(?=\s*\[)", lambda match: match[1] or ":", text)

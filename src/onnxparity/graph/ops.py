@@ -33,6 +33,7 @@ ARITHMETIC = names("Add Cast CastLike DequantizeLinear Div Mul PRelu LeakyRelu Q
 """Elementwise operators that every runtime rounds about once."""
 
 BOUNDED_ERROR = names("""
+    BlackmanWindow HammingWindow HannWindow
     Acos BiasGelu Celu Cos Elu Erf FastGelu GRU Gelu HardSigmoid HardSwish LSTM LogSoftmax Mish QuickGelu RNN Selu
     ReduceLogSumExp Sigmoid Sin SoftmaxCrossEntropyLoss Softplus Swish Tanh
 """)

@@ -3,7 +3,7 @@
 import ast
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import product, takewhile
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from onnxparity.errors import RunError
 from onnxparity.graph import ops
 from onnxparity.graph.node import Node
 from onnxparity.locate.links import Cuts, Links
-from onnxparity.locate.region import Region
+from onnxparity.locate.region import Part, Region
 from onnxparity.locate.replay import Replayer
 from onnxparity.noise.allowance import CLEAR, Allowance
 from onnxparity.noise.distance import norm_of_difference
@@ -52,8 +52,10 @@ def blame(region: Region, run: ModuleRun) -> Blame:
         hints = [scope_of(node) for node in region.subject.graph.nodes]
         inner = [module for module in returning if module in hints] or [module for module in returning[::-1] if module]
         return Blame(inner[0] if inner else "", [])
-    if skipped := _skipped(region, nodes):
+    if skipped := _skipped(region):
         return replace(_blame_of(skipped, run), is_missing=True)
+    if branch := _side_branch(region, nodes):
+        return _blame_of(branch, run)
     if fold := folded(region, run):
         return _blame_of([fold.guilty], run)
     return _blame_of(nodes, run)
@@ -80,9 +82,10 @@ def scope_of(node: Node) -> str | None:
     return ".".join(node.label.split("/")[1:-1]) if node.label.startswith("/") else None
 
 
-def _skipped(region: Region, nodes: list[Node]) -> list[Node]:
+def _skipped(region: Region) -> list[Node]:
     """The first operations, if the graph's piece is right on what they give: then it merely leaves them out."""
     subject, values = region.subject, region.base.run.trace.values
+    nodes = [node for node in region.base.graph.nodes if node.outputs[0] in region.base.run.graph.data]
     for node in [node for node in nodes if node.op not in _REARRANGING][:24]:
         value = values.get(node.outputs[0])
         for own, fed in subject.feeds.items():
@@ -95,6 +98,25 @@ def _skipped(region: Region, nodes: list[Node]) -> list[Node]:
                 if region.admits(moved.result()):
                     before = region.base.graph.cut(node.outputs[:1]).position
                     return [each for each in nodes if each in before]
+    return []
+
+
+def _side_branch(region: Region, main: list[Node]) -> list[Node]:
+    """Operations off the main path, such as a position embedding, if the graph is right once given their result."""
+    piece, subject, values = region.base.graph, region.subject, region.base.run.trace.values
+    joining = [
+        name for node in main for name in node.reads if name in piece.producer and piece.producer[name] not in main
+    ]
+    data = subject.run.graph.data
+    fixed = [name for node in subject.graph.nodes if node.outputs[0] in data for name in node.reads if name not in data]
+    for name, own in product(dict.fromkeys(joining), dict.fromkeys(fixed)):
+        constant = subject.graph.constants.get(own)
+        ours, theirs = values.get(name), constant.array() if constant else subject.values.get(own)
+        if holds_floats(ours) and holds_floats(theirs) and ours.size == theirs.size > 1:
+            fed = subject.feeds | {own: cast(ours, theirs.dtype).reshape(theirs.shape)}
+            if region.admits(Part(subject.run, subject.graph.cut([subject.output], fed), fed).result()):
+                branch = [node for node in piece.cut([name]).nodes if holds_floats(values.get(node.outputs[0]))]
+                return branch if any(node.op not in _REARRANGING for node in branch) else []
     return []
 
 

@@ -125,7 +125,7 @@ def _rounds(node: Node, values: Values) -> bool:
     if node.op in ("Cast", "CastLike"):
         before, after = values.get(node.inputs[0]), values.get(node.outputs[0])
         return holds_floats(after) and not (holds_floats(before) and before.itemsize <= after.itemsize)
-    return node.op not in ops.EXACT
+    return node.op not in ops.EXACT and (node.op, node.attributes.get("mode")) != ("GridSample", b"nearest")
 
 
 def _is_exact(array: Array) -> bool:
@@ -169,7 +169,8 @@ def _terms(graph: Graph, node: Node, values: Values) -> float:
         return 1
     if node.op.endswith("Normalization"):
         return math.prod(first[1:])
-    return max(size for name in node.inputs for size in shape(name)) if node.inputs else 1
+    longest_axis = max((size for name in node.inputs for size in shape(name)), default=1)
+    return max(longest_axis, math.prod(first) / max(math.prod(shape(node.outputs[0])), 1))
 
 
 def _grid_step(graph: Graph, name: str, producer: Node | None, values: Values) -> float:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from onnxparity.errors import UsageError
 from onnxparity.wording import listing, quoted
@@ -20,7 +21,7 @@ class Parameter:
     kind: str
     """As `inspect.Parameter` spells it."""
     is_required: bool
-    takes_a_number: bool
+    takes: Literal["tensors", "number", "cache"]
 
     @property
     def is_variadic(self) -> bool:
@@ -29,16 +30,17 @@ class Parameter:
 
 def by_name(name: str, parameters: Sequence[Parameter]) -> Path | None:
     """`x`, or an item of a nested argument such as `past_key_values.0.key` or `state_1`."""
-    named = [parameter.name for parameter in parameters if not parameter.is_variadic]
+    named = {parameter.name: parameter.name for parameter in parameters if not parameter.is_variadic}
+    # Exported files keep this name for the cache, whatever the module's release of Transformers calls it.
+    for cache in (parameter for parameter in parameters if parameter.takes == "cache"):
+        named.setdefault("past_key_values", cache.name)
     if name in named:
-        return (name,)
-    for parameter in sorted(named, key=len, reverse=True):
-        if match := re.fullmatch(rf"{re.escape(parameter)}(?:\.(.+)|_(\d+(?:_\d+)*))", name):
+        return (named[name],)
+    for prefix in sorted(named, key=len, reverse=True):
+        if match := re.fullmatch(rf"{re.escape(prefix)}(?:\.(.+)|_(\d+(?:_\d+)*))", name):
             keys = match[1] or match[2].replace("_", ".")
             layer, _, slot = keys.partition(".")
-            return (
-                (parameter, layer, str(_CACHE_SLOTS[slot])) if slot in _CACHE_SLOTS else (parameter, *keys.split("."))
-            )
+            return (named[prefix], *([layer, str(_CACHE_SLOTS[slot])] if slot in _CACHE_SLOTS else keys.split(".")))
     return None
 
 
@@ -61,7 +63,7 @@ def place(names: Iterable[str], parameters: Sequence[Parameter]) -> dict[str, Pa
             places[name] = (free[index].name,)
         elif "VAR_POSITIONAL" in kinds and not (taken and "VAR_KEYWORD" in kinds):
             places[name] = (index,)
-        elif "VAR_KEYWORD" in kinds:
+        elif "VAR_KEYWORD" in kinds and name.isidentifier():
             places[name] = (name,)
         else:
             takes = listing((parameter.name for parameter in parameters), 20)

@@ -120,7 +120,7 @@ class ModuleSide(Side):
         binding = self._binding
         binding.places = arguments.place(names, self._parameters)
         for name, path in binding.places.items():
-            is_number = any(each.takes_a_number for each in self._parameters if (each.name,) == path)
+            is_number = any(each.takes == "number" for each in self._parameters if (each.name,) == path)
             value = given[name] if name in given else np.empty(() if theirs[name].shape == () else (1,))
             if isinstance(value, np.ndarray) and not (is_number and value.ndim == 0):
                 continue

@@ -54,7 +54,8 @@ class Worker:
         self._start()
 
     def _start(self) -> None:
-        environment = os.environ | _NO_TELEMETRY
+        # The sides take turns, and idle threads that spin take the cores from the other.
+        environment = {"OMP_WAIT_POLICY": "PASSIVE"} | os.environ | _NO_TELEMETRY
         if self._is_foreign:
             environment.pop("PYTHONPATH", None)
         with self._log.open("ab") as log:

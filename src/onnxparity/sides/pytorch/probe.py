@@ -64,18 +64,18 @@ class Probe:
         return module.training and self._program is None  # a program's mode was fixed when it was exported
 
     def _parameters(self) -> list[list[Any]]:
-        """Each one's name, its kind, whether it is required, and whether it takes a Python number."""
+        """Each one's name, its kind, whether it is required, and what it takes."""
         if self._program is not None:
             args, kwargs = self._layout()
             names = self._program.module_call_graph[0].signature.forward_arg_names or [
                 f"arg{index}" for index in range(len(args))
             ]
-            return [[name, "POSITIONAL_OR_KEYWORD", True, False] for name in dict.fromkeys([*names, *kwargs])]
+            return [[name, "POSITIONAL_OR_KEYWORD", True, "tensors"] for name in dict.fromkeys([*names, *kwargs])]
         if isinstance(self._module, torch.jit.ScriptModule):
             arguments = self._module._c._get_method("forward").schema.arguments[1:]
-            return [[each.name, "POSITIONAL_OR_KEYWORD", not each.has_default_value(), False] for each in arguments]
+            return [[each.name, "POSITIONAL_OR_KEYWORD", not each.has_default_value(), "tensors"] for each in arguments]
         return [
-            [name, each.kind.name, each.default is each.empty, _takes_a_number(each)]
+            [name, each.kind.name, each.default is each.empty, _takes(each)]
             for name, each in inspect.signature(self._module.forward).parameters.items()
         ]
 
@@ -154,10 +154,12 @@ def _class_of(module: torch.nn.Module) -> str:
     return str(getattr(module, "_ty", None) or type(module).__name__).rpartition(".")[2]
 
 
-def _takes_a_number(parameter: inspect.Parameter) -> bool:
-    annotation = str(getattr(parameter.annotation, "__name__", "")) + " " + str(parameter.annotation)
-    named = any(word in annotation for word in ("bool", "int", "float")) and "Tensor" not in annotation
-    return named or isinstance(parameter.default, (bool, int, float))
+def _takes(parameter: inspect.Parameter) -> str:
+    annotation = str(parameter.annotation)
+    if "Cache" in annotation:
+        return "cache"
+    is_number = any(word in annotation for word in ("bool", "int", "float")) and "Tensor" not in annotation
+    return "number" if is_number or isinstance(parameter.default, (bool, int, float)) else "tensors"
 
 
 def _named(result: Any) -> list[tuple[str, Any]]:

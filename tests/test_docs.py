@@ -1,0 +1,34 @@
+"""The commands and programs in the README and the docs run, and print what the page shows."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, blocks, run
+
+
+def squeezed(text):
+    return " ".join(text.split())
+
+
+def test_the_readme_shows_what_the_example_prints():
+    shown = next(text for language, text in blocks(ROOT / "README.md") if language == "text")
+    outcome = run("example")
+    assert outcome.code == 0 and re.sub(r"[\d.]+e-\d+", "", squeezed(shown)) in re.sub(r"[\d.]+e-\d+", "", outcome.text)
+
+
+@pytest.mark.parametrize("page", ["compare", "runtimes", "pytorch", "serving"])
+def test_page(page):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    for language, text in blocks(ROOT / "docs" / f"{page}.md"):
+        if named := re.match(r"# (\S+\.\w+)\n", text):
+            Path(named[1]).write_text(text)
+        elif language == "python":
+            subprocess.run([sys.executable, "-c", text], check=True)
+        for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", text * (language == "console"), re.MULTILINE):
+            done = subprocess.run(command, shell=True, env=environment, capture_output=True, text=True)
+            assert done.returncode == shown.startswith(("DIFFERENT", "INVALID")), done.stdout + done.stderr
+            assert all(squeezed(line) in squeezed(done.stdout) for line in shown.splitlines()), done.stdout

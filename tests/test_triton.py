@@ -1,0 +1,166 @@
+"""A real Triton Inference Server on loopback, over HTTP and gRPC."""
+
+import os
+import platform
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import onnx
+import pytest
+from helpers import CASES, ROOT, blocks, model, only_finding, run
+
+from onnxparity import UsageError, check, compare
+
+pytestmark = [
+    pytest.mark.skipif(
+        sys.platform != "linux" or platform.machine() != "x86_64" or sys.version_info >= (3, 13),
+        reason="the Triton build on PyPI is for Linux on x86-64, with Python 3.12 at most",
+    ),
+    pytest.mark.xdist_group("triton"),
+]
+
+MIXING = CASES / "serving/gru_time_axis_as_batch/model.onnx"
+CLEAN = CASES / "serving/clean_gru_batch_first/model.onnx"
+TYPES = {"bool": "BOOL", "string": "STRING", "float16": "FP16", "float": "FP32", "double": "FP64"}
+TYPES |= {f"{sign}int{bits}": f"{sign.upper()}INT{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+GRU_TENSORS = (
+    'input [{name: "input" data_type: TYPE_FP32 dims: 5}] output [{name: "out" data_type: TYPE_FP32 dims: 200}]'
+)
+BATCHER = "dynamic_batching { max_queue_delay_microseconds: 50000 }"
+
+
+def echo():
+    inputs, outputs = (", ".join(f"{name}[batch,3] {side}_{name}" for name in TYPES) for side in ("in", "out"))
+    return model(f"({inputs}) => ({outputs}) {{ {' '.join(f'out_{name} = Identity(in_{name})' for name in TYPES)} }}")
+
+
+def add_model(folder, name, config, *versions):
+    for number, proto in enumerate(versions, 1):
+        (folder / name / str(number)).mkdir(parents=True)
+        onnx.save(proto, folder / name / str(number) / "model.onnx")
+        shutil.copy(Path(__file__).parent / "triton/backend.py", folder / name / str(number) / "model.py")
+    common = 'backend: "python" max_batch_size: 16 version_policy { all {} } instance_group [{ kind: KIND_CPU }]'
+    (folder / name / "config.pbtxt").write_text(f"{common}\n{config}")
+
+
+def install(folder):
+    """The backend needs numpy 1, so it has an environment of its own."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    packages = ["nvidia-pytriton==0.7.0", "numpy<2", "onnxruntime==1.20.1"]
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
+    subprocess.run([*pip, "install", "-q", "--no-deps", "--no-compile", *packages], check=True)
+    (home,) = folder.glob("lib/*/site-packages/pytriton/tritonserver")
+    stub = home / "python_backend_stubs/{}.{}/triton_python_backend_stub".format(*sys.version_info)
+    for program in (shutil.copy(stub, home / "backends/python"), home / "bin/tritonserver"):
+        Path(program).chmod(0o755)
+    return home
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def ports(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("triton")
+    home, models = install(folder / "venv"), folder / "models"
+    add_model(models, "gru", GRU_TENSORS + BATCHER, onnx.load(MIXING))
+    add_model(models, "gru_batch_first", GRU_TENSORS + BATCHER, onnx.load(CLEAN))
+    add_model(models, "unbatched", GRU_TENSORS, onnx.load(MIXING), onnx.load(CLEAN))
+    entries = [
+        f'{side}put [{{name: "{side}_{name}" data_type: TYPE_{code} dims: 3}}]'
+        for side in ("in", "out")
+        for name, code in TYPES.items()
+    ]
+    add_model(models, "echo", "\n".join(entries), echo())
+
+    ports = {"http": free_port(), "grpc": free_port()}
+    command = [home / "bin/tritonserver", f"--model-repository={models}", f"--backend-directory={home}/backends"]
+    command += [
+        option for kind, port in ports.items() for option in (f"--{kind}-address=127.0.0.1", f"--{kind}-port={port}")
+    ]
+    command += [
+        "--allow-metrics=false",
+        "--backend-config=python,shm-default-byte-size=4194304",
+        "--exit-timeout-secs=3",
+    ]
+    paths = {"PATH": f"{folder}/venv/bin:{os.environ['PATH']}", "LD_LIBRARY_PATH": f"{sys.base_prefix}/lib"}
+    with (
+        (folder / "log").open("w") as log,
+        subprocess.Popen(command, env=os.environ | paths, stdout=log, stderr=log) as server,
+    ):
+        try:
+            wait_until_ready(server, ports["http"], folder / "log")
+            yield ports
+        finally:
+            server.terminate()
+
+
+def wait_until_ready(server, port, log):
+    deadline = time.monotonic() + 180
+    while server.poll() is None and time.monotonic() < deadline:
+        with suppress(httpx.TransportError):
+            if httpx.get(f"http://127.0.0.1:{port}/v2/health/ready", trust_env=False).is_success:
+                return
+        time.sleep(0.3)
+    pytest.fail(f"Triton did not start:\n{log.read_text()[-3000:]}")
+
+
+@pytest.fixture(params=["http", "grpc"])
+def url(request, ports):
+    return f"{request.param}://127.0.0.1:{ports[request.param]}" + "/v2/models" * (request.param == "http")
+
+
+def test_a_gru_that_reads_the_batch_as_time_mixes_its_callers(url):
+    result = check(f"{url}/gru")
+    assert "another's answer" in only_finding(result, "batch-dependence").details[0]
+    assert result.coverage.merging == "seen"
+
+
+def test_the_right_gru_is_clean_by_itself_and_against_its_file(url):
+    for result in (check(f"{url}/gru_batch_first"), compare(CLEAN, f"{url}/gru_batch_first")):
+        assert result.ok and result.coverage.merging == "seen", result
+    assert "shows no inner values" in result.notes[0]
+
+
+def test_the_right_file_against_the_wrong_server(url):
+    finding = only_finding(compare(CLEAN, f"{url}/gru"), "batch-dependence")
+    assert (finding.at_fault, finding.reference_nodes) == ("candidate", [])
+
+
+def test_the_servers_own_file_shows_the_place(url):
+    assert only_finding(compare(MIXING, f"{url}/gru"), "batch-dependence").reference_nodes == ["/gru/GRU"]
+
+
+def test_versions_and_a_server_that_merges_nothing(url):
+    assert not check(f"{url}/unbatched/versions/1").ok
+    result = check(f"{url}/unbatched/versions/2")
+    assert (
+        result.ok
+        and result.coverage.merging == "not seen"
+        and "batcher was not tested" in " ".join(str(result).split())
+    )
+    for path in ("unbatched/versions/3", "nonesuch"):
+        with pytest.raises(UsageError, match="has no model"):
+            check(f"{url}/{path}")
+
+
+def test_every_data_type(url):
+    result = compare(echo(), f"{url}/echo")
+    assert result.verdict == "identical" and len(result.outputs) == len(TYPES), result
+
+
+def test_the_commands_in_the_docs(ports):
+    shutil.copy(MIXING, "gru.onnx")
+    (commands,) = (text for language, text in blocks(ROOT / "docs/serving.md") if language == "sh")
+    for kind, port in (("http", 8000), ("grpc", 8001)):
+        commands = commands.replace(f"localhost:{port}", f"127.0.0.1:{ports[kind]}")
+    for command in commands.splitlines():
+        assert "batch-dependence" in run(*command.split()[1:]).out
