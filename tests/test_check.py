@@ -56,3 +56,8 @@ def test_draws_that_cannot_be_shared_are_inconclusive():
     result = compare(chain(NOISY, s=0.5), chain("y = Abs(x)"))
     assert (result.verdict, result.exit_code) == ("inconclusive", 3) and "an input of the model" in result.summary
     assert check(chain(NOISY, opset=9, s=0.5)).verdict == "inconclusive"
+
+
+def test_outputs_that_are_never_numbers_are_inconclusive():
+    body = "a = Exp(x) n = Neg(a) m = Sub(n, s) y = Sqrt(m)"
+    assert compare(chain(body, s=1.0), chain(body, s=2.0)).verdict == "inconclusive"

@@ -1,4 +1,4 @@
-"""The limits that users can meet. Past one, they get a refusal that names it."""
+"""The limits that users can meet. Past one, they get a refusal or a note that names it."""
 
 DEFAULT_TIMEOUT = 60.0
 """Seconds for one run of one side."""
@@ -8,3 +8,7 @@ MAX_GENERATED_BYTES = 1 << 30
 MAX_REPLY_BYTES = 1 << 30
 MAX_CONCURRENT_REQUESTS = 8
 MAX_SUBGRAPH_DEPTH = 16
+MAX_PASSES = 64
+"""Of a loop, that are looked into."""
+MAX_SUSPECTS = 24
+"""Regions that differ, before a comparison stops."""

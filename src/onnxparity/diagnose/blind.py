@@ -5,11 +5,10 @@ from onnxparity.diagnose.ruler import Ruler
 from onnxparity.explain import tie
 from onnxparity.explain.finding import finding_at
 from onnxparity.findings import Finding
+from onnxparity.locate.naming import FEW_NODES
 from onnxparity.trial.run import GraphRun
 from onnxparity.trial.stand_ins import on_another_runtime
 from onnxparity.trial.trial import Trial
-
-_FEW_NODES = 4
 
 
 def unplaced(trial: Trial, ruler: Ruler, diagnose: Diagnose) -> list[Finding]:
@@ -28,6 +27,6 @@ def unplaced(trial: Trial, ruler: Ruler, diagnose: Diagnose) -> list[Finding]:
             finding.details.append(f"{witness.side.version()} agrees with the {blind.role}, and stood in for it.")
         if findings:
             return findings
-    nodes = base.graph.nodes if len(base.graph.nodes) <= _FEW_NODES else ()
+    nodes = base.graph.nodes if len(base.graph.nodes) <= FEW_NODES else ()
     summary = f"The {blind.role} shows no inner values, so the difference cannot be placed{' further' * bool(nodes)}."
     return [finding_at("unexplained", summary, {base.role: nodes})]

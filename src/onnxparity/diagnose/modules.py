@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 
+from onnxparity.diagnose.comparison import Comparison
 from onnxparity.diagnose.diagnosis import Diagnosis
 from onnxparity.diagnose.ruler import Ruler
 from onnxparity.explain import tie
@@ -19,7 +20,7 @@ from onnxparity.locate.faults import grouped, last_needed_repair, with_values_sp
 from onnxparity.locate.flips import Flip
 from onnxparity.locate.modules import blame, reaches_an_output
 from onnxparity.locate.region import Region
-from onnxparity.locate.replay import MOST_SUSPECTS, survey
+from onnxparity.locate.replay import survey
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.shake import choices_of
 from onnxparity.tensors.values import Values, cast, same_bits
@@ -30,36 +31,23 @@ from onnxparity.trial.trial import Trial
 _MOST_TRIES = 16
 
 
-class ModuleComparison:
-    def __init__(self, trial: Trial, ruler: Ruler, module: ModuleRun, graph: GraphRun) -> None:
-        self._trial = trial
-        self._ruler = ruler
+class ModuleComparison(Comparison):
+    def __init__(self, trial: Trial, ruler: Ruler, module: ModuleRun, graph: GraphRun, diagnosis: Diagnosis) -> None:
+        super().__init__(trial, ruler, survey(module, graph, align(module, graph), trust_twins=False), diagnosis)
         self._module = module
         self._graph = graph
-        self._survey = survey(module, graph, align(module, graph), trust_twins=False)
         self._export = Export(trial, module, self._agreeing)
         self._found_agreeing: list[ModuleRun | None] = []
-        self.is_explained = False
-
-    @classmethod
-    def of(cls, trial: Trial, ruler: Ruler) -> "ModuleComparison | None":
-        module = next((run for run in trial.runs if isinstance(run, ModuleRun) and run.failure is None), None)
-        return cls(trial, ruler, module, trial.graph_runs[0]) if module and trial.graph_runs else None
 
     @cached_property
     def _around_module(self) -> Allowance:
-        return self._ruler.wide.centred_on(self._module.outputs)
+        return self.ruler.wide.centred_on(self._module.outputs)
 
-    def findings(self, diagnosis: Diagnosis) -> list[Finding]:
-        replayer = self._survey.replayer
+    def findings(self) -> list[Finding]:
+        replayer = self.survey.replayer
         observed = None if self._graph.failure else self._module.outputs
-        suspects = [fault.region for fault in grouped(self._survey.suspects)]
-        regions = [region for region in suspects if reaches_an_output(region, replayer, self._ruler.wide, observed)]
-        diagnosis.regions_agreeing = self._survey.agreeing
-        if not self._survey.complete:
-            diagnosis.notes.append(
-                f"The comparison stopped after {MOST_SUSPECTS} regions that differ; there may be more."
-            )
+        suspects = [fault.region for fault in grouped(self.survey.suspects)]
+        regions = [region for region in suspects if reaches_an_output(region, replayer, self.ruler.wide, observed)]
         findings: dict[object, Finding] = {}
         for finding in map(self._export.explain, regions):
             # A module that is called twice, or a loop that was unrolled, is still one fault.
@@ -70,10 +58,10 @@ class ModuleComparison:
     def _agreeing(self, region: Region) -> ModuleRun | None:
         if not self._found_agreeing:
             trials = (
-                Trial(self._trial.pair, sample, given=False)
+                Trial(self.trial.pair, sample, given=False)
                 for sample in islice(self._other_samples(region), _MOST_TRIES)
             )
-            found = self._trial.origin or next(filter(_agrees, trials), None)
+            found = self.trial.origin or next(filter(_agrees, trials), None)
             self._found_agreeing.append(
                 next(run for run in found.runs if isinstance(run, ModuleRun)) if found else None
             )
@@ -81,7 +69,7 @@ class ModuleComparison:
 
     def _other_samples(self, region: Region) -> Iterator[Values]:
         """Guesses at the example that the model was exported with: first the sizes that the graph holds."""
-        sample, wanted = self._trial.sample, self._trial.pair.wanted
+        sample, wanted = self.trial.sample, self.trial.pair.wanted
         constants = [
             each for each in region.subject.graph.used_constants.values() if each.dtype.kind == "i" and each.size <= 8
         ]
@@ -92,7 +80,7 @@ class ModuleComparison:
 
     def flip(self) -> Finding | None:
         """Every region agrees, so a choice that differs in a free run was flipped by rounding."""
-        replayer, graph, values = self._survey.replayer, self._graph.graph, self._graph.glance.values
+        replayer, graph, values = self.survey.replayer, self._graph.graph, self._graph.glance.values
         choices = [name for node in graph.nodes for name in choices_of(graph, node, values) if name in replayer.links]
         targets = [(name, replayer.links[name].base) for name in choices]
         for own, theirs in targets:
@@ -104,12 +92,12 @@ class ModuleComparison:
                 return placed(finding, blame(region, self._module), self._module)
         return None
 
-    def last_resort(self, diagnosis: Diagnosis) -> list[Finding]:
-        region = last_needed_repair(self._survey.replayer, self._around_module)
+    def last_resort(self) -> list[Finding]:
+        region = last_needed_repair(self.survey.replayer, self._around_module)
         if not region.admits(region.actual):
             return [self._export.explain(region)]
-        if not self._trial.given or Allowance.assumed(self._module.outputs).admits(self._graph.outputs):
-            diagnosis.notes.append("Every region agrees, though the model magnifies rounding more than was measured.")
+        if not self.trial.given or Allowance.assumed(self._module.outputs).admits(self._graph.outputs):
+            self.notes.append("Every region agrees, though the model magnifies rounding more than was measured.")
             return []
         finding = finding_in(
             region, "unexplained", "Every region agrees within rounding, but from here on the sides drift apart."

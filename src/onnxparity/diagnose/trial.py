@@ -1,16 +1,19 @@
 """The verdict on one trial, and the order in which its causes are looked for."""
 
 from onnxparity.diagnose.blind import unplaced
+from onnxparity.diagnose.comparison import Comparison
 from onnxparity.diagnose.crash import both_failed, failing_node
 from onnxparity.diagnose.diagnosis import Diagnosis
 from onnxparity.diagnose.graphs import GraphComparison
 from onnxparity.diagnose.inner import optimizer_faults
 from onnxparity.diagnose.modules import ModuleComparison
+from onnxparity.diagnose.recordings import RecordingComparison
 from onnxparity.diagnose.ruler import Ruler
 from onnxparity.explain import module_state, nondeterminism, swapped
 from onnxparity.findings import Finding, Gap
 from onnxparity.noise.allowance import CLEAR, Allowance
 from onnxparity.noise.distance import identical, relative_error
+from onnxparity.sides.recording import Recording
 from onnxparity.tensors.values import is_float
 from onnxparity.trial.module_run import ModuleRun
 from onnxparity.trial.run import GraphRun
@@ -62,8 +65,8 @@ def _causes(trial: Trial, ruler: Ruler, diagnosis: Diagnosis) -> list[Finding]:
             if isinstance(run, ModuleRun) and (findings := _mode_or_chance(trial, run, ruler)):
                 return findings
 
-    inside = _comparison(trial, ruler)
-    findings = inside.findings(diagnosis) if inside else []
+    inside = _comparison(trial, ruler, diagnosis)
+    findings = inside.findings() if inside else []
     # Between two graphs, one node with its operands swapped is better told as that.
     is_one_node = isinstance(inside, GraphComparison) and len(findings) == 1
     if ruler.is_beyond and not is_one_node and (permuted := swapped.inputs(trial, around_reference)):
@@ -75,12 +78,21 @@ def _causes(trial: Trial, ruler: Ruler, diagnosis: Diagnosis) -> list[Finding]:
         return [flip]
     for run in trial.graph_runs:
         findings += optimizer_faults(trial, run, ruler.widest, diagnose)
-    return findings or (inside.last_resort(diagnosis) if inside else unplaced(trial, ruler, diagnose))
+    return findings or (inside.last_resort() if inside else unplaced(trial, ruler, diagnose))
 
 
-def _comparison(trial: Trial, ruler: Ruler) -> GraphComparison | ModuleComparison | None:
+def _comparison(trial: Trial, ruler: Ruler, diagnosis: Diagnosis) -> Comparison | None:
     """None unless both sides show inner values."""
-    return GraphComparison.of(trial, ruler, diagnose) or ModuleComparison.of(trial, ruler)
+    if not trial.graph_runs:
+        return None
+    graph = trial.graph_runs[0]
+    other = trial.other(graph)
+    if isinstance(other, GraphRun):
+        return GraphComparison(trial, ruler, diagnosis, diagnose)
+    if isinstance(other, ModuleRun) and not other.failure:
+        return ModuleComparison(trial, ruler, other, graph, diagnosis)
+    inner = other.side.inner if isinstance(other.side, Recording) and not graph.failure else {}
+    return RecordingComparison(trial, ruler, graph, inner, diagnosis) if inner.keys() & graph.graph.producer else None
 
 
 def _mode_or_chance(trial: Trial, run: ModuleRun, ruler: Ruler) -> list[Finding]:
@@ -116,7 +128,7 @@ def _crashed(trial: Trial) -> Diagnosis:
         return diagnosis
     ruler = Ruler(trial)
     findings = optimizer_faults(trial, run, ruler.wide, diagnose) if isinstance(run, GraphRun) else []
-    if not findings and (inside := _comparison(trial, ruler)):
-        findings = inside.findings(diagnosis)
+    if not findings and (inside := _comparison(trial, ruler, diagnosis)):
+        findings = inside.findings()
     diagnosis.findings = findings or [failing_node(run, ruler.base)]
     return diagnosis

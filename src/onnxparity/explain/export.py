@@ -15,6 +15,7 @@ from onnxparity.graph.changes import constant_difference
 from onnxparity.graph.constant import Constant
 from onnxparity.graph.edit import with_constants
 from onnxparity.locate.modules import Blame, blame, folded
+from onnxparity.locate.naming import nodes_to_name
 from onnxparity.locate.region import Region
 from onnxparity.tensors.values import Array, cast, is_float, precise
 from onnxparity.trial.module_run import ModuleRun
@@ -56,7 +57,7 @@ def placed(finding: Finding, place: Blame, run: ModuleRun) -> Finding:
 
 def _mistranslation(region: Region, place: Blame) -> Finding:
     calls = listing(dict.fromkeys(operation.name for operation in place.operations))
-    nodes = listing(region.nodes_to_name(region.subject), 4)
+    nodes = listing(nodes_to_name(region, region.subject), 4)
     if place.is_missing:
         summary = f"The graph has nothing for the module's {calls}. Given their result, the nodes after them agree."
         fix = "export the whole module; and write in-place changes, through views above all, as plain assignments"

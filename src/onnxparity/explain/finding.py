@@ -7,6 +7,7 @@ import numpy as np
 from onnxparity.errors import RunError
 from onnxparity.findings import Cause, Finding, Fix, Role
 from onnxparity.graph.node import FUNCTION_KEY, Node
+from onnxparity.locate.naming import nodes_to_name
 from onnxparity.locate.region import Region
 from onnxparity.tensors.pattern import relation, whereabouts
 from onnxparity.tensors.values import holds_floats, rounding_step, widened
@@ -42,7 +43,7 @@ def finding_in(
     labels = {node.label for node in chosen}
     nodes = {
         part.run.role: [node for node in part.graph.nodes if node in chosen or node.label in labels]
-        or region.nodes_to_name(part)
+        or nodes_to_name(region, part)
         for part in region.by_role
         if part.can_run
     }
@@ -54,15 +55,15 @@ def finding_in(
 
 def restore(region: Region) -> str:
     """The fix for any region in which the files differ."""
-    nodes = region.nodes_to_name(region.base)
+    nodes = nodes_to_name(region, region.base)
     if nodes:
         return f"restore {listing(nodes, 4)} from the {region.base.run.role}"
-    return f"remove {listing(region.nodes_to_name(region.subject), 4)}"
+    return f"remove {listing(nodes_to_name(region, region.subject), 4)}"
 
 
 def changes_in(region: Region) -> str:
-    named = {node for part in region.by_role for node in region.nodes_to_name(part)}
-    texts = [change.text for change in region.changes if named & {*change.before, *change.after}]
+    named = {node for part in region.by_role for node in nodes_to_name(region, part)}
+    texts = [change.text for change in region.changes if named.intersection(change.nodes)]
     more = [f"There are {len(texts) - _MOST_CHANGES} more changes."] if len(texts) > _MOST_CHANGES else []
     return " ".join(texts[:_MOST_CHANGES] + more)
 

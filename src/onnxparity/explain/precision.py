@@ -12,6 +12,7 @@ from onnxparity.graph.likeness import is_narrowed
 from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
 from onnxparity.locate.links import can_feed
+from onnxparity.locate.naming import nodes_to_name
 from onnxparity.locate.region import Part, Region
 from onnxparity.noise.coarseness import is_quantized_alone, narrower_type
 from onnxparity.tensors.values import DType, cast, float_range, holds_floats
@@ -38,7 +39,7 @@ def _too_narrow(region: Region, narrow: DType) -> Finding | None:
         for name, value in (subject.feeds | unrounded).items()
     }
     wide = replace(subject, graph=in_float32(subject.graph), feeds=feeds)
-    fix = f"keep {listing(region.nodes_to_name(subject))} in float32, with no cast to {narrow.name} between them"
+    fix = f"keep {listing(nodes_to_name(region, subject))} in float32, with no cast to {narrow.name} between them"
     if region.admits(wide.result()):
         return _value_lost(region, wide, narrow, fix)
 
@@ -50,7 +51,7 @@ def _too_narrow(region: Region, narrow: DType) -> Finding | None:
                 wide = wide.edited(with_constants(wide.graph, {own: original}))
                 if region.admits(wide.result()):
                     summary = f"{change.text} The original does not fit {narrow.name}; with it, the region agrees."
-                    return finding_in(region, "precision", summary, fix, only=[*change.before, *change.after])
+                    return finding_in(region, "precision", summary, fix, only=change.nodes)
     return None
 
 

@@ -19,11 +19,7 @@ def explain(region: Region) -> Finding | None:
     part = region.base if region.base.can_run else region.subject
     values = part.run.trace.values if part is region.base else part.values
     choices = [node for node in part.graph.nodes if choices_of(part.graph, node, values)]
-    edited = (
-        {node for change in region.changes for node in (*change.before, *change.after)}
-        if region.base.can_run
-        else set()
-    )
+    edited = {node for change in region.changes for node in change.nodes} if region.base.can_run else set()
     if not choices or edited.intersection(choices) or isinstance(region.actual, RunError):
         return None
     free = measure(

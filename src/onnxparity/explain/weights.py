@@ -23,5 +23,5 @@ def explain(region: Region) -> Finding | None:
     if not region.admits(result, instead_of=region.expected if reference is region.base else region.actual):
         return None
     summary = " ".join(change.text for change in edits[:4])
-    nodes = [node for change in edits for node in (*change.before, *change.after)]
+    nodes = [node for change in edits for node in change.nodes]
     return finding_in(region, "weights-differ", summary, f"restore {quoted(pairs.values())} from the reference", nodes)

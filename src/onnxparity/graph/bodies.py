@@ -8,10 +8,8 @@ import numpy as np
 from onnxparity.graph.load import graph_from
 from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
+from onnxparity.limits import MAX_PASSES
 from onnxparity.tensors.values import Values
-
-MAX_PASSES = 64
-"""Only a loop's first passes are looked into."""
 
 Evaluate = Callable[[Graph, Values], Values]
 

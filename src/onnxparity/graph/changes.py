@@ -30,6 +30,10 @@ class Change:
     """Whether nodes came or went, as they do in any fusion."""
 
     @property
+    def nodes(self) -> tuple[Node, ...]:
+        return (*self.before, *self.after)
+
+    @property
     def key(self) -> object:
         """Equal for one change as seen from two regions, as when several nodes read a constant."""
         return self.constants or (self.before, self.after)

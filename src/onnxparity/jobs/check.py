@@ -112,7 +112,7 @@ def _examine(inquiry: Inquiry, obstacle: str | None, batch_axis: BatchAxis) -> D
 
     remark = None
     if run.failure is None:
-        checks += ["repeatability", "NaN and overflow"]
+        checks += ["repeatability", "finite values"]
         if unstable := nondeterminism.explain(run) or _by_chance(run):
             return Diagnosis("different", [unstable], headline="the model does not repeat its own answer")
         if isinstance(run, GraphRun) and (overflow := float16_overflow(run, notes)):

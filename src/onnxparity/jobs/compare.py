@@ -20,7 +20,6 @@ from onnxparity.search import Depth
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.serving.address import Access
 from onnxparity.sides.workspace import Workspace
-from onnxparity.tensors.values import flatten
 from onnxparity.trial.decoding import Decoder
 
 
@@ -80,12 +79,14 @@ def _investigate(inquiry: Inquiry, obstacle: str | None, decoder: Decoder | None
         return diagnose_invalid(
             None if obstacle else first, {role: found for role, found in violations.items() if found}
         )
-    if not any(run.failure for run in first.runs):
-        if obstacle:
-            return Diagnosis("inconclusive", headline=obstacle)
-        if not any(array.size for run in first.runs for array in flatten(run.outputs).values()):
-            notes.append("Every output is empty on the first input, so its agreement says little.")
+    if obstacle and not any(run.failure for run in first.runs):
+        return Diagnosis("inconclusive", headline=obstacle)
     diagnosis = inquiry.on_samples(chain([first], trials))
     if diagnosis.agrees and decoder:
         diagnosis = inquiry.over_steps(decoder.later_steps(first))
-    return with_served_batches(inquiry, first, inquiry.by_search(first) if diagnosis.agrees else diagnosis)
+    if diagnosis.agrees:
+        diagnosis = inquiry.by_search(first)
+    if diagnosis.agrees and not inquiry.has_seen_values and not inquiry.samples.recordings:
+        advice = "pass --inputs on which the model gives numbers, or use --range"
+        return Diagnosis("inconclusive", headline=f"every output was empty or all NaN on every input tried: {advice}")
+    return with_served_batches(inquiry, first, diagnosis)

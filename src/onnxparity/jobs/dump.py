@@ -12,7 +12,6 @@ from onnxparity.errors import UsageError
 from onnxparity.files import check_writable
 from onnxparity.findings import DumpReport, ValueSummary
 from onnxparity.graph import ops as operators
-from onnxparity.graph.bodies import MAX_PASSES
 from onnxparity.graph.model import Graph
 from onnxparity.graph.validity import is_wired
 from onnxparity.inputs.generate import Hints
@@ -20,7 +19,7 @@ from onnxparity.inputs.load import files_of
 from onnxparity.jobs.inquiry import versions
 from onnxparity.jobs.result import json_of
 from onnxparity.jobs.samples import Request, Samples
-from onnxparity.limits import DEFAULT_TIMEOUT
+from onnxparity.limits import DEFAULT_TIMEOUT, MAX_PASSES
 from onnxparity.locate.inside import passes_through
 from onnxparity.report import table
 from onnxparity.sides.onnx_side import Engine, OnnxSide

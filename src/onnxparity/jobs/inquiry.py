@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import get_args
 
+import numpy as np
+
 import onnxparity
 from onnxparity.diagnose.diagnosis import Diagnosis
 from onnxparity.errors import UsageError
@@ -15,6 +17,7 @@ from onnxparity.noise.distance import identical
 from onnxparity.report.headline import headline
 from onnxparity.search import Depth, Search
 from onnxparity.sides.base import Side
+from onnxparity.tensors.values import Values, flatten, is_float, widened
 from onnxparity.trial.trial import Trial
 from onnxparity.wording import listing
 
@@ -31,6 +34,7 @@ class Inquiry:
     trial: Trial | None = None
     """The one that the diagnosis is about."""
     trigger: str | None = None
+    has_seen_values: bool = False
 
     def __post_init__(self) -> None:
         if self.depth not in get_args(Depth):
@@ -42,7 +46,7 @@ class Inquiry:
     def on_samples(self, trials: Iterable[Trial]) -> Diagnosis:
         for trial in trials:
             self.coverage.samples += 1
-            described = "the first one made" if not trial.given else None
+            described = "drawn from the signature" if not trial.given else None
             if not (diagnosis := self._try(trial, described)).agrees:
                 if self.coverage.samples > 1:
                     diagnosis.notes.insert(
@@ -69,6 +73,7 @@ class Inquiry:
         return self._agreement
 
     def _try(self, trial: Trial, description: str | None) -> Diagnosis:
+        self.has_seen_values |= trial.reference.failure is None and _says_something(trial.reference.outputs)
         agreement = self._agreement
         if agreement.outputs and self.remembers and self._search.is_cleared(trial):
             if agreement.verdict == "identical" and not identical(trial.reference.outputs, trial.candidate.outputs):
@@ -102,6 +107,14 @@ class Inquiry:
             _files=tuple(file for side in sides for file in side.files),
             failing_input=self.trial.sample if self.trial and diagnosis.findings else None,
         )
+
+
+def _says_something(outputs: Values) -> bool:
+    """Any two models agree on outputs that are empty, or all NaN."""
+    return any(
+        array.size and not (is_float(array.dtype) and np.isnan(widened(array)).all())
+        for array in flatten(outputs).values()
+    )
 
 
 def versions(sides: Iterable[Side]) -> dict[str, str]:

@@ -21,7 +21,7 @@ _LEFT_UNEXPLAINED = 0.8
 """An effect accounts for an observed difference if taking it away leaves less than this share."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Fault:
     regions: list[Region]
     """More than one where several nodes read the same changed thing."""
@@ -39,7 +39,7 @@ def grouped(suspects: list[Region]) -> list[Fault]:
         fault = next((faults[key] for key in keys if key in faults), Fault([]))
         fault.regions.append(region)
         faults |= dict.fromkeys(keys or [region], fault)
-    return list({id(fault): fault for fault in faults.values()}.values())
+    return list(dict.fromkeys(faults.values()))
 
 
 def matters(fault: Fault, allowance: Allowance, observed: Values | None) -> bool:

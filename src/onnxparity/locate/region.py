@@ -3,15 +3,11 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import numpy as np
-
 from onnxparity.errors import RunError
 from onnxparity.findings import Gap
 from onnxparity.graph.changes import Change, changes
 from onnxparity.graph.constant import Constant
-from onnxparity.graph.likeness import only_retypes
 from onnxparity.graph.model import Graph
-from onnxparity.graph.node import Node
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.coarseness import is_quantized_alone, narrower_type
 from onnxparity.noise.measure import measure
@@ -20,8 +16,6 @@ from onnxparity.sides.onnx_side import Engine
 from onnxparity.tensors.values import Value, Values
 from onnxparity.trial.run import GraphRun, TracedRun
 from onnxparity.trial.trace import Trace, trace
-
-_FEW_NODES = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +86,7 @@ class Region:
     @property
     def has_edited_setting(self) -> bool:
         """Whether an attribute or a small constant changed while the nodes stayed. Reads no large weights."""
-        reference, candidate = (replace(part.graph, constants=_small_constants(part.graph)) for part in self.by_role)
+        reference, candidate = (replace(part.graph, constants=small_constants(part.graph)) for part in self.by_role)
         found = changes(reference, candidate, {})
         return bool(found) and not any(change.structural for change in found)
 
@@ -133,43 +127,6 @@ class Region:
         gaps = self.allowance.centred_on({self.base.output: ours}).gaps({self.base.output: theirs})
         return replace(min(gaps, key=lambda gap: gap.agrees), name=self.by_role[1].output)
 
-    def nodes_to_name(self, part: Part) -> list[Node]:
-        """All of a small piece. Of a large one, the nodes that changed."""
-        nodes = [node for node in part.graph.nodes if not _is_plumbing(part, node)] or list(part.graph.nodes)
-        if max(len(self.base.graph.nodes), len(self.subject.graph.nodes)) <= _FEW_NODES:
-            return nodes
-        changed = {node for change in self.changes for node in (*change.before, *change.after)}
-        edited = {node for change in self.changes if not change.structural for node in (*change.before, *change.after)}
-        if part is self.subject:
-            edited.update(self._wrong_shape_node())
-        nodes = [node for node in nodes if node in changed | edited] or (nodes[-1:] if changed else nodes)
-        # An optimizer folds the nodes that compute shapes and constants, so their going says little.
-        on_data = [node for node in nodes if node in edited or node.outputs[0] in part.run.graph.data]
-        return on_data if len(nodes) > _FEW_NODES and on_data else nodes
 
-    def _wrong_shape_node(self) -> list[Node]:
-        """The last node that works out, from shapes alone, a value that the base's piece never sees."""
-        base, graph = self.base, self.subject.run.graph
-        nodes = [
-            node
-            for node in self.subject.graph.nodes
-            if node.outputs[0] in graph.variable and node.outputs[0] not in graph.data
-        ]
-        known: list[Value] = [
-            base.run.trace.values.get(name) for name in base.graph.readers if name not in base.run.graph.data
-        ]
-        known += [constant.array() for constant in _small_constants(base.graph).values()]
-        for node in reversed(nodes):
-            value = self.subject.values.get(node.outputs[0])
-            if isinstance(value, np.ndarray) and not any(np.array_equal(value, other) for other in known):
-                return [node]
-        return []
-
-
-def _is_plumbing(part: Part, node: Node) -> bool:
-    """A conversion's casts and an exporter's copies of weights, which no user thinks of as part of the model."""
-    return only_retypes(part.graph, node) and (node.op == "Cast" or node.outputs[0] not in part.run.graph.variable)
-
-
-def _small_constants(graph: Graph) -> dict[str, Constant]:
+def small_constants(graph: Graph) -> dict[str, Constant]:
     return {name: constant for name, constant in graph.used_constants.items() if constant.size <= 8}

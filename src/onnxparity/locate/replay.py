@@ -7,6 +7,7 @@ import numpy as np
 
 from onnxparity.errors import RunError
 from onnxparity.graph.likeness import origin
+from onnxparity.limits import MAX_SUSPECTS
 from onnxparity.locate.links import Basis, Cuts, Links
 from onnxparity.locate.region import Part, Region
 from onnxparity.noise.coarseness import narrowest_type
@@ -14,7 +15,6 @@ from onnxparity.noise.distance import identical, plainly_close, relative_error
 from onnxparity.tensors.values import Value, rounding_step
 from onnxparity.trial.run import GraphRun, TracedRun
 
-MOST_SUSPECTS = 24
 _BATCH_BYTES = 1 << 26
 _BATCH_SIZE = 64
 
@@ -29,7 +29,7 @@ class Survey:
     """The regions whose error rounding does not explain, earliest first."""
     agreeing: int
     complete: bool
-    """False if it stopped at `MOST_SUSPECTS`."""
+    """False if it stopped at `MAX_SUSPECTS`."""
 
 
 def survey(base: TracedRun, subject: GraphRun, links: Links, *, trust_twins: bool) -> Survey:
@@ -43,7 +43,7 @@ def survey(base: TracedRun, subject: GraphRun, links: Links, *, trust_twins: boo
         checked += 1
         if region := replayer.suspect(target, actual):
             suspects[target] = region
-        if len(suspects) >= MOST_SUSPECTS:
+        if len(suspects) >= MAX_SUSPECTS:
             break
     _dissolve_false_cuts(replayer, suspects)
     return Survey(replayer, list(suspects.values()), checked - len(suspects), checked == len(targets))
