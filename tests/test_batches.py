@@ -29,10 +29,11 @@ def test_rows_that_mix_and_part_again_are_no_alarm():
     assert result.ok and "batch independence" in result.coverage.checks, result
 
 
-def test_padding_and_dynamic_quantization_are_no_alarm():
-    for proto in (transformer(), by_dynamic_quantization(transformer())):
-        result = check(proto, search="none")
-        assert result.ok and "batch independence" in result.coverage.checks, result
+def test_padding_is_no_alarm_and_dynamic_quantization_is_one():
+    result = check(transformer(), search="none")
+    assert result.ok and "batch independence" in result.coverage.checks, result
+    finding = only_finding(check(by_dynamic_quantization(transformer()), search="none"), "batch-dependence")
+    assert finding.candidate_ops == ["DynamicQuantizeLinear"]
 
 
 def test_inputs_and_outputs_without_a_batch_axis():

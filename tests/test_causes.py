@@ -70,8 +70,8 @@ def test_the_reported_batch_normalization_is_both_invalid_and_in_another_mode():
 
 def test_training_mode_is_not_blamed_when_the_weights_differ_too():
     ones = np.ones(8)
-    before = chain("y, m, v = BatchNormalization<training_mode=1>(x, s, b, b, o)", s=ones, b=ones * 0, o=ones)
-    after = chain("y = BatchNormalization(x, s, b, b, o)", s=ones * 2, b=ones * 0, o=ones)
+    before = chain("y, m, v = BatchNormalization<training_mode=1>(x, s, b, mean, o)", s=ones, b=ones, mean=ones, o=ones)
+    after = chain("y = BatchNormalization(x, s, b, mean, o)", s=ones * 2, b=ones, mean=ones, o=ones)
     only_finding(compare(before, after, X), "graph-rewrite")
 
 
@@ -185,3 +185,17 @@ def test_a_budget_replaces_the_allowance():
     assert compare(before, after, X, atol=0.01).verdict == "equivalent"
     only_finding(compare(before, after, X, atol=1e-5), "weights-differ")
     assert compare(before, to_float16(before), X, atol=1e-6).verdict == "different"
+
+
+def test_two_faults_side_by_side_or_one_after_the_other():
+    body = "a = {}(x) b = {}(x) c = Add(a, b) y = Sin(c)"
+    result = compare(chain(body.format("Elu", "Tanh")), chain(body.format("Selu", "Erf")), X)
+    assert [finding.candidate_nodes for finding in result.findings] == [["a"], ["b"]]
+    body = "a = LeakyRelu<alpha={}>(x) b = MatMul(a, w) y = Sin(b)"
+    result = compare(chain(body.format(0.1), w=W), chain(body.format(0.2), w=W.T), X)
+    assert [finding.cause for finding in result.findings] == ["graph-rewrite", "weights-differ"]
+
+
+def test_a_runtime_without_float64_is_one_finding():
+    path = saved(model("(double[4,8] x) => (double[4,8] y) { a = Mul(x, x) b = Add(a, x) y = Mul(b, a) }"), "m.onnx")
+    assert only_finding(compare(path, f"{path}@openvino"), "precision").at_fault == "candidate"

@@ -247,3 +247,96 @@ def test_a_recurrent_state_between_two_files():
     assert compare(*sides, inputs, feedback={"next": "h"}, steps=5, search="none").coverage.steps == 3
     with pytest.raises(UsageError, match="matches no output"):
         compare(*sides, inputs, feedback={"state": "h"}, steps=5)
+
+
+def around(forward, **members):
+    torch.manual_seed(0)
+    return of(
+        lambda self, x: self.head(self.mid(self.stem(x))),
+        stem=nn.Linear(8, 8),
+        mid=of(forward, **members),
+        head=nn.Linear(8, 4),
+    )
+
+
+def exported_with_free_sizes(module):
+    return exported(module, X, input_names=["x"], dynamic_axes={"x": {0: "batch", 1: "time"}})
+
+
+FROZEN = {
+    "a length": lambda self, x: x / len(x),
+    "a size in a tensor": lambda self, x: x * torch.tensor([int(x.shape[1])]),
+    "a branch that does nothing": lambda self, x: x * 2 if x.shape[1] > 8 else x,
+    "a value behind .data": lambda self, x: x - x.data.mean(),
+    "a rank": lambda self, x: x.mean(1, keepdim=True).squeeze(),
+}
+
+
+@pytest.mark.parametrize("kind", FROZEN)
+def test_what_tracing_freezes(kind):
+    module = around(FROZEN[kind])
+    finding = compare(module, exported_with_free_sizes(module), X).findings[0]
+    assert (finding.cause, finding.module) == ("frozen-by-tracing", "mid")
+
+
+@pytest.mark.parametrize(
+    ("layer", "call"),
+    [
+        (lambda: nn.LSTM(8, 4, batch_first=True, bidirectional=True), lambda self, x: self.layer(x)[0]),
+        (lambda: nn.GRU(8, 8, batch_first=True), lambda self, x: self.layer(x)[0]),
+        (lambda: nn.MultiheadAttention(8, 2), lambda self, x: self.layer(x, x, x)[0]),
+        (lambda: nn.GroupNorm(1, 5), lambda self, x: self.layer(x)),
+    ],
+    ids=["lstm", "gru", "attention", "group norm"],
+)
+def test_stale_weights_that_the_export_rearranges(layer, call):
+    module = around(call, layer=layer())
+    path = exported(module, X)
+    next(module.mid.parameters()).data += 0.2
+    assert only_finding(compare(module, path, X), "weights-differ").module == "mid.layer"
+
+
+def test_a_normalization_that_was_nearly_nothing_at_the_export():
+    module = around(lambda self, x: self.norm(self.conv(x)), conv=nn.Conv1d(5, 5, 1), norm=nn.BatchNorm1d(5))
+    path = exported(module, X)
+    module.mid.norm.running_mean += 0.3
+    assert only_finding(compare(module, path, X), "weights-differ").module == "mid.norm"
+
+
+def test_state_that_shows_only_after_another_input():
+    def forward(self, x):
+        self.scale = self.scale or float(x.abs().max())
+        return x / self.scale
+
+    module = around(forward, scale=None)
+    path = exported(module, X)
+    module.mid.scale = None
+    assert only_finding(compare(module, path, X), "hidden-state").module == "mid"
+
+
+def test_ties_float64_and_torchscript_are_no_alarm():
+    sorting = of(lambda self, x: x.relu().reshape(2, 40).sort(descending=True))
+    plain = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)).eval()
+    assert (result := compare(sorting, exported(sorting, X), X)).ok, result
+    with warnings.catch_warnings(action="ignore"):
+        assert compare(torch.jit.trace(plain, X), exported(plain, X), X).ok
+    assert compare(plain.double(), exported(plain, X.double()), X.double()).ok
+
+
+def test_a_kernel_that_the_runtime_lacks_is_not_the_exporters_fault():
+    module = nn.LeakyReLU().eval()
+    only_finding(compare(module, exported(module, X.double()), X.double()), "runtime-kernel", "crashed")
+
+
+def test_tied_integer_keys():
+    module = of(lambda self, x, keys: x[keys.sort()[1]])
+    inputs = (torch.arange(40.0), torch.arange(40) % 3)
+    only_finding(compare(module, exported(module, *inputs), inputs), "tie")
+
+
+def test_the_fast_path_of_a_transformer_encoder():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    module = of(lambda self, x, pad: self.encoder(x, src_key_padding_mask=pad), encoder=nn.TransformerEncoder(layer, 1))
+    inputs = (X, torch.arange(5).expand(2, 5) > 2)
+    finding = only_finding(compare(module, exported(module, *inputs), inputs), "export-mistranslation")
+    assert finding.module == "encoder" and "fast path" in finding.summary

@@ -189,3 +189,15 @@ def test_one_wrong_element_in_a_million_is_still_seen():
     spoiled[123, 456] = 1e-3
     before, after = (chain("h = Add(x, b) y = Sin(h)", "1000,1000", b=b) for b in (bias, spoiled))
     assert only_finding(compare(before, after), "weights-differ").gap.differing == 1
+
+
+@pytest.mark.parametrize("runtime", ["reference", "openvino"])
+def test_the_search_does_not_count_an_image_smaller_than_a_window(runtime):
+    text = "(float[1,1,h,w] x) => (float[1,1,?,?] y) { y = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x) }"
+    path = saved(model(text), "pool.onnx")
+    assert (result := compare(path, f"{path}@{runtime}", {"x": normal(1, 1, 8, 8)})).ok, result
+
+
+def test_a_fourier_transform_of_an_awkward_length():
+    path = saved(model("(float[1,100,1] x) => (float[1,100,2] y) { y = DFT(x) }"), "dft.onnx")
+    assert (result := compare(path, f"{path}@reference")).ok, result

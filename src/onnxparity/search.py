@@ -45,9 +45,10 @@ class Search:
         deadline = time.monotonic() + budget
         for run in first.runs:
             if isinstance(run, ModuleRun):  # the only kind of side that can remember
-                second = Variation("a second call", first.sample)
-                self.coverage.variations.append(second.description)
-                yield second, first.with_side(run.role, run.side.under(earlier_calls=(run.feeds,)))
+                for earlier in _earlier_calls(run, variations):
+                    second = Variation("a second call", first.sample)
+                    self.coverage.variations.append(second.description)
+                    yield second, first.with_side(run.role, run.side.under(earlier_calls=(earlier,)))
         was_sound = _is_free_of_nan(first.reference.outputs)
         for variation in islice(
             variations.thorough() if self.depth == "thorough" else variations.quick(), _MOST_INPUTS[self.depth]
@@ -63,6 +64,13 @@ class Search:
                 continue
             self.coverage.variations.append(variation.description)
             yield variation, trial
+
+
+def _earlier_calls(run: ModuleRun, variations: Variations) -> list[Values]:
+    """A cache shows only after a call on other values, or of another size."""
+    samples = [*islice(variations.other_rows(), 1, 2), *(each.sample for each in islice(variations.sizes(), 1))]
+    runs = [ModuleRun(run.role, run.side, sample, run.inputs, run.names) for sample in samples]
+    return [other.feeds for other in runs if other.failure is None] or [run.feeds]
 
 
 def _error(trial: Trial) -> float:

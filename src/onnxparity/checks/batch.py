@@ -1,7 +1,7 @@
 """Whether a row's answer depends on the other rows: alone, in a batch, in another order, beside other neighbours."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,12 +10,13 @@ from onnxparity.checks.rows import Rows, batch_axis_between
 from onnxparity.errors import RunError
 from onnxparity.explain.finding import finding_at
 from onnxparity.findings import Coverage, Finding, Gap
+from onnxparity.graph import ops
 from onnxparity.graph.node import Node
 from onnxparity.limits import MAX_CONCURRENT_REQUESTS
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.distance import relative_error
 from onnxparity.noise.measure import measure
-from onnxparity.noise.shake import Coarseness
+from onnxparity.noise.shake import Coarseness, choices_of
 from onnxparity.sides.serving.side import ServerSide
 from onnxparity.tensors.values import Values, flatten, is_float
 from onnxparity.trial.run import GraphRun, Run
@@ -107,10 +108,12 @@ class BatchCheck:
     def _allowance(self, batch: Run) -> Allowance:
         if not isinstance(batch, GraphRun) or batch.glance.failures:
             return Allowance.assumed(batch.outputs, getattr(batch.side, "narrow", None))
-        # A dynamic quantizer takes its step from the whole batch, which moves a row by no more than that step does.
-        is_dynamic = any(node.op.startswith("DynamicQuantize") for node in batch.graph.nodes)
-        measured = measure(batch.engine, batch.graph, batch.glance.values, Coarseness(quantized=is_dynamic))
-        return measured.centred_on(batch.outputs, batch.names)
+        measured = measure(batch.engine, batch.graph, batch.glance.values, Coarseness())
+        # Rounding that another batch size brings can flip a choice or a quantizer, which the measure leaves out.
+        can_jump = any(
+            node.op in ops.QUANTIZED or choices_of(batch.graph, node, batch.glance.values) for node in batch.graph.nodes
+        )
+        return replace(measured.centred_on(batch.outputs, batch.names), measured=measured.measured and not can_jump)
 
     def _experiments(self, axes: dict[str, int], coverage: Coverage) -> Iterator[tuple[str, dict[int, int], Values]]:
         """What was changed; where rows of the first batch now are; and the outputs."""
@@ -170,7 +173,7 @@ class BatchCheck:
         deed, fix = (
             advice_for(seen_through.graph, node)
             if seen_through and node
-            else ("", "run `onnxparity check` on the model's file to find the node")
+            else ("", "keep the rows apart; for an exported file, `onnxparity check` names the node")
         )
         if node:
             summary += f" {node} is the first node that mixes rows. {deed}".rstrip()

@@ -74,6 +74,8 @@ def advice_for(graph: Graph, node: Node) -> tuple[str, str]:
         )
     if is_training(graph, node):
         return "It is in training mode, and uses the batch's statistics.", "call .eval() before the export"
+    if node.op.startswith("DynamicQuantize"):
+        return "It takes one scale from the whole batch.", "quantize statically, or serve the model one row at a time"
     if node.op.startswith("Reduce") or node.op in ("Softmax", "LogSoftmax", "CumSum", "TopK", "ArgMax", "ArgMin"):
         return "Its axes include the batch axis.", "give it axes that leave the batch axis out"
     if node.op in ("Reshape", "Transpose", "Flatten"):

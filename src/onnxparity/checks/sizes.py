@@ -10,6 +10,7 @@ from onnxparity.inputs.vary import Variation
 from onnxparity.tensors.values import is_float, sample, widened
 from onnxparity.trial.run import GraphRun, Run
 from onnxparity.trial.trial import run_of
+from onnxparity.wording import listing
 
 
 def frozen_axis(run: Run, variations: list[Variation], notes: list[str]) -> tuple[Finding, Variation] | None:
@@ -28,14 +29,15 @@ def frozen_axis(run: Run, variations: list[Variation], notes: list[str]) -> tupl
             notes.append(f"With {variation.description}, the model fails{place}, where a weight's shape sets the size.")
         elif not isinstance(other, GraphRun) and not axis.is_batch:
             notes.append(f"With {variation.description}, {failure_of('model', other.failure)}.")
-        elif len(failed) < len(tried):
+        elif len(failed) < len(tried) and "batch" not in axis.name.lower():
             notes.append(f"With {variation.description}, the model fails{place}, though it works at other sizes.")
         elif _works_together(run, axis, axes):
             notes.append(
                 f'The axis "{axis.name}" works only at the size of other axes, which the model names differently.'
             )
         else:
-            summary = f'The axis "{axis.name}" is declared dynamic, but of the sizes tried only {axis.size} works.'
+            sizes = listing(each.description for each, _ in failed)
+            summary = f'The axis "{axis.name}" is declared dynamic, but the model fails with {sizes}.'
             finding = finding_at(
                 "unexplained",
                 summary,

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import traceback
 
 from onnxparity.cli.commands import app
 from onnxparity.errors import UsageError
@@ -15,4 +16,9 @@ def main() -> None:
         app(prog_name="onnxparity")
     except UsageError as error:
         print("error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        sys.exit(2)
+    except Exception:
+        # Python would exit 1, which a script would take for a verdict.
+        traceback.print_exc()
+        print("error: this is a bug in onnxparity, not a result about your model", file=sys.stderr)
         sys.exit(2)

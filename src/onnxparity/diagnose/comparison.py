@@ -6,7 +6,7 @@ from onnxparity.diagnose.diagnosis import Diagnosis
 from onnxparity.diagnose.ruler import Ruler
 from onnxparity.findings import Finding
 from onnxparity.limits import MAX_SUSPECTS
-from onnxparity.locate.replay import Survey
+from onnxparity.locate.survey import Survey
 from onnxparity.trial.trial import Trial
 
 

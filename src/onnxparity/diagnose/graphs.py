@@ -1,5 +1,6 @@
 """The comparison of two ONNX graphs region by region, and the test of the fixes that it suggests."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from onnxparity.diagnose.comparison import Comparison
@@ -16,7 +17,7 @@ from onnxparity.locate.align import align
 from onnxparity.locate.faults import Fault, grouped, last_needed_repair, matters, repaired
 from onnxparity.locate.flips import first_flip
 from onnxparity.locate.naming import nodes_to_name
-from onnxparity.locate.replay import survey
+from onnxparity.locate.survey import survey
 from onnxparity.noise.allowance import LIMIT
 from onnxparity.noise.coarseness import quantized_nodes
 from onnxparity.sides.onnx_side import OnnxSide
@@ -44,19 +45,19 @@ class GraphComparison(Comparison):
         if harmless:
             self.notes.append(f"{_differ(harmless)} beyond rounding, but on this input that reaches no output.")
         faults = [fault for fault in suspects if fault not in harmless]
-        # A range that was calibrated on real inputs is bound to clip made-up ones.
-        clipped = [fault for fault in faults if not self.trial.given and is_clipped(fault.region)]
-        if clipped:
+        # A range that was calibrated on real inputs is bound to clip made-up ones, and what follows is then moot.
+        if clipped := [fault for fault in faults if not self.trial.given and is_clipped(fault.region)]:
             self.notes.append(f"On a generated input, {_differ(clipped)} by clipping to a calibrated range.")
-        faults = [fault for fault in faults if fault not in clipped]
+            self.is_explained = True
+            return []
 
         findings = [self._explain(fault) for fault in faults]
         is_cured = bool(faults) and any(self._agrees(*fixed) for fixed in self._fixed_sides(faults, findings))
         for finding in findings:
             if finding.fix:
                 finding.fix.verified = is_cured
-        self.is_explained = is_cured or bool(clipped)
-        return findings
+        self.is_explained = is_cured
+        return _without_repeats(findings)
 
     def _explain(self, fault: Fault) -> Finding:
         region = fault.region
@@ -107,6 +108,17 @@ class GraphComparison(Comparison):
         else:
             self.notes.append(f"Every region agrees, though the nodes after {nodes} magnify rounding unusually.")
         return []
+
+
+def _without_repeats(findings: list[Finding]) -> list[Finding]:
+    """A runtime's setting is one fault, however many nodes it spoils. Its findings say the same, with no node in it."""
+    repeats = Counter(finding.summary for finding in findings if finding.cause in ("precision", "training-mode"))
+    kept: dict[object, Finding] = {}
+    for index, finding in enumerate(findings):
+        key = finding.summary if finding.summary in repeats else index
+        if kept.setdefault(key, finding) is finding and repeats[finding.summary] > 1:
+            finding.details.append(f"The same holds for {count(repeats[finding.summary] - 1, 'later region')}.")
+    return list(kept.values())
 
 
 def _differ(faults: list[Fault]) -> str:

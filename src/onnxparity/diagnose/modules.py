@@ -20,7 +20,7 @@ from onnxparity.locate.faults import grouped, last_needed_repair, with_values_sp
 from onnxparity.locate.flips import Flip
 from onnxparity.locate.modules import blame, reaches_an_output
 from onnxparity.locate.region import Region
-from onnxparity.locate.replay import survey
+from onnxparity.locate.survey import survey
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.shake import choices_of
 from onnxparity.tensors.values import Values, cast, same_bits

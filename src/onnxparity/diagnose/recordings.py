@@ -7,7 +7,7 @@ from onnxparity.explain.finding import finding_in
 from onnxparity.findings import Finding
 from onnxparity.locate.faults import grouped, matters
 from onnxparity.locate.links import Basis, Link, Links, can_feed
-from onnxparity.locate.replay import survey
+from onnxparity.locate.survey import survey
 from onnxparity.tensors.values import Values
 from onnxparity.trial.run import GraphRun
 from onnxparity.trial.trace import Trace

@@ -3,7 +3,13 @@
 from functools import cached_property
 
 from onnxparity.noise.allowance import Allowance
-from onnxparity.noise.coarseness import coarseness_rank, is_quantized_alone, narrower_type, quantized_nodes
+from onnxparity.noise.coarseness import (
+    coarseness_rank,
+    exported_precision,
+    is_quantized_alone,
+    narrower_type,
+    quantized_nodes,
+)
 from onnxparity.noise.measure import measure
 from onnxparity.noise.shake import Coarseness
 from onnxparity.sides.runtimes.ort import OnnxRuntime
@@ -32,7 +38,9 @@ class Ruler:
         """With the rounding that only the subject declares."""
         base, subject = self.base, self.subject
         if isinstance(base, GraphRun) and isinstance(subject, ModuleRun):
-            coarseness = Coarseness(subject.side.narrow, quantized_nodes(base.graph) > 0)
+            coarseness = Coarseness(
+                subject.side.narrow or exported_precision(base.graph), quantized_nodes(base.graph) > 0
+            )
             return self.fine if coarseness == Coarseness() else self.fine.joined(self._measured(base, coarseness))
         if not (isinstance(base, GraphRun) and isinstance(subject, GraphRun)):
             return self.fine

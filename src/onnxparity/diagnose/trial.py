@@ -9,6 +9,7 @@ from onnxparity.diagnose.inner import optimizer_faults
 from onnxparity.diagnose.modules import ModuleComparison
 from onnxparity.diagnose.recordings import RecordingComparison
 from onnxparity.diagnose.ruler import Ruler
+from onnxparity.errors import RunError
 from onnxparity.explain import module_state, nondeterminism, swapped
 from onnxparity.findings import Finding, Gap
 from onnxparity.noise.allowance import CLEAR, Allowance
@@ -26,7 +27,7 @@ _GROSS = 0.01
 def diagnose(trial: Trial) -> Diagnosis:
     for run in trial.runs:
         if isinstance(run, ModuleRun) and (state := module_state.hidden_state(run)):
-            return Diagnosis("different", [state], headline="a second call gives another answer than the first")
+            return Diagnosis("different", [state], headline="the answer to one input depends on the calls before it")
     if any(run.failure for run in trial.runs):
         return _crashed(trial)
     reference, candidate = trial.reference.outputs, trial.candidate.outputs
@@ -90,20 +91,24 @@ def _comparison(trial: Trial, ruler: Ruler, diagnosis: Diagnosis) -> Comparison 
     if isinstance(other, GraphRun):
         return GraphComparison(trial, ruler, diagnosis, diagnose)
     if isinstance(other, ModuleRun) and not other.failure:
-        return ModuleComparison(trial, ruler, other, graph, diagnosis)
+        try:
+            return ModuleComparison(trial, ruler, other, graph, diagnosis)
+        except RunError as error:
+            diagnosis.notes.append(f"The module's inner values could not be recorded: {error}.")
     inner = other.side.inner if isinstance(other.side, Recording) and not graph.failure else {}
     return RecordingComparison(trial, ruler, graph, inner, diagnosis) if inner.keys() & graph.graph.producer else None
 
 
 def _mode_or_chance(trial: Trial, run: ModuleRun, ruler: Ruler) -> list[Finding]:
     theirs = trial.other(run).outputs
+    agrees = ruler.wide.centred_on(theirs).admits
     if evaluated := module_state.in_eval_mode(run):
-        if ruler.wide.centred_on(theirs).admits(evaluated.outputs):
+        if agrees(evaluated.outputs):
             return [module_state.training_mode(run, evaluated, cures=True)]
         if relative_error(theirs, evaluated.outputs) < relative_error(theirs, run.outputs):
             others = diagnose(trial.with_side(run.role, evaluated.side)).findings
             return [module_state.training_mode(run, evaluated, cures=not others), *others]
-    return list(filter(None, [module_state.randomness(run)]))
+    return list(filter(None, [module_state.randomness(run) or module_state.fast_path(run, agrees)]))
 
 
 def _without_harmless_ties(

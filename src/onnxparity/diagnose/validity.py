@@ -93,12 +93,9 @@ def _add_differences(diagnosis: Diagnosis, compared: Diagnosis) -> None:
     for finding in compared.findings:
         # The checker stops where a wrong shape first hurts, which may be well after the rewrite that made it.
         misshapen = finding.gap is None or (finding.gap.max_error is None and "NaN" not in (finding.gap.mismatch or ""))
-        is_the_rewrite = misshapen or stop.intersection(finding.candidate_nodes + finding.reference_nodes)
-        if (
-            is_the_rewrite
-            and invalid.fix is None
-            and finding.cause in ("graph-rewrite", "weights-differ", "unexplained")
-        ):
+        is_at_the_stop = not stop.isdisjoint(finding.candidate_nodes + finding.reference_nodes)
+        is_the_rewrite = is_at_the_stop or (misshapen and invalid.fix is None)
+        if is_the_rewrite and finding.cause in ("graph-rewrite", "weights-differ", "unexplained"):
             _merge(invalid, finding)
         else:
             diagnosis.findings.append(finding)
@@ -110,6 +107,6 @@ def _merge(invalid: Finding, departure: Finding) -> None:
         nodes |= zip(getattr(invalid, f"{role}_nodes"), getattr(invalid, f"{role}_ops"), strict=True)
         setattr(invalid, f"{role}_nodes", list(nodes))
         setattr(invalid, f"{role}_ops", list(nodes.values()))
-    if departure.cause != "unexplained":
+    if departure.cause != "unexplained" and invalid.fix is None:
         invalid.details += [f"Where the models part: {departure.summary}", *departure.details]
     invalid.fix, invalid.gap = departure.fix, departure.gap

@@ -89,7 +89,7 @@ def error_in(region: Region) -> str:
     if isinstance(region.actual, np.ndarray) and isinstance(region.expected, np.ndarray):
         remarks += filter(None, [whereabouts(region.allowance.beyond(region.base.output, region.actual))])
         if holds_floats(region.actual) and holds_floats(region.expected):
-            arrays = [widened(region.expected), widened(region.actual)]
+            ours, theirs = map(widened, region.results_by_role)
             step = max(rounding_step(region.actual.dtype), rounding_step(region.expected.dtype))
-            law = relation(*(arrays if region.base.run.role == "reference" else arrays[::-1]), step)  # type: ignore[call-arg,arg-type]
+            law = relation(ours, theirs, step)
     return f"On the same input, {', '.join(remarks)}." + (f" The candidate's result {law}." if law else "")

@@ -11,6 +11,9 @@ from onnxparity.graph.node import Node
 from onnxparity.graph.validity import specified_shape
 from onnxparity.locate.region import Region
 from onnxparity.noise.distance import plainly_close
+from onnxparity.noise.measure import measure
+from onnxparity.noise.shake import Coarseness
+from onnxparity.tensors.values import holds_floats
 from onnxparity.wording import listing
 
 
@@ -28,12 +31,34 @@ def explain(region: Region) -> Finding | None:
     if not region.admits(subject.result(base.engine)):
         return None
 
+    if _only_lacks_float64(region):
+        summary = f"{subject.engine.describe()} computes float64 in float32."
+        finding = finding_in(region, "precision", summary, "use a runtime with float64 kernels, or compare in float32")
+        finding.at_fault = subject.run.role
+        return finding
     nodes = [_first_to_differ(region)] if len(subject.graph.nodes) > 1 else list(subject.graph.nodes)
-    runtimes = [part.engine.describe() for part in region.by_role]
-    verb = "runs on only one of" if isinstance(region.actual, RunError) else "gives different answers on"
-    finding = finding_in(region, "runtime-kernel", f"{listing(nodes)} {verb} {listing(runtimes)}.", only=nodes)
+    if isinstance(region.actual, RunError):
+        summary = f"{listing(nodes)} runs on {base.engine.describe()}, and not on {subject.engine.describe()}."
+    else:
+        summary = (
+            f"{listing(nodes)} gives different answers on {listing(part.engine.describe() for part in region.by_role)}."
+        )
+    finding = finding_in(region, "runtime-kernel", summary, only=nodes)
     _blame_by_shape(region, finding)
     return finding
+
+
+def _only_lacks_float64(region: Region) -> bool:
+    """Whether the subject's float64 results are all float32 numbers, and right to that precision."""
+    actual, float32 = region.actual, np.dtype(np.float32)
+    if (
+        not holds_floats(actual)
+        or actual.dtype != np.float64
+        or not np.array_equal(actual, actual.astype(float32), equal_nan=True)
+    ):
+        return False
+    base = region.base
+    return measure(base.engine, base.graph, base.run.trace.values, Coarseness(float32)).admits({base.output: actual})
 
 
 def _first_to_differ(region: Region) -> Node:

@@ -46,9 +46,7 @@ def hidden_state(run: ModuleRun) -> Finding | None:
     fresh = rerun(run, run.side.under(earlier_calls=()))
     if not _answers_differently(fresh, run):
         return None
-    summary = (
-        "The module answers a second call differently from the first, on the same input: it keeps state between calls."
-    )
+    summary = "The module answers one input differently after an earlier call: it keeps state between calls."
     fix = Fix("pass the state in as an input, and return the new state as an output")
     place = first_to_differ(run, fresh) if run.failure is None else Blame("", [])
     return placed(Finding("hidden-state", summary, at_fault=run.role, fix=fix), place, run)
@@ -58,9 +56,31 @@ def randomness(run: ModuleRun) -> Finding | None:
     other = rerun(run, run.side.under(seed=run.side.conditions.seed + 1))
     if not _answers_differently(run, other):
         return None
+    place = first_to_differ(run, other)
+    if any("dropout" in operation.name for operation in place.operations):
+        summary = "Dropout is on here: with another seed, the module gives another answer."
+        evaluated = in_eval_mode(run)
+        cures = evaluated is not None and randomness(evaluated) is None
+        fix = (
+            Fix("call .eval() on the module", True) if cures else Fix("pass training=self.training to the dropout call")
+        )
+        return placed(Finding("training-mode", summary, at_fault=run.role, fix=fix), place, run)
     summary = "The module draws random numbers here: with another seed, it gives another answer."
     finding = Finding("nondeterminism", summary, at_fault=run.role, fix=Fix("pass the random numbers in as an input"))
-    return placed(finding, first_to_differ(run, other), run)
+    return placed(finding, place, run)
+
+
+def fast_path(run: ModuleRun, agrees: Agrees) -> Finding | None:
+    """Recording a module turns the fast path off, as exporting it does, so no region shows this difference."""
+    classes = ("TransformerEncoder", "TransformerEncoderLayer", "MultiheadAttention")
+    paths = [path for path, submodule in run.side.submodules.items() if submodule.class_name in classes]
+    if not paths or not agrees(rerun(run, run.side.under(fast_path=False)).outputs):
+        return None
+    summary = "Under no_grad this layer takes a fast path that zeroes padded positions. An export does not."
+    fix = Fix(
+        "mask the padded positions yourself, or call torch.backends.mha.set_fastpath_enabled(False)", verified=True
+    )
+    return placed(Finding("export-mistranslation", summary, fix=fix), Blame(paths[0], []), run)
 
 
 def _answers_differently(run: ModuleRun, other: ModuleRun) -> bool:

@@ -6,6 +6,7 @@ from functools import partial
 from onnxparity.errors import RunError
 from onnxparity.explain.finding import finding_at
 from onnxparity.findings import Finding, Fix
+from onnxparity.graph.draws import random_nodes
 from onnxparity.locate.optimizer import Windows, as_written, guilty_passes, optimizes, without_passes
 from onnxparity.locate.region import Part
 from onnxparity.noise.allowance import Allowance
@@ -17,7 +18,7 @@ from onnxparity.wording import listing
 
 def explain(run: GraphRun, allowance: Allowance) -> list[tuple[Finding, Part | None]]:
     """A finding for each pass that breaks the run, with the smallest piece of the graph that it breaks."""
-    if not optimizes(run.engine) or isinstance(plain := as_written(run), RunError):
+    if not optimizes(run.engine) or random_nodes(run.graph) or isinstance(plain := as_written(run), RunError):
         return []
     around_plain = allowance.centred_on(plain)
     if run.failure is None and around_plain.admits(run.outputs):

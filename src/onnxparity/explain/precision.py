@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxparity.errors import RunError
 from onnxparity.explain.finding import finding_in
 from onnxparity.findings import Finding
 from onnxparity.graph import ops
@@ -41,6 +42,8 @@ def _too_narrow(region: Region, narrow: DType) -> Finding | None:
     wide = replace(subject, graph=in_float32(subject.graph), feeds=feeds)
     fix = f"keep {listing(nodes_to_name(region, subject))} in float32, with no cast to {narrow.name} between them"
     if region.admits(wide.result()):
+        if isinstance(region.actual, RunError):
+            return finding_in(region, "precision", f"The runtime runs this in float32, and not in {narrow.name}.", fix)
         return _value_lost(region, wide, narrow, fix)
 
     for change in region.changes:

@@ -14,7 +14,7 @@ from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
 from onnxparity.tensors.pattern import relation
 from onnxparity.tensors.values import Array, Spec, is_float, is_text, rounding_step, same_bits, widened
-from onnxparity.wording import listing, one_line
+from onnxparity.wording import listing, one_line, quoted
 
 _SHOWN_WHOLE = 8
 
@@ -108,7 +108,12 @@ def _operands(
         if sorted(old_places) == sorted(map(str, new_places)):
             yield Change(f"{second} has its operands in another order.", (first,), (second,))
         elif all(name in before.inputs or name in before.constants for name in old):
-            yield Change(f"{second} reads {listing(new)}, not {listing(old)}.", (first,), (second,), structural=True)
+            yield Change(
+                f"{second} reads the reference's {quoted(map(str, new_places))}, not {quoted(old_places)}.",
+                (first,),
+                (second,),
+                structural=True,
+            )
 
 
 def constant_difference(old: Array, new: Array) -> str | None:

@@ -78,6 +78,10 @@ class Graph:
                 reached.update(node.outputs)
         return frozenset(reached)
 
+    def place_of(self, name: str) -> int:
+        """The position of the node that makes a value; -1 for an input or a constant."""
+        return self.position[self.producer[name]] if name in self.producer else -1
+
     def spec(self, name: str) -> Spec:
         return spec_of(self.declared[name]) if name in self.declared else Spec(self.dtypes.get(name))
 

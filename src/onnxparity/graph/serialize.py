@@ -8,7 +8,7 @@ from onnx import helper
 
 from onnxparity.graph.constant import Constant
 from onnxparity.graph.model import Graph
-from onnxparity.tensors.values import Value, is_text
+from onnxparity.tensors.values import Array, Value, is_text
 
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
 
@@ -59,6 +59,10 @@ def _input_type(graph: Graph, name: str, feeds: Mapping[str, Value]) -> onnx.Typ
         if len(spec.shape) == value.ndim and all(dim == size or not isinstance(dim, int) for dim, size in sizes):
             return graph.declared[name]  # an optimizer treats a dynamic axis differently, so it stays one
     return _type_of(value, spec.dtype)
+
+
+def type_with_free_sizes(array: Array) -> onnx.TypeProto:
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(array.dtype), [None] * array.ndim)
 
 
 def _type_of(value: Value, fallback: object, *, shaped: bool = True) -> onnx.TypeProto:

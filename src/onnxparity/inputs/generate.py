@@ -49,10 +49,18 @@ class _Guess:
     length: int
     image: int
     integers: tuple[int, int] = (0, 7)
+    floats: tuple[float, float] | None = None
+    """Normal ones, if there is no range."""
 
 
-# A signature does not say which sizes work, so these are tried in turn until the reference takes one.
-_GUESSES = (_Guess(2, 16, 64), _Guess(1, 1, 224, (1, 1)), _Guess(1, 128, 256, (0, 1)), _Guess(1, 3000, 32, (1, 1)))
+# A signature does not say which sizes work, so these are tried in turn until the sides take one.
+_GUESSES = (
+    _Guess(2, 16, 64),
+    _Guess(1, 1, 224, (1, 1)),
+    _Guess(1, 128, 256, (0, 1)),
+    _Guess(2, 16, 32, (0, 0), (1, 2)),
+    _Guess(1, 3000, 32, (1, 1)),
+)
 
 
 def generate(specs: dict[str, Spec], roles: Roles, hints: Hints, seed: int) -> Iterator[Values]:
@@ -132,6 +140,8 @@ def _value(
         array = _within(name, hints.ranges[name], shape, is_float(dtype), rng)
     elif "mask" in name.lower() or dtype == np.bool_:
         array = _padding_mask(shape)
+    elif is_float(dtype) and guess.floats:
+        array = _within(name, guess.floats, shape, True, rng)
     elif is_float(dtype) or dtype.kind == "c":
         array = np.asarray(rng.standard_normal(shape, np.float32))
     elif name in roles.index_limits:

@@ -16,8 +16,11 @@ class Roles:
     channels: dict[str, int] = field(default_factory=dict)
     """For an input that a Conv reads, the channels that its weights expect."""
 
+    has_branches: bool = False
+
     def learn(self, graph: Graph, names: dict[str, str]) -> None:
         """`names` maps the names used here to the graph's own."""
+        self.has_branches |= any(node.op == "If" for node in graph.nodes)
         for name, own in names.items():
             for node, slot, owner in _uses(graph, own):
                 if node.op == "Conv" and slot == 0 and (weights := _shape_of(owner, node.inputs[1])):

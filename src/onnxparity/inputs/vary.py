@@ -31,6 +31,7 @@ class Variations:
         self._sample = sample
         self._axes = dynamic_axes(specs, sample)
         self._limits = roles.index_limits
+        self._has_branches = roles.has_branches
         self._ranges = hints.ranges
         self._rng = np.random.default_rng(seed)
         arrays = {name: value for name, value in sample.items() if isinstance(value, np.ndarray) and value.size}
@@ -53,6 +54,8 @@ class Variations:
         yield from self._changed("values a tenth as large", self._floats, self._scaled(0.1))
         yield from self._changed("values 10 times as large", self._floats, self._scaled(10))
         yield from self._changed("negative integers", self._integers, self._negated)
+        for sign, word in ((1, "positive"), (-1, "negative")) if self._has_branches else ():  # an If may test a sum
+            yield from self._changed(f"large {word} values", self._floats, self._one_signed(sign))
         switches = [name for name in self._flags if self._sample[name].size == 1]
         for name in switches if len(switches) > 1 else ():  # each may choose the branch of an If
             yield from self._changed(f'"{name}" flipped', [name], self._other_mask)
@@ -149,6 +152,9 @@ class Variations:
             return np.clip(self._redrawn(name, array).astype(np.float64) * factor, -largest, largest)
 
         return change
+
+    def _one_signed(self, sign: int) -> Change:
+        return lambda name, array: sign * np.abs(self._scaled(10)(name, array))
 
     def _sprinkled(self, value: float, share: float) -> Change:
         def change(_: str, array: Array) -> Array:

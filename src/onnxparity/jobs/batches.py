@@ -11,6 +11,9 @@ from onnxparity.trial.trial import Trial
 
 def batch_dependence(inquiry: Inquiry, trial: Trial, run: Run, chosen: BatchAxis = None) -> Diagnosis | None:
     notes = inquiry.samples.notes
+    if isinstance(run, GraphRun) and run.side.path is None:
+        notes.append("Batch independence was not checked, as the fixed draws would not move with their rows.")
+        return None
     specs = {name: run.side.inputs[own] for name, own in run.inputs.items()}
     rows = Rows.of(specs, trial.sample, chosen) or Rows.of(trial.pair.wanted, trial.sample, chosen)
     if rows is None:

@@ -15,7 +15,7 @@ from onnxparity.diagnose.trial import diagnose
 from onnxparity.diagnose.validity import invalid_finding, unknown_operator_violation, violation_of
 from onnxparity.errors import UsageError
 from onnxparity.explain import module_state, nondeterminism
-from onnxparity.findings import Finding, Fix
+from onnxparity.findings import Finding
 from onnxparity.inputs.generate import Hints
 from onnxparity.jobs.batches import batch_dependence
 from onnxparity.jobs.inquiry import Inquiry
@@ -141,13 +141,7 @@ def _examine(inquiry: Inquiry, obstacle: str | None, batch_axis: BatchAxis) -> D
 
 def _by_chance(run: Run) -> Finding | None:
     """Every run of a module gets one seed, so its randomness has to be asked for."""
-    if not isinstance(run, ModuleRun) or not (finding := module_state.randomness(run)):
-        return None
-    evaluated = module_state.in_eval_mode(run)
-    if evaluated and not module_state.randomness(evaluated):
-        finding.cause, finding.fix = "training-mode", Fix("call .eval() on the module", verified=True)
-        finding.details.append("It is in training mode. In eval mode, it repeats its answer.")
-    return finding
+    return module_state.randomness(run) if isinstance(run, ModuleRun) else None
 
 
 def _speak_of_one_model(finding: Finding) -> None:

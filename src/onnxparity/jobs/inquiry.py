@@ -9,6 +9,7 @@ import numpy as np
 
 import onnxparity
 from onnxparity.diagnose.diagnosis import Diagnosis
+from onnxparity.diagnose.doubt import doubt_about_input
 from onnxparity.errors import UsageError
 from onnxparity.findings import Coverage, Trigger
 from onnxparity.jobs.result import Result
@@ -83,6 +84,13 @@ class Inquiry:
                 )
             return agreement
         diagnosis = self.judge(trial)
+        if doubt := doubt_about_input(trial, diagnosis):
+            if not agreement.outputs:
+                raise UsageError(
+                    f"the generated input may not be valid, as {doubt}: pass --inputs, or use --dim and --range"
+                )
+            self.samples.notes.append(f"Not counted: the generated input with {description}, as {doubt}.")
+            return agreement
         if not diagnosis.agrees:
             self.trial, self.trigger = trial, description
             return diagnosis

@@ -6,6 +6,7 @@ from dataclasses import replace
 from onnxparity.graph.draws import random_nodes, with_fixed_draws
 from onnxparity.graph.node import Node
 from onnxparity.sides.base import Side
+from onnxparity.sides.module import ModuleSide
 from onnxparity.sides.onnx_side import OnnxSide
 from onnxparity.trial.pair import Pair
 from onnxparity.wording import listing
@@ -18,7 +19,8 @@ def with_same_draws(pair: Pair, seed: int, notes: list[str]) -> tuple[Pair, str 
     if not (ours or theirs):
         return pair, None
     both_graphs = all(isinstance(side, OnnxSide) for side in sides)
-    if both_graphs and not (ours and theirs) and all(node.op == "Dropout" for node in ours + theirs):
+    can_be_explained = all(isinstance(side, OnnxSide | ModuleSide) for side in sides)
+    if can_be_explained and not (ours and theirs) and all(node.op == "Dropout" for node in ours + theirs):
         return pair, None  # training mode on one side only is a finding, not a design
     if not both_graphs or Counter(map(_kind, ours)) != Counter(map(_kind, theirs)):
         return pair, _obstacle(ours or theirs, "the other side cannot be given the same draws")

@@ -131,14 +131,15 @@ class Samples:
         return bind({ours.get(name, name): value for name, value in values.items()}, wanted, self.notes)
 
     def _generated(self) -> Trial:
-        """The first attempt that the reference accepts or, failing that, the first of all."""
-        first = None
+        """The first attempt that both sides accept; or else the first that the reference does; or else the first."""
+        fallback = None
         for sample in generate(self.pair.wanted, self.roles, self.request.hints, self.request.seed):
             trial = Trial(self.pair, bind(sample, self.pair.wanted, self.notes), given=False)
             trial.run_both()
-            errors = [run.failure for run in trial.runs if run is trial.reference or isinstance(run, ModuleRun)]
+            errors = [run.failure for run in trial.runs]
             if not any(error and error.how == "raised" and not error.loading for error in errors):
                 return trial
-            first = first or trial
-        assert first
-        return first
+            if fallback is None or (fallback.reference.failure and not trial.reference.failure):
+                fallback = trial
+        assert fallback
+        return fallback

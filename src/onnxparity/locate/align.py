@@ -8,7 +8,7 @@ repaired: the one which, replaced by a value of the base, lets the nodes after i
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, product
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from onnxparity.locate.links import Basis, Cuts, Link, Links, can_feed
 from onnxparity.locate.lookalikes import Lookalikes, distance
 from onnxparity.locate.twins import Twins
 from onnxparity.noise.coarseness import is_quantized_alone, narrowest_type, quantized_nodes
-from onnxparity.tensors.values import DType, Value, Values, holds_floats, is_float, rounding_step
+from onnxparity.tensors.values import DType, Value, Values, cast, holds_floats, is_float, rounding_step, same_bits
 from onnxparity.trial.run import GraphRun, TracedRun
 
 _PATIENCE = 14
@@ -81,7 +81,7 @@ class _Aligner:
             self.visit(node, self.state)
             stuck = [name for name in node.outputs if name in self.state.pending and self.is_overdue(name)]
             repaired = next(filter(None, map(self.repair, stuck)), None)
-            index = self.subject.position[self.subject.producer[repaired]] if repaired else index + 1
+            index = self.subject.place_of(repaired) if repaired else index + 1
         return self.state.links
 
     def is_overdue(self, name: str) -> bool:
@@ -165,20 +165,18 @@ class _Aligner:
     def likeliest(self, name: str, matches: list[str], edited: set[str], fragment: Graph, state: _State) -> str:
         """Among equal values, the one that stands where the subject's does."""
         start = max(
-            (self.place(state.links[source].base) for source in fragment.inputs if source in state.links), default=-1
+            (self.base.place_of(state.links[source].base) for source in fragment.inputs if source in state.links),
+            default=-1,
         )
         return min(
             matches,
             key=lambda other: (
                 other != self.goals.get(name),
                 other not in edited,
-                self.place(other) <= start,
-                abs(self.place(other) - start),
+                self.base.place_of(other) <= start,
+                abs(self.base.place_of(other) - start),
             ),
         )
-
-    def place(self, name: str) -> int:
-        return self.base.position[self.base.producer[name]] if name in self.base.producer else -1
 
     def link(self, theirs: str, dtype: DType | None, basis: Basis) -> Link:
         return Link(theirs, dtype, basis, can_feed(self.values.get(theirs), dtype))
@@ -186,23 +184,51 @@ class _Aligner:
     def repair(self, stuck: str) -> str | None:
         """Link the earliest pending value behind `stuck` whose repair is borne out, and return its name."""
         cone = self.subject.cut([stuck], self.state.links)
-        for name in [name for name in cone.producer if name in self.state.pending and name not in self.tried]:
-            self.tried.add(name)
+        names = [name for name in cone.producer if name in self.state.pending and name not in self.tried]
+        # A value of another shape is a long shot: the nodes after it may merely reshape it into the right one.
+        for long_shots, name in product((False, True), names):
             stale = {name} | {output for node in self.subject.downstream([name]) for output in node.outputs}
-            best, best_support = None, 0
-            for theirs, is_neighbour in self.guesses(name):
-                link = self.link(theirs, self.type_for(name, theirs), Basis.REPAIR)
-                support = _PROOF if name in self.goals else self.support(name, self.state.repaired(name, link, stale))
-                # Two faults may stand close together, so a node in the very same place needs less.
-                if support > best_support and (support >= _PROOF or is_neighbour):
-                    best, best_support = link, support
-                if support >= _PROOF:
-                    break
-            if best:
-                self.state = self.state.repaired(name, best, stale)
+            if link := self.best_repair(name, stale, long_shots=long_shots):
+                self.state = self.state.repaired(self.last_copy(name, link, stale), link, stale)
                 self.tried -= stale
                 return name
+        self.tried.update(names)
         return None
+
+    def best_repair(self, name: str, stale: set[str], *, long_shots: bool) -> Link | None:
+        if name in self.goals:
+            return (
+                self.link(self.goals[name], self.type_for(name, self.goals[name]), Basis.REPAIR) if long_shots else None
+            )
+        best, best_support = None, 0
+        for theirs, is_neighbour in self.guesses(name, long_shots=long_shots):
+            link = self.link(theirs, self.type_for(name, theirs), Basis.REPAIR)
+            support = self.support(name, self.state.repaired(name, link, stale))
+            if support >= _PROOF:
+                return link
+            # Two faults may stand close together, so a node in the very same place needs less.
+            support = support or self.mirrors(name, theirs)
+            if is_neighbour and support > best_support:
+                best, best_support = link, support
+        return best
+
+    def mirrors(self, name: str, theirs: str) -> bool:
+        """Whether the same operators read both values."""
+        ours = sorted(node.op for node in self.subject.readers.get(name, ()))
+        is_same_size = _same_shape(self.state.pending[name], self.values[theirs])
+        return is_same_size and ours == sorted(node.op for node in self.base.readers.get(theirs, ()))
+
+    def last_copy(self, name: str, link: Link, stale: set[str]) -> str:
+        """Nodes that do nothing to the repaired value, such as a scale of ones, may be the fault, and so join it."""
+        state = self.state.repaired(name, link, stale)
+        while len(self.subject.readers.get(name, [])) == 1 and name not in self.goals:
+            (reader,) = self.subject.readers[name]
+            self.visit(reader, state)
+            result = state.pending.get(reader.outputs[0])
+            if not (isinstance(result, np.ndarray) and same_bits(cast(self.values[link.base], result.dtype), result)):
+                break
+            name = reader.outputs[0]
+        return name
 
     def type_for(self, name: str, theirs: str) -> DType | None:
         own, base_value = self.state.pending[name], self.values.get(theirs)
@@ -210,11 +236,8 @@ class _Aligner:
         # A fault may have changed the kind of type, and then the base's type is part of the repair.
         return dtype if is_float(dtype) == holds_floats(base_value) else None
 
-    def guesses(self, name: str) -> Iterator[tuple[str, bool]]:
+    def guesses(self, name: str, *, long_shots: bool) -> Iterator[tuple[str, bool]]:
         """The base's values that a pending one may stand for, likeliest first, and whether each is a neighbour's."""
-        if name in self.goals:
-            yield self.goals[name], True
-            return
         links, node, own = self.state.links, self.subject.producer[name], self.state.pending[name]
         sources = [
             links[source].base
@@ -222,7 +245,7 @@ class _Aligner:
             if source in links and source in self.subject.data
         ]
         neighbours = {output for peer in self.twins.neighbours(node, links.partner) for output in peer.outputs}
-        start = max(map(self.place, sources), default=-1)
+        start = max(map(self.base.place_of, sources), default=-1)
         ahead = (output for peer in self.base.downstream(sources) for output in peer.outputs)
         free = (
             other
@@ -233,13 +256,21 @@ class _Aligner:
             and origin(self.base, other)[0] == other
         )
         options = [
-            other for other in islice(free, 8 * _MOST_GUESSES) if other in neighbours or self.place(other) > start
-        ]
-        fitting = [
             other
-            for index, other in enumerate(options)
-            if index < 3 or other in neighbours or _same_shape(own, self.values[other])
+            for other in islice(free, 8 * _MOST_GUESSES)
+            if other in neighbours or self.base.place_of(other) > start
         ]
+        is_twin_like = {
+            output
+            for peer in self.twins.neighbours(node, links.partner)
+            if peer.op == node.op
+            for output in peer.outputs
+        }
+        likely = [other for other in options if other in is_twin_like or _same_shape(own, self.values[other])]
+        others = [
+            other for index, other in enumerate(options) if (index < 3 or other in neighbours) and other not in likely
+        ]
+        fitting = others if long_shots else likely
 
         def rank(other: str) -> tuple[float, bool, bool]:
             gap = distance(self.values[other], own)
@@ -250,7 +281,7 @@ class _Aligner:
 
     def support(self, name: str, state: _State) -> int:
         """How many new values pair up after a repair, before the trail goes cold."""
-        start = self.place(state.links[name].base)
+        start = self.base.place_of(state.links[name].base)
         affected, found, misses = {name}, set(), 0
         for node in self.subject.downstream([name]):
             self.visit(node, state)
@@ -261,7 +292,7 @@ class _Aligner:
                 if (
                     output in state.links
                     and output not in self.state.links
-                    and self.place(state.links[output].base) > start
+                    and self.base.place_of(state.links[output].base) > start
                 ):
                     if self.goals.get(output) == state.links[output].base:
                         return _PROOF

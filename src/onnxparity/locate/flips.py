@@ -49,7 +49,7 @@ def first_flip(replayer: Replayer, allowance: Allowance) -> Flip | None:
     nodes = [(base.graph.producer[pairs[own]], subject.graph.producer[own]) for own in flipped]
     if not all(_operands_agree(base, subject, *pair, theirs, ours) for pair in nodes):
         return None
-    own = min(flipped, key=lambda name: subject.graph.position[subject.graph.producer[name]])
+    own = min(flipped, key=subject.graph.place_of)
     mine, other = ours[own], theirs[pairs[own]]
     count = int((mine != other).sum()) if mine.shape == other.shape else other.size
     return Flip(base.graph.producer[pairs[own]], subject.graph.producer[own], count, other.size)

@@ -19,7 +19,7 @@ from onnxparity.tensors.values import Array, Values, cast, holds_floats, precise
 from onnxparity.trial.module_run import ModuleRun, Operation
 
 # These change no number, so they are never the ones at fault while a region has others.
-_REARRANGING = ops.names("""
+REARRANGING = ops.names("""
     T clone contiguous detach dropout expand flatten float permute reshape squeeze t to transpose type_as unsqueeze view
 """)
 
@@ -56,6 +56,8 @@ def blame(region: Region, run: ModuleRun) -> Blame:
         return replace(_blame_of(skipped, run), is_missing=True)
     if branch := _side_branch(region, nodes):
         return _blame_of(branch, run)
+    if region.gap and region.gap.max_error is None and (reshapes := _other_rank(region, nodes)):
+        return _blame_of(reshapes, run)
     if fold := folded(region, run):
         return _blame_of([fold.guilty], run)
     return _blame_of(nodes, run)
@@ -63,7 +65,7 @@ def blame(region: Region, run: ModuleRun) -> Blame:
 
 def _blame_of(nodes: list[Node], run: ModuleRun) -> Blame:
     operations = [run.operation_of(node) for node in nodes]
-    operations = [operation for operation in operations if operation.name not in _REARRANGING] or operations
+    operations = [operation for operation in operations if operation.name not in REARRANGING] or operations
     return Blame(common_module([operation.module for operation in operations]), operations)
 
 
@@ -71,7 +73,7 @@ def main_path(region: Region) -> list[Node]:
     """The operations from the region's latest input on. A mask that was built long before is not its work."""
     piece, whole = region.base.graph, region.base.run.graph
     made = [name for name in piece.inputs if name in whole.data and name in whole.producer]
-    starts = sorted(made, key=lambda name: whole.position[whole.producer[name]])[-1:] or piece.inputs
+    starts = sorted(made, key=whole.place_of)[-1:] or piece.inputs
     return list(piece.downstream(starts)) or list(piece.nodes)
 
 
@@ -86,7 +88,7 @@ def _skipped(region: Region) -> list[Node]:
     """The first operations, if the graph's piece is right on what they give: then it merely leaves them out."""
     subject, values = region.subject, region.base.run.trace.values
     nodes = [node for node in region.base.graph.nodes if node.outputs[0] in region.base.run.graph.data]
-    for node in [node for node in nodes if node.op not in _REARRANGING][:24]:
+    for node in [node for node in nodes if node.op not in REARRANGING][:24]:
         value = values.get(node.outputs[0])
         for own, fed in subject.feeds.items():
             if (
@@ -99,6 +101,20 @@ def _skipped(region: Region) -> list[Node]:
                     before = region.base.graph.cut(node.outputs[:1]).position
                     return [each for each in nodes if each in before]
     return []
+
+
+def _other_rank(region: Region, nodes: list[Node]) -> list[Node]:
+    """Where the results differ in rank, the first operation that changed it."""
+    values = region.base.run.trace.values
+    if _rank(region.actual) == _rank(region.expected):
+        return []
+    return [
+        node for node in nodes if node.reads and _rank(values.get(node.reads[0])) != _rank(values.get(node.outputs[0]))
+    ][:1]
+
+
+def _rank(value: object) -> int | None:
+    return getattr(value, "ndim", None)
 
 
 def _side_branch(region: Region, main: list[Node]) -> list[Node]:
@@ -116,7 +132,7 @@ def _side_branch(region: Region, main: list[Node]) -> list[Node]:
             fed = subject.feeds | {own: cast(ours, theirs.dtype).reshape(theirs.shape)}
             if region.admits(Part(subject.run, subject.graph.cut([subject.output], fed), fed).result()):
                 branch = [node for node in piece.cut([name]).nodes if holds_floats(values.get(node.outputs[0]))]
-                return branch if any(node.op not in _REARRANGING for node in branch) else []
+                return branch if any(node.op not in REARRANGING for node in branch) else []
     return []
 
 
@@ -133,7 +149,7 @@ class Fold:
 
 def folded(region: Region, run: ModuleRun) -> Fold | None:
     """If the graph's result is the layer's own, scaled and shifted by channel, the layer's weights are right."""
-    nodes = [node for node in main_path(region) if node.op not in _REARRANGING]
+    nodes = [node for node in main_path(region) if node.op not in REARRANGING]
     if len(nodes) != 2 or nodes[1].op != "batch_norm" or not holds_floats(region.actual):
         return None
     inner = run.trace.values[nodes[0].outputs[0]]

@@ -9,7 +9,7 @@ from onnxparity.graph.changes import Change, changes
 from onnxparity.graph.constant import Constant
 from onnxparity.graph.model import Graph
 from onnxparity.noise.allowance import Allowance
-from onnxparity.noise.coarseness import is_quantized_alone, narrower_type
+from onnxparity.noise.coarseness import exported_precision, is_quantized_alone, narrower_type
 from onnxparity.noise.measure import measure
 from onnxparity.noise.shake import Coarseness
 from onnxparity.sides.onnx_side import Engine
@@ -76,6 +76,10 @@ class Region:
         """The reference's piece, and the candidate's."""
         return (self.base, self.subject) if self.base.run.role == "reference" else (self.subject, self.base)
 
+    @property
+    def results_by_role(self) -> tuple[Value, Value]:
+        return (self.expected, self.actual) if self.base.run.role == "reference" else (self.actual, self.expected)
+
     @cached_property
     def changes(self) -> list[Change]:
         """From the reference to the candidate."""
@@ -102,12 +106,11 @@ class Region:
             allowance = measure(base.engine, base.graph, base.run.trace.values, coarseness)
         if isinstance(self.actual, RunError) or (base.can_run and allowance.admits({base.output: self.actual})):
             return allowance
-        own = measure(
-            subject.engine,
-            subject.graph,
-            subject.values,
-            Coarseness(narrower_type(base.graph, than=subject.graph), is_quantized_alone(subject.graph, base.graph)),
+        narrow = narrower_type(base.graph, than=subject.graph) or (
+            None if base.can_run else exported_precision(subject.graph)
         )
+        coarseness = Coarseness(narrow, is_quantized_alone(subject.graph, base.graph))
+        own = measure(subject.engine, subject.graph, subject.values, coarseness)
         return allowance.joined(own.centred_on({base.output: self.expected}, {base.output: subject.output}))
 
     def admits(self, result: Value | RunError, instead_of: Value | RunError = None) -> bool:
@@ -121,9 +124,7 @@ class Region:
     def gap(self) -> Gap | None:
         if isinstance(self.actual, RunError):
             return None
-        ours, theirs = (
-            (self.expected, self.actual) if self.base.run.role == "reference" else (self.actual, self.expected)
-        )
+        ours, theirs = self.results_by_role
         gaps = self.allowance.centred_on({self.base.output: ours}).gaps({self.base.output: theirs})
         return replace(min(gaps, key=lambda gap: gap.agrees), name=self.by_role[1].output)
 

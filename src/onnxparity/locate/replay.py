@@ -1,17 +1,16 @@
 """Running every region of the subject on the base's values, which shows each one's own error and none inherited."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from onnxparity.errors import RunError
 from onnxparity.graph.likeness import origin
-from onnxparity.limits import MAX_SUSPECTS
-from onnxparity.locate.links import Basis, Cuts, Links
+from onnxparity.locate.links import Basis, Cuts, Link, Links
 from onnxparity.locate.region import Part, Region
 from onnxparity.noise.coarseness import narrowest_type
-from onnxparity.noise.distance import identical, plainly_close, relative_error
+from onnxparity.noise.distance import identical, plainly_close
 from onnxparity.tensors.values import Value, rounding_step
 from onnxparity.trial.run import GraphRun, TracedRun
 
@@ -20,33 +19,6 @@ _BATCH_SIZE = 64
 
 Target = tuple[str, str]
 """A value of the subject, and the base's value that it should equal."""
-
-
-@dataclass
-class Survey:
-    replayer: "Replayer"
-    suspects: list[Region]
-    """The regions whose error rounding does not explain, earliest first."""
-    agreeing: int
-    complete: bool
-    """False if it stopped at `MAX_SUSPECTS`."""
-
-
-def survey(base: TracedRun, subject: GraphRun, links: Links, *, trust_twins: bool) -> Survey:
-    """With `trust_twins`, a region that is the same on both sides is not run."""
-    replayer = Replayer(base, subject, links)
-    targets = replayer.targets()
-    doubtful = [target for target in targets if not (trust_twins and replayer.is_same(target))]
-    suspects: dict[Target, Region] = {}
-    checked = len(targets) - len(doubtful)
-    for target, actual in replayer.results(doubtful):
-        checked += 1
-        if region := replayer.suspect(target, actual):
-            suspects[target] = region
-        if len(suspects) >= MAX_SUSPECTS:
-            break
-    _dissolve_false_cuts(replayer, suspects)
-    return Survey(replayer, list(suspects.values()), checked - len(suspects), checked == len(targets))
 
 
 class Replayer:
@@ -58,10 +30,9 @@ class Replayer:
         self._base_cuts = {link.base for link in links.values() if link.is_cut}
         self._step = max(rounding_step(narrowest_type(run.graph)) for run in (base, subject))
 
-    def without(self, name: str) -> "Replayer":
-        return Replayer(
-            self.base, self.subject, Links({other: link for other, link in self.links.items() if other != name})
-        )
+    def relinked(self, name: str, link: Link | None) -> "Replayer":
+        links = {other: link if other == name else old for other, old in self.links.items()}
+        return Replayer(self.base, self.subject, Links({other: kept for other, kept in links.items() if kept}))
 
     def targets(self) -> list[Target]:
         """In the subject's order."""
@@ -69,7 +40,7 @@ class Replayer:
         cuts = [(name, link.base) for name, link in self.links.items() if link.is_cut and name in graph.producer]
         outputs = [(self.subject.names[name], theirs) for name, theirs in self.base.value_names.items()]
         targets = [target for target in dict.fromkeys(cuts + outputs) if target[1] in self.values]
-        return sorted(targets, key=lambda target: graph.position.get(graph.producer.get(target[0]), len(graph.nodes)))  # type: ignore[arg-type]
+        return sorted(targets, key=lambda target: graph.place_of(target[0]))
 
     def is_same(self, target: Target) -> bool:
         own, theirs = target
@@ -136,45 +107,3 @@ class Replayer:
         if is_close and not region.has_edited_setting:
             return None
         return None if region.admits(actual) else region
-
-
-def _dissolve_false_cuts(replayer: Replayer, suspects: dict[Target, Region]) -> None:
-    """Drop cuts between values that only looked alike, such as a MatMul's output and a Gemm's with a small bias.
-
-    The regions on both sides of such a cut make up for each other, so the error vanishes without it.
-    """
-    for target in list(suspects):
-        if (region := suspects.get(target)) is None or isinstance(region.actual, RunError):
-            continue
-        error = relative_error({"": region.expected}, {"": region.actual})
-        for name in (*region.sources, target[0]):
-            if name not in replayer.links or replayer.links[name].basis not in (Basis.VALUE, Basis.REPAIR):
-                continue
-            readers = _targets_reading(replayer, name)
-            if not readers or all(
-                replayer.links[own].basis in (Basis.SAME, Basis.ALIKE) for own, _ in readers if own in replayer.links
-            ):
-                continue
-            wider = replayer.without(name)
-            if all(
-                not isinstance(actual, RunError)
-                and relative_error({"": wider.values[reader[1]]}, {"": actual}) < error / 4
-                and not wider.suspect(reader, actual)
-                for reader, actual in wider.results(readers)
-            ):
-                for healed in [other for other in suspects if other in readers or other[0] == name]:
-                    del suspects[healed]
-                del replayer.links[name]
-                break
-
-
-def _targets_reading(replayer: Replayer, name: str) -> list[Target]:
-    graph, cuts = replayer.subject.graph, Cuts(replayer.links)
-    reached: set[str] = set()
-    waiting = [name]
-    while waiting:
-        for output in {output for node in graph.readers.get(waiting.pop(), ()) for output in node.outputs} - reached:
-            reached.add(output)
-            if output not in cuts:
-                waiting.append(output)
-    return [target for target in replayer.targets() if target[0] in reached]

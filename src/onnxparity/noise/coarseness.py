@@ -19,6 +19,11 @@ def narrower_type(graph: Graph, than: Graph) -> DType | None:
     return dtype if rounding_step(dtype) > rounding_step(narrowest_type(than)) else None
 
 
+def exported_precision(graph: Graph) -> DType | None:
+    """Attributes are float32 whatever the tensors are, and exporters write a module's Python numbers so too."""
+    return np.dtype(np.float32) if np.dtype(np.float64) in float_types(graph) else None
+
+
 def quantized_nodes(graph: Graph) -> int:
     return sum(node.op in ops.QUANTIZED for node in graph.nodes)
 

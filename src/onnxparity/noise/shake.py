@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from onnxparity.graph.draws import random_nodes
 from onnxparity.graph.edit import intercepted, with_constants
 from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
+from onnxparity.graph.serialize import type_with_free_sizes
 from onnxparity.noise.nudge import Nudge
 from onnxparity.sides.onnx_side import Engine
 from onnxparity.tensors.values import (
@@ -23,6 +24,7 @@ from onnxparity.tensors.values import (
     precise,
     rounding_step,
     sample,
+    typical_magnitude,
 )
 
 _SHAKEN_TYPES = ("float16", "float32", "float64")
@@ -61,6 +63,13 @@ def shaken_outputs(
     shaken = intercepted(
         loose, {name: [(nudge.op, f"{name}~{nudge.op}") for nudge in found] for name, found in nudges.items()}
     )
+    if engine.runtime.as_written is not None:  # a fixed shape would clash wherever ONNX infers one wrongly
+        ranks = {
+            f"{name}~{nudge.op}": type_with_free_sizes(values[name])
+            for name, found in nudges.items()
+            for nudge in found
+        }
+        shaken = replace(shaken, declared={**shaken.declared, **ranks})
     rng = np.random.default_rng(0)
     if coarseness.quantized:
         shaken = with_constants(shaken, _dithered_weights(loose, rng))
@@ -113,6 +122,11 @@ def _nudges(graph: Graph, name: str, values: Values, coarseness: Coarseness) -> 
     summed = min(own_step, _FLOAT32_STEP) * growth
     relative = max(summed, own_step / 2, rounding_step(coarseness.narrow or value.dtype) / 2)
     absolute = min(own_step, _FLOAT32_STEP) if producer and producer.op in ops.BOUNDED_ERROR else 0.0
+    if producer and producer.op in ("DFT", "STFT"):  # a bin that should be zero is as wrong as any other
+        absolute = relative * typical_magnitude(value)
+    if coarseness.choices:  # zeros tie too, and a tie must be broken by more than the nudge's own rounding
+        relative *= 4
+        absolute = max(absolute, relative * (typical_magnitude(value) or 1) * bool((value == 0).any()))
     if coarseness.quantized:
         absolute = max(absolute, _grid_step(graph, name, producer, values) / 2)
     return [
@@ -155,6 +169,8 @@ def _terms(graph: Graph, node: Node, values: Values) -> float:
         return getattr(value, "shape", None) or (1,)
 
     first = shape(node.inputs[0]) if node.inputs else (1,)
+    if node.op in ("DFT", "STFT"):  # the angles of a transform lose a step for each element
+        return 16 * min(max(first), max(shape(node.outputs[0])) * 2) ** 2
     if node.op in ops.CONTROL_FLOW:
         return _STEPS_OF_A_LOOP
     if node.op in ("MatMul", "FusedMatMul", "LayerNormalization", "SkipLayerNormalization"):

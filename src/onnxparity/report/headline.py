@@ -8,7 +8,10 @@ def headline(verdict: Verdict, outputs: list[Gap]) -> str:
         return "the same bits on every input tried"
     if verdict == "equivalent":
         # Outputs that a harmless tie changed are told of in a note.
-        outputs = [gap for gap in outputs if gap.agrees and gap.max_error] or outputs
+        rounded = [gap for gap in outputs if gap.agrees and gap.max_error]
+        if not rounded and not all(gap.agrees for gap in outputs):
+            return "the outputs differ only as the note says"
+        outputs = rounded or outputs
     worst = max(outputs, key=lambda gap: (not gap.agrees, gap.mismatch is not None, gap.max_error or 0))
     subject = f'output "{worst.name}"'
     if worst.mismatch:

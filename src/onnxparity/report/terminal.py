@@ -85,9 +85,8 @@ def _story(finding: Finding) -> Iterator[str]:
 def _coverage(coverage: Coverage, has_findings: bool) -> Iterator[str]:
     if coverage.checks:
         yield f"Checked {listing(coverage.checks, 10)}."
-    if coverage.regions_agreeing:
-        regions = count(coverage.regions_agreeing, "region")
-        yield f"{'The other' if has_findings else 'All'} {regions} agree{'s' * (coverage.regions_agreeing == 1)}."
+    if (coverage.regions_agreeing or 0) > 1:
+        yield f"{'The other' if has_findings else 'All'} {coverage.regions_agreeing:,} regions agree."
     if coverage.merging:
         yield _MERGING[coverage.merging]
     if coverage.steps > 1:

@@ -67,7 +67,10 @@ def place(names: Iterable[str], parameters: Sequence[Parameter]) -> dict[str, Pa
             places[name] = (name,)
         else:
             takes = listing((parameter.name for parameter in parameters), 20)
-            raise UsageError(f'the module takes no input "{name}": forward takes {takes}')
+            raise UsageError(
+                f'the module takes no input "{name}": forward takes {takes}. '
+                "For the items of a tuple argument, give --inputs under names such as state.0 and state.1"
+            )
     filled = {path[0] for path in places.values()}
     if missing := [
         each.name for each in parameters if each.is_required and not each.is_variadic and each.name not in filled

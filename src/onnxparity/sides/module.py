@@ -76,6 +76,8 @@ class Conditions:
     """The submodules to put in eval mode."""
     earlier_calls: tuple[Values, ...] = ()
     seed: int = 0
+    fast_path: bool = True
+    """Whether PyTorch's transformer layers may take their fused inference path."""
 
 
 @dataclass
@@ -171,7 +173,12 @@ class ModuleSide(Side):
     def record(self, feeds: Values, detail: str | None) -> dict[str, Any]:
         calls = [self._arguments(each) for each in (*self.conditions.earlier_calls, feeds)]
         answer = self._connection.call(
-            "run", calls=calls, evaluate=list(self.conditions.evaluate), seed=self.conditions.seed, record=detail
+            "run",
+            calls=calls,
+            evaluate=list(self.conditions.evaluate),
+            seed=self.conditions.seed,
+            fast_path=self.conditions.fast_path,
+            record=detail,
         )
         for key in answer.keys() & {"outputs", "names"}:
             answer[key] = {self._binding.output_names.get(name, name): item for name, item in answer[key].items()}

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
@@ -19,6 +20,7 @@ from onnxparity.sides.process import Worker
 from onnxparity.tensors.values import Array
 
 _PAGE = 4096
+Made = TypeVar("Made")
 
 
 class Workspace(ExitStack):
@@ -29,7 +31,7 @@ class Workspace(ExitStack):
         self.timeout = timeout
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="onnxparity-"))).resolve()
         self._placed: weakref.WeakKeyDictionary[Constant, onnx.TensorProto] = weakref.WeakKeyDictionary()
-        self._shared: dict[Hashable, Array] = {}
+        self._made: dict[Hashable, Any] = {}
         self._lock = threading.Lock()
 
     def worker(self, factory: str, python: str | None) -> Worker:
@@ -51,10 +53,17 @@ class Workspace(ExitStack):
                     file.write(data.data)
             return self._placed[constant]
 
+    def once(self, key: Hashable, make: Callable[[], Made]) -> Made:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
     def shared(self, key: Hashable, make: Callable[[], Array]) -> Array:
         """A flat array, made once, whose slices reach the workers without a copy."""
-        if key not in self._shared:
+
+        def mapped() -> Array:
             array, path = make(), self.new_path(".values")
             array.view(np.uint8).tofile(path)
-            self._shared[key] = wire.own(path).view(array.dtype)
-        return self._shared[key]
+            return wire.own(path).view(array.dtype)
+
+        return self.once(key, mapped)

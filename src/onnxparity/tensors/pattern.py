@@ -27,7 +27,11 @@ def relation(expected: Array, actual: Array, step: float) -> str | None:
     if not actual.any():
         return "is all zeros"
     if one.any() and explains(one * (factor := float(one @ other / (one @ one)))):
-        return "is negated" if abs(factor + 1) < 1e-3 else f"is {factor:.6g} times as large"
+        return (
+            "is negated"
+            if abs(factor + 1) < 1e-3
+            else f"is {factor:.{6 if abs(factor - 1) > 1e-5 else 12}g} times as large"
+        )
     if explains(one + (shift := float(np.mean(other - one)))):
         return f"is shifted by {shift:.4g}"
     if expected.ndim <= _MOST_RANK:

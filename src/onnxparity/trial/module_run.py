@@ -1,5 +1,6 @@
 """A module's run as a graph of PyTorch operations, so that it can be aligned with an ONNX graph like any other."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -24,6 +25,8 @@ class Operation:
     reads: list[str]
     outputs: list[str]
     shapes: list[list[int]]
+    numbers: Sequence[float] = ()
+    """Its arguments that are Python numbers."""
     readout: str | None = None
     """What it handed to Python, for an operation such as `item` or `bool`."""
 
@@ -40,10 +43,17 @@ class ModuleRun(TracedRun):
         return self.side.record(self.feeds, "values")
 
     @cached_property
+    def _outline(self) -> dict[str, Any]:
+        """A recording without the values, unless they have been recorded anyway."""
+        return vars(self).get("_recording") or self.side.record(self.feeds, "operations")
+
+    @cached_property
     def operations(self) -> list[Operation]:
-        """Without the values, unless they have been recorded anyway."""
-        recording = vars(self).get("_recording") or self.side.record(self.feeds, "operations")
-        return [Operation(index, **entry) for index, entry in enumerate(recording["operations"])]
+        return [Operation(index, **entry) for index, entry in enumerate(self._outline["operations"])]
+
+    @property
+    def modules_called(self) -> list[str]:
+        return self._outline["called"]
 
     @cached_property
     def value_names(self) -> dict[str, str]:

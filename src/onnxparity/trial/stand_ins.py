@@ -25,5 +25,7 @@ def unoptimized(side: OnnxSide) -> OnnxSide:
 
 def on_another_runtime(side: OnnxSide) -> OnnxSide:
     """For a second opinion, from one of the two runtimes that are always installed."""
-    runtime = Reference() if isinstance(side.engine.runtime, OnnxRuntime) else OnnxRuntime()
-    return side.with_graph(side.graph).with_engine(Engine(runtime, {}, side.engine.workspace).as_written())
+    runtime = Reference if isinstance(side.engine.runtime, OnnxRuntime) else OnnxRuntime
+    return side.with_graph(side.graph).with_engine(
+        side.engine.workspace.once(runtime, lambda: Engine(runtime(), {}, side.engine.workspace).as_written())
+    )

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Iterator
 
 import numpy as np
 import torch
@@ -88,13 +88,13 @@ class Probe:
         return {name: to_array(known[name]) for name in names}
 
     def run(
-        self, calls: list[list[Argument]], evaluate: list[str], seed: int, record: str | None = None
+        self, calls: list[list[Argument]], evaluate: list[str], seed: int, fast_path: bool, record: str | None = None
     ) -> dict[str, Any]:
         """Make these calls in turn, from the module's first state, and answer for the last.
 
         The submodules in `evaluate` are put in eval mode. `record` is "operations", or "values" for those too.
         """
-        with preserved(self._module, seed):
+        with preserved(self._module, seed), nullcontext() if fast_path else _without_fast_path():
             for path in evaluate:
                 self._module.get_submodule(path).training = False
             for arguments in calls[:-1]:
@@ -111,7 +111,12 @@ class Probe:
                 answer["names"] = {
                     name: recorder.name_output(leaf) for name, leaf in outputs.items() if torch.is_tensor(leaf)
                 }
-                answer.update(operations=recorder.operations, values=recorder.values, returns=recorder.returns)
+                answer.update(
+                    operations=recorder.operations,
+                    values=recorder.values,
+                    returns=recorder.returns,
+                    called=recorder.called,
+                )
             return answer
 
     def _call_module(self, arguments: list[Argument], recorder: Recorder | None) -> Any:
@@ -121,7 +126,9 @@ class Probe:
             if recorder and is_tensor:
                 recorder.name_input(name, values[-1][1])
         try:
-            args, kwargs = called_with(self._module, values) if self._program is None else self._as_exported(values)
+            args, kwargs = (
+                called_with(self._parameters(), values) if self._program is None else self._as_exported(values)
+            )
             with recorder.recording() if recorder else nullcontext():
                 return self._module(*args, **kwargs)
         except (Exception, SystemExit) as error:
@@ -140,6 +147,16 @@ class Probe:
         if tensor.is_floating_point() and weights and tensor.dtype not in {weight.dtype for weight in weights}:
             tensor = tensor.to(weights[0].dtype)
         return tensor.to(weights[0].device) if weights else tensor
+
+
+@contextmanager
+def _without_fast_path() -> Iterator[None]:
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
 
 
 def _unflattened(program: Any) -> torch.nn.Module:

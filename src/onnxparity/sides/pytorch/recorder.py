@@ -40,14 +40,16 @@ class Recorder(TorchFunctionMode):
         self.values: dict[str, Any] = {}
         self.returns: dict[str, list[str]] = {}
         """For each value, the submodules that returned it, innermost first."""
+        self.called: list[str] = []
         self._root = root
         self._keep_values = keep_values
         self._scopes: list[tuple[str, list[str]]] = []
         self._names = WeakTensorKeyDictionary()
-        self._last_write: dict[int, dict[str, Any]] = {}
+        self._last_write: dict[int, int] = {}
+        """For each storage, the index of the operation that last wrote to it."""
         self._is_busy = False
         for name, tensor in (*root.named_parameters(), *root.named_buffers()):
-            self._names[tensor] = f"weight:{name}", _version(tensor)
+            self._names[tensor] = f"weight:{name}", self._state_of(tensor)
 
     def name_input(self, name: str, tensor: torch.Tensor) -> None:
         self._remember(tensor, name)
@@ -67,6 +69,7 @@ class Recorder(TorchFunctionMode):
                 yield
 
     def _enter(self, path: str, _: Any, args: Any, kwargs: Any) -> None:
+        self.called.append(path)
         with self._unrecorded():
             self._scopes.append((path, [self._name_of(tensor) for tensor in _tensors((args, kwargs))]))
 
@@ -95,8 +98,11 @@ class Recorder(TorchFunctionMode):
         fresh = [tensor for tensor in _tensors(result) if not any(tensor is operand for operand in operands)]
         name = _name_of_function(func)
         if written or fresh:
+            self._last_write.update((_storage(tensor), len(self.operations)) for tensor in written)
             operation = self._add(name, reads, [*fresh, *written[:1]])
-            self._last_write.update((tensor.untyped_storage().data_ptr(), operation) for tensor in written)
+            operation["numbers"] = [leaf for _, leaf in leaves((args, kwargs)) if not torch.is_tensor(leaf)][:16]
+            if name == "data":  # a tracer keeps what it holds as a constant
+                operation["readout"] = repr(result.reshape(-1)[:16].tolist())
         elif name in _READOUTS:
             self._add(name, reads, [])["readout"] = repr(result.tolist() if hasattr(result, "tolist") else result)[
                 :2000
@@ -120,13 +126,17 @@ class Recorder(TorchFunctionMode):
         return operation
 
     def _remember(self, tensor: torch.Tensor, name: str) -> None:
-        self._names[tensor] = name, _version(tensor)
+        self._names[tensor] = name, self._state_of(tensor)
         if self._keep_values:
             with suppress(RuntimeError, TypeError):  # sparse, nested and quantized tensors have no plain array
                 self.values[name] = to_array(tensor)
 
+    def _state_of(self, tensor: torch.Tensor) -> tuple[int, int | None]:
+        """A write through `data` leaves the version as it was."""
+        return _version(tensor), self._last_write.get(_storage(tensor))
+
     def _name_of(self, tensor: torch.Tensor) -> str:
-        name, version = self._names.get(tensor, (None, None))
+        name, state = self._names.get(tensor, (None, None))
         if name is None:
             # It came from numpy, TorchScript or an attribute, so what it depends on can only be guessed.
             latest = [operation["outputs"] or operation["reads"] for operation in self.operations[-1:]]
@@ -136,14 +146,19 @@ class Recorder(TorchFunctionMode):
                 [] if is_attribute else next(iter(latest), self._scopes[-1][1] if self._scopes else []),
                 [tensor],
             )
-        elif version != _version(tensor):
-            write = self._last_write.get(tensor.untyped_storage().data_ptr())
+        elif state != self._state_of(tensor):
+            index = self._last_write.get(_storage(tensor))
+            write = None if index is None else self.operations[index]
             self._add("write through a view", [name, *(write["outputs"] if write else ())], [tensor], like=write)
         return str(self._names[tensor][0])
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:
     return [leaf for _, leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage().data_ptr()) if tensor.layout == torch.strided else id(tensor)
 
 
 def _version(tensor: torch.Tensor) -> int:
@@ -166,7 +181,7 @@ def _calling_line() -> str | None:
 
 
 def definition_of(module: torch.nn.Module) -> str | None:
-    with suppress(OSError, TypeError):
+    with suppress(OSError, TypeError, AttributeError):
         forward = inspect.unwrap(type(module).forward)
         if not (file := inspect.getfile(forward)).startswith(_NOT_SOURCE):
             return f"{file}:{forward.__code__.co_firstlineno}"

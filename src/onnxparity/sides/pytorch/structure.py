@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -43,17 +42,16 @@ def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, 
             yield from leaves(child, (*path, str(key)))
 
 
-def called_with(module: torch.nn.Module, values: list[tuple[list[Any], Any]]) -> tuple[list[Any], dict[str, Any]]:
+def called_with(parameters: list[list[Any]], values: list[tuple[list[Any], Any]]) -> tuple[list[Any], dict[str, Any]]:
     """Arguments from values that each come with a path: a parameter's name or position, then keys into it."""
     arguments = _nested(values, top=True)
-    parameters = inspect.signature(module.forward).parameters
-    for name, parameter in parameters.items():
-        if isinstance(arguments.get(name), tuple) and "Cache" in str(parameter.annotation):
+    for name, _, _, takes in parameters:
+        if takes == "cache" and isinstance(arguments.get(name), tuple):
             arguments[name] = _cache(arguments[name])
-    # By position as far as that goes: hooks and exported programs tell the two ways of passing apart.
+    # By position as far as that goes: hooks and scripted modules tell the two ways of passing apart.
     positional = []
-    for name, parameter in parameters.items():
-        if name not in arguments or parameter.kind not in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+    for name, kind, _, _ in parameters:
+        if name not in arguments or not kind.startswith("POSITIONAL"):
             break
         positional.append(arguments.pop(name))
     positional += [arguments.pop(index) for index in sorted(key for key in arguments if isinstance(key, int))]

@@ -50,8 +50,11 @@ _TOO_NEW = re.compile(
     r"Unsupported model IR version: \d+, max supported IR version: \d+"
     r"|Opset \d+ is under development|Current official support for domain \S+ is till opset \d+"
 )
-# Status codes, and the C++ file and signature that an assertion was in.
-_CLUTTER = re.compile(r"\[ONNXRuntimeError\] : \d+ : |\S*/onnxruntime/core/\S+:\d+ .*?\)(?: const)? (?:\[with .*?\] )?")
+# Status codes, the path of a temporary file, and the C++ file and signature that an assertion was in.
+_CLUTTER = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : |Load model from .*? failed:"
+    r"|\S*/onnxruntime/core/\S+:\d+ .*?\)(?: const)? (?:\[with .*?\] )?"
+)
 
 
 class OnnxRuntime(Runtime):
