@@ -24,6 +24,8 @@ import onnxparity
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 MOST_NODES = 4
+# In float16, tokens 16 apart fall into another of T5's position buckets, so that twin is not clean.
+UNFIT_FOR_FLOAT16 = ("t5",)
 
 
 def outputs_of(path, inputs):
@@ -55,7 +57,7 @@ class Bench:
         self.inputs = published.inputs(np.random.default_rng(seed))
         self.expected = outputs_of(published.path(), self.inputs)
         self.twin_difference = {}
-        for rewrite in REWRITES:
+        for rewrite in (name for name in REWRITES if not ("float16" in name and published.name in UNFIT_FOR_FLOAT16)):
             try:
                 check_validity(twin(published, rewrite), rewrite)
                 actual = outputs_of(twin(published, rewrite), self.inputs)

@@ -54,7 +54,7 @@ def operator(graph, node, rng):
 
 
 def operands(graph, node, rng):
-    if node.op_type not in ("Sub", "Div", "Pow", "Concat", "Where") or node.input[-1] == node.input[-2]:
+    if node.op_type not in ("Sub", "Div", "Pow", "Concat", "Where") or len(set(node.input[-2:])) < 2:
         return None
     node.input[-2], node.input[-1] = node.input[-1], node.input[-2]
     return "swapped"

@@ -70,8 +70,10 @@ def test_the_reported_batch_normalization_is_both_invalid_and_in_another_mode():
 
 def test_training_mode_is_not_blamed_when_the_weights_differ_too():
     ones = np.ones(8)
-    before = chain("y, m, v = BatchNormalization<training_mode=1>(x, s, b, mean, o)", s=ones, b=ones, mean=ones, o=ones)
-    after = chain("y = BatchNormalization(x, s, b, mean, o)", s=ones * 2, b=ones, mean=ones, o=ones)
+    before = chain(
+        "y, m, v = BatchNormalization<training_mode=1>(x, s, b, mean, o)", s=ones, b=ones * 3, mean=ones * 4, o=ones * 5
+    )
+    after = chain("y = BatchNormalization(x, s, b, mean, o)", s=ones * 2, b=ones * 3, mean=ones * 4, o=ones * 5)
     only_finding(compare(before, after, X), "graph-rewrite")
 
 
@@ -199,3 +201,10 @@ def test_two_faults_side_by_side_or_one_after_the_other():
 def test_a_runtime_without_float64_is_one_finding():
     path = saved(model("(double[4,8] x) => (double[4,8] y) { a = Mul(x, x) b = Add(a, x) y = Mul(b, a) }"), "m.onnx")
     assert only_finding(compare(path, f"{path}@openvino"), "precision").at_fault == "candidate"
+
+
+def test_a_fault_in_positions_that_several_nodes_read_is_placed_and_told_once():
+    body = """shape = Shape(x) n = Gather(shape, one) steps = Range(zero, n, one) places = Cast<to=1>(steps)
+        bent = {}(places) bias = Sin(bent) a = Add(x, bias) b = Tanh(a) y = Mul(b, bias)"""
+    before, after = (chain(body.format(op), "4,n", zero=np.array(0), one=np.array(1)) for op in ("Sqrt", "Exp"))
+    assert only_finding(compare(before, after, X), "graph-rewrite").candidate_nodes == ["bent"]

@@ -14,9 +14,10 @@ from onnxparity.graph import ops
 from onnxparity.graph.node import Node
 from onnxparity.limits import MAX_CONCURRENT_REQUESTS
 from onnxparity.noise.allowance import Allowance
+from onnxparity.noise.coarseness import Coarseness
 from onnxparity.noise.distance import relative_error
 from onnxparity.noise.measure import measure
-from onnxparity.noise.shake import Coarseness, choices_of
+from onnxparity.noise.shake import choices_of
 from onnxparity.sides.serving.side import ServerSide
 from onnxparity.tensors.values import Values, flatten, is_float
 from onnxparity.trial.run import GraphRun, Run

@@ -4,6 +4,7 @@ from functools import cached_property
 
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.coarseness import (
+    Coarseness,
     coarseness_rank,
     exported_precision,
     is_quantized_alone,
@@ -11,7 +12,6 @@ from onnxparity.noise.coarseness import (
     quantized_nodes,
 )
 from onnxparity.noise.measure import measure
-from onnxparity.noise.shake import Coarseness
 from onnxparity.sides.runtimes.ort import OnnxRuntime
 from onnxparity.tensors.values import Values
 from onnxparity.trial.module_run import ModuleRun

@@ -10,9 +10,9 @@ from onnxparity.findings import Cause, Finding
 from onnxparity.graph.node import Node
 from onnxparity.graph.validity import specified_shape
 from onnxparity.locate.region import Region
+from onnxparity.noise.coarseness import Coarseness
 from onnxparity.noise.distance import plainly_close
 from onnxparity.noise.measure import measure
-from onnxparity.noise.shake import Coarseness
 from onnxparity.tensors.values import holds_floats
 from onnxparity.wording import listing
 

@@ -9,9 +9,9 @@ from onnxparity.graph.node import Node
 from onnxparity.locate.flips import Flip
 from onnxparity.locate.region import Region
 from onnxparity.locate.replay import Replayer
-from onnxparity.noise.coarseness import narrower_type
+from onnxparity.noise.coarseness import Coarseness, narrower_type
 from onnxparity.noise.measure import measure
-from onnxparity.noise.shake import Coarseness, choices_of
+from onnxparity.noise.shake import choices_of
 from onnxparity.tensors.values import same_bits
 from onnxparity.wording import listing
 

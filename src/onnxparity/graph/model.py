@@ -52,12 +52,22 @@ class Graph:
     @cached_property
     def variable(self) -> frozenset[str]:
         """The values that depend on an input, if only on its shape."""
-        return self._reached(through_shapes=True)
+        reached = set(self.inputs)
+        for node in self.nodes:
+            # A module's `arange` takes Python numbers, so its link to a shape cannot be seen.
+            if node.op in ops.RANDOM or node.op == "arange" or not reached.isdisjoint(node.reads):
+                reached.update(node.outputs)
+        return frozenset(reached)
 
     @cached_property
     def data(self) -> frozenset[str]:
-        """The values that depend on what an input holds."""
-        return self._reached(through_shapes=False)
+        """The values that depend on what an input holds, or on positions in it."""
+        reached = set(self.inputs)
+        for node in self.nodes:
+            is_source = node.op in ops.RANDOM or (node.op in ops.COUNTING and node.outputs[0] in self.variable)
+            if is_source or (node.op not in ops.SHAPE_READERS and not reached.isdisjoint(node.reads)):
+                reached.update(node.outputs)
+        return frozenset(reached)
 
     @cached_property
     def used_constants(self) -> dict[str, Constant]:
@@ -69,14 +79,6 @@ class Graph:
         """The values worth looking at: those that depend on an input, and that something uses."""
         used = self.readers.keys() | self.outputs
         return [name for name in self.producer if name in self.variable and name in used]
-
-    def _reached(self, *, through_shapes: bool) -> frozenset[str]:
-        reached = set(self.inputs)
-        for node in self.nodes:
-            follows = through_shapes or node.op not in ops.SHAPE_READERS
-            if node.op in ops.RANDOM or (follows and not reached.isdisjoint(node.reads)):
-                reached.update(node.outputs)
-        return frozenset(reached)
 
     def place_of(self, name: str) -> int:
         """The position of the node that makes a value; -1 for an input or a constant."""

@@ -7,6 +7,9 @@ def names(text: str) -> frozenset[str]:
 
 SHAPE_READERS = names("Shape Size")
 
+COUNTING = names("Range arange")
+"""ONNX's and PyTorch's. Positions come from a shape, but are as telling as data, and are computed with like data."""
+
 REARRANGING = names("""
     CenterCropPad Compress Concat DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Pad Reshape
     ReverseSequence Slice SpaceToDepth Split Squeeze Tile Transpose Trilu Unsqueeze Where

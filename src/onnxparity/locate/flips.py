@@ -8,9 +8,9 @@ from onnxparity.graph.node import Node
 from onnxparity.locate.links import Links
 from onnxparity.locate.replay import Replayer
 from onnxparity.noise.allowance import Allowance
-from onnxparity.noise.coarseness import is_quantized_alone, narrower_type
+from onnxparity.noise.coarseness import Coarseness, is_quantized_alone, narrower_type
 from onnxparity.noise.measure import measure
-from onnxparity.noise.shake import Coarseness, choices_of
+from onnxparity.noise.shake import choices_of
 from onnxparity.tensors.values import Values, cast, holds_floats, same_bits
 from onnxparity.trial.run import GraphRun
 

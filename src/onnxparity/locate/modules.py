@@ -150,7 +150,12 @@ class Fold:
 def folded(region: Region, run: ModuleRun) -> Fold | None:
     """If the graph's result is the layer's own, scaled and shifted by channel, the layer's weights are right."""
     nodes = [node for node in main_path(region) if node.op not in REARRANGING]
-    if len(nodes) != 2 or nodes[1].op != "batch_norm" or not holds_floats(region.actual):
+    if (
+        len(nodes) != 2
+        or nodes[1].op != "batch_norm"
+        or not run.operation_of(nodes[0]).weights
+        or not holds_floats(region.actual)
+    ):
         return None
     inner = run.trace.values[nodes[0].outputs[0]]
     if not inner.shape == region.actual.shape == region.expected.shape:

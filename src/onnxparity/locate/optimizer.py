@@ -14,9 +14,10 @@ from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
 from onnxparity.locate.bisect import minimal, shortest_prefix
 from onnxparity.locate.region import Part
+from onnxparity.noise.coarseness import Coarseness
 from onnxparity.noise.distance import plainly_close
 from onnxparity.noise.measure import measure
-from onnxparity.noise.shake import Coarseness, choices_of
+from onnxparity.noise.shake import choices_of
 from onnxparity.sides.onnx_side import Engine
 from onnxparity.tensors.values import Values, flatten
 from onnxparity.trial.run import GraphRun

@@ -9,9 +9,8 @@ from onnxparity.graph.changes import Change, changes
 from onnxparity.graph.constant import Constant
 from onnxparity.graph.model import Graph
 from onnxparity.noise.allowance import Allowance
-from onnxparity.noise.coarseness import exported_precision, is_quantized_alone, narrower_type
+from onnxparity.noise.coarseness import Coarseness, exported_precision, is_quantized_alone, narrower_type
 from onnxparity.noise.measure import measure
-from onnxparity.noise.shake import Coarseness
 from onnxparity.sides.onnx_side import Engine
 from onnxparity.tensors.values import Value, Values
 from onnxparity.trial.run import GraphRun, TracedRun

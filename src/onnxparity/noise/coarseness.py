@@ -1,11 +1,25 @@
 """Which of two graphs rounds more, and what the other must allow it for that."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from onnxparity.graph import ops
 from onnxparity.graph.likeness import float_types
 from onnxparity.graph.model import Graph
 from onnxparity.tensors.values import DType, rounding_step
+
+
+@dataclass(frozen=True)
+class Coarseness:
+    """Rounding to allow for beyond a graph's own, because the other side declares it."""
+
+    narrow: DType | None = None
+    """A float type narrower than the graph's."""
+    quantized: bool = False
+    """Count the graph's own quantization as rounding."""
+    choices: bool = False
+    """Let discrete choices flip. Otherwise they are held, since a flip would excuse anything after it."""
 
 
 def narrowest_type(graph: Graph) -> DType:

@@ -6,8 +6,8 @@ from onnxparity.errors import RunError
 from onnxparity.graph import ops
 from onnxparity.graph.model import Graph
 from onnxparity.noise.allowance import Allowance
-from onnxparity.noise.coarseness import narrowest_type
-from onnxparity.noise.shake import Coarseness, shaken_outputs
+from onnxparity.noise.coarseness import Coarseness, narrowest_type
+from onnxparity.noise.shake import shaken_outputs
 from onnxparity.sides.onnx_side import Engine
 from onnxparity.tensors.values import Array, Values, cast, flatten, is_float, widened
 

@@ -39,7 +39,7 @@ class Nudge:
         start = int(rng.integers(_PERIOD // 16)) * 16
         noise = pool[start : start + like.size].reshape(like.shape)
         if size and (widened(sample(like, 1024)) < _ABSORBING).any():
-            return np.where(like < _ABSORBING, np.array(centre, like.dtype), noise)
+            return np.where(widened(like) < _ABSORBING, np.array(centre, like.dtype), noise)
         return noise
 
 

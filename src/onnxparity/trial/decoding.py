@@ -21,7 +21,6 @@ class Decoder:
         if steps < 2:
             raise UsageError("--feedback needs --steps, the number of steps to decode")
         self._steps = steps
-        self._wanted = pair.wanted
         self._feedback: dict[str, str] = {}
         for output, target in feedback.items() or _CONVENTIONS:
             found = _matches(pair, output, target)

@@ -1,0 +1,137 @@
+"""Finding one node's partners: by its twin without running it, or else by the value that it gives."""
+
+from dataclasses import dataclass, field
+
+from onnxparity.errors import RunError
+from onnxparity.graph.likeness import Likeness, only_retypes, origin
+from onnxparity.graph.model import Graph
+from onnxparity.graph.node import Node
+from onnxparity.locate.links import Basis, Cuts, Link, Links, can_feed
+from onnxparity.locate.lookalikes import Lookalikes
+from onnxparity.locate.twins import Twins
+from onnxparity.noise.coarseness import is_quantized_alone, narrowest_type, quantized_nodes
+from onnxparity.tensors.values import DType, Values, holds_floats, rounding_step
+from onnxparity.trial.run import GraphRun, TracedRun
+
+# Distances within which two values are taken for partners. Replay then decides whether they really agree.
+_LEAST_TOLERANCE = 2e-5
+_SAME_OPERATOR_TOLERANCE = 0.05
+_QUANTIZED_TOLERANCE = 0.25
+
+
+@dataclass
+class State:
+    links: Links
+    pending: Values = field(default_factory=dict)
+    """The subject's values that have no partner; None for one whose node failed."""
+    depth: dict[str, int] = field(default_factory=dict)
+    """For each of those, the longest chain of pending values that ends in it."""
+
+    def repaired(self, name: str, link: Link, stale: set[str]) -> "State":
+        pending = {other: value for other, value in self.pending.items() if other not in stale}
+        return State(Links(self.links | {name: link}), pending, {other: self.depth[other] for other in pending})
+
+
+class Pairing:
+    def __init__(self, base: TracedRun, subject: GraphRun) -> None:
+        self.base, self.subject = base.graph, subject.graph
+        self.values = base.trace.values
+        self.twins = Twins(self.base, self.subject)
+        self.goals = {
+            origin(self.subject, subject.names[name])[0]: origin(self.base, theirs)[0]
+            for name, theirs in base.value_names.items()
+        }
+        """For each output of the subject, the one of the base that it must match."""
+        self._inputs = {own: base.inputs[name] for name, own in subject.inputs.items() if name in base.inputs}
+        self._run = subject
+        self._lookalikes = Lookalikes(self.values, filter(self.can_be_partner, self.values))
+        self._is_quantized_alone = is_quantized_alone(self.subject, self.base)
+        step = max(rounding_step(narrowest_type(graph)) for graph in (self.base, self.subject))
+        self._tolerance = max(_LEAST_TOLERANCE, 4 * step)
+
+    def start(self) -> State:
+        links = Links()
+        for own, theirs in self._inputs.items():
+            links[own] = Link(theirs, getattr(self._run.feeds[own], "dtype", None), Basis.SAME, is_cut=True)
+        return State(links)
+
+    def can_be_partner(self, theirs: str) -> bool:
+        """Values that come from shapes alone are too alike to be told apart, and a cast goes with its source."""
+        return theirs in self.base.data and origin(self.base, theirs)[0] == theirs
+
+    def link(self, theirs: str, dtype: DType | None, basis: Basis) -> Link:
+        return Link(theirs, dtype, basis, can_feed(self.values.get(theirs), dtype))
+
+    def beside(self, node: Node, state: State, *, same_operator: bool) -> set[str]:
+        """The outputs of the base's nodes that read what this one reads."""
+        peers = self.twins.neighbours(node, state.links.partner)
+        return {name for peer in peers if peer.op == node.op or not same_operator for name in peer.outputs}
+
+    def visit(self, node: Node, state: State) -> None:
+        graph = self.subject
+        used = [name for name in node.outputs if name in graph.readers or name in graph.outputs]
+        names = [name for name in used if name in graph.variable and not (name in state.links or name in state.pending)]
+        if not names or only_retypes(graph, node):
+            return
+        if found := self.twins.twin(node, state.links.partner):
+            self._link_twins(node, *found, names, state)
+        # What comes from shapes alone is not run now, but with the node that reads it.
+        if unlinked := [name for name in names if name not in state.links and name in graph.data]:
+            self._link_by_value(node, unlinked, state)
+
+    def _link_twins(self, node: Node, twin: Node, likeness: Likeness, names: list[str], state: State) -> None:
+        sources = [state.links[origin(self.subject, name)[0]] for name in node.reads if name in self.subject.variable]
+        retyped = {
+            self.values[link.base].dtype: link.dtype
+            for link in sources
+            if holds_floats(self.values.get(link.base)) and link.dtype != self.values[link.base].dtype
+        }
+        has_same_inputs = not retyped and all(link.is_cut or link.basis is Basis.SAME for link in sources)
+        for name, theirs in zip(node.proto.output, twin.proto.output, strict=False):
+            if name not in names or theirs not in self.values:
+                continue
+            dtype = getattr(self.values[theirs], "dtype", None)
+            if likeness is Likeness.SAME and has_same_inputs:
+                state.links[name] = self.link(theirs, dtype, Basis.SAME)
+            else:
+                own_type = self.subject.dtypes.get(name, retyped.get(dtype, dtype))
+                state.links[name] = self.link(theirs, own_type, Basis.ALIKE)
+
+    def _link_by_value(self, node: Node, names: list[str], state: State) -> None:
+        fragment = self.subject.cut(names, Cuts(state.links, state.pending))
+        results = self._evaluate(fragment, state)
+        is_quantized = self._is_quantized_alone and quantized_nodes(self.subject.cut(names, Cuts(state.links))) > 0
+        tolerance = _QUANTIZED_TOLERANCE if is_quantized else self._tolerance
+        edited = self.beside(node, state, same_operator=True)
+        for name in names:
+            nearest = self._lookalikes.nearest(results.get(name), max(tolerance, _SAME_OPERATOR_TOLERANCE))
+            matches = [other for other, gap in nearest.items() if gap <= tolerance or other in edited]
+            if name not in self.goals and not is_quantized:
+                # Nodes that only give an earlier value back may be meant to do more, so they stay pending.
+                matches = [other for other in matches if other not in state.links.taken]
+            if matches:
+                theirs = self._likeliest(name, matches, edited, fragment, state)
+                state.links[name] = self.link(theirs, results[name].dtype, Basis.VALUE)
+            else:
+                depths = [state.depth.get(origin(self.subject, read)[0], 0) for read in node.reads]
+                state.pending[name], state.depth[name] = results.get(name), 1 + max(depths, default=0)
+
+    def _evaluate(self, fragment: Graph, state: State) -> Values:
+        if any(name in state.pending and state.pending[name] is None for name in fragment.readers):
+            return {}
+        feeds = state.links.feeds(fragment.inputs, self.values, self._run.feeds | state.pending)
+        try:
+            return self._run.engine.as_written().run(fragment, feeds)
+        except RunError:
+            return {}
+
+    def _likeliest(self, name: str, matches: list[str], edited: set[str], fragment: Graph, state: State) -> str:
+        """Among equal values, the one that stands where the subject's does."""
+        sources = [state.links[source].base for source in fragment.inputs if source in state.links]
+        start = max(map(self.base.place_of, sources), default=-1)
+
+        def rank(other: str) -> tuple[bool, bool, bool, int]:
+            ahead = self.base.place_of(other) - start
+            return other != self.goals.get(name), other not in edited, ahead <= 0, abs(ahead)
+
+        return min(matches, key=rank)
