@@ -201,3 +201,17 @@ def test_the_search_does_not_count_an_image_smaller_than_a_window(runtime):
 def test_a_fourier_transform_of_an_awkward_length():
     path = saved(model("(float[1,100,1] x) => (float[1,100,2] y) { y = DFT(x) }"), "dft.onnx")
     assert (result := compare(path, f"{path}@reference")).ok, result
+
+
+def test_a_dead_channel_whose_weight_float16_clamps():
+    gain = 1 + normal(256) / 9
+    gain[7] = 1e-30
+    proto = chain("h = Mul(x, s) y = Mul(h, gain)", "64,256", s=9.0, gain=gain)
+    assert (result := compare(proto, to_float16(proto))).ok, result
+
+
+def test_one_such_weight_that_does_matter_is_precision():
+    gain = np.ones(256)
+    gain[7] = 1e-30
+    proto = chain("a = Exp(x) h = Mul(a, gain) y = Log(h)", "64,256", gain=gain)
+    only_finding(compare(proto, to_float16(proto)), "precision")

@@ -55,6 +55,15 @@ def _too_narrow(region: Region, narrow: DType) -> Finding | None:
                 if region.admits(wide.result()):
                     summary = f"{change.text} The original does not fit {narrow.name}; with it, the region agrees."
                     return finding_in(region, "precision", summary, fix, only=change.nodes)
+    originals = {
+        own: original
+        for own, constant in subject.graph.used_constants.items()
+        for original in base.graph.used_constants.values()
+        if constant.shape == original.shape and is_narrowed(original.array(), constant.array())
+    }
+    if originals and region.admits(wide.edited(with_constants(wide.graph, originals)).result()):
+        summary = f"Some weights do not fit {narrow.name}. With the originals, in float32, the region agrees."
+        return finding_in(region, "precision", summary, fix)
     return None
 
 

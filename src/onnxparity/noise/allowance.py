@@ -123,8 +123,13 @@ class Allowance:
         ]
         coarsest = max([*dtypes, self.narrow or dtypes[0]], key=rounding_step)
         step, size = rounding_step(coarsest), np.abs(widened(expected))
-        # Small elements may underflow, as long as they are small beside the largest.
-        underflow = min(float_range(coarsest)[0], step * float(size.max(initial=0, where=np.isfinite(size))))
+        # Small elements may underflow, as long as they are small beside the others. A weight that underflows errs by
+        # more, once multiplied, so the floor reaches up to the normal numbers where the tensor's scale allows.
+        smallest = float_range(coarsest)[0]
+        underflow = max(
+            min(smallest, step * float(size.max(initial=0, where=np.isfinite(size)))),
+            min(smallest / step, step * typical_magnitude(size) / 10),
+        )
         flushed = float(np.finfo(size.dtype).tiny)  # many kernels flush subnormals to zero
         return self.spread.get(name, 0) + (step / 2) * size + max(underflow, flushed)
 
