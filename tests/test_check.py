@@ -61,3 +61,9 @@ def test_draws_that_cannot_be_shared_are_inconclusive():
 def test_outputs_that_are_never_numbers_are_inconclusive():
     body = "a = Exp(x) n = Neg(a) m = Sub(n, s) y = Sqrt(m)"
     assert compare(chain(body, s=1.0), chain(body, s=2.0)).verdict == "inconclusive"
+
+
+def test_a_dropout_that_an_input_switches_on_is_inconclusive():
+    path = saved(model("(float[4,8] x, bool on) => (float[4,8] y) { y = Dropout(x, p, on) }", p=0.5), "model.onnx")
+    assert compare(f"{path}@reference", path, X | {"on": True}).verdict == "inconclusive"
+    assert compare(f"{path}@reference", path, X | {"on": False}, search="none").ok

@@ -36,6 +36,8 @@ def diagnose(trial: Trial) -> Diagnosis:
     # A side that does not hold still would spoil every measurement.
     if not Allowance.assumed(reference).admits(candidate):
         for unstable in filter(None, map(nondeterminism.explain, trial.runs)):
+            if "Dropout" in unstable.reference_ops + unstable.candidate_ops:  # which an input has switched on
+                return Diagnosis("inconclusive", headline="a Dropout is in training mode on this input: turn it off")
             return Diagnosis("different", [unstable], _gaps(trial, Allowance.around(reference)))
 
     ruler = Ruler(trial)
