@@ -215,3 +215,14 @@ def test_one_such_weight_that_does_matter_is_precision():
     gain[7] = 1e-30
     proto = chain("a = Exp(x) h = Mul(a, gain) y = Log(h)", "64,256", gain=gain)
     only_finding(compare(proto, to_float16(proto)), "precision")
+
+
+def test_a_clamped_mask_counts_only_on_the_users_input():
+    text = """(float[4,4] x, bool[1,4] mask) => (float[4,4] y) {
+        allowed = And(mask, causal) bias = Where(allowed, zero, lowest) twice = Add(bias, bias)
+        scores = Add(x, twice) y = Softmax(scores) }"""
+    proto = model(text, causal=np.tri(4, dtype=bool), zero=0.0, lowest=-1e9)
+    half = saved(to_float16(proto), "half.onnx") + "@reference"
+    result = compare(proto, half)
+    assert result.ok and "wholly masked rows" in result.notes[0], result
+    only_finding(compare(proto, half, {"x": normal(4, 4), "mask": [[0, 0, 1, 1]]}), "precision")

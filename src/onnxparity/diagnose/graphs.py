@@ -11,7 +11,7 @@ from onnxparity.errors import RunError
 from onnxparity.explain import tie
 from onnxparity.explain.causes import explain
 from onnxparity.explain.finding import finding_in
-from onnxparity.explain.precision import is_clipped
+from onnxparity.explain.precision import is_clamped_mask, is_clipped
 from onnxparity.findings import Finding
 from onnxparity.locate.align import align
 from onnxparity.locate.faults import Fault, grouped, last_needed_repair, matters, repaired
@@ -50,6 +50,13 @@ class GraphComparison(Comparison):
             self.notes.append(f"On a generated input, {_differ(clipped)} by clipping to a calibrated range.")
             self.is_explained = True
             return []
+
+        if masks := [fault for fault in faults if not self.trial.given and is_clamped_mask(fault.region)]:
+            self.notes.append(f"On a generated input, {_differ(masks)} in wholly masked rows: the mask is clamped.")
+            faults = [fault for fault in faults if fault not in masks]
+            if not faults:
+                self.is_explained = True
+                return []
 
         findings = [self._explain(fault) for fault in faults]
         is_cured = bool(faults) and any(self._agrees(*fixed) for fixed in self._fixed_sides(faults, findings))

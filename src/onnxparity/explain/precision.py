@@ -100,6 +100,18 @@ def is_clipped(region: Region) -> bool:
     )
 
 
+def is_clamped_mask(region: Region) -> bool:
+    """Whether the only change is a huge negative constant that the narrow type holds at its own limit.
+
+    That shows only in attention rows that are wholly masked, whose results are padding.
+    """
+    reference, candidate = (part.graph.constants for part in region.by_role)
+    edits = [change.constants for change in region.changes if not change.structural]
+    arrays = [(reference[edit[0]].array(), candidate[edit[1]].array()) for edit in edits if edit]
+    is_mask = [is_narrowed(one, other) or is_narrowed(other, one) for one, other in arrays if (one < -1e3).all()]
+    return len(is_mask) == len(edits) > 0 and all(is_mask)
+
+
 def _clipped(region: Region) -> Finding | None:
     graph = region.subject.graph
     if not region.admits(
