@@ -340,3 +340,11 @@ def test_the_fast_path_of_a_transformer_encoder():
     inputs = (X, torch.arange(5).expand(2, 5) > 2)
     finding = only_finding(compare(module, exported(module, *inputs), inputs), "export-mistranslation")
     assert finding.module == "encoder" and "fast path" in finding.summary
+
+
+def test_operations_that_the_graph_lacks_between_two_folded_modules():
+    module = around(lambda self, x: self.norm(self.conv(x)), conv=nn.Conv1d(5, 5, 1), norm=nn.BatchNorm1d(5))
+    module.mid.norm.running_mean += 0.3
+    path = exported(module, X)
+    module.mid.conv.register_forward_hook(lambda _, __, result: result + torch.tanh(result))
+    assert only_finding(compare(module, path, X), "export-mistranslation").module == "mid.conv"

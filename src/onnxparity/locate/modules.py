@@ -58,6 +58,8 @@ def blame(region: Region, run: ModuleRun) -> Blame:
         return _blame_of(branch, run)
     if region.gap and region.gap.max_error is None and (reshapes := _other_rank(region, nodes)):
         return _blame_of(reshapes, run)
+    if between := _skipped_inside_fold(region, nodes):
+        return replace(_blame_of(between, run), is_missing=True)
     if fold := folded(region, run):
         return _blame_of([fold.guilty], run)
     return _blame_of(nodes, run)
@@ -169,6 +171,17 @@ def folded(region: Region, run: ModuleRun) -> Fold | None:
         error / 1000, noise / 8
     )
     return Fold(nodes[0], nodes[1] if residual < max(error / 20, noise) and shifted else nodes[0], scale, shift)
+
+
+def _skipped_inside_fold(region: Region, nodes: list[Node]) -> list[Node]:
+    """Operations between a layer and its normalization, if the graph's result is just the layer's own, rescaled."""
+    if len(nodes) < 3 or nodes[-1].op != "batch_norm" or not holds_floats(region.actual):
+        return []
+    inner = region.base.run.trace.values.get(nodes[0].outputs[0])
+    if not holds_floats(inner) or not inner.shape == region.actual.shape == region.expected.shape:
+        return []
+    ours, theirs = (_fit(inner, result)[2] for result in (region.expected, region.actual))
+    return nodes[1:-1] if theirs < ours / 20 else []
 
 
 def _fit(inner: Array, outer: Array) -> tuple[Array, Array, float]:
