@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from onnxparity.jobs.dump import dump
     from onnxparity.jobs.result import Result
     from onnxparity.sides.runtimes import Runtime
+    from onnxparity.testing import assert_parity
 
-__all__ = ["Result", "Runtime", "UsageError", "check", "compare", "dump"]
+__all__ = ["Result", "Runtime", "UsageError", "assert_parity", "check", "compare", "dump"]
 __version__ = "0.1.0"
 
 # Imported on first use: `--help` should start fast, and a worker's environment may hold only numpy and a runtime.
@@ -21,6 +22,7 @@ _HOMES = {
     "Result": "jobs.result",
     "Runtime": "sides.runtimes",
     "UsageError": "errors",
+    "assert_parity": "testing",
     "check": "jobs.check",
     "compare": "jobs.compare",
     "dump": "jobs.dump",

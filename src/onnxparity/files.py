@@ -18,6 +18,18 @@ def check_writable(path: Path, inputs: Iterable[Path]) -> None:
         raise UsageError(f"will not write {path}: this run reads that file")
 
 
+def check_distinct(*outputs: Path | None) -> None:
+    paths = [path.resolve() for path in outputs if path]
+    for path in filter(None, outputs):
+        if paths.count(path.resolve()) > 1:
+            raise UsageError(f"{path} is named for two different outputs")
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Give a temporary path, which becomes `path` if the block succeeds."""

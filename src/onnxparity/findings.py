@@ -24,6 +24,7 @@ Cause = Literal[
     "unexplained",
 ]
 
+SCHEMA = 1
 EXIT_CODES: dict[Verdict, int] = {
     "identical": 0,
     "equivalent": 0,
@@ -32,6 +33,10 @@ EXIT_CODES: dict[Verdict, int] = {
     "crashed": 1,
     "inconclusive": 3,
 }
+
+
+def other_role(role: Role) -> Role:
+    return "candidate" if role == "reference" else "reference"
 
 
 @dataclass
@@ -59,6 +64,34 @@ class Gap:
 
 
 @dataclass
+class Box:
+    """A node or an input in the drawing of a region."""
+
+    name: str
+    op: str
+    """For an input, its type and shape."""
+    reads: list[int] = field(default_factory=list)
+    """The positions of the boxes that it reads from."""
+    kind: Literal["input", "node", "blamed"] = "node"
+
+
+@dataclass
+class ErrorMap:
+    shape: list[int]
+    axes: list[int]
+    """The one or two that are shown. A cell stands for the worst element along all others."""
+    rows: list[str]
+    """A digit for each cell: 0 where the sides agree, and up to 9 for the largest error."""
+
+
+@dataclass
+class Picture:
+    reference: list[Box] = field(default_factory=list)
+    candidate: list[Box] = field(default_factory=list)
+    map: ErrorMap | None = None
+
+
+@dataclass
 class Finding:
     cause: Cause
     summary: str
@@ -76,6 +109,71 @@ class Finding:
     """The file and line of the module's code, as `path:line`."""
     gap: Gap | None = None
     """The region's own error, on the reference's inputs."""
+    accepted: bool = False
+    """Whether an earlier report that was given to `--accept` has it too."""
+    picture: Picture | None = None
+
+
+@dataclass
+class Point:
+    """One region's error, relative to the size of its result. None stands for a NaN or another shape."""
+
+    position: int
+    node: str
+    error: float | None
+    allowance: float | None
+    agrees: bool
+    carried: float | None = None
+    """The error at this place in a free run, with all that it inherits."""
+
+
+@dataclass
+class Accuracy:
+    """One output over all samples. A figure is None where a NaN or an infinity spoils it."""
+
+    name: str
+    max_error: float | None
+    relative_l2: float | None
+    cosine: float | None
+    top1: float | None
+    """The share of rows whose largest element, along the last axis, is the same on both sides."""
+
+
+@dataclass
+class Share:
+    """A region, or a stretch of small ones, and how much of the outputs' squared error its rounding makes."""
+
+    share: float
+    regions: int
+    reference_nodes: list[str]
+    candidate_nodes: list[str]
+
+
+@dataclass
+class Precision:
+    kind: str
+    """A float type, or "quantized"."""
+    outputs: list[Accuracy]
+    shares: list[Share]
+
+
+@dataclass
+class Written:
+    """What came of asking for a file or a folder."""
+
+    summary: str
+    path: str | None = None
+    """None if nothing was written; the summary says why."""
+
+
+@dataclass
+class Optimization:
+    tool: str
+    passes: list[str]
+    """Those that were left out."""
+    nodes_before: int
+    nodes_after: int | None = None
+    path: str | None = None
 
 
 @dataclass
@@ -108,11 +206,11 @@ class Trigger:
 
 @dataclass(kw_only=True)
 class Report:
-    schema: int = 1
+    schema: int = SCHEMA
     verdict: Verdict
     summary: str
     findings: list[Finding] = field(default_factory=list)
-    command: Literal["compare", "check"] = "compare"
+    command: Literal["compare", "check", "optimize"] = "compare"
     reference: str | None = None
     candidate: str | None = None
     outputs: list[Gap] = field(default_factory=list)
@@ -120,6 +218,16 @@ class Report:
     coverage: Coverage = field(default_factory=Coverage)
     trigger: Trigger | None = None
     versions: dict[str, str] = field(default_factory=dict)
+    precision: Precision | None = None
+    repro: Written | None = None
+    fix: Written | None = None
+    optimization: Optimization | None = None
+    profile: list[Point] = field(default_factory=list)
+
+    @property
+    def exit_code(self) -> int:
+        is_known = self.verdict != "inconclusive" and self.findings and all(each.accepted for each in self.findings)
+        return 0 if is_known else EXIT_CODES[self.verdict]
 
 
 @dataclass
@@ -137,7 +245,7 @@ class ValueSummary:
 
 @dataclass(kw_only=True)
 class DumpReport:
-    schema: int = 1
+    schema: int = SCHEMA
     command: Literal["dump"] = "dump"
     side: str
     path: str | None
@@ -146,3 +254,7 @@ class DumpReport:
     """The reason for each value that could not be had."""
     notes: list[str]
     versions: dict[str, str]
+
+    @property
+    def exit_code(self) -> int:
+        return 1 if self.missing else 0

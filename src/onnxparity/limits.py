@@ -5,6 +5,8 @@ DEFAULT_TIMEOUT = 60.0
 BUILD_TIMEOUT = 900.0
 """Seconds for the function that builds a module, which may download weights."""
 MAX_GENERATED_BYTES = 1 << 30
+MAX_HELD_BYTES = 1 << 30
+"""Of samples, that `--fix` and `optimize` verify their model on."""
 MAX_REPLY_BYTES = 1 << 30
 MAX_CONCURRENT_REQUESTS = 8
 MAX_SUBGRAPH_DEPTH = 16
@@ -12,3 +14,7 @@ MAX_PASSES = 64
 """Of a loop, that are looked into."""
 MAX_SUSPECTS = 24
 """Regions that differ, before a comparison stops."""
+MAX_REPRODUCTIONS = 8
+"""Findings that `--repro` writes a folder for."""
+MAX_REPAIRS = 6
+"""Rounds of repairing a model and comparing it again, as fresh inputs may show further faults."""

@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from onnxparity import progress
 from onnxparity.findings import Coverage
 from onnxparity.inputs.vary import Variation, Variations
 from onnxparity.noise.distance import relative_error
@@ -56,6 +57,7 @@ class Search:
             if time.monotonic() > deadline:
                 self.notes.append(f"The input search stopped at its budget of {budget:g} s; --budget sets it.")
                 return
+            progress.say(f"searching: {variation.description}")
             trial = Trial(first.pair, variation.sample, given=False, origin=first)
             if trial.reference.failure or (
                 was_sound and not variation.extreme and not _is_free_of_nan(trial.reference.outputs)

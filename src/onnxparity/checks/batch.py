@@ -9,6 +9,7 @@ from onnxparity.checks.mixing import advice_for, first_mixing_node
 from onnxparity.checks.rows import Rows, batch_axis_between
 from onnxparity.errors import RunError
 from onnxparity.explain.finding import finding_at
+from onnxparity.explain.located import OtherBatch
 from onnxparity.findings import Coverage, Finding, Gap
 from onnxparity.graph import ops
 from onnxparity.graph.node import Node
@@ -29,6 +30,9 @@ _AT_ONCE = "in a request of its own, at the same time as others"
 _SIZE = 3
 _GROSS = 0.01
 _ROUNDS_AT_ONCE = 3
+
+_Experiment = tuple[str, dict[int, int], Values, Values]
+"""What was changed; where rows of the first batch now are; the inputs; and the outputs."""
 
 
 @dataclass(frozen=True)
@@ -81,9 +85,9 @@ class BatchCheck:
         coverage.checks.append("batch independence")
         allowance = self._allowance(batch).only(axes)
         found = None
-        for how, places, outputs in self._experiments(axes, coverage):
+        for how, places, sample, outputs in self._experiments(coverage):
             gap = self._worst_gap(allowance, axes, places, outputs, same_size=how not in (_ALONE, _AT_ONCE))
-            found = found or (gap and (how, gap))
+            found = found or (gap and (how, gap, OtherBatch(sample, gap.name, axes[gap.name], places)))
             if found and not isinstance(self._run.side, ServerSide):  # a server is still asked whether it merges
                 break
         if not found:
@@ -116,8 +120,7 @@ class BatchCheck:
         )
         return replace(measured.centred_on(batch.outputs, batch.names), measured=measured.measured and not can_jump)
 
-    def _experiments(self, axes: dict[str, int], coverage: Coverage) -> Iterator[tuple[str, dict[int, int], Values]]:
-        """What was changed; where rows of the first batch now are; and the outputs."""
+    def _experiments(self, coverage: Coverage) -> Iterator[_Experiment]:
         size = self._size
         trials = [
             ("beside other neighbours", {0: 0}, self._taken(0, *range(size, 2 * size - 1))),
@@ -126,11 +129,11 @@ class BatchCheck:
         trials += [] if self._is_fixed_size else [(_ALONE, {row: 0}, self._taken(row)) for row in range(size)]
         for how, places, rows in trials:
             if (run := self._on(rows)).failure is None:
-                yield how, places, flatten(run.outputs)
+                yield how, places, self._rows.joined(rows, self._fixed), flatten(run.outputs)
         if isinstance(self._run.side, ServerSide) and not self._is_fixed_size:
             yield from self._at_once(self._run.side, coverage)
 
-    def _at_once(self, server: ServerSide, coverage: Coverage) -> Iterator[tuple[str, dict[int, int], Values]]:
+    def _at_once(self, server: ServerSide, coverage: Coverage) -> Iterator[_Experiment]:
         rows = [index % self._size for index in range(MAX_CONCURRENT_REQUESTS)]
         for _ in range(_ROUNDS_AT_ONCE):
             try:
@@ -140,7 +143,12 @@ class BatchCheck:
                 return
             coverage.merging = "unknown" if merged is None else "seen" if merged else "not seen"
             for row, answer in zip(rows, answers, strict=True):
-                yield _AT_ONCE, {row: 0}, flatten(self._run.compared(answer))
+                yield (
+                    _AT_ONCE,
+                    {row: 0},
+                    self._rows.joined(self._taken(row), self._fixed),
+                    flatten(self._run.compared(answer)),
+                )
             if merged is not False:
                 return
 
@@ -167,7 +175,9 @@ class BatchCheck:
                 return gap
         return None
 
-    def _described(self, how: str, gap: Gap, coverage: Coverage, seen_through: GraphRun | None) -> Dependence:
+    def _described(
+        self, how: str, gap: Gap, other: OtherBatch, coverage: Coverage, seen_through: GraphRun | None
+    ) -> Dependence:
         amount = f"moves by up to {gap.max_error:.2g}" if gap.max_error else "changes"
         summary = f'A row\'s "{gap.name}" {amount} when the same row is run {how}.'
         node = self._mixing_node(seen_through, gap.name) if seen_through else None
@@ -181,7 +191,7 @@ class BatchCheck:
         finding = finding_at(
             "batch-dependence", summary, {seen_through.role: [node]} if seen_through and node else {}, fix
         )
-        finding.at_fault, finding.gap = self._run.role, gap
+        finding.at_fault, finding.gap, finding.other_batch = self._run.role, gap, other
         if coverage.merging == "seen":
             finding.details.append("The server merges requests, so one caller's data reaches another's answer.")
         sample = self._rows.joined(self._taken(*range(self._size)), self._fixed)

@@ -8,15 +8,22 @@ import typer
 from typer import Argument, Option
 
 import onnxparity
-from onnxparity.cli.delivery import Delivery, show
+from onnxparity.cli.delivery import Delivery, echo, show_saved
 from onnxparity.cli.options import (
+    Accept,
+    Atol,
     Budget,
     CaCert,
     Dims,
+    FixFile,
     Headers,
+    HtmlFile,
     Inputs,
     JsonFile,
+    RandomWeights,
     Ranges,
+    Repro,
+    Rtol,
     SaveInput,
     Search,
     SearchDepth,
@@ -71,10 +78,8 @@ def compare(
     ] = None,
     search: Search = SearchDepth.QUICK,
     seed: Seed = 0,
-    atol: Annotated[
-        float | None, Option(help="An absolute tolerance of your own, in place of the measured allowance.")
-    ] = None,
-    rtol: Annotated[float | None, Option(help="A relative tolerance of your own.")] = None,
+    atol: Atol = None,
+    rtol: Rtol = None,
     steps: Annotated[int, Option(min=1, help="Decode this many steps, feeding outputs back as inputs.")] = 1,
     feedback: Annotated[
         list[str] | None,
@@ -92,11 +97,17 @@ def compare(
     budget: Budget = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
     json: JsonFile = None,
+    html: HtmlFile = None,
+    repro: Repro = None,
+    random_weights: RandomWeights = False,
+    fix: FixFile = None,
+    accept: Accept = None,
     save_input: SaveInput = None,
 ) -> None:
     """Do two sides agree? If not, where and why?"""
-    delivery = Delivery([reference, candidate], inputs, json, save_input)
-    result = onnxparity.compare(
+    delivery = Delivery([reference, candidate], inputs, json, save_input, (html, repro, fix), accept)
+    delivery.report(
+        onnxparity.compare,
         reference,
         candidate,
         inputs,
@@ -113,9 +124,13 @@ def compare(
         ca_cert=ca_cert,
         budget=budget,
         timeout=timeout,
+        accept=accept,
+        html=html,
+        repro=repro,
+        random_weights=random_weights,
+        fix=fix,
         **hints(dims, shapes, ranges),
     )
-    delivery.report(result)
 
 
 @app.command()
@@ -140,29 +155,37 @@ def check(
         Path | None, Option(metavar="FILE", help="Check this config.pbtxt against the model.")
     ] = None,
     json: JsonFile = None,
+    html: HtmlFile = None,
+    repro: Repro = None,
+    random_weights: RandomWeights = False,
+    fix: FixFile = None,
+    accept: Accept = None,
     save_input: SaveInput = None,
 ) -> None:
     """Does one side agree with itself?
 
     It should be valid, repeatable, the same with optimizations off and in a batch, and work at every size it declares.
     """
-    delivery = Delivery([side], inputs, json, save_input)
-    options = hints(dims, shapes, ranges)
+    delivery = Delivery([side], inputs, json, save_input, (html, repro, fix), accept)
     delivery.report(
-        onnxparity.check(
-            side,
-            inputs,
-            batch_axis=batch_axis_of(batch_axis),
-            triton_config=triton_config,
-            search=search.value,
-            seed=seed,
-            trust=trust,
-            headers=parse_headers(headers or []),
-            ca_cert=ca_cert,
-            budget=budget,
-            timeout=timeout,
-            **options,
-        )
+        onnxparity.check,
+        side,
+        inputs,
+        batch_axis=batch_axis_of(batch_axis),
+        triton_config=triton_config,
+        search=search.value,
+        seed=seed,
+        trust=trust,
+        headers=parse_headers(headers or []),
+        ca_cert=ca_cert,
+        budget=budget,
+        timeout=timeout,
+        accept=accept,
+        html=html,
+        repro=repro,
+        random_weights=random_weights,
+        fix=fix,
+        **hints(dims, shapes, ranges),
     )
 
 
@@ -192,12 +215,64 @@ def dump(
 ) -> None:
     """Get every inner value, by its name in the model."""
     delivery = Delivery([side], inputs, json, output)
-    options = hints(dims, shapes, ranges)
     delivery.table(
-        onnxparity.dump(
-            side, inputs, output=output, names=names or (), ops=split(ops), seed=seed, timeout=timeout, **options
-        )
+        onnxparity.dump,
+        side,
+        inputs,
+        output=output,
+        names=names or (),
+        ops=split(ops),
+        seed=seed,
+        timeout=timeout,
+        **hints(dims, shapes, ranges),
     )
+
+
+@app.command()
+def optimize(
+    model: Annotated[str, Argument(help=_SIDE)],
+    tool: Annotated[str, Option("--with", metavar="TOOL", help="onnxscript, onnxoptimizer, onnxslim or onnxsim.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where to write the optimized model.")],
+    inputs: Inputs = None,
+    search: Search = SearchDepth.QUICK,
+    seed: Seed = 0,
+    atol: Atol = None,
+    rtol: Rtol = None,
+    dims: Dims = None,
+    shapes: Shapes = None,
+    ranges: Ranges = None,
+    budget: Budget = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    json: JsonFile = None,
+    html: HtmlFile = None,
+    repro: Repro = None,
+    random_weights: RandomWeights = False,
+) -> None:
+    """Optimize a model, leaving out the passes that break it."""
+    from onnxparity.diagnose.tolerance import Tolerance
+    from onnxparity.inputs.generate import Hints
+    from onnxparity.jobs import optimize as job
+    from onnxparity.jobs.follow_up import FollowUp
+    from onnxparity.jobs.samples import Request
+
+    Delivery([model], inputs, json, None, (output, html, repro)).report(
+        job.optimize,
+        model,
+        tool,
+        output,
+        Request(inputs, Hints(**hints(dims, shapes, ranges)), seed),
+        search=search.value,
+        tolerance=Tolerance.of(atol, rtol),
+        follow_up=FollowUp(html, repro, None, random_weights),
+        budget=budget,
+        timeout=timeout,
+    )
+
+
+@app.command()
+def show(report: Annotated[Path, Argument(help="A file that --json wrote.")], html: HtmlFile = None) -> None:
+    """Show a saved report again, and exit as its run did."""
+    show_saved(report, html)
 
 
 @app.command()
@@ -208,4 +283,4 @@ def example(folder: Annotated[Path, Argument(help="Where to write it.")] = Path(
     write_example(folder)
     before, after, inputs = (str(folder / name) for name in ("before.onnx", "after.onnx", "inputs.npz"))
     print(f"$ {shlex.join(['onnxparity', 'compare', before, after, '--inputs', inputs])}\n")
-    show(onnxparity.compare(before, after, inputs))
+    echo(onnxparity.compare(before, after, inputs))

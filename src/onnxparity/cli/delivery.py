@@ -4,19 +4,24 @@ import shlex
 import shutil
 import sys
 import zlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ParamSpec
 
 import typer
 
+from onnxparity.cli.status import status_line
 from onnxparity.errors import UsageError
-from onnxparity.files import check_writable, replacing
+from onnxparity.files import check_distinct, check_writable, write_text
+from onnxparity.findings import DumpReport, Report
 from onnxparity.report import terminal
 from onnxparity.sides.serving.address import is_url, without_credentials
 
 if TYPE_CHECKING:
     from onnxparity.jobs.dump import Dump
     from onnxparity.jobs.result import Result
+
+Arguments = ParamSpec("Arguments")
 
 _COLOURS = {"good": "green", "bad": "red", "unsure": "yellow"}
 _NOT_REPLAYED = (
@@ -31,6 +36,9 @@ _NOT_REPLAYED = (
     "--steps",
     "--feedback",
     "--json",
+    "--html",
+    "--repro",
+    "--fix",
     "--save-input",
 )
 
@@ -38,36 +46,51 @@ _NOT_REPLAYED = (
 class Delivery:
     """Made before the work starts, so that a file that cannot be written costs no work."""
 
-    def __init__(self, sides: list[str], inputs: str | None, json: Path | None, arrays: Path | None) -> None:
+    def __init__(
+        self,
+        sides: list[str],
+        inputs: str | None,
+        json: Path | None,
+        arrays: Path | None,
+        others: tuple[Path | None, ...] = (),
+        accepted: Path | None = None,
+    ) -> None:
+        """`others` are the outputs that the job writes itself."""
         from onnxparity.inputs.load import files_of
         from onnxparity.sides.opening import parse
         from onnxparity.tensors.write import check_format
 
         self._json = json
         self._arrays = arrays
-        self._read = [file for text in (*(parse(side).program for side in sides), inputs) for file in files_of(text)]
+        self._read = [
+            file for text in (*(parse(side).program for side in sides), inputs, accepted) for file in files_of(text)
+        ]
         if arrays:
             check_format(arrays)
-        if json and arrays and json.resolve() == arrays.resolve():
-            raise UsageError(f"{json} is named for two different outputs")
+        check_distinct(json, arrays, *others)
         for path in filter(None, (json, arrays)):
             check_writable(path, self._read)
 
-    def report(self, result: "Result") -> None:
-        if result.trigger and result.failing_input is not None:
+    def report(
+        self, job: Callable[Arguments, "Result"], *arguments: Arguments.args, **options: Arguments.kwargs
+    ) -> None:
+        with status_line():
+            result = job(*arguments, **options)
+        if result.trigger and result.failing_input is not None and result.exit_code and result.command != "optimize":
             self._save_trigger(result)
-        show(result)
+        echo(result)
         self._finish(result)
 
-    def table(self, dump: "Dump") -> None:
+    def table(self, job: Callable[Arguments, "Dump"], *arguments: Arguments.args, **options: Arguments.kwargs) -> None:
+        with status_line():
+            dump = job(*arguments, **options)
         typer.echo(str(dump))
         self._finish(dump)
 
     def _finish(self, result: "Result | Dump") -> None:
         if self._json:
             check_writable(self._json, result._files)  # external weights are known only now
-            with replacing(self._json) as partial:
-                partial.write_text(result.to_json(), encoding="utf-8")
+            write_text(self._json, result.to_json())
         raise typer.Exit(result.exit_code)
 
     def _save_trigger(self, result: "Result") -> None:
@@ -91,7 +114,24 @@ class Delivery:
         result.trigger.command = shlex.join(["onnxparity", *_replayed(sys.argv[1:]), "--inputs", str(path)])
 
 
-def show(result: "Result") -> None:
+def show_saved(path: Path, page: Path | None) -> None:
+    from onnxparity.report import html, table
+    from onnxparity.report.saved import read_report
+
+    report = read_report(path)
+    if isinstance(report, DumpReport):
+        if page:
+            raise UsageError(f"{path} is the table of a dump, which has no page")
+        typer.echo(table.render(report))
+    else:
+        if page:
+            check_writable(page, [path])
+            write_text(page, html.page(report))
+        echo(report)
+    raise typer.Exit(report.exit_code)
+
+
+def echo(result: Report) -> None:
     width = min(shutil.get_terminal_size((100, 24)).columns, 120)
     typer.echo(
         terminal.render(result, max(width, 40), lambda text, mood: typer.style(text, fg=_COLOURS.get(mood), bold=True))
@@ -104,6 +144,6 @@ def _replayed(arguments: list[str]) -> list[str]:
     for argument in remaining:
         if argument in _NOT_REPLAYED:
             next(remaining, None)
-        elif argument.partition("=")[0] not in _NOT_REPLAYED:
+        elif argument.partition("=")[0] not in (*_NOT_REPLAYED, "--random-weights"):
             kept.append(without_credentials(argument) if is_url(argument) else argument)
     return kept

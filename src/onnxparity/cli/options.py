@@ -48,6 +48,22 @@ CaCert = Annotated[
     Path | None, Option(metavar="FILE", help="The certificate authority to trust for https:// and grpcs://.")
 ]
 JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Also write the report as JSON.")]
+HtmlFile = Annotated[Path | None, Option("--html", metavar="FILE", help="Also write the report as one offline page.")]
+Repro = Annotated[
+    Path | None,
+    Option(metavar="DIR", help="Write the smallest models that show each fault, a script and a bug report."),
+]
+RandomWeights = Annotated[
+    bool, Option("--random-weights", help="In --repro, use random numbers wherever the fault survives that.")
+]
+FixFile = Annotated[
+    Path | None, Option("--fix", metavar="FILE", help="Write the candidate with its faulty regions repaired.")
+]
+Accept = Annotated[
+    Path | None, Option(metavar="REPORT", help="Pass on the findings in this JSON report; fail on others.")
+]
+Atol = Annotated[float | None, Option(help="An absolute tolerance of your own, in place of the measured allowance.")]
+Rtol = Annotated[float | None, Option(help="A relative tolerance of your own.")]
 SaveInput = Annotated[
     Path | None,
     Option(metavar="FILE", help="Where to save a generated input that shows a fault. Default: a new .npz here."),

@@ -18,7 +18,7 @@ class Comparison(ABC):
         self.notes = diagnosis.notes
         self.is_explained = False
         """Whether the findings account for the whole difference."""
-        diagnosis.regions_agreeing = survey.agreeing
+        diagnosis.survey = survey
         if not survey.complete:
             self.notes.append(f"The comparison stopped after {MAX_SUSPECTS} regions that differ; there may be more.")
 

@@ -4,6 +4,7 @@ from onnxparity.diagnose.diagnosis import Diagnose
 from onnxparity.diagnose.inner import optimizer_faults
 from onnxparity.errors import RunError, UsageError
 from onnxparity.explain.finding import failure_of, finding_at
+from onnxparity.explain.located import Located, Site
 from onnxparity.findings import Finding
 from onnxparity.graph.node import Node
 from onnxparity.locate.optimizer import as_written
@@ -37,18 +38,24 @@ def failing_node(run: Run, witness: Run | None) -> Finding:
     if isinstance(witness, GraphRun) and node.label in [other.label for other in witness.trace.failures]:
         return only_runs_fused(run, node, error)
     other = on_another_runtime(run.side).engine
-    piece = Part(run, run.graph.cut(node.outputs[:1], Tensors(run.trace.values)), run.trace.values)
+    piece = _alone(run, node)
     if isinstance(piece.result(other), RunError):
         finding = finding_at("unexplained", f"{node} is the first node that does not run.", {run.role: [node]})
     else:
         summary = f"{node} runs on {other.describe()}, and not on {run.engine.describe()}."
         finding = finding_at("runtime-kernel", summary, {run.role: [node]})
+    finding.site = Site.of(piece, {run.role: run.engine.as_written()})
     finding.details.append(f"Alone, {failure_of(run.role, error)}.")
     return finding
 
 
-def only_runs_fused(run: Run, node: Node, error: RunError) -> Finding:
+def _alone(run: GraphRun, node: Node) -> Part:
+    return Part(run, run.graph.cut(node.outputs[:1], Tensors(run.trace.values)), run.trace.values)
+
+
+def only_runs_fused(run: GraphRun, node: Node, error: RunError) -> Located:
     summary = f"{node} cannot run on its own. The model works only where an optimizer fuses the node away."
     finding = finding_at("invalid-model", summary, {run.role: [node]}, "correct the node, as the message says")
+    finding.site = Site.of(_alone(run, node), {run.role: run.engine.as_written()})
     finding.details.append(f"Alone, it {error.how}: {error}.")
     return finding

@@ -2,31 +2,37 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 
+from onnxparity import progress
 from onnxparity.diagnose.comparison import Comparison
 from onnxparity.diagnose.diagnosis import Diagnose, Diagnosis
+from onnxparity.diagnose.doubt import excused_on_made_up_input
 from onnxparity.diagnose.inner import first_finding_inside
 from onnxparity.diagnose.ruler import Ruler
 from onnxparity.errors import RunError
 from onnxparity.explain import tie
 from onnxparity.explain.causes import explain
-from onnxparity.explain.finding import finding_in
-from onnxparity.explain.precision import is_clamped_mask, is_clipped
-from onnxparity.findings import Finding
+from onnxparity.explain.finding import finding_in, picture_of, restore, role_to_repair
+from onnxparity.explain.located import Located, Site, located
+from onnxparity.findings import Finding, Fix, Role
+from onnxparity.graph.edit import Edit, applied
 from onnxparity.locate.align import align
-from onnxparity.locate.faults import Fault, grouped, last_needed_repair, matters, repaired
-from onnxparity.locate.flips import first_flip
+from onnxparity.locate.faults import Fault, grouped, last_needed_repair, matters
+from onnxparity.locate.flips import first_flip, region_behind
 from onnxparity.locate.naming import nodes_to_name
 from onnxparity.locate.survey import survey
 from onnxparity.noise.allowance import LIMIT
 from onnxparity.noise.coarseness import quantized_nodes
+from onnxparity.repair.settings import retuned
+from onnxparity.repair.splice import splice
 from onnxparity.sides.onnx_side import OnnxSide
 from onnxparity.trial.run import GraphRun
 from onnxparity.trial.trial import Trial
 from onnxparity.wording import count, listing
 
 _MAGNIFIED_BEYOND_DOUBT = 100 * LIMIT
-_CURED_BY_SPLICING = ("graph-rewrite", "weights-differ", "training-mode", "precision")
+_CURED_BY_SPLICING = ("graph-rewrite", "weights-differ", "training-mode", "precision", "tie")
 
 
 class GraphComparison(Comparison):
@@ -45,49 +51,59 @@ class GraphComparison(Comparison):
         if harmless:
             self.notes.append(f"{_differ(harmless)} beyond rounding, but on this input that reaches no output.")
         faults = [fault for fault in suspects if fault not in harmless]
-        # A range that was calibrated on real inputs is bound to clip made-up ones, and what follows is then moot.
-        if clipped := [fault for fault in faults if not self.trial.given and is_clipped(fault.region)]:
-            self.notes.append(f"On a generated input, {_differ(clipped)} by clipping to a calibrated range.")
-            self.is_explained = True
+        if not self.trial.given:
+            excused, reason = excused_on_made_up_input(faults)
+            if excused:
+                self.notes.append(f"On a generated input, {_differ(excused)} {reason}.")
+                faults = [fault for fault in faults if fault not in excused]
+                self.is_explained = not faults
+
+        if not faults:
             return []
-
-        if masks := [fault for fault in faults if not self.trial.given and is_clamped_mask(fault.region)]:
-            self.notes.append(f"On a generated input, {_differ(masks)} in wholly masked rows: the mask is clamped.")
-            faults = [fault for fault in faults if fault not in masks]
-            if not faults:
-                self.is_explained = True
-                return []
-
         findings = [self._explain(fault) for fault in faults]
-        is_cured = bool(faults) and any(self._agrees(*fixed) for fixed in self._fixed_sides(faults, findings))
+        self.is_explained = any(self._agrees(*fixed) for fixed in self._fixed_sides(faults, findings))
         for finding in findings:
             if finding.fix:
-                finding.fix.verified = is_cured
-        self.is_explained = is_cured
+                finding.fix.verified = self.is_explained
         return _without_repeats(findings)
 
-    def _explain(self, fault: Fault) -> Finding:
+    def _explain(self, fault: Fault) -> Located:
         region = fault.region
-        finding = explain(region)
+        progress.say("finding the cause")
+        finding = located(explain(region))
         if finding.cause != "tie":
             reference, candidate = ((part, part.engine.as_written()) for part in region.by_role)
-            finding = first_finding_inside(reference, candidate, self.trial, self._diagnose) or finding
+            finding = located(first_finding_inside(reference, candidate, self.trial, self._diagnose) or finding)
         readers = {node for other in fault.regions[1:] for node in other.subject.graph.nodes[-1:]}
         if others := readers.difference(region.subject.graph.nodes):
             finding.details.append(f"The same change also reaches {count(len(others), 'other node')}.")
+        finding.edits = self._edits(fault, finding, "candidate") if _to_repair(fault, finding) == "candidate" else []
         return finding
 
-    def _fixed_sides(self, faults: list[Fault], findings: list[Finding]) -> Iterator[tuple[GraphRun, OnnxSide]]:
+    def _edits(self, fault: Fault, finding: Finding, role: Role) -> list[Edit]:
+        if finding.cause not in _CURED_BY_SPLICING or (finding.cause == "tie" and not fault.region.changes):
+            return []
+        edits = [splice(region, self.survey.replayer.links, role) for region in fault.regions]
+        if None not in edits:
+            return list(filter(None, edits))
+        if role == "candidate" and (setting := retuned(fault.region)):
+            finding.fix = Fix(setting[0])
+            return [setting[1]]
+        return []
+
+    def _fixed_sides(self, faults: list[Fault], findings: list[Located]) -> Iterator[tuple[GraphRun, OnnxSide]]:
         """Each run that the findings' fixes apply to, with its side as they would leave it."""
         advice = {finding.fix and finding.fix.summary for finding in findings}
         for run in self.trial.graph_runs:
             for remedy in run.engine.runtime.remedies(run.engine.options):
                 if advice == {remedy.advice}:
                     yield run, run.side.with_engine(run.engine.with_options(**remedy.options))
-        side = self._subject.side
-        can_splice = all(finding.cause in _CURED_BY_SPLICING for finding in findings)
-        if can_splice and (graph := repaired(side.graph, faults, self.survey.replayer.links)):
-            yield self._subject, side.with_graph(graph)
+        pairs = list(zip(faults, findings, strict=True))
+        for run in self.trial.graph_runs:
+            if all(_to_repair(fault, finding) == run.role and finding.cause != "tie" for fault, finding in pairs):
+                edits = [finding.edits or self._edits(fault, finding, run.role) for fault, finding in pairs]
+                if all(edits) and (graph := applied(run.side.graph, chain(*edits))):
+                    yield run, run.side.with_graph(graph)
 
     def _agrees(self, run: GraphRun, fixed: OnnxSide) -> bool:
         try:
@@ -99,8 +115,18 @@ class GraphComparison(Comparison):
             return False
 
     def flip(self) -> Finding | None:
-        flip = first_flip(self.survey.replayer, self.ruler.widest)
-        return tie.of_flip(flip, self.survey.replayer) if flip else None
+        replayer = self.survey.replayer
+        if not (flip := first_flip(replayer, self.ruler.widest)):
+            return None
+        finding = tie.of_flip(flip, replayer)
+        if region := region_behind(flip, replayer):
+            finding.site, finding.picture = Site.in_region(region), picture_of(region, finding)
+            candidate = self.trial.graph_runs[1]
+            edit = splice(region, replayer.links, "candidate") if region.changes else None
+            graph = edit and edit(candidate.side.graph)
+            if edit and graph and self._agrees(candidate, candidate.side.with_graph(graph)):
+                finding.fix, finding.edits = Fix(f"{restore(region)}, which rounds the same way", verified=True), [edit]
+        return finding
 
     def last_resort(self) -> list[Finding]:
         region = last_needed_repair(self.survey.replayer, self.ruler.widest)
@@ -117,13 +143,20 @@ class GraphComparison(Comparison):
         return []
 
 
-def _without_repeats(findings: list[Finding]) -> list[Finding]:
+def _to_repair(fault: Fault, finding: Finding) -> Role:
+    is_too_narrow = finding.cause == "precision" and finding.at_fault == "reference"
+    return "reference" if is_too_narrow else role_to_repair(fault.region)
+
+
+def _without_repeats(findings: list[Located]) -> list[Finding]:
     """A runtime's setting is one fault, however many nodes it spoils. Its findings say the same, with no node in it."""
     repeats = Counter(finding.summary for finding in findings if finding.cause in ("precision", "training-mode"))
-    kept: dict[object, Finding] = {}
+    kept: dict[object, Located] = {}
     for index, finding in enumerate(findings):
         key = finding.summary if finding.summary in repeats else index
-        if kept.setdefault(key, finding) is finding and repeats[finding.summary] > 1:
+        if kept.setdefault(key, finding) is not finding:
+            kept[key].edits += finding.edits
+        elif repeats[finding.summary] > 1:
             finding.details.append(f"The same holds for {count(repeats[finding.summary] - 1, 'later region')}.")
     return list(kept.values())
 

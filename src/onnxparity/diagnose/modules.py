@@ -88,7 +88,7 @@ class ModuleComparison(Comparison):
             if not same_bits(ours, other) and self._around_module.admits(with_values_spliced(replayer, targets)):
                 region = replayer.region((own, theirs), ours)
                 flipped = int((ours != other).sum()) if ours.shape == other.shape else other.size
-                finding = tie.of_flip(Flip(None, graph.producer[own], flipped, other.size), replayer)
+                finding = tie.of_flip(Flip(None, graph.producer[own], flipped, other.size, (own, theirs)), replayer)
                 return placed(finding, blame(region, self._module), self._module)
         return None
 

@@ -11,7 +11,7 @@ from onnxparity.errors import UsageError
 from onnxparity.findings import Finding, Gap
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.distance import identical
-from onnxparity.tensors.values import Array, flatten, is_text, precise
+from onnxparity.tensors.values import Array, Values, flatten, is_text, precise
 from onnxparity.trial.trial import Trial
 
 
@@ -24,31 +24,45 @@ class Tolerance:
         if not (0 <= self.atol < math.inf and 0 <= self.rtol < math.inf):
             raise UsageError("--atol and --rtol should be zero or more")
 
+    @classmethod
+    def of(cls, atol: float | None, rtol: float | None) -> "Tolerance | None":
+        return None if atol is None and rtol is None else cls(atol or 0.0, rtol or 0.0)
+
+    def __str__(self) -> str:
+        return f"atol={self.atol:g}, rtol={self.rtol:g}"
+
     def diagnose(self, trial: Trial) -> Diagnosis:
         """The budget gives the verdict. Beyond it, the places and causes are found as usual."""
         if any(run.failure for run in trial.runs) or identical(trial.reference.outputs, trial.candidate.outputs):
             return diagnose(trial)
-        expected, actual = flatten(trial.reference.outputs), flatten(trial.candidate.outputs)
-        gaps = Allowance.around(trial.reference.outputs).gaps(trial.candidate.outputs)
-        for gap in gaps:
-            if gap.name in expected and gap.name in actual:
-                self._judge(gap, expected[gap.name], actual[gap.name])
-        budget = f"atol={self.atol:g}, rtol={self.rtol:g}"
+        gaps = self._gaps(trial.reference.outputs, trial.candidate.outputs)
         worst = max(gaps, key=lambda gap: (not gap.agrees, gap.max_error or 0))
         amount = worst.mismatch or f"is off by up to {worst.max_error or 0:.2g}"
         if worst.agrees:
-            return Diagnosis("equivalent", outputs=gaps, headline=f'output "{worst.name}" {amount}, within {budget}')
+            return Diagnosis("equivalent", outputs=gaps, headline=f'output "{worst.name}" {amount}, within {self}')
         found = diagnose(trial)
+        if found.agrees and trial.origin and not trial.given:
+            # A budget is set with inputs in mind, and the search makes louder and longer ones.
+            found.notes.append(f"On some generated inputs, rounding alone takes the outputs past {self}.")
+            found.is_over_budget = True
+            return found
         if found.agrees:
-            found.findings = [
-                Finding("unexplained", "No region is at fault: rounding alone takes the outputs past this budget.")
-            ]
-        found.verdict, found.outputs, found.headline = (
-            "different",
-            gaps,
-            f'output "{worst.name}" {amount}, beyond {budget}',
-        )
+            summary = "No region is at fault: rounding alone takes the outputs past this budget."
+            found.findings, found.is_over_budget = [Finding("unexplained", summary)], True
+        found.verdict, found.outputs = "different", gaps
+        found.headline = f'output "{worst.name}" {amount}, beyond {self}'
         return found
+
+    def is_exceeded(self, expected: Values, actual: Values) -> bool:
+        return not all(gap.agrees for gap in self._gaps(expected, actual))
+
+    def _gaps(self, reference: Values, candidate: Values) -> list[Gap]:
+        expected, actual = flatten(reference), flatten(candidate)
+        gaps = Allowance.around(reference).gaps(candidate)
+        for gap in gaps:
+            if gap.name in expected and gap.name in actual:
+                self._judge(gap, expected[gap.name], actual[gap.name])
+        return gaps
 
     def _judge(self, gap: Gap, expected: Array, actual: Array) -> None:
         if expected.shape != actual.shape or is_text(expected.dtype) or is_text(actual.dtype) or not expected.size:

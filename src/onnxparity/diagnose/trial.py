@@ -12,6 +12,7 @@ from onnxparity.diagnose.ruler import Ruler
 from onnxparity.errors import RunError
 from onnxparity.explain import module_state, nondeterminism, swapped
 from onnxparity.findings import Finding, Gap
+from onnxparity.locate.survey import Survey
 from onnxparity.noise.allowance import CLEAR, Allowance
 from onnxparity.noise.distance import identical, relative_error
 from onnxparity.sides.recording import Recording
@@ -53,6 +54,14 @@ def diagnose(trial: Trial) -> Diagnosis:
     if diagnosis.findings:
         diagnosis.verdict = "different"
     return diagnosis
+
+
+def survey_of(trial: Trial) -> Survey | None:
+    """For a trial whose verdict needed none."""
+    if all(run.failure for run in trial.runs):
+        return None
+    comparison = _comparison(trial, Ruler(trial), Diagnosis("equivalent"))
+    return comparison.survey if comparison else None
 
 
 def _gaps(trial: Trial, allowance: Allowance) -> list[Gap]:

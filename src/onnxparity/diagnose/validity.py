@@ -1,18 +1,24 @@
 """An invalid model: where the checker stops, and where the model departs from the other side."""
 
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 
 from onnxparity.diagnose.diagnosis import Diagnosis
 from onnxparity.diagnose.trial import diagnose
 from onnxparity.errors import UsageError
 from onnxparity.explain.finding import finding_at
-from onnxparity.findings import Finding, Role
+from onnxparity.explain.located import Located, Site, located
+from onnxparity.findings import Role
 from onnxparity.graph.edit import without_unused_outputs
 from onnxparity.graph.node import Node
+from onnxparity.graph.serialize import type_with_free_sizes
 from onnxparity.graph.validity import Violation, is_wired, unknown_operators, violation_in, violation_in_graph
+from onnxparity.locate.region import Part
 from onnxparity.sides.base import Side
 from onnxparity.sides.onnx_side import OnnxSide
-from onnxparity.trial.run import Run
+from onnxparity.trial.run import GraphRun, Run
+from onnxparity.trial.trace import Tensors
 from onnxparity.trial.trial import Trial
 from onnxparity.wording import listing
 
@@ -46,11 +52,26 @@ def unknown_operator_violation(run: Run, notes: list[str]) -> Violation | None:
     return None
 
 
-def invalid_finding(role: Role, violation: Violation) -> Finding:
+def invalid_finding(role: Role, violation: Violation) -> Located:
     place = f" at {listing(violation.nodes)}" if violation.nodes else ""
     finding = finding_at("invalid-model", f"The checker stops{place}: {violation.message}.", {role: violation.nodes})
     finding.at_fault = role
     return finding
+
+
+def site_of(violation: Violation, run: GraphRun) -> Site | None:
+    """The nodes as the file has them, on the values that `run` gives them, which may be a mended copy's."""
+    graph, values = run.side.model.graph, run.glance.values
+    outputs = [
+        name
+        for node in violation.nodes
+        for name in node.outputs[:1]
+        if name in graph.producer and name in Tensors(values)
+    ]
+    piece = replace(
+        graph.cut(outputs, Tensors(values)), declared={name: type_with_free_sizes(values[name]) for name in outputs}
+    )
+    return Site.of(Part(run, piece, values), {run.role: run.engine}) if outputs else None
 
 
 def diagnose_invalid(trial: Trial | None, violations: dict[Role, Violation]) -> Diagnosis:
@@ -58,7 +79,8 @@ def diagnose_invalid(trial: Trial | None, violations: dict[Role, Violation]) -> 
     diagnosis = Diagnosis(
         "invalid", headline=f"the {subjects} break{'s' * (len(violations) == 1)} the ONNX specification"
     )
-    diagnosis.findings = [invalid_finding(role, violation) for role, violation in reversed(violations.items())]
+    invalid = {role: invalid_finding(role, violation) for role, violation in reversed(violations.items())}
+    diagnosis.findings += invalid.values()
     if trial is None:
         return diagnosis
     runnable = trial
@@ -66,27 +88,28 @@ def diagnose_invalid(trial: Trial | None, violations: dict[Role, Violation]) -> 
         if run.role in violations:
             if not is_wired(run.side.model.skeleton, run.side.graph):
                 return diagnosis
-            runnable = runnable.with_side(
-                run.role, _mended(run.side, violations[run.role], diagnosis.findings, run.role)
-            )
+            runnable = runnable.with_side(run.role, _mended(run.side, violations[run.role], invalid[run.role]))
     with suppress(UsageError):
-        _add_differences(diagnosis, diagnose(runnable))
+        for run in runnable.graph_runs:
+            if run.role in violations:
+                invalid[run.role].site = site_of(violations[run.role], run)
+        _add_differences(diagnosis, next(iter(invalid.values())), diagnose(runnable))
     return diagnosis
 
 
-def _mended(side: OnnxSide, violation: Violation, findings: list[Finding], role: Role) -> OnnxSide:
+def _mended(side: OnnxSide, violation: Violation, finding: Located) -> OnnxSide:
     """The side as a graph that has its best chance to run: without declared inner shapes or spare outputs."""
-    trimmed = without_unused_outputs(side.graph, [node.label for node in violation.nodes])
+    trim = partial(without_unused_outputs, labels=[node.label for node in violation.nodes])
+    trimmed = trim(side.graph)
+    finding.edits = [trim] if finding.at_fault == "candidate" else []
     if len(trimmed.producer) < len(side.graph.producer) and violation_in_graph(trimmed) is None:
-        finding = next(finding for finding in findings if finding.at_fault == role)
         finding.details.append("Trimming the node's unused outputs makes the model valid, so it was compared that way.")
     return side.with_graph(trimmed)
 
 
-def _add_differences(diagnosis: Diagnosis, compared: Diagnosis) -> None:
-    diagnosis.outputs, diagnosis.regions_agreeing = compared.outputs, compared.regions_agreeing
+def _add_differences(diagnosis: Diagnosis, invalid: Located, compared: Diagnosis) -> None:
+    diagnosis.outputs, diagnosis.survey = compared.outputs, compared.survey
     diagnosis.notes += compared.notes
-    invalid = diagnosis.findings[0]
     if compared.agrees:
         invalid.details.append("Run in spite of that, the sides agree on this input.")
     stop = set(invalid.candidate_nodes + invalid.reference_nodes)
@@ -96,12 +119,12 @@ def _add_differences(diagnosis: Diagnosis, compared: Diagnosis) -> None:
         is_at_the_stop = not stop.isdisjoint(finding.candidate_nodes + finding.reference_nodes)
         is_the_rewrite = is_at_the_stop or (misshapen and invalid.fix is None)
         if is_the_rewrite and finding.cause in ("graph-rewrite", "weights-differ", "unexplained"):
-            _merge(invalid, finding)
+            _merge(invalid, located(finding))
         else:
             diagnosis.findings.append(finding)
 
 
-def _merge(invalid: Finding, departure: Finding) -> None:
+def _merge(invalid: Located, departure: Located) -> None:
     for role in ("reference", "candidate"):
         nodes = dict(zip(getattr(departure, f"{role}_nodes"), getattr(departure, f"{role}_ops"), strict=True))
         nodes |= zip(getattr(invalid, f"{role}_nodes"), getattr(invalid, f"{role}_ops"), strict=True)
@@ -109,4 +132,6 @@ def _merge(invalid: Finding, departure: Finding) -> None:
         setattr(invalid, f"{role}_ops", list(nodes.values()))
     if departure.cause != "unexplained" and invalid.fix is None:
         invalid.details += [f"Where the models part: {departure.summary}", *departure.details]
-    invalid.fix, invalid.gap = departure.fix, departure.gap
+    invalid.fix, invalid.gap, invalid.picture = departure.fix, departure.gap, departure.picture
+    invalid.site = departure.site or invalid.site
+    invalid.edits += departure.edits

@@ -5,23 +5,25 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from onnxparity.errors import RunError
-from onnxparity.findings import Cause, Finding, Fix, Role
+from onnxparity.explain.located import Located, Site
+from onnxparity.explain.picture import boxes, error_map
+from onnxparity.findings import Cause, Finding, Fix, Picture, Role
 from onnxparity.graph.node import FUNCTION_KEY, Node
 from onnxparity.locate.naming import nodes_to_name
 from onnxparity.locate.region import Region
 from onnxparity.tensors.pattern import relation, whereabouts
-from onnxparity.tensors.values import holds_floats, rounding_step, widened
+from onnxparity.tensors.values import Array, holds_floats, rounding_step, widened
 from onnxparity.wording import listing, quoted
 
 _MOST_CHANGES = 4
 
 
-def finding_at(cause: Cause, summary: str, nodes: Mapping[Role, Iterable[Node]], fix: str | None = None) -> Finding:
+def finding_at(cause: Cause, summary: str, nodes: Mapping[Role, Iterable[Node]], fix: str | None = None) -> Located:
     ours, theirs = ({node.label: node for node in nodes.get(role, ())} for role in ("reference", "candidate"))
     functions = {
         node.metadata[FUNCTION_KEY] for node in (*ours.values(), *theirs.values()) if FUNCTION_KEY in node.metadata
     }
-    return Finding(
+    return Located(
         cause,
         summary,
         reference_nodes=list(ours),
@@ -35,7 +37,7 @@ def finding_at(cause: Cause, summary: str, nodes: Mapping[Role, Iterable[Node]],
 
 def finding_in(
     region: Region, cause: Cause, summary: str, fix: str | None = None, only: Iterable[Node] = ()
-) -> Finding:
+) -> Located:
     """`only` narrows the blame to some of the region's nodes."""
     chosen = set(only)
     if not chosen and isinstance(region.actual, RunError) and not region.base.can_run:
@@ -48,17 +50,25 @@ def finding_in(
         if part.can_run
     }
     finding = finding_at(cause, summary, nodes, fix)
-    finding.gap = region.gap
-    finding.details.append(error_in(region))
+    finding.gap, finding.site = region.gap, Site.in_region(region)
+    are_arrays = isinstance(region.actual, np.ndarray) and isinstance(region.expected, np.ndarray)
+    beyond = region.allowance.beyond(region.base.output, np.asarray(region.actual)) if are_arrays else None
+    finding.details.append(_error_in(region, beyond))
+    finding.picture = picture_of(region, finding, beyond)
     return finding
 
 
 def restore(region: Region) -> str:
     """The fix for any region in which the files differ."""
-    nodes = nodes_to_name(region, region.base)
-    if nodes:
-        return f"restore {listing(nodes, 4)} from the {region.base.run.role}"
-    return f"remove {listing(nodes_to_name(region, region.subject), 4)}"
+    host, donor = sorted(region.by_role, key=lambda part: part.run.role != role_to_repair(region))
+    if nodes := nodes_to_name(region, donor):
+        return f"restore {listing(nodes, 4)} from the {donor.run.role}"
+    return f"remove {listing(nodes_to_name(region, host), 4)}"
+
+
+def role_to_repair(region: Region) -> Role:
+    """The candidate, unless it is the reference that does not run."""
+    return region.subject.run.role if isinstance(region.actual, RunError) else "candidate"
 
 
 def changes_in(region: Region) -> str:
@@ -73,7 +83,16 @@ def failure_of(role: str, error: RunError) -> str:
     return f"the {role} {error.how}{stage}: {error}"
 
 
-def error_in(region: Region) -> str:
+def picture_of(region: Region, finding: Finding, beyond: Array | None = None) -> Picture:
+    reference, candidate = region.by_role
+    return Picture(
+        boxes(reference, finding.reference_nodes),
+        boxes(candidate, finding.candidate_nodes),
+        None if beyond is None else error_map(region.expected, np.asarray(region.actual), beyond),
+    )
+
+
+def _error_in(region: Region, beyond: Array | None) -> str:
     """The region's own error and its pattern."""
     if isinstance(region.actual, RunError):
         return f"On the same input, {failure_of(region.subject.run.role, region.actual)}."
@@ -86,8 +105,8 @@ def error_in(region: Region) -> str:
         + (f", by up to {gap.max_error:.2g}" if gap.max_error else "")
     ]
     law = None
-    if isinstance(region.actual, np.ndarray) and isinstance(region.expected, np.ndarray):
-        remarks += filter(None, [whereabouts(region.allowance.beyond(region.base.output, region.actual))])
+    if beyond is not None:
+        remarks += filter(None, [whereabouts(beyond)])
         if holds_floats(region.actual) and holds_floats(region.expected):
             ours, theirs = map(widened, region.results_by_role)
             step = max(rounding_step(region.actual.dtype), rounding_step(region.expected.dtype))

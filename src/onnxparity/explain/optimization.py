@@ -5,7 +5,9 @@ from functools import partial
 
 from onnxparity.errors import RunError
 from onnxparity.explain.finding import finding_at
-from onnxparity.findings import Finding, Fix
+from onnxparity.explain.located import Site
+from onnxparity.explain.picture import boxes
+from onnxparity.findings import Finding, Fix, Picture, other_role
 from onnxparity.graph.draws import random_nodes
 from onnxparity.locate.optimizer import Windows, as_written, guilty_passes, optimizes, without_passes
 from onnxparity.locate.region import Part
@@ -13,6 +15,7 @@ from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.coarseness import quantized_nodes
 from onnxparity.sides.onnx_side import Engine
 from onnxparity.trial.run import GraphRun
+from onnxparity.trial.stand_ins import on_another_runtime
 from onnxparity.wording import listing
 
 
@@ -71,6 +74,10 @@ def _finding(run: GraphRun, part: Part | None, passes: list[str]) -> Finding:
     summary += f" With {remedy}, {'the model runs' if run.failure else 'the difference goes'}."
     finding = finding_at("runtime-optimization", summary, {run.role: nodes})
     finding.passes, finding.at_fault = passes, run.role
+    if part:
+        witness = on_another_runtime(run.side).engine if run.engine.runtime.as_written is None else run.engine
+        finding.site = Site.of(part, {other_role(run.role): witness.as_written(), run.role: run.engine})
+        finding.picture = Picture(**{run.role: boxes(part, [node.label for node in nodes])})  # type: ignore[arg-type]
     if run.failure:
         finding.details.append(f"The runtime's message: {run.failure}.")
     return finding

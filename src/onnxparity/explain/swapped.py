@@ -2,9 +2,12 @@
 
 import itertools
 from collections.abc import Iterator
+from functools import partial
 
 from onnxparity.errors import RunError
+from onnxparity.explain.located import Located
 from onnxparity.findings import Finding, Fix
+from onnxparity.graph.edit import renamed
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.distance import identical
 from onnxparity.tensors.values import Spec, Values
@@ -25,7 +28,8 @@ def outputs(trial: Trial, allowance: Allowance) -> Finding | None:
     }
     if not wrong or set(found.values()) != set(wrong):
         return None
-    return _finding("output", {name: trial.candidate.names[other] for name, other in found.items() if other})
+    names = trial.candidate.names
+    return _finding("output", {name: names[other] for name, other in found.items() if other}, names)
 
 
 def inputs(trial: Trial, allowance: Allowance) -> Finding | None:
@@ -35,7 +39,7 @@ def inputs(trial: Trial, allowance: Allowance) -> Finding | None:
         feeds = run.feeds | {run.inputs[target]: run.feeds[run.inputs[name]] for name, target in moves.items()}
         try:
             if not identical(feeds, run.feeds) and allowance.admits(run.compared(run.side.run(feeds))):
-                return _finding("input", {name: run.inputs[target] for name, target in moves.items()})
+                return _finding("input", {name: run.inputs[target] for name, target in moves.items()}, run.inputs)
         except RunError:
             continue
     return None
@@ -51,12 +55,14 @@ def _reorderings(run: Run) -> Iterator[dict[str, str]]:
                 yield from (moves for moves in orders if all(name != target for name, target in moves.items()))
 
 
-def _finding(kind: str, moves: dict[str, str]) -> Finding:
+def _finding(kind: str, moves: dict[str, str], paired: dict[str, str]) -> Finding:
+    """Both give the candidate's name for the reference's: as it should be, and as it was taken to be."""
     places = listing(f'the reference\'s "{name}" is the candidate\'s "{own}"' for name, own in moves.items())
     flags = " ".join(f"--map {name}={own}" for name, own in moves.items())
     advice = f"list {kind}_names in the model's own order, as exporters assign them by position; or use {flags}"
-    return Finding(
+    return Located(
         "names-swapped",
         f"The {kind}s have traded places: {places}. Paired so, the sides agree.",
         fix=Fix(advice, verified=True),
+        edits=[partial(renamed, names={own: paired[name] for name, own in moves.items()})],
     )

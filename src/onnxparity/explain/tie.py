@@ -4,6 +4,7 @@ import numpy as np
 
 from onnxparity.errors import RunError
 from onnxparity.explain.finding import finding_at, finding_in
+from onnxparity.explain.located import Located
 from onnxparity.findings import Finding
 from onnxparity.graph.node import Node
 from onnxparity.locate.flips import Flip
@@ -70,7 +71,7 @@ def _picks_equal_values(region: Region) -> Node | None:
     return node if same_bits(*picked) else None
 
 
-def of_flip(flip: Flip, replayer: Replayer) -> Finding:
+def of_flip(flip: Flip, replayer: Replayer) -> Located:
     summary = (
         f"The values that {flip.subject_node} reads agree within rounding, but {flip.flipped:,} of its {flip.size:,} "
         "choices sit on the edge and go the other way. With the same choices on both sides, the outputs agree."

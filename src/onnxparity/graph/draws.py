@@ -28,6 +28,10 @@ def random_nodes(graph: Graph) -> list[Node]:
     ]
 
 
+def has_fixed_draws(graph: Graph) -> bool:
+    return any("~draw" in name for name in graph.producer)
+
+
 def with_fixed_draws(graph: Graph, seed: int, stream: Callable[[Node], str]) -> Graph:
     """Nodes of one `stream` get the same numbers. Those that cannot be replaced stay as they are."""
     nodes = list(graph.nodes)

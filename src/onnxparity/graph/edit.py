@@ -1,18 +1,49 @@
 """The edits that experiments make to a graph."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
+import onnx.version_converter
 from onnx import helper, numpy_helper
 
 from onnxparity.graph.constant import Constant
+from onnxparity.graph.load import model_from
 from onnxparity.graph.model import Graph, dtype_of
 from onnxparity.graph.node import Node
-from onnxparity.tensors.values import DType, is_float
+from onnxparity.graph.serialize import to_proto
+from onnxparity.tensors.values import DType, Values, is_float
 
 _FLOAT32 = np.dtype(np.float32)
+
+Edit = Callable[[Graph], Graph | None]
+"""Gives None where it cannot be done."""
+
+
+def applied(graph: Graph, edits: Iterable[Edit]) -> Graph | None:
+    edited: Graph | None = graph
+    for edit in edits:
+        edited = edited and edit(edited)
+    return edited
+
+
+def renamed(graph: Graph, names: Mapping[str, str]) -> Graph:
+    """Values under other names, which may trade places. The lists of inputs and outputs keep their order of names."""
+
+    def keyed(mapping: Mapping[str, Any]) -> dict[str, Any]:
+        kept = {name: item for name, item in mapping.items() if name not in names}
+        return kept | {new: mapping[name] for name, new in names.items() if name in mapping}
+
+    return replace(
+        graph,
+        nodes=tuple(node.renamed(names, names) for node in graph.nodes),
+        constants=keyed({name: each for name, each in graph.constants.items() if name in graph.used_constants}),
+        declared=keyed(graph.declared),
+        dtypes=keyed(graph.dtypes),
+    )
 
 
 def intercepted(graph: Graph, steps: Mapping[str, Sequence[tuple[str, str]]]) -> Graph:
@@ -98,26 +129,73 @@ def spliced(
     """`host` with one value computed by `graft`, a fragment of another graph; None if it cannot be done.
 
     `sources` gives the host's value for each of the graft's inputs, and `target` the value to replace.
-    Each comes with the type to cast to on the way, if one is needed.
+    Each comes with the type to cast to on the way, if one is needed. The graft must fit the host's opsets.
     """
-    opsets = {**graft.opsets, **host.opsets}
-    moved = replace(graft, opsets=opsets)
-    if not all(_means_the_same(graft, moved, node) for node in graft.nodes):
-        return None
     name, target_type = target
+    if name not in host.producer:
+        return None
     own = {value: f"{value}~for~{name}" for value in (*graft.inputs, *graft.producer, *graft.used_constants)}
+    # A graft that the host lacks altogether reads the very value that it replaces.
+    old = {name: f"{name}~for~itself"}
+    sources = {value: (old.get(source, source), dtype) for value, (source, dtype) in sources.items()}
     own |= {value: source for value, (source, dtype) in sources.items() if dtype is None}
-    nodes = [_cast(source, own[value], dtype) for value, (source, dtype) in sources.items() if dtype is not None]
+    casts = [_cast(source, own[value], dtype) for value, (source, dtype) in sources.items() if dtype is not None]
+    nodes = [node.renamed({}, old) for node in host.nodes]
     result = own[graft.outputs[0]]
-    if graft.nodes and target_type is None:
+    if target_type is not None:
+        casts.append(_cast(result, name, target_type))
+    elif graft.nodes:
         own[graft.outputs[0]] = name
     else:
-        nodes.append(Node.make("Identity", [result], name) if target_type is None else _cast(result, name, target_type))
-    nodes += [node.renamed(own, own) for node in graft.nodes]
-    nodes += [node.renamed({}, {name: f"{name}~replaced"}) for node in host.nodes]
+        nodes.append(Node.make("Identity", [result], name))
+    place = host.place_of(name) + 1
+    nodes[place:place] = [*casts, *(node.renamed(own, own) for node in graft.nodes)]
     constants = {own[value]: constant for value, constant in graft.used_constants.items()}
-    whole = replace(host, opsets=opsets).rebuilt(nodes, constants)
-    return whole if all(output in whole.producer for output in host.outputs if output in host.producer) else None
+    dtypes = {own[value]: graft.dtypes[value] for value in graft.producer if value in graft.dtypes}
+    domains = {node.domain for node in graft.nodes}
+    opsets = {domain: version for domain, version in graft.opsets.items() if domain in domains} | dict(host.opsets)
+    whole = replace(host, opsets=opsets, dtypes={**host.dtypes, **dtypes}).rebuilt(nodes, constants)
+    if not all(output in whole.producer for output in host.outputs if output in host.producer):
+        return None
+    return _without_round_trips(whole, casts)
+
+
+def _without_round_trips(graph: Graph, casts: Sequence[Node]) -> Graph:
+    """Two widened regions that meet must not pass their value through the narrow type. One cast of a pair is new."""
+    shortcuts = {}
+    for new in casts:
+        pairs = [
+            (graph.producer.get(new.inputs[0]), new),
+            *((new, node) for node in graph.readers.get(new.outputs[0], ())),
+        ]
+        for down, up in pairs:
+            if down and down.op == up.op == "Cast" and is_narrow(dtype_of(down.attributes["to"])):
+                wide = graph.dtypes.get(down.inputs[0])
+                if wide is not None and wide == dtype_of(up.attributes["to"]):
+                    shortcuts[up.outputs[0]] = down.inputs[0]
+    if not shortcuts:
+        return graph
+    # What nothing reads any more goes; an output keeps its name through a copy.
+    return graph.rebuilt(
+        Node.make("Identity", [shortcuts[node.outputs[0]]], node.outputs[0])
+        if node.outputs[0] in shortcuts
+        else node.renamed(shortcuts, {})
+        for node in graph.nodes
+    )
+
+
+def fits_opsets(graph: Graph, opsets: Mapping[str, int]) -> bool:
+    moved = replace(graph, opsets={**graph.opsets, **opsets})
+    return all(_means_the_same(graph, moved, node) for node in graph.nodes)
+
+
+def under_opsets(graph: Graph, feeds: Values, opsets: Mapping[str, int]) -> Graph | None:
+    """The graph through ONNX's version converter; None where that refuses."""
+    try:
+        proto = onnx.shape_inference.infer_shapes(to_proto(graph, feeds))
+        return model_from(onnx.version_converter.convert_version(proto, opsets[""]), Path("piece")).graph
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError):
+        return None
 
 
 def _means_the_same(before: Graph, after: Graph, node: Node) -> bool:

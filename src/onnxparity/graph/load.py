@@ -32,6 +32,7 @@ class Model:
     """The file as written, less the data of its large weights."""
     weights: dict[str, Constant]
     files: tuple[Path, ...]
+    """The model's own, and then those of its external data."""
 
     def as_written(self, place: Callable[[Constant], onnx.TensorProto]) -> onnx.ModelProto:
         """The skeleton with its weights back, wherever `place` puts them."""
@@ -70,12 +71,12 @@ def model_from(proto: onnx.ModelProto, path: Path) -> Model:
         raise UsageError(f"{path} nests subgraphs more than {MAX_SUBGRAPH_DEPTH} deep, which is the limit")
 
     weights = {}
-    files = {path}
+    files = {path: None}
     for name, tensor in _tensors(proto):
         if dtype_of(tensor.data_type) is None:
             raise UsageError(f'{path}: "{tensor.name}" has element type {tensor.data_type}, unknown to this onnx')
         external = _external_data(tensor, path) if tensor.data_location == onnx.TensorProto.EXTERNAL else None
-        files.update(external[:1] if external else ())
+        files |= dict.fromkeys(external[:1] if external else ())
         constant = Constant(tensor, external)
         if name and constant.is_large:
             weights[name] = Constant(_copy(tensor), external)

@@ -62,12 +62,15 @@ def _input_type(graph: Graph, name: str, feeds: Mapping[str, Value]) -> onnx.Typ
 
 
 def type_with_free_sizes(array: Array) -> onnx.TypeProto:
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(array.dtype), [None] * array.ndim)
+    return helper.make_tensor_type_proto(_code_of(array), [None] * array.ndim)
+
+
+def _code_of(array: Array) -> int:
+    return onnx.TensorProto.STRING if is_text(array.dtype) else helper.np_dtype_to_tensor_dtype(array.dtype)
 
 
 def _type_of(value: Value, fallback: object, *, shaped: bool = True) -> onnx.TypeProto:
     if isinstance(value, list):
         first = value[0] if value else np.empty(0, fallback or np.float32)  # type: ignore[call-overload]
         return helper.make_sequence_type_proto(_type_of(first, fallback, shaped=False))
-    code = onnx.TensorProto.STRING if is_text(value.dtype) else helper.np_dtype_to_tensor_dtype(value.dtype)
-    return helper.make_tensor_type_proto(code, value.shape if shaped else None)
+    return helper.make_tensor_type_proto(_code_of(value), value.shape if shaped else None)

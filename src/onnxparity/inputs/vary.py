@@ -65,6 +65,14 @@ class Variations:
         for scale in (1, 3, 1, 0.5, 2, 1, 1):
             yield self._drawn_again(scale, masks=0.3)
 
+    def alike(self) -> Iterator[Values]:
+        """Samples of the same shape and scale, without end: the sample's own elements in another order."""
+        while True:
+            numbers = self._floats + self._integers
+            yield self._sample | {
+                name: self._rng.permuted(self._sample[name]) for name in numbers if self._sample[name].ndim
+            }
+
     def _drawn_again(self, scale: float, masks: float) -> Values:
         drawn = {name: self._redrawn(name, self._sample[name]) for name in self._integers}
         drawn |= {name: self._scaled(scale)(name, self._sample[name]) for name in self._floats}

@@ -1,7 +1,6 @@
 """Does one side agree with itself?"""
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
@@ -11,15 +10,17 @@ from onnxparity.checks.triton_config import TritonConfig
 from onnxparity.checks.values import float16_overflow, non_finite_outputs
 from onnxparity.diagnose.crash import only_runs_fused
 from onnxparity.diagnose.diagnosis import Diagnosis
-from onnxparity.diagnose.trial import diagnose
-from onnxparity.diagnose.validity import invalid_finding, unknown_operator_violation, violation_of
+from onnxparity.diagnose.validity import invalid_finding, site_of, unknown_operator_violation, violation_of
 from onnxparity.errors import UsageError
 from onnxparity.explain import module_state, nondeterminism
 from onnxparity.findings import Finding
+from onnxparity.graph.validity import is_wired
 from onnxparity.inputs.generate import Hints
+from onnxparity.inputs.load import files_of
 from onnxparity.jobs.batches import batch_dependence
+from onnxparity.jobs.follow_up import File, FollowUp
 from onnxparity.jobs.inquiry import Inquiry
-from onnxparity.jobs.randomness import with_same_draws
+from onnxparity.jobs.known import Known
 from onnxparity.jobs.result import Result
 from onnxparity.jobs.samples import Request, Samples
 from onnxparity.limits import DEFAULT_TIMEOUT
@@ -47,18 +48,23 @@ def check(
     shapes: Mapping[str, Sequence[int]] | None = None,
     ranges: Mapping[str, tuple[float, float]] | None = None,
     batch_axis: BatchAxis = None,
-    triton_config: str | os.PathLike[str] | None = None,
+    triton_config: File = None,
     trust: bool = False,
     headers: Mapping[str, str] | None = None,
-    ca_cert: str | os.PathLike[str] | None = None,
+    ca_cert: File = None,
     budget: float | None = None,
     timeout: float = DEFAULT_TIMEOUT,
+    accept: File = None,
+    html: File = None,
+    repro: File = None,
+    random_weights: bool = False,
+    fix: File = None,
 ) -> Result:
     """Say whether one side is valid, repeatable, the same unoptimized and in a batch, and works at every size.
 
     Most arguments are those of `compare`. `batch_axis` is a position, an axis name, or a position for each input.
     """
-    notes: list[str] = []
+    known, follow_up = Known(accept), FollowUp.of(html, repro, fix, random_weights)
     config = TritonConfig.read(Path(triton_config)) if triton_config else None
     if config and config.batches and batch_axis is None:
         batch_axis = 0
@@ -66,14 +72,18 @@ def check(
         (subject,) = open_sides(workspace, side, trust=trust, access=Access.of(headers, ca_cert))
         if isinstance(subject, Recording):
             raise UsageError(f"{subject.name} is a recording, which cannot be run: compare it with a model instead")
-        samples = Samples(_plain_twin(subject), subject, Request(inputs, Hints.of(dims, shapes, ranges), seed), notes)
-        samples.pair, obstacle = with_same_draws(samples.pair, seed, notes)
-        inquiry = Inquiry(samples, search, budget, diagnose)
-        result = inquiry.result(_against(config, inquiry) or _examine(inquiry, obstacle, batch_axis), [subject])
-    result.command, result.candidate = "check", subject.name
-    for finding in result.findings:
-        _speak_of_one_model(finding)
-    result.summary = _of_the_model(result.summary)
+        follow_up.check([*subject.files, *files_of(inputs), *known.files, *([config.path] if config else [])])
+        samples = Samples(_plain_twin(subject), subject, Request(inputs, Hints.of(dims, shapes, ranges), seed), [])
+        inquiry = Inquiry(samples, search, budget, known=known)
+        for diagnosis in chain(_against(config, inquiry), _examinations(inquiry, batch_axis)):
+            if inquiry.stops_at(diagnosis):
+                break
+        diagnosis = inquiry.concluded(diagnosis)
+        for finding in diagnosis.findings:
+            _speak_of_one_model(finding)
+        result = inquiry.result(diagnosis)
+        result.command, result.reference, result.summary = "check", None, _of_the_model(result.summary)
+        follow_up.complete(result, inquiry, diagnosis, workspace)
     return result
 
 
@@ -81,62 +91,72 @@ def _plain_twin(side: Side) -> Side:
     return unoptimized(side) if isinstance(side, OnnxSide) and optimizes(side.engine) else side
 
 
-def _against(config: TritonConfig | None, inquiry: Inquiry) -> Diagnosis | None:
-    if config is None:
-        return None
-    inquiry.coverage.checks.append("the Triton configuration")
-    findings = config.findings(inquiry.samples.pair.candidate)
-    return Diagnosis("invalid", findings, headline=f"{config.path} does not fit the model") if findings else None
+def _against(config: TritonConfig | None, inquiry: Inquiry) -> Iterator[Diagnosis]:
+    if config:
+        inquiry.coverage.checks.append("the Triton configuration")
+        if findings := config.findings(inquiry.samples.pair.candidate):
+            yield Diagnosis("invalid", findings, headline=f"{config.path} does not fit the model")
 
 
-def _examine(inquiry: Inquiry, obstacle: str | None, batch_axis: BatchAxis) -> Diagnosis:
+def _examinations(inquiry: Inquiry, batch_axis: BatchAxis) -> Iterator[Diagnosis]:
+    """Each check's outcome in turn, for as long as the caller goes on."""
     trials = inquiry.samples.trials()
-    first = next(trials)
+    first = inquiry.first = next(trials)
     first.run_both()
     run, notes, checks = first.candidate, inquiry.samples.notes, inquiry.coverage.checks
 
     if isinstance(run, GraphRun):
         notes += unknown_passes(run)
         checks.append("validity")
-        if violation := violation_of(run.side) or unknown_operator_violation(run, notes):
-            return Diagnosis(
-                "invalid", [invalid_finding(run.role, violation)], headline="the model breaks the ONNX specification"
-            )
-        if run.failure is None and first.reference.failure and run.trace.failures:
-            finding = only_runs_fused(run, *next(iter(run.trace.failures.items())))
-            return Diagnosis(
-                "invalid", [finding], headline="the model runs only because an optimizer removes a broken node"
-            )
-    if obstacle and run.failure is None:
-        return Diagnosis("inconclusive", headline=obstacle)
+        if invalid := _invalidity(run, first, notes):
+            yield invalid
+            if run.failure or first.reference.failure:
+                return
+    if inquiry.samples.obstacle and run.failure is None:
+        yield Diagnosis("inconclusive", headline=inquiry.samples.obstacle)
 
     remark = None
     if run.failure is None:
         checks += ["repeatability", "finite values"]
         if unstable := nondeterminism.explain(run) or _by_chance(run):
-            return Diagnosis("different", [unstable], headline="the model does not repeat its own answer")
+            yield Diagnosis("different", [unstable], headline="the model does not repeat its own answer")
+            return  # nothing can be measured on it
         if isinstance(run, GraphRun) and (overflow := float16_overflow(run, notes)):
-            return Diagnosis("different", [overflow], headline=non_finite_outputs(run))
+            yield Diagnosis("different", [overflow], headline=non_finite_outputs(run))
         remark = non_finite_outputs(run)
 
     if first.reference.side is not run.side:
         checks.append("optimizations on against off")
-    if not (diagnosis := inquiry.on_samples(chain([first], trials))).agrees:
-        return diagnosis
+    yield (diagnosis := inquiry.on_samples(chain([first], trials)))
+    if run.failure:
+        return
     if sizes := list(inquiry.samples.variations(first.sample).sizes()):
         checks.append("every dynamic axis")
         if frozen := frozen_axis(run, sizes, notes):
             finding, variation = frozen
             inquiry.trial, inquiry.trigger = Trial(first.pair, variation.sample, given=False), variation.description
-            return Diagnosis("crashed", [finding], headline=f"the model fails with {variation.description}")
-    if dependence := batch_dependence(inquiry, first, run, batch_axis):
-        return dependence
+            yield Diagnosis("crashed", [finding], headline=f"the model fails with {variation.description}")
+    yield from filter(None, [batch_dependence(inquiry, first, run, batch_axis)])
     # Against itself, a side can only differ on a second call.
     if first.reference.side is not run.side or isinstance(run, ModuleRun):
         diagnosis = inquiry.by_search(first)
     if diagnosis.agrees:
         diagnosis.headline = "the model agrees with itself" + (f", but {remark}" if remark else "")
-    return diagnosis
+    yield diagnosis
+
+
+def _invalidity(run: GraphRun, trial: Trial, notes: list[str]) -> Diagnosis | None:
+    if violation := violation_of(run.side) or unknown_operator_violation(run, notes):
+        finding = invalid_finding(run.role, violation)
+        if is_wired(run.side.model.skeleton, run.side.graph):
+            finding.site = site_of(violation, run)
+        return Diagnosis("invalid", [finding], headline="the model breaks the ONNX specification")
+    if run.failure is None and trial.reference.failure and run.trace.failures:
+        finding = only_runs_fused(run, *next(iter(run.trace.failures.items())))
+        return Diagnosis(
+            "invalid", [finding], headline="the model runs only because an optimizer removes a broken node"
+        )
+    return None
 
 
 def _by_chance(run: Run) -> Finding | None:

@@ -17,11 +17,11 @@ from onnxparity.graph.validity import is_wired
 from onnxparity.inputs.generate import Hints
 from onnxparity.inputs.load import files_of
 from onnxparity.jobs.inquiry import versions
-from onnxparity.jobs.result import json_of
 from onnxparity.jobs.samples import Request, Samples
 from onnxparity.limits import DEFAULT_TIMEOUT, MAX_PASSES
 from onnxparity.locate.inside import passes_through
 from onnxparity.report import table
+from onnxparity.report.saved import json_of
 from onnxparity.sides.onnx_side import Engine, OnnxSide
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.workspace import Workspace
@@ -37,10 +37,6 @@ class Dump(DumpReport):
 
     arrays: dict[str, Array] = field(compare=False)
     _files: tuple[Path, ...] = field(compare=False)
-
-    @property
-    def exit_code(self) -> int:
-        return 1 if self.missing else 0
 
     def to_json(self) -> str:
         return json_of(self, DumpReport)

@@ -1,7 +1,6 @@
 """The loop that `compare` and `check` share: the given samples, then the search, until the sides part."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from importlib.metadata import version
 from typing import get_args
 
@@ -10,10 +9,15 @@ import numpy as np
 import onnxparity
 from onnxparity.diagnose.diagnosis import Diagnosis
 from onnxparity.diagnose.doubt import doubt_about_input
+from onnxparity.diagnose.tolerance import Tolerance
+from onnxparity.diagnose.trial import diagnose
 from onnxparity.errors import UsageError
 from onnxparity.findings import Coverage, Trigger
+from onnxparity.jobs.known import Known
+from onnxparity.jobs.precision import reduced_kind
 from onnxparity.jobs.result import Result
 from onnxparity.jobs.samples import Samples
+from onnxparity.noise.accuracy import Tally
 from onnxparity.noise.distance import identical
 from onnxparity.report.headline import headline
 from onnxparity.search import Depth, Search
@@ -23,30 +27,45 @@ from onnxparity.trial.trial import Trial
 from onnxparity.wording import listing
 
 
-@dataclass
 class Inquiry:
-    samples: Samples
-    depth: Depth
-    budget: float | None
-    judge: Callable[[Trial], Diagnosis]
-    remembers: bool = True
-    """Whether an error no larger than one that `judge` has passed may skip it."""
-    coverage: Coverage = field(init=False)
-    trial: Trial | None = None
-    """The one that the diagnosis is about."""
-    trigger: str | None = None
-    has_seen_values: bool = False
-
-    def __post_init__(self) -> None:
-        if self.depth not in get_args(Depth):
-            raise UsageError(f"search takes {listing(get_args(Depth))}, not {self.depth!r}")
-        self.coverage = Coverage(self.samples.source, self.samples.request.seed)
-        self._search = Search(self.depth, self.budget, self.coverage, self.samples.notes)
+    def __init__(
+        self,
+        samples: Samples,
+        depth: Depth,
+        budget: float | None,
+        tolerance: Tolerance | None = None,
+        known: Known | None = None,
+    ) -> None:
+        if depth not in get_args(Depth):
+            raise UsageError(f"search takes {listing(get_args(Depth))}, not {depth!r}")
+        samples.fix_draws()
+        self.samples = samples
+        self.tolerance = tolerance
+        self.judge = tolerance.diagnose if tolerance else diagnose
+        self.coverage = Coverage(samples.source, samples.request.seed)
+        self.tally = Tally()
+        self.first: Trial | None = None
+        self.trial: Trial | None = None
+        """The one that the diagnosis is about."""
+        self.trigger: str | None = None
+        self.has_seen_values = False
+        self._known = known or Known()
+        self._accepted: tuple[Diagnosis, Trial | None, str | None] | None = None
+        self._search = Search(depth, budget, self.coverage, samples.notes)
         self._agreement = Diagnosis("identical")
+        self._is_reduced = reduced_kind(samples.pair) is not None
+
+    def with_candidate(self, side: Side, seed: int, *, must_search: bool = False) -> "Inquiry":
+        samples = self.samples.with_sides(self.samples.as_given.reference, side, seed)
+        if must_search and (self._search.depth == "none" or self._search.seconds == 0):
+            return Inquiry(samples, "quick", None, self.tolerance)
+        return Inquiry(samples, self._search.depth, self._search.seconds, self.tolerance)
 
     def on_samples(self, trials: Iterable[Trial]) -> Diagnosis:
         for trial in trials:
             self.coverage.samples += 1
+            if self._is_reduced and not any(run.failure for run in trial.runs):
+                self.tally.add(trial.reference.outputs, trial.candidate.outputs)
             described = "drawn from the signature" if not trial.given else None
             if not (diagnosis := self._try(trial, described)).agrees:
                 if self.coverage.samples > 1:
@@ -65,7 +84,7 @@ class Inquiry:
         return self._agreement
 
     def by_search(self, first: Trial) -> Diagnosis:
-        if self.depth != "none" and not self.samples.recordings:
+        if self._search.depth != "none" and not self.samples.recordings:
             for variation, trial in self._search.trials(first, self.samples.variations(first.sample)):
                 # An earlier call is no input, so there would be nothing to save.
                 description = variation.description if trial.sample is not first.sample else None
@@ -76,7 +95,9 @@ class Inquiry:
     def _try(self, trial: Trial, description: str | None) -> Diagnosis:
         self.has_seen_values |= trial.reference.failure is None and _says_something(trial.reference.outputs)
         agreement = self._agreement
-        if agreement.outputs and self.remembers and self._search.is_cleared(trial):
+        is_variation = trial.origin is not None and not trial.given
+        # The user's own tolerance is asked about every one of the user's inputs.
+        if agreement.outputs and (is_variation or not self.tolerance) and self._search.is_cleared(trial):
             if agreement.verdict == "identical" and not identical(trial.reference.outputs, trial.candidate.outputs):
                 agreement.verdict, agreement.headline = (
                     "equivalent",
@@ -93,16 +114,35 @@ class Inquiry:
             return agreement
         if not diagnosis.agrees:
             self.trial, self.trigger = trial, description
-            return diagnosis
-        self._search.clear(trial)
+            return diagnosis if self.stops_at(diagnosis, is_variation=is_variation) else agreement
+        if not self.tolerance or diagnosis.is_over_budget:
+            self._search.clear(trial)
         if agreement.verdict == "identical":  # the first input that differs at all gives the figures
             self._agreement, diagnosis.notes = diagnosis, agreement.notes + diagnosis.notes
         elif not agreement.notes:
             agreement.notes = diagnosis.notes
         return diagnosis
 
-    def result(self, diagnosis: Diagnosis, sides: list[Side]) -> Result:
-        self.coverage.regions_agreeing = diagnosis.regions_agreeing
+    def stops_at(self, diagnosis: Diagnosis, *, is_variation: bool = False) -> bool:
+        """Known findings are put aside, and the work goes on, since a new one may show only later."""
+        if diagnosis.agrees or not self._known.accepts(diagnosis, is_variation=is_variation):
+            return not diagnosis.agrees
+        self._accepted = self._accepted or (diagnosis, self.trial, self.trigger)
+        self.trial = self.trigger = None
+        return False
+
+    def concluded(self, diagnosis: Diagnosis) -> Diagnosis:
+        """The last diagnosis if it has something new; or else the first that was put aside."""
+        is_new = self.stops_at(diagnosis, is_variation=bool(self.trial and self.trial.origin))
+        if not is_new and self._accepted:
+            diagnosis, self.trial, self.trigger = self._accepted
+        if not is_new:
+            diagnosis.notes += self._known.notes()
+        return diagnosis
+
+    def result(self, diagnosis: Diagnosis) -> Result:
+        sides = [self.samples.as_given.reference, self.samples.as_given.candidate]
+        self.coverage.regions_agreeing = diagnosis.survey.agreeing if diagnosis.survey else None
         return Result(
             verdict=diagnosis.verdict,
             summary=diagnosis.headline or headline(diagnosis.verdict, diagnosis.outputs),
@@ -110,6 +150,8 @@ class Inquiry:
             outputs=diagnosis.outputs,
             notes=list(dict.fromkeys(diagnosis.notes + self.samples.notes)),
             coverage=self.coverage,
+            reference=sides[0].name,
+            candidate=sides[1].name,
             trigger=Trigger(self.trigger) if self.trigger and diagnosis.findings else None,
             versions=versions(sides),
             _files=tuple(file for side in sides for file in side.files),

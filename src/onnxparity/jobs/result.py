@@ -1,12 +1,11 @@
 """What `compare` and `check` return."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import msgspec
-
-from onnxparity.findings import EXIT_CODES, Report
+from onnxparity.findings import Report
 from onnxparity.report import terminal
+from onnxparity.report.saved import json_of
 from onnxparity.tensors.values import Values
 
 
@@ -22,20 +21,21 @@ class Result(Report):
     def ok(self) -> bool:
         return self.exit_code == 0
 
-    @property
-    def exit_code(self) -> int:
-        return EXIT_CODES[self.verdict]
-
     def to_json(self) -> str:
         return json_of(self, Report)
+
+    def to_html(self) -> str:
+        """A whole page, which needs no network."""
+        from onnxparity.report import html
+
+        return html.page(self)
+
+    def _repr_html_(self) -> str:
+        from onnxparity.report import html
+
+        return html.fragment(self)
 
     def __str__(self) -> str:
         return terminal.render(self)
 
     __repr__ = __str__
-
-
-def json_of(result: object, report_type: type) -> str:
-    """The fields that `report_type` declares, and not the arrays that a result adds for Python callers."""
-    document = {entry.name: getattr(result, entry.name) for entry in fields(report_type)}
-    return msgspec.json.format(msgspec.json.encode(document)).decode() + "\n"

@@ -1,5 +1,6 @@
 """Tying two sides and their inputs together. The inputs come from the user, a recording, or the signature."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
@@ -11,6 +12,8 @@ from onnxparity.inputs.generate import Hints, generate
 from onnxparity.inputs.load import load_samples
 from onnxparity.inputs.roles import Roles
 from onnxparity.inputs.vary import Variations
+from onnxparity.jobs.randomness import with_same_draws
+from onnxparity.limits import MAX_HELD_BYTES
 from onnxparity.sides.base import Side
 from onnxparity.sides.module import ModuleSide
 from onnxparity.sides.onnx_side import OnnxSide
@@ -62,6 +65,28 @@ class Samples:
         self.pair = replace(
             self.pair, outputs=pair_outputs(reference, candidate, request.names, request.outputs, notes)
         )
+        self.as_given = self.pair
+        """The pair before `fix_draws`."""
+        self.obstacle: str | None = None
+        """Why the sides cannot be given the same random numbers."""
+
+    def fix_draws(self) -> None:
+        self.pair, self.obstacle = with_same_draws(self.as_given, self.request.seed, self.notes)
+
+    def hold(self) -> None:
+        """Keep the samples, as far as a limit, so that they can be gone through again."""
+        size = 0
+        while size < MAX_HELD_BYTES and (values := next(self._rest, None)) is not None:
+            self._head.append(values)
+            size += sum(getattr(value, "nbytes", 0) for value in values.values())
+
+    def with_sides(self, reference: Side, candidate: Side, seed: int) -> "Samples":
+        """The held samples for sides with the same outputs."""
+        other = copy.copy(self)
+        other.request, other.notes, other._rest = replace(self.request, seed=seed), list(self.notes), iter(())
+        inputs = pair_inputs(reference, candidate, self.request.names, other.notes)
+        other.pair = other.as_given = Pair(reference, candidate, inputs, self.pair.outputs)
+        return other
 
     @property
     def source(self) -> Literal["given", "generated", "recorded"]:

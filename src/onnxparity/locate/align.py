@@ -4,6 +4,7 @@ A value that finds no partner is *pending*: it may lie inside a rewritten region
 again. If none does for long, there is a fault, and one pending value is repaired so that the walk can go on.
 """
 
+from onnxparity import progress
 from onnxparity.locate.links import Links
 from onnxparity.locate.pairing import Pairing
 from onnxparity.locate.repair import Repairs
@@ -21,6 +22,7 @@ def align(base: TracedRun, subject: GraphRun) -> Links:
     index = 0
     while index < len(graph.nodes):
         node = graph.nodes[index]
+        progress.say(f"aligning node {index + 1:,} of {len(graph.nodes):,}")
         pairing.visit(node, state)
         index += 1
         for name in node.outputs:

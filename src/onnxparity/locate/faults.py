@@ -5,15 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxparity.errors import RunError
-from onnxparity.graph.edit import intercepted, spliced
-from onnxparity.graph.model import Graph
+from onnxparity.graph.edit import intercepted
 from onnxparity.locate.bisect import shortest_prefix
 from onnxparity.locate.links import Cuts, Links
 from onnxparity.locate.region import Region
 from onnxparity.locate.replay import Replayer, Target
 from onnxparity.noise.allowance import CLEAR, LIMIT, Allowance
 from onnxparity.noise.distance import norm_of_difference
-from onnxparity.tensors.values import DType, Value, Values, cast, holds_floats, widened
+from onnxparity.tensors.values import Value, Values, cast, holds_floats, widened
 from onnxparity.trial.run import GraphRun
 from onnxparity.trial.trace import Tensors
 
@@ -70,7 +69,7 @@ def _with_error_of(fault: Fault, base: GraphRun) -> Values:
     for region in fault.regions:
         if isinstance(region.actual, RunError):
             raise region.actual
-        if (error := _additive_error(region.expected, region.actual)) is not None and len(fault.regions) > 1:
+        if (error := additive_error(region.expected, region.actual)) is not None and len(fault.regions) > 1:
             errors[region.base.output] = error  # added, so that a later region does not wipe out an earlier one's
         else:
             is_retyped = holds_floats(region.actual) and holds_floats(region.expected)
@@ -87,7 +86,7 @@ def _with_error_of(fault: Fault, base: GraphRun) -> Values:
     return base.compared(known)
 
 
-def _additive_error(expected: Value, actual: Value) -> Value:
+def additive_error(expected: Value, actual: Value) -> Value:
     if (
         holds_floats(expected)
         and holds_floats(actual)
@@ -97,34 +96,6 @@ def _additive_error(expected: Value, actual: Value) -> Value:
         with np.errstate(over="ignore"):
             return cast(np.asarray(widened(actual) - widened(expected)), expected.dtype)
     return None
-
-
-def repaired(host: Graph, faults: list[Fault], links: Links) -> Graph | None:
-    """The subject's graph with the base's nodes in place of the faulty ones; None if they do not fit in."""
-    graph: Graph | None = host
-    for region in (region for fault in faults for region in fault.regions):
-        graph = graph and _spliced(graph, region, links)
-    return graph
-
-
-def _spliced(host: Graph, region: Region, links: Links) -> Graph | None:
-    counterparts = {link.base: name for name, link in reversed(links.items()) if link.is_cut}
-    counterparts |= {theirs: own for own, theirs in region.sources.items()}
-    if not counterparts.keys() >= set(region.base.graph.inputs):
-        return None
-    sources = {
-        name: (counterparts[name], _cast_needed(links[counterparts[name]].dtype, getattr(value, "dtype", None)))
-        for name, value in region.base.feeds.items()
-    }
-    output = region.subject.output
-    dtype = links[output].dtype if output in links else host.spec(output).dtype
-    return spliced(
-        host, region.base.graph, sources, (output, _cast_needed(getattr(region.expected, "dtype", None), dtype))
-    )
-
-
-def _cast_needed(have: DType | None, want: DType | None) -> DType | None:
-    return want if have is not None and want is not None and have != want else None
 
 
 def with_values_spliced(replayer: Replayer, targets: list[Target]) -> Values:

@@ -2,17 +2,22 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from onnxparity.errors import RunError
 from onnxparity.graph.likeness import origin
 from onnxparity.graph.node import Node
 from onnxparity.locate.links import Links
-from onnxparity.locate.replay import Replayer
+from onnxparity.locate.region import Region
+from onnxparity.locate.replay import Replayer, Target
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.coarseness import Coarseness, is_quantized_alone, narrower_type
 from onnxparity.noise.measure import measure
 from onnxparity.noise.shake import choices_of
 from onnxparity.tensors.values import Values, cast, holds_floats, same_bits
 from onnxparity.trial.run import GraphRun
+
+_MOST_REGIONS_BEHIND = 6
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,7 @@ class Flip:
     subject_node: Node
     flipped: int
     size: int
+    target: Target
 
 
 def first_flip(replayer: Replayer, allowance: Allowance) -> Flip | None:
@@ -52,7 +58,20 @@ def first_flip(replayer: Replayer, allowance: Allowance) -> Flip | None:
     own = min(flipped, key=subject.graph.place_of)
     mine, other = ours[own], theirs[pairs[own]]
     count = int((mine != other).sum()) if mine.shape == other.shape else other.size
-    return Flip(base.graph.producer[pairs[own]], subject.graph.producer[own], count, other.size)
+    return Flip(base.graph.producer[pairs[own]], subject.graph.producer[own], count, other.size, (own, pairs[own]))
+
+
+def region_behind(flip: Flip, replayer: Replayer) -> Region | None:
+    """The choice, with as many regions before it as it takes for their rounding to flip it."""
+    for _ in range(_MOST_REGIONS_BEHIND):
+        region = replayer.region(*next(replayer.results([flip.target])))
+        if isinstance(region.actual, np.ndarray) and not same_bits(
+            cast(region.actual, region.expected.dtype), region.expected
+        ):
+            return region
+        for name in region.sources.keys() & replayer.subject.graph.producer.keys():
+            replayer = replayer.relinked(name, None)
+    return None
 
 
 def _exposed(run: GraphRun, choices: list[str], held: Values) -> Values:

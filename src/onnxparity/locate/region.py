@@ -1,5 +1,6 @@
 """A piece of each graph that should compute one value from the same inputs."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -111,6 +112,10 @@ class Region:
         coarseness = Coarseness(narrow, is_quantized_alone(subject.graph, base.graph))
         own = measure(subject.engine, subject.graph, subject.values, coarseness)
         return allowance.joined(own.centred_on({base.output: self.expected}, {base.output: subject.output}))
+
+    @cached_property
+    def score(self) -> float:
+        return math.inf if isinstance(self.actual, RunError) else self.allowance.score({self.base.output: self.actual})
 
     def admits(self, result: Value | RunError, instead_of: Value | RunError = None) -> bool:
         """Whether a result is within rounding of the base's value, or of another in its place."""

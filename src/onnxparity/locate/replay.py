@@ -9,6 +9,7 @@ from onnxparity.errors import RunError
 from onnxparity.graph.likeness import origin
 from onnxparity.locate.links import Basis, Cuts, Link, Links
 from onnxparity.locate.region import Part, Region
+from onnxparity.noise.allowance import LIMIT
 from onnxparity.noise.coarseness import narrowest_type
 from onnxparity.noise.distance import identical, plainly_close
 from onnxparity.tensors.values import Value, rounding_step
@@ -28,7 +29,7 @@ class Replayer:
         self.links = links
         self.values = base.trace.values
         self._base_cuts = {link.base for link in links.values() if link.is_cut}
-        self._step = max(rounding_step(narrowest_type(run.graph)) for run in (base, subject))
+        self.step = max(rounding_step(narrowest_type(run.graph)) for run in (base, subject))
 
     def relinked(self, name: str, link: Link | None) -> "Replayer":
         links = {other: link if other == name else old for other, old in self.links.items()}
@@ -91,19 +92,22 @@ class Replayer:
         )
 
     def suspect(self, target: Target, actual: Value | RunError) -> Region | None:
+        region = self.doubtful(target, actual)
+        return region if region and region.score > LIMIT else None
+
+    def doubtful(self, target: Target, actual: Value | RunError) -> Region | None:
+        """The region, unless it agrees so plainly that its allowance need not be measured."""
         expected = self.values[target[1]]
         if not isinstance(actual, RunError) and identical({"": expected}, {"": actual}):
             return None
         is_close = (
             isinstance(actual, np.ndarray)
             and isinstance(expected, np.ndarray)
-            and plainly_close(expected, actual, self._step)
+            and plainly_close(expected, actual, self.step)
         )
         link = self.links.get(origin(self.subject.graph, target[0])[0])
         if is_close and link and link.basis is Basis.SAME:
             return None
         region = self.region(target, actual)
         # A small change to a setting or a scalar may do its damage further on, so it always gets measured.
-        if is_close and not region.has_edited_setting:
-            return None
-        return None if region.admits(actual) else region
+        return None if is_close and not region.has_edited_setting else region

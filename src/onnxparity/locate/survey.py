@@ -5,12 +5,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from onnxparity import progress
 from onnxparity.errors import RunError
 from onnxparity.limits import MAX_SUSPECTS
 from onnxparity.locate.links import Basis, Cuts, Link, Links
+from onnxparity.locate.profile import Reading
 from onnxparity.locate.region import Region
 from onnxparity.locate.replay import Replayer, Target
-from onnxparity.noise.distance import relative_error
+from onnxparity.noise.allowance import LIMIT
+from onnxparity.noise.distance import plain_tolerance, relative_error
 from onnxparity.tensors.values import Value
 from onnxparity.trial.run import GraphRun, TracedRun
 
@@ -25,6 +28,7 @@ class Survey:
     agreeing: int
     complete: bool
     """False if it stopped at `MAX_SUSPECTS`."""
+    readings: dict[Target, Reading]
 
 
 def survey(base: TracedRun, subject: GraphRun, links: Links, *, trust_twins: bool) -> Survey:
@@ -34,19 +38,28 @@ def survey(base: TracedRun, subject: GraphRun, links: Links, *, trust_twins: boo
     doubtful = [target for target in targets if not (trust_twins and replayer.is_same(target))]
     suspects: dict[Target, Region] = {}
     checked = len(targets) - len(doubtful)
+    readings = dict.fromkeys(targets, Reading(0.0, plain_tolerance(replayer.step)))
+    unread = set(doubtful)
     for target, actual in replayer.results(doubtful):
         checked += 1
-        if region := replayer.suspect(target, actual):
+        progress.say(f"replaying region {checked:,} of {len(targets):,}")
+        region = replayer.doubtful(target, actual)
+        readings[target] = Reading.of(replayer, target, actual, region)
+        unread.remove(target)
+        if region and region.score > LIMIT:
             suspects[target] = region
         if len(suspects) >= MAX_SUSPECTS:
             break
     for target in list(suspects):
         replayer = _without_false_cut(replayer, target, suspects)
+    readings = {target: each for target, each in readings.items() if target not in unread and each.agrees}
+    readings |= {target: Reading.of(replayer, target, region.actual, region) for target, region in suspects.items()}
     return Survey(
         replayer,
         [suspects[target] for target in replayer.targets() if target in suspects],
         checked - len(suspects),
-        checked == len(targets),
+        not unread,
+        readings,
     )
 
 

@@ -133,6 +133,14 @@ class Allowance:
         flushed = float(np.finfo(size.dtype).tiny)  # many kernels flush subnormals to zero
         return self.spread.get(name, 0) + (step / 2) * size + max(underflow, flushed)
 
+    def tolerance(self, name: str, actual: Array) -> Array | None:
+        """A bound on each element's error that `actual`, which is not admitted, breaks. None where equality is due."""
+        expected = self.expected[name]
+        if expected.shape != actual.shape or not (is_float(expected.dtype) and is_float(actual.dtype)):
+            return None
+        units = np.clip(float(self.excess(name, actual).max()) / 2, 0.99 * LIMIT, LIMIT * _PEAK)
+        return np.nan_to_num(precise(np.asarray(self._unit(name, actual))) * units, nan=0, posinf=0)
+
     def beyond(self, name: str, actual: Array) -> Array:
         """Which elements rounding does not explain."""
         return np.asarray(self.excess(name, actual) > LIMIT)

@@ -24,6 +24,11 @@ def identical(first: Values, second: Values) -> bool:
     return one.keys() == other.keys() and all(same_bits(array, other[name]) for name, array in one.items())
 
 
+def plain_tolerance(step: float) -> float:
+    """A narrow type's step is large, and its faults hide just above it, so it gets only one."""
+    return step * (_A_FEW_STEPS if step < 1e-5 else 1)
+
+
 def plainly_close(expected: Array, actual: Array, step: float = 0.0) -> bool:
     """Whether every element is within a few rounding steps of the tensor's own scale.
 
@@ -34,8 +39,7 @@ def plainly_close(expected: Array, actual: Array, step: float = 0.0) -> bool:
     if expected.shape != actual.shape or not (is_float(expected.dtype) and is_float(actual.dtype)):
         return False
     step = max(step, rounding_step(expected.dtype), rounding_step(actual.dtype))
-    # A narrow type's step is large, and its faults hide just above it.
-    tolerance = step * (_A_FEW_STEPS if step < 1e-5 else 1)
+    tolerance = plain_tolerance(step)
     with np.errstate(all="ignore"):
         size = np.abs(widened(expected))
         error = np.abs(widened(actual) - widened(expected))

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from onnxparity import progress
 from onnxparity.errors import RunError
 from onnxparity.graph import ops
 from onnxparity.graph.model import Graph
@@ -11,12 +12,15 @@ from onnxparity.noise.shake import shaken_outputs
 from onnxparity.sides.onnx_side import Engine
 from onnxparity.tensors.values import Array, Values, cast, flatten, is_float, widened
 
+_WORTH_TELLING = 50
 _OCTAVES = 2200  # those of float64, from its subnormals up
 
 
 def measure(engine: Engine, graph: Graph, values: Values, coarseness: Coarseness) -> Allowance:
     """The allowance of the graph's outputs, given its inputs and inner values from a clean run."""
     expected = flatten({name: values[name] for name in graph.outputs if name in values})
+    if len(graph.nodes) > _WORTH_TELLING:
+        progress.say("measuring rounding")
     smallest = min((array.size for array in expected.values()), default=0)
     # Elements lend each other their noise, so few elements need more draws; a flip needs many to be seen at all.
     draws = 32 if coarseness.choices else 2 if smallest >= 4096 else 3 if smallest >= 256 else 6

@@ -2,7 +2,9 @@
 
 import copy
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -80,6 +82,14 @@ class Conditions:
     """Whether PyTorch's transformer layers may take their fused inference path."""
 
 
+@dataclass(frozen=True)
+class Origin:
+    file: Path
+    function: str | None
+    """None for a saved program."""
+    python: str | None
+
+
 @dataclass
 class _Binding:
     places: dict[str, arguments.Path] = field(default_factory=dict)
@@ -93,9 +103,10 @@ class _Binding:
 class ModuleSide(Side):
     """Every run starts from the module's first state, so that runs can be compared."""
 
-    def __init__(self, name: str, connection: Connection, files: tuple[Path, ...] = ()) -> None:
+    def __init__(self, name: str, connection: Connection, origin: Origin | None = None) -> None:
         self.name = name
-        self.files = files
+        self.origin = origin
+        self.files = (origin.file,) if origin else ()
         self.conditions = Conditions()
         self._connection = connection
         self._binding = _Binding()
@@ -192,6 +203,23 @@ class ModuleSide(Side):
         return [
             [name, list(path), values[name], isinstance(values[name], np.ndarray)]
             for name, path in binding.places.items()
+        ]
+
+    def call_text(self, nested: Callable[[list[tuple[arguments.Path, str]], bool], str]) -> list[tuple[str, str]]:
+        """Each argument's keyword, if it needs one, and its text, for a script whose tensors are in a dict `given`."""
+        binding = self._binding
+        items: dict[str | int, list[tuple[arguments.Path, str]]] = {}
+        for name, path in binding.places.items():
+            text = repr(binding.fixed[name]) if name in binding.fixed else f"given[{name!r}]"
+            items.setdefault(path[0], []).append((path[1:], text + ".item()" * (name in binding.numbers)))
+        caches = [each.name for each in self._parameters if each.takes == "cache"]
+        leading = takewhile(lambda each: each.name in items and each.kind.startswith("POSITIONAL"), self._parameters)
+        positional = [each.name for each in leading]
+        return [
+            ("" if key in positional or isinstance(key, int) else key, nested(group, key in caches))
+            for key, group in sorted(
+                items.items(), key=lambda item: (item[0] not in positional, isinstance(item[0], str))
+            )
         ]
 
     def weights(self, names: list[str]) -> Values:

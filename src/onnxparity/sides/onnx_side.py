@@ -122,7 +122,12 @@ class OnnxSide(Side):
         self.inputs = {name: model.graph.spec(name) for name in model.graph.inputs}
         self.outputs = {name: model.graph.spec(name) for name in model.graph.outputs}
         self.path = path
-        """None once the graph is no longer the file's."""
+        """What the runtime opens; None once the graph is no longer the file's."""
+
+    @property
+    def file(self) -> Path | None:
+        """The user's own file; None for a live model."""
+        return self.files[0].absolute() if self.files[0].is_file() else None
 
     def run(self, feeds: Values) -> Values:
         try:

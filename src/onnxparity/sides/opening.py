@@ -11,10 +11,10 @@ from typing import Any
 import onnx
 
 from onnxparity.errors import UsageError
-from onnxparity.graph.load import Model, load_model, model_from
+from onnxparity.graph.load import load_model, model_from
 from onnxparity.scripts import SCRIPT
 from onnxparity.sides.base import Side
-from onnxparity.sides.module import PROBE, InWorker, Live, ModuleSide
+from onnxparity.sides.module import PROBE, InWorker, Live, ModuleSide, Origin
 from onnxparity.sides.onnx_side import Engine, OnnxSide
 from onnxparity.sides.recording import Recording
 from onnxparity.sides.runtimes import Options, Runtime
@@ -104,8 +104,9 @@ def _module_in_worker(name: str, text: SideText, workspace: Workspace, trust: bo
         raise UsageError(
             f"{path} holds pickles, which can run any code when loaded: pass --trust if you trust the file"
         )
-    worker = workspace.worker(PROBE, _options(text, Runtime()).get("python"))
-    return partial(ModuleSide, name, InWorker(name, worker, path=str(path), **request), (path,))
+    origin = Origin(path, request.get("function"), _options(text, Runtime()).get("python"))
+    worker = workspace.worker(PROBE, origin.python)
+    return partial(ModuleSide, name, InWorker(name, worker, path=str(path), **request), origin)
 
 
 def file_of(text: SideText) -> Path:
@@ -117,14 +118,8 @@ def _from_file(name: str, path: Path, engine: Engine) -> OnnxSide:
     model = load_model(path)
     is_linked = len(model.files) > 1 and any(file.is_symlink() for file in (path, *path.parent.iterdir()))
     if is_linked and not engine.runtime.follows_links:
-        return OnnxSide(name, model, _staged(model, engine.workspace), engine)
+        return OnnxSide(name, model, engine.workspace.staged(model), engine)
     return OnnxSide(name, model, path.absolute(), engine)
-
-
-def _staged(model: Model, workspace: Workspace) -> Path:
-    path = workspace.new_path(".onnx")
-    path.write_bytes(model.as_written(workspace.place).SerializeToString())
-    return path
 
 
 def _as_proto(program: Any) -> onnx.ModelProto:
@@ -148,7 +143,7 @@ def _as_proto(program: Any) -> onnx.ModelProto:
 def _live(proto: onnx.ModelProto, engine: Engine) -> OnnxSide:
     name = f"<{proto.graph.name or 'model'}>"
     model = model_from(proto, Path(name))
-    return OnnxSide(name, model, _staged(model, engine.workspace), engine)
+    return OnnxSide(name, model, engine.workspace.staged(model), engine)
 
 
 def _engine(text: SideText, workspace: Workspace) -> Engine:

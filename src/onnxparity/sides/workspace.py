@@ -14,6 +14,7 @@ import onnx
 
 from onnxparity.errors import UsageError
 from onnxparity.graph.constant import Constant
+from onnxparity.graph.load import Model
 from onnxparity.limits import DEFAULT_TIMEOUT
 from onnxparity.sides import wire
 from onnxparity.sides.process import Worker
@@ -44,6 +45,8 @@ class Workspace(ExitStack):
 
     def place(self, constant: Constant) -> onnx.TensorProto:
         """Write a weight once, however many edited graphs use it. Runtimes then map it and parse nothing."""
+        if constant.external and constant.external[0].parent == self.folder:
+            return constant.stub(constant.external[0].name, *constant.external[1:])
         with self._lock:
             if constant not in self._placed:
                 data = constant.data()
@@ -52,6 +55,12 @@ class Workspace(ExitStack):
                     self._placed[constant] = constant.stub("weights", file.tell(), data.size)
                     file.write(data.data)
             return self._placed[constant]
+
+    def staged(self, model: Model) -> Path:
+        """The model as a file whose weights lie beside it, behind no link."""
+        path = self.new_path(".onnx")
+        path.write_bytes(model.as_written(self.place).SerializeToString())
+        return path
 
     def once(self, key: Hashable, make: Callable[[], Made]) -> Made:
         if key not in self._made:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from onnxparity import progress
 from onnxparity.errors import RunError
 from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
@@ -38,6 +39,7 @@ def trace(engine: Engine, graph: Graph, feeds: Values, *, apart: bool = False, p
     `apart` runs each node alone on a runtime that cannot be told to leave a graph as it is.
     `past_failures` goes round a failed node with the optimizer on, which may fuse that node away.
     """
+    progress.say("reading inner values")
     tracer = _Tracer(engine, graph, Trace(dict(feeds)), past_failures)
     names = list(dict.fromkeys([*graph.inner_values, *(name for name in graph.outputs if name not in feeds)]))
     if apart and engine.runtime.as_written is None:

@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from threading import Thread
 
+from onnxparity import progress
 from onnxparity.findings import Role
 from onnxparity.sides.base import Side
 from onnxparity.sides.module import ModuleSide
@@ -41,6 +42,7 @@ class Trial:
 
     def run_both(self) -> None:
         """At the same time, since loading a model keeps only one core busy."""
+        progress.say("running both sides")
         if self.reference.side is self.candidate.side:
             self.reference.outcome()
             return
@@ -56,6 +58,10 @@ class Trial:
         Thread(target=run_candidate, daemon=True).start()
         self.reference.outcome()
         done.result()
+
+    def of(self, pair: Pair) -> "Trial":
+        """The same sample on other sides."""
+        return Trial(pair, self.sample, given=self.given)
 
     def with_side(self, role: Role, side: Side, like: Run | None = None) -> "Trial":
         """The same sample with one side changed. The other keeps what it has run.

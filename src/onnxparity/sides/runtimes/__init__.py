@@ -49,6 +49,14 @@ class Runtime:
         """How a user turns these passes off, or all optimizations if none is given, in their own code."""
         return ""
 
+    def script(self, options: Options) -> str:
+        """For `--repro`: Python that computes the list `outputs` from a model's `path` and the dict `feeds`."""
+        kind = type(self)
+        return (
+            f"from {kind.__module__} import {kind.__name__}\n\n"
+            f"outputs = list({kind.__name__}().load(path, {options!r})(feeds).values())"
+        )
+
     def remedies(self, options: Options) -> list[Remedy]:
         """Settings worth trying when this runtime, under these options, differs from another."""
         return []

@@ -12,6 +12,8 @@ class _Converter(Runtime):
     as_written: ClassVar[Options | None] = {}
     install = 'pip install "onnxparity[converters]"'
     package: ClassVar[str]
+    conversion: ClassVar[str]
+    """`convert`, as a script would write it."""
 
     def convert(self, model: Any) -> Any:
         raise NotImplementedError
@@ -43,6 +45,17 @@ class _Converter(Runtime):
 
         return run
 
+    def script(self, options: Options) -> str:
+        mode = f"module.train({options['mode'] == 'train'})\n" if "mode" in options else ""
+        return (
+            f"import onnx, {self.package}, torch\n\n"
+            "model = onnx.shape_inference.infer_shapes(onnx.load(path))\n"
+            "tensors = [torch.from_numpy(feeds[value.name]) for value in model.graph.input if value.name in feeds]\n"
+            f"module = {self.conversion}\n{mode}"
+            "with torch.no_grad():\n    outputs = module(*tensors)\n"
+            "outputs = [each.numpy() for each in ([outputs] if torch.is_tensor(outputs) else outputs)]"
+        )
+
     def remedies(self, options: Options) -> list[Remedy]:
         if options.get("mode") == "eval":
             return []
@@ -52,6 +65,7 @@ class _Converter(Runtime):
 
 class Onnx2Torch(_Converter):
     package = "onnx2torch"
+    conversion = "onnx2torch.convert(model)"
 
     def convert(self, model: Any) -> Any:
         import onnx2torch
@@ -61,6 +75,7 @@ class Onnx2Torch(_Converter):
 
 class Onnx2PyTorch(_Converter):
     package = "onnx2pytorch"
+    conversion = "onnx2pytorch.ConvertModel(model, experimental=True)"
 
     def convert(self, model: Any) -> Any:
         import onnx2pytorch

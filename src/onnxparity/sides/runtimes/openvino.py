@@ -42,6 +42,14 @@ class OpenVino(Runtime):
 
         return run
 
+    def script(self, options: Options) -> str:
+        config = {"INFERENCE_PRECISION_HINT": options.get("precision", "f32")}
+        return (
+            'import os\n\nos.environ["CI"] = "true"  # no usage data\nimport openvino\n\n'
+            f"model = openvino.Core().compile_model(path, {options.get('device', 'CPU').upper()!r}, {config!r})\n"
+            "outputs = model([feeds[min(port.names & set(feeds))] for port in model.inputs]).to_tuple()"
+        )
+
     def remedies(self, options: Options) -> list[Remedy]:
         if options.get("precision", "f32") == "f32":
             return []

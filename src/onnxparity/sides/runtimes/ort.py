@@ -106,11 +106,40 @@ class OnnxRuntime(Runtime):
             return f"InferenceSession(..., disabled_optimizers={passes!r})"
         return "SessionOptions.graph_optimization_level = GraphOptimizationLevel.ORT_DISABLE_ALL"
 
+    def script(self, options: Options) -> str:
+        lines = [
+            'import os\n\nos.environ["ORT_DISABLE_TELEMETRY"] = "1"\nimport onnxruntime\n',
+            "settings = onnxruntime.SessionOptions()",
+        ]
+        if "opt" in options:
+            lines.append(
+                f"settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.{_LEVELS[options['opt']]}"
+            )
+        if "threads" in options:
+            lines.append(f"settings.intra_op_num_threads = {int(options['threads'])}")
+        for key, _, value in (entry.partition(":") for entry in _items(options, "config")):
+            lines.append(f"settings.add_session_config_entry({key!r}, {value!r})")
+        lines += [
+            f"settings.register_custom_ops_library({str(Path(each).resolve())!r})"
+            for each in _items(options, "library")
+        ]
+        wanted = options.get("provider", "cpu").lower().replace("executionprovider", "") + "executionprovider"
+        found = f"next(name for name in onnxruntime.get_available_providers() if name.lower() == {wanted!r})"
+        lines.append(f"provider = {found}" if "provider" in options else 'provider = "CPUExecutionProvider"')
+        provider = f"(provider, {{'use_tf32': {options['tf32']!r}}})" if "tf32" in options else "provider"
+        disabled = f", disabled_optimizers={_items(options, 'disable')!r}" if "disable" in options else ""
+        lines.append(f"outputs = onnxruntime.InferenceSession(path, settings, [{provider}]{disabled}).run(None, feeds)")
+        return "\n".join(lines)
+
     def remedies(self, options: Options) -> list[Remedy]:
         if not options.get("provider", "").lower().startswith("cuda") or options.get("tf32") == "0":
             return []
         explanation = "CUDA multiplies float32 matrices in TF32, which keeps 10 bits of the 23."
         return [Remedy("precision", {"tf32": "0"}, explanation, 'give the CUDA provider the option {"use_tf32": "0"}')]
+
+
+def _items(options: Options, key: str) -> list[str]:
+    return list(filter(None, options.get(key, "").split(",")))
 
 
 @contextmanager
@@ -135,7 +164,7 @@ def _open(path: str, options: Options, log_level: int = 4) -> Any:
             path,
             settings,
             providers=[(provider, tuning)],
-            disabled_optimizers=set(filter(None, options.get("disable", "").split(","))),
+            disabled_optimizers=set(_items(options, "disable")),
             enable_fallback=0,
         )
     except Exception as error:
@@ -161,12 +190,12 @@ def _settings(options: Options) -> Any:
     settings.intra_op_num_threads = int(options.get("threads", 0))
     # The sides take turns, and an idle session that spins takes the cores from the other.
     settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    for entry in filter(None, options.get("config", "").split(",")):
+    for entry in _items(options, "config"):
         key, colon, value = entry.partition(":")
         if not colon:
             raise UsageError(f"config={entry} should be KEY:VALUE")
         settings.add_session_config_entry(key, value)
-    for library in filter(None, options.get("library", "").split(",")):
+    for library in _items(options, "library"):
         try:
             settings.register_custom_ops_library(str(Path(library).resolve()))
         except Exception as error:

@@ -29,3 +29,6 @@ class Reference(Runtime):
                 return dict(zip(evaluator.output_names, evaluator.run(None, feeds)))
 
         return run
+
+    def script(self, options: Options) -> str:
+        return "import onnx.reference\n\noutputs = onnx.reference.ReferenceEvaluator(onnx.load(path)).run(None, feeds)"

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from onnxparity.errors import UsageError
 
@@ -94,6 +94,11 @@ class Address:
             headers,
             secrets,
         )
+
+    @property
+    def route(self) -> str:
+        """The model's path on an HTTP server."""
+        return f"{self.prefix}/v2/models/{quote(self.model)}" + (f"/versions/{self.version}" if self.version else "")
 
     def redacted(self, text: object) -> str:
         """A server's words, in which it may have repeated what it was sent."""

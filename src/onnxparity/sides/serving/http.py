@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import quote
 
 import httpx
 
@@ -51,9 +50,7 @@ class Http:
         self._address = address
         self._timeout = timeout
         self._root = f"{address.scheme}://{address.host}{address.prefix}/v2"
-        self._model = f"{self._root}/models/{quote(address.model)}" + f"/versions/{address.version}" * bool(
-            address.version
-        )
+        self._model = f"{address.scheme}://{address.host}{address.route}"
         self._is_binary = False
         try:
             trusted = ssl.create_default_context(cafile=address.ca_cert)

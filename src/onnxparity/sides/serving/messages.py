@@ -56,7 +56,7 @@ _MESSAGES = {
 
 
 @cache
-def _pool() -> Any:
+def descriptor_bytes() -> bytes:
     file = descriptor_pb2.FileDescriptorProto(name="serving.proto", syntax="proto3")
     types = file.enum_type.add(name="DataType")
     for number, name in enumerate(CONFIG_TYPES):
@@ -71,8 +71,13 @@ def _pool() -> Any:
                 field.type = getattr(kinds, f"TYPE_{kind.upper()}")
             else:
                 field.type, field.type_name = kinds.TYPE_MESSAGE if kind in _MESSAGES else kinds.TYPE_ENUM, f".{kind}"
+    return file.SerializeToString()
+
+
+@cache
+def _pool() -> Any:
     pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
+    pool.AddSerializedFile(descriptor_bytes())
     return pool
 
 

@@ -16,7 +16,7 @@ from onnxparity.tensors.values import Spec, Values
 class ServerSide(Side):
     def __init__(self, address: Address, workspace: Workspace) -> None:
         self.name = address.name
-        self._address = address
+        self.address = address
         self._transport = _transport(address, workspace.timeout)
         workspace.callback(self._transport.close)
         self._description = self._transport.describe()
@@ -31,7 +31,7 @@ class ServerSide(Side):
         return Spec(DATATYPES[info.datatype], ("batch", *shape[1:]) if self.max_batch_size else tuple(shape))
 
     def version(self) -> str:
-        return self._address.redacted(self._description.server)
+        return self.address.redacted(self._description.server)
 
     def run(self, feeds: Values) -> Values:
         """A batch past the server's own limit goes in several requests, as its clients would send it."""
@@ -58,7 +58,7 @@ class ServerSide(Side):
     def _infer(self, feeds: Values) -> Values:
         outputs = self._transport.infer(feeds)
         if missing := [name for name in self.outputs if name not in outputs]:
-            raise refusal(self._address, "malformed", f'it lacks the output "{missing[0]}"')
+            raise refusal(self.address, "malformed", f'it lacks the output "{missing[0]}"')
         return outputs
 
 

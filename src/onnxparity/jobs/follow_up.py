@@ -1,0 +1,76 @@
+"""What comes after the verdict, while the sides are still open: figures, a reproduction, a fix, a page."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnxparity.diagnose.diagnosis import Diagnosis
+from onnxparity.diagnose.trial import survey_of
+from onnxparity.errors import UsageError
+from onnxparity.explain.located import plain
+from onnxparity.files import check_distinct, check_writable, write_text
+from onnxparity.findings import Written
+from onnxparity.jobs.inquiry import Inquiry
+from onnxparity.jobs.precision import precision_of, reduced_kind
+from onnxparity.jobs.result import Result
+from onnxparity.locate.profile import profile
+from onnxparity.sides.workspace import Workspace
+
+File = str | os.PathLike[str] | None
+
+
+@dataclass
+class FollowUp:
+    html: Path | None = None
+    repro: Path | None = None
+    fix: Path | None = None
+    random_weights: bool = False
+
+    def __post_init__(self) -> None:
+        self._read: list[Path] = []
+        if self.random_weights and not self.repro:
+            raise UsageError("--random-weights is for a reproduction, so it needs --repro DIR")
+
+    @classmethod
+    def of(cls, html: File, repro: File, fix: File, random_weights: bool) -> "FollowUp":
+        html, repro, fix = (None if file is None else Path(file) for file in (html, repro, fix))
+        return cls(html, repro, fix, random_weights)
+
+    def check(self, read: list[Path], *others: Path) -> None:
+        """Before the work starts, so that none of it is lost."""
+        self._read = read
+        check_distinct(self.html, self.repro, self.fix, *others)
+        for path in filter(None, (self.html, self.fix)):
+            check_writable(path, read)
+        if self.repro:
+            from onnxparity.jobs.repro import check_folder
+
+            check_folder(self.repro, read)
+
+    def complete(self, result: Result, inquiry: Inquiry, diagnosis: Diagnosis, workspace: Workspace) -> None:
+        kind = reduced_kind(inquiry.samples.pair) if inquiry.tally.accuracies() else None
+        trial = inquiry.trial or inquiry.first
+        survey = diagnosis.survey
+        if survey is None and trial and (kind or self.html) and result.verdict not in ("invalid", "inconclusive"):
+            survey = survey_of(trial)
+        if kind:
+            result.precision = precision_of(kind, inquiry.tally, survey.replayer if survey else None)
+        if survey:
+            result.profile = profile(survey.replayer, survey.readings, carried=self.html is not None)
+        if self.fix and result.command == "check":
+            result.fix = Written("No model was written: a repair takes a reference, as in `compare`.")
+        elif self.fix:
+            from onnxparity.jobs.fix import write_fix
+
+            result.fix = write_fix(inquiry, diagnosis, self.fix, self._read)
+        if self.repro and trial and diagnosis.findings:
+            from onnxparity.jobs.repro import Reproducer
+
+            seed = inquiry.samples.request.seed if self.random_weights else None
+            reproducer = Reproducer(trial, inquiry.judge, inquiry.tolerance, workspace, seed)
+            result.repro = reproducer.write(diagnosis.findings, self.repro)
+        elif self.repro:
+            result.repro = Written("No reproduction was written: there is no finding.")
+        result.findings = list(map(plain, result.findings))
+        if self.html:
+            write_text(self.html, result.to_html())

@@ -1,0 +1,85 @@
+"""The geometry of the page's three drawings. The template turns it into SVG."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import groupby
+
+from onnxparity.findings import Box, ErrorMap, Point
+
+Place = tuple[float, float]
+
+
+class Chart:
+    """Errors on a logarithmic axis. An error of zero lies on its floor, and one that is no number on its ceiling."""
+
+    width, height, left, top, bottom = 920, 250, 64, 16, 216
+
+    def __init__(self, points: list[Point]) -> None:
+        figures = [figure for point in points for figure in (point.error, point.allowance, point.carried) if figure]
+        self._high = math.ceil(math.log10(max(figures, default=1)) + 0.3)
+        self._low = max(math.floor(math.log10(min(figures, default=1e-8))) - 1, self._high - 14)
+        self.first, self.last = points[0].position, points[-1].position
+        self.dots = [(*self._at(point, point.error), point) for point in points]
+        self.allowance = [self._at(point, point.allowance) for point in points]
+        self.carried = [self._at(point, point.carried) for point in points if point.carried is not None]
+        powers = range(self._high, self._low, -(1 + (self._high - self._low) // 7))
+        self.ticks = [(self._y(10.0**power), f"1e{power}" if power else "1") for power in powers] + [(self.bottom, "0")]
+
+    def _at(self, point: Point, figure: float | None) -> Place:
+        along = (point.position - self.first + 0.5) / (abs(self.last - self.first) + 1)
+        return round(self.left + along * (self.width - self.left - 8), 1), self._y(figure)
+
+    def _y(self, figure: float | None) -> float:
+        power = self._high if figure is None else max(math.log10(figure), self._low) if figure > 0 else self._low
+        return round(self.bottom - (power - self._low) / (self._high - self._low) * (self.bottom - self.top), 1)
+
+
+@dataclass(frozen=True)
+class Placed:
+    box: Box
+    x: float
+    y: float
+
+
+class Drawing:
+    """Boxes in rows, each one row below the last of those that it reads."""
+
+    box_width, box_height, across, down = 168, 40, 180, 62
+
+    def __init__(self, boxes: list[Box]) -> None:
+        depths: list[int] = []
+        for box in boxes:
+            depths.append(1 + max((depths[read] for read in box.reads if 0 <= read < len(depths)), default=-1))
+        rows = defaultdict(list)
+        for index, depth in enumerate(depths):
+            rows[depth].append(index)
+        self.width = self.across * max(2, *map(len, rows.values()))
+        self.height = self.down * len(rows) - (self.down - self.box_height) + 4
+        places = {
+            index: Placed(
+                boxes[index], self.width / 2 + self.across * (column - (len(row) - 1) / 2), 2 + depth * self.down
+            )
+            for depth, row in rows.items()
+            for column, index in enumerate(row)
+        }
+        self.boxes = list(places.values())
+        self.edges = [self._edge(places[read], end) for end in self.boxes for read in end.box.reads if read in places]
+
+    def _edge(self, start: Placed, end: Placed) -> str:
+        y = start.y + self.box_height
+        bow = self.box_width * 0.75 * (end.y - start.y > self.down and start.x == end.x)  # round the boxes between
+        return f"M{start.x},{y} C{start.x + bow},{y + 14} {end.x + bow},{end.y - 14} {end.x},{end.y}"
+
+
+def cells(error_map: ErrorMap) -> list[tuple[int, int, int, int]]:
+    """Runs of one level, as column, row, length and level."""
+    runs = []
+    for row, digits in enumerate(error_map.rows):
+        column = 0
+        for digit, run in groupby(digits):
+            length = len(list(run))
+            if digit in "123456789":
+                runs.append((column, row, length, int(digit)))
+            column += length
+    return runs

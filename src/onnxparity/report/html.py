@@ -1,0 +1,41 @@
+"""The report as a page: no script and no request, so it opens anywhere and names in it stay text."""
+
+from functools import cache
+
+import jinja2
+
+from onnxparity.findings import Report
+from onnxparity.report import figures, phrases
+from onnxparity.wording import printable
+
+
+def page(report: Report) -> str:
+    return _templates().get_template("page.html.jinja").render(report=report)
+
+
+def fragment(report: Report) -> str:
+    """For a notebook, whose own styles it leaves alone."""
+    return _templates().get_template("report.html.jinja").render(report=report)
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_visible,
+    )
+    templates.globals |= {"figures": figures, "phrases": phrases}
+    templates.filters |= {
+        "figure": lambda number, missing="": missing if number is None else f"{number:.3g}",
+        "ending": lambda text, most: text if len(text) <= most else f"…{text[1 - most :]}",
+    }
+    return templates
+
+
+def _visible(value: object) -> object:
+    """A macro's markup is of a subclass, and stays as it is."""
+    return printable(value) if type(value) is str else value

@@ -1,0 +1,96 @@
+"""The sentences that the terminal and the page share."""
+
+from collections.abc import Iterator
+
+from onnxparity.findings import Accuracy, Coverage, Finding, Report, Share
+from onnxparity.wording import count, listing
+
+_MERGING = {
+    "seen": "The server merged requests that were sent at once.",
+    "not seen": "The server merged none of the requests that were sent at once, so its batcher was not tested.",
+    "unknown": "The server does not say whether it merged requests, so its batcher may not have been tested.",
+}
+
+
+def mood(report: Report) -> str:
+    return {0: "good", 3: "unsure"}.get(report.exit_code, "bad")
+
+
+def summary(report: Report) -> str:
+    known = sum(finding.accepted for finding in report.findings)
+    if not known:
+        return report.summary
+    new = len(report.findings) - known
+    return f"{report.summary}; {count(new, 'new finding') if new else 'every finding is accepted'}"
+
+
+def title(finding: Finding) -> str:
+    return finding.cause + " (accepted)" * finding.accepted
+
+
+def accuracy(output: Accuracy) -> str:
+    figures = [
+        ("largest error", output.max_error, ".2g"),
+        ("relative L2", output.relative_l2, ".2g"),
+        ("cosine", output.cosine, ".6f"),
+        ("top-1 agreement", output.top1, ".1%"),
+    ]
+    told = [f"{name} {number:{form}}" for name, number, form in figures if number is not None]
+    return ", ".join(told if output.max_error is not None else ["a NaN or an infinity on one side", *told])
+
+
+def stretch(share: Share) -> str:
+    nodes = share.reference_nodes or share.candidate_nodes
+    return f"{nodes[0]} to {nodes[-1]} ({share.regions} regions)" if share.regions > 1 and nodes else listing(nodes, 3)
+
+
+def closing(report: Report) -> Iterator[str]:
+    if told := " ".join(_coverage(report.coverage, bool(report.findings) and report.command != "optimize")):
+        yield told
+    if report.trigger:
+        yield f"It shows on a generated input: {report.trigger.description}."
+
+
+def place(finding: Finding, report: Report) -> str:
+    reference = _nodes(finding.reference_ops, finding.reference_nodes)
+    candidate = _nodes(finding.candidate_ops, finding.candidate_nodes)
+    if finding.module is not None:
+        module = f"module: {finding.module or 'the root'} ({finding.module_class})"
+        return f"{module}   nodes: {reference or candidate}" if reference or candidate else module
+    if report.command == "check" or reference == candidate:
+        return candidate
+    named = [f"{role}: {nodes}" for role, nodes in (("reference", reference), ("candidate", candidate)) if nodes]
+    return "   ".join(named)
+
+
+def _nodes(ops: list[str], labels: list[str]) -> str:
+    words = [label if label.startswith(f"{op}:") else f"{op} {label}" for op, label in zip(ops, labels, strict=True)]
+    return ", ".join(words if len(words) <= 6 else [*words[:4], f"{len(words) - 5} more", words[-1]])
+
+
+def story(finding: Finding) -> Iterator[str]:
+    yield finding.summary
+    yield from finding.details
+    if finding.source:
+        yield f"Source: {finding.source}"
+    if finding.fix:
+        yield f"Fix, {'verified' if finding.fix.verified else 'not verified'}: {finding.fix.summary}."
+
+
+def _coverage(coverage: Coverage, has_findings: bool) -> Iterator[str]:
+    if coverage.checks:
+        yield f"Checked {listing(coverage.checks, 10)}."
+    if (coverage.regions_agreeing or 0) > 1:
+        yield f"{'The other' if has_findings else 'All'} {coverage.regions_agreeing:,} regions agree."
+    if coverage.merging:
+        yield _MERGING[coverage.merging]
+    if coverage.steps > 1:
+        yield f"Decoded {coverage.steps} steps."
+    if coverage.samples:
+        made = len(coverage.variations)
+        if coverage.source == "generated":
+            yield f"Tried {count(1 + made, 'generated input')} (seed {coverage.seed})."
+        else:
+            whose = "your" if coverage.source == "given" else "the recorded"
+            first = f"{whose} input" if coverage.samples == 1 else f"{coverage.samples:,} of {whose} inputs"
+            yield f"Tried {first}" + (f" and {count(made, 'generated one')} (seed {coverage.seed})." if made else ".")

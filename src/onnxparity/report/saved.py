@@ -1,0 +1,35 @@
+"""Reports as JSON, and back."""
+
+import json
+from dataclasses import fields
+from pathlib import Path
+
+import msgspec
+
+from onnxparity.errors import UsageError
+from onnxparity.findings import SCHEMA, DumpReport, Report
+from onnxparity.wording import one_line
+
+
+class _Head(msgspec.Struct):
+    schema: int
+    command: str = "compare"
+
+
+def json_of(result: object, report_type: type) -> str:
+    """The fields that `report_type` declares, and not the arrays that a result adds for Python callers."""
+    document = {entry.name: getattr(result, entry.name) for entry in fields(report_type)}
+    return msgspec.json.format(msgspec.json.encode(document)).decode() + "\n"
+
+
+def read_report(path: Path) -> Report | DumpReport:
+    try:
+        document = json.loads(path.read_bytes())
+        head = msgspec.convert(document, _Head)
+        if head.schema > SCHEMA:
+            raise UsageError(f"{path} has format {head.schema}, from a later release: upgrade onnxparity")
+        return msgspec.convert(document, DumpReport) if head.command == "dump" else msgspec.convert(document, Report)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise UsageError(f"{path} is not a report that --json wrote: {one_line(error)}") from error

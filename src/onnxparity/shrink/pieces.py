@@ -1,0 +1,82 @@
+"""The reproduction of a fault that small graphs show by themselves."""
+
+from dataclasses import replace
+
+import onnx
+
+from onnxparity.explain.located import Located, Piece
+from onnxparity.graph.edit import renamed
+from onnxparity.graph.node import all_nodes
+from onnxparity.graph.serialize import to_proto, type_with_free_sizes
+from onnxparity.shrink.calls import engine_call, feeds_text
+from onnxparity.shrink.script import Reproduction
+from onnxparity.shrink.smallest import Shrinker
+from onnxparity.shrink.symptom import sighting_at
+from onnxparity.tensors.values import Array, Values
+from onnxparity.wording import listing
+
+
+def of_pieces(finding: Located, seed: int | None) -> Reproduction | None:
+    """With a seed, the weights are replaced by random ones."""
+    site = finding.site
+    checked = site is not None and len(site.pieces) == 1 and finding.cause == "invalid-model"
+    if site is None or not (sighting := sighting_at(site, checked=checked)):
+        return None
+    shrinker = Shrinker(site, sighting, {*finding.reference_nodes, *finding.candidate_nodes})
+    remarks = []
+    if seed is not None:
+        kept = shrinker.disguise(seed)
+        remarks.append(
+            f"Not random, and so still yours: {listing(kept, 20)}." if kept else "The weights and inputs are random."
+        )
+    shrinker.shrink()
+    site, sighting = shrinker.site, shrinker.sighting
+    pieces = {role: _with_shared_names(piece) for role, piece in site.pieces.items()}
+    calls = {
+        role: engine_call(
+            piece.engine,
+            f'str(HERE / "{role}.onnx")',
+            feeds_text({name: piece.wiring[name] for name in piece.graph.inputs}, site.inputs),
+            sighting.output,
+        )
+        for role, piece in pieces.items()
+    }
+    models = {
+        role: _model(piece, site.inputs, sighting.output, sighting.results.get(role)) for role, piece in pieces.items()
+    }
+    timeout = next(iter(pieces.values())).engine.workspace.timeout
+    return Reproduction(calls, site.inputs, sighting, timeout, models, remarks=remarks)
+
+
+def _with_shared_names(piece: Piece) -> Piece:
+    """So that one piece's file can be put in place of the other's."""
+    graph = piece.graph
+    names = {name: piece.wiring[name][0] for name in graph.inputs}
+    inner = {name for node in all_nodes(node.proto for node in graph.nodes) for name in node.output}
+    if len(set(names.values())) < len(names) or not inner.union(graph.used_constants).isdisjoint(
+        (*names, *names.values())
+    ):
+        return piece
+    graph = replace(
+        renamed(graph, names),
+        inputs=tuple(names.values()),
+        outputs=tuple(names.get(name, name) for name in graph.outputs),
+    )
+    return replace(piece, graph=graph, wiring={shared: piece.wiring[name] for name, shared in names.items()})
+
+
+def _model(piece: Piece, inputs: Values, output: int, result: Array | None) -> onnx.ModelProto:
+    graph = piece.graph
+    if result is not None:
+        graph = replace(graph, declared={**graph.declared, graph.outputs[output]: type_with_free_sizes(result)})
+    domains = {node.domain for node in all_nodes(node.proto for node in graph.nodes)} | {""}
+    graph = replace(graph, opsets={domain: version for domain, version in graph.opsets.items() if domain in domains})
+    model = to_proto(graph, piece.feeds(inputs), typed_outputs=True)
+    for node in all_nodes(model.graph.node):  # exporters keep the user's stack traces there
+        node.ClearField("metadata_props")
+        node.ClearField("doc_string")
+    inferred = onnx.shape_inference.infer_shapes(model).graph.output
+    for value, known in zip(model.graph.output, inferred, strict=True):
+        if not value.HasField("type"):
+            value.CopyFrom(known)
+    return model

@@ -1,0 +1,102 @@
+"""Sites whose weights and inputs are random, for users who cannot share theirs."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import onnx
+
+from onnxparity.explain.located import Site
+from onnxparity.graph.constant import Constant
+from onnxparity.graph.edit import with_constants
+from onnxparity.graph.likeness import is_narrowed
+from onnxparity.graph.model import Graph
+from onnxparity.graph.node import all_nodes
+from onnxparity.shrink.tensors import is_one_structure
+from onnxparity.tensors.values import Array, cast, holds_floats, is_float, is_integer, precise, same_bits
+
+_SETTINGS_READERS = ("Resize", "Upsample", "OneHot")
+_LONG_ATTRIBUTE = 8
+
+
+def weights_of(graph: Graph) -> dict[str, Constant]:
+    """Learned numbers, as against scalars, shapes and other settings."""
+    settings = {name for node in graph.nodes if node.op in _SETTINGS_READERS for name in node.inputs[1:]}
+    return {
+        name: constant
+        for name, constant in graph.used_constants.items()
+        if constant.size > 1 and name not in settings
+        if is_float(constant.dtype) or (is_integer(constant.dtype) and constant.dtype.itemsize == 1)
+    }
+
+
+def holders_of_weights(graph: Graph) -> list[str]:
+    """The nodes whose attributes or subgraphs hold numbers, as a tree ensemble's do. Those are never replaced."""
+
+    def holds(attribute: onnx.AttributeProto) -> bool:
+        tensors = (attribute.t, *attribute.g.initializer)
+        return len(attribute.floats) > 1 or any(np.prod(tensor.dims) > _LONG_ATTRIBUTE for tensor in tensors)
+
+    return [
+        repr(node)
+        for node in graph.nodes
+        if any(holds(each) for inner in all_nodes([node.proto]) for each in inner.attribute)
+    ]
+
+
+def shared_weights(site: Site) -> list[list[str]]:
+    """Each weight that every piece has alike, by its name in each. One that a piece has folded in must stay."""
+    first, *others = (weights_of(piece.graph) for piece in site.pieces.values())
+    found = [
+        [
+            name,
+            *(
+                own
+                for other in others
+                for own in [next((own for own in other if _alike(weight, other[own])), None)]
+                if own
+            ),
+        ]
+        for name, weight in first.items()
+    ]
+    shared = [names for names in found if len(names) == len(site.pieces)]
+    is_all = all(len(shared) == len(weights) for weights in (first, *others))
+    return shared if is_all or is_one_structure(site) else []
+
+
+def _alike(first: Constant, second: Constant) -> bool:
+    if first.shape != second.shape:
+        return False
+    one, other = first.array(), second.array()
+    return same_bits(one, other) or is_narrowed(one, other) or is_narrowed(other, one)
+
+
+def with_random_weights(site: Site, weights: list[list[str]], rng: np.random.Generator) -> Site:
+    graphs = [piece.graph for piece in site.pieces.values()]
+    draws = [_like(graphs[0].constants[names[0]].array(), rng) for names in weights]
+    pieces = {}
+    for index, (role, piece) in enumerate(site.pieces.items()):
+        own = {names[index]: draw for names, draw in zip(weights, draws, strict=True)}
+        constants = {name: Constant.of(cast(draw, piece.graph.constants[name].dtype)) for name, draw in own.items()}
+        pieces[role] = replace(piece, graph=with_constants(piece.graph, constants))
+    return replace(site, pieces=pieces)
+
+
+def with_random_inputs(site: Site, rng: np.random.Generator) -> Iterator[Site]:
+    """Inner values come from the user's weights and data too."""
+    for _ in range(3):
+        yield replace(
+            site,
+            inputs=site.inputs
+            | {name: _like(value, rng) for name, value in site.inputs.items() if holds_floats(value)},
+        )
+
+
+def _like(array: Array, rng: np.random.Generator) -> Array:
+    """Of about the same scale and sign. Nothing else of the array goes in."""
+    numbers = precise(array)[np.isfinite(precise(array))]
+    if not is_float(array.dtype):
+        return cast(rng.integers(numbers.min(), numbers.max(), array.shape, endpoint=True), array.dtype)
+    scale = float(f"{np.sqrt(np.mean(np.square(numbers))):.1g}") if numbers.size else 1.0
+    draw = np.asarray(rng.normal(0, scale, array.shape))
+    return cast(np.abs(draw) if (numbers >= 0).all() else draw, array.dtype)
