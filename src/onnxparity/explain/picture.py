@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxparity.findings import Box, ErrorMap
 from onnxparity.graph.node import Node
-from onnxparity.locate.region import Part, Region
+from onnxparity.locate.region import Part
 from onnxparity.tensors.values import Array, Spec, is_text, widened
 from onnxparity.trial.module_run import ModuleRun
 
@@ -47,7 +47,9 @@ def error_map(expected: Array, actual: Array, beyond: Array) -> ErrorMap | None:
     with np.errstate(all="ignore"):
         error = np.where(beyond, np.abs(widened(actual) - widened(expected)), 0)
     largest = error.max(initial=0, where=np.isfinite(error)) or 1
-    levels = np.where(beyond, np.clip(np.ceil(9 * np.nan_to_num(error / largest, nan=1)), 1, 9), 0).astype(np.uint8)
+    levels = np.where(beyond, np.clip(np.ceil(9 * np.nan_to_num(error / largest, nan=1, posinf=1)), 1, 9), 0).astype(
+        np.uint8
+    )
 
     def others(*kept: int) -> tuple[int, ...]:
         return tuple(axis for axis in range(levels.ndim) if axis not in kept)

@@ -31,8 +31,12 @@ class Constant:
         return np.dtype(helper.tensor_dtype_to_np_dtype(self.tensor.data_type))
 
     @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
     def is_large(self) -> bool:
-        return self.size * self.dtype.itemsize >= LARGE_BYTES and self.dtype != object
+        return self.nbytes >= LARGE_BYTES and self.dtype != object
 
     def data(self) -> Array:
         """The bytes, as ONNX lays them out."""
@@ -43,7 +47,7 @@ class Constant:
         return np.frombuffer(tensor.raw_data, np.uint8)
 
     def array(self) -> Array:
-        if self.external and self.external[2] == self.size * self.dtype.itemsize:
+        if self.external and self.external[2] == self.nbytes:
             return self.data().view(self.dtype).reshape(self.shape)
         return numpy_helper.to_array(self.inline() if self.external else self.tensor)
 

@@ -84,7 +84,7 @@ def _tidy_nodes(nodes: Iterable[onnx.NodeProto]) -> None:
 
 def write_model(model: Model, path: Path, *, external: bool, spare: Iterable[Path] = ()) -> None:
     """The weights go to `NAME.data` if `external`, or if they are too large for one file. `spare` is never replaced."""
-    size = sum(weight.size * weight.dtype.itemsize for weight in model.weights.values())
+    size = sum(weight.nbytes for weight in model.weights.values())
     data_path = path.with_name(f"{path.name}.data")
     is_apart = bool(model.weights) and (external or size > _MOST_INLINE_BYTES)
     for each in (path, data_path)[: 1 + is_apart]:

@@ -66,12 +66,15 @@ class Variations:
             yield self._drawn_again(scale, masks=0.3)
 
     def alike(self) -> Iterator[Values]:
-        """Samples of the same shape and scale, without end: the sample's own elements in another order."""
+        """Without end. A third of the elements are drawn again, so that a text or an image keeps most of its form."""
         while True:
-            numbers = self._floats + self._integers
-            yield self._sample | {
-                name: self._rng.permuted(self._sample[name]) for name in numbers if self._sample[name].ndim
-            }
+            arrays = {name: self._sample[name] for name in self._floats + self._integers}
+            yield self._sample | self._typed(
+                {
+                    name: np.where(self._rng.random(array.shape) < 1 / 3, self._redrawn(name, array), array)
+                    for name, array in arrays.items()
+                }
+            )
 
     def _drawn_again(self, scale: float, masks: float) -> Values:
         drawn = {name: self._redrawn(name, self._sample[name]) for name in self._integers}

@@ -27,7 +27,7 @@ from onnxparity.sides.opening import open_sides, parse
 from onnxparity.sides.runtimes.reference import Reference
 from onnxparity.sides.workspace import Workspace
 from onnxparity.trial.trial import Trial
-from onnxparity.wording import count, listing, quoted
+from onnxparity.wording import listing, quoted
 
 
 def optimize(
@@ -170,6 +170,6 @@ def _told(optimization: Optimization, skipped: list[str], outcome: str) -> str:
     if optimization.nodes_after is None:
         return f"no model was written: {outcome}"
     saved = optimization.nodes_before - optimization.nodes_after
-    sizes = f"{count(optimization.nodes_after, 'node')}, {abs(saved):,} {'more' if saved < 0 else 'fewer'} than before"
+    sizes = f"{optimization.nodes_before:,} nodes became {optimization.nodes_after:,} ({saved:,} saved)"
     passes = f"without {listing(map(_named, skipped))}" if skipped else "with all its passes"
     return f"wrote {optimization.path}: {sizes}, by {optimization.tool} {passes}"

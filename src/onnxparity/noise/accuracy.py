@@ -49,6 +49,10 @@ class Tally:
             ):
                 self._sums[name].add(precise(array), precise(actual[name]))
 
+    def worst_l2(self) -> float:
+        errors = (each.relative_l2 or 0.0 if each.max_error is not None else math.inf for each in self.accuracies())
+        return max(errors, default=0.0)
+
     def accuracies(self) -> list[Accuracy]:
         return [
             Accuracy(

@@ -57,12 +57,12 @@ class OnnxScript:
         from onnxscript import optimizer, rewriter
 
         stages = vars(onnx_ir.passes.common) | vars(optimizer._constant_folding)
-        rules = rewriter.RewriteRuleSet([rule for rule, name in self._rules().items() if name not in skipped] or [None])
-        idle = [stages[name] for name in skipped if name in stages] + [rewriter.RewritePass] * (rules.rules == [None])
+        rules = [rule for rule, name in self._rules().items() if name not in skipped]
+        idle = [stages[name] for name in skipped if name in stages] + ([] if rules else [rewriter.RewritePass])
         model = onnx_ir.load(path)
         # It has no option for this. Patching its own pipeline keeps the rest exactly as its users get it.
         with ExitStack() as patches:
-            patches.enter_context(mock.patch.object(rewriter, "_DEFAULT_REWRITE_RULES", rules))
+            patches.enter_context(mock.patch.object(rewriter, "_DEFAULT_REWRITE_RULES", rules or list(self._rules())))
             for stage in idle:
                 patches.enter_context(
                     mock.patch.object(stage, "call", lambda _, model: onnx_ir.passes.PassResult(model, False))

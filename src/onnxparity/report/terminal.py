@@ -64,5 +64,5 @@ def _precision(precision: Precision, wrapped: Callable[..., str]) -> Iterator[st
         yield wrapped(f'"{output.name}": {phrases.accuracy(output)}', "   ", "      ")
     if precision.shares:
         yield "Its error comes most from:"
-    for share in precision.shares[:_MOST_SHARES]:
+    for share in [each for each in precision.shares[:_MOST_SHARES] if each.share >= 0.01] or precision.shares[:1]:
         yield wrapped(phrases.stretch(share), f"{share.share:7.0%}  ", " " * 9)

@@ -12,7 +12,6 @@ from onnxparity.graph.serialize import to_proto
 from onnxparity.graph.validity import violation_in
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.coarseness import Coarseness, is_quantized_alone, narrower_type
-from onnxparity.noise.distance import plainly_close
 from onnxparity.noise.measure import measure
 from onnxparity.tensors.values import Array, Values, is_float, same_bits, widened
 from onnxparity.trial.trace import trace
