@@ -74,7 +74,8 @@ class Bench:
         row, result = self.compare("quick")
         return row | {"rewrite": rewrite, "renamed": renamed, "kind": "clean", "right": result.ok}
 
-    def faulty(self, number):
+    def plant(self, number):
+        """Writes the candidate, and describes its fault."""
         rng = np.random.default_rng([self.seed, number])
         kind = [*KINDS, "two"][number % (len(KINDS) + 1)]
         for _ in range(30):  # a fault that stops the model from running is too easy
@@ -89,11 +90,9 @@ class Bench:
                 break
         else:
             return None
-        row, result = self.compare("none")
         nodes = [model.graph.node[index] for index in planted]
         labels = [node.name or f"{node.op_type}:{node.output[0]}" for node in nodes]
-        named = [finding.candidate_nodes for finding in result.findings]
-        return row | {
+        return {
             "number": number,
             "rewrite": rewrite,
             "renamed": renamed,
@@ -101,9 +100,15 @@ class Bench:
             "planted": dict(zip(labels, planted.values(), strict=True)),
             "moved": moved,
             "large": moved > max(1e-4, 10 * self.twin_difference[rewrite]),
-            "right": bool(named) and not set(labels).isdisjoint(named[0]) and len(named[0]) <= MOST_NODES,
-            "spurious": sum(set(labels).isdisjoint(nodes) for nodes in named),
         }
+
+    def faulty(self, number):
+        if not (fault := self.plant(number)):
+            return None
+        row, result = self.compare("none")
+        labels, named = set(fault["planted"]), [finding.candidate_nodes for finding in result.findings]
+        is_right = bool(named) and not labels.isdisjoint(named[0]) and len(named[0]) <= MOST_NODES
+        return row | fault | {"right": is_right, "spurious": sum(map(labels.isdisjoint, named))}
 
     def effect(self, model, rewrite):
         onnx.save(model, self.path)

@@ -16,5 +16,7 @@ MAX_SUSPECTS = 24
 """Regions that differ, before a comparison stops."""
 MAX_REPRODUCTIONS = 8
 """Findings that `--repro` writes a folder for."""
+MAX_SHRINK_SECONDS = 20.0
+"""For one reproduction. It matters where every try crashes a runtime."""
 MAX_REPAIRS = 6
 """Rounds of repairing a model and comparing it again, as fresh inputs may show further faults."""

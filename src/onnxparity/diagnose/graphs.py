@@ -21,9 +21,10 @@ from onnxparity.locate.align import align
 from onnxparity.locate.faults import Fault, grouped, last_needed_repair, matters
 from onnxparity.locate.flips import first_flip, region_behind
 from onnxparity.locate.naming import nodes_to_name
+from onnxparity.locate.region import Region
 from onnxparity.locate.survey import survey
 from onnxparity.noise.allowance import LIMIT
-from onnxparity.noise.coarseness import quantized_nodes
+from onnxparity.noise.coarseness import coarseness_rank, quantized_nodes
 from onnxparity.repair.settings import retuned
 from onnxparity.repair.splice import splice
 from onnxparity.sides.onnx_side import OnnxSide
@@ -81,7 +82,7 @@ class GraphComparison(Comparison):
         return finding
 
     def _edits(self, fault: Fault, finding: Finding, role: Role) -> list[Edit]:
-        if finding.cause not in _CURED_BY_SPLICING or (finding.cause == "tie" and not fault.region.changes):
+        if finding.cause not in _CURED_BY_SPLICING or not _files_differ(fault.region, finding):
             return []
         edits = [splice(region, self.survey.replayer.links, role) for region in fault.regions]
         if None not in edits:
@@ -141,6 +142,13 @@ class GraphComparison(Comparison):
         else:
             self.notes.append(f"Every region agrees, though the nodes after {nodes} magnify rounding unusually.")
         return []
+
+
+def _files_differ(region: Region, finding: Finding) -> bool:
+    """Otherwise the cure is a runtime's setting, or there is none."""
+    ours, theirs = region.by_role
+    is_retyped = coarseness_rank(ours.graph) != coarseness_rank(theirs.graph)
+    return bool(region.changes) or is_retyped or finding.cause == "graph-rewrite"
 
 
 def _to_repair(fault: Fault, finding: Finding) -> Role:

@@ -1,5 +1,6 @@
 """The few regions of a float16 or quantized candidate to compute in float32, so that it meets a budget."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -72,6 +73,16 @@ class Widening:
             chosen = minimal(sorted(chosen, key=lambda step: -step.size), suffices)
         graph = self._widened(chosen)
         return (graph, chosen) if graph else None
+
+    def longest(self, fits: Callable[[Graph], bool]) -> tuple[Graph, list[Step]] | None:
+        """As many of the best steps as fit."""
+
+        def is_too_long(length: int) -> bool:
+            return (graph := self._widened(self._steps[:length])) is None or not fits(graph)
+
+        steps = _latest(self._steps[: bisect_left(range(1, len(self._steps) + 1), True, key=is_too_long)])
+        graph = self._widened(steps)
+        return (graph, steps) if graph and steps else None
 
     def _step(self, regions: tuple[Region, ...], gain: float, *, by_channel: bool) -> Step:
         subject, edits, size = self._replayer.subject, [], 0

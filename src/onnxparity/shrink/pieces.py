@@ -19,7 +19,12 @@ from onnxparity.wording import listing
 def of_pieces(finding: Located, seed: int | None) -> Reproduction | None:
     """With a seed, the weights are replaced by random ones."""
     site = finding.site
-    checked = site is not None and len(site.pieces) == 1 and finding.cause == "invalid-model"
+    checked = (
+        site is not None
+        and len(site.pieces) == 1
+        and finding.cause == "invalid-model"
+        and finding.at_fault != "unknown"
+    )
     if site is None or not (sighting := sighting_at(site, checked=checked)):
         return None
     shrinker = Shrinker(site, sighting, {*finding.reference_nodes, *finding.candidate_nodes})

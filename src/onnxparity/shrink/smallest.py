@@ -1,5 +1,6 @@
 """Shrinking a site: nodes, then sizes, then values, with the same symptom at every step."""
 
+import time
 from collections.abc import Callable, Container, Iterable
 from functools import partial
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from onnxparity import progress
 from onnxparity.explain.located import Site
+from onnxparity.limits import MAX_SHRINK_SECONDS
 from onnxparity.shrink.nodes import with_fewer_nodes
 from onnxparity.shrink.symptom import Sighting, sighting_at
 from onnxparity.shrink.tensors import with_plainer_values, with_smaller_tensors
@@ -19,8 +21,6 @@ from onnxparity.shrink.weights import (
 )
 from onnxparity.tensors.values import holds_floats
 
-_MOST_TRIES = 400
-
 
 class Shrinker:
     def __init__(self, site: Site, sighting: Sighting, blamed: Container[str]) -> None:
@@ -28,6 +28,7 @@ class Shrinker:
         self.sighting = sighting
         self._fewer_nodes = partial(with_fewer_nodes, blamed=blamed)
         self._tries = 0
+        self._deadline = time.monotonic() + MAX_SHRINK_SECONDS
 
     def shrink(self) -> None:
         # A folded shape fixes a size, so sizes get a first turn before the nodes do.
@@ -63,7 +64,7 @@ class Shrinker:
         symptom = self.sighting.symptom
         for site in sites:
             self._tries += 1
-            if self._tries > _MOST_TRIES:
+            if time.monotonic() > self._deadline:
                 break
             progress.say(f"shrinking: try {self._tries}")
             sighting = sighting_at(site, checked=symptom.kind == "invalid")
