@@ -75,7 +75,10 @@ def quantized(folder):
     tokenizer.enable_padding()
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
     seen, unseen = (
-        {name: np.array([getattr(row, field) for row in tokenizer.encode_batch(texts)]) for name, field in fields.items()}
+        {
+            name: np.array([getattr(row, field) for row in tokenizer.encode_batch(texts)])
+            for name, field in fields.items()
+        }
         for texts in (SENTENCES, UNSEEN_SENTENCES)
     )
     quantize_dynamic(minilm.path(), candidate)

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -92,3 +93,26 @@ def report_of(*arguments):
 def blocks(page):
     """The language and text of each code block."""
     return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def repro(folder="repro"):
+    """Runs the script where this package cannot be imported."""
+    program = "import runpy, sys; sys.modules['onnxparity'] = None; runpy.run_path(sys.argv[1], run_name='__main__')"
+    return subprocess.run([sys.executable, "-c", program, f"{folder}/repro.py"], capture_output=True).returncode
+
+
+def case(name):
+    """Copies a case here, and gives what is known of it."""
+    (path,) = CASES.glob(f"*/{name}")
+    shutil.copytree(path, ".", dirs_exist_ok=True)
+    return json.loads((path / "case.json").read_text())
+
+
+def plain_run(path, inputs):
+    import onnxruntime
+
+    return onnxruntime.InferenceSession(path).run(None, dict(inputs))
+
+
+def operators(path):
+    return [node.op_type for node in onnx.load(path).graph.node if node.op_type != "Constant"]

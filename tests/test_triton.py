@@ -13,7 +13,7 @@ from pathlib import Path
 import httpx
 import onnx
 import pytest
-from helpers import CASES, ROOT, blocks, model, only_finding, run
+from helpers import CASES, ROOT, blocks, model, only_finding, repro, run, saved
 
 from onnxparity import UsageError, check, compare
 
@@ -137,6 +137,16 @@ def test_the_right_file_against_the_wrong_server(url):
 
 def test_the_servers_own_file_shows_the_place(url):
     assert only_finding(compare(MIXING, f"{url}/gru"), "batch-dependence").reference_nodes == ["/gru/GRU"]
+
+
+def test_a_reproduction_needs_only_the_server(url):
+    assert check(f"{url}/gru", repro="rows").repro.path and repro("rows") == 1
+    wrong = onnx.load(CLEAN)
+    wrong.graph.node[-1].output[0], name = "inner", wrong.graph.node[-1].output[0]
+    wrong.graph.node.append(onnx.helper.make_node("Neg", ["inner"], [name]))
+    assert compare(saved(wrong, "model.onnx"), f"{url}/gru_batch_first", repro="repro").repro.path and repro() == 1
+    shutil.copy(CLEAN, "model.onnx")
+    assert repro() == 0
 
 
 def test_versions_and_a_server_that_merges_nothing(url):

@@ -80,7 +80,7 @@ def _causes(trial: Trial, ruler: Ruler, diagnosis: Diagnosis) -> list[Finding]:
     inside = _comparison(trial, ruler, diagnosis)
     findings = inside.findings() if inside else []
     # Between two graphs, one node with its operands swapped is better told as that.
-    is_one_node = isinstance(inside, GraphComparison) and len(findings) == 1
+    is_one_node = isinstance(inside, GraphComparison) and [len(each.candidate_nodes) for each in findings] == [1]
     if ruler.is_beyond and not is_one_node and (permuted := swapped.inputs(trial, around_reference)):
         return [permuted]
     if (inside and inside.is_explained) or (not findings and ruler.admits(ruler.subject.outputs)):

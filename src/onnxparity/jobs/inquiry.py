@@ -7,6 +7,7 @@ from typing import get_args
 import numpy as np
 
 import onnxparity
+from onnxparity import progress
 from onnxparity.diagnose.diagnosis import Diagnosis
 from onnxparity.diagnose.doubt import doubt_about_input
 from onnxparity.diagnose.tolerance import Tolerance
@@ -64,6 +65,7 @@ class Inquiry:
     def on_samples(self, trials: Iterable[Trial]) -> Diagnosis:
         for trial in trials:
             self.coverage.samples += 1
+            progress.say(f"comparing sample {self.coverage.samples:,}")
             if self._is_reduced and not any(run.failure for run in trial.runs):
                 self.tally.add(trial.reference.outputs, trial.candidate.outputs)
             described = "drawn from the signature" if not trial.given else None

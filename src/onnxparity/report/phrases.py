@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from onnxparity.findings import Accuracy, Coverage, Finding, Report, Share
 from onnxparity.wording import count, listing
 
+_LONG_NAME = 48
 _MERGING = {
     "seen": "The server merged requests that were sent at once.",
     "not seen": "The server merged none of the requests that were sent at once, so its batcher was not tested.",
@@ -51,16 +52,15 @@ def closing(report: Report) -> Iterator[str]:
         yield f"It shows on a generated input: {report.trigger.description}."
 
 
-def place(finding: Finding, report: Report) -> str:
+def places(finding: Finding, report: Report) -> list[str]:
     reference = _nodes(finding.reference_ops, finding.reference_nodes)
     candidate = _nodes(finding.candidate_ops, finding.candidate_nodes)
     if finding.module is not None:
         module = f"module: {finding.module or 'the root'} ({finding.module_class})"
-        return f"{module}   nodes: {reference or candidate}" if reference or candidate else module
+        return [module, f"nodes: {reference or candidate}"] if reference or candidate else [module]
     if report.command == "check" or reference == candidate:
-        return candidate
-    named = [f"{role}: {nodes}" for role, nodes in (("reference", reference), ("candidate", candidate)) if nodes]
-    return "   ".join(named)
+        return [candidate]
+    return [f"{role}: {nodes}" for role, nodes in (("reference", reference), ("candidate", candidate)) if nodes]
 
 
 def _nodes(ops: list[str], labels: list[str]) -> str:
@@ -69,12 +69,18 @@ def _nodes(ops: list[str], labels: list[str]) -> str:
 
 
 def story(finding: Finding) -> Iterator[str]:
-    yield finding.summary
-    yield from finding.details
-    if finding.source:
-        yield f"Source: {finding.source}"
+    lines = [finding.summary, *finding.details, *[f"Source: {finding.source}"] * bool(finding.source)]
     if finding.fix:
-        yield f"Fix, {'verified' if finding.fix.verified else 'not verified'}: {finding.fix.summary}."
+        lines.append(f"Fix, {'verified' if finding.fix.verified else 'not verified'}: {finding.fix.summary}.")
+    # The finding's title has the whole names, so its sentences need only their ends.
+    labels = {*finding.reference_nodes, *finding.candidate_nodes}
+    ends = {
+        label: "/".join(label.split("/")[-2:]) for label in labels if len(label) > _LONG_NAME and label.count("/") > 2
+    }
+    for line in lines:
+        for label in sorted(ends, key=len, reverse=True) if len(set(ends.values())) == len(ends) else ():
+            line = line.replace(f" {label}", f" .../{ends[label]}")
+        yield line
 
 
 def _coverage(coverage: Coverage, has_findings: bool) -> Iterator[str]:

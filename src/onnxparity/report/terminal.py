@@ -39,7 +39,9 @@ def render(report: Report, width: int = 100, style: Style = lambda text, _: text
         blocks.append("With all its passes, the optimizer breaks the model:")
     brief = []
     for number, finding in enumerate(report.findings[: _FINDINGS_IN_FULL + _FINDINGS_IN_BRIEF], 1):
-        title = wrapped(f"{phrases.title(finding)}   {phrases.place(finding, report)}".rstrip(), f"{number:<3}", "   ")
+        title = wrapped(
+            "   ".join([phrases.title(finding), *phrases.places(finding, report)]).rstrip(), f"{number:<3}", "   "
+        )
         title = title.replace(finding.cause, style(finding.cause, "strong"), 1)
         if number <= _FINDINGS_IN_FULL:
             blocks.append("\n".join([title, *(wrapped(line, "   ", "   ") for line in phrases.story(finding))]))

@@ -61,6 +61,10 @@ def whereabouts(wrong: Array) -> str | None:
     ]
     if confined:
         return f"all at {listing(confined)}"
+    for axis in axes:
+        first, last = hit[axis][[0, -1]]
+        if 3 < len(hit[axis]) == last - first + 1 <= wrong.shape[axis] // 2:
+            return f"all at indices {first} to {last} of axis {axis}"
     if wrong.ndim >= 3 and wrong.sum() > 8:
         for width in (1, 2, 3):
             inside = wrong[(slice(None), slice(None), *[slice(width, -width)] * (wrong.ndim - 2))]
