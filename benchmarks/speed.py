@@ -1,98 +1,109 @@
-"""The time to locate one fault in all-MiniLM-L6-v2 (batch 2, length 128), in turn with each peer."""
+"""Time and memory at the default settings, in turn with Polygraphy and with the floor: running both models once."""
 
 import argparse
 import json
-import statistics
-import subprocess
-import sys
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
+from measuring import PROGRAMS, command, in_turn
 from onnx import numpy_helper
 from published import MODELS
+from variants import twin
 
-import onnxparity
-
-PROGRAMS = Path(sys.executable).parent
-FAULTY_NODE = "/encoder/layer.2/intermediate/dense/MatMul"
-FAULTY_MODULE = "model.encoder.layer.2.intermediate.dense"
-
-
-def timed(contenders, rounds):
-    seconds = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, run in contenders.items():
-            start = time.perf_counter()
-            answer = run()
-            seconds[name].append(time.perf_counter() - start)
-            print(f"{name}: {seconds[name][-1]:.1f} s; {answer}", flush=True)
-    ours, theirs = map(statistics.median, seconds.values())
-    print(f"medians: {ours:.1f} s against {theirs:.1f} s, which is {theirs / ours:.1f} times as fast\n")
+FAULTY_NODES = {
+    "minilm": "/encoder/layer.2/intermediate/dense/MatMul",
+    "resnet50": "/model/resnet/encoder/stages.2/layers.1/layer/layer.1/convolution/Conv",
+}
+FLOOR = """
+import sys, numpy, onnxruntime
+for path in sys.argv[1:]:
+    onnxruntime.InferenceSession(path).run(None, dict(numpy.load("inputs.npz")))
+"""
 
 
-def against_polygraphy(folder, rounds):
-    """Whole commands, start-up included."""
-    from polygraphy.json import save_json
+class Contest:
+    def __init__(self, name, folder):
+        from polygraphy.json import save_json
 
-    reference, inputs = MODELS["minilm"].path(), MODELS["minilm"].inputs(np.random.default_rng(0))
-    model = onnx.load(reference)
-    name = next(node.input[1] for node in model.graph.node if node.name == FAULTY_NODE)
-    weight = next(tensor for tensor in model.graph.initializer if tensor.name == name)
-    weight.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(weight) * np.float32(1.02), name))
-    onnx.save(model, folder / "faulty.onnx")
-    save_json([inputs], str(folder / "inputs.json"))
+        self.run = partial(command, folder)
+        self.folder, self.node = folder, FAULTY_NODES[name]
+        self.reference, self.clean = MODELS[name].path(), twin(MODELS[name], "slimmed")
+        model = onnx.load(self.reference)
+        name_of_weight = next(node.input[1] for node in model.graph.node if node.name == self.node)
+        weight = next(tensor for tensor in model.graph.initializer if tensor.name == name_of_weight)
+        weight.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(weight) * np.float32(1.02), weight.name))
+        onnx.save(model, folder / "faulty.onnx")
+        inputs = MODELS[name].inputs(np.random.default_rng(0))
+        save_json([inputs], str(folder / "inputs.json"))
+        np.savez(folder / "inputs.npz", **inputs)
 
-    def command(program, *arguments):
-        return subprocess.run([PROGRAMS / program, *arguments], cwd=folder, capture_output=True, text=True).stdout
+    def floor(self):
+        return self.run("python", "-c", FLOOR, self.reference, self.clean), "both ran"
 
-    def ours():
-        command("onnxparity", "compare", reference, "faulty.onnx", "--inputs", "inputs.json", "--json", "report.json")
-        return [finding["candidate_nodes"] for finding in json.loads((folder / "report.json").read_text())["findings"]]
+    def compare(self, candidate, *options):
+        arguments = (self.reference, candidate, "--inputs", "inputs.json", "--json", "report.json", *options)
+        cost = self.run("onnxparity", "compare", *arguments)
+        report = json.loads((self.folder / "report.json").read_text())
+        named = [finding["candidate_nodes"] for finding in report["findings"]]
+        assert named == ([] if candidate == self.clean else [[self.node]]), cost.output
+        assert "--repro" not in options or report["repro"]["path"], cost.output
+        return cost, f"{report['verdict']} after {len(report['coverage']['variations'])} variations"
 
-    def theirs():
-        marked = ["--onnxrt", "--onnx-outputs", "mark", "all", "--load-inputs", "inputs.json"]
-        command("polygraphy", "run", reference, *marked, "--save-outputs", "outputs.json")
-        log = command("polygraphy", "run", "faulty.onnx", *marked, "--load-outputs", "outputs.json")
-        return f"flags {log.count('FAILED | Output')} tensors"
+    def mark_all(self):
+        marked = ("--onnxrt", "--onnx-outputs", "mark", "all", "--load-inputs", "inputs.json")
+        cost = self.run("polygraphy", "run", self.reference, *marked, "--save-outputs", "golden.json")
+        cost += self.run("polygraphy", "run", "faulty.onnx", *marked, "--load-outputs", "golden.json")
+        return cost, f"flags {cost.output.count('FAILED | Output')} tensors"
 
-    timed({"onnxparity": ours, "Polygraphy": theirs}, rounds)
-
-
-def against_torch(folder, rounds):
-    """In one process, after the export. The fault is in the exported graph."""
-    import onnx_ir
-    import torch.onnx.verification
-    from exports import SUBJECTS, export
-
-    module, inputs, outputs, axes = SUBJECTS["bert"](np.random.default_rng(0))
-    program = export(None, module, inputs, outputs, axes, dynamo=True)
-    bias = program.model.graph.initializers[f"{FAULTY_MODULE}.bias"]
-    bias.const_value = onnx_ir.tensor(bias.const_value.numpy() * np.float32(1.02), name=bias.name)
-    program.save(folder / "exported.onnx")
-
-    def ours():
-        return [finding.module for finding in onnxparity.compare(module, folder / "exported.onnx", inputs).findings]
-
-    def theirs():
-        tensors = tuple(map(torch.from_numpy, inputs.values()))
-        found = torch.onnx.verification.verify_onnx_program(program, tensors, compare_intermediates=True)
-        return f"{sum(info.max_abs_diff > 1e-4 for info in found)} of {len(found)} values differ by more than 1e-4"
-
-    timed({"onnxparity": ours, "verify_onnx_program": theirs}, rounds)
+    def reduce(self):
+        """As Polygraphy's own example does it, on the values that `mark_all` saved. Only the last step is timed."""
+        self.run("polygraphy", "data", "merge", "inputs.json", "golden.json", "-o", "layers.json")
+        shapes = [
+            f"{name}:{list(array.shape)}".replace(" ", "")
+            for name, array in np.load(self.folder / "inputs.npz").items()
+        ]
+        check = (PROGRAMS / "polygraphy", "run", "polygraphy_debug.onnx", "--onnxrt", "--load-inputs", "layers.json")
+        cost = self.run(
+            *("polygraphy", "debug", "reduce", "faulty.onnx", "-o", "reduced.onnx", "--mode=bisect"),
+            *("--model-input-shapes", *shapes, "--load-inputs", "layers.json"),
+            *("--check", *check, "--load-outputs", "golden.json"),
+        )
+        assert (self.folder / "reduced.onnx").exists(), cost.output[-2000:]
+        nodes = [node.name for node in onnx.load(self.folder / "reduced.onnx").graph.node]
+        return cost, f"{len(nodes)} nodes, {'with' if self.node in nodes else 'without'} the culprit"
 
 
 def main():
-    peers = {"polygraphy": against_polygraphy, "torch": against_torch}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers", nargs="+", choices=peers, default=list(peers))
+    parser.add_argument("--models", nargs="+", choices=FAULTY_NODES, default=list(FAULTY_NODES))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--without", nargs="+", choices=("mark all", "debug reduce"), default=())
     options = parser.parse_args()
-    for peer in options.peers:
+    for name in options.models:
+        print(name)
         with tempfile.TemporaryDirectory() as folder:
-            peers[peer](Path(folder), options.rounds)
+            contest = Contest(name, Path(folder))
+            contenders = {
+                "floor": contest.floor,
+                "clean": partial(contest.compare, contest.clean),
+                "clean, no search": partial(contest.compare, contest.clean, "--search", "none"),
+                "fault": partial(contest.compare, "faulty.onnx"),
+                "mark all": contest.mark_all,
+                "repro": partial(contest.compare, "faulty.onnx", "--repro", "repro"),
+                "debug reduce": contest.reduce,
+            }
+            costs = in_turn(
+                {key: each for key, each in contenders.items() if key not in options.without}, options.rounds
+            )
+        for key, cost in costs.items():
+            floors = cost.seconds / costs["floor"].seconds
+            print(f"{key}: {cost.seconds:.2f} s, {floors:.1f} floors, {cost.megabytes:,.0f} MB")
+        for ours, theirs in (("fault", "mark all"), ("repro", "debug reduce")):
+            if theirs in costs:
+                print(f"{ours} is {costs[theirs].seconds / costs[ours].seconds:.1f} times as fast as {theirs}")
 
 
 if __name__ == "__main__":

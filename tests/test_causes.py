@@ -208,3 +208,18 @@ def test_a_fault_in_positions_that_several_nodes_read_is_placed_and_told_once():
         bent = {}(places) bias = Sin(bent) a = Add(x, bias) b = Tanh(a) y = Mul(b, bias)"""
     before, after = (chain(body.format(op), "4,n", zero=np.array(0), one=np.array(1)) for op in ("Sqrt", "Exp"))
     assert only_finding(compare(before, after, X), "graph-rewrite").candidate_nodes == ["bent"]
+
+
+def test_the_search_goes_to_the_rows_in_which_two_tables_differ():
+    table = normal(5000, 4)
+    changed = table.copy()
+    changed[4321] *= 1.5
+    sides = [model("(int64[3] i) => (float[3,4] y) { y = Gather(w, i) }", w=each) for each in (table, changed)]
+    result = compare(*sides, {"i": np.array([1, 2, 3])})
+    assert only_finding(result, "weights-differ").candidate_nodes == ["y"] and 4321 in result.failing_input["i"]
+
+
+def test_an_overflow_that_the_cpu_hides_is_a_warning():
+    reference = chain("a = Mul(x, k) b = Mul(a, a) c = Sqrt(b) y = Div(c, k)", k=1000.0)
+    result = compare(reference, to_float16(reference), search="none")
+    assert result.ok and "a GPU will not" in result.notes[-1]

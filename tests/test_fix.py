@@ -67,6 +67,31 @@ def test_a_node_that_the_candidate_lacks_comes_back_whichever_side_is_the_ruler(
     assert operators("fixed.onnx") == ["Abs", "Add", "Sqrt"]
 
 
+def test_a_node_with_several_outputs_and_a_shared_weight_come_back_once():
+    def built(factor):
+        nodes = "a, b = TopK(x, k) m = Mul(a, w) n = Add(a, w)"
+        return model(
+            f"(float[4,8] x) => (float[4,2] m, float[4,2] n, int64[4,2] b) {{ {nodes} }}", k=[2], w=normal(2) * factor
+        )
+
+    candidate = built(2)
+    candidate.graph.node[0].attribute.append(onnx.helper.make_attribute("largest", 0))
+    compare(built(1), candidate, fix="fixed.onnx")
+    assert operators("fixed.onnx") == ["TopK", "Mul", "Add"] and len(onnx.load("fixed.onnx").graph.initializer) == 2
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(float[2] x) => (float[2] y, float[2] k) {{ k = Constant<value=float[2]{{1,{}}}>() y = Neg(x) }}",
+        '(string[2] x) => (string[2] y) {{ k = Constant<value=string{{"{}"}}>() y = StringConcat(x, k) }}',
+    ],
+)
+def test_constants_that_are_outputs_or_text(text):
+    result = compare(model(text.format(2), 20), model(text.format(3), 20), fix="fixed.onnx")
+    assert [finding.cause for finding in result.findings] == ["weights-differ"] and result.fix.path
+
+
 def test_a_node_is_brought_up_to_the_candidates_opset():
     reference = model("(float[4,8] x) => (float[4] y) { y = ReduceSum<axes=[1], keepdims=0>(x) }", 11)
     candidate = model("(float[4,8] x) => (float[4] y) { y = ReduceMax<axes=[1], keepdims=0>(x) }", 17)

@@ -82,7 +82,7 @@ def test_a_finding_with_no_place_is_known_only_while_it_stays_as_small():
 
 
 def test_check_goes_on_past_a_known_finding():
-    frozen_and_mixing = chain("a = Reshape(x, shape) y = Softmax<axis=0>(a)", "batch,length", shape=[0, 8])
+    frozen_and_mixing = chain("a = Reshape(x, sizes) y = Softmax<axis=0>(a)", "batch,length", sizes=[0, 8])
     first = check(frozen_and_mixing, INPUTS)
     Path("known.json").write_text(first.to_json())
     second = check(frozen_and_mixing, INPUTS, accept="known.json")

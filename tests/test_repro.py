@@ -66,6 +66,15 @@ def test_weights_that_are_the_fault_stay_and_are_named():
     assert repro() == 1 and 'still yours: "w"' in result.repro.summary
 
 
+def test_weights_inside_a_body_are_named():
+    def looping(trips):
+        nodes = "d = Identity(c) k = Constant<value=float[4]{1,2,3,4}>() t = Mul(s, k)"
+        body = f"b(int64 i, bool c, float[4] s) => (bool d, float[4] t) {{ {nodes} }}"
+        return model(f"(float[4] x) => (float[4] y) {{ y = Loop<body={body}>(n, go, x) }}", n=trips, go=True)
+
+    assert "still yours: Loop y" in compare(looping(2), looping(3), repro="repro", random_weights=True).repro.summary
+
+
 def test_a_runtimes_optimizer_is_reproduced_with_and_without_it():
     case("ort_int_reciprocal_mul")
     check("model.onnx", "inputs.npz", repro="repro")
@@ -131,4 +140,6 @@ def test_only_an_earlier_reproduction_is_replaced():
         compare("before.onnx", "after.onnx", repro=".")
     with pytest.raises(UsageError, match="this run reads that file"):
         compare("repro/reference.onnx", "repro/candidate.onnx", repro="repro")
+    with pytest.raises(UsageError, match="two different outputs"):
+        compare("before.onnx", "after.onnx", repro="repro", fix="repro/candidate.onnx")
     assert compare(linear(), linear(), repro="none").repro.path is None and not Path("none").exists()

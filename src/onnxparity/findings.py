@@ -258,3 +258,60 @@ class DumpReport:
     @property
     def exit_code(self) -> int:
         return 1 if self.missing else 0
+
+
+@dataclass(kw_only=True)
+class Row:
+    """One sample or pair of a sweep: a line of its JSON Lines."""
+
+    schema: int = SCHEMA
+    sweep: str = ""
+    """The same for all rows of the same sides and options."""
+    index: int = 0
+    name: str = ""
+    digest: str = ""
+    verdict: Verdict | Literal["error"]
+    summary: str
+    error: float | None = None
+    """For a sample, relative to the outputs' scale; for a pair, the largest. None where it is no number."""
+    diagnosed: bool = False
+    """Whether the sample's own rounding was measured."""
+    findings: list[Finding] = field(default_factory=list)
+
+
+@dataclass
+class Group:
+    """The rows that share a finding, told by the worst of them."""
+
+    count: int
+    finding: Finding
+    worst: str
+    verdict: str
+    summary: str
+    error: float | None
+    command: str | None = None
+
+
+@dataclass(kw_only=True)
+class SweepReport:
+    schema: int = SCHEMA
+    command: Literal["sweep"] = "sweep"
+    unit: str
+    total: int
+    verdicts: dict[str, int]
+    groups: list[Group]
+    unjudged: list[Row]
+    """The first few rows that have no verdict."""
+    notes: list[str]
+
+    @property
+    def failed(self) -> int:
+        return sum(self.verdicts.get(verdict, 0) for verdict, code in EXIT_CODES.items() if code == 1)
+
+    @property
+    def without_verdict(self) -> int:
+        return self.verdicts.get("error", 0) + self.verdicts.get("inconclusive", 0)
+
+    @property
+    def exit_code(self) -> int:
+        return 1 if self.failed else 2 if "error" in self.verdicts else 3 if self.without_verdict else 0

@@ -14,6 +14,8 @@ MAX_PASSES = 64
 """Of a loop, that are looked into."""
 MAX_SUSPECTS = 24
 """Regions that differ, before a comparison stops."""
+MAX_GROUPS = 32
+"""Of a sweep's failures."""
 MAX_REPRODUCTIONS = 8
 """Findings that `--repro` writes a folder for."""
 MAX_SHRINK_SECONDS = 20.0

@@ -38,7 +38,7 @@ class Search:
 
     def is_cleared(self, trial: Trial) -> bool:
         """Whether the error is of a size already explained, so that measuring it again would be wasted."""
-        return not any(run.failure for run in trial.runs) and _error(trial) <= 2 * max(self.cleared, _ONE_STEP)
+        return not any(run.failure for run in trial.runs) and is_explained_by(_error(trial), self.cleared)
 
     def trials(self, first: Trial, variations: Variations) -> Iterator[tuple[Variation, Trial]]:
         """The variations that the reference accepts."""
@@ -66,6 +66,10 @@ class Search:
                 continue
             self.coverage.variations.append(variation.description)
             yield variation, trial
+
+
+def is_explained_by(error: float, cleared: float) -> bool:
+    return error <= 2 * max(cleared, _ONE_STEP)
 
 
 def _earlier_calls(run: ModuleRun, variations: Variations) -> list[Values]:

@@ -10,6 +10,7 @@ from typer import Argument, Option
 import onnxparity
 from onnxparity.cli.delivery import Delivery, echo, show_saved
 from onnxparity.cli.options import (
+    SIDE,
     Accept,
     Atol,
     Budget,
@@ -20,6 +21,8 @@ from onnxparity.cli.options import (
     HtmlFile,
     Inputs,
     JsonFile,
+    Map,
+    Outputs,
     RandomWeights,
     Ranges,
     Repro,
@@ -34,8 +37,10 @@ from onnxparity.cli.options import (
     assignments,
     batch_axis_of,
     hints,
+    names_of,
     split,
 )
+from onnxparity.cli.sweep import sweep
 from onnxparity.limits import DEFAULT_TIMEOUT
 from onnxparity.sides.serving.address import parse_headers
 
@@ -46,8 +51,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-
-_SIDE = "PROGRAM[@RUNTIME[:key=value,...]], such as model.onnx or model.onnx@ort:opt=none."
 
 
 def _show_version(asked: bool) -> None:
@@ -68,14 +71,11 @@ def root(
 
 @app.command()
 def compare(
-    reference: Annotated[str, Argument(help=_SIDE)],
+    reference: Annotated[str, Argument(help=SIDE)],
     candidate: Annotated[str, Argument(help="The side that should compute the same.")],
     inputs: Inputs = None,
-    outputs: Annotated[list[str] | None, Option(metavar="NAMES", help="Compare only these outputs.")] = None,
-    pairs: Annotated[
-        list[str] | None,
-        Option("--map", metavar="A=B", help="Pair the reference's input or output A with the candidate's B."),
-    ] = None,
+    outputs: Outputs = None,
+    pairs: Map = None,
     search: Search = SearchDepth.QUICK,
     seed: Seed = 0,
     atol: Atol = None,
@@ -112,7 +112,7 @@ def compare(
         candidate,
         inputs,
         outputs=split(outputs),
-        map=assignments("--map", split(pairs), str, "input=input_1"),
+        map=names_of(pairs),
         search=search.value,
         seed=seed,
         steps=steps,
@@ -135,7 +135,7 @@ def compare(
 
 @app.command()
 def check(
-    side: Annotated[str, Argument(help=_SIDE)],
+    side: Annotated[str, Argument(help=SIDE)],
     inputs: Inputs = None,
     search: Search = SearchDepth.QUICK,
     seed: Seed = 0,
@@ -191,7 +191,7 @@ def check(
 
 @app.command()
 def dump(
-    side: Annotated[str, Argument(help=_SIDE)],
+    side: Annotated[str, Argument(help=SIDE)],
     output: Annotated[
         Path | None,
         Option(
@@ -230,7 +230,7 @@ def dump(
 
 @app.command()
 def optimize(
-    model: Annotated[str, Argument(help=_SIDE)],
+    model: Annotated[str, Argument(help=SIDE)],
     tool: Annotated[str, Option("--with", metavar="TOOL", help="onnxscript, onnxoptimizer, onnxslim or onnxsim.")],
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where to write the optimized model.")],
     inputs: Inputs = None,
@@ -267,6 +267,9 @@ def optimize(
         budget=budget,
         timeout=timeout,
     )
+
+
+app.command()(sweep)
 
 
 @app.command()

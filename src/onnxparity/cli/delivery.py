@@ -3,17 +3,16 @@
 import shlex
 import shutil
 import sys
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, ParamSpec
+from typing import TYPE_CHECKING, Any, ParamSpec
 
 import typer
 
 from onnxparity.cli.status import status_line
 from onnxparity.errors import UsageError
 from onnxparity.files import check_distinct, check_writable, write_text
-from onnxparity.findings import DumpReport, Report
+from onnxparity.findings import DumpReport, Report, SweepReport
 from onnxparity.report import terminal
 from onnxparity.sides.serving.address import is_url, without_credentials
 
@@ -94,19 +93,9 @@ class Delivery:
         raise typer.Exit(result.exit_code)
 
     def _save_trigger(self, result: "Result") -> None:
-        from onnxparity.tensors.values import flatten
-        from onnxparity.tensors.write import portable, write_arrays
-
         assert result.trigger and result.failing_input is not None
-        arrays = flatten(result.failing_input)
-        # Named after its content, so that it overwrites nothing but an earlier copy of itself.
-        checksum = zlib.crc32(
-            b"".join(f"{name}{array.shape}".encode() + portable(array).tobytes() for name, array in arrays.items())
-        )
-        path = self._arrays or Path(f"onnxparity-input-{checksum:08x}.npz")
         try:
-            check_writable(path, [*self._read, *result._files])
-            write_arrays(path, arrays)
+            path = saved_input(result.failing_input, self._arrays, [*self._read, *result._files])
         except UsageError as error:
             result.notes.append(f"The input was not saved: {error}. --save-input FILE chooses another place.")
             return
@@ -114,24 +103,33 @@ class Delivery:
         result.trigger.command = shlex.join(["onnxparity", *_replayed(sys.argv[1:]), "--inputs", str(path)])
 
 
+def saved_input(sample: dict[str, Any], path: Path | None, read: Iterable[Path]) -> Path:
+    from onnxparity.tensors.values import flatten
+    from onnxparity.tensors.write import checksum, write_arrays
+
+    arrays = flatten(sample)
+    # Named after its content, so that it overwrites nothing but an earlier copy of itself.
+    path = path or Path(f"onnxparity-input-{checksum(arrays)}.npz")
+    check_writable(path, read)
+    write_arrays(path, arrays)
+    return path
+
+
 def show_saved(path: Path, page: Path | None) -> None:
     from onnxparity.report import html, table
     from onnxparity.report.saved import read_report
 
     report = read_report(path)
-    if isinstance(report, DumpReport):
-        if page:
-            raise UsageError(f"{path} is the table of a dump, which has no page")
-        typer.echo(table.render(report))
-    else:
-        if page:
-            check_writable(page, [path])
-            write_text(page, html.page(report))
-        echo(report)
+    if page:
+        if not isinstance(report, Report):
+            raise UsageError(f"{path} is the table of a {report.command}, which has no page")
+        check_writable(page, [path])
+        write_text(page, html.page(report))
+    typer.echo(table.render(report)) if isinstance(report, DumpReport) else echo(report)
     raise typer.Exit(report.exit_code)
 
 
-def echo(result: Report) -> None:
+def echo(result: Report | SweepReport) -> None:
     width = min(shutil.get_terminal_size((100, 24)).columns, 120)
     typer.echo(
         terminal.render(result, max(width, 40), lambda text, mood: typer.style(text, fg=_COLOURS.get(mood), bold=True))

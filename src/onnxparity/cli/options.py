@@ -19,6 +19,13 @@ class SearchDepth(StrEnum):
     THOROUGH = "thorough"
 
 
+SIDE = "PROGRAM[@RUNTIME[:key=value,...]], such as model.onnx or model.onnx@ort:opt=none."
+
+Outputs = Annotated[list[str] | None, Option(metavar="NAMES", help="Compare only these outputs.")]
+Map = Annotated[
+    list[str] | None,
+    Option("--map", metavar="A=B", help="Pair the reference's input or output A with the candidate's B."),
+]
 Inputs = Annotated[
     str | None,
     Option(
@@ -90,6 +97,10 @@ def hints(dims: list[str] | None, shapes: list[str] | None, ranges: list[str] | 
         "shapes": assignments("--shape", shapes, _shape, "image=1,3,224,224"),
         "ranges": assignments("--range", ranges, _range, "image=0,255"),
     }
+
+
+def names_of(pairs: list[str] | None) -> dict[str, str]:
+    return assignments("--map", split(pairs), str, "input=input_1")
 
 
 def batch_axis_of(items: list[str] | None) -> int | str | dict[str, int] | None:

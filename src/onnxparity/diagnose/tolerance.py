@@ -37,7 +37,7 @@ class Tolerance:
             return diagnose(trial)
         gaps = self._gaps(trial.reference.outputs, trial.candidate.outputs)
         worst = max(gaps, key=lambda gap: (not gap.agrees, gap.max_error or 0))
-        amount = worst.mismatch or f"is off by up to {worst.max_error or 0:.2g}"
+        amount = worst.mismatch or f"is off by up to {worst.max_error or 0:.4g}"
         if worst.agrees:
             return Diagnosis("equivalent", outputs=gaps, headline=f'output "{worst.name}" {amount}, within {self}')
         found = diagnose(trial)

@@ -16,7 +16,7 @@ from onnxparity.locate.links import can_feed
 from onnxparity.locate.naming import nodes_to_name
 from onnxparity.locate.region import Part, Region
 from onnxparity.noise.coarseness import is_quantized_alone, narrower_type
-from onnxparity.tensors.values import DType, cast, float_range, holds_floats
+from onnxparity.tensors.values import DType, cast, float_range, holds_floats, is_float
 from onnxparity.wording import listing
 
 
@@ -108,7 +108,11 @@ def is_clamped_mask(region: Region) -> bool:
     reference, candidate = (part.graph.constants for part in region.by_role)
     edits = [change.constants for change in region.changes if not change.structural]
     arrays = [(reference[edit[0]].array(), candidate[edit[1]].array()) for edit in edits if edit]
-    is_mask = [is_narrowed(one, other) or is_narrowed(other, one) for one, other in arrays if (one < -1e3).all()]
+    is_mask = [
+        is_narrowed(one, other) or is_narrowed(other, one)
+        for one, other in arrays
+        if is_float(one.dtype) and (one < -1e3).all()
+    ]
     return len(is_mask) == len(edits) > 0 and all(is_mask)
 
 

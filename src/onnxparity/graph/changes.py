@@ -59,6 +59,10 @@ def changes(before: Graph, after: Graph, inputs: Mapping[str, str]) -> list[Chan
                 same_value |= dict(zip(second.outputs, first.outputs, strict=False))
         else:
             found.append(Change(_replacement(before, gone, come), gone, come, structural=True))
+    for one, other in zip(before.outputs, after.outputs, strict=False):
+        if one in before.constants and other in after.constants:
+            difference = constant_difference(before.constants[one].array(), after.constants[other].array())
+            found += [Change(f'The constant "{other}" {difference}.', (), (), (one, other))] * bool(difference)
     return found
 
 

@@ -1,6 +1,6 @@
 """Models that users keep: an edited graph in the form of the file that it came from, and the writing of one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -10,10 +10,10 @@ from onnx import helper
 
 from onnxparity.files import check_writable, replacing
 from onnxparity.graph.constant import Constant
-from onnxparity.graph.edit import renamed
 from onnxparity.graph.load import ELSEWHERE, Model
 from onnxparity.graph.model import Graph
 from onnxparity.graph.node import FUNCTION_KEY, LABEL_KEY, all_nodes
+from onnxparity.graph.splice import with_plain_names
 
 _MOST_INLINE_BYTES = 2**31 - 2**24
 """Protobuf holds 2 GB in a message, nodes and names included."""
@@ -22,7 +22,7 @@ _PAGE = 4096
 
 def with_graph(model: Model, graph: Graph) -> Model:
     """The model with an edited graph. Whatever the edit did not touch stays: metadata, Constant nodes, shapes."""
-    graph = _with_plain_names(graph)
+    graph = with_plain_names(graph)
     proto = onnx.ModelProto.FromString(model.skeleton.SerializeToString())
     old, new = model.skeleton.graph, proto.graph
     for field in ("node", "initializer", "sparse_initializer", "input", "output", "value_info"):
@@ -57,19 +57,6 @@ def with_graph(model: Model, graph: Graph) -> Model:
     return replace(model, graph=graph, skeleton=proto, weights=weights)
 
 
-def _with_plain_names(graph: Graph) -> Graph:
-    """An edit keeps a new value apart with a suffix, which can go once the value that it replaced has."""
-    taken = {*graph.inputs, *graph.used_constants}
-    taken.update(name for node in all_nodes(node.proto for node in graph.nodes) for name in node.output)
-    names = {}
-    for name in (*graph.producer, *graph.used_constants):
-        plain, suffixed, _ = name.partition("~for~")
-        if suffixed and plain not in taken and name not in graph.outputs:
-            names[name] = plain
-            taken.add(plain)
-    return renamed(graph, names)
-
-
 def _tidy_nodes(nodes: Iterable[onnx.NodeProto]) -> None:
     """Runtimes refuse two nodes of one name, and our own marks are not for the user's file."""
     taken: set[str] = set()
@@ -82,12 +69,13 @@ def _tidy_nodes(nodes: Iterable[onnx.NodeProto]) -> None:
                 inner.metadata_props.remove(entry)
 
 
-def write_model(model: Model, path: Path, *, external: bool, spare: Iterable[Path] = ()) -> None:
-    """The weights go to `NAME.data` if `external`, or if they are too large for one file. `spare` is never replaced."""
+def write_model(model: Model, path: Path, *, external: bool, spare: Sequence[Path]) -> list[Path]:
+    """The weights go to `NAME.data` if `external`, or if they are too large for one file. Returns the files."""
     size = sum(weight.nbytes for weight in model.weights.values())
     data_path = path.with_name(f"{path.name}.data")
     is_apart = bool(model.weights) and (external or size > _MOST_INLINE_BYTES)
-    for each in (path, data_path)[: 1 + is_apart]:
+    written = [path, data_path][: 1 + is_apart]
+    for each in written:
         check_writable(each, spare)
     with ExitStack() as files:
         partial = files.enter_context(replacing(path))
@@ -101,3 +89,4 @@ def write_model(model: Model, path: Path, *, external: bool, spare: Iterable[Pat
             return constant.stub(data_path.name, offset, data.write(constant.data().data))
 
         partial.write_bytes(model.as_written(place).SerializeToString())
+    return written

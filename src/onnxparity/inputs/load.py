@@ -17,7 +17,10 @@ from onnxparity.wording import listing
 
 def load_samples(source: object, wanted: dict[str, Spec]) -> Iterator[Values]:
     if isinstance(source, str | os.PathLike):
-        yield from _from_path(os.fspath(source), wanted)
+        for _, sample in named_samples(os.fspath(source), wanted):
+            if isinstance(sample, UsageError):
+                raise sample
+            yield sample
     elif isinstance(source, Mapping | tuple) or hasattr(source, "shape"):
         yield _sample(source, wanted)
     elif isinstance(source, Iterable):
@@ -41,31 +44,38 @@ def files_of(source: object) -> list[Path]:
     return list(path.rglob("*")) if path.is_dir() else [path]
 
 
-def _from_path(text: str, wanted: dict[str, Spec]) -> Iterator[Values]:
+def named_samples(text: str, wanted: dict[str, Spec]) -> Iterator[tuple[str, Values | UsageError]]:
+    """A file of a folder that cannot be read gives the reason, and the others go on."""
     path = Path(text)
+    if not path.is_dir() or is_test_data(path):
+        yield from ((f"{text}#{number}", sample) for number, sample in enumerate(_from_source(text, wanted), 1))
+        return
+    # Names that start with a dot are what macOS and editors leave behind.
+    names = sorted((name for name in os.listdir(path) if not name.startswith(".")), key=natural_order)  # noqa: PTH208
+    names = [name for name in names if Path(name).suffix.lower() in READERS or is_test_data(path / name)]
+    if not names:
+        raise UsageError(f"{path} holds no samples: no test-data folder, and no {listing(READERS, last='or')} file")
+    if all(name.endswith(".npy") and name.removesuffix(".npy") in wanted for name in names):  # a file to an input
+        yield text, {name.removesuffix(".npy"): read_samples(path / name)[0][positional_name(0)] for name in names}
+        return
+    for entry in (str(path / name) for name in names):
+        try:
+            samples = list(_from_source(entry, wanted))
+        except UsageError as error:
+            yield entry, error
+        else:
+            yield from ((entry + f"#{number}" * (len(samples) > 1), each) for number, each in enumerate(samples, 1))
+
+
+def _from_source(text: str, wanted: dict[str, Spec]) -> Iterator[Values]:
     if script := SCRIPT.fullmatch(text):
         function = load_function(Path(script[1]), script[2] or "load_data")
         with users_error(Path(script[1])):
             yield from load_samples(function(), wanted)
-    elif is_test_data(path):
-        yield read_test_data(path, "input", wanted)
-    elif path.is_dir():
-        yield from _from_folder(path, wanted)
+    elif is_test_data(Path(text)):
+        yield read_test_data(Path(text), "input", wanted)
     else:
-        yield from read_samples(path)
-
-
-def _from_folder(folder: Path, wanted: dict[str, Spec]) -> Iterator[Values]:
-    # Names that start with a dot are what macOS and editors leave behind.
-    entries = [entry for entry in sorted(folder.iterdir(), key=natural_order) if not entry.name.startswith(".")]
-    samples = [entry for entry in entries if entry.suffix.lower() in READERS or is_test_data(entry)]
-    if not samples:
-        raise UsageError(f"{folder} holds no samples: no test-data folder, and no {listing(READERS)} file")
-    if all(entry.suffix == ".npy" and entry.stem in wanted for entry in samples):  # one sample, a file to an input
-        yield {entry.stem: read_samples(entry)[0][positional_name(0)] for entry in samples}
-        return
-    for entry in samples:
-        yield from _from_path(str(entry), wanted)
+        yield from read_samples(Path(text))
 
 
 def _sample(item: Any, wanted: dict[str, Spec]) -> Values:

@@ -3,10 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from onnxparity.graph import ops
+from onnxparity.graph.constant import Constant
 from onnxparity.graph.load import graph_from
 from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node, bodies
+from onnxparity.tensors.values import Array
 
 
 @dataclass
@@ -16,6 +20,8 @@ class Roles:
     channels: dict[str, int] = field(default_factory=dict)
     """For an input that a Conv reads, the channels that its weights expect."""
 
+    tables: dict[str, list[Constant]] = field(default_factory=dict)
+    """For an input that looks up rows, the tables of both sides."""
     has_branches: bool = False
 
     def learn(self, graph: Graph, names: dict[str, str]) -> None:
@@ -27,6 +33,16 @@ class Roles:
                     self.channels[name] = weights[1] * node.attributes.get("group", 1)
                 elif limit := _rows_indexed(owner, node, slot):
                     self.index_limits[name] = min(limit, self.index_limits.get(name, limit))
+                    if node.op == "Gather" and node.inputs[0] in owner.constants and not node.attributes.get("axis"):
+                        self.tables.setdefault(name, []).append(owner.constants[node.inputs[0]])
+
+    def changed_rows(self, name: str) -> Array:
+        """The indices at which the sides' tables differ. Among thousands, drawing at random would not meet a few."""
+        tables = self.tables.get(name, [])
+        if len(tables) != 2 or (tables[0].shape, tables[0].dtype) != (tables[1].shape, tables[1].dtype):
+            return np.empty(0, np.int64)
+        differs = tables[0].array() != tables[1].array()
+        return np.flatnonzero(differs.reshape(len(differs), -1).any(axis=1))
 
 
 def _uses(graph: Graph, name: str) -> Iterator[tuple[Node, int, Graph]]:

@@ -31,6 +31,7 @@ class Variations:
         self._sample = sample
         self._axes = dynamic_axes(specs, sample)
         self._limits = roles.index_limits
+        self._changed_rows = roles.changed_rows
         self._has_branches = roles.has_branches
         self._ranges = hints.ranges
         self._rng = np.random.default_rng(seed)
@@ -50,6 +51,9 @@ class Variations:
         yield from self._changed("left padding", self._flags, self._left_padded)
         yield from self._changed("exact zeros", self._floats, self._sprinkled(0, share=0.5))
         yield from self._changed("repeated integers", self._integers, self._repeated)
+        yield from self._changed(
+            "the rows in which two tables differ", self._integers + self._flags, self._at_changed_rows
+        )
         yield from self.sizes()
         yield from self._changed("values a tenth as large", self._floats, self._scaled(0.1))
         yield from self._changed("values 10 times as large", self._floats, self._scaled(10))
@@ -177,6 +181,10 @@ class Variations:
 
     def _repeated(self, _: str, array: Array) -> Array:
         return np.asarray(self._rng.choice(self._rng.choice(array.reshape(-1), max(array.size // 4, 1)), array.shape))
+
+    def _at_changed_rows(self, name: str, array: Array) -> Array:
+        rows = self._changed_rows(name)
+        return np.asarray(self._rng.choice(rows, array.shape)) if rows.size else array
 
     def _negated(self, name: str, array: Array) -> Array:
         if array.dtype.kind != "i":

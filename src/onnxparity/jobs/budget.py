@@ -12,6 +12,7 @@ from onnxparity.locate.naming import nodes_to_name
 from onnxparity.locate.replay import Replayer
 from onnxparity.noise.accuracy import Tally
 from onnxparity.repair.widen import Step, Widening
+from onnxparity.sides.base import Side
 from onnxparity.tensors.values import Values
 from onnxparity.trial.trial import Trial
 from onnxparity.wording import count, listing
@@ -43,14 +44,15 @@ class Budget:
     def __str__(self) -> str:
         return str(self._tolerance or "a sixth of its error")
 
-    def met(self) -> Met | None:
+    def met(self, original: Side) -> Met | None:
+        """`original` is the candidate before any repair, which the gain is told against."""
         widening = Widening(self._replayer)
         most = _MOST_GROWTH * _size(self._replayer.subject.graph) + _SMALL_BYTES
         found = self._meeting(widening, self._own + self._fresh)
         if found is None or _size(found[0]) > most:
             roomy = widening.longest(lambda graph: _size(graph) <= most)
             found = roomy if roomy and not self._miss(roomy[0], self._own) else self._meeting(widening, self._own)
-        return self._told(*found, widening.regions) if found else None
+        return self._told(*found, widening.regions, original) if found else None
 
     def _meeting(self, widening: Widening, trials: list[Trial]) -> tuple[Graph, list[Step]] | None:
         """Only the inputs that were seen to miss the budget are run at every step of the bisection."""
@@ -79,18 +81,20 @@ class Budget:
         except RunError:
             return trials[0]
 
-    def _told(self, graph: Graph, steps: list[Step], regions: int) -> Met:
+    def _told(self, graph: Graph, steps: list[Step], regions: int, original: Side) -> Met:
         unmet = sum(self._misses(*outcome) for outcome in self._results(graph, self._fresh))
         results = list(self._results(graph, self._own))
-        before = _error([(trial.reference.outputs, trial.candidate.outputs) for trial, _ in results])
+        before = _error(
+            [(trial.reference.outputs, trial.with_side("candidate", original).candidate.outputs) for trial in self._own]
+        )
         after = _error([(trial.reference.outputs, result) for trial, result in results])
         weights = graph.used_constants.values()
         narrow = sum(each.nbytes for each in weights if each.dtype.itemsize < 4) / (_size(graph) or 1)
         widened = [region for step in steps for region in step.regions]
         small = sum(len(step.regions) for step in steps if step.by_channel)
         sentences = [
-            f"To meet {self}, it computes {len(widened):,} of {count(regions, 'region')} in float32.",
-            *[f"Of those, {small:,} keep their weights in int8, with a scale for each channel."] * bool(small),
+            f"To meet {self}, it computes {len(widened):,} of its {count(regions, 'rounding region')} in float32.",
+            *[f"In {small:,} of those the weights stay int8, with a scale for each channel."] * bool(small),
             f"The relative L2 error goes from {before:.2g} to {after:.2g}; {narrow:.0%} of weight bytes stay narrow.",
             *[f"On {unmet} of {len(self._fresh)} generated inputs it misses that, short of a far larger model."]
             * bool(unmet),

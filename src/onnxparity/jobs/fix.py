@@ -44,13 +44,13 @@ def write_fix(inquiry: Inquiry, diagnosis: Diagnosis, path: Path, spare: list[Pa
         model, tried = fixer.fixed(candidate, diagnosis)
     except _NoFixError as error:
         return Written(f"No model was written: {error}.")
-    write_model(model, path, external=len(candidate.files) > 1, spare=spare)
+    files = write_model(model, path, external=len(candidate.files) > 1, spare=spare)
     for finding in diagnosis.findings:
         if finding.fix is None or located(finding).edits:
             finding.fix = Fix(finding.fix.summary if finding.fix else fixer.advice, verified=True)
-    before, after = (len(each.skeleton.graph.node) for each in (candidate.model, model))
+    before, after = (len(each.graph.nodes) for each in (candidate.model, model))
     sentences = [
-        f"Wrote {path}: {count(after, 'node')}, where the candidate has {before:,}.",
+        f"Wrote {listing(files)}: {count(after, 'node')}, where the candidate has {before:,}.",
         f"Verified against the reference on {count(tried, 'input')}, fresh ones among them.",
         *fixer.remarks,
     ]
@@ -113,7 +113,7 @@ class _Fixer:
         if not (survey and reduced_kind(inquiry.samples.pair) and can_rank(survey.replayer)):
             raise _NoFixError("the candidate rounds no more than the reference, so no region can be widened")
         budget = Budget(inquiry.tolerance, inquiry.samples, trial, survey.replayer)
-        if not (met := budget.met()):
+        if not (met := budget.met(self._inquiry.samples.pair.candidate)):
             raise _NoFixError(f"it meets {budget} only with all of it in float32, which is the reference")
         self.advice = met.advice
         self.remarks.append(met.account)

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from onnxparity.checks.values import float16_overflow
 from onnxparity.diagnose.diagnosis import Diagnosis
 from onnxparity.diagnose.trial import survey_of
 from onnxparity.errors import UsageError
@@ -15,6 +16,7 @@ from onnxparity.jobs.precision import precision_of, reduced_kind
 from onnxparity.jobs.result import Result
 from onnxparity.locate.profile import profile
 from onnxparity.sides.workspace import Workspace
+from onnxparity.trial.run import GraphRun
 
 File = str | os.PathLike[str] | None
 
@@ -45,7 +47,7 @@ class FollowUp:
         if self.repro:
             from onnxparity.jobs.repro import check_folder
 
-            check_folder(self.repro, read)
+            check_folder(self.repro, read, (self.html, self.fix, *others))
 
     def complete(self, result: Result, inquiry: Inquiry, diagnosis: Diagnosis, workspace: Workspace) -> None:
         kind = reduced_kind(inquiry.samples.pair) if inquiry.tally.accuracies() else None
@@ -55,6 +57,8 @@ class FollowUp:
             survey = survey_of(trial)
         if kind:
             result.precision = precision_of(kind, inquiry.tally, survey.replayer if survey else None)
+        if kind == "float16" and diagnosis.agrees and trial and isinstance(trial.candidate, GraphRun):
+            float16_overflow(trial.candidate, result.notes)  # which a CPU hides
         if survey:
             result.profile = profile(survey.replayer, survey.readings, carried=self.html is not None)
         if self.fix and result.command == "check":

@@ -38,7 +38,7 @@ class Inquiry:
         known: Known | None = None,
     ) -> None:
         if depth not in get_args(Depth):
-            raise UsageError(f"search takes {listing(get_args(Depth))}, not {depth!r}")
+            raise UsageError(f"search takes {listing(get_args(Depth), last='or')}, not {depth!r}")
         samples.fix_draws()
         self.samples = samples
         self.tolerance = tolerance
@@ -95,7 +95,7 @@ class Inquiry:
         return self._agreement
 
     def _try(self, trial: Trial, description: str | None) -> Diagnosis:
-        self.has_seen_values |= trial.reference.failure is None and _says_something(trial.reference.outputs)
+        self.has_seen_values |= trial.reference.failure is None and says_something(trial.reference.outputs)
         agreement = self._agreement
         is_variation = trial.origin is not None and not trial.given
         # The user's own tolerance is asked about every one of the user's inputs.
@@ -161,7 +161,7 @@ class Inquiry:
         )
 
 
-def _says_something(outputs: Values) -> bool:
+def says_something(outputs: Values) -> bool:
     """Any two models agree on outputs that are empty, or all NaN."""
     return any(
         array.size and not (is_float(array.dtype) and np.isnan(widened(array)).all())

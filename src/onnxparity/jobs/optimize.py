@@ -65,7 +65,8 @@ def optimize(
         stages = list(dict.fromkeys(map(_stage, attempts.skipped)))
         result.optimization = Optimization(tool, stages, len(original.model.skeleton.graph.node))
         if last.diagnosis.agrees and last.model:
-            write_model(last.model, output, external=len(original.files) > 1, spare=read)
+            files = write_model(last.model, output, external=len(original.files) > 1, spare=read)
+            result.notes += [f"Its weights are in {file}." for file in files[1:]]
             result.optimization.path, result.optimization.nodes_after = str(output), len(last.model.skeleton.graph.node)
         result.command, result.reference, result.candidate = "optimize", original.name, str(output)
         result.summary = _told(result.optimization, attempts.skipped, result.summary)
@@ -170,6 +171,7 @@ def _told(optimization: Optimization, skipped: list[str], outcome: str) -> str:
     if optimization.nodes_after is None:
         return f"no model was written: {outcome}"
     saved = optimization.nodes_before - optimization.nodes_after
-    sizes = f"{optimization.nodes_before:,} nodes became {optimization.nodes_after:,} ({saved:,} saved)"
+    change = f"{-saved:,} more" if saved < 0 else f"{saved:,} saved"
+    sizes = f"{optimization.nodes_before:,} nodes became {optimization.nodes_after:,} ({change})"
     passes = f"without {listing(map(_named, skipped))}" if skipped else "with all its passes"
     return f"wrote {optimization.path}: {sizes}, by {optimization.tool} {passes}"

@@ -1,7 +1,7 @@
 """`--repro`: a folder for each finding, with a script that has been seen to fail."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from onnxparity.diagnose.diagnosis import Diagnose
 from onnxparity.diagnose.tolerance import Tolerance
 from onnxparity.errors import UsageError
 from onnxparity.explain.located import Located, located
-from onnxparity.files import check_writable, replacing
+from onnxparity.files import check_distinct, check_writable, replacing
 from onnxparity.findings import Finding, Written
 from onnxparity.limits import MAX_REPRODUCTIONS
 from onnxparity.shrink.pieces import of_pieces
@@ -26,12 +26,13 @@ _FILES = ("repro.py", "report.md", "inputs.npz", "expected.npz", "reference.onnx
 _MARK = b'"""Made by onnxparity;'
 
 
-def check_folder(folder: Path, inputs: list[Path]) -> None:
+def check_folder(folder: Path, inputs: list[Path], outputs: Iterable[Path | None]) -> None:
     """Only an earlier reproduction is ever replaced."""
     if folder.is_file() or not folder.parent.is_dir():
         raise UsageError(
             f"cannot write {folder}: " + ("it is a file" if folder.is_file() else f"there is no folder {folder.parent}")
         )
+    check_distinct(*outputs, *(place / name for place in _places(folder) for name in _FILES))
     for place in _places(folder):
         taken = [place / name for name in _FILES if (place / name).exists()]
         if taken and not (taken[0].name == "repro.py" and taken[0].read_bytes().startswith(_MARK)):
@@ -57,7 +58,7 @@ class Reproducer:
         made = [self._staged(located(finding)) for finding in findings[:MAX_REPRODUCTIONS]]
         if not any(made):
             reason = (
-                "it takes more than two graphs, so its weights cannot be replaced"
+                "it shows only in the whole model, whose weights --random-weights does not replace"
                 if self.seed is not None
                 else "no script could be made that shows it"
             )
@@ -76,9 +77,11 @@ class Reproducer:
             for file in staged.iterdir():
                 with replacing(place / file.name) as partial:
                     shutil.copyfile(file, partial)
-            nodes = listing(len(model.graph.node) for model in reproduction.models.values())
+            nodes = ", ".join(
+                f"{role}.onnx: {count(len(each.graph.node), 'node')}" for role, each in reproduction.models.items()
+            )
             values = count(sum(value.size for value in reproduction.inputs.values()), "input value")
-            size = f"{nodes} node{'s' * (nodes != '1')}, {values}" if reproduction.models else values
+            size = f"{nodes}; {values}" if reproduction.models else f"{values}, on the sides themselves"
             which = f"finding {number}" if len(findings) > 1 else "it"
             sentences += [f"{place / 'repro.py'} reproduces {which} ({size}).", *reproduction.remarks]
         if missing := [number for number in range(1, len(findings) + 1) if not any(made[number - 1 : number])]:

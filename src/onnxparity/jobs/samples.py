@@ -100,7 +100,7 @@ class Samples:
             if index and not all(recording.advance() for recording in self.recordings):
                 self.notes.append("There are more inputs than recorded outputs; the rest were not compared.")
                 return
-            yield Trial(self.pair, self._bound(values))
+            yield Trial(self.pair, self.bound(values))
 
     def variations(self, sample: Values) -> Variations:
         return Variations(sample, self.pair.wanted, self.roles, self.request.hints, self.request.seed)
@@ -131,7 +131,7 @@ class Samples:
 
     def _learn_outputs(self) -> None:
         """A module's outputs are known only once it has run."""
-        trial = self._generated() if self.source == "generated" else Trial(self.pair, self._bound(self._head[0]))
+        trial = self._generated() if self.source == "generated" else Trial(self.pair, self.bound(self._head[0]))
         for run in trial.runs:
             if isinstance(run, ModuleRun) and run.failure:
                 advice = "" if trial.given else " that was generated; pass --inputs"
@@ -148,7 +148,7 @@ class Samples:
                     {own: name for own, name in names.items() if own.startswith("arr_") and own not in by_hand}
                 )
 
-    def _bound(self, values: Values) -> Values:
+    def bound(self, values: Values) -> Values:
         wanted = self.pair.wanted
         for module in self._modules:
             values = module.adopt(values)

@@ -18,7 +18,7 @@ _PATIENCE = 10
 class Optimizer:
     def __init__(self, tool: str, model: Model, workspace: Workspace) -> None:
         if tool not in _TOOLS:
-            raise UsageError(f"--with takes {listing(_TOOLS)}, not {tool!r}")
+            raise UsageError(f"--with takes {listing(_TOOLS, last='or')}, not {tool!r}")
         self.tool = tool
         self._workspace = workspace
         self._worker = workspace.worker(f"onnxparity.optimizers.tools:{_TOOLS[tool]}", None)

@@ -4,8 +4,9 @@ from functools import partial
 
 from onnxparity.errors import RunError
 from onnxparity.findings import Role
-from onnxparity.graph.edit import Edit, fits_opsets, spliced, under_opsets
+from onnxparity.graph.edit import Edit
 from onnxparity.graph.model import Graph
+from onnxparity.graph.splice import fits_opsets, spliced, under_opsets
 from onnxparity.locate.links import Links
 from onnxparity.locate.region import Part, Region
 from onnxparity.tensors.values import DType, Value

@@ -104,7 +104,8 @@ def _latest(steps: Sequence[Step]) -> list[Step]:
 
 def _with_int8_weights(graph: Graph) -> Graph:
     """A table that is looked up stays as it is, or every run would dequantize all of it."""
-    nodes, constants = list(graph.nodes), {}
+    nodes = list(graph.nodes)
+    constants: dict[str, Constant] = {}
     for name, constant in graph.used_constants.items():
         is_multiplied = all(node.op in ("MatMul", "Gemm", "Conv") for node in graph.readers.get(name, ()))
         if is_multiplied and constant.is_large and constant.dtype == np.float32 and len(constant.shape) > 1:

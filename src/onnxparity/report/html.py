@@ -29,13 +29,18 @@ def _templates() -> jinja2.Environment:
         finalize=_visible,
     )
     templates.globals |= {"figures": figures, "phrases": phrases}
-    templates.filters |= {
-        "figure": lambda number, missing="": missing if number is None else f"{number:.3g}",
-        "ending": lambda text, most: text if len(text) <= most else f"…{text[1 - most :]}",
-    }
+    templates.filters |= {"figure": _figure, "ending": _ending}
     return templates
 
 
 def _visible(value: object) -> object:
     """A macro's markup is of a subclass, and stays as it is."""
     return printable(value) if type(value) is str else value
+
+
+def _figure(number: float | None, missing: str = "") -> str:
+    return missing if number is None else f"{number:.3g}"
+
+
+def _ending(text: str, most: int) -> str:
+    return text if len(text) <= most else f"…{text[1 - most :]}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from onnxparity.findings import Accuracy, Coverage, Finding, Report, Share
+from onnxparity.findings import Accuracy, Coverage, Finding, Report, Share, SweepReport
 from onnxparity.wording import count, listing
 
 _LONG_NAME = 48
@@ -13,8 +13,8 @@ _MERGING = {
 }
 
 
-def mood(report: Report) -> str:
-    return {0: "good", 3: "unsure"}.get(report.exit_code, "bad")
+def mood(report: Report | SweepReport) -> str:
+    return {0: "good", 2: "unsure", 3: "unsure"}.get(report.exit_code, "bad")
 
 
 def summary(report: Report) -> str:
@@ -52,13 +52,17 @@ def closing(report: Report) -> Iterator[str]:
         yield f"It shows on a generated input: {report.trigger.description}."
 
 
-def places(finding: Finding, report: Report) -> list[str]:
+def heading(finding: Finding, *, one_model: bool = False) -> str:
+    return "   ".join([title(finding), *places(finding, one_model=one_model)]).rstrip()
+
+
+def places(finding: Finding, *, one_model: bool) -> list[str]:
     reference = _nodes(finding.reference_ops, finding.reference_nodes)
     candidate = _nodes(finding.candidate_ops, finding.candidate_nodes)
     if finding.module is not None:
         module = f"module: {finding.module or 'the root'} ({finding.module_class})"
         return [module, f"nodes: {reference or candidate}"] if reference or candidate else [module]
-    if report.command == "check" or reference == candidate:
+    if one_model or reference == candidate:
         return [candidate]
     return [f"{role}: {nodes}" for role, nodes in (("reference", reference), ("candidate", candidate)) if nodes]
 

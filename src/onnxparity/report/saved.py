@@ -3,12 +3,15 @@
 import json
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from onnxparity.errors import UsageError
-from onnxparity.findings import SCHEMA, DumpReport, Report
+from onnxparity.findings import SCHEMA, DumpReport, Report, SweepReport
 from onnxparity.wording import one_line
+
+_TYPES: dict[str, Any] = {"dump": DumpReport, "sweep": SweepReport}
 
 
 class _Head(msgspec.Struct):
@@ -22,13 +25,13 @@ def json_of(result: object, report_type: type) -> str:
     return msgspec.json.format(msgspec.json.encode(document)).decode() + "\n"
 
 
-def read_report(path: Path) -> Report | DumpReport:
+def read_report(path: Path) -> Report | DumpReport | SweepReport:
     try:
         document = json.loads(path.read_bytes())
         head = msgspec.convert(document, _Head)
         if head.schema > SCHEMA:
             raise UsageError(f"{path} has format {head.schema}, from a later release: upgrade onnxparity")
-        return msgspec.convert(document, DumpReport) if head.command == "dump" else msgspec.convert(document, Report)
+        return msgspec.convert(document, _TYPES.get(head.command, Report))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, RecursionError, msgspec.ValidationError) as error:

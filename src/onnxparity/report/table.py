@@ -1,19 +1,24 @@
-"""A dump as a table."""
+"""Tables, and a dump as one."""
+
+from collections.abc import Container, Sequence
 
 from onnxparity.findings import DumpReport, ValueSummary
 from onnxparity.wording import count, printable
 
 
-def render(report: DumpReport) -> str:
-    rows = [("value", "op", "type", "min", "max", "NaN", "inf"), *map(_row, report.values)]
-    widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
-    lines = [
+def columns(rows: Sequence[Sequence[str]], right: Container[int]) -> list[str]:
+    cells = [[*map(printable, row)] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
         "  ".join(
-            cell.ljust(width) if column < 3 else cell.rjust(width)
-            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in rows
+            cell.rjust(widths[index]) if index in right else cell.ljust(widths[index]) for index, cell in enumerate(row)
+        ).rstrip()
+        for row in cells
     ]
+
+
+def render(report: DumpReport) -> str:
+    lines = columns([("value", "op", "type", "min", "max", "NaN", "inf"), *map(_row, report.values)], right=range(3, 7))
     lines += ["", *(printable(f"Note: {note}") for note in report.notes)]
     lines += [printable(f'Could not get "{name}": {reason}.') for name, reason in report.missing.items()]
     written = (
@@ -29,8 +34,8 @@ def render(report: DumpReport) -> str:
 def _row(value: ValueSummary) -> tuple[str, ...]:
     low, high = ("" if number is None else f"{number:.4g}" for number in (value.min, value.max))
     return (
-        printable(value.name),
-        printable(value.op),
+        value.name,
+        value.op,
         f"{value.dtype}{value.shape}",
         low,
         high,

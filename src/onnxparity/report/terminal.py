@@ -1,11 +1,13 @@
 """The report as text: the answer first, in about one screen."""
 
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
-from onnxparity.findings import Precision, Report
+from onnxparity.findings import Finding, Precision, Report, SweepReport
 from onnxparity.report import phrases
-from onnxparity.wording import printable
+from onnxparity.report.table import columns
+from onnxparity.wording import count, listing, one_line, printable
 
 Style = Callable[[str, str], str]
 """Wraps a text in the look of "good", "bad", "unsure" or "strong"."""
@@ -15,56 +17,99 @@ _FINDINGS_IN_BRIEF = 8
 _MOST_NOTES = 6
 _MOST_OUTPUTS = 3
 _MOST_SHARES = 5
+_WORST_FIRST = ("invalid", "crashed", "different", "error", "inconclusive", "equivalent", "identical")
 
 
-def render(report: Report, width: int = 100, style: Style = lambda text, _: text) -> str:
-    def wrapped(text: str, first: str = "", rest: str = "") -> str:
+def render(report: Report | SweepReport, width: int = 100, style: Style = lambda text, _: text) -> str:
+    page = _Page(width, style)
+    blocks = page.of_sweep(report) if isinstance(report, SweepReport) else page.of_report(report)
+    return "\n\n".join(filter(None, map("\n".join, blocks)))
+
+
+@dataclass(frozen=True)
+class _Page:
+    width: int
+    style: Style
+
+    def of_report(self, report: Report) -> Iterator[Iterable[str]]:
+        yield [self._verdict(report.verdict, phrases.summary(report), phrases.mood(report))]
+        if report.command == "optimize" and report.findings and report.exit_code == 0:
+            yield ["With all its passes, the optimizer breaks the model:"]
+        findings = report.findings[: _FINDINGS_IN_FULL + _FINDINGS_IN_BRIEF]
+        titles = [self._title(number, each, report.command == "check") for number, each in enumerate(findings, 1)]
+        for title, finding in zip(titles[:_FINDINGS_IN_FULL], findings, strict=False):
+            yield [title, *self._indented(phrases.story(finding))]
+        yield [*titles[_FINDINGS_IN_FULL:], *_more(len(report.findings) - len(findings), "   ")]
+        yield self._precision(report.precision) if report.precision else ()
+        yield self._notes(report.notes)
+        yield [
+            *map(self._wrapped, phrases.closing(report)),
+            *_replay(report.trigger.command if report.trigger else None),
+        ]
+        yield [self._wrapped(each.summary) for each in (report.repro, report.fix) if each]
+
+    def of_sweep(self, report: SweepReport) -> Iterator[Iterable[str]]:
+        verdict = next(each for each in _WORST_FIRST if each in report.verdicts)
+        counts = listing(f"{number:,} {each}" for each, number in report.verdicts.items())
+        yield [self._verdict(verdict, f"of {count(report.total, report.unit)}: {counts}", phrases.mood(report))]
+        rows = [
+            (
+                str(number),
+                f"{group.count:,}",
+                "-" if group.error is None else f"{group.error:.2g}",
+                group.worst,
+                phrases.heading(group.finding),
+            )
+            for number, group in enumerate(report.groups, 1)
+        ]
+        yield columns([("", f"{report.unit}s", "error", "the worst", "finding"), *rows], right=(1, 2)) if rows else ()
+        for number, group in enumerate(report.groups[:_FINDINGS_IN_FULL], 1):
+            told = [f"On {group.worst}, {group.summary}.", *phrases.story(group.finding)]
+            yield [self._title(number, group.finding, False), *self._indented(told), *_replay(group.command, "   ")]
+        yield [self._wrapped(f"{row.name}: {one_line(row.summary)}.", "No verdict: ", "   ") for row in report.unjudged]
+        yield self._notes(report.notes)
+
+    def _wrapped(self, text: str, first: str = "", rest: str = "") -> str:
         return textwrap.fill(
             printable(text),
-            width,
+            self.width,
             initial_indent=first,
             subsequent_indent=rest,
             break_on_hyphens=False,
             break_long_words=False,
         )
 
-    mood = phrases.mood(report)
-    verdict = report.verdict.upper()
-    blocks = [
-        wrapped(phrases.summary(report), f"{verdict}  ", " " * (len(verdict) + 2)).replace(
-            verdict, style(verdict, mood), 1
-        )
-    ]
-    if report.command == "optimize" and report.findings and report.exit_code == 0:
-        blocks.append("With all its passes, the optimizer breaks the model:")
-    brief = []
-    for number, finding in enumerate(report.findings[: _FINDINGS_IN_FULL + _FINDINGS_IN_BRIEF], 1):
-        title = wrapped(
-            "   ".join([phrases.title(finding), *phrases.places(finding, report)]).rstrip(), f"{number:<3}", "   "
-        )
-        title = title.replace(finding.cause, style(finding.cause, "strong"), 1)
-        if number <= _FINDINGS_IN_FULL:
-            blocks.append("\n".join([title, *(wrapped(line, "   ", "   ") for line in phrases.story(finding))]))
-        else:
-            brief.append(title)
-    if (unshown := len(report.findings) - _FINDINGS_IN_FULL - _FINDINGS_IN_BRIEF) > 0:
-        brief.append(f"   and {unshown} more; --json FILE lists them all.")
-    notes = [wrapped(note, "Note: ", "      ") for note in report.notes[:_MOST_NOTES]]
-    if len(report.notes) > _MOST_NOTES:
-        notes.append(f"      and {len(report.notes) - _MOST_NOTES} more; --json FILE lists them all.")
-    figures = list(_precision(report.precision, wrapped)) if report.precision else []
-    closing = [*map(wrapped, phrases.closing(report))]
-    if report.trigger and report.trigger.command:  # a command must stay on one line to be pasted
-        closing.append(f"To replay it: {printable(report.trigger.command)}")
-    written = [wrapped(each.summary) for each in (report.repro, report.fix) if each]
-    return "\n\n".join(filter(None, [*blocks, *map("\n".join, (brief, figures, notes, closing, written))]))
+    def _indented(self, lines: Iterable[str]) -> list[str]:
+        return [self._wrapped(line, "   ", "   ") for line in lines]
+
+    def _verdict(self, verdict: str, summary: str, mood: str) -> str:
+        word = verdict.upper()
+        return self._wrapped(summary, f"{word}  ", " " * (len(word) + 2)).replace(word, self.style(word, mood), 1)
+
+    def _title(self, number: int, finding: Finding, one_model: bool) -> str:
+        title = self._wrapped(phrases.heading(finding, one_model=one_model), f"{number:<3}", "   ")
+        return title.replace(finding.cause, self.style(finding.cause, "strong"), 1)
+
+    def _notes(self, notes: list[str]) -> list[str]:
+        return [
+            *(self._wrapped(note, "Note: ", " " * 6) for note in notes[:_MOST_NOTES]),
+            *_more(len(notes) - _MOST_NOTES, " " * 6),
+        ]
+
+    def _precision(self, precision: Precision) -> Iterator[str]:
+        yield f"The candidate is {precision.kind}:"
+        for output in precision.outputs[:_MOST_OUTPUTS]:
+            yield self._wrapped(f'"{output.name}": {phrases.accuracy(output)}', "   ", " " * 6)
+        if precision.shares:
+            yield "Its error comes most from:"
+        for share in [each for each in precision.shares[:_MOST_SHARES] if each.share >= 0.01] or precision.shares[:1]:
+            yield self._wrapped(phrases.stretch(share), f"{share.share:7.0%}  ", " " * 9)
 
 
-def _precision(precision: Precision, wrapped: Callable[..., str]) -> Iterator[str]:
-    yield f"The candidate is {precision.kind}:"
-    for output in precision.outputs[:_MOST_OUTPUTS]:
-        yield wrapped(f'"{output.name}": {phrases.accuracy(output)}', "   ", "      ")
-    if precision.shares:
-        yield "Its error comes most from:"
-    for share in [each for each in precision.shares[:_MOST_SHARES] if each.share >= 0.01] or precision.shares[:1]:
-        yield wrapped(phrases.stretch(share), f"{share.share:7.0%}  ", " " * 9)
+def _more(unshown: int, indent: str) -> list[str]:
+    return [f"{indent}and {unshown} more; --json FILE lists them all."] if unshown > 0 else []
+
+
+def _replay(command: str | None, indent: str = "") -> list[str]:
+    """A command must stay on one line to be pasted."""
+    return [f"{indent}To replay it: {printable(command)}"] if command else []

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Literal
 
 import numpy as np
 
@@ -17,34 +18,45 @@ _SHORT = 8
 """A constant's axis up to this long is more likely a kernel's or a list of settings than a number of channels."""
 
 
+Axes = int | Literal["all", "none"]
+
+
 def with_smaller_tensors(site: Site) -> Iterator[Site]:
     """Axes of one length are cut together, since they are likely one axis; failing that, by position."""
-    lengths = {
-        (axis, length) for value in site.inputs.values() for axis, length in enumerate(value.shape) if length > 1
-    }
-    weights = {
-        length
-        for piece in site.pieces.values()
-        for each in piece.graph.used_constants.values()
-        for length in each.shape
-    }
-    cuts_weights = is_one_structure(site)
-    long = {length for length in weights if length > _SHORT and cuts_weights}
-    groups: list[tuple[int | None, int]] = [
-        (None, length) for length in sorted(long | {each for _, each in lengths}, reverse=True)
+    weights = [each.shape for piece in site.pieces.values() for each in piece.graph.used_constants.values()]
+    long = {length for shape in weights for length in shape if length > _SHORT} if is_one_structure(site) else set()
+    places = sorted(
+        {(axis, length) for value in site.inputs.values() for axis, length in enumerate(value.shape) if length > 1}
+    )
+    groups: list[tuple[int, Axes, Axes]] = [
+        (length, "all", "all" if length in long else "none")
+        for length in sorted(long | {length for _, length in places}, reverse=True)
     ]
     groups += [
-        (axis, length)
-        for axis, length in sorted(lengths)
-        if length in long or sum(length == each for _, each in lengths) > 1
+        (length, axis, "none")
+        for axis, length in places
+        if length in long or sum(length == each for _, each in places) > 1
     ]
-    for axis, length in groups:
+    # A square matrix has two axes of one length: one that goes with the input's, and one that goes with the bias's.
+    for length in (length for length in long if any(shape.count(length) > 1 for shape in weights)):
+        groups += [(length, "none", -1), (length, "none", 0), (length, "all", -2), (length, "all", 1)]
+    for length, of_inputs, of_weights in groups:
         half = (length + 1) // 2
-        windows = [(0, size) for size in (1, 2, 4) if size < half] + [(0, half), (length - half, length)]
-        for window in windows:
-            cut = partial(_cut, axis=axis, length=length, window=slice(*window))
-            smaller = replace(site, inputs={name: cut(value) for name, value in site.inputs.items()})
-            yield _with_weights(smaller, cut, length) if axis is None and length in long else smaller
+        for window in [*(slice(size) for size in (1, 2, 4) if size < half), slice(half), slice(-half, None)]:
+            inputs = {name: _cut(value, of_inputs, length, window) for name, value in site.inputs.items()}
+            cut = partial(_cut, axes=of_weights, length=length, window=window)
+            smaller = (
+                replace(site, inputs=inputs)
+                if of_weights == "none"
+                else _with_weights(replace(site, inputs=inputs), cut, length)
+            )
+            if _size(smaller) < _size(site):
+                yield smaller
+
+
+def _size(site: Site) -> int:
+    weights = (each for piece in site.pieces.values() for each in piece.graph.used_constants.values())
+    return sum(each.size for each in (*site.inputs.values(), *weights))
 
 
 def is_one_structure(site: Site) -> bool:
@@ -59,11 +71,9 @@ def is_one_structure(site: Site) -> bool:
     return outlines[0] == outlines[-1]
 
 
-def _cut(array: Array, axis: int | None, length: int, window: slice) -> Array:
-    index = tuple(
-        window if size == length and axis in (None, place) else slice(None) for place, size in enumerate(array.shape)
-    )
-    return np.array(array[index], array.dtype)
+def _cut(array: Array, axes: Axes, length: int, window: slice) -> Array:
+    is_cut = [size == length and axes in ("all", axis, axis - array.ndim) for axis, size in enumerate(array.shape)]
+    return np.array(array[tuple(window if each else slice(None) for each in is_cut)], array.dtype)
 
 
 def _with_weights(site: Site, cut: Callable[[Array], Array], length: int) -> Site:

@@ -16,7 +16,7 @@ from onnxparity.shrink.tensors import is_one_structure
 from onnxparity.tensors.values import Array, cast, holds_floats, is_float, is_integer, precise, same_bits
 
 _SETTINGS_READERS = ("Resize", "Upsample", "OneHot")
-_LONG_ATTRIBUTE = 8
+_MOST_SETTINGS = 16
 
 
 def weights_of(graph: Graph) -> dict[str, Constant]:
@@ -25,17 +25,21 @@ def weights_of(graph: Graph) -> dict[str, Constant]:
     return {
         name: constant
         for name, constant in graph.used_constants.items()
-        if constant.size > 1 and name not in settings
-        if is_float(constant.dtype) or (is_integer(constant.dtype) and constant.dtype.itemsize == 1)
+        if _is_weight(constant) and name not in settings
     }
+
+
+def _is_weight(constant: Constant) -> bool:
+    is_setting = is_integer(constant.dtype) and constant.dtype.itemsize > 1 and constant.size <= _MOST_SETTINGS
+    return constant.size > 1 and not is_setting
 
 
 def holders_of_weights(graph: Graph) -> list[str]:
     """The nodes whose attributes or subgraphs hold numbers, as a tree ensemble's do. Those are never replaced."""
 
     def holds(attribute: onnx.AttributeProto) -> bool:
-        tensors = (attribute.t, *attribute.g.initializer)
-        return len(attribute.floats) > 1 or any(np.prod(tensor.dims) > _LONG_ATTRIBUTE for tensor in tensors)
+        tensors = filter(lambda tensor: tensor.data_type, (attribute.t, *attribute.g.initializer))
+        return len(attribute.floats) > 1 or any(_is_weight(Constant(tensor)) for tensor in tensors)
 
     return [
         repr(node)
@@ -61,7 +65,8 @@ def shared_weights(site: Site) -> list[list[str]]:
     ]
     shared = [names for names in found if len(names) == len(site.pieces)]
     is_all = all(len(shared) == len(weights) for weights in (first, *others))
-    return shared if is_all or is_one_structure(site) else []
+    numbers = [names for names in shared if is_float(first[names[0]].dtype) or is_integer(first[names[0]].dtype)]
+    return numbers if is_all or is_one_structure(site) else []
 
 
 def _alike(first: Constant, second: Constant) -> bool:

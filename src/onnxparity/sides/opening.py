@@ -77,7 +77,7 @@ def _begin(program: object, workspace: Workspace, trust: bool, access: Access) -
     path = Path(text.program)
     if SCRIPT.fullmatch(text.program) or path.suffix == ".pt2":
         return _module_in_worker(name, text, workspace, trust)
-    if path.suffix.lower() in READERS or is_test_data(path):
+    if is_recording(path):
         if text.runtime:
             raise UsageError(f"{path} is a recording, which no runtime runs: leave out @{text.runtime}")
         return partial(Recording, name, path)
@@ -107,6 +107,10 @@ def _module_in_worker(name: str, text: SideText, workspace: Workspace, trust: bo
     origin = Origin(path, request.get("function"), _options(text, Runtime()).get("python"))
     worker = workspace.worker(PROBE, origin.python)
     return partial(ModuleSide, name, InWorker(name, worker, path=str(path), **request), origin)
+
+
+def is_recording(path: Path) -> bool:
+    return path.suffix.lower() in READERS or is_test_data(path) or (path.is_dir() and any(path.glob("*.json")))
 
 
 def file_of(text: SideText) -> Path:
@@ -174,7 +178,7 @@ def _options(text: SideText, runtime: Runtime) -> Options:
         if key not in known:
             raise UsageError(f"@{text.runtime} has no option {key!r}, only {listing(known, 20)}")
         if not value or value not in (known[key] or [value]):
-            raise UsageError(f"{key}={value} is not allowed: it takes {listing(known[key] or ['a value'])}")
+            raise UsageError(f"{key}={value} is not allowed: it takes {listing(known[key] or ['a value'], last='or')}")
         options[key] = value
     if "python" in options:
         options["python"] = os.path.expanduser(options["python"])  # noqa: PTH111  (a bare name is found on PATH)

@@ -1,10 +1,11 @@
 """Values that something else computed earlier: a dump, Polygraphy's saved outputs, or ONNX test data."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from onnxparity.errors import UsageError
 from onnxparity.sides.base import Side
-from onnxparity.tensors.read import read_samples, read_test_data
+from onnxparity.tensors.read import is_test_data, natural_order, read_samples, read_test_data
 from onnxparity.tensors.values import Spec, Values
 
 
@@ -20,30 +21,40 @@ class Recording(Side):
         self.recorded_inputs: Values = {}
         self.inner: Values = {}
         """The recorded values that are neither inputs nor outputs of the other side."""
-        self._answers: list[Values] = []
+        self._theirs: dict[str, Spec] = {}
+        self._answer: Values = {}
+        self._later: Iterator[Values] = iter(())
 
     def meet(self, other: Side) -> None:
         """Read the file. Only the other side's declarations tell its inputs, outputs and inner values apart."""
-        if self.path.is_dir():
+        self.inputs, self.outputs, self._theirs = dict(other.inputs), {}, other.outputs
+        if is_test_data(self.path):
             self.recorded_inputs = read_test_data(self.path, "input", other.inputs)
-            self._answers = [read_test_data(self.path, "output", other.outputs)]
+            self._answer = read_test_data(self.path, "output", other.outputs)
         else:
-            samples = read_samples(self.path)
-            self.recorded_inputs = {name: value for name, value in samples[0].items() if name in other.inputs}
-            # If it holds any output by name, the rest are inner values; otherwise all may be outputs under other names.
-            named = [name for name in samples[0] if name in other.outputs]
-            answers = named or [name for name in samples[0] if name not in other.inputs]
-            self.inner = {name: value for name, value in samples[0].items() if name not in (*answers, *other.inputs)}
-            self._answers = [{name: values[name] for name in answers} for values in samples]
-        if not self._answers[0]:
+            files = sorted(self.path.glob("[!.]*.json"), key=natural_order) if self.path.is_dir() else [self.path]
+            self._later = (sample for file in files for sample in read_samples(file))
+            self.advance()
+        if not self._answer:
             raise UsageError(f"{self.path} holds no outputs")
-        self.inputs = dict(other.inputs)
-        self.outputs = {name: Spec.of(value) for name, value in self._answers[0].items()}
+        self.outputs = {name: Spec.of(value) for name, value in self._answer.items()}
 
     def run(self, feeds: Values) -> Values:
-        return self._answers[0]
+        return self._answer
 
     def advance(self) -> bool:
         """Go on to the next recorded sample, if there is one."""
-        self._answers, self.inner = self._answers[1:], {}
-        return bool(self._answers)
+        if (values := next(self._later, None)) is None:
+            return False
+        self.recorded_inputs = {name: value for name, value in values.items() if name in self.inputs}
+        # If it holds any output by name, the rest are inner values; otherwise all may be outputs under other names.
+        answers = [name for name in values if name in self._theirs] or [
+            name for name in values if name not in self.inputs
+        ]
+        if self.outputs and self.outputs.keys() != set(answers):
+            raise UsageError(f"the samples of {self.path} do not all hold the same outputs")
+        self._answer = {name: values[name] for name in answers}
+        self.inner = {
+            name: value for name, value in values.items() if name not in self._answer and name not in self.inputs
+        }
+        return True

@@ -6,6 +6,7 @@ It may run in another environment, which need hold only numpy and the runtime, o
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 import threading
 import time
@@ -44,12 +45,13 @@ def serve(factory: str, folder: str) -> None:
     channel = Channel(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"), Path(folder), owner=False)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=end_with_parent, args=(os.getppid(), Path(folder)), daemon=True).start()
     server = None
     while True:
         try:
             method, arguments = channel.receive()
-        except EOFError:
+        except EOFError:  # a caller that ends in order kills its workers first
+            shutil.rmtree(folder, ignore_errors=True)
             return
         try:
             server = server or _made(factory)
@@ -75,8 +77,9 @@ def _made(factory: str) -> Any:
     return Server(made) if isinstance(made, Runtime) else made
 
 
-def _end_with_parent(parent: int) -> None:
+def end_with_parent(parent: int, folder: Path) -> None:
     """A worker that hangs never sees its pipe close, and would outlive a caller that was killed."""
     while os.getppid() == parent:
-        time.sleep(1)
+        time.sleep(0.5)
+    shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)

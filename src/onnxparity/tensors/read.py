@@ -48,7 +48,7 @@ def read_samples(path: Path) -> list[Values]:
     check_readable(path)
     reader = READERS.get(path.suffix.lower())
     if reader is None:
-        raise UsageError(f"cannot tell the format of {path}: its name should end in {listing(READERS)}")
+        raise UsageError(f"cannot tell the format of {path}: its name should end in {listing(READERS, last='or')}")
     try:
         return reader(path)
     except (*_DAMAGE, safetensors.SafetensorError) as error:
@@ -123,9 +123,9 @@ READERS: dict[str, Callable[[Path], list[Values]]] = {
 }
 
 
-def natural_order(path: Path) -> list[str]:
+def natural_order(path: Path | str) -> str:
     """A sort key under which `input_2` comes before `input_10`."""
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", path.name)]
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), str(path))
 
 
 def is_test_data(path: Path) -> bool:

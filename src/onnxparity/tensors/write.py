@@ -3,6 +3,7 @@
 import json
 import struct
 import zipfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -37,6 +38,14 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     write = _npz if path.suffix.lower() == ".npz" else _safetensors
     with replacing(path) as partial:
         write(partial, arrays)
+
+
+def checksum(arrays: Mapping[str, Array]) -> str:
+    crc = 0
+    for name, array in arrays.items():
+        data = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
+        crc = zlib.crc32(data, zlib.crc32(ascii((name, array.dtype.name, array.shape)).encode(), crc))
+    return f"{crc:08x}"
 
 
 def portable(array: Array) -> Array:

@@ -1,0 +1,112 @@
+"""The `sweep` command."""
+
+import shlex
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from onnxparity.cli import options
+from onnxparity.cli.delivery import echo, saved_input
+from onnxparity.cli.status import status_line
+from onnxparity.errors import UsageError
+from onnxparity.files import check_distinct, check_writable, write_text
+from onnxparity.findings import SweepReport
+from onnxparity.limits import DEFAULT_TIMEOUT
+from onnxparity.sides.serving.address import is_url, parse_headers, without_credentials
+
+
+def sweep(
+    reference: Annotated[str | None, Argument(help=options.SIDE)] = None,
+    candidate: Annotated[str | None, Argument(help="The side that should compute the same.")] = None,
+    inputs: Annotated[
+        str | None, Option(metavar="PATH", help="The data set: a folder, a .json file or script.py:function.")
+    ] = None,
+    pairs: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="In place of two sides: a CSV file with the columns reference,candidate[,inputs]."),
+    ] = None,
+    jobs: Annotated[
+        int, Option("--jobs", "-j", min=1, max=256, metavar="N", help="How many local processes to use.")
+    ] = 1,
+    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")] = None,
+    jsonl: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Write a line for each result. If the file exists, go on from its end."),
+    ] = None,
+    restart: Annotated[bool, Option("--restart", help="Replace the --jsonl file instead.")] = False,
+    junit: Annotated[Path | None, Option(metavar="FILE", help="Also write JUnit XML.")] = None,
+    json: options.JsonFile = None,
+    outputs: options.Outputs = None,
+    mapped: options.Map = None,
+    search: Annotated[options.SearchDepth, Option(help="For each of --pairs.")] = options.SearchDepth.QUICK,
+    seed: options.Seed = 0,
+    atol: options.Atol = None,
+    rtol: options.Rtol = None,
+    trust: options.Trust = False,
+    headers: options.Headers = None,
+    ca_cert: options.CaCert = None,
+    timeout: options.Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Compare on every sample of a data set, or every pair of a list, and group the failures."""
+    from onnxparity.diagnose.tolerance import Tolerance
+    from onnxparity.report.saved import json_of
+    from onnxparity.sweep import job
+    from onnxparity.sweep.items import Pairs, Samples
+    from onnxparity.sweep.judging import Plan, Settings
+
+    items: Samples | Pairs
+    if pairs and not reference:
+        items = Pairs(pairs, inputs)
+    elif reference and candidate and inputs and not pairs:
+        items = Samples(reference, candidate, inputs)
+    else:
+        raise UsageError("sweep takes either two sides and --inputs, or --pairs FILE")
+    Tolerance.of(atol, rtol)
+    check_distinct(jsonl, junit, json)
+    for path in filter(None, (jsonl, junit, json)):
+        check_writable(path, ())
+        if items.is_read(path):
+            raise UsageError(f"will not write {path}: this run reads there")
+    settings = Settings(options.split(outputs), options.names_of(mapped), search.value, seed, atol, rtol)
+    plan = Plan(
+        uuid.uuid4().hex, settings, trust, parse_headers(headers or []), ca_cert and ca_cert.absolute(), timeout
+    )
+    with status_line():
+        report, worst = job.sweep(items, plan, job.Outputs(jsonl, junit, restart), jobs, scheduler)
+
+    flags = [
+        word for flag, value in (("--atol", atol), ("--rtol", rtol)) if value is not None for word in (flag, str(value))
+    ]
+    flags += [
+        word
+        for flag, values in (("--outputs", outputs), ("--map", mapped))
+        for each in values or ()
+        for word in (flag, each)
+    ]
+    for group, item in zip(report.groups, worst, strict=True):
+        sides = [
+            without_credentials(side) if is_url(side) else side
+            for side in ((reference, candidate) if reference and candidate else item.sides)
+        ]
+        with suppress(UsageError):  # the table still names the sample
+            given = item.inputs
+            if isinstance(given, dict):
+                given = item.name if Path(item.name).exists() else str(saved_input(given, None, ()))
+            group.command = shlex.join(
+                [
+                    "onnxparity",
+                    "compare",
+                    *sides,
+                    *(["--inputs", str(given)] if given else []),
+                    *flags,
+                    *["--trust"] * trust,
+                ]
+            )
+    echo(report)
+    if json:
+        write_text(json, json_of(report, SweepReport))
+    raise typer.Exit(report.exit_code)

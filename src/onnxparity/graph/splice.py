@@ -1,0 +1,151 @@
+"""Putting a fragment of one graph into another."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import combinations
+from pathlib import Path
+
+import onnx
+import onnx.version_converter
+from onnx import helper
+
+from onnxparity.graph.constant import Constant
+from onnxparity.graph.edit import is_narrow, renamed, with_constants
+from onnxparity.graph.load import model_from
+from onnxparity.graph.model import Graph, dtype_of
+from onnxparity.graph.node import Node, all_nodes
+from onnxparity.graph.serialize import to_proto
+from onnxparity.tensors.values import DType, Values
+
+_NEW = "~for~"
+"""Keeps the name of a new value apart from the host's."""
+
+
+def spliced(
+    host: Graph, graft: Graph, sources: Mapping[str, tuple[str, DType | None]], target: tuple[str, DType | None]
+) -> Graph | None:
+    """`host` with one value computed by `graft`, a fragment of another graph; None if it cannot be done.
+
+    `sources` gives the host's value for each of the graft's inputs, and `target` the value to replace.
+    Each comes with the type to cast to on the way, if one is needed. The graft must fit the host's opsets.
+    """
+    name, target_type = target
+    if name in host.constants and graft.outputs[0] in graft.constants:
+        array = graft.constants[graft.outputs[0]].array()
+        return with_constants(host, {name: Constant.of(array.astype(target_type or array.dtype))})
+    if name not in host.producer:
+        return None
+    own = {value: f"{value}{_NEW}{name}" for value in (*graft.inputs, *graft.producer, *graft.used_constants)}
+    present = {constant: value for value, constant in host.used_constants.items()}
+    own |= {value: present[constant] for value, constant in graft.used_constants.items() if constant in present}
+    # A graft that the host lacks altogether reads the very value that it replaces.
+    old = {name: f"{name}{_NEW}itself"}
+    sources = {value: (old.get(source, source), dtype) for value, (source, dtype) in sources.items()}
+    own |= {value: source for value, (source, dtype) in sources.items() if dtype is None}
+    casts = [_cast(source, own[value], dtype) for value, (source, dtype) in sources.items() if dtype is not None]
+    nodes = [node.renamed({}, old) for node in host.nodes]
+    result = own[graft.outputs[0]]
+    if target_type is not None:
+        casts.append(_cast(result, name, target_type))
+    elif graft.nodes:
+        own[graft.outputs[0]] = name
+    else:
+        nodes.append(Node.make("Identity", [result], name))
+    place = host.place_of(name) + 1
+    nodes[place:place] = [*casts, *(node.renamed(own, own) for node in graft.nodes)]
+    constants = {own[value]: constant for value, constant in graft.used_constants.items()}
+    dtypes = {own[value]: graft.dtypes[value] for value in graft.producer if value in graft.dtypes}
+    domains = {node.domain for node in graft.nodes}
+    opsets = {domain: version for domain, version in graft.opsets.items() if domain in domains} | dict(host.opsets)
+    whole = replace(host, opsets=opsets, dtypes={**host.dtypes, **dtypes}).rebuilt(nodes, constants)
+    if not all(output in whole.producer for output in host.outputs if output in host.producer):
+        return None
+    return _without_round_trips(_without_doubles(whole, graft), casts)
+
+
+def _without_doubles(graph: Graph, graft: Graph) -> Graph:
+    """A node with several outputs comes with the graft of each, and is needed once."""
+    for label in {node.label for node in graft.nodes if len(node.outputs) > 1}:
+        for one, other in combinations([node for node in graph.nodes if node.label == label], 2):
+            slots = list(zip(one.proto.output, other.proto.output, strict=False))
+            is_same = (one.op, one.reads, len(one.outputs)) == (other.op, other.reads, len(other.outputs))
+            if (
+                is_same
+                and one.proto.attribute == other.proto.attribute
+                and all(_NEW in a + b or a == b for a, b in slots)
+            ):
+                kept = [b if _NEW in a else a for a, b in slots]
+                names = {name: stays for slot, stays in zip(slots, kept, strict=True) for name in slot}
+                nodes = (
+                    one.edited(outputs=kept) if node is one else node.renamed(names, {})
+                    for node in graph.nodes
+                    if node is not other
+                )
+                return _without_doubles(graph.rebuilt(nodes), graft)
+    return graph
+
+
+def with_plain_names(graph: Graph) -> Graph:
+    """A new value's suffix can go once the value that it replaced has."""
+    taken = {*graph.inputs, *graph.used_constants}
+    taken.update(name for node in all_nodes(node.proto for node in graph.nodes) for name in node.output)
+    names = {}
+    for name in (*graph.producer, *graph.used_constants):
+        plain, suffixed, _ = name.partition(_NEW)
+        if suffixed and plain not in taken and name not in graph.outputs:
+            names[name] = plain
+            taken.add(plain)
+    return renamed(graph, names)
+
+
+def _without_round_trips(graph: Graph, casts: Sequence[Node]) -> Graph:
+    """Two widened regions that meet must not pass their value through the narrow type. One cast of a pair is new."""
+    shortcuts = {}
+    for new in casts:
+        pairs = [
+            (graph.producer.get(new.inputs[0]), new),
+            *((new, node) for node in graph.readers.get(new.outputs[0], ())),
+        ]
+        for down, up in pairs:
+            if down and down.op == up.op == "Cast" and is_narrow(dtype_of(down.attributes["to"])):
+                wide = graph.dtypes.get(down.inputs[0])
+                if wide is not None and wide == dtype_of(up.attributes["to"]):
+                    shortcuts[up.outputs[0]] = down.inputs[0]
+    if not shortcuts:
+        return graph
+    # What nothing reads any more goes; an output keeps its name through a copy.
+    return graph.rebuilt(
+        Node.make("Identity", [shortcuts[node.outputs[0]]], node.outputs[0])
+        if node.outputs[0] in shortcuts
+        else node.renamed(shortcuts, {})
+        for node in graph.nodes
+    )
+
+
+def fits_opsets(graph: Graph, opsets: Mapping[str, int]) -> bool:
+    moved = replace(graph, opsets={**graph.opsets, **opsets})
+    return all(_means_the_same(graph, moved, node) for node in graph.nodes)
+
+
+def under_opsets(graph: Graph, feeds: Values, opsets: Mapping[str, int]) -> Graph | None:
+    """The graph through ONNX's version converter; None where that refuses."""
+    try:
+        proto = onnx.shape_inference.infer_shapes(to_proto(graph, feeds))
+        return model_from(onnx.version_converter.convert_version(proto, opsets[""]), Path("piece")).graph
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError):
+        return None
+
+
+def _means_the_same(before: Graph, after: Graph, node: Node) -> bool:
+    """Whether the node can be read under another opset. Most new versions of an operator only admit more types."""
+    old, new = before.schema(node), after.schema(node)
+    if old is None or new is None:
+        return old is new
+    same_inputs = [entry.name for entry in old.inputs] == [entry.name for entry in new.inputs]
+    return (
+        same_inputs and before.settings(node) == after.settings(node) and node.attributes.keys() <= set(new.attributes)
+    )
+
+
+def _cast(source: str, result: str, dtype: DType) -> Node:
+    return Node.make("Cast", [source], result, to=helper.np_dtype_to_tensor_dtype(dtype))

@@ -1,0 +1,158 @@
+"""What a sweep goes through: the samples of a data set, or the pairs in a list."""
+
+import csv
+import hashlib
+import io
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from onnxparity.errors import UsageError
+from onnxparity.graph.load import Model, load_model
+from onnxparity.inputs.load import files_of, named_samples
+from onnxparity.scripts import SCRIPT
+from onnxparity.sides.opening import SideText, file_of, is_recording, parse
+from onnxparity.sides.serving.address import is_url, without_credentials
+from onnxparity.tensors.read import check_readable
+from onnxparity.tensors.values import Spec, Values, flatten
+from onnxparity.tensors.write import checksum
+
+_COLUMNS = ("reference", "candidate", "inputs")
+
+
+@dataclass(frozen=True)
+class Item:
+    name: str
+    digest: str
+    """Of its content, by which a later run knows it again."""
+    sides: tuple[str, str]
+    """With absolute paths, since a worker has another working folder."""
+    inputs: Values | str | UsageError | None
+    """A sample, or why it could not be read; for a pair, what `--inputs` would take."""
+
+
+class Samples:
+    unit = "sample"
+
+    def __init__(self, reference: str, candidate: str, inputs: str) -> None:
+        self._sides, self._inputs = (_absolute(reference), _absolute(candidate)), inputs
+        for side in (reference, candidate):
+            if not is_url(side) and is_recording(Path(parse(side).program)):
+                raise UsageError(f"{side} is a recording, which cannot be run: `compare` goes through its samples")
+        models = [_model_of(side) for side in (reference, candidate)]
+        self._declared: dict[str, Spec] = next(
+            ({name: model.graph.spec(name) for name in model.graph.inputs} for model in models if model), {}
+        )
+        self.files = [file for side, model in zip(self._sides, models, strict=True) for file in _files(side, model)]
+        self.digest = _digest(self._sides, self.files)
+
+    def is_read(self, path: Path) -> bool:
+        return _is_among(path, [*self.files, file_of(SideText(self._inputs))])
+
+    def __iter__(self) -> Iterator[Item]:
+        for name, sample in named_samples(self._inputs, self._declared):
+            digest = "" if isinstance(sample, UsageError) else checksum(flatten(_arrays(sample)))
+            yield Item(name, digest, self._sides, sample)
+
+
+class Pairs:
+    """A CSV file whose first line names its columns. Its paths start from its own folder."""
+
+    unit = "pair"
+    digest = ""
+
+    def __init__(self, path: Path, inputs: str | None) -> None:
+        check_readable(path)
+        try:
+            text = path.read_text("utf-8-sig").lstrip()
+        except UnicodeDecodeError:
+            raise UsageError(f"{path} is not UTF-8 text: save it as CSV in UTF-8") from None
+        # Spreadsheets separate with semicolons where the comma is a decimal sign. The first line has no other.
+        delimiter = max(",;\t", key=text.partition("\n")[0].count)
+        try:
+            header, *lines = csv.reader(
+                io.StringIO(text or "\n"), delimiter=delimiter, skipinitialspace=True, strict=True
+            )
+        except csv.Error as error:
+            raise UsageError(f"cannot read {path} as CSV: {error}") from error
+        columns = [name.strip().lower() for name in header]
+        if any(columns.count(name) != 1 for name in _COLUMNS[:2]):
+            raise UsageError(
+                f"the first line of {path} should name its columns: reference,candidate and perhaps inputs"
+            )
+        self._path, self._items = path, []
+        for number, line in enumerate(lines, 2):
+            cells = dict(zip(columns, map(str.strip, line), strict=False))
+            if not "".join(line).strip():
+                continue
+            if "".join(line[len(columns) :]).strip() or not (cells.get("reference") and cells.get("candidate")):
+                raise UsageError(
+                    f"row {number} of {path} should have one cell for each column; quote any {delimiter!r} in a cell"
+                )
+            name = " vs ".join(
+                without_credentials(cells[key]) if is_url(cells[key]) else cells[key] for key in _COLUMNS[:2]
+            )
+            sides = (_absolute(cells["reference"], path.parent), _absolute(cells["candidate"], path.parent))
+            given = path.parent / cells["inputs"] if cells.get("inputs") else inputs and Path(inputs)
+            self._items.append(Item(name, "", sides, str(given.absolute()) if given else None))
+        if not self._items:
+            raise UsageError(f"{path} lists no pair")
+
+    def is_read(self, path: Path) -> bool:
+        return path.exists() and _is_among(
+            path, [self._path, *(file for item in self._items for file in _files_of(item))]
+        )
+
+    def __iter__(self) -> Iterator[Item]:
+        return (replace(item, digest=_digest(item.sides, _files_of(item))) for item in self._items)
+
+
+def _absolute(side: str, folder: Path = Path()) -> str:
+    return side if is_url(side) else os.fspath((folder / side).absolute())
+
+
+def _model_of(side: str) -> Model | None:
+    program = parse(side).program
+    is_other = is_url(side) or SCRIPT.fullmatch(program) or program.endswith(".pt2") or is_recording(Path(program))
+    return None if is_other else load_model(Path(program))
+
+
+def _files(side: str, model: Model | None) -> list[Path]:
+    return [] if is_url(side) else list(model.files) if model else files_of(parse(side).program)
+
+
+def _files_of(item: Item) -> list[Path]:
+    files = files_of(item.inputs)
+    for side in item.sides:
+        model = None
+        with suppress(UsageError):  # the pair's own row will say what is wrong with it
+            model = _model_of(side)
+        files += _files(side, model)
+    return files
+
+
+def _digest(sides: tuple[str, str], files: list[Path]) -> str:
+    """Of what the sides are, and not of where they lie, so that a sweep can go on in another checkout."""
+    digest = hashlib.sha256()
+    for side in sides:
+        text = SideText(without_credentials(side)) if is_url(side) else parse(side)
+        digest.update(
+            repr((text.program if is_url(side) else Path(text.program).name, text.runtime, text.options)).encode()
+        )
+    for file in files:
+        with suppress(OSError), file.open("rb") as opened:
+            digest.update(hashlib.file_digest(opened, "sha256").digest())
+    return digest.hexdigest()[:16]
+
+
+def _arrays(sample: Values) -> Values:
+    return {name: value if isinstance(value, list | dict) else np.asarray(value) for name, value in sample.items()}
+
+
+def _is_among(path: Path, read: Iterable[Path]) -> bool:
+    """A new file in a folder of samples would be taken for one."""
+    return any(path.resolve().is_relative_to(each.resolve()) for each in read)

@@ -1,0 +1,191 @@
+"""`sweep`: grouped, resumable, and the same wherever it runs."""
+
+import json
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import psutil
+import pytest
+from helpers import chain, normal, run, saved
+
+SWEEP = ("sweep", "reference.onnx", "candidate.onnx", "--inputs", "data")
+
+
+def data_set(size):
+    """Every fifth sample meets the ceiling and every seventh the floor, and the later ones more so."""
+    body = "a = Min(x, top) b = Max(a, low) c = {} y = Tanh(c)"
+    saved(chain(body.format("Div(b, k)"), top=100.0, low=-100.0, k=30.0), "reference.onnx")
+    saved(chain(body.format("Mul(b, k)"), top=5.0, low=-5.0, k=1 / 30), "candidate.onnx")
+    Path("data").mkdir()
+    for index in range(size):
+        x = normal(4, 8, seed=index).clip(-4, 4)
+        x[0, :2] = (6 + index / 10) * (index % 5 == 4), (-6 - index / 10) * (index % 7 == 6)
+        np.savez(f"data/{index}.npz", x=x)
+
+
+def rows(name="rows.jsonl"):
+    return [json.loads(line) for line in Path(name).read_text().splitlines()]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def has_rows(count):
+    return lambda: Path("rows.jsonl").exists() and Path("rows.jsonl").read_bytes().count(b"\n") >= count
+
+
+def started(*arguments, **options):
+    return subprocess.Popen([sys.executable, "-m", *map(str, arguments)], stdout=subprocess.DEVNULL, **options)
+
+
+def test_failures_are_grouped_and_the_worst_is_diagnosed():
+    data_set(36)
+    Path("data/36.npz").write_text("damaged")
+    outcome = run(*SWEEP, "--jsonl", "rows.jsonl", "--junit", "junit.xml", "--json", "report.json")
+    groups = json.loads(Path("report.json").read_text())["groups"]
+    assert outcome.code == 1 and "of 37 samples: 25 equivalent, 11 different and 1 error" in outcome.text
+    told = [(group["count"], group["finding"]["candidate_nodes"], group["worst"]) for group in groups]
+    assert told == [(7, ["a"], "data/34.npz"), (5, ["b"], "data/34.npz")]
+    assert "weights-differ" in run(*shlex.split(groups[0]["command"])[1:]).out
+    assert [row["name"] for row in rows()] == [f"data/{index}.npz" for index in range(37)]
+    (suite,) = ElementTree.parse("junit.xml").getroot()
+    assert (len(suite), len(suite.findall("*/failure")), suite.get("errors")) == (37, 11, "1")
+    assert run("show", "report.json").out == outcome.out
+
+
+def test_a_sample_from_a_script_is_saved_for_replay():
+    data_set(0)
+    Path("load.py").write_text(
+        "import numpy\ndef load_data():\n    for k in (1, 9, 7): yield {'x': numpy.full((4, 8), k, 'f')}\n"
+    )
+    assert "load.py#2" in run(*SWEEP[:-1], "load.py").out
+    assert np.load(next(Path().glob("onnxparity-input-*.npz")))["x"].max() == 9
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_it_goes_on_after_a_kill_with_nothing_lost_or_doubled(jobs, tmp_path):
+    data_set(150)
+    run(*SWEEP, "--jsonl", "whole.jsonl")
+    Path("temp").mkdir()
+    with started(
+        "onnxparity",
+        *SWEEP,
+        "--jsonl",
+        "rows.jsonl",
+        "--jobs",
+        jobs,
+        env=os.environ | {"TMPDIR": str(tmp_path / "temp")},
+    ) as first:
+        wait_for(has_rows(20))
+        children = psutil.Process(first.pid).children(recursive=True)
+        first.kill()
+    wait_for(lambda: not any(child.is_running() and child.status() != "zombie" for child in children))
+    assert 20 <= len(rows()) < 150 and not list(Path("temp").glob("*/weights"))
+    with Path("rows.jsonl").open("a") as file:
+        file.write('{"schema":1,"swe')
+    assert "came from an earlier run" in run(*SWEEP, "--jsonl", "rows.jsonl", "--jobs", jobs).text
+    assert rows() == rows("whole.jsonl")
+
+
+def test_it_does_not_go_on_from_something_else():
+    data_set(3)
+    arguments = (*SWEEP, "--jsonl", "rows.jsonl")
+    assert run(*arguments).code == 0
+    before = Path("rows.jsonl").read_text()
+    assert "other sides or options" in run(*arguments, "--atol", "1").err
+    np.savez("data/1.npz", x=normal(4, 8, seed=99))
+    assert "data/1.npz has changed" in run(*arguments).err and Path("rows.jsonl").read_text() == before
+    assert run(*arguments, "--restart").code == 0 and len(rows()) == 3
+    Path("notes.txt").write_text("mine")
+    assert run(*SWEEP, "--jsonl", "notes.txt").code == 2 and Path("notes.txt").read_text() == "mine"
+    assert "this run reads there" in run(*SWEEP, "--json", "data/report.json").err
+
+
+def test_a_list_of_pairs_as_a_spreadsheet_saves_it():
+    Path("zoo").mkdir()
+    for name, op in (("tanh", "Tanh"), ("erf", "Erf"), ("<erf> 2", "Erf")):
+        saved(chain(f"y = {op}(x)"), f"zoo/{name}.onnx")
+    lines = [
+        "Reference;Candidate",
+        "tanh.onnx;erf.onnx",
+        "",
+        "tanh.onnx; tanh.onnx@reference",
+        "tanh.onnx;<erf> 2.onnx",
+        "tanh.onnx;gone.onnx",
+        ";",
+    ]
+    Path("zoo/pairs.csv").write_text("\r\n".join(lines), "utf-8-sig")
+    outcome = run("sweep", "--pairs", "zoo/pairs.csv", "--jobs", 2, "--jsonl", "rows.jsonl", "--junit", "junit.xml")
+    assert [row["verdict"] for row in rows()] == ["different", "equivalent", "different", "error"]
+    assert outcome.code == 1 and outcome.out.count("graph-rewrite") == 2  # one group: in the table, and in full
+    assert ElementTree.parse("junit.xml").findall(".//testcase")[2].get("name") == "tanh.onnx vs <erf> 2.onnx"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a.onnx,b.onnx", "should name its columns"),
+        ("reference,candidate\na@ort:opt=none,threads=1,b", "quote any ','"),
+    ],
+)
+def test_a_list_that_is_ambiguous(text, message):
+    Path("pairs.csv").write_text(text)
+    assert message in run("sweep", "--pairs", "pairs.csv").err
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def test_dask_gives_the_same_rows_though_a_worker_is_killed(tmp_path):
+    import distributed
+
+    data_set(150)
+    run(*SWEEP, "--jsonl", "local.jsonl")
+    port = free_port()
+    address, on_loopback = (
+        f"tcp://127.0.0.1:{port}",
+        ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"),
+    )
+    Path("elsewhere").mkdir()
+    with ExitStack() as cluster:
+
+        def dask(*arguments):
+            process = cluster.enter_context(
+                started("dask", *arguments, *on_loopback, cwd="elsewhere", stderr=subprocess.DEVNULL)
+            )
+            cluster.callback(process.kill)
+            return process
+
+        dask("scheduler", "--port", port)
+        workers = [
+            dask("worker", address, "--no-nanny", "--nthreads", 1, "--local-directory", tmp_path) for _ in range(2)
+        ]
+        with distributed.Client(address, timeout=120, set_as_default=False) as client:
+            client.wait_for_workers(2, 120)
+        with started("onnxparity", *SWEEP, "--jsonl", "rows.jsonl", "--scheduler", address) as sweep:
+            wait_for(has_rows(40))
+            assert psutil.Process(workers[0].pid).children() and len(rows()) < 150
+            workers[0].send_signal(signal.SIGKILL)
+        assert sweep.returncode == 1 and rows() == rows("local.jsonl")
+        assert not psutil.Process(workers[1].pid).children()
+
+
+def test_no_scheduler():
+    data_set(1)
+    outcome = run(*SWEEP, "--scheduler", f"127.0.0.1:{free_port()}", "--timeout", 1)
+    assert outcome.code == 2 and "cannot reach a Dask scheduler" in outcome.err
