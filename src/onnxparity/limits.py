@@ -2,6 +2,8 @@
 
 DEFAULT_TIMEOUT = 60.0
 """Seconds for one run of one side."""
+DEFAULT_MEMORY = 1 << 30
+"""Bytes of inner values in memory at once."""
 BUILD_TIMEOUT = 900.0
 """Seconds for the function that builds a module, which may download weights."""
 MAX_GENERATED_BYTES = 1 << 30
@@ -22,3 +24,6 @@ MAX_SHRINK_SECONDS = 20.0
 """For one reproduction. It matters where every try crashes a runtime."""
 MAX_REPAIRS = 6
 """Rounds of repairing a model and comparing it again, as fresh inputs may show further faults."""
+
+NO_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
+"""The processes take turns, and idle threads that spin take the cores from the others."""

@@ -1,17 +1,20 @@
 """The `onnxparity` command. It imports numpy and onnx only once there is work, so that `--help` is quick."""
 
+import os
 import signal
 import sys
 import traceback
 
 from onnxparity.cli.commands import app
 from onnxparity.errors import UsageError
+from onnxparity.limits import NO_SPINNING
 from onnxparity.wording import printable
 
 
 def main() -> None:
     # Unwind as for Ctrl-C, so that no worker or temporary file stays behind.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    os.environ.update(NO_SPINNING | os.environ)
     try:
         app(prog_name="onnxparity")
     except UsageError as error:

@@ -22,6 +22,7 @@ from onnxparity.cli.options import (
     Inputs,
     JsonFile,
     Map,
+    Memory,
     Outputs,
     RandomWeights,
     Ranges,
@@ -36,6 +37,7 @@ from onnxparity.cli.options import (
     Trust,
     assignments,
     batch_axis_of,
+    bytes_of,
     hints,
     names_of,
     split,
@@ -96,6 +98,7 @@ def compare(
     ca_cert: CaCert = None,
     budget: Budget = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
+    memory: Memory = None,
     json: JsonFile = None,
     html: HtmlFile = None,
     repro: Repro = None,
@@ -124,6 +127,7 @@ def compare(
         ca_cert=ca_cert,
         budget=budget,
         timeout=timeout,
+        memory=bytes_of(memory),
         accept=accept,
         html=html,
         repro=repro,
@@ -147,6 +151,7 @@ def check(
     ca_cert: CaCert = None,
     budget: Budget = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
+    memory: Memory = None,
     batch_axis: Annotated[
         list[str] | None,
         Option(metavar="AXIS", help="Where the model does not name it: a position, an axis name, or INPUT=POSITION."),
@@ -180,6 +185,7 @@ def check(
         ca_cert=ca_cert,
         budget=budget,
         timeout=timeout,
+        memory=bytes_of(memory),
         accept=accept,
         html=html,
         repro=repro,
@@ -211,6 +217,7 @@ def dump(
     shapes: Shapes = None,
     ranges: Ranges = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
+    memory: Memory = None,
     json: JsonFile = None,
 ) -> None:
     """Get every inner value, by its name in the model."""
@@ -224,6 +231,7 @@ def dump(
         ops=split(ops),
         seed=seed,
         timeout=timeout,
+        memory=bytes_of(memory),
         **hints(dims, shapes, ranges),
     )
 
@@ -243,6 +251,7 @@ def optimize(
     ranges: Ranges = None,
     budget: Budget = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
+    memory: Memory = None,
     json: JsonFile = None,
     html: HtmlFile = None,
     repro: Repro = None,
@@ -266,6 +275,7 @@ def optimize(
         follow_up=FollowUp(html, repro, None, random_weights),
         budget=budget,
         timeout=timeout,
+        memory=bytes_of(memory),
     )
 
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any, TypeVar
 from typer import Option
 
 from onnxparity.errors import UsageError
+from onnxparity.limits import DEFAULT_MEMORY
 
 Parsed = TypeVar("Parsed")
 
@@ -37,6 +38,9 @@ Search = Annotated[SearchDepth, Option(help="How hard to look for an input that 
 Seed = Annotated[int, Option(min=0, help="For generated inputs and the search.")]
 Budget = Annotated[float | None, Option(min=0, metavar="SECONDS", help="Stop the search after this long.")]
 Timeout = Annotated[float, Option(metavar="SECONDS", help="One run that takes longer has hung.")]
+Memory = Annotated[
+    str | None, Option(metavar="SIZE", help="How much of the inner values to hold at once, such as 500M. Default: 1G.")
+]
 Dims = Annotated[
     list[str] | None, Option("--dim", metavar="AXIS=SIZE", help="The size of a named axis in generated inputs.")
 ]
@@ -97,6 +101,14 @@ def hints(dims: list[str] | None, shapes: list[str] | None, ranges: list[str] | 
         "shapes": assignments("--shape", shapes, _shape, "image=1,3,224,224"),
         "ranges": assignments("--range", ranges, _range, "image=0,255"),
     }
+
+
+def bytes_of(size: str | None) -> int:
+    if size is None:
+        return DEFAULT_MEMORY
+    if not (match := re.fullmatch(r"(\d+\.?\d*|\.\d+) *([MGT])(?:I?B)?", size.strip().upper())):
+        raise UsageError(f"--memory {size} should look like 500M or 2G")
+    return int(float(match[1]) * 1024 ** (2 + "MGT".index(match[2])))
 
 
 def names_of(pairs: list[str] | None) -> dict[str, str]:

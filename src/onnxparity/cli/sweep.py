@@ -50,6 +50,7 @@ def sweep(
     headers: options.Headers = None,
     ca_cert: options.CaCert = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT,
+    memory: options.Memory = None,
 ) -> None:
     """Compare on every sample of a data set, or every pair of a list, and group the failures."""
     from onnxparity.diagnose.tolerance import Tolerance
@@ -73,7 +74,13 @@ def sweep(
             raise UsageError(f"will not write {path}: this run reads there")
     settings = Settings(options.split(outputs), options.names_of(mapped), search.value, seed, atol, rtol)
     plan = Plan(
-        uuid.uuid4().hex, settings, trust, parse_headers(headers or []), ca_cert and ca_cert.absolute(), timeout
+        uuid.uuid4().hex,
+        settings,
+        trust,
+        parse_headers(headers or []),
+        ca_cert and ca_cert.absolute(),
+        timeout,
+        options.bytes_of(memory),
     )
     with status_line():
         report, worst = job.sweep(items, plan, job.Outputs(jsonl, junit, restart), jobs, scheduler)

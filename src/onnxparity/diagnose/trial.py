@@ -4,6 +4,7 @@ from onnxparity.diagnose.blind import unplaced
 from onnxparity.diagnose.comparison import Comparison
 from onnxparity.diagnose.crash import both_failed, failing_node
 from onnxparity.diagnose.diagnosis import Diagnosis
+from onnxparity.diagnose.glance import at_a_glance
 from onnxparity.diagnose.graphs import GraphComparison
 from onnxparity.diagnose.inner import optimizer_faults
 from onnxparity.diagnose.modules import ModuleComparison
@@ -34,6 +35,8 @@ def diagnose(trial: Trial) -> Diagnosis:
     reference, candidate = trial.reference.outputs, trial.candidate.outputs
     if identical(reference, candidate):
         return Diagnosis("identical", outputs=_gaps(trial, Allowance.around(reference)))
+    if allowance := at_a_glance(trial):
+        return Diagnosis("equivalent", outputs=_gaps(trial, allowance))
     # A side that does not hold still would spoil every measurement.
     if not Allowance.assumed(reference).admits(candidate):
         for unstable in filter(None, map(nondeterminism.explain, trial.runs)):

@@ -1,6 +1,7 @@
-"""A weight or other fixed tensor, whose bytes are read only when they are needed."""
+"""A weight or other fixed tensor, whose bytes are read or computed only when they are needed."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
@@ -18,13 +19,18 @@ class Constant:
     def __init__(self, tensor: onnx.TensorProto, external: tuple[Path, int, int] | None = None) -> None:
         self.tensor = tensor
         self.external = external
-        """The file, offset and length of data that lies outside the model."""
+        """The file, offset and length of data that `tensor` does not hold."""
         self.shape = tuple(tensor.dims)
         self.size = math.prod(self.shape)
 
-    @classmethod
-    def of(cls, array: Array | np.generic) -> "Constant":
-        return cls(numpy_helper.from_array(np.asarray(array)))
+    @staticmethod
+    def of(array: Array | np.generic) -> "Constant":
+        return Constant(numpy_helper.from_array(np.asarray(array)))
+
+    def derived(self, change: Callable[[Array], Array], dtype: DType) -> "Constant":
+        """Of the same shape. It takes no memory, so that all weights of a large model can be changed at once."""
+        header = onnx.TensorProto(dims=self.shape, data_type=helper.np_dtype_to_tensor_dtype(dtype))
+        return _Derived(header, lambda: change(self.array()).astype(dtype, copy=False))
 
     @cached_property
     def dtype(self) -> DType:
@@ -48,7 +54,7 @@ class Constant:
 
     def array(self) -> Array:
         if self.external and self.external[2] == self.nbytes:
-            return self.data().view(self.dtype).reshape(self.shape)
+            return np.asarray(self.data()).view(self.dtype).reshape(self.shape)
         return numpy_helper.to_array(self.inline() if self.external else self.tensor)
 
     def inline(self) -> onnx.TensorProto:
@@ -63,3 +69,15 @@ class Constant:
         for key, value in (("location", location), ("offset", offset), ("length", length)):
             tensor.external_data.add(key=key, value=str(value))
         return tensor
+
+
+class _Derived(Constant):
+    def __init__(self, header: onnx.TensorProto, make: Callable[[], Array]) -> None:
+        super().__init__(header)
+        self._make = make
+
+    def array(self) -> Array:
+        return self._make()
+
+    def inline(self) -> onnx.TensorProto:
+        return numpy_helper.from_array(self.array())

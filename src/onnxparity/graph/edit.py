@@ -111,7 +111,7 @@ def in_float32(graph: Graph) -> Graph:
         return node.edited(None, None, **changes) if changes else node
 
     constants = {
-        name: Constant.of(constant.array().astype(_FLOAT32))
+        name: constant.derived(np.asarray, _FLOAT32)
         for name, constant in graph.used_constants.items()
         if is_narrow(constant.dtype)
     }

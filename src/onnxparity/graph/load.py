@@ -1,6 +1,6 @@
 """From a file to a `Graph`, with a clear refusal for whatever is not a whole ONNX model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +15,7 @@ from onnxparity.errors import UsageError
 from onnxparity.graph.constant import Constant
 from onnxparity.graph.model import Graph, dtype_of, in_order
 from onnxparity.graph.node import FUNCTION_KEY, LABEL_KEY, Node, all_nodes, bodies, label_of
+from onnxparity.graph.skim import skimmed
 from onnxparity.limits import MAX_SUBGRAPH_DEPTH
 from onnxparity.tensors.read import check_readable
 from onnxparity.tensors.values import DType
@@ -53,16 +54,16 @@ def load_model(path: Path) -> Model:
     if head[8:10] == b'{"':
         raise UsageError(f"{path} holds safetensors weights, not an ONNX model")
     try:
-        proto = onnx.ModelProto.FromString(path.read_bytes())
+        proto, left_out = skimmed(path)
     except DecodeError as error:
         # Field 1, the IR version, comes first in every file that ONNX writes.
         state = "is cut short or damaged" if head[0] == 0x08 else "is not an ONNX model"
         raise UsageError(f"{path} {state}: it does not parse ({path.stat().st_size:,} bytes)") from error
-    return model_from(proto, path)
+    return model_from(proto, path, left_out)
 
 
-def model_from(proto: onnx.ModelProto, path: Path) -> Model:
-    """Takes `proto` over. External data is looked for beside `path`."""
+def model_from(proto: onnx.ModelProto, path: Path, left_out: Mapping[int, tuple[int, int]] | None = None) -> Model:
+    """Takes `proto` over. External data is looked for beside `path`; `left_out` is what `skimmed` left in it."""
     if not proto.graph.output:
         raise UsageError(f"{path} is not a whole ONNX model: it has no graph with outputs")
     if not proto.opset_import and proto.ir_version >= 3:
@@ -72,11 +73,13 @@ def model_from(proto: onnx.ModelProto, path: Path) -> Model:
 
     weights = {}
     files = {path: None}
-    for name, tensor in _tensors(proto):
+    for index, (name, tensor) in enumerate(_tensors(proto)):
         if dtype_of(tensor.data_type) is None:
             raise UsageError(f'{path}: "{tensor.name}" has element type {tensor.data_type}, unknown to this onnx')
         external = _external_data(tensor, path) if tensor.data_location == onnx.TensorProto.EXTERNAL else None
         files |= dict.fromkeys(external[:1] if external else ())
+        if left_out and index in left_out:
+            external = external or (path.absolute(), *left_out[index])
         constant = Constant(tensor, external)
         if name and constant.is_large:
             weights[name] = Constant(_copy(tensor), external)
@@ -116,7 +119,7 @@ def graph_from(proto: onnx.GraphProto, outer: Graph) -> Graph:
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[tuple[str | None, onnx.TensorProto]]:
-    """Every tensor in the file, with its value's name if it is a constant of the main graph."""
+    """Every tensor in the file, the initializers first, with its name if it is a constant of the main graph."""
     for tensor in model.graph.initializer:
         yield tensor.name, tensor
     for top in (*model.graph.node, *(node for function in model.functions for node in function.node)):

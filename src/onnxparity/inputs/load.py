@@ -15,7 +15,7 @@ from onnxparity.tensors.values import Array, Spec, Value, Values
 from onnxparity.wording import listing
 
 
-def load_samples(source: object, wanted: dict[str, Spec]) -> Iterator[Values]:
+def load_samples(source: Any, wanted: dict[str, Spec]) -> Iterator[Values]:
     if isinstance(source, str | os.PathLike):
         for _, sample in named_samples(os.fspath(source), wanted):
             if isinstance(sample, UsageError):
@@ -23,7 +23,7 @@ def load_samples(source: object, wanted: dict[str, Spec]) -> Iterator[Values]:
             yield sample
     elif isinstance(source, Mapping | tuple) or hasattr(source, "shape"):
         yield _sample(source, wanted)
-    elif isinstance(source, Iterable):
+    elif isinstance(source, Iterable) or hasattr(source, "__getitem__"):  # as Polygraphy's DataLoader has
         items = (
             source
             if not isinstance(source, list) or all(isinstance(item, Mapping | tuple) for item in source)

@@ -23,7 +23,7 @@ from onnxparity.jobs.inquiry import Inquiry
 from onnxparity.jobs.known import Known
 from onnxparity.jobs.result import Result
 from onnxparity.jobs.samples import Request, Samples
-from onnxparity.limits import DEFAULT_TIMEOUT
+from onnxparity.limits import DEFAULT_MEMORY, DEFAULT_TIMEOUT
 from onnxparity.locate.optimizer import optimizes, unknown_passes
 from onnxparity.search import Depth
 from onnxparity.sides.base import Side
@@ -54,6 +54,7 @@ def check(
     ca_cert: File = None,
     budget: float | None = None,
     timeout: float = DEFAULT_TIMEOUT,
+    memory: int = DEFAULT_MEMORY,
     accept: File = None,
     html: File = None,
     repro: File = None,
@@ -68,7 +69,7 @@ def check(
     config = TritonConfig.read(Path(triton_config)) if triton_config else None
     if config and config.batches and batch_axis is None:
         batch_axis = 0
-    with Workspace(timeout) as workspace:
+    with Workspace(timeout, memory) as workspace:
         (subject,) = open_sides(workspace, side, trust=trust, access=Access.of(headers, ca_cert))
         if isinstance(subject, Recording):
             raise UsageError(f"{subject.name} is a recording, which cannot be run: compare it with a model instead")

@@ -11,7 +11,7 @@ from onnxparity.jobs.investigation import investigate
 from onnxparity.jobs.known import Known
 from onnxparity.jobs.result import Result
 from onnxparity.jobs.samples import Request, Samples
-from onnxparity.limits import DEFAULT_TIMEOUT
+from onnxparity.limits import DEFAULT_MEMORY, DEFAULT_TIMEOUT
 from onnxparity.search import Depth
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.serving.address import Access
@@ -40,6 +40,7 @@ def compare(
     ca_cert: File = None,
     budget: float | None = None,
     timeout: float = DEFAULT_TIMEOUT,
+    memory: int = DEFAULT_MEMORY,
     accept: File = None,
     html: File = None,
     repro: File = None,
@@ -55,7 +56,7 @@ def compare(
     tolerance, known, follow_up = Tolerance.of(atol, rtol), Known(accept), FollowUp.of(html, repro, fix, random_weights)
     chosen = [outputs] if isinstance(outputs, str) else outputs
     request = Request(inputs, Hints.of(dims, shapes, ranges), seed, map or {}, chosen)
-    with Workspace(timeout) as workspace:
+    with Workspace(timeout, memory) as workspace:
         ours, theirs = open_sides(workspace, reference, candidate, trust=trust, access=Access.of(headers, ca_cert))
         follow_up.check([*ours.files, *theirs.files, *files_of(inputs), *known.files])
         samples = Samples(ours, theirs, request, [])

@@ -18,7 +18,7 @@ from onnxparity.inputs.generate import Hints
 from onnxparity.inputs.load import files_of
 from onnxparity.jobs.inquiry import versions
 from onnxparity.jobs.samples import Request, Samples
-from onnxparity.limits import DEFAULT_TIMEOUT, MAX_PASSES
+from onnxparity.limits import DEFAULT_MEMORY, DEFAULT_TIMEOUT, MAX_PASSES
 from onnxparity.locate.inside import passes_through
 from onnxparity.report import table
 from onnxparity.report.saved import json_of
@@ -59,6 +59,7 @@ def dump(
     shapes: Mapping[str, Sequence[int]] | None = None,
     ranges: Mapping[str, tuple[float, float]] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
+    memory: int = DEFAULT_MEMORY,
 ) -> Dump:
     """Get the inputs and every used value that depends on one, and write them to `output` if it is given.
 
@@ -66,7 +67,7 @@ def dump(
     """
     path = None if output is None else Path(output)
     notes: list[str] = []
-    with Workspace(timeout) as workspace:
+    with Workspace(timeout, memory) as workspace:
         (subject,) = open_sides(workspace, side)
         if not isinstance(subject, OnnxSide):
             raise UsageError(f"{subject.name} shows no inner values: dump takes an ONNX model")

@@ -41,9 +41,10 @@ def optimize(
     follow_up: FollowUp,
     budget: float | None,
     timeout: float,
+    memory: int,
 ) -> Result:
     """The verdict is on the model that was written. The findings are the faults of the passes that were left out."""
-    with Workspace(timeout) as workspace:
+    with Workspace(timeout, memory) as workspace:
         (original,) = open_sides(workspace, model)
         if not isinstance(original, OnnxSide):
             raise UsageError(f"{original.name} cannot be optimized: optimize takes an ONNX model")

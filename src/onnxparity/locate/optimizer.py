@@ -31,7 +31,7 @@ def as_written(run: GraphRun) -> Values | RunError:
     if run.engine.runtime.as_written is None:
         return next(iter(run.trace.failures.values()), None) or run.compared(run.trace.values)
     try:
-        return run.compared(run.side.with_engine(run.engine.as_written()).run(run.feeds))
+        return run.compared(run.side.run_once(run.engine.as_written(), run.feeds))
     except RunError as error:
         return error
 

@@ -54,7 +54,7 @@ class Replayer:
         for target in targets:
             batch.append(target)
             size += getattr(self.values[target[1]], "nbytes", 0)
-            if size >= _BATCH_BYTES or len(batch) == _BATCH_SIZE:
+            if size >= min(_BATCH_BYTES, self.subject.engine.workspace.window_bytes // 2) or len(batch) == _BATCH_SIZE:
                 yield from self._run(batch)
                 batch, size = [], 0
         yield from self._run(batch)

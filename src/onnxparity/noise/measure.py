@@ -43,6 +43,14 @@ def measure(engine: Engine, graph: Graph, values: Values, coarseness: Coarseness
     return Allowance(expected, spread, frozenset(stepped), coarseness.narrow)
 
 
+def sampled(values: Values, again: Values) -> Allowance:
+    """From one other rounding of the same computation, which must itself be close."""
+    expected, other = flatten(values), flatten(again)
+    floats = [name for name, array in expected.items() if is_float(array.dtype)]
+    spread = {name: _pooled(expected[name], _squared_error(expected[name], other[name])) for name in floats}
+    return Allowance(expected, spread)
+
+
 def _is_quantized(graph: Graph, name: str) -> bool:
     node = graph.producer[name]
     while node.op in ops.EXACT and node.inputs[0] in graph.producer and node.inputs[0] not in graph.inputs:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from onnxparity.noise.amounts import nudges_for
 from onnxparity.noise.coarseness import Coarseness
 from onnxparity.sides.onnx_side import Engine
 from onnxparity.tensors.values import (
+    Array,
     Values,
     holds_floats,
     is_integer,
@@ -78,13 +80,19 @@ def choices_of(graph: Graph, node: Node, values: Values) -> list[str]:
 
 
 def _dithered_weights(graph: Graph, rng: np.random.Generator) -> dict[str, Constant]:
-    """Quantized weights with a third of them moved by one step: twice the error that quantizing them made."""
     zero_points = {name for node in graph.nodes if node.op.endswith("uantizeLinear") for name in node.inputs[1:]}
-    dithered = {}
-    for name, constant in graph.used_constants.items():
-        is_narrow_integer = is_integer(constant.dtype) and constant.dtype.itemsize == 1
-        if is_narrow_integer and constant.size > 1 and len(constant.shape) > 1 and name not in zero_points:
-            weights = constant.array().astype(np.int16)
-            steps = np.array([-1, 1, 0, 0, 0, 0], np.int16)[rng.integers(6, size=weights.shape, dtype=np.uint8)]
-            dithered[name] = Constant.of(np.clip(weights + steps, weights.min(), weights.max()).astype(constant.dtype))
-    return dithered
+    return {
+        name: constant.derived(partial(_dithered, seed=int(rng.integers(2**32))), constant.dtype)
+        for name, constant in graph.used_constants.items()
+        if is_integer(constant.dtype) and constant.dtype.itemsize == 1
+        if constant.size > 1 and len(constant.shape) > 1 and name not in zero_points
+    }
+
+
+def _dithered(grid: Array, seed: int) -> Array:
+    """Quantized weights with a third of them moved by one step: twice the error that quantizing them made."""
+    weights = grid.astype(np.int16)
+    steps = np.array([-1, 1, 0, 0, 0, 0], np.int16)[
+        np.random.default_rng(seed).integers(6, size=grid.shape, dtype=np.uint8)
+    ]
+    return np.clip(weights + steps, weights.min(), weights.max())

@@ -14,7 +14,7 @@ from onnxparity.graph.edit import with_constants
 from onnxparity.graph.likeness import only_retypes
 from onnxparity.tensors.values import Array, cast, holds_floats, same_bits, widened
 
-_SHORT = 8
+_SHORT = 4
 """A constant's axis up to this long is more likely a kernel's or a list of settings than a number of channels."""
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from onnxparity.sides.process import MissingPackageError
 from onnxparity.sides.runtimes import Options, Runtime
 from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.values import Values
+
+_HEAVY_BYTES = 1 << 28
 
 
 class Engine:
@@ -71,17 +73,25 @@ class Engine:
         return self._call("run", key="file", feeds=feeds)
 
     def run(self, graph: Graph, feeds: Values) -> Values:
-        return next(self.run_each(graph, [feeds]))
+        (results,) = self.run_each(graph, [feeds])
+        return results
 
-    def run_each(self, graph: Graph, samples: Iterable[Values]) -> Iterator[Values]:
-        """One session for several inputs of one shape. Run nothing else on this worker until it is exhausted."""
-        names = output_names(graph)
+    def run_each(self, graph: Graph, samples: Iterable[Values], path: Path | None = None) -> Iterator[Values]:
+        """One session for several inputs of one shape. Run nothing else on this worker until it is exhausted.
+
+        `path` is a file that holds the graph already.
+        """
+        names = {name: name for name in graph.outputs} if path else output_names(graph)
+        is_heavy = sum(constant.nbytes for constant in graph.used_constants.values()) > _HEAVY_BYTES
+        options = self.options | self.runtime.frugal if is_heavy else self.options
         for index, feeds in enumerate(samples):
             if index == 0:
-                with self._written(graph, feeds) as path:
-                    self._call("open", key="fragment", path=str(path), options=self.options)
+                with nullcontext(path) if path else self._written(graph, feeds) as opened:
+                    self._call("open", key="fragment", path=str(opened), options=options)
             results = self._call("run", key="fragment", feeds={name: feeds[name] for name in graph.inputs})
             yield _picked(results, names)
+        if is_heavy:
+            self._call("close", key="fragment")
 
     def save(self, graph: Graph, feeds: Values) -> Path:
         path = self.workspace.new_path(".onnx")
@@ -136,6 +146,11 @@ class OnnxSide(Side):
             return _picked(self.engine.run_file(self.path, feeds), {name: name for name in self.outputs})
         except UsageError as error:
             raise UsageError(f"{self.name}: {error}") from error
+
+    def run_once(self, engine: Engine, feeds: Values) -> Values:
+        """Under other options, while its own session stays open."""
+        (results,) = engine.run_each(self.graph, [feeds], self.path)
+        return results
 
     def version(self) -> str:
         try:

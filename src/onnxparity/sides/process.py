@@ -6,12 +6,14 @@ import subprocess
 import sys
 import threading
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import onnxparity
 from onnxparity.errors import RunError, UsageError
+from onnxparity.limits import NO_SPINNING
 from onnxparity.sides.wire import Channel
 from onnxparity.wording import one_line
 
@@ -37,12 +39,15 @@ class MissingPackageError(RunError):
 
 
 class Worker:
-    def __init__(self, factory: str, python: str | None, folder: Path, timeout: float) -> None:
+    def __init__(
+        self, factory: str, python: str | None, folder: Path, timeout: float, own: Callable[[Path], Any]
+    ) -> None:
         self._command = [
             python or sys.executable,
             *("-c", _BOOTSTRAP, onnxparity.__file__, factory, str(folder)),
         ]
         self._folder = folder
+        self._own = own
         self._timeout = timeout
         # Narrowing a hang down means hanging several times more, on ever smaller parts of the model.
         self._timeout_after_hang = max(timeout / 6, min(timeout, 3))
@@ -54,8 +59,7 @@ class Worker:
         self._start()
 
     def _start(self) -> None:
-        # The sides take turns, and idle threads that spin take the cores from the other.
-        environment = {"OMP_WAIT_POLICY": "PASSIVE"} | os.environ | _NO_TELEMETRY
+        environment = NO_SPINNING | os.environ | _NO_TELEMETRY
         if self._is_foreign:
             environment.pop("PYTHONPATH", None)
         with self._log.open("ab") as log:
@@ -72,7 +76,7 @@ class Worker:
             except OSError as error:
                 raise UsageError(f"cannot start {self._command[0]}: {error.strerror}") from error
         assert self._process.stdin and self._process.stdout
-        self._channel = Channel(self._process.stdout, self._process.stdin, self._folder, owner=True)
+        self._channel = Channel(self._process.stdout, self._process.stdin, self._folder, self._own)
 
     def call(self, method: str, patience: float = 0, /, **arguments: Any) -> Any:
         """`patience` gives this one request more seconds than a run gets."""

@@ -8,28 +8,27 @@ from __future__ import annotations
 import json
 import struct
 import uuid
-import weakref
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Callable
 
 import numpy as np
 
 _HEADER = struct.Struct("<QQ")
 _PIPE_BYTES = 1 << 16
-_MAP_BYTES = 1 << 22
-"""A mapping holds a file descriptor open, so the caller reads smaller files into memory instead."""
 _ALIGNMENT = 64
 
 
 class Channel:
-    """`owner` is the caller's end, which deletes the files of both directions."""
+    """The caller's end has `own`, which takes a file over and gives its bytes. It also deletes the files it sends."""
 
-    def __init__(self, reader: IO[bytes], writer: IO[bytes], folder: Path, *, owner: bool) -> None:
+    def __init__(
+        self, reader: IO[bytes], writer: IO[bytes], folder: Path, own: Callable[[Path], Any] | None = None
+    ) -> None:
         self._reader = reader
         self._writer = writer
         self._folder = folder
-        self._owner = owner
+        self._own = own
         self._sent: Path | None = None
 
     def send(self, message: Any) -> None:
@@ -38,7 +37,7 @@ class Channel:
         spill = self._folder / f"{uuid.uuid4().hex}.values"
 
         def place(array: Any) -> tuple[str | None, int]:
-            if self._owner and (location := _location(array, self._folder)):
+            if self._own and (location := _location(array, self._folder)):
                 return location
             data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
             if data.size < _PIPE_BYTES:
@@ -64,13 +63,13 @@ class Channel:
         text_size, small_size = _HEADER.unpack(self._read(_HEADER.size))
         tree = json.loads(self._read(text_size))
         buffers = {None: np.frombuffer(bytearray(self._read(small_size)), np.uint8)}
-        if self._owner and self._sent:
-            _remove(self._sent)
+        if self._own and self._sent:
+            remove(self._sent)
             self._sent = None
 
         def buffer(file: Any) -> Any:
             if file not in buffers:
-                buffers[file] = own(Path(file)) if self._owner else np.memmap(file, np.uint8, "c")
+                buffers[file] = self._own(Path(file)) if self._own else np.memmap(file, np.uint8, "c")
             return buffers[file]
 
         return _decode(tree, buffer)
@@ -82,18 +81,7 @@ class Channel:
         return data
 
 
-def own(path: Path) -> Any:
-    """A file's bytes. The file goes when the last view of them does; until then they are sent by reference."""
-    if path.stat().st_size < _MAP_BYTES:
-        data = np.fromfile(path, np.uint8)
-        _remove(path)
-        return data
-    mapping = np.memmap(path, np.uint8, "r")
-    weakref.finalize(mapping, _remove, path)
-    return mapping
-
-
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
     with suppress(OSError):  # whatever stays goes with the folder
         path.unlink()
 

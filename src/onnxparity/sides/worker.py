@@ -10,6 +10,7 @@ import shutil
 import sys
 import threading
 import time
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -36,17 +37,23 @@ class Server:
     def run(self, key: str, feeds: dict[str, Any]) -> Any:
         return self._sessions[key](feeds)
 
+    def close(self, key: str) -> None:
+        self._sessions.pop(key, None)
+
     def passes(self, path: str, options: dict[str, str]) -> Any:
         return self._runtime.passes(path, options)
 
 
 def serve(factory: str, folder: str) -> None:
     # Runtimes and users' code print, and must not do so into the channel.
-    channel = Channel(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"), Path(folder), owner=False)
+    channel = Channel(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"), Path(folder))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     threading.Thread(target=end_with_parent, args=(os.getppid(), Path(folder)), daemon=True).start()
     server = None
+    with suppress(Exception):  # while the caller reads the models; a failure comes again with the first request
+        server = _made(factory)
+        server.version()
     while True:
         try:
             method, arguments = channel.receive()
@@ -67,6 +74,7 @@ def serve(factory: str, folder: str) -> None:
                     "frames": getattr(error, "frames", None),
                 }
             )
+        del arguments  # they may map large files
         sys.stdout.flush()
 
 

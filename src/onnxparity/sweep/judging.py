@@ -49,6 +49,7 @@ class Plan:
     headers: Mapping[str, str]
     ca_cert: Path | None
     timeout: float
+    memory: int
 
 
 def judge_pair(plan: Plan, item: Item, _: float) -> Row:
@@ -61,6 +62,7 @@ def judge_pair(plan: Plan, item: Item, _: float) -> Row:
             headers=plan.headers,
             ca_cert=plan.ca_cert,
             timeout=plan.timeout,
+            memory=plan.memory,
         )
     except UsageError as error:
         return Row(verdict="error", summary=str(error))
@@ -106,7 +108,7 @@ class _Bench:
     def __init__(self, plan: Plan, sides: tuple[str, str]) -> None:
         self.plan = plan
         with ExitStack() as on_failure:
-            self.workspace = on_failure.enter_context(Workspace(plan.timeout))
+            self.workspace = on_failure.enter_context(Workspace(plan.timeout, plan.memory))
             self._sides = open_sides(
                 self.workspace, *sides, trust=plan.trust, access=Access(plan.headers, plan.ca_cert)
             )

@@ -1,6 +1,6 @@
 """Every inner value of a graph, even where asking for all of them at once brings the runtime down."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,6 +11,9 @@ from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
 from onnxparity.sides.onnx_side import Engine
 from onnxparity.tensors.values import Values
+
+_FIRST_WINDOW = 32
+_GROWTH = 4
 
 
 @dataclass
@@ -46,7 +49,7 @@ def trace(engine: Engine, graph: Graph, feeds: Values, *, apart: bool = False, p
         for name in names:
             tracer.fetch([name])
     else:
-        tracer.fetch(names)
+        tracer.fetch_in_windows(names)
     return tracer.trace
 
 
@@ -56,6 +59,16 @@ class _Tracer:
     graph: Graph
     trace: Trace
     past_failures: bool
+
+    def fetch_in_windows(self, names: Sequence[str]) -> None:
+        """As many values to a run as fit the memory budget. Their sizes are known only as they come."""
+        budget, largest, start, length = self.engine.workspace.window_bytes, 1, 0, _FIRST_WINDOW // _GROWTH
+        known: Iterable[str] = list(self.trace.values)
+        while start < len(names):
+            largest = max([largest, *(getattr(self.trace.values.get(name), "nbytes", 0) for name in known)])
+            length = max(min(length * _GROWTH, budget // largest), 1)
+            self.fetch(known := names[start : start + length])
+            start += length
 
     def fetch(self, names: Sequence[str]) -> None:
         """Halve the request until it runs, or is down to the one node that does not."""

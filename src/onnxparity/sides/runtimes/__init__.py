@@ -27,6 +27,9 @@ class Runtime:
     as_written: ClassVar[Options | None] = None
     """Options under which each node runs as the file has it. Without them, nodes are run one at a time for that."""
 
+    frugal: ClassVar[Options] = {}
+    """Options under which a session keeps no copy of its weights. Pieces of a large model are run with them."""
+
     follows_links: ClassVar[bool] = False
     """Whether it opens external data behind a symbolic link, as in a Hugging Face cache. If not, it gets a copy."""
 

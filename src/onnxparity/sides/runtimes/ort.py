@@ -68,6 +68,7 @@ class OnnxRuntime(Runtime):
         "tf32": ("0", "1"),
     }
     as_written: ClassVar[Options | None] = {"opt": "none"}
+    frugal: ClassVar[Options] = {"frugal": "1"}
     follows_links = True
     install = "pip install onnxruntime"
 
@@ -190,6 +191,9 @@ def _settings(options: Options) -> Any:
     settings.intra_op_num_threads = int(options.get("threads", 0))
     # The sides take turns, and an idle session that spins takes the cores from the other.
     settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if "frugal" in options:
+        settings.add_session_config_entry("session.disable_prepacking", "1")
+        settings.enable_cpu_mem_arena = False
     for entry in _items(options, "config"):
         key, colon, value = entry.partition(":")
         if not colon:
