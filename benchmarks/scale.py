@@ -1,4 +1,4 @@
-"""How time and memory grow with the nodes, the samples, the weights and the activations. Polygraphy runs on the first."""
+"""How time and memory grow with the nodes, the samples, the weights and the activations."""
 
 import argparse
 import json

@@ -56,7 +56,7 @@ def intercepted(graph: Graph, steps: Mapping[str, Sequence[tuple[str, str]]]) ->
         nodes += [
             Node.make(op, [stages[index], operand], stages[index + 1]) for index, (op, operand) in enumerate(chain)
         ]
-    return graph.rebuilt(nodes, inputs=[operand for chain in steps.values() for _, operand in chain])
+    return graph.rebuilt(nodes, inputs={operand: None for chain in steps.values() for _, operand in chain})
 
 
 def with_constants(graph: Graph, constants: Mapping[str, Constant]) -> Graph:

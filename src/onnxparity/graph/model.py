@@ -16,6 +16,17 @@ from onnxparity.graph.node import Node, schema_of
 from onnxparity.tensors.values import DType, Spec
 
 
+class _Names(tuple[str, ...]):
+    """A graph that is shaken or exposed has thousands of inputs or outputs, and is asked about each."""
+
+    @cached_property
+    def _members(self) -> frozenset[str]:
+        return frozenset(self)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._members
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     nodes: tuple[Node, ...]
@@ -32,6 +43,10 @@ class Graph:
     """The types of the file's own inputs and outputs."""
     dtypes: Mapping[str, DType] = field(default_factory=dict)
     """Element types of inner values, as far as they can be inferred."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "inputs", _Names(self.inputs))
+        object.__setattr__(self, "outputs", _Names(self.outputs))
 
     @cached_property
     def producer(self) -> dict[str, Node]:
@@ -124,6 +139,22 @@ class Graph:
                     seen.add(index)
                     heapq.heappush(queue, index)
 
+    def following(self, name: str, most: int) -> list[str]:
+        """The values that are the fewest steps after one, however far off in the order: all of one step, or none."""
+        found, step = {name: None}, [name]
+        while step and len(found) < most:
+            step = list(
+                {
+                    each: None
+                    for value in step
+                    for node in self.readers.get(value, ())
+                    for each in node.outputs
+                    if each not in found
+                }
+            )
+            found |= dict.fromkeys(step)
+        return list(found)
+
     def rebuilt(
         self, nodes: Iterable[Node], constants: Mapping[str, Constant] | None = None, inputs: Iterable[str] = ()
     ) -> "Graph":
@@ -131,7 +162,7 @@ class Graph:
         all_inputs = (*self.inputs, *inputs)
         graph = replace(
             self,
-            nodes=in_order(nodes, all_inputs),
+            nodes=in_order(nodes, set(all_inputs)),
             constants={**self.constants, **constants} if constants else self.constants,
             inputs=all_inputs,
         )

@@ -1,32 +1,40 @@
 """Finding, among a run's inner values, the ones that another value resembles."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from onnxparity.tensors.values import Array, Values, cast, is_float, is_text, sample, typical_magnitude
 
 _SKETCH = 128
+_MOST_RIVALS = 512
 _CLOSER_LOOK = 1 << 16
 
 
 class Lookalikes:
     def __init__(self, values: Values, names: Iterable[str]) -> None:
         self._values = values
-        self._names: dict[object, list[str]] = defaultdict(list)
+        self._rows: dict[object, dict[str, int]] = defaultdict(dict)
         self._sketches: dict[object, Array] = {}
         for name in names:
             if _is_numeric(values.get(name)):
-                self._names[_kind(values[name])].append(name)
+                rows = self._rows[_kind(values[name])]
+                rows[name] = len(rows)
 
-    def nearest(self, value: object, within: float) -> dict[str, float]:
-        """The values of the same shape that are about equally near, with their distances."""
-        if not isinstance(value, np.ndarray) or not _is_numeric(value) or not (names := self._names.get(_kind(value))):
+    def nearest(self, value: object, within: float, nearby: Callable[[], Iterable[str]]) -> dict[str, float]:
+        """The values of the same shape that are about equally near, with their distances.
+
+        Where very many have that shape, only those `nearby` are looked at, which keeps the cost linear.
+        """
+        if not isinstance(value, np.ndarray) or not _is_numeric(value) or not (rows := self._rows.get(_kind(value))):
             return {}
         if _kind(value) not in self._sketches:
-            self._sketches[_kind(value)] = np.stack([sketch(self._values[name], _SKETCH) for name in names])
-        rough = distances(self._sketches[_kind(value)], sketch(value, _SKETCH))
+            self._sketches[_kind(value)] = np.stack([sketch(self._values[name], _SKETCH) for name in rows])
+        names = list(rows) if len(rows) <= _MOST_RIVALS else [name for name in dict.fromkeys(nearby()) if name in rows]
+        if not names:
+            return {}
+        rough = distances(self._sketches[_kind(value)][[rows[name] for name in names]], sketch(value, _SKETCH))
         if rough.min() > within:
             return {}
         rivals = [
@@ -58,7 +66,7 @@ def distances(rows: Array, target: Array) -> Array:
     with np.errstate(all="ignore"):
         shares = np.abs(rows - target) / (np.maximum(np.abs(rows), np.abs(target)) + typical_magnitude(target))
     same = (rows == target) | (np.isnan(rows) & np.isnan(target))
-    return np.where(same, 0, np.nan_to_num(shares, nan=1.0)).mean(axis=-1)
+    return np.where(same, 0, np.where(np.isnan(shares), 1.0, shares)).mean(axis=-1)
 
 
 def sketch(array: Array, size: int) -> Array:

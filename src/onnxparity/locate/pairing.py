@@ -1,6 +1,7 @@
 """Finding one node's partners: by its twin without running it, or else by the value that it gives."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 from onnxparity.errors import RunError
 from onnxparity.graph.likeness import Likeness, only_retypes, origin
@@ -17,6 +18,7 @@ from onnxparity.trial.run import GraphRun, TracedRun
 _LEAST_TOLERANCE = 2e-5
 _SAME_OPERATOR_TOLERANCE = 0.05
 _QUANTIZED_TOLERANCE = 0.25
+_NEARBY = 96
 
 
 @dataclass
@@ -104,7 +106,8 @@ class Pairing:
         tolerance = _QUANTIZED_TOLERANCE if is_quantized else self._tolerance
         edited = self.beside(node, state, same_operator=True)
         for name in names:
-            nearest = self._lookalikes.nearest(results.get(name), max(tolerance, _SAME_OPERATOR_TOLERANCE))
+            nearby = partial(self._nearby, name, state)
+            nearest = self._lookalikes.nearest(results.get(name), max(tolerance, _SAME_OPERATOR_TOLERANCE), nearby)
             matches = [other for other, gap in nearest.items() if gap <= tolerance or other in edited]
             if name not in self.goals and not is_quantized:
                 # Nodes that only give an earlier value back may be meant to do more, so they stay pending.
@@ -115,6 +118,17 @@ class Pairing:
             else:
                 depths = [state.depth.get(origin(self.subject, read)[0], 0) for read in node.reads]
                 state.pending[name], state.depth[name] = results.get(name), 1 + max(depths, default=0)
+
+    def _nearby(self, name: str, state: State) -> list[str]:
+        sources = [
+            state.links[source].base for source in self.subject.cut([name], state.links).inputs if source in state.links
+        ]
+        latest = sorted((each for each in sources if each in self.base.data), key=self.base.place_of)[-1:]
+        return [
+            *sources,
+            self.goals.get(name, ""),
+            *(each for source in latest for each in self.base.following(source, _NEARBY)),
+        ]
 
     def _evaluate(self, fragment: Graph, state: State) -> Values:
         if any(name in state.pending and state.pending[name] is None for name in fragment.readers):

@@ -27,8 +27,13 @@ class Nudge:
     the terms are sorted, and only noise that varies slowly along the sum tells the two apart.
     """
 
+    @property
+    def level(self) -> float:
+        """One of few sizes, so that values share their pools."""
+        return 2 ** (round(2 * math.log2(self.size)) / 2)
+
     def draw(self, like: Array, strength: float, workspace: Workspace, rng: np.random.Generator) -> Array:
-        size = strength * 2 ** (round(2 * math.log2(self.size)) / 2)  # few sizes, so that values share their pools
+        size = strength * self.level
         length = 1 << (like.size + _PERIOD).bit_length()
         drifts = self.drifts and size > 0
         centre = float(self.op == "Mul")
@@ -38,9 +43,13 @@ class Nudge:
         )
         start = int(rng.integers(_PERIOD // 16)) * 16
         noise = pool[start : start + like.size].reshape(like.shape)
-        if size and (widened(sample(like, 1024)) < _ABSORBING).any():
+        if size and is_masked(like):
             return np.where(widened(like) < _ABSORBING, np.array(centre, like.dtype), noise)
         return noise
+
+
+def is_masked(array: Array) -> bool:
+    return bool((widened(sample(array, 1024)) < _ABSORBING).any())
 
 
 @cache

@@ -1,5 +1,6 @@
 """Measuring rounding: run a graph with its values nudged as rounding might nudge them, and see how far outputs move."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -15,13 +16,18 @@ from onnxparity.graph.node import Node
 from onnxparity.graph.serialize import type_with_free_sizes
 from onnxparity.noise.amounts import nudges_for
 from onnxparity.noise.coarseness import Coarseness
+from onnxparity.noise.nudge import Nudge, is_masked
 from onnxparity.sides.onnx_side import Engine
 from onnxparity.tensors.values import (
     Array,
+    Spec,
     Values,
     holds_floats,
     is_integer,
 )
+
+_MOST_ALIKE = 128
+_INVERSE = {"Mul": "Div", "Add": "Sub"}
 
 
 def shaken_outputs(
@@ -38,26 +44,20 @@ def shaken_outputs(
         for name in (*loose.inputs, *loose.producer)
         if name not in held and (found := nudges_for(loose, name, values, coarseness))
     }
-    shaken = intercepted(
-        loose, {name: [(nudge.op, f"{name}~{nudge.op}") for nudge in found] for name, found in nudges.items()}
-    )
+    steps, noises = _wiring(nudges, values)
+    shaken = intercepted(loose, steps)
     if engine.runtime.as_written is not None:  # a fixed shape would clash wherever ONNX infers one wrongly
-        ranks = {
-            f"{name}~{nudge.op}": type_with_free_sizes(values[name])
-            for name, found in nudges.items()
-            for nudge in found
-        }
+        ranks = {noise: type_with_free_sizes(values[name]) for noise, (name, _) in noises.items()}
         shaken = replace(shaken, declared={**shaken.declared, **ranks})
     rng = np.random.default_rng(0)
     if coarseness.quantized:
         shaken = with_constants(shaken, _dithered_weights(loose, rng))
 
     def feeds(strength: float) -> Values:
-        return values | {
-            f"{name}~{nudge.op}": nudge.draw(values[name], strength, engine.workspace, rng)
-            for name, found in nudges.items()
-            for nudge in found
+        drawn = {
+            noise: nudge.draw(values[name], strength, engine.workspace, rng) for noise, (name, nudge) in noises.items()
         }
+        return {name: values[name] for name in loose.inputs} | drawn
 
     if not nudges and not coarseness.quantized:
         return
@@ -67,6 +67,30 @@ def shaken_outputs(
     runs = engine.as_written().run_each(shaken, map(feeds, strengths))
     centre = {name: values[name] for name in outputs} if coarseness.quantized else next(runs)
     yield from ((centre, outcome) for outcome in runs)
+
+
+def _wiring(
+    nudges: dict[str, list[Nudge]], values: Values
+) -> tuple[dict[str, list[tuple[str, str]]], dict[str, tuple[str, Nudge]]]:
+    """The steps that each value takes, and for each input of noise, the value and nudge that it is drawn for.
+
+    Runtimes slow down with thousands of inputs. So past a point, like values share their noise, each with a sign of
+    its own so that it does not add up.
+    """
+    rng = np.random.default_rng(1)
+    steps: dict[str, list[tuple[str, str]]] = defaultdict(list)
+    noises, alike = {}, defaultdict[object, list[str]](list)
+    for name, nudge in ((name, nudge) for name, found in nudges.items() for nudge in found):
+        earlier = alike[nudge.op, nudge.level, nudge.drifts, Spec.of(values[name]), is_masked(values[name]) and name]
+        if len(earlier) < _MOST_ALIKE:
+            earlier.append(f"{name}~{nudge.op}")
+            noises[earlier[-1]] = name, nudge
+            steps[name].append((nudge.op, earlier[-1]))
+        else:
+            steps[name].append(
+                (_INVERSE[nudge.op] if rng.integers(2) else nudge.op, earlier[rng.integers(len(earlier))])
+            )
+    return steps, noises
 
 
 def choices_of(graph: Graph, node: Node, values: Values) -> list[str]:

@@ -33,11 +33,10 @@ class Workspace(ExitStack):
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="onnxparity-"))).resolve()
         self.place = WeightStore(self.folder / "weights").place
         self._made: dict[Hashable, Any] = {}
-        self._mappings = Mappings(memory // 2)
-        self.callback(self._mappings.close)
+        self.mappings = Mappings(memory // 2)
 
     def worker(self, factory: str, python: str | None) -> Worker:
-        worker = Worker(factory, python, self.folder, self.timeout, self._mappings.own)
+        worker = Worker(factory, python, self.folder, self.timeout, self.mappings.own)
         self.callback(worker.close)
         return worker
 
@@ -61,6 +60,6 @@ class Workspace(ExitStack):
         def mapped() -> Array:
             array, path = make(), self.new_path(".values")
             array.view(np.uint8).tofile(path)
-            return self._mappings.own(path).view(array.dtype)
+            return self.mappings.own(path).view(array.dtype)
 
         return self.once(key, mapped)

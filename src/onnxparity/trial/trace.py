@@ -9,6 +9,7 @@ from onnxparity import progress
 from onnxparity.errors import RunError
 from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
+from onnxparity.sides.mappings import Metered
 from onnxparity.sides.onnx_side import Engine
 from onnxparity.tensors.values import Values
 
@@ -33,7 +34,7 @@ class Tensors:
         self._values = values
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and isinstance(self._values.get(name), np.ndarray)
+        return isinstance(name, str) and isinstance(dict.get(self._values, name), np.ndarray)
 
 
 def trace(engine: Engine, graph: Graph, feeds: Values, *, apart: bool = False, past_failures: bool = False) -> Trace:
@@ -43,7 +44,7 @@ def trace(engine: Engine, graph: Graph, feeds: Values, *, apart: bool = False, p
     `past_failures` goes round a failed node with the optimizer on, which may fuse that node away.
     """
     progress.say("reading inner values")
-    tracer = _Tracer(engine, graph, Trace(dict(feeds)), past_failures)
+    tracer = _Tracer(engine, graph, Trace(Metered(feeds, engine.workspace.mappings)), past_failures)
     names = list(dict.fromkeys([*graph.inner_values, *(name for name in graph.outputs if name not in feeds)]))
     if apart and engine.runtime.as_written is None:
         for name in names:
