@@ -22,6 +22,9 @@ from onnxparity.noise.distance import norm_of_difference
 from onnxparity.tensors.values import Values, holds_floats
 from onnxparity.trial.run import GraphRun
 
+_HEAVY = 4
+"""A stretch is halved only if its share is this many times 1 / runs. Where the error is even, no more is learnt."""
+
 
 @dataclass(frozen=True)
 class Stretch:
@@ -45,7 +48,7 @@ def shares(replayer: Replayer, runs: int) -> list[Stretch]:
         graph, declared={**graph.declared, **{name: type_with_free_sizes(zero) for name, zero in zeros.items()}}
     )
 
-    first = len(targets) if len(targets) <= runs else runs // 2
+    first = len(targets) if len(targets) <= runs else runs * 2 // 5
     waiting = [targets[len(targets) * index // first : len(targets) * (index + 1) // first] for index in range(first)]
     measured: list[tuple[float, list[Target]]] = []
 
@@ -60,7 +63,8 @@ def shares(replayer: Replayer, runs: int) -> list[Stretch]:
         for done, moved in enumerate(results, 1):
             progress.say(f"ranking the regions by their error: run {done}")
             measured.append((_squared_effect(clean, moved), waiting.pop(0)))
-            divisible = [entry for entry in measured if len(entry[1]) > 1]
+            heavy = _HEAVY / runs * sum(effect for effect, _ in measured)
+            divisible = [entry for entry in measured if len(entry[1]) > 1 and entry[0] > heavy]
             if not waiting and divisible and done + 2 <= runs:
                 measured.remove(heaviest := max(divisible))
                 middle = len(heaviest[1]) // 2
