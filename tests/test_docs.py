@@ -20,7 +20,7 @@ def test_the_readme_shows_what_the_example_prints():
     assert outcome.code == 0 and re.sub(r"[\d.]+e-\d+", "", squeezed(shown)) in re.sub(r"[\d.]+e-\d+", "", outcome.text)
 
 
-@pytest.mark.parametrize("page", ["compare", "runtimes", "pytorch", "serving", "fixing"])
+@pytest.mark.parametrize("page", ["compare", "runtimes", "pytorch", "serving", "fixing", "sweeps", "polygraphy"])
 def test_page(page):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     for language, text in blocks(ROOT / "docs" / f"{page}.md"):
