@@ -223,3 +223,8 @@ def test_an_overflow_that_the_cpu_hides_is_a_warning():
     reference = chain("a = Mul(x, k) b = Mul(a, a) c = Sqrt(b) y = Div(c, k)", k=1000.0)
     result = compare(reference, to_float16(reference), search="none")
     assert result.ok and "a GPU will not" in result.notes[-1]
+
+
+def test_a_tolerance_tells_large_integers_apart():
+    sides = [model("(int64[2] x) => (int64[2] y) { y = Add(x, k) }", k=2**60 + step) for step in (0, 1)]
+    assert [compare(*sides, atol=atol).ok for atol in (0, 1)] == [False, True]

@@ -78,3 +78,12 @@ def test_an_interrupt_leaves_no_worker_and_no_file(number, tmp_path):
     _, errors = process.communicate(timeout=20)
     assert len(workers) == 2 and not any(worker.is_running() for worker in workers)
     assert "Traceback" not in errors and not list(scratch.glob("onnxparity*"))
+
+
+def test_no_output_goes_where_it_would_spoil_another_or_the_next_run():
+    saved(chain("y = Neg(x)"), "m.onnx")
+    for folder in ("data", "bug"):
+        Path(folder).mkdir()
+    np.savez("data/0.npz", x=normal(4, 8))
+    assert "take it for a sample" in run("check", "m.onnx", "--inputs", "data", "--json", "data/report.json").err
+    assert "two different outputs" in run("check", "m.onnx", "--repro", "bug", "--save-input", "bug/inputs.npz").err

@@ -93,3 +93,12 @@ def test_test_data_and_polygraphy_outputs_as_sides():
         assert compare("out.json", "model.onnx", X).ok == agrees
     with pytest.raises(UsageError, match="pass them with --inputs"):
         compare("out.json", "model.onnx")
+
+
+def test_every_sample_of_a_recording_is_compared():
+    relu = chain("y = Relu(x)", "2")
+    Path("recorded.json").write_text(
+        json.dumps([{"x": [1.0, 2.0], "y": [1.0, 2.0]}, {"x": [3.0, 4.0], "y": [9.0, 9.0]}])
+    )
+    assert "on sample 2" in compare("recorded.json", relu).notes[0]
+    assert "more recorded outputs" in compare("recorded.json", relu, {"x": np.float32([1, 2])}).notes[0]

@@ -107,6 +107,16 @@ def test_external_weights_stay_external_and_the_inputs_are_spared():
     assert Path("fixed.onnx.data").stat().st_size == 4 * 64 * 64 and compare("reference.onnx", "fixed.onnx").ok
     with pytest.raises(UsageError, match="this run reads that file"):
         compare("reference.onnx", "candidate.onnx", fix="candidate.data")
+    with pytest.raises(UsageError, match=r"fixed\.onnx\.data: this run reads"):
+        compare("reference.onnx", Path("fixed.onnx").rename("renamed.onnx"), fix="fixed.onnx")
+
+
+def test_a_fix_holds_over_the_steps_of_decoding():
+    reference = chain("a = Min(x, top) b = Add(a, k) c = Min(b, far) y = Abs(c)", top=99.0, k=2.0, far=99.0)
+    candidate = chain("a = Min(x, top) b = Add(a, k) c = Min(b, far) y = Abs(c)", top=2.5, k=2.0, far=7.0)
+    options = {"inputs": {"x": np.ones((4, 8), "f")}, "ranges": {"x": (0, 2)}, "steps": 5, "feedback": {"y": "x"}}
+    assert compare(reference, candidate, fix="fixed.onnx", **options).fix.path
+    assert compare(reference, "fixed.onnx", **options).ok
 
 
 def test_a_setting_is_printed_and_no_model_written():

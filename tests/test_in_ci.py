@@ -73,6 +73,14 @@ def test_accept_on_the_command_line():
     assert json.loads(Path("now.json").read_text())["verdict"] == "invalid"
 
 
+def test_a_known_invalidity_hides_no_later_difference():
+    invalid = scaled(ceiling=5.0)
+    invalid.graph.name = ""
+    Path("known.json").write_text(compare(scaled(), invalid, INPUTS).to_json())
+    assert compare(scaled(), invalid, INPUTS, accept="known.json", search="none").ok
+    assert compare(scaled(), invalid, INPUTS, accept="known.json").findings[0].cause == "weights-differ"
+
+
 def test_a_finding_with_no_place_is_known_only_while_it_stays_as_small():
     for name, offset in (("known", 0.01), ("worse", 1)):
         np.savez(name, **INPUTS, y=offset - INPUTS["x"])

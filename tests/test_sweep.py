@@ -75,6 +75,26 @@ def test_a_sample_from_a_script_is_saved_for_replay():
     assert np.load(next(Path().glob("onnxparity-input-*.npz")))["x"].max() == 9
 
 
+def test_subfolders_are_read_and_a_loader_that_raises_loses_nothing():
+    data_set(5)
+    Path("data/cats").mkdir()
+    Path("data/4.npz").rename("data/cats/4.npz")
+    assert "data/cats/4.npz" in run(*SWEEP).out
+    script = (
+        "import numpy\ndef load_data():\n    for k in (1, 2, 9): yield {'x': numpy.full((4, 8), k, 'f')}\n    1 / 0\n"
+    )
+    Path("load.py").write_text(script)
+    outcome = run(*SWEEP[:-1], "load.py", "--jobs", 2, "--jsonl", "rows.jsonl")
+    assert outcome.code == 1 and len(rows()) == 3 and "ZeroDivisionError" in outcome.out
+
+
+def test_a_damaged_model_is_one_row():
+    data_set(0)
+    Path("damaged.onnx").write_bytes(Path("candidate.onnx").read_bytes().replace(b"Tanh", b"T\xff\xfeh"))
+    Path("pairs.csv").write_text("reference,candidate\nreference.onnx,damaged.onnx\nreference.onnx,reference.onnx")
+    assert "1 error and 1 identical" in run("sweep", "--pairs", "pairs.csv").text
+
+
 @pytest.mark.parametrize("jobs", [1, 2])
 def test_it_goes_on_after_a_kill_with_nothing_lost_or_doubled(jobs, tmp_path):
     data_set(150)
@@ -111,7 +131,7 @@ def test_it_does_not_go_on_from_something_else():
     assert run(*arguments, "--restart").code == 0 and len(rows()) == 3
     Path("notes.txt").write_text("mine")
     assert run(*SWEEP, "--jsonl", "notes.txt").code == 2 and Path("notes.txt").read_text() == "mine"
-    assert "this run reads there" in run(*SWEEP, "--json", "data/report.json").err
+    assert "or the next, reads it" in run(*SWEEP, "--json", "data/report.json").err
 
 
 def test_a_list_of_pairs_as_a_spreadsheet_saves_it():

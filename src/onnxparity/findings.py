@@ -63,6 +63,10 @@ class Gap:
     """A difference that is no number: of shape, of type, or a NaN on one side."""
 
 
+def largest_error(gaps: list[Gap]) -> float:
+    return max((float("inf") if gap.mismatch else gap.max_error or 0 for gap in gaps), default=0)
+
+
 @dataclass
 class Box:
     """A node or an input in the drawing of a region."""
@@ -112,6 +116,15 @@ class Finding:
     accepted: bool = False
     """Whether an earlier report that was given to `--accept` has it too."""
     picture: Picture | None = None
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """The same for one fault on different inputs, and different for another fault at the same place."""
+        nodes = frozenset((*self.reference_nodes, *self.candidate_nodes))
+        # These summaries say how the files differ, while the region around that may be cut wider on one input.
+        if self.cause in ("graph-rewrite", "weights-differ", "invalid-model"):
+            return self.cause, self.summary, self.module, None if any(name in self.summary for name in nodes) else nodes
+        return self.cause, nodes, self.module, frozenset(self.passes)
 
 
 @dataclass

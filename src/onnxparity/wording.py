@@ -19,6 +19,11 @@ def quoted(names: Iterable[str], most: int = 6) -> str:
     return listing((f'"{name}"' for name in names), most)
 
 
+def sentences(*parts: str | int | None) -> str:
+    """The texts among the parts, so that one can be given as `condition and text`."""
+    return " ".join(part for part in parts if part and isinstance(part, str))
+
+
 def one_line(text: object, most: int = 400) -> str:
     """A library's message, fit to stand inside a sentence."""
     line = " ".join(str(text).split()).rstrip(".")

@@ -11,12 +11,21 @@ from onnxparity.limits import NO_SPINNING
 from onnxparity.wording import printable
 
 
+class _Terminated(BaseException):
+    """It unwinds as Ctrl-C does, so that no worker or temporary file stays behind."""
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated
+
+
 def main() -> None:
-    # Unwind as for Ctrl-C, so that no worker or temporary file stays behind.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, _terminate)
     os.environ.update(NO_SPINNING | os.environ)
     try:
         app(prog_name="onnxparity")
+    except _Terminated:
+        sys.exit(128 + signal.SIGTERM)
     except UsageError as error:
         print("error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         sys.exit(2)

@@ -108,7 +108,7 @@ def compare(
     save_input: SaveInput = None,
 ) -> None:
     """Do two sides agree? If not, where and why?"""
-    delivery = Delivery([reference, candidate], inputs, json, save_input, (html, repro, fix), accept)
+    delivery = Delivery([reference, candidate], inputs, json, save_input, (html, fix), repro, accept)
     delivery.report(
         onnxparity.compare,
         reference,
@@ -171,7 +171,7 @@ def check(
 
     It should be valid, repeatable, the same with optimizations off and in a batch, and work at every size it declares.
     """
-    delivery = Delivery([side], inputs, json, save_input, (html, repro, fix), accept)
+    delivery = Delivery([side], inputs, json, save_input, (html, fix), repro, accept)
     delivery.report(
         onnxparity.check,
         side,
@@ -264,7 +264,7 @@ def optimize(
     from onnxparity.jobs.follow_up import FollowUp
     from onnxparity.jobs.samples import Request
 
-    Delivery([model], inputs, json, None, (output, html, repro)).report(
+    Delivery([model], inputs, json, None, (output, html), repro).report(
         job.optimize,
         model,
         tool,

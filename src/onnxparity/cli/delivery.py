@@ -3,9 +3,9 @@
 import shlex
 import shutil
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ParamSpec
+from typing import TYPE_CHECKING, ParamSpec
 
 import typer
 
@@ -14,7 +14,7 @@ from onnxparity.errors import UsageError
 from onnxparity.files import check_distinct, check_writable, write_text
 from onnxparity.findings import DumpReport, Report, SweepReport
 from onnxparity.report import terminal
-from onnxparity.sides.serving.address import is_url, without_credentials
+from onnxparity.sides.serving.address import without_credentials
 
 if TYPE_CHECKING:
     from onnxparity.jobs.dump import Dump
@@ -52,10 +52,12 @@ class Delivery:
         json: Path | None,
         arrays: Path | None,
         others: tuple[Path | None, ...] = (),
+        repro: Path | None = None,
         accepted: Path | None = None,
     ) -> None:
-        """`others` are the outputs that the job writes itself."""
-        from onnxparity.inputs.load import files_of
+        """`others` and `repro` are the outputs that the job writes itself."""
+        from onnxparity.inputs.load import files_of, would_be_read
+        from onnxparity.jobs.folders import files_of_reproductions
         from onnxparity.sides.opening import parse
         from onnxparity.tensors.write import check_format
 
@@ -66,9 +68,11 @@ class Delivery:
         ]
         if arrays:
             check_format(arrays)
-        check_distinct(json, arrays, *others)
+        check_distinct(json, arrays, *others, repro, *(files_of_reproductions(repro) if repro else ()))
         for path in filter(None, (json, arrays)):
             check_writable(path, self._read)
+            if inputs and would_be_read(path, inputs):
+                raise UsageError(f"will not write {path}: the next run would take it for a sample")
 
     def report(
         self, job: Callable[Arguments, "Result"], *arguments: Arguments.args, **options: Arguments.kwargs
@@ -93,26 +97,16 @@ class Delivery:
         raise typer.Exit(result.exit_code)
 
     def _save_trigger(self, result: "Result") -> None:
+        from onnxparity.inputs.load import save_sample
+
         assert result.trigger and result.failing_input is not None
         try:
-            path = saved_input(result.failing_input, self._arrays, [*self._read, *result._files])
+            path = save_sample(result.failing_input, self._arrays, [*self._read, *result._files])
         except UsageError as error:
             result.notes.append(f"The input was not saved: {error}. --save-input FILE chooses another place.")
             return
         result.trigger.path = str(path)
         result.trigger.command = shlex.join(["onnxparity", *_replayed(sys.argv[1:]), "--inputs", str(path)])
-
-
-def saved_input(sample: dict[str, Any], path: Path | None, read: Iterable[Path]) -> Path:
-    from onnxparity.tensors.values import flatten
-    from onnxparity.tensors.write import checksum, write_arrays
-
-    arrays = flatten(sample)
-    # Named after its content, so that it overwrites nothing but an earlier copy of itself.
-    path = path or Path(f"onnxparity-input-{checksum(arrays)}.npz")
-    check_writable(path, read)
-    write_arrays(path, arrays)
-    return path
 
 
 def show_saved(path: Path, page: Path | None) -> None:
@@ -125,7 +119,10 @@ def show_saved(path: Path, page: Path | None) -> None:
             raise UsageError(f"{path} is the table of a {report.command}, which has no page")
         check_writable(page, [path])
         write_text(page, html.page(report))
-    typer.echo(table.render(report)) if isinstance(report, DumpReport) else echo(report)
+    if isinstance(report, DumpReport):
+        typer.echo(table.render(report))
+    else:
+        echo(report)
     raise typer.Exit(report.exit_code)
 
 
@@ -143,5 +140,5 @@ def _replayed(arguments: list[str]) -> list[str]:
         if argument in _NOT_REPLAYED:
             next(remaining, None)
         elif argument.partition("=")[0] not in (*_NOT_REPLAYED, "--random-weights"):
-            kept.append(without_credentials(argument) if is_url(argument) else argument)
+            kept.append(without_credentials(argument))
     return kept

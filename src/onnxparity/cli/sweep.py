@@ -1,8 +1,6 @@
 """The `sweep` command."""
 
-import shlex
 import uuid
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -10,13 +8,13 @@ import typer
 from typer import Argument, Option
 
 from onnxparity.cli import options
-from onnxparity.cli.delivery import echo, saved_input
+from onnxparity.cli.delivery import echo
 from onnxparity.cli.status import status_line
 from onnxparity.errors import UsageError
 from onnxparity.files import check_distinct, check_writable, write_text
 from onnxparity.findings import SweepReport
 from onnxparity.limits import DEFAULT_TIMEOUT
-from onnxparity.sides.serving.address import is_url, parse_headers, without_credentials
+from onnxparity.sides.serving.address import parse_headers
 
 
 def sweep(
@@ -56,14 +54,14 @@ def sweep(
     from onnxparity.diagnose.tolerance import Tolerance
     from onnxparity.report.saved import json_of
     from onnxparity.sweep import job
-    from onnxparity.sweep.items import Pairs, Samples
+    from onnxparity.sweep.items import DataSet, Pairs
     from onnxparity.sweep.judging import Plan, Settings
 
-    items: Samples | Pairs
+    items: DataSet | Pairs
     if pairs and not reference:
         items = Pairs(pairs, inputs)
     elif reference and candidate and inputs and not pairs:
-        items = Samples(reference, candidate, inputs)
+        items = DataSet(reference, candidate, inputs)
     else:
         raise UsageError("sweep takes either two sides and --inputs, or --pairs FILE")
     Tolerance.of(atol, rtol)
@@ -71,7 +69,7 @@ def sweep(
     for path in filter(None, (jsonl, junit, json)):
         check_writable(path, ())
         if items.is_read(path):
-            raise UsageError(f"will not write {path}: this run reads there")
+            raise UsageError(f"will not write {path}: this run, or the next, reads it")
     settings = Settings(options.split(outputs), options.names_of(mapped), search.value, seed, atol, rtol)
     plan = Plan(
         uuid.uuid4().hex,
@@ -83,36 +81,7 @@ def sweep(
         options.bytes_of(memory),
     )
     with status_line():
-        report, worst = job.sweep(items, plan, job.Outputs(jsonl, junit, restart), jobs, scheduler)
-
-    flags = [
-        word for flag, value in (("--atol", atol), ("--rtol", rtol)) if value is not None for word in (flag, str(value))
-    ]
-    flags += [
-        word
-        for flag, values in (("--outputs", outputs), ("--map", mapped))
-        for each in values or ()
-        for word in (flag, each)
-    ]
-    for group, item in zip(report.groups, worst, strict=True):
-        sides = [
-            without_credentials(side) if is_url(side) else side
-            for side in ((reference, candidate) if reference and candidate else item.sides)
-        ]
-        with suppress(UsageError):  # the table still names the sample
-            given = item.inputs
-            if isinstance(given, dict):
-                given = item.name if Path(item.name).exists() else str(saved_input(given, None, ()))
-            group.command = shlex.join(
-                [
-                    "onnxparity",
-                    "compare",
-                    *sides,
-                    *(["--inputs", str(given)] if given else []),
-                    *flags,
-                    *["--trust"] * trust,
-                ]
-            )
+        report = job.sweep(items, plan, job.ResultFiles(jsonl, junit, restart), jobs, scheduler)
     echo(report)
     if json:
         write_text(json, json_of(report, SweepReport))

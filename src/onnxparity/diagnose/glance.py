@@ -25,7 +25,7 @@ def at_a_glance(trial: Trial) -> Allowance | None:
     run, actual = trial.reference, trial.candidate.outputs
     if not isinstance(run, GraphRun) or run.engine.runtime.as_written is None or not optimizes(run.engine):
         return None
-    if sum(constant.nbytes for constant in run.graph.used_constants.values()) < _COSTLY_BYTES:
+    if run.graph.weight_bytes < _COSTLY_BYTES:
         return None
     if relative_error(run.outputs, actual) > _LAST_BITS:
         return None

@@ -41,7 +41,7 @@ class Tolerance:
         if worst.agrees:
             return Diagnosis("equivalent", outputs=gaps, headline=f'output "{worst.name}" {amount}, within {self}')
         found = diagnose(trial)
-        if found.agrees and trial.origin and not trial.given:
+        if found.agrees and trial.is_variation:
             # A budget is set with inputs in mind, and the search makes louder and longer ones.
             found.notes.append(f"On some generated inputs, rounding alone takes the outputs past {self}.")
             found.is_over_budget = True
@@ -71,5 +71,9 @@ class Tolerance:
         with np.errstate(invalid="ignore"):
             beyond = ~np.isclose(other, one, self.rtol, self.atol, equal_nan=True)
             error = np.nan_to_num(np.abs(other - one), nan=0, posinf=0)
+        if expected.dtype == actual.dtype and expected.dtype.kind in "iu":  # float64 rounds the large ones
+            low, high = (np.asarray(pick(expected, actual)).astype(np.uint64) for pick in (np.minimum, np.maximum))
+            error = precise(np.asarray(np.subtract(high, low)))
+            beyond = error > self.atol + self.rtol * np.abs(one)
         gap.differing, gap.agrees, gap.max_error = int(beyond.sum()), not beyond.any(), float(error.max())
         gap.allowance = self.atol + self.rtol * float(np.nan_to_num(np.abs(one.flat[int(error.argmax())])))

@@ -61,8 +61,9 @@ def changes(before: Graph, after: Graph, inputs: Mapping[str, str]) -> list[Chan
             found.append(Change(_replacement(before, gone, come), gone, come, structural=True))
     for one, other in zip(before.outputs, after.outputs, strict=False):
         if one in before.constants and other in after.constants:
-            difference = constant_difference(before.constants[one].array(), after.constants[other].array())
-            found += [Change(f'The constant "{other}" {difference}.', (), (), (one, other))] * bool(difference)
+            arrays = before.constants[one].array(), after.constants[other].array()
+            if difference := constant_difference(*arrays):
+                found.append(Change(f'The constant "{other}" {difference}.', (), (), (one, other)))
     return found
 
 

@@ -37,11 +37,15 @@ class Model:
 
     def as_written(self, place: Callable[[Constant], onnx.TensorProto]) -> onnx.ModelProto:
         """The skeleton with its weights back, wherever `place` puts them."""
-        model = onnx.ModelProto.FromString(self.skeleton.SerializeToString())
+        model = copy_of(self.skeleton)
         for name, tensor in _tensors(model):
             if name in self.weights:
                 _overwrite(tensor, _copy(place(self.weights[name])))
         return model
+
+
+def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
+    return onnx.ModelProto.FromString(model.SerializeToString())
 
 
 def load_model(path: Path) -> Model:
@@ -71,6 +75,9 @@ def model_from(proto: onnx.ModelProto, path: Path, left_out: Mapping[int, tuple[
     if _depth(proto.graph) > MAX_SUBGRAPH_DEPTH:
         raise UsageError(f"{path} nests subgraphs more than {MAX_SUBGRAPH_DEPTH} deep, which is the limit")
 
+    if not all(isinstance(name, str) for name in _names(proto)):  # protobuf gives bytes for what is not UTF-8
+        raise UsageError(f"{path} is damaged: a name in it is not UTF-8 text")
+
     weights = {}
     files = {path: None}
     for index, (name, tensor) in enumerate(_tensors(proto)):
@@ -87,7 +94,7 @@ def model_from(proto: onnx.ModelProto, path: Path, left_out: Mapping[int, tuple[
         elif external:
             _overwrite(tensor, _copy(constant.inline()))
     # A message never gives memory back, so the skeleton starts afresh.
-    skeleton = onnx.ModelProto.FromString(proto.SerializeToString())
+    skeleton = copy_of(proto)
     flat = _inlined(skeleton)
     opsets = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in flat.opset_import}
     outer = Graph((), (), (), weights, opsets or {"": 1}, flat.ir_version, dtypes=_inferred_types(flat))
@@ -132,6 +139,13 @@ def _tensors(model: onnx.ModelProto) -> Iterator[tuple[str | None, onnx.TensorPr
                 yield from ((None, tensor) for tensor in body.initializer)
 
 
+def _names(model: onnx.ModelProto) -> Iterator[str | bytes]:
+    graph = model.graph
+    yield from (value.name for value in (*graph.input, *graph.output, *graph.initializer))
+    for node in all_nodes([*graph.node, *(node for function in model.functions for node in function.node)]):
+        yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
+
+
 def _external_data(tensor: onnx.TensorProto, model: Path) -> tuple[Path, int, int]:
     fields = {entry.key: entry.value for entry in tensor.external_data}
     location = fields.get("location", "")
@@ -171,7 +185,7 @@ def _depth(graph: onnx.GraphProto) -> int:
 def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     if not model.functions:
         return model
-    marked = onnx.ModelProto.FromString(model.SerializeToString())
+    marked = copy_of(model)
     for function in marked.functions:
         for node in all_nodes(function.node):  # the inliner renames nodes, and findings need the user's names
             node.metadata_props.add(key=LABEL_KEY, value=label_of(node))

@@ -90,6 +90,10 @@ class Graph:
         return {name: self.constants[name] for name in names if name in self.constants and name not in self.inputs}
 
     @cached_property
+    def weight_bytes(self) -> int:
+        return sum(constant.nbytes for constant in self.used_constants.values())
+
+    @cached_property
     def inner_values(self) -> list[str]:
         """The values worth looking at: those that depend on an input, and that something uses."""
         used = self.readers.keys() | self.outputs

@@ -10,7 +10,7 @@ from onnx import helper
 
 from onnxparity.files import check_writable, replacing
 from onnxparity.graph.constant import Constant
-from onnxparity.graph.load import ELSEWHERE, Model
+from onnxparity.graph.load import ELSEWHERE, Model, copy_of
 from onnxparity.graph.model import Graph
 from onnxparity.graph.node import FUNCTION_KEY, LABEL_KEY, all_nodes
 from onnxparity.graph.splice import with_plain_names
@@ -23,7 +23,7 @@ _PAGE = 4096
 def with_graph(model: Model, graph: Graph) -> Model:
     """The model with an edited graph. Whatever the edit did not touch stays: metadata, Constant nodes, shapes."""
     graph = with_plain_names(graph)
-    proto = onnx.ModelProto.FromString(model.skeleton.SerializeToString())
+    proto = copy_of(model.skeleton)
     old, new = model.skeleton.graph, proto.graph
     for field in ("node", "initializer", "sparse_initializer", "input", "output", "value_info"):
         new.ClearField(field)
@@ -40,7 +40,11 @@ def with_graph(model: Model, graph: Graph) -> Model:
     new.node.extend(node.proto for node in graph.nodes)
     _tidy_nodes(new.node)
 
-    new.input.extend(onnx.ValueInfoProto(name=name, type=graph.declared[name]) for name in graph.inputs)
+    docs = {value.name: value.doc_string or None for value in (*old.input, *old.output)}
+    for values, names in ((new.input, graph.inputs), (new.output, graph.outputs)):
+        values.extend(
+            onnx.ValueInfoProto(name=name, type=graph.declared[name], doc_string=docs[name]) for name in names
+        )
     # An initializer that is listed as an input stays one. Before IR 4, all had to be.
     listed = {value.name for value in old.input}
     new.input.extend(
@@ -48,7 +52,6 @@ def with_graph(model: Model, graph: Graph) -> Model:
         for tensor in new.initializer
         if tensor.name in listed or proto.ir_version < 4
     )
-    new.output.extend(onnx.ValueInfoProto(name=name, type=graph.declared[name]) for name in graph.outputs)
     # A faulty rewrite may have left wrong shapes on whatever follows it.
     edited = [name for node in graph.nodes if node not in model.graph.position for name in node.outputs]
     stale = {*edited, *(name for node in graph.downstream(edited) for name in node.outputs)}
@@ -69,14 +72,20 @@ def _tidy_nodes(nodes: Iterable[onnx.NodeProto]) -> None:
                 inner.metadata_props.remove(entry)
 
 
-def write_model(model: Model, path: Path, *, external: bool, spare: Sequence[Path]) -> list[Path]:
+def check_model_writable(path: Path, read: Sequence[Path]) -> None:
+    check_writable(path, read)
+    check_writable(_data_path(path), read)
+
+
+def _data_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.data")
+
+
+def write_model(model: Model, path: Path, *, external: bool) -> list[Path]:
     """The weights go to `NAME.data` if `external`, or if they are too large for one file. Returns the files."""
     size = sum(weight.nbytes for weight in model.weights.values())
-    data_path = path.with_name(f"{path.name}.data")
+    data_path = _data_path(path)
     is_apart = bool(model.weights) and (external or size > _MOST_INLINE_BYTES)
-    written = [path, data_path][: 1 + is_apart]
-    for each in written:
-        check_writable(each, spare)
     with ExitStack() as files:
         partial = files.enter_context(replacing(path))
         data = files.enter_context(files.enter_context(replacing(data_path)).open("wb")) if is_apart else None
@@ -89,4 +98,4 @@ def write_model(model: Model, path: Path, *, external: bool, spare: Sequence[Pat
             return constant.stub(data_path.name, offset, data.write(constant.data().data))
 
         partial.write_bytes(model.as_written(place).SerializeToString())
-    return written
+    return [path, data_path] if is_apart else [path]

@@ -35,32 +35,38 @@ def spliced(
         return with_constants(host, {name: Constant.of(array.astype(target_type or array.dtype))})
     if name not in host.producer:
         return None
-    own = {value: f"{value}{_NEW}{name}" for value in (*graft.inputs, *graft.producer, *graft.used_constants)}
-    present = {constant: value for value, constant in host.used_constants.items()}
-    own |= {value: present[constant] for value, constant in graft.used_constants.items() if constant in present}
     # A graft that the host lacks altogether reads the very value that it replaces.
-    old = {name: f"{name}{_NEW}itself"}
-    sources = {value: (old.get(source, source), dtype) for value, (source, dtype) in sources.items()}
-    own |= {value: source for value, (source, dtype) in sources.items() if dtype is None}
-    casts = [_cast(source, own[value], dtype) for value, (source, dtype) in sources.items() if dtype is not None]
-    nodes = [node.renamed({}, old) for node in host.nodes]
-    result = own[graft.outputs[0]]
+    displaced = {name: f"{name}{_NEW}itself"}
+    sources = {value: (displaced.get(source, source), dtype) for value, (source, dtype) in sources.items()}
+    names = _names_in_host(host, graft, name) | {
+        value: source for value, (source, dtype) in sources.items() if dtype is None
+    }
+    casts = [_cast(source, names[value], dtype) for value, (source, dtype) in sources.items() if dtype is not None]
+    (result,) = graft.outputs
     if target_type is not None:
-        casts.append(_cast(result, name, target_type))
+        casts.append(_cast(names[result], name, target_type))
     elif graft.nodes:
-        own[graft.outputs[0]] = name
-    else:
-        nodes.append(Node.make("Identity", [result], name))
-    place = host.place_of(name) + 1
-    nodes[place:place] = [*casts, *(node.renamed(own, own) for node in graft.nodes)]
-    constants = {own[value]: constant for value, constant in graft.used_constants.items()}
-    dtypes = {own[value]: graft.dtypes[value] for value in graft.producer if value in graft.dtypes}
+        names[result] = name
+    added = [*casts, *(node.renamed(names, names) for node in graft.nodes)]
+    if not graft.nodes and target_type is None:
+        added.append(Node.make("Identity", [names[result]], name))
+    nodes, place = [node.renamed({}, displaced) for node in host.nodes], host.place_of(name) + 1
+    nodes[place:place] = added
+    constants = {names[value]: constant for value, constant in graft.used_constants.items()}
+    dtypes = {names[value]: graft.dtypes[value] for value in graft.producer if value in graft.dtypes}
     domains = {node.domain for node in graft.nodes}
     opsets = {domain: version for domain, version in graft.opsets.items() if domain in domains} | dict(host.opsets)
     whole = replace(host, opsets=opsets, dtypes={**host.dtypes, **dtypes}).rebuilt(nodes, constants)
     if not all(output in whole.producer for output in host.outputs if output in host.producer):
         return None
     return _without_round_trips(_without_doubles(whole, graft), casts)
+
+
+def _names_in_host(host: Graph, graft: Graph, target: str) -> dict[str, str]:
+    """New ones, but for the weights that an earlier graft has brought."""
+    present = {constant: name for name, constant in host.used_constants.items()}
+    names = {name: f"{name}{_NEW}{target}" for name in (*graft.inputs, *graft.producer, *graft.used_constants)}
+    return names | {name: present[constant] for name, constant in graft.used_constants.items() if constant in present}
 
 
 def _without_doubles(graph: Graph, graft: Graph) -> Graph:

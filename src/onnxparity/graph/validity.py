@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import onnx
 
 from onnxparity.graph.constant import Constant
-from onnxparity.graph.load import ELSEWHERE
+from onnxparity.graph.load import ELSEWHERE, copy_of
 from onnxparity.graph.model import Graph, spec_of
 from onnxparity.graph.node import Node, all_nodes, label_of, schema_of
 from onnxparity.graph.serialize import to_proto
@@ -60,7 +60,7 @@ def _elsewhere(constant: Constant) -> onnx.TensorProto:
 
 def violation_in(skeleton: onnx.ModelProto) -> Violation | None:
     """The first thing that the full checker objects to, passing over operators that it does not know."""
-    model = onnx.ModelProto.FromString(skeleton.SerializeToString())
+    model = copy_of(skeleton)
     nodes = _nodes(model)
     opsets = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in model.opset_import}
     functions = {(function.domain, function.name) for function in model.functions}

@@ -1,4 +1,4 @@
-"""Whatever `--inputs` names, as a stream of samples."""
+"""Whatever `--inputs` names, as a stream of samples; and a sample as a file that it takes."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from onnxparity.errors import UsageError
+from onnxparity.files import check_writable
 from onnxparity.nesting import children
 from onnxparity.scripts import SCRIPT, load_function, users_error
 from onnxparity.tensors.read import READERS, is_test_data, natural_order, positional_name, read_samples, read_test_data
-from onnxparity.tensors.values import Array, Spec, Value, Values
+from onnxparity.tensors.values import Array, Spec, Value, Values, flatten
+from onnxparity.tensors.write import checksum, write_arrays
 from onnxparity.wording import listing
 
 
@@ -44,38 +46,66 @@ def files_of(source: object) -> list[Path]:
     return list(path.rglob("*")) if path.is_dir() else [path]
 
 
+def would_be_read(path: Path, source: str) -> bool:
+    """Whether a file written there would be one of the source's."""
+    script = SCRIPT.fullmatch(source)
+    place, written = Path(script[1] if script else source).resolve(), path.resolve()
+    is_new_sample = place in written.parents and written.suffix.lower() in READERS and not is_test_data(place)
+    return (
+        written == place or is_new_sample or (written.exists() and written.suffix == ".pb" and place in written.parents)
+    )
+
+
+def save_sample(sample: Values, path: Path | None, read: Iterable[Path]) -> Path:
+    arrays = flatten(sample)
+    # Named after its content, so that it overwrites nothing but an earlier copy of itself.
+    path = path or Path(f"onnxparity-input-{checksum(arrays)}.npz")
+    check_writable(path, read)
+    write_arrays(path, arrays)
+    return path
+
+
 def named_samples(text: str, wanted: dict[str, Spec]) -> Iterator[tuple[str, Values | UsageError]]:
     """A file of a folder that cannot be read gives the reason, and the others go on."""
     path = Path(text)
-    if not path.is_dir() or is_test_data(path):
-        yield from ((f"{text}#{number}", sample) for number, sample in enumerate(_from_source(text, wanted), 1))
-        return
-    # Names that start with a dot are what macOS and editors leave behind.
-    names = sorted((name for name in os.listdir(path) if not name.startswith(".")), key=natural_order)  # noqa: PTH208
-    names = [name for name in names if Path(name).suffix.lower() in READERS or is_test_data(path / name)]
-    if not names:
-        raise UsageError(f"{path} holds no samples: no test-data folder, and no {listing(READERS, last='or')} file")
-    if all(name.endswith(".npy") and name.removesuffix(".npy") in wanted for name in names):  # a file to an input
-        yield text, {name.removesuffix(".npy"): read_samples(path / name)[0][positional_name(0)] for name in names}
-        return
-    for entry in (str(path / name) for name in names):
-        try:
-            samples = list(_from_source(entry, wanted))
-        except UsageError as error:
-            yield entry, error
-        else:
-            yield from ((entry + f"#{number}" * (len(samples) > 1), each) for number, each in enumerate(samples, 1))
-
-
-def _from_source(text: str, wanted: dict[str, Spec]) -> Iterator[Values]:
     if script := SCRIPT.fullmatch(text):
         function = load_function(Path(script[1]), script[2] or "load_data")
         with users_error(Path(script[1])):
-            yield from load_samples(function(), wanted)
-    elif is_test_data(Path(text)):
-        yield read_test_data(Path(text), "input", wanted)
+            yield from ((f"{text}#{number}", each) for number, each in enumerate(load_samples(function(), wanted), 1))
+    elif not path.is_dir() or is_test_data(path):
+        yield from _in_file(path, wanted)
     else:
-        yield from read_samples(Path(text))
+        samples = _in_folder(path, wanted)
+        if not (first := next(samples, None)):
+            raise UsageError(f"{path} holds no samples: no test-data folder, and no {listing(READERS, last='or')} file")
+        yield first
+        yield from samples
+
+
+def _in_file(path: Path, wanted: dict[str, Spec]) -> list[tuple[str, Values]]:
+    samples = [read_test_data(path, "input", wanted)] if is_test_data(path) else read_samples(path)
+    if len(samples) == 1:
+        return [(str(path), samples[0])]
+    return [(f"{path}#{number}", sample) for number, sample in enumerate(samples, 1)]
+
+
+def _in_folder(folder: Path, wanted: dict[str, Spec]) -> Iterator[tuple[str, Values | UsageError]]:
+    # Names that start with a dot, and __MACOSX, are what macOS and editors leave behind.
+    names = sorted(
+        (entry.name for entry in folder.iterdir() if not entry.name.startswith((".", "__"))), key=natural_order
+    )
+    files = [name for name in names if Path(name).suffix.lower() in READERS]
+    if files and all(name.endswith(".npy") and name.removesuffix(".npy") in wanted for name in files):
+        yield str(folder), {Path(name).stem: read_samples(folder / name)[0][positional_name(0)] for name in files}
+        return
+    for path in (folder / name for name in names):
+        try:
+            if path.is_dir() and not is_test_data(path):
+                yield from _in_folder(path, wanted)
+            elif path.is_dir() or path.suffix.lower() in READERS:
+                yield from _in_file(path, wanted)
+        except UsageError as error:
+            yield str(path), error
 
 
 def _sample(item: Any, wanted: dict[str, Spec]) -> Values:

@@ -15,7 +15,7 @@ from onnxparity.repair.widen import Step, Widening
 from onnxparity.sides.base import Side
 from onnxparity.tensors.values import Values
 from onnxparity.trial.trial import Trial
-from onnxparity.wording import count, listing
+from onnxparity.wording import count, listing, sentences
 
 WORTH_CUTTING = 0.01
 """Without a budget, a relative L2 error above this is cut to `_CUT` of itself."""
@@ -33,7 +33,7 @@ class Met:
     account: str
 
 
-class Budget:
+class ErrorBudget:
     def __init__(self, tolerance: Tolerance | None, samples: Samples, trial: Trial, replayer: Replayer) -> None:
         self._tolerance = tolerance
         self._replayer = replayer
@@ -47,10 +47,10 @@ class Budget:
     def met(self, original: Side) -> Met | None:
         """`original` is the candidate before any repair, which the gain is told against."""
         widening = Widening(self._replayer)
-        most = _MOST_GROWTH * _size(self._replayer.subject.graph) + _SMALL_BYTES
+        most = _MOST_GROWTH * self._replayer.subject.graph.weight_bytes + _SMALL_BYTES
         found = self._meeting(widening, self._own + self._fresh)
-        if found is None or _size(found[0]) > most:
-            roomy = widening.longest(lambda graph: _size(graph) <= most)
+        if found is None or found[0].weight_bytes > most:
+            roomy = widening.longest(lambda graph: graph.weight_bytes <= most)
             found = roomy if roomy and not self._miss(roomy[0], self._own) else self._meeting(widening, self._own)
         return self._told(*found, widening.regions, original) if found else None
 
@@ -89,22 +89,17 @@ class Budget:
         )
         after = _error([(trial.reference.outputs, result) for trial, result in results])
         weights = graph.used_constants.values()
-        narrow = sum(each.nbytes for each in weights if each.dtype.itemsize < 4) / (_size(graph) or 1)
+        narrow = sum(each.nbytes for each in weights if each.dtype.itemsize < 4) / (graph.weight_bytes or 1)
         widened = [region for step in steps for region in step.regions]
         small = sum(len(step.regions) for step in steps if step.by_channel)
-        sentences = [
+        account = sentences(
             f"To meet {self}, it computes {len(widened):,} of its {count(regions, 'rounding region')} in float32.",
-            *[f"In {small:,} of those the weights stay int8, with a scale for each channel."] * bool(small),
+            small and f"In {small:,} of those the weights stay int8, with a scale for each channel.",
             f"The relative L2 error goes from {before:.2g} to {after:.2g}; {narrow:.0%} of weight bytes stay narrow.",
-            *[f"On {unmet} of {len(self._fresh)} generated inputs it misses that, short of a far larger model."]
-            * bool(unmet),
-        ]
+            unmet and f"On {unmet} of {len(self._fresh)} generated inputs it misses that, short of a far larger model.",
+        )
         nodes = [node for region in widened for node in nodes_to_name(region, region.base)[:1]]
-        return Met(graph, f"keep {listing(nodes)} in float32", " ".join(sentences))
-
-
-def _size(graph: Graph) -> int:
-    return sum(constant.nbytes for constant in graph.used_constants.values())
+        return Met(graph, f"keep {listing(nodes)} in float32", account)
 
 
 def _error(results: list[tuple[Values, Values]]) -> float:

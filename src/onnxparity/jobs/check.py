@@ -1,5 +1,6 @@
 """Does one side agree with itself?"""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
@@ -77,7 +78,7 @@ def check(
         samples = Samples(_plain_twin(subject), subject, Request(inputs, Hints.of(dims, shapes, ranges), seed), [])
         inquiry = Inquiry(samples, search, budget, known=known)
         for diagnosis in chain(_against(config, inquiry), _examinations(inquiry, batch_axis)):
-            if inquiry.stops_at(diagnosis):
+            if not diagnosis.agrees and not inquiry.set_aside_if_known(diagnosis):
                 break
         diagnosis = inquiry.concluded(diagnosis)
         for finding in diagnosis.findings:
@@ -173,4 +174,7 @@ def _speak_of_one_model(finding: Finding) -> None:
 
 
 def _of_the_model(text: str) -> str:
-    return text.replace("he candidate", "he model").replace("he reference", "he unoptimized model")
+    """The two sides of a check are one model, with its optimizations off and on."""
+    return re.sub(
+        r"\b([Tt]he) reference\b", r"\1 unoptimized model", re.sub(r"\b([Tt]he) candidate\b", r"\1 model", text)
+    )

@@ -63,8 +63,8 @@ def compare(
         if fix:
             samples.hold()
         inquiry = Inquiry(samples, search, budget, tolerance, known)
-        decoder = Decoder(samples.pair, feedback or {}, steps) if feedback or steps > 1 else None
-        diagnosis = inquiry.concluded(investigate(inquiry, decoder))
+        inquiry.decoder = Decoder(samples.pair, feedback or {}, steps) if feedback or steps > 1 else None
+        diagnosis = inquiry.concluded(investigate(inquiry))
         result = inquiry.result(diagnosis)
         follow_up.complete(result, inquiry, diagnosis, workspace)
     return result

@@ -3,8 +3,6 @@
 from dataclasses import replace
 from pathlib import Path
 
-import onnx
-
 from onnxparity import progress
 from onnxparity.diagnose.diagnosis import Diagnosis
 from onnxparity.diagnose.trial import survey_of
@@ -12,30 +10,29 @@ from onnxparity.explain.located import located
 from onnxparity.findings import Finding, Fix, Written
 from onnxparity.graph.draws import has_fixed_draws
 from onnxparity.graph.edit import applied
-from onnxparity.graph.load import Model, load_model
+from onnxparity.graph.load import Model, copy_of, load_model
 from onnxparity.graph.model import Graph
 from onnxparity.graph.saving import with_graph, write_model
-from onnxparity.jobs.budget import WORTH_CUTTING, Budget
-from onnxparity.jobs.inquiry import Inquiry
+from onnxparity.jobs.budget import WORTH_CUTTING, ErrorBudget
+from onnxparity.jobs.inquiry import Inquiry, summary_of
 from onnxparity.jobs.investigation import investigate
 from onnxparity.jobs.precision import can_rank, reduced_kind
 from onnxparity.limits import MAX_REPAIRS
-from onnxparity.report.headline import headline
 from onnxparity.sides.onnx_side import OnnxSide
 from onnxparity.trial.trial import Trial
-from onnxparity.wording import count, listing
+from onnxparity.wording import count, listing, sentences
 
 
 class _NoFixError(Exception):
     pass
 
 
-def write_fix(inquiry: Inquiry, diagnosis: Diagnosis, path: Path, spare: list[Path]) -> Written:
+def write_fix(inquiry: Inquiry, diagnosis: Diagnosis, path: Path) -> Written:
     candidate = inquiry.samples.as_given.candidate
     if diagnosis.agrees and (inquiry.tolerance or inquiry.tally.worst_l2() <= WORTH_CUTTING):
-        can_widen = reduced_kind(inquiry.samples.pair) and not inquiry.tolerance
+        can_widen = bool(reduced_kind(inquiry.samples.pair)) and not inquiry.tolerance
         return Written(
-            "No model was written: there is nothing to fix." + " --atol or --rtol sets a budget." * bool(can_widen)
+            sentences("No model was written: there is nothing to fix.", can_widen and "--atol or --rtol sets a budget.")
         )
     if not isinstance(candidate, OnnxSide):
         return Written(f"No model was written: {_cure_elsewhere(diagnosis.findings)}.")
@@ -44,17 +41,17 @@ def write_fix(inquiry: Inquiry, diagnosis: Diagnosis, path: Path, spare: list[Pa
         model, tried = fixer.fixed(candidate, diagnosis)
     except _NoFixError as error:
         return Written(f"No model was written: {error}.")
-    files = write_model(model, path, external=len(candidate.files) > 1, spare=spare)
+    files = write_model(model, path, external=len(candidate.files) > 1)
     for finding in diagnosis.findings:
         if finding.fix is None or located(finding).edits:
             finding.fix = Fix(finding.fix.summary if finding.fix else fixer.advice, verified=True)
     before, after = (len(each.graph.nodes) for each in (candidate.model, model))
-    sentences = [
+    told = sentences(
         f"Wrote {listing(files)}: {count(after, 'node')}, where the candidate has {before:,}.",
         f"Verified against the reference on {count(tried, 'input')}, fresh ones among them.",
         *fixer.remarks,
-    ]
-    return Written(" ".join(sentences), str(path))
+    )
+    return Written(told, str(path))
 
 
 def _cure_elsewhere(findings: list[Finding]) -> str:
@@ -91,11 +88,7 @@ class _Fixer:
                     break
                 nodes = [name for finding in diagnosis.findings for name in finding.candidate_nodes]
                 self.remarks.append(f"Further inputs showed a fault at {listing(nodes)}, which is repaired too.")
-        reason = (
-            diagnosis.findings[0].summary
-            if diagnosis.findings
-            else diagnosis.headline or headline(diagnosis.verdict, diagnosis.outputs)
-        )
+        reason = diagnosis.findings[0].summary if diagnosis.findings else summary_of(diagnosis)
         raise _NoFixError(f"the repaired model still fails the comparison. {reason.rstrip('.')}")
 
     def _reloaded(self, side: OnnxSide, graph: Graph, diagnosis: Diagnosis) -> OnnxSide:
@@ -112,7 +105,7 @@ class _Fixer:
         survey = diagnosis.survey or survey_of(trial)
         if not (survey and reduced_kind(inquiry.samples.pair) and can_rank(survey.replayer)):
             raise _NoFixError("the candidate rounds no more than the reference, so no region can be widened")
-        budget = Budget(inquiry.tolerance, inquiry.samples, trial, survey.replayer)
+        budget = ErrorBudget(inquiry.tolerance, inquiry.samples, trial, survey.replayer)
         if not (met := budget.met(self._inquiry.samples.pair.candidate)):
             raise _NoFixError(f"it meets {budget} only with all of it in float32, which is the reference")
         self.advice = met.advice
@@ -130,7 +123,7 @@ def _edited(graph: Graph, diagnosis: Diagnosis) -> Graph:
 
 def _with_shapes_of(reference: Graph, model: Model, graph: Graph, outputs: dict[str, str]) -> tuple[Model, Graph]:
     """An invalid model's declared shapes may be the very thing that is wrong with it."""
-    skeleton = onnx.ModelProto.FromString(model.skeleton.SerializeToString())
+    skeleton = copy_of(model.skeleton)
     del skeleton.graph.value_info[:]
     declared = {
         own: reference.declared[name]

@@ -11,6 +11,8 @@ from onnxparity.errors import UsageError
 from onnxparity.explain.located import plain
 from onnxparity.files import check_distinct, check_writable, write_text
 from onnxparity.findings import Written
+from onnxparity.graph.saving import check_model_writable
+from onnxparity.jobs.folders import check_folder, files_of_reproductions
 from onnxparity.jobs.inquiry import Inquiry
 from onnxparity.jobs.precision import precision_of, reduced_kind
 from onnxparity.jobs.result import Result
@@ -29,7 +31,6 @@ class FollowUp:
     random_weights: bool = False
 
     def __post_init__(self) -> None:
-        self._read: list[Path] = []
         if self.random_weights and not self.repro:
             raise UsageError("--random-weights is for a reproduction, so it needs --repro DIR")
 
@@ -40,14 +41,14 @@ class FollowUp:
 
     def check(self, read: list[Path], *others: Path) -> None:
         """Before the work starts, so that none of it is lost."""
-        self._read = read
-        check_distinct(self.html, self.repro, self.fix, *others)
-        for path in filter(None, (self.html, self.fix)):
-            check_writable(path, read)
+        reproductions = files_of_reproductions(self.repro) if self.repro else []
+        check_distinct(self.html, self.repro, self.fix, *others, *reproductions)
+        if self.html:
+            check_writable(self.html, read)
+        if self.fix:
+            check_model_writable(self.fix, read)
         if self.repro:
-            from onnxparity.jobs.repro import check_folder
-
-            check_folder(self.repro, read, (self.html, self.fix, *others))
+            check_folder(self.repro, read)
 
     def complete(self, result: Result, inquiry: Inquiry, diagnosis: Diagnosis, workspace: Workspace) -> None:
         kind = reduced_kind(inquiry.samples.pair) if inquiry.tally.accuracies() else None
@@ -62,11 +63,13 @@ class FollowUp:
         if survey:
             result.profile = profile(survey.replayer, survey.readings, carried=self.html is not None)
         if self.fix and result.command == "check":
-            result.fix = Written("No model was written: a repair takes a reference, as in `compare`.")
+            result.fix = Written(
+                "No model was written: a repair takes a reference, as in `compare`. The findings say what to change."
+            )
         elif self.fix:
             from onnxparity.jobs.fix import write_fix
 
-            result.fix = write_fix(inquiry, diagnosis, self.fix, self._read)
+            result.fix = write_fix(inquiry, diagnosis, self.fix)
         if self.repro and trial and diagnosis.findings:
             from onnxparity.jobs.repro import Reproducer
 

@@ -24,6 +24,7 @@ from onnxparity.report.headline import headline
 from onnxparity.search import Depth, Search
 from onnxparity.sides.base import Side
 from onnxparity.tensors.values import Values, flatten, is_float, widened
+from onnxparity.trial.decoding import Decoder
 from onnxparity.trial.trial import Trial
 from onnxparity.wording import listing
 
@@ -45,22 +46,26 @@ class Inquiry:
         self.judge = tolerance.diagnose if tolerance else diagnose
         self.coverage = Coverage(samples.source, samples.request.seed)
         self.tally = Tally()
+        self.decoder: Decoder | None = None
         self.first: Trial | None = None
         self.trial: Trial | None = None
         """The one that the diagnosis is about."""
         self.trigger: str | None = None
         self.has_seen_values = False
         self._known = known or Known()
-        self._accepted: tuple[Diagnosis, Trial | None, str | None] | None = None
+        self._set_aside: tuple[Diagnosis, Trial | None, str | None] | None = None
         self._search = Search(depth, budget, self.coverage, samples.notes)
         self._agreement = Diagnosis("identical")
         self._is_reduced = reduced_kind(samples.pair) is not None
 
     def with_candidate(self, side: Side, seed: int, *, must_search: bool = False) -> "Inquiry":
         samples = self.samples.with_sides(self.samples.as_given.reference, side, seed)
-        if must_search and (self._search.depth == "none" or self._search.seconds == 0):
-            return Inquiry(samples, "quick", None, self.tolerance)
-        return Inquiry(samples, self._search.depth, self._search.seconds, self.tolerance)
+        depth, seconds = self._search.depth, self._search.seconds
+        if must_search and (depth == "none" or seconds == 0):
+            depth, seconds = "quick", None
+        other = Inquiry(samples, depth, seconds, self.tolerance)
+        other.decoder = self.decoder
+        return other
 
     def on_samples(self, trials: Iterable[Trial]) -> Diagnosis:
         for trial in trials:
@@ -78,10 +83,10 @@ class Inquiry:
         return self._agreement
 
     def over_steps(self, later_steps: Iterable[Trial]) -> Diagnosis:
-        for self.coverage.steps, trial in enumerate(later_steps, 2):
-            if not (diagnosis := self._try(trial, f"step {self.coverage.steps} of decoding")).agrees:
-                told = diagnosis.headline or headline(diagnosis.verdict, diagnosis.outputs)
-                diagnosis.headline = f"the sides part at step {self.coverage.steps}: {told}"
+        for step, trial in enumerate(later_steps, 2):
+            self.coverage.steps = step
+            if not (diagnosis := self._try(trial, f"step {step} of decoding")).agrees:
+                diagnosis.headline = f"the sides part at step {step}: {summary_of(diagnosis)}"
                 return diagnosis
         return self._agreement
 
@@ -95,59 +100,65 @@ class Inquiry:
         return self._agreement
 
     def _try(self, trial: Trial, description: str | None) -> Diagnosis:
+        """A diagnosis with a new finding; or else what is known so far of the sides' agreement."""
         self.has_seen_values |= trial.reference.failure is None and says_something(trial.reference.outputs)
-        agreement = self._agreement
-        is_variation = trial.origin is not None and not trial.given
-        # The user's own tolerance is asked about every one of the user's inputs.
-        if agreement.outputs and (is_variation or not self.tolerance) and self._search.is_cleared(trial):
-            if agreement.verdict == "identical" and not identical(trial.reference.outputs, trial.candidate.outputs):
-                agreement.verdict, agreement.headline = (
-                    "equivalent",
-                    "the outputs differ in their last bit on some inputs",
-                )
-            return agreement
+        if self._passes_unmeasured(trial):
+            return self._agreement
         diagnosis = self.judge(trial)
         if doubt := doubt_about_input(trial, diagnosis):
-            if not agreement.outputs:
+            if not self._agreement.outputs:
                 raise UsageError(
                     f"the generated input may not be valid, as {doubt}: pass --inputs, or use --dim and --range"
                 )
             self.samples.notes.append(f"Not counted: the generated input with {description}, as {doubt}.")
-            return agreement
-        if not diagnosis.agrees:
+        elif diagnosis.agrees:
+            self._note_agreement(trial, diagnosis)
+        else:
             self.trial, self.trigger = trial, description
-            return diagnosis if self.stops_at(diagnosis, is_variation=is_variation) else agreement
+            if not self.set_aside_if_known(diagnosis):
+                return diagnosis
+        return self._agreement
+
+    def _passes_unmeasured(self, trial: Trial) -> bool:
+        """Whether its error is of a size already explained. The user's tolerance is asked about all their inputs."""
+        agreement = self._agreement
+        if not agreement.outputs or (self.tolerance and not trial.is_variation) or not self._search.is_cleared(trial):
+            return False
+        if agreement.verdict == "identical" and not identical(trial.reference.outputs, trial.candidate.outputs):
+            agreement.verdict, agreement.headline = "equivalent", "the outputs differ in their last bit on some inputs"
+        return True
+
+    def _note_agreement(self, trial: Trial, diagnosis: Diagnosis) -> None:
         if not self.tolerance or diagnosis.is_over_budget:
             self._search.clear(trial)
-        if agreement.verdict == "identical":  # the first input that differs at all gives the figures
-            self._agreement, diagnosis.notes = diagnosis, agreement.notes + diagnosis.notes
-        elif not agreement.notes:
-            agreement.notes = diagnosis.notes
-        return diagnosis
+        if self._agreement.verdict == "identical":  # the first input that differs at all gives the figures
+            self._agreement, diagnosis.notes = diagnosis, self._agreement.notes + diagnosis.notes
+        elif not self._agreement.notes:
+            self._agreement.notes = diagnosis.notes
 
-    def stops_at(self, diagnosis: Diagnosis, *, is_variation: bool = False) -> bool:
-        """Known findings are put aside, and the work goes on, since a new one may show only later."""
-        if diagnosis.agrees or not self._known.accepts(diagnosis, is_variation=is_variation):
-            return not diagnosis.agrees
-        self._accepted = self._accepted or (diagnosis, self.trial, self.trigger)
+    def set_aside_if_known(self, diagnosis: Diagnosis) -> bool:
+        """The work then goes on, since a new finding may show only later."""
+        if not self._known.accepts(diagnosis, is_variation=bool(self.trial and self.trial.is_variation)):
+            return False
+        self._set_aside = self._set_aside or (diagnosis, self.trial, self.trigger)
         self.trial = self.trigger = None
-        return False
+        return True
 
-    def concluded(self, diagnosis: Diagnosis) -> Diagnosis:
-        """The last diagnosis if it has something new; or else the first that was put aside."""
-        is_new = self.stops_at(diagnosis, is_variation=bool(self.trial and self.trial.origin))
-        if not is_new and self._accepted:
-            diagnosis, self.trial, self.trigger = self._accepted
-        if not is_new:
-            diagnosis.notes += self._known.notes()
-        return diagnosis
+    def concluded(self, last: Diagnosis) -> Diagnosis:
+        """The last diagnosis if it has something new; or else the first that was set aside."""
+        if not last.agrees and not self.set_aside_if_known(last):
+            return last
+        if self._set_aside:
+            last, self.trial, self.trigger = self._set_aside
+        last.notes += self._known.notes()
+        return last
 
     def result(self, diagnosis: Diagnosis) -> Result:
         sides = [self.samples.as_given.reference, self.samples.as_given.candidate]
         self.coverage.regions_agreeing = diagnosis.survey.agreeing if diagnosis.survey else None
         return Result(
             verdict=diagnosis.verdict,
-            summary=diagnosis.headline or headline(diagnosis.verdict, diagnosis.outputs),
+            summary=summary_of(diagnosis),
             findings=diagnosis.findings,
             outputs=diagnosis.outputs,
             notes=list(dict.fromkeys(diagnosis.notes + self.samples.notes)),
@@ -159,6 +170,10 @@ class Inquiry:
             _files=tuple(file for side in sides for file in side.files),
             failing_input=self.trial.sample if self.trial and diagnosis.findings else None,
         )
+
+
+def summary_of(diagnosis: Diagnosis) -> str:
+    return diagnosis.headline or headline(diagnosis.verdict, diagnosis.outputs)
 
 
 def says_something(outputs: Values) -> bool:

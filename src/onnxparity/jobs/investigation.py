@@ -7,11 +7,10 @@ from onnxparity.diagnose.validity import diagnose_invalid, unknown_operator_viol
 from onnxparity.jobs.batches import with_served_batches
 from onnxparity.jobs.inquiry import Inquiry
 from onnxparity.locate.optimizer import unknown_passes
-from onnxparity.trial.decoding import Decoder
 from onnxparity.trial.trial import Trial
 
 
-def investigate(inquiry: Inquiry, decoder: Decoder | None = None, *, only: Trial | None = None) -> Diagnosis:
+def investigate(inquiry: Inquiry, *, only: Trial | None = None) -> Diagnosis:
     """`only` is a trial of other sides, whose input alone is tried."""
     samples = inquiry.samples
     trials = iter([only.of(samples.pair)]) if only else samples.trials()
@@ -24,15 +23,23 @@ def investigate(inquiry: Inquiry, decoder: Decoder | None = None, *, only: Trial
         if (found := violation_of(run.side) or unknown_operator_violation(run, samples.notes))
     }
     if violations:
-        inquiry.coverage.samples, inquiry.trial = 1, first
-        return diagnose_invalid(None if samples.obstacle else first, violations)
+        inquiry.trial = first
+        invalid = diagnose_invalid(None if samples.obstacle else first, violations)
+        runs_right = (
+            bool(invalid.outputs)
+            and all(gap.agrees for gap in invalid.outputs)
+            and not any(run.failure for run in first.runs)
+        )
+        if not (runs_right and inquiry.set_aside_if_known(invalid)):
+            inquiry.coverage.samples = 1
+            return invalid
     if samples.obstacle and not any(run.failure for run in first.runs):
         return Diagnosis("inconclusive", headline=samples.obstacle)
     diagnosis = inquiry.on_samples(chain([first], trials))
     if only:
         return diagnosis
-    if diagnosis.agrees and decoder:
-        diagnosis = inquiry.over_steps(decoder.later_steps(first))
+    if diagnosis.agrees and inquiry.decoder:
+        diagnosis = inquiry.over_steps(inquiry.decoder.later_steps(first))
     if diagnosis.agrees:
         diagnosis = inquiry.by_search(first)
     if diagnosis.agrees and not inquiry.has_seen_values and not samples.recordings:

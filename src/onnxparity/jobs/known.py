@@ -5,12 +5,10 @@ from pathlib import Path
 
 from onnxparity.diagnose.diagnosis import Diagnosis
 from onnxparity.errors import UsageError
-from onnxparity.findings import Finding, Gap, Report
+from onnxparity.findings import Report, largest_error
 from onnxparity.report.saved import read_report
 from onnxparity.wording import count
 
-_TOLD_BY_THE_FILES = ("graph-rewrite", "weights-differ", "invalid-model")
-"""The causes whose summary does not depend on the input, so that another summary is another fault."""
 _GROWTH = 2
 
 
@@ -21,17 +19,19 @@ class Known:
         if not isinstance(report, Report):
             raise UsageError(f"{path} holds no findings: --accept takes a report of compare or check")
         self._report = report
-        self._unseen = set(map(_key, report.findings))
+        self._unseen = {finding.identity for finding in report.findings}
 
     def accepts(self, diagnosis: Diagnosis, *, is_variation: bool = False) -> bool:
         """Marks the known findings, and says whether there is no other."""
-        known = set(map(_key, self._report.findings))
+        known = {finding.identity for finding in self._report.findings}
         # A finding with no place could stand for any fault, so its size has to tell.
-        has_grown = not is_variation and _largest(diagnosis.outputs) > _GROWTH * _largest(self._report.outputs)
+        has_grown = not is_variation and largest_error(diagnosis.outputs) > _GROWTH * largest_error(
+            self._report.outputs
+        )
         for finding in diagnosis.findings:
             is_placed = finding.reference_nodes or finding.candidate_nodes or finding.module is not None
-            finding.accepted = _key(finding) in known and bool(is_placed or not has_grown)
-            self._unseen.discard(_key(finding))
+            finding.accepted = finding.identity in known and bool(is_placed or not has_grown)
+            self._unseen.discard(finding.identity)
         return bool(diagnosis.findings) and all(finding.accepted for finding in diagnosis.findings)
 
     def notes(self) -> list[str]:
@@ -40,13 +40,3 @@ class Known:
             if self._unseen
             else []
         )
-
-
-def _key(finding: Finding) -> tuple[object, ...]:
-    nodes = frozenset((*finding.reference_nodes, *finding.candidate_nodes))
-    summary = finding.summary if finding.cause in _TOLD_BY_THE_FILES else None
-    return finding.cause, nodes, finding.module, frozenset(finding.passes), summary
-
-
-def _largest(gaps: list[Gap]) -> float:
-    return max((float("inf") if gap.mismatch else gap.max_error or 0 for gap in gaps), default=0)

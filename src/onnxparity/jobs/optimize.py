@@ -8,10 +8,9 @@ from onnxparity.diagnose.diagnosis import Diagnosis
 from onnxparity.diagnose.tolerance import Tolerance
 from onnxparity.diagnose.validity import invalid_finding, violation_of
 from onnxparity.errors import RunError, UsageError
-from onnxparity.files import check_writable
 from onnxparity.findings import Finding, Fix, Optimization
 from onnxparity.graph.load import Model
-from onnxparity.graph.saving import write_model
+from onnxparity.graph.saving import check_model_writable, write_model
 from onnxparity.inputs.load import files_of
 from onnxparity.jobs.follow_up import FollowUp
 from onnxparity.jobs.inquiry import Inquiry
@@ -49,7 +48,7 @@ def optimize(
         if not isinstance(original, OnnxSide):
             raise UsageError(f"{original.name} cannot be optimized: optimize takes an ONNX model")
         read = [*original.files, *files_of(request.inputs)]
-        check_writable(output, read)
+        check_model_writable(output, read)
         follow_up.check(read, output)
         optimizer = Optimizer(tool, original.model, workspace)
         samples = _on_a_runtime_that_runs_it(original, request, can_change=parse(model).runtime is None)
@@ -66,7 +65,7 @@ def optimize(
         stages = list(dict.fromkeys(map(_stage, attempts.skipped)))
         result.optimization = Optimization(tool, stages, len(original.model.skeleton.graph.node))
         if last.diagnosis.agrees and last.model:
-            files = write_model(last.model, output, external=len(original.files) > 1, spare=read)
+            files = write_model(last.model, output, external=len(original.files) > 1)
             result.notes += [f"Its weights are in {file}." for file in files[1:]]
             result.optimization.path, result.optimization.nodes_after = str(output), len(last.model.skeleton.graph.node)
         result.command, result.reference, result.candidate = "optimize", original.name, str(output)
@@ -140,7 +139,10 @@ class _Attempts:
         """It starts from all passes left out, since with one out another may make the same mistake."""
 
         def cures(passes: Sequence[str]) -> bool:
-            return self._attempt([*self.skipped, *passes], trial).diagnosis.agrees
+            attempt = self._attempt([*self.skipped, *passes], trial)
+            for file in attempt.model.files if attempt.model else ():
+                file.unlink()
+            return attempt.diagnosis.agrees
 
         passes = [name for name in self.optimizer.passes if name not in self.skipped]
         return minimal(passes, cures) if passes and cures(passes) else []

@@ -17,16 +17,15 @@ _MOST_SHOWN = 10
 
 def reduced_kind(pair: Pair) -> str | None:
     """How the candidate rounds more than the reference, if it does."""
-    ours, theirs = (side.graph if isinstance(side, OnnxSide) else None for side in (pair.reference, pair.candidate))
-    if theirs is None or (ours and coarseness_rank(ours) >= coarseness_rank(theirs)):
+    reference, candidate = pair.reference, pair.candidate
+    if not isinstance(candidate, OnnxSide):
         return None
-    return (
-        "quantized"
-        if quantized_nodes(theirs)
-        else narrowest_type(theirs).name
-        if is_narrow(narrowest_type(theirs))
-        else None
-    )
+    if isinstance(reference, OnnxSide) and coarseness_rank(reference.graph) >= coarseness_rank(candidate.graph):
+        return None
+    if quantized_nodes(candidate.graph):
+        return "quantized"
+    narrowest = narrowest_type(candidate.graph)
+    return narrowest.name if is_narrow(narrowest) else None
 
 
 def can_rank(replayer: Replayer) -> bool:

@@ -1,7 +1,7 @@
 """`--repro`: a folder for each finding, with a script that has been seen to fail."""
 
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,8 +10,9 @@ from onnxparity.diagnose.diagnosis import Diagnose
 from onnxparity.diagnose.tolerance import Tolerance
 from onnxparity.errors import UsageError
 from onnxparity.explain.located import Located, located
-from onnxparity.files import check_distinct, check_writable, replacing
+from onnxparity.files import replacing
 from onnxparity.findings import Finding, Written
+from onnxparity.jobs.folders import files_of_reproductions, folder_of
 from onnxparity.limits import MAX_REPRODUCTIONS
 from onnxparity.shrink.pieces import of_pieces
 from onnxparity.shrink.script import Reproduction, shows_the_fault
@@ -20,73 +21,34 @@ from onnxparity.sides.serving.address import HEADERS_VARIABLE
 from onnxparity.sides.serving.side import ServerSide
 from onnxparity.sides.workspace import Workspace
 from onnxparity.trial.trial import Trial
-from onnxparity.wording import count, listing
-
-_FILES = ("repro.py", "report.md", "inputs.npz", "expected.npz", "reference.onnx", "candidate.onnx")
-_MARK = b'"""Made by onnxparity;'
-
-
-def check_folder(folder: Path, inputs: list[Path], outputs: Iterable[Path | None]) -> None:
-    """Only an earlier reproduction is ever replaced."""
-    if folder.is_file() or not folder.parent.is_dir():
-        raise UsageError(
-            f"cannot write {folder}: " + ("it is a file" if folder.is_file() else f"there is no folder {folder.parent}")
-        )
-    check_distinct(*outputs, *(place / name for place in _places(folder) for name in _FILES))
-    for place in _places(folder):
-        taken = [place / name for name in _FILES if (place / name).exists()]
-        if taken and not (taken[0].name == "repro.py" and taken[0].read_bytes().startswith(_MARK)):
-            raise UsageError(f"will not overwrite {taken[0]}: give --repro a folder of its own")
-        for path in taken:
-            check_writable(path, inputs)
-
-
-def _places(folder: Path) -> list[Path]:
-    return [folder, *(folder / f"finding-{number}" for number in range(2, MAX_REPRODUCTIONS + 1))]
+from onnxparity.wording import count, listing, sentences
 
 
 @dataclass
 class Reproducer:
     trial: Trial
     judge: Diagnose
-    budget: Tolerance | None
+    tolerance: Tolerance | None
     workspace: Workspace
     seed: int | None
     """For random weights; None keeps the user's."""
 
-    def write(self, findings: list[Finding], folder: Path) -> Written:
-        made = [self._staged(located(finding)) for finding in findings[:MAX_REPRODUCTIONS]]
-        if not any(made):
-            reason = (
-                "it shows only in the whole model, whose weights --random-weights does not replace"
-                if self.seed is not None
-                else "no script could be made that shows it"
-            )
-            return Written(f"No reproduction was written: {reason}.")
-        for place in _places(folder):
-            for name in _FILES:
-                (place / name).unlink(missing_ok=True)
-        sentences = []
-        for place, (number, (staged, reproduction)) in zip(
-            _places(folder), ((number, each) for number, each in enumerate(made, 1) if each), strict=False
-        ):
-            try:
-                place.mkdir(exist_ok=True)
-            except OSError as error:
-                raise UsageError(f"cannot write {place}: {error.strerror}") from error
-            for file in staged.iterdir():
-                with replacing(place / file.name) as partial:
-                    shutil.copyfile(file, partial)
-            nodes = ", ".join(
-                f"{role}.onnx: {count(len(each.graph.node), 'node')}" for role, each in reproduction.models.items()
-            )
-            values = count(sum(value.size for value in reproduction.inputs.values()), "input value")
-            size = f"{nodes}; {values}" if reproduction.models else f"{values}, on the sides themselves"
+    def write(self, findings: list[Finding], root: Path) -> Written:
+        numbered = enumerate(findings[:MAX_REPRODUCTIONS], 1)
+        made = {number: found for number, finding in numbered if (found := self._staged(located(finding)))}
+        if not made and self.seed is not None:
+            return Written("No reproduction was written: it takes the whole model, whose weights are not replaced.")
+        if not made:
+            return Written("No reproduction was written: no script could be made that shows it.")
+        for path in files_of_reproductions(root):
+            path.unlink(missing_ok=True)
+        told = []
+        for number, (staged, reproduction) in made.items():
+            _copy(staged, folder := folder_of(number, root))
             which = f"finding {number}" if len(findings) > 1 else "it"
-            sentences += [f"{place / 'repro.py'} reproduces {which} ({size}).", *reproduction.remarks]
-        if missing := [number for number in range(1, len(findings) + 1) if not any(made[number - 1 : number])]:
-            sentences.append(f"There is none for finding {listing(missing)}.")
-        return Written(" ".join(sentences), str(folder))
+            told += [f"{folder / 'repro.py'} reproduces {which} ({_size_of(reproduction)}).", *reproduction.remarks]
+        missing = [number for number in range(1, len(findings) + 1) if number not in made]
+        return Written(sentences(*told, bool(missing) and f"There is none for finding {listing(missing)}."), str(root))
 
     def _staged(self, finding: Located) -> tuple[Path, Reproduction] | None:
         servers = [run.side for run in self.trial.runs if isinstance(run.side, ServerSide)]
@@ -114,4 +76,20 @@ class Reproducer:
 
         can_shrink = not finding.other_batch and finding.cause != "invalid-model"
         for trial in dict.fromkeys([smallest_trial(self.trial, shows) if can_shrink else self.trial, self.trial]):
-            yield from of_whole_sides(trial, finding, self.budget, self.workspace.timeout)
+            yield from of_whole_sides(trial, finding, self.tolerance, self.workspace.timeout)
+
+
+def _copy(staged: Path, folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot write {folder}: {error.strerror}") from error
+    for file in staged.iterdir():
+        with replacing(folder / file.name) as partial:
+            shutil.copyfile(file, partial)
+
+
+def _size_of(reproduction: Reproduction) -> str:
+    values = count(sum(value.size for value in reproduction.inputs.values()), "input value")
+    nodes = [f"{role}.onnx: {count(len(each.graph.node), 'node')}" for role, each in reproduction.models.items()]
+    return f"{', '.join(nodes)}; {values}" if nodes else f"{values}, on the sides themselves"

@@ -96,11 +96,17 @@ class Samples:
         if self.source == "generated":
             yield self._generated()
             return
-        for index, values in enumerate(chain(self._head, self._rest)):
-            if index and not all(recording.advance() for recording in self.recordings):
-                self.notes.append("There are more inputs than recorded outputs; the rest were not compared.")
+        supplied = chain(self._head, self._rest)
+        yield Trial(self.pair, self.bound(next(supplied)))
+        while all(recording.advance() for recording in self.recordings):
+            recorded = (each.recorded_inputs for each in self.recordings if each.recorded_inputs)
+            if (values := next(recorded if self.source == "recorded" else supplied, None)) is None:
+                if self.recordings:
+                    self.notes.append("There are more recorded outputs than inputs; the rest were not compared.")
                 return
             yield Trial(self.pair, self.bound(values))
+        if next(supplied, None) is not None:
+            self.notes.append("There are more inputs than recorded outputs; the rest were not compared.")
 
     def variations(self, sample: Values) -> Variations:
         return Variations(sample, self.pair.wanted, self.roles, self.request.hints, self.request.seed)

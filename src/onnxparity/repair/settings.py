@@ -8,15 +8,12 @@ import numpy as np
 from onnxparity.graph.edit import Edit
 from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
-from onnxparity.graph.ops import names
 from onnxparity.locate.region import Part, Region
 
 # The attributes that later opsets added to choose among behaviours that an earlier one had only one of.
 _CHOICES: dict[str, list[str | int]] = {
-    "nearest_mode": sorted(names("ceil floor round_prefer_ceil round_prefer_floor")),
-    "coordinate_transformation_mode": sorted(
-        names("align_corners asymmetric half_pixel output_half_pixel pytorch_half_pixel")
-    ),
+    "nearest_mode": ["ceil", "floor", "round_prefer_ceil", "round_prefer_floor"],
+    "coordinate_transformation_mode": ["align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel"],
     **{name: [0, 1] for name in ("allowzero", "ceil_mode", "count_include_pad", "noop_with_empty_axes")},
 }
 

@@ -88,7 +88,7 @@ class Widening:
         subject, edits, size = self._replayer.subject, [], 0
         for region in regions:
             graph = _with_int8_weights(region.base.graph) if by_channel else region.base.graph
-            size += sum(constant.nbytes for constant in graph.used_constants.values())
+            size += graph.weight_bytes
             if edit := splice(replace(region, base=region.base.edited(graph)), self._replayer.links, subject.role):
                 edits.append((subject.graph.place_of(region.subject.output), edit))
         return Step(regions, edits, by_channel, gain, size)

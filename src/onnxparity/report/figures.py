@@ -31,7 +31,7 @@ class Chart:
         return round(self.left + along * (self.width - self.left - 8), 1), self._y(figure)
 
     def _y(self, figure: float | None) -> float:
-        power = self._high if figure is None else max(math.log10(figure), self._low) if figure > 0 else self._low
+        power = self._high if figure is None else math.log10(max(figure, 10.0**self._low))
         return round(self.bottom - (power - self._low) / (self._high - self._low) * (self.bottom - self.top), 1)
 
 

@@ -17,7 +17,7 @@ def lines(report: SweepReport, rows: Iterable[Row]) -> Iterator[str]:
         code = 2 if row.verdict == "error" else EXIT_CODES[row.verdict]
         if code:
             outcome = SubElement(
-                case, "failure" if code == 1 else "error", type=row.verdict, message=printable(row.summary)
+                case, "failure" if code == 1 else "error", type=row.verdict, message=phrases.reason(row)
             )
             told = [line for each in row.findings for line in (phrases.heading(each), *phrases.story(each))]
             outcome.text = "\n".join(map(printable, told))

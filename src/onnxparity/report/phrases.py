@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from onnxparity.findings import Accuracy, Coverage, Finding, Report, Share, SweepReport
-from onnxparity.wording import count, listing
+from onnxparity.findings import Accuracy, Coverage, Finding, Report, Row, Share, SweepReport
+from onnxparity.wording import count, listing, one_line, printable
 
 _LONG_NAME = 48
 _MERGING = {
@@ -26,7 +26,7 @@ def summary(report: Report) -> str:
 
 
 def title(finding: Finding) -> str:
-    return finding.cause + " (accepted)" * finding.accepted
+    return f"{finding.cause} (accepted)" if finding.accepted else finding.cause
 
 
 def accuracy(output: Accuracy) -> str:
@@ -43,6 +43,11 @@ def accuracy(output: Accuracy) -> str:
 def stretch(share: Share) -> str:
     nodes = share.reference_nodes or share.candidate_nodes
     return f"{nodes[0]} to {nodes[-1]} ({share.regions} regions)" if share.regions > 1 and nodes else listing(nodes, 3)
+
+
+def reason(row: Row) -> str:
+    """On one line, though a message about inputs has several."""
+    return printable(one_line("; ".join(line.strip().rstrip(":") for line in row.summary.splitlines())))
 
 
 def closing(report: Report) -> Iterator[str]:
@@ -73,7 +78,9 @@ def _nodes(ops: list[str], labels: list[str]) -> str:
 
 
 def story(finding: Finding) -> Iterator[str]:
-    lines = [finding.summary, *finding.details, *[f"Source: {finding.source}"] * bool(finding.source)]
+    lines = [finding.summary, *finding.details]
+    if finding.source:
+        lines.append(f"Source: {finding.source}")
     if finding.fix:
         lines.append(f"Fix, {'verified' if finding.fix.verified else 'not verified'}: {finding.fix.summary}.")
     # The finding's title has the whole names, so its sentences need only their ends.

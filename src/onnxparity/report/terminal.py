@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from onnxparity.findings import Finding, Precision, Report, SweepReport
 from onnxparity.report import phrases
 from onnxparity.report.table import columns
-from onnxparity.wording import count, listing, one_line, printable
+from onnxparity.wording import count, listing, printable
 
 Style = Callable[[str, str], str]
 """Wraps a text in the look of "good", "bad", "unsure" or "strong"."""
@@ -17,6 +17,7 @@ _FINDINGS_IN_BRIEF = 8
 _MOST_NOTES = 6
 _MOST_OUTPUTS = 3
 _MOST_SHARES = 5
+_ERRORS = {"sample": "relative error", "pair": "largest error"}
 _WORST_FIRST = ("invalid", "crashed", "different", "error", "inconclusive", "equivalent", "identical")
 
 
@@ -62,11 +63,15 @@ class _Page:
             )
             for number, group in enumerate(report.groups, 1)
         ]
-        yield columns([("", f"{report.unit}s", "error", "the worst", "finding"), *rows], right=(1, 2)) if rows else ()
+        yield (
+            columns([("", f"{report.unit}s", _ERRORS[report.unit], "the worst", "finding"), *rows], right=(1, 2))
+            if rows
+            else ()
+        )
         for number, group in enumerate(report.groups[:_FINDINGS_IN_FULL], 1):
             told = [f"On {group.worst}, {group.summary}.", *phrases.story(group.finding)]
             yield [self._title(number, group.finding, False), *self._indented(told), *_replay(group.command, "   ")]
-        yield [self._wrapped(f"{row.name}: {one_line(row.summary)}.", "No verdict: ", "   ") for row in report.unjudged]
+        yield [self._wrapped(f"{row.name}: {phrases.reason(row)}.", "No verdict: ", "   ") for row in report.unjudged]
         yield self._notes(report.notes)
 
     def _wrapped(self, text: str, first: str = "", rest: str = "") -> str:

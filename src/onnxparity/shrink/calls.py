@@ -126,7 +126,7 @@ def server_call(side: ServerSide, feeds: str, arrays: Values, output: str) -> Ca
         connection = secure if address.scheme == "https" else f"HTTPConnection({address.host!r})"
         return Call(_HTTP.format(connection=connection, route=f"{address.route}/infer", **shared), side.version())
     trusted = f"Path({authority!r}).read_bytes()" if authority else ""
-    credentials = f"grpc.ssl_channel_credentials({trusted}), " * (address.scheme == "grpcs")
+    credentials = f"grpc.ssl_channel_credentials({trusted}), " if address.scheme == "grpcs" else ""
     channel = (
         f"{'' if credentials else 'in'}secure_channel({address.host!r}, {credentials}[('grpc.enable_http_proxy', 0)])"
     )

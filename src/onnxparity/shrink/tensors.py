@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -17,41 +17,47 @@ from onnxparity.tensors.values import Array, cast, holds_floats, same_bits, wide
 _SHORT = 4
 """A constant's axis up to this long is more likely a kernel's or a list of settings than a number of channels."""
 
-
 Axes = int | Literal["all", "none"]
 
 
+class _Axis(NamedTuple):
+    """A guess at which axes of the inputs and of the weights are one and the same."""
+
+    length: int
+    of_inputs: Axes
+    of_weights: Axes
+
+
 def with_smaller_tensors(site: Site) -> Iterator[Site]:
-    """Axes of one length are cut together, since they are likely one axis; failing that, by position."""
-    weights = [each.shape for piece in site.pieces.values() for each in piece.graph.used_constants.values()]
-    long = {length for shape in weights for length in shape if length > _SHORT} if is_one_structure(site) else set()
-    places = sorted(
-        {(axis, length) for value in site.inputs.values() for axis, length in enumerate(value.shape) if length > 1}
-    )
-    groups: list[tuple[int, Axes, Axes]] = [
-        (length, "all", "all" if length in long else "none")
-        for length in sorted(long | {length for _, length in places}, reverse=True)
-    ]
-    groups += [
-        (length, axis, "none")
-        for axis, length in places
-        if length in long or sum(length == each for _, each in places) > 1
-    ]
-    # A square matrix has two axes of one length: one that goes with the input's, and one that goes with the bias's.
-    for length in (length for length in long if any(shape.count(length) > 1 for shape in weights)):
-        groups += [(length, "none", -1), (length, "none", 0), (length, "all", -2), (length, "all", 1)]
-    for length, of_inputs, of_weights in groups:
+    for length, of_inputs, of_weights in _axes(site):
         half = (length + 1) // 2
         for window in [*(slice(size) for size in (1, 2, 4) if size < half), slice(half), slice(-half, None)]:
-            inputs = {name: _cut(value, of_inputs, length, window) for name, value in site.inputs.items()}
-            cut = partial(_cut, axes=of_weights, length=length, window=window)
-            smaller = (
-                replace(site, inputs=inputs)
-                if of_weights == "none"
-                else _with_weights(replace(site, inputs=inputs), cut, length)
+            smaller = replace(
+                site, inputs={name: _cut(each, of_inputs, length, window) for name, each in site.inputs.items()}
             )
+            if of_weights != "none":
+                smaller = _with_weights(smaller, partial(_cut, axes=of_weights, length=length, window=window), length)
             if _size(smaller) < _size(site):
                 yield smaller
+
+
+def _axes(site: Site) -> Iterator[_Axis]:
+    """All of one length together, the longest first; failing that, by position."""
+    shapes = [each.shape for piece in site.pieces.values() for each in piece.graph.used_constants.values()]
+    in_weights = (
+        {length for shape in shapes for length in shape if length > _SHORT} if is_one_structure(site) else set()
+    )
+    places = {(axis, length) for value in site.inputs.values() for axis, length in enumerate(value.shape) if length > 1}
+    in_inputs = [length for _, length in places]
+    for length in sorted(in_weights.union(in_inputs), reverse=True):
+        yield _Axis(length, "all", "all" if length in in_weights else "none")
+    for axis, length in sorted(places):
+        if length in in_weights or in_inputs.count(length) > 1:
+            yield _Axis(length, axis, "none")
+    for length in sorted(in_weights):
+        if any(shape.count(length) > 1 for shape in shapes):  # a square matrix, as MatMul or as Conv lays it out
+            yield from (_Axis(length, "none", output_axis) for output_axis in (-1, 0))
+            yield from (_Axis(length, "all", input_axis) for input_axis in (-2, 1))
 
 
 def _size(site: Site) -> int:

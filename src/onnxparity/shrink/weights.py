@@ -35,11 +35,12 @@ def _is_weight(constant: Constant) -> bool:
 
 
 def holders_of_weights(graph: Graph) -> list[str]:
-    """The nodes whose attributes or subgraphs hold numbers, as a tree ensemble's do. Those are never replaced."""
+    """The nodes whose attributes or subgraphs hold data, as a tree ensemble's do. Those are never replaced."""
 
     def holds(attribute: onnx.AttributeProto) -> bool:
         tensors = filter(lambda tensor: tensor.data_type, (attribute.t, *attribute.g.initializer))
-        return len(attribute.floats) > 1 or any(_is_weight(Constant(tensor)) for tensor in tensors)
+        is_list = len(attribute.floats) > 1 or len(attribute.strings) > 1 or len(attribute.ints) > _MOST_SETTINGS
+        return is_list or any(_is_weight(Constant(tensor)) for tensor in tensors)
 
     return [
         repr(node)
@@ -51,19 +52,11 @@ def holders_of_weights(graph: Graph) -> list[str]:
 def shared_weights(site: Site) -> list[list[str]]:
     """Each weight that every piece has alike, by its name in each. One that a piece has folded in must stay."""
     first, *others = (weights_of(piece.graph) for piece in site.pieces.values())
-    found = [
-        [
-            name,
-            *(
-                own
-                for other in others
-                for own in [next((own for own in other if _alike(weight, other[own])), None)]
-                if own
-            ),
-        ]
-        for name, weight in first.items()
-    ]
-    shared = [names for names in found if len(names) == len(site.pieces)]
+    shared = []
+    for name, weight in first.items():
+        twins = [next((own for own in other if _alike(weight, other[own])), "") for other in others]
+        if all(twins):
+            shared.append([name, *twins])
     is_all = all(len(shared) == len(weights) for weights in (first, *others))
     numbers = [names for names in shared if is_float(first[names[0]].dtype) or is_integer(first[names[0]].dtype)]
     return numbers if is_all or is_one_structure(site) else []

@@ -27,23 +27,25 @@ from onnxparity.trial.trial import Trial, run_of
 def smallest_trial(trial: Trial, shows: Callable[[Trial], bool]) -> Trial:
     if any(isinstance(run.side, Recording) for run in trial.runs):  # which stands for its own input only
         return trial
-    for index in range(len(dynamic_axes(trial.pair.wanted, trial.sample))):
-        for axis in dynamic_axes(trial.pair.wanted, trial.sample)[index : index + 1]:
-            progress.say(f"shrinking: the axis {axis.name}")
-            sizes = [size for size in (1, 2, 4, 16) if size < axis.size]
-            smaller = (Trial(trial.pair, resized(trial.sample, axis, size), given=trial.given) for size in sizes)
-            trial = next(filter(shows, smaller), trial)
+    for name in [axis.name for axis in dynamic_axes(trial.pair.wanted, trial.sample)]:
+        progress.say(f"shrinking: the axis {name}")
+        # An axis is looked up again, since the one before may have changed its size.
+        axes = [axis for axis in dynamic_axes(trial.pair.wanted, trial.sample) if axis.name == name]
+        samples = [resized(trial.sample, axis, size) for axis in axes for size in (1, 2, 4, 16) if size < axis.size]
+        trial = next(filter(shows, [Trial(trial.pair, sample, given=trial.given) for sample in samples]), trial)
     return trial
 
 
-def of_whole_sides(trial: Trial, finding: Located, budget: Tolerance | None, timeout: float) -> Iterator[Reproduction]:
-    """With both sides run; failing that, with the reference's answer stored."""
+def of_whole_sides(
+    trial: Trial, finding: Located, tolerance: Tolerance | None, timeout: float
+) -> Iterator[Reproduction]:
+    """With both sides run; failing that, with one side's answer stored."""
     if not all(isinstance(value, np.ndarray) for value in trial.sample.values()):
         return
     if finding.other_batch:
         yield from _of_two_batches(getattr(trial, finding.at_fault), trial.sample, finding.other_batch, timeout)
         return
-    if not (sighting := _sighting(trial, finding, budget)):
+    if not (sighting := _sighting(trial, finding, tolerance)):
         return
     inputs, output = dict(trial.sample), list(trial.pair.outputs)[sighting.output]
     runs = [run for run in trial.runs if sighting.results or run.role == sighting.symptom.role]
@@ -53,16 +55,14 @@ def of_whole_sides(trial: Trial, finding: Located, budget: Tolerance | None, tim
         for run in runs
         if isinstance(run.side, OnnxSide) and not run.side.file
     }
-    for live in dict.fromkeys([tuple(calls), *((role,) for role in reversed(calls) if len(calls) > 1)]):
+    recorded = {run.role: Call(f"result = stored[{run.role!r}]", "its stored answer") for run in runs}
+    choices = [calls, *({role: calls[role]} for role in reversed(calls))] if len(calls) == 2 else [calls]
+    for live in filter(None, choices):
         stored: Values = {role: result for role, result in sighting.results.items() if role not in live}
-        recorded = {run.role: Call(f"result = stored[{run.role!r}]", "its stored answer") for run in runs}
-        if live:
-            yield Reproduction(
-                recorded | {role: calls[role] for role in live}, inputs, sighting, timeout, models, stored
-            )
+        yield Reproduction(recorded | live, inputs, sighting, timeout, models, stored)
 
 
-def _sighting(trial: Trial, finding: Located, budget: Tolerance | None) -> Sighting | None:
+def _sighting(trial: Trial, finding: Located, tolerance: Tolerance | None) -> Sighting | None:
     if finding.cause == "invalid-model" and finding.at_fault != "unknown":
         return Sighting(Symptom("invalid", finding.at_fault, finding.summary))
     for run in reversed(trial.runs):
@@ -74,13 +74,13 @@ def _sighting(trial: Trial, finding: Located, budget: Tolerance | None) -> Sight
     for index, name in enumerate(trial.pair.outputs):
         if not isinstance(expected[name], np.ndarray) or not isinstance(actual[name], np.ndarray):
             continue
-        if budget and budget.is_exceeded({name: expected[name]}, actual):
+        if tolerance and tolerance.is_exceeded({name: expected[name]}, actual):
             results: dict[Role, np.ndarray] = {"reference": expected[name], "candidate": actual[name]}
             return Sighting(
                 Symptom("values"),
                 index,
                 results,
-                budget.atol + budget.rtol * np.abs(np.nan_to_num(precise(expected[name]))),
+                tolerance.atol + tolerance.rtol * np.abs(np.nan_to_num(precise(expected[name]))),
             )
         if sighting := Sighting.of(allowance, name, actual[name], index):
             return sighting

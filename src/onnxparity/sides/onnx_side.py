@@ -82,7 +82,7 @@ class Engine:
         `path` is a file that holds the graph already.
         """
         names = {name: name for name in graph.outputs} if path else output_names(graph)
-        is_heavy = sum(constant.nbytes for constant in graph.used_constants.values()) > _HEAVY_BYTES
+        is_heavy = graph.weight_bytes > _HEAVY_BYTES
         options = self.options | self.runtime.frugal if is_heavy else self.options
         for index, feeds in enumerate(samples):
             if index == 0:

@@ -36,7 +36,9 @@ class Executor:
 def executor(jobs: int, scheduler: str | None, folder: Path, timeout: float) -> AbstractContextManager[Executor]:
     if scheduler and jobs > 1:
         raise UsageError("--jobs does not go with --scheduler: the cluster's workers decide how much runs at once")
-    return _on_dask(scheduler, timeout) if scheduler else _in_processes(jobs, folder) if jobs > 1 else _here()
+    if scheduler:
+        return _on_dask(scheduler, timeout)
+    return _in_processes(jobs, folder) if jobs > 1 else _here()
 
 
 @contextmanager

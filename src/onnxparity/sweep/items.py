@@ -13,9 +13,9 @@ import numpy as np
 
 from onnxparity.errors import UsageError
 from onnxparity.graph.load import Model, load_model
-from onnxparity.inputs.load import files_of, named_samples
+from onnxparity.inputs.load import files_of, named_samples, would_be_read
 from onnxparity.scripts import SCRIPT
-from onnxparity.sides.opening import SideText, file_of, is_recording, parse
+from onnxparity.sides.opening import SideText, is_recording, parse
 from onnxparity.sides.serving.address import is_url, without_credentials
 from onnxparity.tensors.read import check_readable
 from onnxparity.tensors.values import Spec, Values, flatten
@@ -35,7 +35,7 @@ class Item:
     """A sample, or why it could not be read; for a pair, what `--inputs` would take."""
 
 
-class Samples:
+class DataSet:
     unit = "sample"
 
     def __init__(self, reference: str, candidate: str, inputs: str) -> None:
@@ -51,7 +51,7 @@ class Samples:
         self.digest = _digest(self._sides, self.files)
 
     def is_read(self, path: Path) -> bool:
-        return _is_among(path, [*self.files, file_of(SideText(self._inputs))])
+        return would_be_read(path, self._inputs) or _is_among(path, self.files)
 
     def __iter__(self) -> Iterator[Item]:
         for name, sample in named_samples(self._inputs, self._declared):
@@ -80,6 +80,7 @@ class Pairs:
         except csv.Error as error:
             raise UsageError(f"cannot read {path} as CSV: {error}") from error
         columns = [name.strip().lower() for name in header]
+        columns = ["inputs" if name == "input" else name for name in columns]
         if any(columns.count(name) != 1 for name in _COLUMNS[:2]):
             raise UsageError(
                 f"the first line of {path} should name its columns: reference,candidate and perhaps inputs"
@@ -93,11 +94,10 @@ class Pairs:
                 raise UsageError(
                     f"row {number} of {path} should have one cell for each column; quote any {delimiter!r} in a cell"
                 )
-            name = " vs ".join(
-                without_credentials(cells[key]) if is_url(cells[key]) else cells[key] for key in _COLUMNS[:2]
-            )
+            name = " vs ".join(without_credentials(cells[key]) for key in _COLUMNS[:2])
             sides = (_absolute(cells["reference"], path.parent), _absolute(cells["candidate"], path.parent))
             given = path.parent / cells["inputs"] if cells.get("inputs") else inputs and Path(inputs)
+            name += f" on {cells['inputs']}" if cells.get("inputs") else ""
             self._items.append(Item(name, "", sides, str(given.absolute()) if given else None))
         if not self._items:
             raise UsageError(f"{path} lists no pair")
@@ -154,5 +154,4 @@ def _arrays(sample: Values) -> Values:
 
 
 def _is_among(path: Path, read: Iterable[Path]) -> bool:
-    """A new file in a folder of samples would be taken for one."""
-    return any(path.resolve().is_relative_to(each.resolve()) for each in read)
+    return any(path.resolve() == each.resolve() for each in read)

@@ -12,13 +12,12 @@ from onnxparity.diagnose.tolerance import Tolerance
 from onnxparity.diagnose.validity import diagnose_invalid, violation_of
 from onnxparity.errors import UsageError
 from onnxparity.explain.located import plain
-from onnxparity.findings import Finding, Role, Row
+from onnxparity.findings import Finding, Role, Row, largest_error
 from onnxparity.inputs.generate import Hints
 from onnxparity.jobs.compare import compare
-from onnxparity.jobs.inquiry import Inquiry, says_something
+from onnxparity.jobs.inquiry import Inquiry, says_something, summary_of
 from onnxparity.jobs.samples import Request, Samples
 from onnxparity.noise.distance import identical, relative_error
-from onnxparity.report.headline import headline
 from onnxparity.search import Depth, is_explained_by
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.serving.address import Access
@@ -52,7 +51,7 @@ class Plan:
     memory: int
 
 
-def judge_pair(plan: Plan, item: Item, _: float) -> Row:
+def judge_pair(plan: Plan, item: Item) -> Row:
     try:
         result = compare(
             *item.sides,
@@ -66,7 +65,7 @@ def judge_pair(plan: Plan, item: Item, _: float) -> Row:
         )
     except UsageError as error:
         return Row(verdict="error", summary=str(error))
-    worst = max((math.inf if gap.mismatch else gap.max_error or 0 for gap in result.outputs), default=math.inf)
+    worst = largest_error(result.outputs) if result.outputs else math.inf
     return Row(verdict=result.verdict, summary=result.summary, error=_number(worst), findings=_stored(result.findings))
 
 
@@ -155,7 +154,7 @@ class _Bench:
 
 
 def _row(diagnosis: Diagnosis, error: float) -> Row:
-    summary = diagnosis.headline or headline(diagnosis.verdict, diagnosis.outputs)
+    summary = summary_of(diagnosis)
     return Row(
         verdict=diagnosis.verdict,
         summary=summary,

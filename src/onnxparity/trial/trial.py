@@ -30,6 +30,10 @@ class Trial:
         self.candidate = run_of("candidate", pair.candidate, sample, pair.inputs, pair.outputs)
 
     @property
+    def is_variation(self) -> bool:
+        return self.origin is not None and not self.given
+
+    @property
     def runs(self) -> tuple[Run, Run]:
         return self.reference, self.candidate
 

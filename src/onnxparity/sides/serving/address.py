@@ -21,9 +21,9 @@ def is_url(text: str) -> bool:
     return _URL.match(text) is not None
 
 
-def without_credentials(url: str) -> str:
-    """Less its user name, password and query, any of which may be a secret."""
-    return re.sub(r"(?<=://).*@|[?#].*", "", url)
+def without_credentials(text: str) -> str:
+    """A URL less its user name, password and query, any of which may be a secret. Other text stays as it is."""
+    return re.sub(r"(?<=://).*@|[?#].*", "", text) if is_url(text) else text
 
 
 def parse_headers(lines: list[str]) -> dict[str, str]:

@@ -1,0 +1,73 @@
+"""What a sweep keeps of its rows. It does not grow with their number."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+from onnxparity import progress
+from onnxparity.findings import Finding, Group, Row, SweepReport
+from onnxparity.limits import MAX_GROUPS
+from onnxparity.sweep.items import Item
+from onnxparity.wording import count
+
+MILESTONES = frozenset(2 * 4**power for power in range(16))
+"""What is known about rounding is updated only after so many rows, so that it is the same however many jobs run."""
+_MOST_UNJUDGED = 5
+
+
+class Totals:
+    def __init__(self, unit: str) -> None:
+        self.report = SweepReport(unit=unit, total=0, verdicts={}, groups=[], unjudged=[], notes=[])
+        self.cleared = 0.0
+        """The largest error that a diagnosis had put down to rounding, at the last milestone."""
+        self._latest_cleared = 0.0
+        self._verdicts: Counter[str] = Counter()
+        self._groups: dict[object, tuple[Group, Item]] = {}
+        self._ungrouped = 0
+
+    def add(self, row: Row, item: Item) -> None:
+        report = self.report
+        report.total += 1
+        self._verdicts[row.verdict] += 1
+        report.verdicts = dict(self._verdicts.most_common())
+        if row.verdict == "equivalent" and row.diagnosed:
+            self._latest_cleared = max(self._latest_cleared, row.error or 0)
+        if report.total in MILESTONES:
+            self.cleared = self._latest_cleared
+        if row.verdict in ("error", "inconclusive") and len(report.unjudged) < _MOST_UNJUDGED:
+            report.unjudged.append(row)
+        for key, finding in {self._key(finding): finding for finding in reversed(row.findings)}.items():
+            self._join(key, Group(1, finding, row.name, row.verdict, row.summary, row.error), item)
+        progress.say(f"{count(report.total, report.unit)} done, {report.failed:,} failed")
+
+    def _key(self, finding: Finding) -> object:
+        if self.report.unit == "sample":
+            return finding.identity
+        # Different models share no names.
+        return (
+            finding.cause,
+            finding.module_class,
+            *map(tuple, (finding.passes, finding.reference_ops, finding.candidate_ops)),
+        )
+
+    def _join(self, key: object, new: Group, item: Item) -> None:
+        if key in self._groups:
+            old, old_item = self._groups[key]
+            worst, worst_item = (new, item) if _severity(new) > _severity(old) else (old, old_item)
+            self._groups[key] = replace(worst, count=old.count + 1), worst_item
+        elif len(self._groups) < MAX_GROUPS:
+            self._groups[key] = new, item
+        else:
+            self._ungrouped += 1
+
+    def finish(self) -> list[Item]:
+        """Puts the groups into the report, largest first, and gives the worst item of each."""
+        ranked = sorted(self._groups.values(), key=lambda entry: -entry[0].count)
+        self.report.groups = [group for group, _ in ranked]
+        if self._ungrouped:
+            self.report.notes.append(f"{count(self._ungrouped, 'finding')} fell outside the first {MAX_GROUPS} groups.")
+        return [item for _, item in ranked]
+
+
+def _severity(group: Group) -> float:
+    return math.inf if group.error is None else group.error
