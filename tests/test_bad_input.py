@@ -101,7 +101,7 @@ def test_a_file_name_with_the_characters_of_a_side():
     ("side", "phrase"),
     [
         ("@tensorrt", "no runtime @tensorrt"),
-        ("@ort:opt=fast", "none, basic, extended and all"),
+        ("@ort:opt=fast", "none, basic, extended or all"),
         ("@ort:speed=1", "no option 'speed'"),
         ("@ort:provider=nonesuch", "no provider 'nonesuch'"),
         ("@ort:python=/no/such/python", "cannot start"),

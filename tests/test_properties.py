@@ -19,6 +19,7 @@ from onnxparity.inputs.roles import Roles
 from onnxparity.inputs.vary import Variations
 from onnxparity.locate.bisect import minimal, shortest_prefix
 from onnxparity.noise.allowance import Allowance
+from onnxparity.sides.mappings import Mappings
 from onnxparity.sides.wire import Channel
 from onnxparity.tensors.read import read_samples
 from onnxparity.tensors.values import Spec, flatten
@@ -50,9 +51,9 @@ def test_values_cross_the_wire_as_they_were(values, size):
     values["large"] = normal(size, 2).T
     with tempfile.TemporaryDirectory() as folder:
         pipe = io.BytesIO()
-        Channel(pipe, pipe, Path(folder), owner=False).send(values)
+        Channel(pipe, pipe, Path(folder)).send(values)
         pipe.seek(0)
-        assert contents(Channel(pipe, pipe, Path(folder), owner=True).receive()) == contents(values)
+        assert contents(Channel(pipe, pipe, Path(folder), Mappings(1 << 20).own).receive()) == contents(values)
 
 
 @given(PLAIN | NARROW)

@@ -93,6 +93,7 @@ def test_the_glance_passes_rounding_and_not_a_small_fault(monkeypatch):
             "two": 2.0,
             "tiny": 1e-5,
             "k": 3.0,
+            "third": 1 / 3,
         }
         return chain(body, "16,1100", **weights)
 
@@ -100,7 +101,8 @@ def test_the_glance_passes_rounding_and_not_a_small_fault(monkeypatch):
     assert only_finding(compare(normalized(plain), normalized(plain, 1.0001), inputs), "weights-differ")
     monkeypatch.setattr("onnxparity.diagnose.trial.Ruler", None)
     assert (
-        compare(normalized(plain), normalized("y = MatMul(h, w)", 3.0), inputs, search="none").verdict == "equivalent"
+        compare(normalized(plain), normalized("m = MatMul(h, w) y = Div(m, third)"), inputs, search="none").verdict
+        == "equivalent"
     )
 
 

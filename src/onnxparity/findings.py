@@ -123,7 +123,7 @@ class Finding:
         nodes = frozenset((*self.reference_nodes, *self.candidate_nodes))
         # These summaries say how the files differ, while the region around that may be cut wider on one input.
         if self.cause in ("graph-rewrite", "weights-differ", "invalid-model"):
-            return self.cause, self.summary, self.module, None if any(name in self.summary for name in nodes) else nodes
+            return self.cause, self.summary, self.module, nodes if nodes.isdisjoint(self.summary.split()) else None
         return self.cause, nodes, self.module, frozenset(self.passes)
 
 
