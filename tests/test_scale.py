@@ -93,7 +93,7 @@ def test_the_glance_passes_rounding_and_not_a_small_fault(monkeypatch):
             "two": 2.0,
             "tiny": 1e-5,
             "k": 3.0,
-            "third": 1 / 3,
+            "third": 0.3333333,
         }
         return chain(body, "16,1100", **weights)
 
