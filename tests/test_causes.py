@@ -228,3 +228,22 @@ def test_an_overflow_that_the_cpu_hides_is_a_warning():
 def test_a_tolerance_tells_large_integers_apart():
     sides = [model("(int64[2] x) => (int64[2] y) { y = Add(x, k) }", k=2**60 + step) for step in (0, 1)]
     assert [compare(*sides, atol=atol).ok for atol in (0, 1)] == [False, True]
+
+
+def test_a_fault_that_silences_a_residual_branch_is_one_finding():
+    """The next layer then computes what this one should have, and must not be paired with it."""
+
+    def layers(faulty):
+        body, weights = "", {"two": 2.0, "one": 1.0, "last": np.array([-1])}
+        for index, (source, result) in enumerate(zip(["x", *"abcde"], [*"abcde", "y"], strict=True)):
+            operands = f"two, {source}" if index == faulty else f"{source}, two"
+            body += f"""
+                pow{index} = Pow({operands}) mean{index} = ReduceMean(pow{index}, last) root{index} = Sqrt(mean{index})
+                scale{index} = Div(one, root{index}) normed{index} = Mul({source}, scale{index})
+                branch{index} = MatMul(normed{index}, w{index}) {result} = Add({source}, branch{index})"""
+            weights[f"w{index}"] = normal(64, 64, seed=index)
+        return chain(body, "4,64", opset=18, **weights)
+
+    finding = only_finding(compare(layers(None), layers(1), {"x": 100 * normal(4, 64)}), "graph-rewrite")
+    assert finding.reference_nodes == finding.candidate_nodes == ["pow1"]
+    assert finding.fix.verified

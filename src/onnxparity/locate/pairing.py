@@ -33,6 +33,10 @@ class State:
         pending = {other: value for other, value in self.pending.items() if other not in stale}
         return State(Links(self.links | {name: link}), pending, {other: self.depth[other] for other in pending})
 
+    def unlinked(self, names: set[str]) -> "State":
+        links = {name: link for name, link in self.links.items() if name not in names}
+        return State(Links(links), self.pending, self.depth)
+
 
 class Pairing:
     def __init__(self, base: TracedRun, subject: GraphRun) -> None:
