@@ -127,7 +127,9 @@ def weights(folder, rounds):
         "check": partial(other, "check", "reference.onnx"),
         "dump": partial(other, "dump", "reference.onnx", "-o", "values.npz"),
         "sweep": partial(other, "sweep", "reference.onnx", "fixed.onnx", "--inputs", "x.npz"),
-        "optimize": partial(other, "optimize", "reference.onnx", "--with", "onnxscript", "-o", "optimized.onnx"),
+    } | {
+        f"optimize --with {tool}": partial(other, "optimize", "reference.onnx", "--with", tool, "-o", "optimized.onnx")
+        for tool in ("onnxscript", "onnxoptimizer", "onnxslim", "onnxsim")
     }
     np.savez(folder / "x.npz", x=np.ones((2, 4096), np.float32))
     for name, cost in in_turn(contenders, rounds).items():

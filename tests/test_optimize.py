@@ -7,9 +7,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from google.protobuf.message import EncodeError
 from helpers import CASES, case, chain, normal, operators, report_of, run, saved
 
 from onnxparity import compare
+from onnxparity.optimizers.tools import OnnxOptimizer
 
 MADE_BY_A_PASS = [path.parent.name for path in sorted(CASES.rglob("case.json")) if "made_by_pass" in path.read_text()]
 FOLDABLE = chain("a = Identity(x) b = Transpose<perm=[1,0]>(a) c = Transpose<perm=[1,0]>(b) y = Tanh(c)")
@@ -88,3 +90,14 @@ def test_refusals():
     ]:
         outcome = run("optimize", model, "--with", tool, "-o", output)
         assert outcome.code == 2 and message in outcome.err
+
+
+def test_onnxoptimizer_goes_by_file_where_protobuf_cannot_hold_the_model(monkeypatch):
+    def too_large(*_):
+        raise EncodeError("Failed to serialize proto")
+
+    monkeypatch.setattr("onnxoptimizer.optimize", too_large)
+    weighted = chain("a = Identity(x) y = MatMul(a, w)", "4,64", w=normal(64, 64))
+    onnx.save(weighted, "large.onnx", save_as_external_data=True)
+    OnnxOptimizer().run("large.onnx", "small.onnx", [])
+    assert operators("small.onnx") == ["MatMul"] and compare("large.onnx", "small.onnx").verdict == "identical"

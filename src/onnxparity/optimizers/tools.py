@@ -81,9 +81,13 @@ class OnnxOptimizer:
 
     def run(self, path: str, output: str, skipped: list[str]) -> None:
         import onnxoptimizer
+        from google.protobuf.message import EncodeError
 
         passes = [name for name in onnxoptimizer.get_fuse_and_elimination_passes() if name not in skipped]
-        _save(onnxoptimizer.optimize(onnx.load(path), passes), output)
+        try:
+            _save(onnxoptimizer.optimize(onnx.load(path), passes), output)
+        except EncodeError:  # over 2 GB, where it means to take this way itself, but waits for a ValueError
+            onnxoptimizer.C.optimize_from_path(path, output, passes, f"{Path(output).name}.data")
 
 
 class OnnxSlim:
