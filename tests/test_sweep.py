@@ -159,6 +159,7 @@ def test_a_list_of_pairs_as_a_spreadsheet_saves_it():
     [
         ("a.onnx,b.onnx", "should name its columns"),
         ("reference,candidate\na@ort:opt=none,threads=1,b", "quote any ','"),
+        ("reference,candidate\na.onnx,", "row 2 of pairs.csv has no candidate"),
     ],
 )
 def test_a_list_that_is_ambiguous(text, message):

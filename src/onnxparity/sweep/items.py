@@ -90,7 +90,9 @@ class Pairs:
             cells = dict(zip(columns, map(str.strip, line), strict=False))
             if not "".join(line).strip():
                 continue
-            if "".join(line[len(columns) :]).strip() or not (cells.get("reference") and cells.get("candidate")):
+            if missing := [name for name in _COLUMNS[:2] if not cells.get(name)]:
+                raise UsageError(f"row {number} of {path} has no {missing[0]}")
+            if "".join(line[len(columns) :]).strip():
                 raise UsageError(
                     f"row {number} of {path} should have one cell for each column; quote any {delimiter!r} in a cell"
                 )
