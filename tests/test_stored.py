@@ -1,0 +1,39 @@
+"""What a release has stored opens whole in every later one. `stored/N` holds files of format N, and never changes."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, run
+
+from onnxparity.report.saved import json_of, read_report
+
+FORMATS = sorted((ROOT / "tests/stored").iterdir())
+REPORTS = [path for folder in FORMATS for path in sorted(folder.glob("*.json"))]
+
+
+def holds(now, then):
+    """A later release may add keys."""
+    if isinstance(then, dict):
+        return all(key in now and holds(now[key], value) for key, value in then.items())
+    if isinstance(then, list):
+        return len(now) == len(then) and all(map(holds, now, then))
+    return now == then
+
+
+@pytest.mark.parametrize("path", REPORTS, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_a_report_loses_nothing_and_shows(path):
+    report = read_report(path)
+    assert holds(json.loads(json_of(report, type(report))), json.loads(path.read_text()))
+    shown = run("show", path)
+    assert shown.code in (0, 1) and shown.out
+
+
+@pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+def test_a_sweep_goes_on_and_a_finding_is_still_known(folder):
+    shutil.copytree(folder, ".", dirs_exist_ok=True)
+    sides, half_done = ("before.onnx", "after.onnx"), Path("rows.jsonl").read_text()
+    assert "4 different" in run("sweep", *sides, "--inputs", "data.py", "--jsonl", "rows.jsonl").text
+    assert Path("rows.jsonl").read_text().startswith(half_done)
+    assert run("compare", *sides, "--accept", "compare.json").code == 0
