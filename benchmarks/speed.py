@@ -30,7 +30,8 @@ class Contest:
 
         self.run = partial(command, folder)
         self.folder, self.node = folder, FAULTY_NODES[name]
-        self.reference, self.clean = MODELS[name].path(), twin(MODELS[name], "slimmed")
+        self.reference = MODELS[name].path()
+        self.clean, self.float16 = (twin(MODELS[name], rewrite) for rewrite in ("slimmed", "float16"))
         model = onnx.load(self.reference)
         name_of_weight = next(node.input[1] for node in model.graph.node if node.name == self.node)
         weight = next(tensor for tensor in model.graph.initializer if tensor.name == name_of_weight)
@@ -48,7 +49,7 @@ class Contest:
         cost = self.run("onnxparity", "compare", *arguments)
         report = json.loads((self.folder / "report.json").read_text())
         named = [finding["candidate_nodes"] for finding in report["findings"]]
-        assert named == ([] if candidate == self.clean else [[self.node]]), cost.output
+        assert named == ([[self.node]] if candidate == "faulty.onnx" else []), cost.output
         assert "--repro" not in options or report["repro"]["path"], cost.output
         return cost, f"{report['verdict']} after {len(report['coverage']['variations'])} variations"
 
@@ -90,6 +91,7 @@ def main():
                 "floor": contest.floor,
                 "clean": partial(contest.compare, contest.clean),
                 "clean, no search": partial(contest.compare, contest.clean, "--search", "none"),
+                "clean, float16": partial(contest.compare, contest.float16),
                 "fault": partial(contest.compare, "faulty.onnx"),
                 "mark all": contest.mark_all,
                 "repro": partial(contest.compare, "faulty.onnx", "--repro", "repro"),
