@@ -247,3 +247,23 @@ def test_a_fault_that_silences_a_residual_branch_is_one_finding():
     finding = only_finding(compare(layers(None), layers(1), {"x": 100 * normal(4, 64)}), "graph-rewrite")
     assert finding.reference_nodes == finding.candidate_nodes == ["pow1"]
     assert finding.fix.verified
+
+
+def test_wrong_sizes_that_several_reshapes_share_are_one_finding():
+    """An exporter works out the sizes for each Reshape, and an optimizer once for all."""
+
+    def attention(sizes, reads):
+        body = f"s = Shape<end=1>(x) {sizes}"
+        for index, (name, order) in enumerate({"q": "1,0,2", "k": "1,2,0", "v": "1,0,2"}.items()):
+            body += f""" {name}0 = MatMul(x, w{index}) {name}1 = Reshape({name}0, {reads[index]})
+                {name} = Transpose<perm=[{order}]>({name}1)"""
+        body += " a = MatMul(q, k) p = Softmax(a) m = MatMul(p, v) t = Transpose<perm=[1,0,2]>(m) y = Flatten(t)"
+        weights = {f"w{index}": normal(8, 8, seed=index) for index in range(3)}
+        return chain(body, "length,8", two=2, four=4, front=[0], heads=[2], width=[4], **weights)
+
+    own = "h{0} = Unsqueeze(two, front) d{0} = Unsqueeze(four, front) sizes{0} = Concat<axis=0>(s, h{0}, d{0}) "
+    before = attention("".join(map(own.format, range(3))), ["sizes0", "sizes1", "sizes2"])
+    after = attention("shared = Concat<axis=0>(s, width, heads)", ["shared"] * 3)
+    finding = only_finding(compare(before, after, X, fix="fixed.onnx"), "graph-rewrite")
+    assert finding.candidate_nodes == ["shared", "q1"] and "[4, 4, 2]" in finding.summary
+    assert len(onnx.load("fixed.onnx").graph.node) == len(after.graph.node) + 2

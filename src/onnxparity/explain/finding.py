@@ -9,11 +9,11 @@ from onnxparity.explain.located import Located, Site
 from onnxparity.explain.picture import boxes, error_map
 from onnxparity.findings import Cause, Finding, Fix, Picture, Role
 from onnxparity.graph.node import FUNCTION_KEY, Node
-from onnxparity.locate.naming import nodes_to_name
+from onnxparity.locate.naming import misshaping_node, nodes_to_name
 from onnxparity.locate.region import Region
 from onnxparity.tensors.pattern import relation, whereabouts
 from onnxparity.tensors.values import Array, holds_floats, rounding_step, widened
-from onnxparity.wording import listing, quoted
+from onnxparity.wording import listing, one_line, quoted
 
 _MOST_CHANGES = 4
 
@@ -74,6 +74,9 @@ def role_to_repair(region: Region) -> Role:
 def changes_in(region: Region) -> str:
     named = {node for part in region.by_role for node in nodes_to_name(region, part)}
     texts = [change.text for change in region.changes if named.intersection(change.nodes)]
+    if node := misshaping_node(region):
+        sizes = one_line(region.subject.values[node.outputs[0]].tolist(), 80)
+        texts.insert(0, f"{node} works out {sizes}, a value that the {region.base.run.role} does not have here.")
     more = [f"There are {len(texts) - _MOST_CHANGES} more changes."] if len(texts) > _MOST_CHANGES else []
     return " ".join(texts[:_MOST_CHANGES] + more)
 

@@ -1,6 +1,6 @@
 """Putting a fragment of one graph into another."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
@@ -59,7 +59,7 @@ def spliced(
     whole = replace(host, opsets=opsets, dtypes={**host.dtypes, **dtypes}).rebuilt(nodes, constants)
     if not all(output in whole.producer for output in host.outputs if output in host.producer):
         return None
-    return _without_round_trips(_without_doubles(whole, graft), casts)
+    return _without_round_trips(_with_sizes_shared(_without_doubles(whole, graft)), casts)
 
 
 def _names_in_host(host: Graph, graft: Graph, target: str) -> dict[str, str]:
@@ -89,6 +89,28 @@ def _without_doubles(graph: Graph, graft: Graph) -> Graph:
                 )
                 return _without_doubles(graph.rebuilt(nodes), graft)
     return graph
+
+
+def _with_sizes_shared(graph: Graph) -> Graph:
+    """An exporter works out sizes anew for each node. A graft needs none that the host or an earlier graft has."""
+
+    def operand(name: str) -> Hashable:
+        constant = graph.constants.get(name)
+        if constant is None or constant.is_large or name in graph.inputs or constant.dtype.kind != "i":
+            return name
+        return constant.dtype, constant.shape, constant.array().tobytes()
+
+    first: dict[Hashable, Node] = {}
+    copies: dict[str, str] = {}
+    nodes = []
+    for node in graph.nodes:
+        nodes.append(node := node.renamed(copies, {}))
+        if len(node.proto.output) == 1 and node.outputs[0] not in graph.data:
+            attributes = tuple(attribute.SerializeToString() for attribute in node.proto.attribute)
+            earlier = first.setdefault((node.domain, node.op, attributes, *map(operand, node.inputs)), node)
+            if earlier is not node and _NEW in node.outputs[0]:
+                copies[node.outputs[0]] = earlier.outputs[0]
+    return graph.rebuilt(nodes) if copies else graph
 
 
 def with_plain_names(graph: Graph) -> Graph:

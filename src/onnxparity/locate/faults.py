@@ -8,6 +8,7 @@ from onnxparity.errors import RunError
 from onnxparity.graph.edit import intercepted
 from onnxparity.locate.bisect import shortest_prefix
 from onnxparity.locate.links import Cuts, Links
+from onnxparity.locate.naming import misshaping_node
 from onnxparity.locate.region import Region
 from onnxparity.locate.replay import Replayer, Target
 from onnxparity.noise.allowance import CLEAR, LIMIT, Allowance
@@ -34,7 +35,7 @@ def grouped(suspects: list[Region]) -> list[Fault]:
     faults: dict[object, Fault] = {}
     for region in suspects:
         edits = frozenset(change.key for change in region.changes)
-        keys: list[object] = [key for key in (region.subject.graph.nodes[-1:], edits) if key]
+        keys: list[object] = [key for key in (region.subject.graph.nodes[-1:], edits, misshaping_node(region)) if key]
         fault = next((faults[key] for key in keys if key in faults), Fault([]))
         fault.regions.append(region)
         faults |= dict.fromkeys(keys or [region], fault)

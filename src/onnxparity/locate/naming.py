@@ -19,10 +19,28 @@ def nodes_to_name(region: Region, part: Part) -> list[Node]:
     edited = {node for change in region.changes if not change.structural for node in change.nodes}
     if part is region.subject:
         edited.update(_wrong_shape_node(region))
+    elif misshaping_node(region):
+        edited.update(_size_nodes(part)[-1:])
     nodes = [node for node in nodes if node in changed | edited] or (nodes[-1:] if changed else nodes)
     # An optimizer folds the nodes that compute shapes and constants, so their going says little.
     on_data = [node for node in nodes if node in edited or node.outputs[0] in part.run.graph.data]
     return on_data if len(nodes) > FEW_NODES and on_data else nodes
+
+
+def misshaping_node(region: Region) -> Node | None:
+    """Where the subject's result has another shape, its node that works out sizes which the base does not."""
+    ours, theirs = region.expected, region.actual
+    if not (isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray)) or ours.shape == theirs.shape:
+        return None
+    nodes = _wrong_shape_node(region)
+    return next((node for node in nodes if region.subject.values[node.outputs[0]].ndim <= 1), None)
+
+
+def _size_nodes(part: Part) -> list[Node]:
+    graph = part.run.graph
+    return [
+        node for node in part.graph.nodes if node.outputs[0] in graph.variable and node.outputs[0] not in graph.data
+    ]
 
 
 def _is_plumbing(part: Part, node: Node) -> bool:
@@ -37,9 +55,8 @@ def _wrong_shape_node(region: Region) -> list[Node]:
         return []
     known: list[Value] = [base.run.trace.values.get(name) for name in base.graph.readers.keys() - base.run.graph.data]
     known += [constant.array() for constant in small_constants(base.graph).values()]
-    from_shapes = subject.run.graph.variable - subject.run.graph.data
-    for node in reversed(subject.graph.nodes):
-        value = subject.values.get(node.outputs[0]) if node.outputs[0] in from_shapes else None
+    for node in reversed(_size_nodes(subject)):
+        value = subject.values.get(node.outputs[0])
         if isinstance(value, np.ndarray) and not any(np.array_equal(value, other) for other in known):
             return [node]
     return []

@@ -73,6 +73,10 @@ class Pairing:
         peers = self.twins.neighbours(node, state.links.partner)
         return {name for peer in peers if peer.op == node.op or not same_operator for name in peer.outputs}
 
+    def but_for_sizes(self, node: Node, state: State) -> set[str]:
+        """The outputs of the base's nodes that do the same to the same data, whatever sizes they are given."""
+        return {name for peer in self.twins.on_same_data(node, state.links.partner) for name in peer.outputs}
+
     def visit(self, node: Node, state: State) -> None:
         graph = self.subject
         used = [name for name in node.outputs if name in graph.readers or name in graph.outputs]

@@ -47,7 +47,8 @@ class Repairs:
     def _best(self, name: str, state: State, stale: set[str], *, long_shots: bool) -> Link | None:
         if goal := self._pairing.goals.get(name):  # an output's partner is known, so it is the last resort
             return self._link(name, goal, state) if long_shots else None
-        neighbours = self._pairing.beside(self._subject.producer[name], state, same_operator=False)
+        node = self._subject.producer[name]
+        neighbours = self._pairing.beside(node, state, same_operator=False) | self._pairing.but_for_sizes(node, state)
         best, best_support = None, 0
         for theirs in self._guesses(name, state, neighbours, long_shots=long_shots):
             link = self._link(name, theirs, state)
@@ -71,7 +72,8 @@ class Repairs:
         """The base's values that a pending one may stand for, likeliest first."""
         own = state.pending[name]
         options = self._free_values_ahead(name, state, neighbours)
-        edited = self._pairing.beside(self._subject.producer[name], state, same_operator=True)
+        node = self._subject.producer[name]
+        edited = self._pairing.beside(node, state, same_operator=True) | self._pairing.but_for_sizes(node, state)
         guesses = [other for other in options if other in edited or _same_shape(own, self._values[other])]
         if long_shots:
             guesses = [

@@ -19,6 +19,7 @@ class Twins:
         self._first_copy: dict[str, str] = {}
         """One side may compute a value twice where the other computes it once, so copies go by one name."""
         self._by_operands: dict[frozenset[str | None], list[Node]] = defaultdict(list)
+        self._by_data: dict[Operands, list[Node]] = defaultdict(list)
         own = Resemblance(base, base)
         for node in base.nodes:
             if node.outputs[0] in base.variable and not only_retypes(base, node):
@@ -32,11 +33,17 @@ class Twins:
                         name: self._canonical(first) for name, first in zip(node.outputs, copy.outputs, strict=False)
                     }
                 peers.append(node)
+                self._by_data[tuple(self._canonical(name) for name in node.reads if name in base.data)].append(node)
 
     def neighbours(self, node: Node, partner: Callable[[str], str | None]) -> list[Node]:
         """The base's nodes that read the same values, whatever they do with them."""
         operands = self._subject_operands(node, partner)
         return [] if operands is None else self._by_operands.get(frozenset(operands) - {None}, [])
+
+    def on_same_data(self, node: Node, partner: Callable[[str], str | None]) -> list[Node]:
+        data = [partner(origin(self._subject, name)[0]) for name in node.reads if name in self._subject.data]
+        key = tuple(name and self._canonical(name) for name in data)
+        return [peer for peer in self._by_data.get(key, []) if peer.op == node.op]
 
     def twin(self, node: Node, partner: Callable[[str], str | None]) -> tuple[Node, Likeness] | None:
         """`partner` gives the base's value for one of the subject's, if it has one yet."""
