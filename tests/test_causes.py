@@ -267,3 +267,17 @@ def test_wrong_sizes_that_several_reshapes_share_are_one_finding():
     finding = only_finding(compare(before, after, X, fix="fixed.onnx"), "graph-rewrite")
     assert finding.candidate_nodes == ["shared", "q1"] and "[4, 4, 2]" in finding.summary
     assert len(onnx.load("fixed.onnx").graph.node) == len(after.graph.node) + 2
+
+
+def test_what_pairs_up_by_chance_after_a_wrong_shape_is_no_further_finding():
+    """With the axes exchanged, the positions along one are those that the reference has along the other."""
+
+    def positioned(sizes):
+        body = """r = Reshape(x, sizes) s = Shape(r)
+            n = Gather(s, zero) rows = Range(zero, n, one) down = Unsqueeze(rows, last) a = Cast<to=1>(down)
+            m = Gather(s, one) columns = Range(zero, m, one) across = Unsqueeze(columns, first) b = Cast<to=1>(across)
+            c = Mul(r, a) d = Add(c, b) e = Sin(d) f = Tanh(e) t = Shape(x) y = Reshape(f, t)"""
+        return chain(body, "batch,length", sizes=sizes, zero=0, one=1, first=[0], last=[1])
+
+    finding = only_finding(compare(positioned([4, 8]), positioned([8, 4]), X), "weights-differ")
+    assert finding.candidate_nodes == ["r"] and finding.fix.verified

@@ -31,10 +31,13 @@ class State:
 
     def repaired(self, name: str, link: Link, stale: set[str]) -> "State":
         pending = {other: value for other, value in self.pending.items() if other not in stale}
-        return State(Links(self.links | {name: link}), pending, {other: self.depth[other] for other in pending})
+        state = State(self.unlinked(stale).links, pending, {other: self.depth[other] for other in pending})
+        state.links[name] = link
+        return state
 
-    def unlinked(self, names: set[str]) -> "State":
-        links = {name: link for name, link in self.links.items() if name not in names}
+    def unlinked(self, stale: set[str]) -> "State":
+        """What paired up after a fault did so by chance, as when a layer is silenced and the next one repeats it."""
+        links = {name: link for name, link in self.links.items() if name not in stale}
         return State(Links(links), self.pending, self.depth)
 
 

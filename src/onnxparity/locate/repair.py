@@ -32,17 +32,11 @@ class Repairs:
         # A value of another shape is a long shot: the nodes after it may merely reshape it into the right one.
         for long_shots, name in product((False, True), names):
             stale = {name} | {output for node in self._subject.downstream([name]) for output in node.outputs}
-            before = state.unlinked(stale) if self._is_usurped(name, state, stale) else state
-            if link := self._best(name, before, stale, long_shots=long_shots):
+            if link := self._best(name, state, stale, long_shots=long_shots):
                 self._hopeless -= stale
-                return name, before.repaired(self._last_copy(name, before.repaired(name, link, stale)), link, stale)
+                return name, state.repaired(self._last_copy(name, state.repaired(name, link, stale)), link, stale)
         self._hopeless.update(names)
         return None
-
-    def _is_usurped(self, name: str, state: State, later: set[str]) -> bool:
-        """Whether a later value has this one's partner, as when a fault silences a layer and the next repeats it."""
-        in_its_place = self._pairing.beside(self._subject.producer[name], state, same_operator=False)
-        return not in_its_place.isdisjoint(map(state.links.partner, later))
 
     def _best(self, name: str, state: State, stale: set[str], *, long_shots: bool) -> Link | None:
         if goal := self._pairing.goals.get(name):  # an output's partner is known, so it is the last resort
@@ -50,7 +44,7 @@ class Repairs:
         node = self._subject.producer[name]
         neighbours = self._pairing.beside(node, state, same_operator=False) | self._pairing.but_for_sizes(node, state)
         best, best_support = None, 0
-        for theirs in self._guesses(name, state, neighbours, long_shots=long_shots):
+        for theirs in self._guesses(name, state.unlinked(stale), neighbours, long_shots=long_shots):
             link = self._link(name, theirs, state)
             support = self._support(name, state, state.repaired(name, link, stale))
             if support >= _PROOF:
@@ -112,8 +106,8 @@ class Repairs:
                 continue
             affected.update(node.outputs)
             for output in node.outputs:
-                theirs = None if output in before.links else after.links.partner(output)
-                if theirs and self._base.place_of(theirs) > start:
+                theirs = after.links.partner(output)
+                if theirs and theirs != before.links.partner(output) and self._base.place_of(theirs) > start:
                     if self._pairing.goals.get(output) == theirs:
                         return _PROOF
                     found.add(theirs)
