@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import pytest
 from helpers import CASES, chain, model, normal, only_finding, saved, to_float16
 
 from onnxparity import compare
@@ -230,22 +231,32 @@ def test_a_tolerance_tells_large_integers_apart():
     assert [compare(*sides, atol=atol).ok for atol in (0, 1)] == [False, True]
 
 
-def test_a_fault_that_silences_a_residual_branch_is_one_finding():
-    """The next layer then computes what this one should have, and must not be paired with it."""
+@pytest.mark.parametrize(
+    ("faulty", "scale", "seed"),
+    [
+        pytest.param(1, 100, 0, id="the layer is silenced, so the next computes what it should have"),
+        pytest.param(0, 5, 1, id="beside huge outliers, the values of all layers look alike"),
+    ],
+)
+def test_a_fault_in_a_norm_is_not_paired_with_a_later_layer(faulty, scale, seed):
+    """The norms are T5's, whose fusion in ONNX Runtime breaks if the fix brings a second Cast."""
 
     def layers(faulty):
-        body, weights = "", {"two": 2.0, "one": 1.0, "last": np.array([-1])}
+        body, weights = "", {"two": 2.0, "one": 1.0, "epsilon": 1e-6}
         for index, (source, result) in enumerate(zip(["x", *"abcde"], [*"abcde", "y"], strict=True)):
-            operands = f"two, {source}" if index == faulty else f"{source}, two"
+            operands = f"two, cast{index}" if index == faulty else f"cast{index}, two"
             body += f"""
-                pow{index} = Pow({operands}) mean{index} = ReduceMean(pow{index}, last) root{index} = Sqrt(mean{index})
-                scale{index} = Div(one, root{index}) normed{index} = Mul({source}, scale{index})
-                branch{index} = MatMul(normed{index}, w{index}) {result} = Add({source}, branch{index})"""
-            weights[f"w{index}"] = normal(64, 64, seed=index)
-        return chain(body, "4,64", opset=18, **weights)
+                cast{index} = Cast<to=1>({source}) pow{index} = Pow({operands})
+                mean{index} = ReduceMean<axes=[-1]>(pow{index}) safe{index} = Add(mean{index}, epsilon)
+                root{index} = Sqrt(safe{index}) scale{index} = Div(one, root{index})
+                normed{index} = Mul(cast{index}, scale{index}) gained{index} = Mul(gain{index}, normed{index})
+                branch{index} = MatMul(gained{index}, w{index}) {result} = Add(cast{index}, branch{index})"""
+            weights |= {f"w{index}": normal(64, 64, seed=index), f"gain{index}": normal(64, seed=index)}
+        return chain(body, "4,64", **weights)
 
-    finding = only_finding(compare(layers(None), layers(1), {"x": 100 * normal(4, 64)}), "graph-rewrite")
-    assert finding.reference_nodes == finding.candidate_nodes == ["pow1"]
+    result = compare(layers(None), layers(faulty), {"x": scale * normal(4, 64, seed=seed)})
+    finding = only_finding(result, "graph-rewrite")
+    assert finding.reference_nodes == finding.candidate_nodes == [f"pow{faulty}"]
     assert finding.fix.verified
 
 

@@ -59,7 +59,7 @@ def spliced(
     whole = replace(host, opsets=opsets, dtypes={**host.dtypes, **dtypes}).rebuilt(nodes, constants)
     if not all(output in whole.producer for output in host.outputs if output in host.producer):
         return None
-    return _without_round_trips(_with_sizes_shared(_without_doubles(whole, graft)), casts)
+    return _without_round_trips(_with_sizes_and_casts_shared(_without_doubles(whole, graft)), casts)
 
 
 def _names_in_host(host: Graph, graft: Graph, target: str) -> dict[str, str]:
@@ -91,8 +91,12 @@ def _without_doubles(graph: Graph, graft: Graph) -> Graph:
     return graph
 
 
-def _with_sizes_shared(graph: Graph) -> Graph:
-    """An exporter works out sizes anew for each node. A graft needs none that the host or an earlier graft has."""
+def _with_sizes_and_casts_shared(graph: Graph) -> Graph:
+    """A graft needs none that the host or an earlier graft has.
+
+    An exporter works out sizes anew for each node. And where a norm reads two casts of one value, ONNX Runtime's
+    fusion leaves a graph that it cannot load.
+    """
 
     def operand(name: str) -> Hashable:
         constant = graph.constants.get(name)
@@ -105,7 +109,7 @@ def _with_sizes_shared(graph: Graph) -> Graph:
     nodes = []
     for node in graph.nodes:
         nodes.append(node := node.renamed(copies, {}))
-        if len(node.proto.output) == 1 and node.outputs[0] not in graph.data:
+        if len(node.proto.output) == 1 and (node.op == "Cast" or node.outputs[0] not in graph.data):
             attributes = tuple(attribute.SerializeToString() for attribute in node.proto.attribute)
             earlier = first.setdefault((node.domain, node.op, attributes, *map(operand, node.inputs)), node)
             if earlier is not node and _NEW in node.outputs[0]:

@@ -58,7 +58,9 @@ def distance(first: object, second: object) -> float:
         return np.inf
     if _kind(first) != _kind(second):
         return np.inf
-    return float(distances(sketch(first, _SKETCH)[None], sketch(second, _SKETCH))[0])
+    one, other = sketch(first, _SKETCH), sketch(second, _SKETCH)
+    # Both ways, since everything is near on the scale of a value with huge outliers.
+    return float(max(distances(one, other), distances(other, one)))
 
 
 def distances(rows: Array, target: Array) -> Array:

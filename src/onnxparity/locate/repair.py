@@ -78,7 +78,8 @@ class Repairs:
             gap = distance(self._values[other], own)
             return gap if gap < _RESEMBLING else 1, other not in neighbours, not _same_shape(own, self._values[other])
 
-        return sorted(guesses, key=rank)[:_MOST_GUESSES]
+        ranked = sorted(guesses, key=rank)
+        return [other for place, other in enumerate(ranked) if place < _MOST_GUESSES or other in neighbours]
 
     def _free_values_ahead(self, name: str, state: State, neighbours: set[str]) -> list[str]:
         inputs = self._subject.cut([name], state.links).inputs
