@@ -69,7 +69,13 @@ def test_an_interrupt_leaves_no_worker_and_no_file(number, tmp_path):
     scratch = tmp_path / "scratch"
     scratch.mkdir()
     command = [sys.executable, "-m", "onnxparity", "compare", saved(endless, "m.onnx"), "m.onnx"]
-    process = psutil.Popen(command, env=os.environ | {"TMPDIR": str(scratch)}, stderr=subprocess.PIPE, text=True)
+    process = psutil.Popen(
+        command,
+        env=os.environ | {"TMPDIR": str(scratch)},
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # a shell's background job ignores SIGINT
+    )
     deadline = time.monotonic() + 50
     while sum(worker.cpu_times().user > 1 for worker in process.children()) < 2 and time.monotonic() < deadline:
         time.sleep(0.1)
