@@ -9,6 +9,7 @@ It is *found* if the first finding names the planted node, among at most four of
 import argparse
 import json
 import os
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -16,11 +17,14 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from planting import KINDS, plant
 from published import MODELS
-from variants import REWRITES, rename, twin
+from variants import twin
 
 import onnxparity
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from planting import KINDS, plant
+from rewrites import REWRITES, rename
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 MOST_NODES = 4
