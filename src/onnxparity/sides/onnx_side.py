@@ -26,7 +26,8 @@ class Engine:
         self.runtime = runtime
         self.options = options
         self.workspace = workspace
-        self._worker = workspace.worker(f"{type(runtime).__module__}:{type(runtime).__name__}", options.get("python"))
+        factory = f"{type(runtime).__module__}:{type(runtime).__name__}"
+        self._worker = workspace.worker(factory, options.get("python"), reusable=not _marks_its_process(options))
         self._open: dict[str, object] = {}
 
     def with_options(self, **changes: str) -> "Engine":
@@ -114,6 +115,16 @@ class Engine:
             raise UsageError(
                 f"it needs {error.package}, which is not installed{where}: {self.runtime.install}"
             ) from error
+
+
+def _marks_its_process(options: Options) -> bool:
+    """Whether something outlasts the sessions, so that the worker suits no other job.
+
+    An operator library stays loaded. Of ONNX Runtime's settings, the first session fixes some for the process, such as
+    flushing denormals. An accelerator's context keeps its memory, and its errors.
+    """
+    on_cpu = all(options.get(key, "cpu").lower().startswith("cpu") for key in ("provider", "device"))
+    return "library" in options or "config" in options or not on_cpu
 
 
 def _picked(results: Values, names: dict[str, str]) -> Values:

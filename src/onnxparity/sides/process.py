@@ -1,15 +1,18 @@
-"""The caller's handle on a worker, which starts it again after it dies."""
+"""The caller's handle on a worker, which starts it again after it dies and keeps it warm for the next job."""
 
+import atexit
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
-import uuid
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnxparity
 from onnxparity.errors import RunError, UsageError
@@ -31,6 +34,11 @@ serve(*sys.argv[2:])
 # ONNX Runtime and OpenVINO send usage data unless these are set.
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "CI": "true"}
 
+# One comparison uses up to six: for each side its own, one with optimizations off, and one for a second opinion.
+_MAX_IDLE = 6
+# To begin or end a job takes a sound worker milliseconds. One that takes longer than this is replaced.
+_HANDOVER_SECONDS = 2.0
+
 
 class MissingPackageError(RunError):
     def __init__(self, package: str) -> None:
@@ -38,93 +46,218 @@ class MissingPackageError(RunError):
         self.package = package
 
 
+class _Launch(NamedTuple):
+    """All that makes one worker differ from another, but for its folders."""
+
+    factory: str
+    python: str
+    environment: dict[str, str]
+
+    @classmethod
+    def of(cls, factory: str, python: str | None) -> "_Launch":
+        environment = NO_SPINNING | os.environ | _NO_TELEMETRY
+        environment.pop("PYTEST_CURRENT_TEST", None)  # it changes with every test
+        # Paths are made absolute, as the next job may have another working folder.
+        if python is not None:
+            environment.pop("PYTHONPATH", None)
+            python = str(Path(found).absolute()) if (found := shutil.which(python)) else python
+        elif paths := environment.get("PYTHONPATH"):
+            environment["PYTHONPATH"] = os.pathsep.join(str(Path(path).absolute()) for path in paths.split(os.pathsep))
+        return cls(factory, python or sys.executable, environment)
+
+
+class _Process:
+    def __init__(self, launch: _Launch, folder: Path) -> None:
+        self.launch = launch
+        self.has_answered = False
+        self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  (it lasts as long as the process)
+        self._logged = 0
+        try:
+            # In a session of its own, Ctrl-C reaches only the caller, which then cleans up.
+            self._child = subprocess.Popen(
+                [launch.python, "-c", _BOOTSTRAP, onnxparity.__file__, launch.factory, str(folder)],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                env=launch.environment,
+                start_new_session=True,
+            )
+        except OSError as error:
+            self._log.close()
+            raise UsageError(f"cannot start {launch.python}: {error.strerror}") from error
+        assert self._child.stdin and self._child.stdout
+        self._pipes = (self._child.stdout, self._child.stdin)
+        for pipe in self._pipes:
+            os.set_blocking(pipe.fileno(), False)
+        self.channel = Channel(*self._pipes, folder)
+
+    def ask(self, method: str, arguments: dict[str, Any], seconds: float) -> Any:
+        """The reply. Raises TimeoutError if none comes in time, and EOFError, with the cause, if the process dies."""
+        deadline = self.channel.deadline = time.monotonic() + seconds
+        self._logged = self._log.tell()
+        try:
+            self.channel.send([method, arguments])
+            reply = self.channel.receive()
+        except (EOFError, BrokenPipeError):
+            try:
+                raise EOFError(self._ending(self._child.wait(deadline - time.monotonic()))) from None
+            except subprocess.TimeoutExpired:
+                raise TimeoutError from None
+        self.has_answered = True
+        return reply
+
+    def _ending(self, code: int) -> str:
+        ending = f"killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        self._log.seek(self._logged)
+        last_words = self._log.readall().decode(errors="replace").strip().splitlines()[-2:]
+        return f"{ending}: {one_line(' '.join(last_words))}" if last_words else ending
+
+    def agrees_to(self, method: str, **arguments: str) -> bool:
+        """Whether it begins or ends a job as asked. If not, it is stopped."""
+        agrees = False
+        try:
+            with suppress(EOFError, OSError):
+                if self.is_ours_and_alive() and self.ask(method, arguments, _HANDOVER_SECONDS).get("result"):
+                    self._log.truncate(self._log.seek(0))
+                    agrees = True
+        finally:
+            if not agrees:
+                self.stop()
+        return agrees
+
+    def is_ours_and_alive(self) -> bool:
+        """To a forked child, which cannot wait for them, its parent's processes count as ended."""
+        return self._child.poll() is None
+
+    def stop(self) -> None:
+        if self.is_ours_and_alive():
+            self._child.kill()
+            self._child.wait()
+        for file in (*self._pipes, self._log):
+            file.close()
+
+
+class _Pool:
+    """The processes between jobs, oldest first."""
+
+    def __init__(self) -> None:
+        self._idle: list[_Process] = []
+        self._lock = threading.Lock()
+
+    def take(self, launch: _Launch, folder: Path) -> _Process | None:
+        with suppress(FileNotFoundError):  # a working folder that was deleted can only be inherited
+            folders = {"folder": str(folder), "working_folder": str(Path.cwd())}
+            while process := self._pop(launch):
+                if process.agrees_to("begin_job", **folders):  # so that a death while idle is not put down to a model
+                    process.channel.folder = folder
+                    return process
+        return None
+
+    def _pop(self, launch: _Launch) -> _Process | None:
+        with self._lock:
+            for process in reversed(self._idle):
+                if process.launch == launch:
+                    self._idle.remove(process)
+                    return process
+        return None
+
+    def keep(self, process: _Process) -> None:
+        process.channel.own = None
+        if process.agrees_to("end_job"):
+            with self._lock:
+                self._idle.append(process)
+            self.shrink_to(_MAX_IDLE)
+
+    def shrink_to(self, size: int) -> None:
+        with self._lock:
+            while len(self._idle) > size:
+                self._idle.pop(0).stop()
+
+    def forget(self) -> None:
+        """In a forked child, where a thread that is gone may hold the lock."""
+        self._lock = threading.Lock()
+        self.shrink_to(0)
+
+
+_pool = _Pool()
+os.register_at_fork(after_in_child=_pool.forget)
+
+
+@atexit.register
+def stop_idle_workers() -> None:
+    """Ends the workers that are kept for later jobs. Those at work go on."""
+    _pool.shrink_to(0)
+
+
 class Worker:
+    """One job's use of a process. If `reusable`, the process may come from an earlier job and go on to a later one."""
+
     def __init__(
-        self, factory: str, python: str | None, folder: Path, timeout: float, own: Callable[[Path], Any]
+        self,
+        factory: str,
+        python: str | None,
+        folder: Path,
+        timeout: float,
+        own: Callable[[Path], Any],
+        *,
+        reusable: bool,
     ) -> None:
-        self._command = [
-            python or sys.executable,
-            *("-c", _BOOTSTRAP, onnxparity.__file__, factory, str(folder)),
-        ]
+        self._launch = _Launch.of(factory, python)
         self._folder = folder
         self._own = own
         self._timeout = timeout
         # Narrowing a hang down means hanging several times more, on ever smaller parts of the model.
         self._timeout_after_hang = max(timeout / 6, min(timeout, 3))
-        self._log = folder / f"{uuid.uuid4().hex}.log"
-        self._is_foreign = python is not None
+        self._reusable = reusable
         self._closed = False
         self.generation = 0
         """Rises whenever the worker dies, and its sessions with it."""
-        self._start()
+        self._process: _Process | None = self._started()
 
-    def _start(self) -> None:
-        environment = NO_SPINNING | os.environ | _NO_TELEMETRY
-        if self._is_foreign:
-            environment.pop("PYTHONPATH", None)
-        with self._log.open("ab") as log:
-            try:
-                # In a session of its own, Ctrl-C reaches only the caller, which then cleans up.
-                self._process = subprocess.Popen(
-                    self._command,
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=log,
-                    env=environment,
-                    start_new_session=True,
-                )
-            except OSError as error:
-                raise UsageError(f"cannot start {self._command[0]}: {error.strerror}") from error
-        assert self._process.stdin and self._process.stdout
-        self._channel = Channel(self._process.stdout, self._process.stdin, self._folder, self._own)
+    def _started(self) -> _Process:
+        warm = _pool.take(self._launch, self._folder) if self._reusable else None
+        process = warm or _Process(self._launch, self._folder)
+        process.channel.own = self._own
+        return process
 
     def call(self, method: str, patience: float = 0, /, **arguments: Any) -> Any:
         """`patience` gives this one request more seconds than a run gets."""
         if self._closed:
             raise RunError("the worker was stopped", how="died")
-        if self._process.returncode is not None:
-            self._start()
-        logged = self._log.stat().st_size
-        timer = threading.Timer(max(self._timeout, patience), self._process.kill)
-        timer.daemon = True
-        timer.start()
+        loading = method != "run"
         try:
-            self._channel.send([method, arguments])
-            reply = self._channel.receive()
-        except (EOFError, BrokenPipeError):
-            raise self._death(timer, logged, loading=method != "run") from None
-        finally:
-            timer.cancel()
+            reply = self._ask(method, arguments, max(self._timeout, patience))
+        except EOFError as error:
+            raise RunError(str(error), how="died", loading=loading) from None
+        except TimeoutError:
+            message = f"no answer in {self._timeout:g} s (--timeout sets the limit)"
+            self._timeout = self._timeout_after_hang
+            raise RunError(message, how="hung", loading=loading) from None
         if "refused" in reply:
             raise UsageError(reply["refused"])
         if reply.get("missing"):
             raise MissingPackageError(reply["missing"])
         if "raised" in reply:
-            raise RunError(one_line(reply["raised"]), loading=method != "run", frames=reply["frames"])
+            raise RunError(one_line(reply["raised"]), loading=loading, frames=reply["frames"])
         return reply["result"]
 
-    def _death(self, timer: threading.Timer, logged: int, *, loading: bool) -> RunError:
-        code = self._process.wait()
-        timer.join(0.05)  # a timer that fired ends at once
-        self._stop()
-        self.generation += 1
-        if not timer.is_alive():
-            message = f"no answer in {self._timeout:g} s (--timeout sets the limit)"
-            self._timeout = self._timeout_after_hang
-            return RunError(message, how="hung", loading=loading)
-        ending = f"killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-        last_words = self._log.read_bytes()[logged:].decode(errors="replace").strip().splitlines()[-2:]
-        message = f"{ending}: {one_line(' '.join(last_words))}" if last_words else ending
-        return RunError(message, how="died", loading=loading)
-
-    def _stop(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        for pipe in (self._process.stdin, self._process.stdout):
-            if pipe:
-                with suppress(BrokenPipeError):  # it held part of a request that the worker will never read
-                    pipe.close()
+    def _ask(self, method: str, arguments: dict[str, Any], seconds: float) -> Any:
+        process = self._process = self._process or self._started()
+        try:
+            return process.ask(method, arguments, seconds)
+        except BaseException:
+            # After Ctrl-C too, since the next reply would be this request's. And a model that killed one process may
+            # have damaged the memory of the next, so that one is not kept either.
+            self._process, self._reusable = None, False
+            self.generation += 1
+            process.stop()
+            raise
 
     def close(self) -> None:
         self._closed = True
-        self._stop()
+        process, self._process = self._process, None
+        if process and self._reusable and process.has_answered:  # one that is still starting is not waited for
+            _pool.keep(process)
+        elif process:
+            process.stop()

@@ -6,79 +6,109 @@ Both ends use this module, so it needs only numpy, and runs on Python 3.8.
 from __future__ import annotations
 
 import json
+import select
 import struct
+import time
 import uuid
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
-from typing import IO, Any, Callable
+from typing import Any, Callable
 
 import numpy as np
 
 _HEADER = struct.Struct("<QQ")
 _PIPE_BYTES = 1 << 16
 _ALIGNMENT = 64
+_LONGEST_POLL = 3600.0
 
 
 class Channel:
     """The caller's end has `own`, which takes a file over and gives its bytes. It also deletes the files it sends."""
 
-    def __init__(
-        self, reader: IO[bytes], writer: IO[bytes], folder: Path, own: Callable[[Path], Any] | None = None
-    ) -> None:
+    def __init__(self, reader: Any, writer: Any, folder: Path, own: Callable[[Path], Any] | None = None) -> None:
+        """The pipes have no buffer, so they take and give part of a message, or None if they would block."""
         self._reader = reader
         self._writer = writer
-        self._folder = folder
-        self._own = own
+        self.folder = folder
+        self.own = own
+        self.deadline: float | None = None
+        """On the monotonic clock. Past it, pipes that are set not to block raise TimeoutError."""
         self._sent: Path | None = None
 
     def send(self, message: Any) -> None:
         small = bytearray()
         large: list[tuple[int, Any]] = []
-        spill = self._folder / f"{uuid.uuid4().hex}.values"
+        spill = None
 
         def place(array: Any) -> tuple[str | None, int]:
-            if self._own and (location := _location(array, self._folder)):
+            nonlocal spill
+            if self.own and (location := _location(array, self.folder)):
                 return location
             data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
             if data.size < _PIPE_BYTES:
                 small.extend(bytes(-len(small) % _ALIGNMENT))
                 small.extend(data.data)
                 return None, len(small) - data.size
+            spill = spill or self.folder / f"{uuid.uuid4().hex}.values"
             end = large[-1][0] + large[-1][1].size if large else 0
             large.append((end + -end % _ALIGNMENT, data))
             return str(spill), large[-1][0]
 
         text = json.dumps(_encode(message, place)).encode()
-        if large:
+        if spill:
             self._sent = spill
             with spill.open("wb") as file:
                 for offset, data in large:
                     file.seek(offset)
                     file.write(data.data)
-        self._writer.write(_HEADER.pack(len(text), len(small)) + text + small)
-        self._writer.flush()
+        self._write(_HEADER.pack(len(text), len(small)) + text + small)
 
     def receive(self) -> Any:
         """The next message. Raises EOFError if the other end has gone."""
         text_size, small_size = _HEADER.unpack(self._read(_HEADER.size))
         tree = json.loads(self._read(text_size))
-        buffers = {None: np.frombuffer(bytearray(self._read(small_size)), np.uint8)}
-        if self._own and self._sent:
+        buffers = {None: np.frombuffer(self._read(small_size), np.uint8)}
+        if self.own and self._sent:
             remove(self._sent)
             self._sent = None
 
         def buffer(file: Any) -> Any:
             if file not in buffers:
-                buffers[file] = self._own(Path(file)) if self._own else np.memmap(file, np.uint8, "c")
+                buffers[file] = self.own(Path(file)) if self.own else np.memmap(file, np.uint8, "c")
             return buffers[file]
 
         return _decode(tree, buffer)
 
-    def _read(self, size: int) -> bytes:
-        data = self._reader.read(size)
-        if len(data) < size:
-            raise EOFError
+    def _read(self, size: int) -> bytearray:
+        data = bytearray(size)
+        rest = memoryview(data)
+        while rest:
+            count = self._reader.readinto(rest)
+            if count is None:
+                self._wait(self._reader, select.POLLIN)
+            elif count:
+                rest = rest[count:]
+            else:
+                raise EOFError
         return data
+
+    def _write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            count = self._writer.write(rest)
+            if count is None:
+                self._wait(self._writer, select.POLLOUT)
+            else:
+                rest = rest[count:]
+
+    def _wait(self, pipe: Any, event: int) -> None:
+        poll = select.poll()
+        poll.register(pipe, event)
+        # It counts milliseconds in 32 bits, so a long wait is made of several.
+        left = _LONGEST_POLL if self.deadline is None else max(self.deadline - time.monotonic(), 0)
+        if not poll.poll(1000 * min(left, _LONGEST_POLL)) and not left:
+            raise TimeoutError
 
 
 def remove(path: Path) -> None:
@@ -90,9 +120,15 @@ def _location(array: Any, folder: Path) -> tuple[str, int] | None:
     root = array
     while isinstance(root.base, np.ndarray):
         root = root.base
-    if isinstance(root, np.memmap) and array.flags.c_contiguous and Path(str(root.filename)).parent == folder:
+    if isinstance(root, np.memmap) and array.flags.c_contiguous and _is_in(str(root.filename), folder):
         return str(root.filename), array.ctypes.data - root.ctypes.data
     return None
+
+
+@lru_cache(maxsize=64)
+def _is_in(file: str, folder: Path) -> bool:
+    """Hundreds of arrays in a request may be slices of one file."""
+    return Path(file).parent == folder
 
 
 def _encode(value: Any, place: Any) -> Any:
@@ -101,8 +137,7 @@ def _encode(value: Any, place: Any) -> Any:
         if array.dtype.kind in "OUS":
             words = [word.decode(errors="replace") if isinstance(word, bytes) else str(word) for word in array.flat]
             return {"strings": words, "shape": array.shape}
-        name = array.dtype.names[0] if array.dtype.names else array.dtype.name
-        return {"type": name, "width": array.itemsize, "shape": array.shape, "at": place(array)}
+        return {"type": _name_of(array.dtype), "width": array.itemsize, "shape": array.shape, "at": place(array)}
     if isinstance(value, dict):
         return {
             "map": [
@@ -126,6 +161,12 @@ def _decode(tree: Any, buffer: Any) -> Any:
         return np.array(tree["strings"], object).reshape(tree["shape"])
     file, offset = tree["at"]
     return np.ndarray(tree["shape"], element_type(tree["type"], tree["width"]), buffer(file), offset)
+
+
+@lru_cache(maxsize=None)
+def _name_of(dtype: Any) -> str:
+    """Numpy works a type's name out anew each time, which takes longer than sending a small array."""
+    return str(dtype.names[0] if dtype.names else dtype.name)
 
 
 def element_type(name: str, width: int) -> Any:

@@ -5,7 +5,9 @@ It may run in another environment, which need hold only numpy and the runtime, o
 
 from __future__ import annotations
 
+import gc
 import os
+import resource
 import shutil
 import sys
 import threading
@@ -13,11 +15,14 @@ import time
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 from onnxparity.errors import UsageError
 from onnxparity.sides.runtimes import Runtime
 from onnxparity.sides.wire import Channel
+
+# Allocators keep much of what a large model freed. Next to running such a model, starting a worker costs little.
+_MAX_KEPT_BYTES = 1 << 27
 
 
 class Server:
@@ -44,38 +49,69 @@ class Server:
         return self._runtime.passes(path, options)
 
 
+class Jobs:
+    """The requests that take a worker from one job to the next. Each job gets a server of its own."""
+
+    def __init__(self, factory: str, channel: Channel) -> None:
+        self._factory = factory
+        self._channel = channel
+        self._server: Any = None
+        self._resident_at_start: int | None = None
+        with suppress(Exception):  # while the caller reads the models; a failure comes again with the first request
+            self._current().version()
+            self._resident_at_start = _resident_bytes()
+            gc.freeze()  # or each collection between jobs walks through all that was imported
+
+    def answer(self, method: str, arguments: dict[str, Any]) -> Any:
+        return getattr(self if method in ("begin_job", "end_job") else self._current(), method)(**arguments)
+
+    def begin_job(self, folder: str, working_folder: str) -> bool:
+        self._channel.folder = Path(folder)
+        os.chdir(working_folder)
+        return True
+
+    def end_job(self) -> bool:
+        """Drops every session, and says whether this process is fit for another job."""
+        self._server = None
+        gc.collect()
+        os.chdir("/")
+        return self._resident_at_start is not None and _resident_bytes() - self._resident_at_start < _MAX_KEPT_BYTES
+
+    def _current(self) -> Any:
+        self._server = self._server or _made(self._factory)
+        return self._server
+
+
 def serve(factory: str, folder: str) -> None:
     # Runtimes and users' code print, and must not do so into the channel.
-    channel = Channel(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"), Path(folder))
+    channel = Channel(os.fdopen(os.dup(0), "rb", 0), os.fdopen(os.dup(1), "wb", 0), Path(folder))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    threading.Thread(target=end_with_parent, args=(os.getppid(), Path(folder)), daemon=True).start()
-    server = None
-    with suppress(Exception):  # while the caller reads the models; a failure comes again with the first request
-        server = _made(factory)
-        server.version()
-    while True:
-        try:
-            method, arguments = channel.receive()
-        except EOFError:  # a caller that ends in order kills its workers first
-            shutil.rmtree(folder, ignore_errors=True)
-            return
-        try:
-            server = server or _made(factory)
-            channel.send({"result": getattr(server, method)(**arguments)})
-        except UsageError as error:
-            channel.send({"refused": str(error)})
-        except Exception as error:
-            missing = error.name if isinstance(error, ModuleNotFoundError) else None
-            channel.send(
-                {
-                    "raised": str(error) or type(error).__name__,
-                    "missing": missing,
-                    "frames": getattr(error, "frames", None),
-                }
-            )
-        del arguments  # they may map large files
-        sys.stdout.flush()
+    threading.Thread(target=end_with_parent, args=(os.getppid(), lambda: channel.folder), daemon=True).start()
+    jobs = Jobs(factory, channel)
+    with suppress(EOFError, BrokenPipeError):  # a caller that ends in order kills its workers first
+        while True:
+            _reply(channel, jobs, *channel.receive())
+            sys.stdout.flush()
+    shutil.rmtree(channel.folder, ignore_errors=True)
+
+
+def _reply(channel: Channel, jobs: Jobs, method: str, arguments: dict[str, Any]) -> None:
+    try:
+        channel.send({"result": jobs.answer(method, arguments)})
+    except UsageError as error:
+        channel.send({"refused": str(error)})
+    except Exception as error:
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        frames = getattr(error, "frames", None)
+        channel.send({"raised": str(error) or type(error).__name__, "missing": missing, "frames": frames})
+
+
+def _resident_bytes() -> int:
+    try:
+        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    except OSError:  # macOS tells only the peak
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _made(factory: str) -> Any:
@@ -85,9 +121,9 @@ def _made(factory: str) -> Any:
     return Server(made) if isinstance(made, Runtime) else made
 
 
-def end_with_parent(parent: int, folder: Path) -> None:
+def end_with_parent(parent: int, folder: Callable[[], Path]) -> None:
     """A worker that hangs never sees its pipe close, and would outlive a caller that was killed."""
     while os.getppid() == parent:
         time.sleep(0.5)
-    shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(folder(), ignore_errors=True)
     os._exit(1)

@@ -35,8 +35,8 @@ class Workspace(ExitStack):
         self._made: dict[Hashable, Any] = {}
         self.mappings = Mappings(memory // 2)
 
-    def worker(self, factory: str, python: str | None) -> Worker:
-        worker = Worker(factory, python, self.folder, self.timeout, self.mappings.own)
+    def worker(self, factory: str, python: str | None, *, reusable: bool = False) -> Worker:
+        worker = Worker(factory, python, self.folder, self.timeout, self.mappings.own, reusable=reusable)
         self.callback(worker.close)
         return worker
 

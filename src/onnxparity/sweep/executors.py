@@ -66,7 +66,7 @@ def _prepare(folder: Path) -> None:
     """Ctrl-C is for the command, which then ends its jobs and removes the folder with all their files."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     tempfile.tempdir = str(folder)
-    threading.Thread(target=end_with_parent, args=(os.getppid(), folder), daemon=True).start()
+    threading.Thread(target=end_with_parent, args=(os.getppid(), lambda: folder), daemon=True).start()
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from onnxparity.jobs.samples import Request, Samples
 from onnxparity.noise.distance import identical, relative_error
 from onnxparity.search import Depth, is_explained_by
 from onnxparity.sides.opening import open_sides
+from onnxparity.sides.process import stop_idle_workers
 from onnxparity.sides.serving.address import Access
 from onnxparity.sides.workspace import Workspace
 from onnxparity.sweep.items import Item
@@ -101,6 +102,7 @@ def release() -> None:
     with _lock:
         while _idle:
             _idle.pop().workspace.close()
+    stop_idle_workers()
 
 
 class _Bench:
