@@ -1,14 +1,16 @@
 """Whether a model keeps to the ONNX specification, and at which node it stops doing so."""
 
 import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import onnx
 
 from onnxparity.graph.constant import Constant
 from onnxparity.graph.load import ELSEWHERE, copy_of
-from onnxparity.graph.model import Graph, spec_of
-from onnxparity.graph.node import Node, all_nodes, label_of, schema_of
+from onnxparity.graph.model import Graph, in_order, spec_of
+from onnxparity.graph.node import Node, all_nodes, bodies, label_of, schema_of
 from onnxparity.graph.serialize import to_proto
 from onnxparity.tensors.values import Dim, Values
 from onnxparity.wording import one_line
@@ -21,10 +23,15 @@ _NOISE = re.compile(
 )
 
 
+Harmless = Literal["unsorted-nodes", "stale-inner-shape", "stale-output-shape"]
+
+
 @dataclass(frozen=True)
 class Violation:
     message: str
     nodes: tuple[Node, ...]
+    harmless: tuple[Harmless, ...] = ()
+    """If not empty, all that is wrong: with these put right, which changes no computation, the checker passes."""
 
 
 def unknown_operators(graph: Graph) -> list[onnx.NodeProto]:
@@ -59,6 +66,72 @@ def _elsewhere(constant: Constant) -> onnx.TensorProto:
 
 
 def violation_in(skeleton: onnx.ModelProto) -> Violation | None:
+    """What the full checker objects to. A harmless violation is returned only if there is no other."""
+    if (first := _first_violation(skeleton)) is None:
+        return None
+    needed = list(_CURES)
+    if remaining := _first_violation(_cured(skeleton, needed)):
+        return remaining
+    # From the last, so that an output's declared shape is blamed only if dropping the inner ones is not enough.
+    for kind in reversed(_CURES):
+        others = [each for each in needed if each != kind]
+        if others and _first_violation(_cured(skeleton, others)) is None:
+            needed = others
+    return replace(first, harmless=tuple(needed))
+
+
+def _bodies(model: onnx.ModelProto) -> list[onnx.GraphProto]:
+    return [body for node in _nodes(model) for body in bodies(node)]
+
+
+def _sort_nodes(model: onnx.ModelProto) -> None:
+    # Inner bodies first, since sorting copies nodes, and their bodies with them.
+    owners: list[onnx.GraphProto | onnx.FunctionProto] = [*reversed(_bodies(model)), model.graph, *model.functions]
+    for owner in owners:
+        ordered = [node.proto for node in in_order(map(Node, owner.node))]
+        if len(ordered) == len(owner.node):  # no order cures a cycle
+            owner.node.extend(ordered)
+            del owner.node[: len(ordered)]
+
+
+def _drop_inner_shapes(model: onnx.ModelProto) -> None:
+    """The element types stay: a runtime chooses its kernels by them."""
+    for graph in (model.graph, *_bodies(model)):
+        # Inference prefers an annotation to the weight itself, so one without a shape would hide the weight's.
+        weights = {tensor.name for tensor in graph.initializer}
+        for index in reversed(range(len(graph.value_info))):
+            if graph.value_info[index].name in weights:
+                del graph.value_info[index]
+    values = [*model.graph.value_info, *(value for function in model.functions for value in function.value_info)]
+    values += [value for body in _bodies(model) for value in (*body.input, *body.value_info, *body.output)]
+    for value in values:
+        declared = value.type.sequence_type.elem_type if value.type.HasField("sequence_type") else value.type
+        if declared.HasField("tensor_type"):
+            declared.tensor_type.ClearField("shape")
+
+
+def _free_output_sizes(model: onnx.ModelProto) -> None:
+    """The rank stays: the checker demands one."""
+    for value in model.graph.output:
+        for dim in value.type.tensor_type.shape.dim:
+            dim.Clear()
+
+
+_CURES: dict[Harmless, Callable[[onnx.ModelProto], None]] = {
+    "unsorted-nodes": _sort_nodes,
+    "stale-inner-shape": _drop_inner_shapes,
+    "stale-output-shape": _free_output_sizes,
+}
+
+
+def _cured(skeleton: onnx.ModelProto, kinds: Iterable[Harmless]) -> onnx.ModelProto:
+    model = copy_of(skeleton)
+    for kind in kinds:
+        _CURES[kind](model)
+    return model
+
+
+def _first_violation(skeleton: onnx.ModelProto) -> Violation | None:
     """The first thing that the full checker objects to, passing over operators that it does not know."""
     model = copy_of(skeleton)
     nodes = _nodes(model)
