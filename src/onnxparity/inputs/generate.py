@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 
 from onnxparity.errors import UsageError
+from onnxparity.inputs.keys import Key, Keys, drawn, every_other, placed
 from onnxparity.inputs.roles import Roles
 from onnxparity.limits import MAX_GENERATED_BYTES
-from onnxparity.tensors.values import Array, Dim, Spec, Value, Values, cast, is_float, is_text
+from onnxparity.tensors.values import Array, Dim, Spec, Value, Values, cast, is_float, is_integer, is_text
 from onnxparity.wording import listing, quoted
 
 _WORDS = np.array(["the", "cat", "Sat", "on", "a", "mat", "42", "naïve"], object)
+MAP_ENTRIES = 64
+"""Keys in a generated map: a row of features names few of a large vocabulary."""
 
 
 @dataclass(frozen=True)
@@ -131,6 +134,9 @@ def _value(
     name: str, spec: Spec, shape: tuple[int, ...], roles: Roles, hints: Hints, guess: _Guess, rng: np.random.Generator
 ) -> Value:
     dtype = spec.dtype
+    if spec.kind == "map" and name in roles.keys:
+        chosen = _first_keys(roles.keys[name][None], MAP_ENTRIES, guess, rng)
+        return {key: float(np.float32(rng.standard_normal())) for key in chosen}
     if dtype is None or spec.kind not in ("tensor", "sequence", "optional"):
         raise UsageError(f'cannot generate "{name}", which is a {spec}: pass --inputs')
     array: Array
@@ -140,6 +146,9 @@ def _value(
         array = _within(name, hints.ranges[name], shape, is_float(dtype), rng)
     elif "mask" in name.lower() or dtype == np.bool_:
         array = _padding_mask(shape)
+    elif name in roles.calibrated and name not in roles.index_limits:
+        calibrated = roles.calibrated[name]
+        array = calibrated.clip(calibrated.draw(shape, rng), whole=is_integer(dtype))
     elif is_float(dtype) and guess.floats:
         array = _within(name, guess.floats, shape, True, rng)
     elif is_float(dtype) or dtype.kind == "c":
@@ -149,7 +158,23 @@ def _value(
     else:
         low, high = (0, 255) if dtype == np.uint8 and len(shape) > 2 else guess.integers
         array = np.asarray(rng.integers(low, high, shape, endpoint=True))
-    return [cast(array, dtype)] if spec.kind == "sequence" else cast(array, dtype)
+    array = cast(array, dtype)
+    for columns, keys in roles.keys.get(name, {}).items() if is_text(dtype) or name not in hints.ranges else ():
+        if keys.closed or is_text(dtype):
+            array = placed(array, columns, _first_keys(keys, array.size, guess, rng))
+        elif (
+            guess is _GUESSES[0] and is_integer(dtype) and name not in roles.index_limits and "mask" not in name.lower()
+        ):
+            array = placed(array, columns, _first_keys(keys, array.size, guess, rng), every_other(shape, columns))
+    return [array] if spec.kind == "sequence" else array
+
+
+def _first_keys(keys: Keys, count: int, guess: _Guess, rng: np.random.Generator) -> list[Key]:
+    """Those in which the sides differ come first, but not on later guesses: an encoder may have refused them."""
+    if guess is not _GUESSES[0]:
+        return drawn(keys.shared() or list(next(iter(keys.sides.values()))), count, rng)
+    differing = [key for group in keys.differing() for key in group]
+    return [*differing, *drawn(keys.union(), count, rng)][:count]
 
 
 def _within(

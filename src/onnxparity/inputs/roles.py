@@ -10,6 +10,8 @@ from onnxparity.graph.constant import Constant
 from onnxparity.graph.load import graph_from
 from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node, bodies
+from onnxparity.inputs.calibrated import CalibratedRange, calibrated_ranges
+from onnxparity.inputs.keys import Columns, Keys, listed_keys
 from onnxparity.tensors.values import Array
 
 
@@ -23,11 +25,25 @@ class Roles:
     tables: dict[str, list[Constant]] = field(default_factory=dict)
     """For an input that looks up rows, the tables of both sides."""
     has_branches: bool = False
+    calibrated: dict[str, CalibratedRange] = field(default_factory=dict)
+    """For an input that is quantized with a fixed scale, the range that all its quantizers hold."""
+    keys: dict[str, dict[Columns, Keys]] = field(default_factory=dict)
+    """For an input that is looked up among keys or categories, those of both sides."""
+    graphs: int = 0
+    """How many graphs were learned from."""
 
     def learn(self, graph: Graph, names: dict[str, str]) -> None:
         """`names` maps the names used here to the graph's own."""
         self.has_branches |= any(node.op == "If" for node in graph.nodes)
+        for name, columns, listed, closed in listed_keys(graph, names):
+            keys = self.keys.setdefault(name, {}).setdefault(columns, Keys())
+            keys.closed |= closed
+            for key, meaning in listed.items():
+                keys.sides.setdefault(self.graphs, {}).setdefault(key, set()).add(meaning)
+        self.graphs += 1
         for name, own in names.items():
+            for found in calibrated_ranges(graph, own):
+                self.calibrated[name] = self.calibrated.get(name, found).narrowed_by(found)
             for node, slot, owner in _uses(graph, own):
                 if node.op == "Conv" and slot == 0 and (weights := _shape_of(owner, node.inputs[1])):
                     self.channels[name] = weights[1] * node.attributes.get("group", 1)

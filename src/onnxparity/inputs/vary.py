@@ -1,18 +1,41 @@
 """Variations on a sample, each aimed at a kind of fault that one example input tends to hide."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from onnxparity.inputs.axes import Axis, dynamic_axes, resized
-from onnxparity.inputs.generate import Hints
+from onnxparity.inputs.generate import MAP_ENTRIES, Hints
+from onnxparity.inputs.keys import Key, Keys, drawn, every_other, placed
 from onnxparity.inputs.roles import Roles
 from onnxparity.limits import MAX_GENERATED_BYTES
-from onnxparity.tensors.values import Array, Spec, Values, cast, float_range, is_float, is_integer, same_bits, widened
+from onnxparity.tensors.values import (
+    Array,
+    Spec,
+    Values,
+    cast,
+    float_range,
+    is_float,
+    is_integer,
+    is_text,
+    same_bits,
+    widened,
+)
 
 _SMALL_SAMPLE = 1 << 16
 """Elements. A sample this small is cheap to run at several times its size."""
+_MOST_SATURATED = 0.05
+"""The share of an input that a variation may push past a calibrated range. More would only test the range's ends."""
+_KEY_ROUNDS = 3
+"""Samples for each kind of differing key, where one sample cannot hold them all."""
+_DIFFERING_KEYS = (
+    "keys that only the reference lists",
+    "keys that only the candidate lists",
+    "keys that the sides map differently",
+)
 
 
 @dataclass(frozen=True)
@@ -41,10 +64,26 @@ class Variations:
         self._flags += [name for name, array in numbers.items() if _is_mask(name, array)]
         self._floats = [name for name in numbers if name not in self._flags and is_float(numbers[name].dtype)]
         self._integers = [name for name in numbers if name not in (*self._flags, *self._floats)]
+        self._texts = [name for name, array in arrays.items() if is_text(array.dtype)]
+        self._calibrated = {
+            name: roles.calibrated[name]
+            for name in self._floats + self._integers
+            if name in roles.calibrated and name not in hints.ranges and name not in self._limits
+        }
+        # Masks are often compared with a constant too, and stay masks.
+        self._keys = {
+            name: listed
+            for name, listed in roles.keys.items()
+            if (name in arrays or isinstance(sample.get(name), dict))
+            and (name not in self._flags or "mask" not in name.lower())
+        }
 
     def quick(self) -> Iterator[Variation]:
         """Inputs that the model's users could well send tomorrow."""
         numbers = self._floats + self._integers
+        yield from self._differing_keys()
+        yield from self._with_keys("other listed keys", lambda keys, count: drawn(keys.union(), count, self._rng))
+        yield from self._with_keys("a key that no side lists", lambda keys, _: _unlisted(keys))
         yield from self._changed("other values", numbers, self._redrawn)
         yield from self._changed("values 4 times as large", self._floats, self._scaled(4))
         yield from self._changed("other masks and flags", self._flags, self._other_mask)
@@ -54,7 +93,7 @@ class Variations:
         yield from self._changed(
             "the rows in which two tables differ", self._integers + self._flags, self._at_changed_rows
         )
-        yield from self.sizes()
+        yield from self._other_sizes()
         yield from self._changed("values a tenth as large", self._floats, self._scaled(0.1))
         yield from self._changed("values 10 times as large", self._floats, self._scaled(10))
         yield from self._changed("negative integers", self._integers, self._negated)
@@ -81,11 +120,11 @@ class Variations:
             )
 
     def _drawn_again(self, scale: float, masks: float) -> Values:
-        drawn = {name: self._redrawn(name, self._sample[name]) for name in self._integers}
-        drawn |= {name: self._scaled(scale)(name, self._sample[name]) for name in self._floats}
+        again = {name: self._redrawn(name, self._sample[name]) for name in self._integers}
+        again |= {name: self._scaled(scale)(name, self._sample[name]) for name in self._floats}
         changing = [name for name in self._flags if self._rng.random() < masks]
         return self._sample | self._typed(
-            drawn | {name: self._other_mask(name, self._sample[name]) for name in changing}
+            again | {name: self._other_mask(name, self._sample[name]) for name in changing}
         )
 
     def gentler(self) -> Iterator[Variation]:
@@ -96,12 +135,102 @@ class Variations:
             yield from self._resized(axis, [1, 2] if axis.is_batch else [axis.size // 2 or 1, 4, 2 * axis.size])
 
     def sizes(self) -> Iterator[Variation]:
+        """The sample cut short or tiled: only a size changes, so only a size can be why a side fails."""
         small = sum(np.size(value) for value in self._sample.values()) <= _SMALL_SAMPLE
         for axis in self._axes:
             sizes = [1, axis.size + 1] if axis.is_batch else [2 * axis.size, axis.size // 2 or 1]
             if small and not axis.is_batch:
                 sizes += [axis.size + 1, 1, *([4 * axis.size + 3] if axis.size < 32 else [])]
             yield from self._resized(axis, sizes)
+
+    def _other_sizes(self) -> Iterator[Variation]:
+        """The same sizes with new values in the new places, since copies would hide that rows are mixed."""
+        copied = set()
+        for tiled in self.sizes():
+            sample = self._filled(tiled.sample)
+            yield replace(tiled, sample=sample)
+            # Integers may have to keep a form, as offsets do. If the reference rejects them, the size is still tried.
+            if tiled.axis not in copied and any(
+                not same_bits(sample[name], tiled.sample[name]) for name in self._integers
+            ):
+                copied.add(tiled.axis)
+                yield replace(tiled, description=f"{tiled.description}, in copies")
+
+    def _filled(self, tiled: Values) -> Values:
+        filled = {}
+        for name in self._floats + self._integers + self._texts + self._flags:
+            array, given = tiled[name], self._sample[name]
+            if array.size > given.size:
+                is_new = np.ones(array.shape, bool)
+                is_new[tuple(map(slice, given.shape))] = False
+                filled[name] = np.where(is_new, self._new_part(name, array), array)
+        return tiled | filled
+
+    def _new_part(self, name: str, array: Array) -> Array:
+        if name in self._flags and name not in self._keys:
+            is_row = array.ndim > 1 and array.shape[-1] == self._sample[name].shape[-1]
+            return _right_padded(array) if is_row else array
+        if name in self._texts:
+            return self._listed_only(name, self._rng.choice(array.reshape(-1), array.shape), always=True)
+        if "mask" in name.lower():  # an additive one: at random, it could turn a whole row off
+            return array
+        if name in self._limits and array.min() == array.max():
+            values = self._rng.integers(0, self._limits[name], array.shape)
+        else:
+            values = self._redrawn(name, array)
+        return self._listed_only(name, self._typed({name: self._inside(name, values)})[name], always=True)
+
+    def _differing_keys(self) -> Iterator[Variation]:
+        """Each kind by itself, since the reference may reject a key that only the candidate lists."""
+        for kind, description in enumerate(_DIFFERING_KEYS):
+            for turn in range(_KEY_ROUNDS):
+                yield from self._with_keys(description, partial(_next_differing, kind, turn))
+
+    def _with_keys(self, description: str, choose: Callable[[Keys, int], list[Key]]) -> Iterator[Variation]:
+        """`choose` gives keys for so many places."""
+        changed: Values = {}
+        for name, listed in self._keys.items():
+            low, high = self._ranges.get(name, (-np.inf, np.inf))
+            for columns, keys in listed.items():
+                value = (self._sample | changed)[name]
+                if isinstance(value, dict):
+                    if chosen := choose(keys, MAP_ENTRIES):
+                        changed[name] = value | dict.fromkeys(chosen, 1.0)
+                    continue
+                where = np.full(value.shape, True) if keys.closed else every_other(value.shape, columns)
+                count = int((where if columns is None else where[..., list(columns)]).sum())
+                if chosen := [key for key in choose(keys, count) if isinstance(key, str) or low <= key <= high]:
+                    with suppress(OverflowError):  # the type has no room for an unlisted key
+                        changed[name] = placed(value, columns, chosen, where)
+        if any(isinstance(value, dict) or not same_bits(value, self._sample[name]) for name, value in changed.items()):
+            yield Variation(description, self._sample | changed)
+
+    def _listed_only(self, name: str, array: Array, *, always: bool = False) -> Array:
+        """With keys in the columns that hold categories: in place of other values, or `always`."""
+        for columns, keys in self._keys.get(name, {}).items() if name not in self._ranges else ():
+            if keys.closed:
+                listed = keys.shared() or keys.union()
+                where = True if always else ~np.isin(array, listed)
+                array = placed(array, columns, drawn(listed, array.size, self._rng), where)
+        return array
+
+    def _inside(self, name: str, array: Array) -> Array:
+        if name not in self._calibrated:
+            return array
+        return self._calibrated[name].clip(np.asarray(array), whole=name in self._integers)
+
+    def _saturates(self, name: str, array: Array) -> bool:
+        if name not in self._calibrated:
+            return False
+        outside = self._calibrated[name].share_outside
+        return outside(np.asarray(array)) > outside(self._sample[name]) + _MOST_SATURATED
+
+    def _usual(self, changed: dict[str, Array]) -> Values:
+        """The changes as the model expects its inputs: inside calibrated ranges, and with listed keys."""
+        inside = {
+            name: self._inside(name, array) for name, array in changed.items() if not self._saturates(name, array)
+        }
+        return {name: self._listed_only(name, array) for name, array in self._typed(inside).items()}
 
     def thorough(self) -> Iterator[Variation]:
         """The quick ones, the extremes, and then new draws without end."""
@@ -121,7 +250,10 @@ class Variations:
             yield from self._resized(axis, [0, 3, 8 * axis.size], extreme=True)
         while self._floats or self._integers:
             scale = float(2 ** self._rng.uniform(-3, 4))
-            yield Variation(f"other values, {scale:.2g} times as large", self._drawn_again(scale, masks=0.5))
+            again = self._drawn_again(scale, masks=0.5)
+            changed = self._usual({name: array for name, array in again.items() if array is not self._sample[name]})
+            if changed or scale <= 1:  # the louder draws may all saturate
+                yield Variation(f"other values, {scale:.2g} times as large", self._sample | changed)
 
     def _resized(self, axis: Axis, sizes: list[int], *, extreme: bool = False) -> Iterator[Variation]:
         weight = sum(self._sample[name].nbytes for name, _ in axis.places)
@@ -137,7 +269,7 @@ class Variations:
     def _changed(
         self, description: str, names: list[str], change: Change, *, extreme: bool = False
     ) -> Iterator[Variation]:
-        changed = self._typed({name: change(name, self._sample[name]) for name in names})
+        changed = (self._typed if extreme else self._usual)({name: change(name, self._sample[name]) for name in names})
         if not all(same_bits(array, self._sample[name]) for name, array in changed.items()):
             yield Variation(description, self._sample | changed, extreme=extreme)
 
@@ -152,14 +284,17 @@ class Variations:
         if not is_float(array.dtype):
             low, high = int(array.min()), int(array.max())
             return self._rng.integers(low, high, array.shape, np.uint64 if high >= 2**63 else np.int64, endpoint=True)
+        if name in self._calibrated and self._calibrated[name].low.size > 1:  # each channel has a range of its own
+            # A stream of its own: from the same seed, this draw would repeat the generated sample.
+            return self._calibrated[name].draw(array.shape, np.random.default_rng(self._rng.integers(2**63)))
         numbers = widened(array)
         finite = numbers[np.isfinite(numbers)]
         if not finite.size or finite.min() == finite.max():
             noise = self._rng.standard_normal(array.shape)
             return np.abs(noise) if (finite > 0).any() else noise
         # Drawn from the given values, and moved a little, so that signs and ranges stay what the model expects.
-        drawn = self._rng.choice(finite, array.shape)
-        return drawn if _is_whole(finite) else drawn * self._rng.uniform(0.8, 1, array.shape)
+        chosen = self._rng.choice(finite, array.shape)
+        return chosen if _is_whole(finite) else chosen * self._rng.uniform(0.8, 1, array.shape)
 
     def _scaled(self, factor: float) -> Change:
         def change(name: str, array: Array) -> Array:
@@ -213,6 +348,24 @@ class Variations:
         masked = array.copy()
         masked[(0,) * max(array.ndim - 1, 0)] = 0
         return masked
+
+
+def _next_differing(kind: int, turn: int, keys: Keys, count: int) -> list[Key]:
+    return keys.differing()[kind][turn * count : (turn + 1) * count]
+
+
+def _unlisted(keys: Keys) -> list[Key]:
+    """What an encoder gives its default for."""
+    if not keys.closed:
+        return []
+    last = max(keys.union())
+    return [f"{last}?" if isinstance(last, str) else last + 1]
+
+
+def _right_padded(mask: Array) -> Array:
+    """Rows that have no padding get some, as shorter texts in a batch do."""
+    is_kept = np.arange(mask.shape[-1]) < mask.shape[-1] - mask.shape[-1] // 4
+    return np.where(mask.all(axis=-1, keepdims=True), is_kept.astype(mask.dtype), mask)
 
 
 def _is_whole(array: Array) -> bool:

@@ -1,0 +1,134 @@
+"""The range of an input that a quantizer with a fixed scale can hold, and values like those it was calibrated on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from onnxparity.graph import ops
+from onnxparity.graph.likeness import origin
+from onnxparity.graph.load import graph_from
+from onnxparity.graph.model import Graph, dtype_of
+from onnxparity.graph.node import Node, bodies
+from onnxparity.tensors.values import Array, is_float, is_integer, precise
+
+_DEVIATIONS = 4
+"""The largest of 10,000 to 100,000 normal values, which is what calibration sees, lies about this far out."""
+_PIXEL_SLACK = 0.05
+"""Of the range. Calibration images need not hold pure black and white."""
+
+
+@dataclass(frozen=True)
+class CalibratedRange:
+    """In the input's own units. The arrays have one shape, as for a mean and a deviation for each channel."""
+
+    low: Array
+    high: Array
+    centre: Array
+    """What the quantizer sees as zero."""
+
+    @classmethod
+    def between(cls, one: Array, other: Array, centre: Array) -> "CalibratedRange":
+        return cls(*np.broadcast_arrays(np.minimum(one, other), np.maximum(one, other), centre))
+
+    def common(self) -> "CalibratedRange":
+        """The range that suits every element. Where none does, the typical one."""
+        low, high = self.low.max(), self.high.min()
+        if low >= high:
+            low, high = np.median(self.low), np.median(self.high)
+        return self.between(low, high, np.clip(self.centre.mean(), low, high))
+
+    def fitted(self, shape: tuple[int, ...]) -> "CalibratedRange":
+        """A range that broadcasts to `shape`."""
+        sizes = zip(self.low.shape[::-1], shape[::-1], strict=False)
+        return self if self.low.ndim <= len(shape) and all(own in (1, size) for own, size in sizes) else self.common()
+
+    def narrowed_by(self, other: "CalibratedRange") -> "CalibratedRange":
+        """What both hold; this one, if they have nothing in common."""
+        other = other.fitted(self.low.shape) if self.low.ndim else other
+        low, high = np.maximum(self.low, other.low), np.minimum(self.high, other.high)
+        return self.between(low, high, np.clip(self.centre, low, high)) if (low < high).all() else self
+
+    def clip(self, array: Array, *, whole: bool = False) -> Array:
+        fitted = self.fitted(array.shape)
+        if whole:
+            return np.asarray(np.clip(np.rint(precise(array)), np.ceil(fitted.low), np.floor(fitted.high)))
+        return np.asarray(np.clip(precise(array), fitted.low, fitted.high))
+
+    def share_outside(self, array: Array) -> float:
+        return float(np.mean(self.clip(array) != precise(array)))
+
+    def draw(self, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+        """Pixels fill their range. Other data is a bell, and values spread evenly would clip inside the model."""
+        fitted = self.fitted(shape)
+        low, high, centre = fitted.low, fitted.high, fitted.centre
+        if any((np.maximum(np.abs(low), np.abs(high - white)) <= _PIXEL_SLACK * white).all() for white in (1, 255)):
+            return np.asarray(rng.uniform(low, high, shape))
+        offset = rng.standard_normal(shape) * np.maximum(high - centre, centre - low) / _DEVIATIONS
+        # Mirrored, so that a range with one short side gives half a bell and no heap at its end.
+        is_inside = (low <= centre + offset) & (centre + offset <= high)
+        return self.clip(np.asarray(centre + np.where(is_inside, offset, -offset)))
+
+
+def calibrated_ranges(graph: Graph, name: str) -> Iterator[CalibratedRange]:
+    """One for each quantizer that reads the value, as it is, rearranged, cast, or shifted and scaled by constants."""
+    seen = {name}
+    waiting: list[tuple[str, tuple[tuple[Node, int], ...]]] = [(name, ())]
+    while waiting:
+        value, way = waiting.pop()
+        for node in graph.readers.get(value, ()):
+            inner = [each for body in bodies(node.proto) for each in calibrated_ranges(graph_from(body, graph), value)]
+            slot = node.inputs.index(value) if value in node.inputs else -1
+            if node.op == "QuantizeLinear" and slot == 0 and (held := _held_by(graph, node)):
+                inner.append(held)
+            elif _passes_on(graph, node, slot):
+                waiting += [(output, (*way, (node, slot))) for output in node.outputs if output not in seen]
+                seen.update(node.outputs)
+            for found in inner:
+                for step in reversed(way):
+                    found = _before(graph, *step, found)
+                yield found
+
+
+def _fixed(graph: Graph, name: str) -> Array | None:
+    constant = graph.constants.get(origin(graph, name)[0])
+    return constant.array() if constant and constant.size else None
+
+
+def _held_by(graph: Graph, node: Node) -> CalibratedRange | None:
+    scale_name, zero_name, *_ = (*node.inputs[1:], "", "")
+    unsaid = np.zeros((), dtype_of(node.attributes.get("output_dtype", 0)) or np.uint8)
+    scale, zero = _fixed(graph, scale_name), _fixed(graph, zero_name) if zero_name else unsaid
+    if scale is None or zero is None or zero.size not in (1, scale.size):
+        return None
+    if not (is_float(scale.dtype) and (is_float(zero.dtype) or is_integer(zero.dtype))):
+        return None
+    grid = ml_dtypes.finfo(zero.dtype) if is_float(zero.dtype) else ml_dtypes.iinfo(zero.dtype)
+    low, high = ((float(end) - precise(zero).ravel()) * precise(scale).ravel() for end in (grid.min, grid.max))
+    return CalibratedRange.between(low, high, np.zeros(())).common() if np.isfinite([low, high]).all() else None
+
+
+def _passes_on(graph: Graph, node: Node, slot: int) -> bool:
+    if node.op in ("Add", "Sub", "Mul", "Div"):
+        if len(node.inputs) != 2 or (node.op, slot) == ("Div", 1):
+            return False
+        operand = _fixed(graph, node.inputs[1 - slot])
+        if operand is None or not np.isfinite(precise(operand)).all():
+            return False
+        return node.op in ("Add", "Sub") or bool(precise(operand).all())
+    if node.op in ("Concat", "Where"):
+        return node.op == "Concat" or slot > 0
+    return slot == 0 and (node.op in ops.REARRANGING or node.op in ("Cast", "CastLike"))
+
+
+def _before(graph: Graph, node: Node, slot: int, after: CalibratedRange) -> CalibratedRange:
+    """The range of what the node reads, from the range of what it makes."""
+    if node.op in ("Cast", "CastLike", "Identity"):
+        return after
+    if node.op in ops.REARRANGING or (operand := _fixed(graph, node.inputs[1 - slot])) is None:
+        return after.common()
+    after = after.fitted(operand.shape) if operand.size > 1 and after.low.ndim else after
+    undo = {"Add": np.subtract, "Sub": np.add, "Mul": np.divide, "Div": np.multiply}[node.op]
+    sign = -1 if (node.op, slot) == ("Sub", 1) else 1
+    return after.between(*(undo(sign * each, precise(operand)) for each in (after.low, after.high, after.centre)))
