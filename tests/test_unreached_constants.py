@@ -105,3 +105,9 @@ REWRITES = {
 @pytest.mark.parametrize("name", REWRITES)
 def test_a_correct_rewrite_gives_nothing(name):
     assert found(*REWRITES[name]) == found(*REWRITES[name][::-1]) == []
+
+
+def test_a_weight_whose_data_is_cut_short_gives_nothing():
+    damaged = one_layer(V)
+    damaged.graph.initializer[0].raw_data = V.tobytes()[:100]
+    assert found(one_layer(W), damaged) == []

@@ -191,9 +191,13 @@ class _Walk:
         self, pair: _Pair, node: Node | None, slot: int, scope: _Scope | None = None, bounds: _Pair | None = None
     ) -> Iterator[_Change]:
         one, other = (owner.graph.constants[name] for owner, name in pair)
-        if one is other or self._same(one, other):
-            return
         scope = scope or pair[1][0]
+        try:
+            if one is other or self._same(one, other):
+                return
+        except ValueError:  # the data does not fill its shape, which a runtime need not notice in an untaken branch
+            yield _Change((one, other), scope)
+            return
         if node is None or (node.op, slot) == ("Gather", 0):
             is_data = node is None or node.outputs[0] in scope.graph.data or scope.outer is not None
         elif is_float(other.dtype) or is_text(other.dtype):

@@ -91,15 +91,19 @@ def calibrated_ranges(graph: Graph, name: str) -> Iterator[CalibratedRange]:
                 yield found
 
 
-def _fixed(graph: Graph, name: str) -> Array | None:
+def fixed_value(graph: Graph, name: str) -> Array | None:
+    """A constant's values, also where it is read through a Cast."""
     constant = graph.constants.get(origin(graph, name)[0])
-    return constant.array() if constant and constant.size else None
+    try:
+        return constant.array() if constant and constant.size else None
+    except ValueError:  # the data does not fill its shape, as the checker or the runtime will say
+        return None
 
 
 def _held_by(graph: Graph, node: Node) -> CalibratedRange | None:
     scale_name, zero_name, *_ = (*node.inputs[1:], "", "")
     unsaid = np.zeros((), dtype_of(node.attributes.get("output_dtype", 0)) or np.uint8)
-    scale, zero = _fixed(graph, scale_name), _fixed(graph, zero_name) if zero_name else unsaid
+    scale, zero = fixed_value(graph, scale_name), fixed_value(graph, zero_name) if zero_name else unsaid
     if scale is None or zero is None or zero.size not in (1, scale.size):
         return None
     if not (is_float(scale.dtype) and (is_float(zero.dtype) or is_integer(zero.dtype))):
@@ -113,7 +117,7 @@ def _passes_on(graph: Graph, node: Node, slot: int) -> bool:
     if node.op in ("Add", "Sub", "Mul", "Div"):
         if len(node.inputs) != 2 or (node.op, slot) == ("Div", 1):
             return False
-        operand = _fixed(graph, node.inputs[1 - slot])
+        operand = fixed_value(graph, node.inputs[1 - slot])
         if operand is None or not np.isfinite(precise(operand)).all():
             return False
         return node.op in ("Add", "Sub") or bool(precise(operand).all())
@@ -126,7 +130,7 @@ def _before(graph: Graph, node: Node, slot: int, after: CalibratedRange) -> Cali
     """The range of what the node reads, from the range of what it makes."""
     if node.op in ("Cast", "CastLike", "Identity"):
         return after
-    if node.op in ops.REARRANGING or (operand := _fixed(graph, node.inputs[1 - slot])) is None:
+    if node.op in ops.REARRANGING or (operand := fixed_value(graph, node.inputs[1 - slot])) is None:
         return after.common()
     after = after.fitted(operand.shape) if operand.size > 1 and after.low.ndim else after
     undo = {"Add": np.subtract, "Sub": np.add, "Mul": np.divide, "Div": np.multiply}[node.op]

@@ -13,9 +13,11 @@ import onnx
 from onnx import numpy_helper
 
 from onnxparity.graph import ops
+from onnxparity.graph.constant import LARGE_BYTES
 from onnxparity.graph.load import graph_from
 from onnxparity.graph.model import Graph, dtype_of
 from onnxparity.graph.node import Node, all_nodes, bodies
+from onnxparity.inputs.calibrated import fixed_value
 from onnxparity.tensors.values import Array, DType, is_float, is_integer, is_text
 
 Key = str | int | float
@@ -166,8 +168,8 @@ def _listed(graph: Graph, node: Node) -> Iterator[tuple[Any, object]]:
 
     if node.op == "Equal":
         for name in node.inputs:
-            if name in graph.constants and not graph.constants[name].is_large:
-                yield from ((key, place) for place, key in enumerate(graph.constants[name].array().ravel().tolist()))
+            if (values := fixed_value(graph, name)) is not None and values.nbytes < LARGE_BYTES:
+                yield from ((key, place) for place, key in enumerate(values.ravel().tolist()))
     elif node.op == "CategoryMapper":
         pairs = zip(attribute("cats_strings"), attribute("cats_int64s"), strict=False)
         yield from (pair[::-1] if is_integer(graph.dtypes.get(node.inputs[0])) else pair for pair in pairs)
