@@ -12,8 +12,10 @@ import argparse
 import multiprocessing
 import os
 import sys
+import threading
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 from pathlib import Path
 
@@ -36,13 +38,34 @@ COLUMNS = {
 }
 
 
-def run(seed, options):
-    """Returns one seed's counts, and its answers."""
+class Isolated(threading.local):
+    """Calls functions in a process for each thread, and replaces a process that dies."""
+
+    pool = None
+
+    def __call__(self, function, *arguments):
+        self.pool = self.pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), silence)
+        try:
+            return self.pool.submit(function, *arguments).result()
+        except BrokenProcessPool:
+            self.pool = None
+            raise
+
+
+def silence():
     onnxruntime.set_default_logger_severity(4)  # the converters log each faulty model that they reject
-    pair = random_pair(seed)
+
+
+def run(seed, options, isolated):
+    """Returns one seed's counts, and its answers."""
+    try:
+        pair = isolated(random_pair, seed)
+    except BrokenProcessPool:
+        print(f"left out: seed {seed}, on which plain ONNX Runtime or a converter crashes", flush=True)
+        return Counter(graphs=1, invalid=1), []
     if options.keep:
         pair.save(options.keep / str(seed))
-    found = [] if options.truth_only else answers(pair)
+    found = [] if options.truth_only else isolated(answers, pair)
     counts = Counter(graphs=1, invalid=pair.invalid)
     counts.update(kind for kind, copy in pair.copies.items() if copy.in_group)
     counts.update(answer.mistake for answer in found if answer.mistake)
@@ -73,8 +96,9 @@ def main():
     seeds = options.only or range(options.seed, options.seed + options.graphs)
     seeds = [seed for seed in seeds if form_of(seed) in options.forms]
     rows = {form: Counter() for form in (*options.forms, "all")}
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        for seed, (counts, found) in zip(seeds, pool.map(partial(run, options=options), seeds), strict=True):
+    with ThreadPoolExecutor(options.jobs) as pool:
+        results = pool.map(partial(run, options=options, isolated=Isolated()), seeds)
+        for seed, (counts, found) in zip(seeds, results, strict=True):
             rows[form_of(seed)] += counts
             rows["all"] += counts
             for answer in found:
