@@ -1,7 +1,10 @@
 """What a report holds. Field names are the JSON keys, which users rely on: add to them, never rename."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Literal
+
+from onnxparity.signals import Signal
 
 Verdict = Literal["identical", "equivalent", "different", "invalid", "crashed", "inconclusive"]
 Role = Literal["reference", "candidate"]
@@ -23,6 +26,12 @@ Cause = Literal[
     "nondeterminism",
     "unexplained",
 ]
+Basis = Literal[
+    "bits", "rounding", "assumed", "tolerance", "tie", "clipping", "shared grid", "noisy reference", "no signal"
+]
+"""What an output's pass rests on."""
+Reason = Literal["rejected", "blank", "clipped", "swamped", "masked", "tolerance", "dropout", "too many regions"]
+"""Why an input gives no verdict."""
 
 SCHEMA = 1
 EXIT_CODES: dict[Verdict, int] = {
@@ -33,6 +42,9 @@ EXIT_CODES: dict[Verdict, int] = {
     "crashed": 1,
     "inconclusive": 3,
 }
+_WORST_FIRST: tuple[Verdict | Literal["error"], ...] = (
+    "invalid", "crashed", "different", "error", "inconclusive", "equivalent", "identical"
+)  # fmt: skip
 
 
 def other_role(role: Role) -> Role:
@@ -43,7 +55,7 @@ def other_role(role: Role) -> Role:
 class Fix:
     summary: str
     verified: bool = False
-    """True only if the change was made and run, and the difference went away."""
+    """Whether the whole model, with all the report's fixes applied, was run and passed."""
 
 
 @dataclass
@@ -61,6 +73,11 @@ class Gap:
     size: int
     mismatch: str | None = None
     """A difference that is no number: of shape, of type, or a NaN on one side."""
+    error_to_spread: float | None = None
+    """For a float output, the error's root mean square over the reference's spread, without sentinels and padding."""
+    basis: Basis | None = None
+    is_ruined: bool = False
+    """Whether rounding explains the error, and the signal does not survive it."""
 
 
 def largest_error(gaps: list[Gap]) -> float:
@@ -190,6 +207,14 @@ class Optimization:
 
 
 @dataclass
+class SetAside:
+    """An input that counts neither for nor against the sides."""
+
+    input: str
+    reason: Reason
+
+
+@dataclass
 class Coverage:
     """What the verdict rests on."""
 
@@ -206,6 +231,7 @@ class Coverage:
     checks: list[str] = field(default_factory=list)
     merging: Literal["seen", "not seen", "unknown"] | None = None
     """Whether a server merged the requests that were sent to it at once; None if none were."""
+    set_aside: list[SetAside] = field(default_factory=list)
 
 
 @dataclass
@@ -288,8 +314,12 @@ class Row:
     error: float | None = None
     """For a sample, relative to the outputs' scale; for a pair, the largest. None where it is no number."""
     diagnosed: bool = False
-    """Whether the sample's own rounding was measured."""
+    """Whether the sample was judged on its own evidence, as every one now is."""
     findings: list[Finding] = field(default_factory=list)
+    signals: dict[str, Signal] | None = None
+    """Those of its quantized outputs, which are judged over all rows. None in a row of the first release."""
+    is_set_aside: bool = False
+    """Whether it is inconclusive only because its outputs are empty or all NaN, which holds no sweep back."""
 
 
 @dataclass
@@ -316,6 +346,13 @@ class SweepReport:
     unjudged: list[Row]
     """The first few rows that have no verdict."""
     notes: list[str]
+    verdict: Verdict | Literal["error"] | None = None
+    """Of the whole sweep. A report of the first release lacks it, and gets the worst of its rows'."""
+    outputs: list[Gap] = field(default_factory=list)
+    """The quantized outputs, over all samples together."""
+
+    def __post_init__(self) -> None:
+        self.verdict = self.verdict or worst_verdict(self.verdicts)
 
     @property
     def failed(self) -> int:
@@ -327,4 +364,8 @@ class SweepReport:
 
     @property
     def exit_code(self) -> int:
-        return 1 if self.failed else 2 if "error" in self.verdicts else 3 if self.without_verdict else 0
+        return 2 if self.verdict in ("error", None) else EXIT_CODES[self.verdict]
+
+
+def worst_verdict(verdicts: Container[str]) -> Verdict | Literal["error"]:
+    return next((verdict for verdict in _WORST_FIRST if verdict in verdicts), "inconclusive")

@@ -27,3 +27,7 @@ MAX_REPAIRS = 6
 
 NO_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
 """The processes take turns, and idle threads that spin take the cores from the others."""
+MAX_STARTS = 4
+"""Of the given samples, that the search varies and decoding starts from."""
+MAX_VERIFIED_BYTES = 1 << 26
+"""Of samples, that a finding's fix is verified on."""

@@ -11,7 +11,6 @@ import numpy as np
 from onnxparity import progress
 from onnxparity.findings import Coverage
 from onnxparity.inputs.vary import Variation, Variations
-from onnxparity.noise.distance import relative_error
 from onnxparity.tensors.values import Values, flatten, is_float, widened
 from onnxparity.trial.module_run import ModuleRun
 from onnxparity.trial.trial import Trial
@@ -20,7 +19,6 @@ Depth = Literal["none", "quick", "thorough"]
 
 _MOST_INPUTS = {"none": 0, "quick": 40, "thorough": 100}
 _SECONDS = {"none": 0.0, "quick": 60.0, "thorough": 240.0}
-_ONE_STEP = float(np.finfo(np.float32).eps)
 
 
 @dataclass
@@ -29,21 +27,12 @@ class Search:
     seconds: float | None
     coverage: Coverage
     notes: list[str]
-    cleared: float = 0.0
-    """The largest error that a diagnosis has put down to rounding."""
-
-    def clear(self, trial: Trial) -> None:
-        if (error := _error(trial)) < np.inf:
-            self.cleared = max(self.cleared, error)
-
-    def is_cleared(self, trial: Trial) -> bool:
-        """Whether the error is of a size already explained, so that measuring it again would be wasted."""
-        return not any(run.failure for run in trial.runs) and is_explained_by(_error(trial), self.cleared)
+    _deadline: float | None = None
 
     def trials(self, first: Trial, variations: Variations) -> Iterator[tuple[Variation, Trial]]:
         """The variations that the reference accepts."""
         budget = _SECONDS[self.depth] if self.seconds is None else self.seconds
-        deadline = time.monotonic() + budget
+        deadline = self._deadline = self._deadline or time.monotonic() + budget
         for run in first.runs:
             if isinstance(run, ModuleRun):  # the only kind of side that can remember
                 for earlier in _earlier_calls(run, variations):
@@ -68,19 +57,11 @@ class Search:
             yield variation, trial
 
 
-def is_explained_by(error: float, cleared: float) -> bool:
-    return error <= 2 * max(cleared, _ONE_STEP)
-
-
 def _earlier_calls(run: ModuleRun, variations: Variations) -> list[Values]:
     """A cache shows only after a call on other values, or of another size."""
     samples = [*islice(variations.other_rows(), 1, 2), *(each.sample for each in islice(variations.sizes(), 1))]
     runs = [ModuleRun(run.role, run.side, sample, run.inputs, run.names) for sample in samples]
     return [other.feeds for other in runs if other.failure is None] or [run.feeds]
-
-
-def _error(trial: Trial) -> float:
-    return relative_error(trial.reference.outputs, trial.candidate.outputs)
 
 
 def _is_free_of_nan(outputs: Values) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from onnxparity import policy
 from onnxparity.checks.mixing import advice_for, first_mixing_node
 from onnxparity.checks.rows import Rows, batch_axis_between
 from onnxparity.errors import RunError
@@ -28,7 +29,6 @@ from onnxparity.wording import quoted
 _ALONE = "alone"
 _AT_ONCE = "in a request of its own, at the same time as others"
 _SIZE = 3
-_GROSS = 0.01
 _ROUNDS_AT_ONCE = 3
 
 _Experiment = tuple[str, dict[int, int], Values, Values]
@@ -167,9 +167,9 @@ class BatchCheck:
             (gap,) = allowance.only([name]).gaps({name: actual})
             # Another batch size may choose other kernels. If rounding was not measured, only a gross error counts.
             is_gross = (
-                relative_error({name: expected}, {name: actual}) > _GROSS
+                relative_error({name: expected}, {name: actual}) > policy.GROSS
                 if is_float(expected.dtype)
-                else gap.differing > gap.size / 20
+                else gap.differing > policy.GROSS_SHARE * gap.size
             )
             if not gap.agrees and (same_size or is_gross or (allowance.measured and is_float(expected.dtype))):
                 return gap

@@ -51,11 +51,11 @@ def sweep(
     memory: options.Memory = None,
 ) -> None:
     """Compare on every sample of a data set, or every pair of a list, and group the failures."""
-    from onnxparity.diagnose.tolerance import Tolerance
     from onnxparity.report.saved import json_of
     from onnxparity.sweep import job
     from onnxparity.sweep.items import DataSet, Pairs
     from onnxparity.sweep.judging import Plan, Settings
+    from onnxparity.verdict.tolerance import Tolerance
 
     items: DataSet | Pairs
     if pairs and not reference:

@@ -1,29 +1,27 @@
 """A difference from a side that shows no inner values, such as a server or a recording of outputs."""
 
 from onnxparity.diagnose.diagnosis import Diagnose
-from onnxparity.diagnose.ruler import Ruler
-from onnxparity.explain import tie
 from onnxparity.explain.finding import finding_at
+from onnxparity.explain.located import located
 from onnxparity.findings import Finding
 from onnxparity.locate.naming import FEW_NODES
+from onnxparity.noise.model import NoiseModel
 from onnxparity.trial.run import GraphRun
 from onnxparity.trial.stand_ins import on_another_runtime
 from onnxparity.trial.trial import Trial
 
 
-def unplaced(trial: Trial, ruler: Ruler, diagnose: Diagnose) -> list[Finding]:
-    base, blind = ruler.base, ruler.subject
+def unplaced(trial: Trial, noise: NoiseModel, diagnose: Diagnose) -> list[Finding]:
+    base, blind = noise.base, noise.subject
     if not isinstance(base, GraphRun):
         return [Finding("unexplained", "Neither side has a graph to look into, so the place is unknown.")]
-    if ruler.with_choices_free().admits(blind.outputs):
-        summary = "The outputs differ only where a rounding error flips a discrete choice. Both answers are valid."
-        return [finding_at("tie", summary, {}, tie.FIX)]
     # If another runtime gives what the blind side gave, its inner values can stand in.
     stand_in = trial.with_side(blind.role, on_another_runtime(base.side), like=base)
     witness = stand_in.other(base)
-    if witness.failure is None and ruler.wide.centred_on(blind.outputs).admits(witness.outputs):
+    if witness.failure is None and noise.declared().centred_on(blind.outputs).is_cured(base.outputs, witness.outputs):
         findings = diagnose(stand_in).findings
         for finding in findings:
+            located(finding).cures.clear()  # they are for the stand-in
             finding.details.append(f"{witness.side.version()} agrees with the {blind.role}, and stood in for it.")
         if findings:
             return findings

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from onnxparity.findings import Finding, Gap, Verdict
 from onnxparity.locate.survey import Survey
+from onnxparity.report.headline import headline
 from onnxparity.trial.trial import Trial
 
 
@@ -17,8 +18,16 @@ class Diagnosis:
     headline: str | None = None
     """Where the outputs' errors do not tell the story."""
     survey: Survey | None = None
-    is_over_budget: bool = False
-    """Whether rounding alone takes the outputs past the user's own tolerance."""
+    trial: Trial | None = None
+    """The one on which the findings show."""
+    trigger: str | None = None
+    """What its input is, if the user did not supply it."""
+    is_rounding: bool = False
+    """Whether rounding alone fails the outputs, by the ceiling or by the user's tolerance."""
+
+    @property
+    def summary(self) -> str:
+        return self.headline or headline(self.verdict, self.outputs)
 
     @property
     def agrees(self) -> bool:

@@ -4,10 +4,12 @@ from dataclasses import replace
 
 from onnxparity.diagnose.diagnosis import Diagnose
 from onnxparity.explain import optimization
+from onnxparity.explain.located import located
 from onnxparity.findings import Finding
 from onnxparity.locate.inside import inner_trials
 from onnxparity.locate.region import Part
 from onnxparity.noise.allowance import Allowance
+from onnxparity.noise.model import NoiseModel
 from onnxparity.sides.onnx_side import Engine
 from onnxparity.trial.run import GraphRun
 from onnxparity.trial.trial import Trial
@@ -25,13 +27,21 @@ def first_finding_inside(
     return None
 
 
-def optimizer_faults(trial: Trial, run: GraphRun, allowance: Allowance, diagnose: Diagnose) -> list[Finding]:
-    findings = []
-    for finding, part in optimization.explain(run, allowance):
+def optimizer_faults(
+    trial: Trial, run: GraphRun, noise: NoiseModel | Allowance, diagnose: Diagnose, *, only_placed: bool = False
+) -> list[Finding]:
+    """`only_placed` leaves out a finding that no small window of the graph confirms."""
+    allowances = [lambda: noise] if isinstance(noise, Allowance) else [noise.declared, noise.of_both]
+    findings: list[Finding] = []
+    for finding, part in optimization.explain(run, *allowances):
+        if only_placed and not part:
+            continue
         inner = None
         if part:
             plain, optimized = (part, run.engine.as_written()), (part, run.engine)
             ours, theirs = (plain, optimized) if run.role == "candidate" else (optimized, plain)
             inner = first_finding_inside(ours, theirs, trial, diagnose)
-        findings.append(replace(inner, fix=finding.fix, passes=finding.passes) if inner else finding)
+        findings.append(
+            replace(located(inner), fix=finding.fix, passes=finding.passes, cures=finding.cures) if inner else finding
+        )
     return findings

@@ -1,153 +1,184 @@
-"""The verdict on one trial, and the order in which its causes are looked for."""
+"""One trial, from its verdict to the findings that explain it. No finding, and no lack of one, changes the verdict."""
 
 from onnxparity.diagnose.blind import unplaced
-from onnxparity.diagnose.comparison import Comparison
 from onnxparity.diagnose.crash import both_failed, failing_node
 from onnxparity.diagnose.diagnosis import Diagnosis
-from onnxparity.diagnose.glance import at_a_glance
-from onnxparity.diagnose.graphs import GraphComparison
+from onnxparity.diagnose.graphs import finding_of_flip, findings_between_graphs
 from onnxparity.diagnose.inner import optimizer_faults
-from onnxparity.diagnose.modules import ModuleComparison
-from onnxparity.diagnose.recordings import RecordingComparison
-from onnxparity.diagnose.ruler import Ruler
-from onnxparity.errors import RunError
-from onnxparity.explain import module_state, nondeterminism, swapped
-from onnxparity.findings import Finding, Gap
-from onnxparity.locate.survey import Survey
-from onnxparity.noise.allowance import CLEAR, Allowance
-from onnxparity.noise.distance import identical, relative_error
+from onnxparity.explain import module_state, nondeterminism, rounding, swapped, tie
+from onnxparity.explain.causes import explain
+from onnxparity.explain.export import Export, placed
+from onnxparity.explain.finding import finding_at, finding_in
+from onnxparity.findings import Finding
+from onnxparity.limits import MAX_SUSPECTS
+from onnxparity.locate.faults import Fault, last_needed_repair
+from onnxparity.locate.localize import Localization
+from onnxparity.locate.modules import blame
+from onnxparity.locate.naming import nodes_to_name
+from onnxparity.noise.distance import relative_error
+from onnxparity.noise.model import NoiseModel
 from onnxparity.sides.recording import Recording
-from onnxparity.tensors.values import is_float
 from onnxparity.trial.module_run import ModuleRun
 from onnxparity.trial.run import GraphRun
 from onnxparity.trial.trial import Trial
+from onnxparity.verdict.evidence import Evidence
+from onnxparity.verdict.excuses import Excuse, ruined_operands
+from onnxparity.verdict.judge import Judgement, judge
+from onnxparity.verdict.tolerance import Tolerance
+from onnxparity.wording import listing
 
-_GROSS = 0.01
-"""Where rounding could explain a relative error this large, the model is ill-conditioned, and only its regions tell."""
+
+def diagnose(trial: Trial, tolerance: Tolerance | None = None) -> Diagnosis:
+    evidence = Evidence(trial)
+    return explained(evidence, judge(evidence, tolerance), tolerance)
 
 
-def diagnose(trial: Trial) -> Diagnosis:
-    for run in trial.runs:
-        if isinstance(run, ModuleRun) and (state := module_state.hidden_state(run)):
-            return Diagnosis("different", [state], headline="the answer to one input depends on the calls before it")
-    if any(run.failure for run in trial.runs):
-        return _crashed(trial)
-    reference, candidate = trial.reference.outputs, trial.candidate.outputs
-    if identical(reference, candidate):
-        return Diagnosis("identical", outputs=_gaps(trial, Allowance.around(reference)))
-    if allowance := at_a_glance(trial):
-        return Diagnosis("equivalent", outputs=_gaps(trial, allowance))
-    # A side that does not hold still would spoil every measurement.
-    if not Allowance.assumed(reference).admits(candidate):
-        for unstable in filter(None, map(nondeterminism.explain, trial.runs)):
-            if "Dropout" in unstable.reference_ops + unstable.candidate_ops:  # which an input has switched on
-                return Diagnosis("inconclusive", headline="a Dropout is in training mode on this input: turn it off")
-            return Diagnosis("different", [unstable], _gaps(trial, Allowance.around(reference)))
-
-    ruler = Ruler(trial)
-    diagnosis = Diagnosis("equivalent")
-    if not ruler.fine.measured:
-        diagnosis.notes.append("With no graph to measure rounding on, about 1e-4 of each output's scale is allowed.")
-    if ruler.fine.score(ruler.subject.outputs) <= CLEAR and relative_error(reference, candidate) < _GROSS:
-        diagnosis.outputs = _gaps(trial, ruler.fine)
-        return diagnosis
-    findings = _causes(trial, ruler, diagnosis)
-    diagnosis.outputs = _gaps(trial, ruler.wide if findings or not ruler.is_beyond else ruler.widest)
-    diagnosis.findings = _without_harmless_ties(findings, trial, diagnosis, ruler.wide)
-    if diagnosis.findings:
-        diagnosis.verdict = "different"
+def explained(evidence: Evidence, judgement: Judgement, tolerance: Tolerance | None = None) -> Diagnosis:
+    """The judgement with its findings, of which a failure always has one, and its notes."""
+    trial = evidence.trial
+    diagnosis = Diagnosis(judgement.verdict, outputs=judgement.outputs, trial=trial, is_rounding=judgement.is_rounding)
+    if judgement.verdict in ("different", "crashed"):
+        modules = (run for run in trial.runs if isinstance(run, ModuleRun))
+        if state := next(filter(None, map(module_state.hidden_state, modules)), None):
+            diagnosis.findings, diagnosis.headline = [state], "the answer to one input depends on the calls before it"
+        elif judgement.verdict == "crashed":
+            _explain_crash(evidence, diagnosis)
+        elif tolerance and judgement.is_rounding:
+            summary = "No region is at fault: rounding alone takes the outputs past this budget."
+            diagnosis.findings = [Finding("unexplained", summary)]
+        else:
+            diagnosis.findings = _causes(evidence, judgement) or [Finding("unexplained", "No experiment placed it.")]
+    if tolerance and judgement.verdict in ("equivalent", "different"):
+        diagnosis.headline = diagnosis.headline or tolerance.headline(judgement.outputs)
+    diagnosis.notes = _notes(evidence, judgement)
+    diagnosis.survey = evidence.localized.survey if evidence.localized else None
     return diagnosis
 
 
-def survey_of(trial: Trial) -> Survey | None:
-    """For a trial whose verdict needed none."""
-    if all(run.failure for run in trial.runs):
-        return None
-    comparison = _comparison(trial, Ruler(trial), Diagnosis("equivalent"))
-    return comparison.survey if comparison else None
+def _causes(evidence: Evidence, judgement: Judgement) -> list[Finding]:
+    trial = evidence.trial
+    failing = [gap.name for gap in judgement.outputs if not gap.agrees]
+    if judgement.unsteady:
+        return [nondeterminism.explain(judgement.unsteady)]
+    if judgement.is_rounding:
+        return [rounding.ruin(evidence, failing)]
+    if judgement.excuse:
+        return _ties(evidence, judgement.excuse)
 
-
-def _gaps(trial: Trial, allowance: Allowance) -> list[Gap]:
-    return allowance.centred_on(trial.reference.outputs).gaps(trial.candidate.outputs)
-
-
-def _causes(trial: Trial, ruler: Ruler, diagnosis: Diagnosis) -> list[Finding]:
-    around_reference = ruler.wide.centred_on(trial.reference.outputs)
-    if ruler.is_beyond:
+    noise, regions = evidence.noise(), evidence.regions()
+    around_reference = noise.declared().centred_on(trial.reference.outputs)
+    if failing:
         if permuted := swapped.outputs(trial, around_reference):
             return [permuted]
         for run in trial.runs:
-            if isinstance(run, ModuleRun) and (findings := _mode_or_chance(trial, run, ruler)):
+            if isinstance(run, ModuleRun) and (findings := _mode_or_chance(trial, run, noise)):
                 return findings
 
-    inside = _comparison(trial, ruler, diagnosis)
-    findings = inside.findings() if inside else []
+    findings = _in_regions(evidence, regions) if regions else []
     # Between two graphs, one node with its operands swapped is better told as that.
-    is_one_node = isinstance(inside, GraphComparison) and [len(each.candidate_nodes) for each in findings] == [1]
-    if ruler.is_beyond and not is_one_node and (permuted := swapped.inputs(trial, around_reference)):
+    is_one_node = len(trial.graph_runs) == 2 and [len(each.candidate_nodes) for each in findings] == [1]
+    if failing and not is_one_node and (permuted := swapped.inputs(trial, around_reference)):
         return [permuted]
-    if (inside and inside.is_explained) or (not findings and ruler.admits(ruler.subject.outputs)):
+    # A tie that changes no float output is no fault, whatever else is wrong.
+    if not trial.given or not any(gap.error_to_spread for gap in judgement.outputs if not gap.agrees):
+        findings = [finding for finding in findings if finding.cause != "tie"] or findings
+    for run in trial.graph_runs if failing else ():
+        findings += optimizer_faults(trial, run, noise, diagnose, only_placed=bool(findings))
+    if findings:
         return findings
-
-    if inside and not findings and (flip := inside.flip()):
-        return [flip]
-    for run in trial.graph_runs:
-        findings += optimizer_faults(trial, run, ruler.widest, diagnose)
-    return findings or (inside.last_resort() if inside else unplaced(trial, ruler, diagnose))
+    if regions and noise.is_reduced() and ruined_operands(evidence, regions):
+        return [rounding.ruin(evidence, failing)]
+    return [_last_resort(evidence, regions)] if regions else unplaced(trial, noise, diagnose)
 
 
-def _comparison(trial: Trial, ruler: Ruler, diagnosis: Diagnosis) -> Comparison | None:
-    """None unless both sides show inner values."""
-    if not trial.graph_runs:
-        return None
-    graph = trial.graph_runs[0]
-    other = trial.other(graph)
-    if isinstance(other, GraphRun):
-        return GraphComparison(trial, ruler, diagnosis, diagnose)
-    if isinstance(other, ModuleRun) and not other.failure:
-        try:
-            return ModuleComparison(trial, ruler, other, graph, diagnosis)
-        except RunError as error:
-            diagnosis.notes.append(f"The module's inner values could not be recorded: {error}.")
-    inner = other.side.inner if isinstance(other.side, Recording) and not graph.failure else {}
-    return RecordingComparison(trial, ruler, graph, inner, diagnosis) if inner.keys() & graph.graph.producer else None
+def _in_regions(evidence: Evidence, regions: Localization) -> list[Finding]:
+    """One finding for each independent fault."""
+    trial, base = evidence.trial, regions.replayer.base
+    if isinstance(base, ModuleRun):
+        findings: dict[object, Finding] = {}
+        for finding in map(Export(trial, base).explain, (fault.region for fault in regions.faults)):
+            # A module that is called twice, or a loop that was unrolled, is still one fault.
+            findings.setdefault((finding.cause, finding.module, finding.source), finding)
+        return list(findings.values())
+    if len(trial.graph_runs) == 2:
+        return findings_between_graphs(regions.faults, regions.replayer.links, trial, diagnose)
+    summary = "Given the recorded inputs of these nodes, the model does not give the recorded result."
+    return [finding_in(fault.region, "unexplained", summary) for fault in regions.faults]
 
 
-def _mode_or_chance(trial: Trial, run: ModuleRun, ruler: Ruler) -> list[Finding]:
+def _ties(evidence: Evidence, excuse: Excuse) -> list[Finding]:
+    regions, flip = evidence.regions(), excuse.flip
+    if regions is None:
+        summary = "The outputs differ only where a rounding error flips a discrete choice. Both answers are valid."
+        return [finding_at("tie", summary, {}, tie.FIX)]
+    if flip is None:
+        return _in_regions(evidence, regions)
+    replayer = regions.replayer
+    if isinstance(replayer.base, ModuleRun):
+        region = replayer.region(flip.target, replayer.subject.glance.values[flip.target[0]])
+        return [placed(tie.of_flip(flip, replayer), blame(region, replayer.base), replayer.base)]
+    return [finding_of_flip(flip, replayer)]
+
+
+def _last_resort(evidence: Evidence, regions: Localization) -> Finding:
+    """Where no region seems to be at fault: the place from which the base's values bring the outputs into line."""
+    trial, base = evidence.trial, regions.replayer.base
+    if any(isinstance(run.side, Recording) for run in trial.runs):
+        return Finding("unexplained", "Each recorded value follows from the ones before it, yet the outputs differ.")
+    region = last_needed_repair(regions.replayer, evidence.noise().of_both().centred_on(base.outputs))
+    if not region.admits(region.actual):
+        return Export(trial, base).explain(region) if isinstance(base, ModuleRun) else explain(region)
+    nodes = listing(nodes_to_name(region, region.subject))
+    summary = f"Every region agrees within rounding, but something after {nodes} magnifies its rounding error."
+    finding = finding_in(region, "unexplained", summary)
+    return placed(finding, blame(region, base), base) if isinstance(base, ModuleRun) else finding
+
+
+def _mode_or_chance(trial: Trial, run: ModuleRun, noise: NoiseModel) -> list[Finding]:
     theirs = trial.other(run).outputs
-    agrees = ruler.wide.centred_on(theirs).admits
+    allowance = noise.declared().centred_on(theirs)
     if evaluated := module_state.in_eval_mode(run):
-        if agrees(evaluated.outputs):
+        if allowance.is_cured(run.outputs, evaluated.outputs):
             return [module_state.training_mode(run, evaluated, cures=True)]
         if relative_error(theirs, evaluated.outputs) < relative_error(theirs, run.outputs):
             others = diagnose(trial.with_side(run.role, evaluated.side)).findings
             return [module_state.training_mode(run, evaluated, cures=not others), *others]
-    return list(filter(None, [module_state.randomness(run) or module_state.fast_path(run, agrees)]))
+    return list(filter(None, [module_state.randomness(run) or module_state.fast_path(run, allowance)]))
 
 
-def _without_harmless_ties(
-    findings: list[Finding], trial: Trial, diagnosis: Diagnosis, allowance: Allowance
-) -> list[Finding]:
-    """A tie counts only if it changes float outputs on the user's own input."""
-    floats = [name for name, array in allowance.expected.items() if is_float(array.dtype)]
-    if trial.given and any(not gap.agrees and gap.name in floats for gap in diagnosis.outputs):
-        return findings
-    where = "" if trial.given else "On a generated input: "
-    diagnosis.notes += [where + finding.summary for finding in findings if finding.cause == "tie"]
-    return [finding for finding in findings if finding.cause != "tie"]
-
-
-def _crashed(trial: Trial) -> Diagnosis:
+def _explain_crash(evidence: Evidence, diagnosis: Diagnosis) -> None:
+    trial = evidence.trial
     run = trial.candidate if trial.candidate.failure else trial.reference
     assert run.failure
     stage = "while loading" if run.failure.loading else "on an input that it should accept"
-    diagnosis = Diagnosis("crashed", headline=f"the {run.role} {run.failure.how} {stage}")
+    diagnosis.headline = f"the {run.role} {run.failure.how} {stage}"
     if trial.other(run).failure:
         diagnosis.findings = both_failed(trial, run, diagnose)
-        return diagnosis
-    ruler = Ruler(trial)
-    findings = optimizer_faults(trial, run, ruler.wide, diagnose) if isinstance(run, GraphRun) else []
-    if not findings and (inside := _comparison(trial, ruler, diagnosis)):
-        findings = inside.findings()
-    diagnosis.findings = findings or [failing_node(run, ruler.base)]
-    return diagnosis
+        return
+    noise = evidence.noise()
+    findings = optimizer_faults(trial, run, noise, diagnose) if isinstance(run, GraphRun) else []
+    if not findings and (regions := evidence.regions()):
+        findings = _in_regions(evidence, regions)
+    diagnosis.findings = findings or [failing_node(run, noise.base)]
+
+
+def _notes(evidence: Evidence, judgement: Judgement) -> list[str]:
+    notes, regions = [], evidence.localized
+    if any(gap.basis == "assumed" for gap in judgement.outputs):
+        notes.append("Rounding could not be measured on a graph, so about 1e-4 of each output's scale is allowed.")
+    if evidence.trace_failure:
+        notes.append(f"The module's inner values could not be recorded: {evidence.trace_failure}.")
+    if regions and not regions.survey.complete:
+        notes.append(f"The comparison stopped after {MAX_SUSPECTS} regions that differ; there may be more.")
+    if regions and regions.harmless:
+        notes.append(f"{_differ(regions.harmless)} beyond rounding, but on this input that reaches no output.")
+    if judgement.passes and judgement.excuse and judgement.excuse.kind == "tie":
+        where = "" if evidence.trial.given else "On a generated input: "
+        notes += [where + finding.summary for finding in _ties(evidence, judgement.excuse)]
+    return notes
+
+
+def _differ(faults: list[Fault]) -> str:
+    regions = [fault.region for fault in faults]
+    nodes = [node for each in regions for node in (nodes_to_name(each, each.subject) or each.base.graph.nodes)[:1]]
+    return f"{listing(nodes, 3)} {'differs' if len(nodes) == 1 else 'differ'}"

@@ -13,9 +13,9 @@ from onnxparity.findings import Role
 from onnxparity.graph.edit import without_unused_outputs
 from onnxparity.graph.node import Node
 from onnxparity.graph.serialize import type_with_free_sizes
-from onnxparity.graph.validity import Violation, is_wired, unknown_operators, violation_in, violation_in_graph
+from onnxparity.graph.validity import Harmless, Violation, is_wired, unknown_operators, violation_in_graph
 from onnxparity.locate.region import Part
-from onnxparity.sides.base import Side
+from onnxparity.repair.cures import GraphCure
 from onnxparity.sides.onnx_side import OnnxSide
 from onnxparity.trial.run import GraphRun, Run
 from onnxparity.trial.trace import Tensors
@@ -25,8 +25,25 @@ from onnxparity.wording import listing
 _STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
 
 
-def violation_of(side: Side) -> Violation | None:
-    return violation_in(side.model.skeleton) if isinstance(side, OnnxSide) else None
+_CURES: dict[Harmless, str] = {
+    "unsorted-nodes": "its nodes are out of order; sort them, as onnx_ir's graph.sort() does",
+    "stale-inner-shape": "it declares a wrong shape for an inner value; clear graph.value_info",
+    "stale-output-shape": "it declares a wrong size for an output; correct it, or leave it open",
+}
+
+
+def violations_of(trial: Trial, notes: list[str]) -> dict[Role, Violation]:
+    """What stops a comparison. A harmless violation, in a file that its runtime takes, only gets a note."""
+    found = {}
+    for run in trial.graph_runs:
+        violation = run.side.violation()
+        if violation and violation.harmless and run.failure is None:
+            cures = ". And ".join(_CURES[kind] for kind in violation.harmless)
+            notes.append(f"The {run.role} breaks the ONNX specification, though its runtime takes it: {cures}.")
+            violation = None
+        if violation := violation or unknown_operator_violation(run, notes):
+            found[run.role] = violation
+    return found
 
 
 def unknown_operator_violation(run: Run, notes: list[str]) -> Violation | None:
@@ -101,7 +118,7 @@ def _mended(side: OnnxSide, violation: Violation, finding: Located) -> OnnxSide:
     """The side as a graph that has its best chance to run: without declared inner shapes or spare outputs."""
     trim = partial(without_unused_outputs, labels=[node.label for node in violation.nodes])
     trimmed = trim(side.graph)
-    finding.edits = [trim] if finding.at_fault == "candidate" else []
+    finding.cures = [GraphCure(finding.at_fault, trim)] if finding.at_fault != "unknown" else []
     if len(trimmed.producer) < len(side.graph.producer) and violation_in_graph(trimmed) is None:
         finding.details.append("Trimming the node's unused outputs makes the model valid, so it was compared that way.")
     return side.with_graph(trimmed)
@@ -134,4 +151,4 @@ def _merge(invalid: Located, departure: Located) -> None:
         invalid.details += [f"Where the models part: {departure.summary}", *departure.details]
     invalid.fix, invalid.gap, invalid.picture = departure.fix, departure.gap, departure.picture
     invalid.site = departure.site or invalid.site
-    invalid.edits += departure.edits
+    invalid.cures += departure.cures

@@ -1,8 +1,8 @@
 """Why a module and its exported nodes differ on the same input."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from onnxparity.errors import RunError
@@ -10,23 +10,49 @@ from onnxparity.explain import exported_weights, frozen, ignored, precision, tie
 from onnxparity.explain.finding import finding_in
 from onnxparity.findings import Finding
 from onnxparity.graph.edit import in_inference_mode, is_training
+from onnxparity.inputs.axes import dynamic_axes, resized
+from onnxparity.inputs.generate import Hints
+from onnxparity.inputs.roles import Roles
+from onnxparity.inputs.vary import Variations
 from onnxparity.locate.modules import Blame, blame
 from onnxparity.locate.naming import nodes_to_name
 from onnxparity.locate.region import Region
 from onnxparity.noise.allowance import Allowance
+from onnxparity.tensors.values import Values
 from onnxparity.trial.module_run import ModuleRun
 from onnxparity.trial.run import GraphRun
 from onnxparity.trial.stand_ins import on_another_runtime
 from onnxparity.trial.trial import Trial
 from onnxparity.wording import listing
 
+_MOST_TRIES = 16
 
-@dataclass(frozen=True)
+
 class Export:
-    trial: Trial
-    run: ModuleRun
-    agreeing: Callable[[Region], ModuleRun | None]
-    """Finds the module's run on an input on which the sides agree."""
+    def __init__(self, trial: Trial, run: ModuleRun) -> None:
+        self.trial = trial
+        self.run = run
+        self._found_agreeing: list[ModuleRun | None] = []
+
+    def agreeing(self, region: Region) -> ModuleRun | None:
+        """The module's run on an input on which the sides agree."""
+        if not self._found_agreeing:
+            samples = islice(self._other_samples(region), _MOST_TRIES)
+            trials = (Trial(self.trial.pair, sample, given=False) for sample in samples)
+            found = self.trial.origin or next(filter(_agrees, trials), None)
+            self._found_agreeing.append(getattr(found, self.run.role) if found else None)
+        return self._found_agreeing[0]
+
+    def _other_samples(self, region: Region) -> Iterator[Values]:
+        """Guesses at the example that the model was exported with: first the sizes that the graph holds."""
+        sample, wanted = self.trial.sample, self.trial.pair.wanted
+        constants = [
+            each for each in region.subject.graph.used_constants.values() if each.dtype.kind == "i" and each.size <= 8
+        ]
+        sizes = {int(size) for constant in constants for size in constant.array().flat if 1 < size <= 4096}
+        for axis in dynamic_axes(wanted, sample):
+            yield from (resized(sample, axis, size) for size in sorted(sizes - {axis.size})[:4])
+        yield from (variation.sample for variation in Variations(sample, wanted, Roles(), Hints(), 0).gentler())
 
     def explain(self, region: Region) -> Finding:
         place = blame(region, self.run)
@@ -41,6 +67,10 @@ class Export:
         if other and (found := frozen.explain(region, place, self.run, other)):
             finding, place = found
         return placed(finding or _runtime(region) or _mistranslation(region, place), place, self.run)
+
+
+def _agrees(trial: Trial) -> bool:
+    return not trial.has_failed() and Allowance.assumed(trial.reference.outputs).admits(trial.candidate.outputs)
 
 
 def placed(finding: Finding, place: Blame, run: ModuleRun) -> Finding:
@@ -59,7 +89,7 @@ def _mistranslation(region: Region, place: Blame) -> Finding:
         fix = "export the whole module; and write in-place changes, through views above all, as plain assignments"
     elif not place.operations:
         summary = f"The graph applies {nodes} to a value that the module returns as it is."
-        fix = "remove the code that runs only during export, such as a branch on torch.onnx.is_in_onnx_export()"
+        fix = "look for code that runs only during export; a guess is a branch on torch.onnx.is_in_onnx_export()"
     else:
         summary = f"The module's {calls} and the exported {nodes} compute different functions."
         fix = f"write {calls} with other operations, or export with the other exporter (dynamo=) or a newer opset"
@@ -74,7 +104,7 @@ def _runtime(region: Region) -> Finding | None:
     result = subject.result(other)
     # A piece that does not run gives no measure of its rounding.
     is_right = not isinstance(result, RunError) and Allowance.assumed({"": region.expected}).admits({"": result})
-    if not (is_right if isinstance(region.actual, RunError) else region.admits(result)):
+    if not (is_right if isinstance(region.actual, RunError) else region.is_cured(result)):
         return None
     summary = f"These nodes agree with the module on {other.describe()}, and not on {subject.engine.describe()}."
     return finding_in(region, "runtime-kernel", summary)
@@ -83,7 +113,7 @@ def _runtime(region: Region) -> Finding | None:
 def _graph_in_training_mode(region: Region) -> Finding | None:
     graph = region.subject.graph
     training = [node for node in graph.nodes if is_training(graph, node)]
-    if not training or not region.admits(region.subject.edited(in_inference_mode(graph)).result()):
+    if not training or not region.is_cured(region.subject.edited(in_inference_mode(graph)).result()):
         return None
     summary = f"{listing(training)} was exported in training mode. In inference mode, it agrees with the module."
     finding = finding_in(region, "training-mode", summary, "call .eval() before the export", training)

@@ -30,7 +30,7 @@ def explain(region: Region, run: ModuleRun) -> Finding | None:
     fold = folded(region, run)
     for pairs in _pairings(_folded(fold, run) if fold else _as_exported(region, run), theirs):
         constants = {name: Constant.of(cast(array, theirs[name].dtype)) for name, (_, array) in pairs.items()}
-        if not region.admits(region.subject.edited(with_constants(graph, constants)).result()):
+        if not region.is_cured(region.subject.edited(with_constants(graph, constants)).result()):
             continue
         if fold:
             told = [f"The graph's weights are not those of {quoted(run.operation_of(fold.guilty).weights, 2)}, folded."]

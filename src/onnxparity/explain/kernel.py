@@ -1,5 +1,6 @@
 """The same nodes on the same input give two answers on two runtimes."""
 
+from operator import methodcaller
 from typing import cast
 
 import numpy as np
@@ -13,6 +14,7 @@ from onnxparity.locate.region import Region
 from onnxparity.noise.coarseness import Coarseness
 from onnxparity.noise.distance import plainly_close
 from onnxparity.noise.measure import measure
+from onnxparity.repair.cures import reconfigured
 from onnxparity.tensors.values import holds_floats
 from onnxparity.wording import listing
 
@@ -24,11 +26,12 @@ def explain(region: Region) -> Finding | None:
     for part, other_result in ((subject, region.expected), (base, region.actual)):
         engine = part.engine
         for remedy in engine.runtime.remedies(engine.options):
-            if region.admits(part.result(engine.with_options(**remedy.options)), instead_of=other_result):
+            if region.is_cured(part.result(engine.with_options(**remedy.options)), instead_of=other_result):
                 finding = finding_in(region, cast(Cause, remedy.cause), remedy.explanation, remedy.advice)
                 finding.at_fault = part.run.role
+                finding.cures = [reconfigured(part.run.role, methodcaller("with_options", **remedy.options))]
                 return finding
-    if not region.admits(subject.result(base.engine)):
+    if not region.is_cured(subject.result(base.engine)):
         return None
 
     if _only_lacks_float64(region):

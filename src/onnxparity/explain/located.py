@@ -8,6 +8,7 @@ from onnxparity.findings import Finding, Role
 from onnxparity.graph.edit import Edit
 from onnxparity.graph.model import Graph
 from onnxparity.locate.region import Part, Region
+from onnxparity.repair.cures import Cure, GraphCure
 from onnxparity.sides.onnx_side import Engine
 from onnxparity.tensors.values import DType, Values, cast
 
@@ -73,8 +74,13 @@ class OtherBatch:
 class Located(Finding):
     site: Site | None = None
     other_batch: OtherBatch | None = None
-    edits: list[Edit] = field(default_factory=list)
-    """What cures it in the candidate's graph."""
+    cures: list[Cure] = field(default_factory=list)
+    """The changes that its fix stands for."""
+
+    @property
+    def edits(self) -> list[Edit]:
+        """Those of them that `--fix` can write: the edits to the candidate's graph."""
+        return [cure.edit for cure in self.cures if isinstance(cure, GraphCure) and cure.role == "candidate"]
 
 
 def plain(finding: Finding) -> Finding:

@@ -1,19 +1,18 @@
 """A module's answer depends on more than its input: on its mode, on earlier calls, or on random numbers."""
 
-from collections.abc import Callable
+from operator import methodcaller
 
 from onnxparity.errors import RunError
 from onnxparity.explain.export import placed
+from onnxparity.explain.located import Located
 from onnxparity.findings import Finding, Fix
 from onnxparity.locate.modules import Blame
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.distance import plainly_close
+from onnxparity.repair.cures import reconfigured
 from onnxparity.sides.module import ModuleSide
-from onnxparity.tensors.values import Values
 from onnxparity.trial.module_run import ModuleRun
 from onnxparity.wording import count
-
-Agrees = Callable[[Values], bool]
 
 
 def rerun(run: ModuleRun, side: ModuleSide) -> ModuleRun:
@@ -34,8 +33,13 @@ def training_mode(run: ModuleRun, evaluated: ModuleRun, *, cures: bool) -> Findi
     training = count(len(evaluated.side.conditions.evaluate), "submodule")
     outcome = "the sides agree" if cures else "the difference is smaller"
     summary = f"The module is in training mode ({training}), which first matters here. In eval mode, {outcome}."
-    return placed(
-        Finding("training-mode", summary, at_fault=run.role, fix=Fix("call .eval() on the module", cures)), place, run
+    return placed(_cured_by_eval(summary, evaluated), place, run)
+
+
+def _cured_by_eval(summary: str, evaluated: ModuleRun) -> Located:
+    cure = reconfigured(evaluated.role, methodcaller("under", evaluate=evaluated.side.conditions.evaluate))
+    return Located(
+        "training-mode", summary, at_fault=evaluated.role, fix=Fix("call .eval() on the module"), cures=[cure]
     )
 
 
@@ -60,27 +64,25 @@ def randomness(run: ModuleRun) -> Finding | None:
     if any("dropout" in operation.name for operation in place.operations):
         summary = "Dropout is on here: with another seed, the module gives another answer."
         evaluated = in_eval_mode(run)
-        cures = evaluated is not None and randomness(evaluated) is None
-        fix = (
-            Fix("call .eval() on the module", True) if cures else Fix("pass training=self.training to the dropout call")
-        )
+        if evaluated and randomness(evaluated) is None:
+            return placed(_cured_by_eval(summary, evaluated), place, run)
+        fix = Fix("pass training=self.training to the dropout call")
         return placed(Finding("training-mode", summary, at_fault=run.role, fix=fix), place, run)
     summary = "The module draws random numbers here: with another seed, it gives another answer."
     finding = Finding("nondeterminism", summary, at_fault=run.role, fix=Fix("pass the random numbers in as an input"))
     return placed(finding, place, run)
 
 
-def fast_path(run: ModuleRun, agrees: Agrees) -> Finding | None:
+def fast_path(run: ModuleRun, allowance: Allowance) -> Finding | None:
     """Recording a module turns the fast path off, as exporting it does, so no region shows this difference."""
     classes = ("TransformerEncoder", "TransformerEncoderLayer", "MultiheadAttention")
     paths = [path for path, submodule in run.side.submodules.items() if submodule.class_name in classes]
-    if not paths or not agrees(rerun(run, run.side.under(fast_path=False)).outputs):
+    if not paths or not allowance.is_cured(run.outputs, rerun(run, run.side.under(fast_path=False)).outputs):
         return None
     summary = "Under no_grad this layer takes a fast path that zeroes padded positions. An export does not."
-    fix = Fix(
-        "mask the padded positions yourself, or call torch.backends.mha.set_fastpath_enabled(False)", verified=True
-    )
-    return placed(Finding("export-mistranslation", summary, fix=fix), Blame(paths[0], []), run)
+    fix = Fix("call torch.backends.mha.set_fastpath_enabled(False), or mask the padded positions yourself")
+    cure = reconfigured(run.role, methodcaller("under", fast_path=False))
+    return placed(Located("export-mistranslation", summary, fix=fix, cures=[cure]), Blame(paths[0], []), run)
 
 
 def _answers_differently(run: ModuleRun, other: ModuleRun) -> bool:

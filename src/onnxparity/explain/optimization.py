@@ -2,36 +2,40 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import methodcaller
 
 from onnxparity.errors import RunError
 from onnxparity.explain.finding import finding_at
-from onnxparity.explain.located import Site
+from onnxparity.explain.located import Located, Site
 from onnxparity.explain.picture import boxes
-from onnxparity.findings import Finding, Fix, Picture, other_role
+from onnxparity.findings import Fix, Picture, other_role
 from onnxparity.graph.draws import random_nodes
 from onnxparity.locate.optimizer import Windows, as_written, guilty_passes, optimizes, without_passes
 from onnxparity.locate.region import Part
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.coarseness import quantized_nodes
+from onnxparity.repair.cures import reconfigured
 from onnxparity.sides.onnx_side import Engine
 from onnxparity.trial.run import GraphRun
 from onnxparity.trial.stand_ins import on_another_runtime
 from onnxparity.wording import listing
 
 
-def explain(run: GraphRun, allowance: Allowance) -> list[tuple[Finding, Part | None]]:
+def explain(run: GraphRun, *allowances: Callable[[], Allowance]) -> list[tuple[Located, Part | None]]:
     """A finding for each pass that breaks the run, with the smallest piece of the graph that it breaks."""
     if not optimizes(run.engine) or random_nodes(run.graph) or isinstance(plain := as_written(run), RunError):
         return []
-    around_plain = allowance.centred_on(plain)
-    if run.failure is None and around_plain.admits(run.outputs):
-        return []
+    for allowance in allowances:  # the wider ones cost more to measure
+        around_plain = allowance().centred_on(plain)
+        if run.failure is None and around_plain.admits(run.outputs):
+            return []
 
     def is_cured(engine: Engine) -> bool:
         try:
-            return around_plain.admits(run.compared(run.side.with_engine(engine).run(run.feeds)))
+            outputs = run.compared(run.side.with_engine(engine).run(run.feeds))
         except RunError:
             return False
+        return around_plain.admits(outputs) if run.failure else around_plain.is_cured(run.outputs, outputs)
 
     found: list[tuple[Part | None, list[str]]] = list(_in_windows(run, is_cured))
     if not found and run.engine.runtime.as_written is None:
@@ -47,7 +51,8 @@ def explain(run: GraphRun, allowance: Allowance) -> list[tuple[Finding, Part | N
     findings = [(_finding(run, part, names), part) for part, names in found]
     if advice := run.engine.runtime.advice(passes):
         for finding, _ in findings:
-            finding.fix = Fix(advice, verified=True)
+            engine = without_passes(run.engine, passes) if passes else run.engine.as_written()
+            finding.fix, finding.cures = Fix(advice), [reconfigured(run.role, methodcaller("with_engine", engine))]
     return findings
 
 
@@ -64,7 +69,7 @@ def _in_windows(run: GraphRun, is_cured: Callable[[Engine], bool]) -> Iterator[t
             return
 
 
-def _finding(run: GraphRun, part: Part | None, passes: list[str]) -> Finding:
+def _finding(run: GraphRun, part: Part | None, passes: list[str]) -> Located:
     nodes = part.graph.nodes if part else ()
     deed = "breaks" if run.failure else "changes the result of"
     summary = f"The optimizer of {run.engine.describe()} {deed} {'these nodes' if nodes else 'the model'}."

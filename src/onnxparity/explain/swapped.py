@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from onnxparity.errors import RunError
@@ -9,9 +10,12 @@ from onnxparity.explain.located import Located
 from onnxparity.findings import Finding, Fix
 from onnxparity.graph.edit import renamed
 from onnxparity.noise.allowance import Allowance
-from onnxparity.noise.distance import identical
+from onnxparity.noise.distance import identical, norm_of_difference
+from onnxparity.policy import MOST
+from onnxparity.repair.cures import GraphCure
 from onnxparity.tensors.values import Spec, Values
-from onnxparity.trial.run import Run
+from onnxparity.trial.pair import Pair
+from onnxparity.trial.run import GraphRun, Run
 from onnxparity.trial.trial import Trial
 from onnxparity.wording import listing
 
@@ -28,8 +32,10 @@ def outputs(trial: Trial, allowance: Allowance) -> Finding | None:
     }
     if not wrong or set(found.values()) != set(wrong):
         return None
-    names = trial.candidate.names
-    return _finding("output", {name: names[other] for name, other in found.items() if other}, names)
+    moves = {name: other for name, other in found.items() if other}
+    if not _is_cured(trial, allowance, given | {name: given[other] for name, other in moves.items()}):
+        return None
+    return _finding(trial, "output", {name: trial.candidate.names[other] for name, other in moves.items()})
 
 
 def inputs(trial: Trial, allowance: Allowance) -> Finding | None:
@@ -38,11 +44,18 @@ def inputs(trial: Trial, allowance: Allowance) -> Finding | None:
     for moves in itertools.islice(_reorderings(run), _MOST_ORDERS):
         feeds = run.feeds | {run.inputs[target]: run.feeds[run.inputs[name]] for name, target in moves.items()}
         try:
-            if not identical(feeds, run.feeds) and allowance.admits(run.compared(run.side.run(feeds))):
-                return _finding("input", {name: run.inputs[target] for name, target in moves.items()}, run.inputs)
+            if not identical(feeds, run.feeds) and _is_cured(trial, allowance, run.compared(run.side.run(feeds))):
+                return _finding(trial, "input", {name: run.inputs[target] for name, target in moves.items()})
         except RunError:
             continue
     return None
+
+
+def _is_cured(trial: Trial, allowance: Allowance, outputs: Values) -> bool:
+    """Traded names spoil a whole output, so most of its whole error must go, and not only a few elements'."""
+    before, after = (norm_of_difference(trial.reference.outputs, each) for each in (trial.candidate.outputs, outputs))
+    is_most = any(after[name] < MOST * before[name] for name in before)
+    return is_most and allowance.is_cured(trial.candidate.outputs, outputs)
 
 
 def _reorderings(run: Run) -> Iterator[dict[str, str]]:
@@ -55,14 +68,20 @@ def _reorderings(run: Run) -> Iterator[dict[str, str]]:
                 yield from (moves for moves in orders if all(name != target for name, target in moves.items()))
 
 
-def _finding(kind: str, moves: dict[str, str], paired: dict[str, str]) -> Finding:
-    """Both give the candidate's name for the reference's: as it should be, and as it was taken to be."""
+def _finding(trial: Trial, kind: str, moves: dict[str, str]) -> Finding:
+    """`moves` gives the candidate's name for the reference's, as it should be."""
+    paired = getattr(trial.pair, f"{kind}s")
+
+    def paired_anew(pair: Pair) -> Pair:
+        return replace(pair, **{f"{kind}s": paired | moves})
+
+    renaming = GraphCure("candidate", partial(renamed, names={own: paired[name] for name, own in moves.items()}))
     places = listing(f'the reference\'s "{name}" is the candidate\'s "{own}"' for name, own in moves.items())
     flags = " ".join(f"--map {name}={own}" for name, own in moves.items())
     advice = f"list {kind}_names in the model's own order, as exporters assign them by position; or use {flags}"
     return Located(
         "names-swapped",
         f"The {kind}s have traded places: {places}. Paired so, the sides agree.",
-        fix=Fix(advice, verified=True),
-        edits=[partial(renamed, names={own: paired[name] for name, own in moves.items()})],
+        fix=Fix(advice),
+        cures=[renaming if isinstance(trial.candidate, GraphRun) else paired_anew],
     )

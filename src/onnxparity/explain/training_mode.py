@@ -13,7 +13,7 @@ def explain(region: Region) -> Finding | None:
     if bool(training[0]) == bool(training[1]):
         return None
     first, second = (part.edited(in_inference_mode(part.graph)).result() for part in parts)
-    if not region.admits(first, instead_of=second):
+    if not region.is_cured(first, instead_of=second):
         return None
     nodes = training[0] or training[1]
     mode, other = ("reference", "candidate") if training[0] else ("candidate", "reference")

@@ -20,7 +20,7 @@ def explain(region: Region) -> Finding | None:
         for own, theirs in pairs.items()
     }
     result = candidate.edited(with_constants(candidate.graph, originals)).result()
-    if not region.admits(result, instead_of=region.results_by_role[0]):
+    if not region.is_cured(result, instead_of=region.results_by_role[0]):
         return None
     summary = " ".join(change.text for change in edits[:4])
     nodes = [node for change in edits for node in change.nodes]

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 from onnxparity.graph.constant import Constant
 from onnxparity.graph.model import Graph, dtype_of
-from onnxparity.graph.node import Node
+from onnxparity.graph.node import Node, all_nodes
 from onnxparity.tensors.values import DType, is_float
 
 _FLOAT32 = np.dtype(np.float32)
@@ -99,21 +99,37 @@ def is_narrow(dtype: DType | None) -> bool:
 
 
 def in_float32(graph: Graph) -> Graph:
-    """The same nodes with every narrower float type made float32. Feeds must be widened to match."""
+    return widened_to(graph, _FLOAT32)
+
+
+def widened_to(graph: Graph, wide: DType) -> Graph:
+    """The same nodes with every narrower float type made `wide`, in subgraphs too. Feeds must be widened to match."""
+    code = helper.np_dtype_to_tensor_dtype(wide)
+
+    def is_narrower(dtype: DType | None) -> bool:
+        return dtype is not None and is_float(dtype) and dtype.itemsize < wide.itemsize
+
+    def widen(tensor: onnx.TensorProto) -> None:
+        if is_narrower(dtype_of(tensor.data_type)):
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(wide), tensor.name))
 
     def widened(node: Node) -> Node:
-        changes: dict[str, object] = {}
-        for name, value in node.attributes.items():
-            if name in ("to", "dtype") and is_narrow(dtype_of(value)):
-                changes[name] = onnx.TensorProto.FLOAT
-            elif isinstance(value, onnx.TensorProto) and is_narrow(dtype_of(value.data_type)):
-                changes[name] = numpy_helper.from_array(numpy_helper.to_array(value).astype(_FLOAT32))
-        return node.edited(None, None, **changes) if changes else node
+        copy = node.edited().proto
+        for proto in all_nodes([copy]):
+            for attribute in proto.attribute:
+                if attribute.name in ("to", "dtype") and is_narrower(dtype_of(attribute.i)):
+                    attribute.i = code
+                for tensor in (attribute.t, *attribute.g.initializer):
+                    widen(tensor)
+                for value in (*attribute.g.input, *attribute.g.value_info, *attribute.g.output):
+                    if is_narrower(dtype_of(value.type.tensor_type.elem_type)):
+                        value.type.tensor_type.elem_type = code
+        return node if copy == node.proto else Node(copy, node.label)
 
     constants = {
-        name: constant.derived(np.asarray, _FLOAT32)
+        name: constant.derived(np.asarray, wide)
         for name, constant in graph.used_constants.items()
-        if is_narrow(constant.dtype)
+        if is_narrower(constant.dtype)
     }
-    dtypes = {name: _FLOAT32 if is_narrow(dtype) else dtype for name, dtype in graph.dtypes.items()}
+    dtypes = {name: wide if is_narrower(dtype) else dtype for name, dtype in graph.dtypes.items()}
     return replace(graph.rebuilt(map(widened, graph.nodes), constants), dtypes=dtypes)

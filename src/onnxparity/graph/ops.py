@@ -15,6 +15,9 @@ REARRANGING = names("""
     ReverseSequence Slice SpaceToDepth Split Squeeze Tile Transpose Trilu Unsqueeze Where
 """)
 
+RESHAPING = names("Flatten Identity Reshape Squeeze Transpose Unsqueeze")
+"""Those of them that keep every element."""
+
 CHOICES = names("""
     ArgMax ArgMin Binarizer Cast Ceil Equal Floor Greater GreaterOrEqual Hardmax Less LessOrEqual LinearClassifier
     MaxPool NonMaxSuppression NonZero Round SVMClassifier Sign ThresholdedRelu TopK TreeEnsemble
@@ -27,22 +30,33 @@ JUMPING_FLOATS = names("""
 """)
 """The choices whose float outputs jump too, and not only their integer and boolean ones."""
 
-EXACT = REARRANGING | SHAPE_READERS | (CHOICES - names("Cast LinearClassifier SVMClassifier")) | names("""
+TREES = names("TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor")
+"""Choices that also round: they add up the leaves that they chose."""
+
+EXACT = REARRANGING | SHAPE_READERS | (CHOICES - TREES - names("Cast LinearClassifier SVMClassifier")) | names("""
     Abs Clip Dropout GlobalMaxPool Max Min Neg ReduceMax ReduceMin Relu
-""") - names("TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor")  # fmt: skip
+""")  # fmt: skip
 """Operators that copy or select floats, and so never round."""
 
 ARITHMETIC = names("Add Cast CastLike DequantizeLinear Div Mul PRelu LeakyRelu QuantizeLinear Scaler Sqrt Sub")
 """Elementwise operators that every runtime rounds about once."""
 
-BOUNDED_ERROR = names("""
+CLASSIFIERS = names("LinearClassifier SVMClassifier TreeEnsembleClassifier")
+"""They give a class of two the probability 1 - p, which rounds as 1 does."""
+
+BOUNDED_ERROR = CLASSIFIERS | names("""
     BlackmanWindow HammingWindow HannWindow
     Acos BiasGelu Celu Cos Elu Erf FastGelu GRU Gelu HardSigmoid HardSwish LSTM LogSoftmax Mish QuickGelu RNN Selu
     ReduceLogSumExp Sigmoid Sin SoftmaxCrossEntropyLoss Softplus Swish Tanh
 """)
 """Operators that runtimes approximate to an absolute error, which is large beside a result near zero."""
 
-APPROXIMATED = (BOUNDED_ERROR - names("GRU LSTM RNN LogSoftmax ReduceLogSumExp SoftmaxCrossEntropyLoss")) | names("""
+SHIFTED_EXPONENTIALS = names("Mish Softplus")
+"""Those of them that may be computed as x + log(1 + exp(-x)), which rounds as x does however small the result."""
+
+_SUMMING = CLASSIFIERS | names("GRU LSTM RNN LogSoftmax ReduceLogSumExp SoftmaxCrossEntropyLoss")
+
+APPROXIMATED = (BOUNDED_ERROR - _SUMMING) | names("""
     Acosh Asin Asinh Atan Atanh Cosh Exp Log Mean Mod Pow Reciprocal Sinh Softsign Sum Tan
 """)
 """Elementwise operators that are good to a few rounding steps."""
@@ -57,6 +71,9 @@ QUANTIZED = QUANTIZERS | names("""
     QLinearAdd QLinearAveragePool QLinearConcat QLinearConv QLinearGlobalAveragePool QLinearLeakyRelu QLinearMatMul
     QLinearMul QLinearSigmoid QLinearSoftmax
 """)
+
+ON_INTEGERS = (REARRANGING - names("Concat Pad Where")) | names("MaxPool Resize")
+"""Operators that quantizers let work on a grid's integers, and that do the same to the floats."""
 
 RANDOM = names("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
 

@@ -73,4 +73,5 @@ def _type_of(value: Value, fallback: object, *, shaped: bool = True) -> onnx.Typ
     if isinstance(value, list):
         first = value[0] if value else np.empty(0, fallback or np.float32)  # type: ignore[call-overload]
         return helper.make_sequence_type_proto(_type_of(first, fallback, shaped=False))
-    return helper.make_tensor_type_proto(_code_of(value), value.shape if shaped else None)
+    # A fixed size of 0 kills or misleads some of OpenVINO's operators, which are right where it is dynamic.
+    return helper.make_tensor_type_proto(_code_of(value), [size or None for size in value.shape] if shaped else None)

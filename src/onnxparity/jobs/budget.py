@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from onnxparity.diagnose.tolerance import Tolerance
 from onnxparity.errors import RunError
 from onnxparity.graph.model import Graph
 from onnxparity.jobs.samples import Samples
@@ -15,6 +14,7 @@ from onnxparity.repair.widen import Step, Widening
 from onnxparity.sides.base import Side
 from onnxparity.tensors.values import Values
 from onnxparity.trial.trial import Trial
+from onnxparity.verdict.tolerance import Tolerance
 from onnxparity.wording import count, listing, sentences
 
 WORTH_CUTTING = 0.01

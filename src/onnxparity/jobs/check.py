@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
+from functools import partial
 from pathlib import Path
 
 from onnxparity.checks.rows import BatchAxis
@@ -11,7 +11,7 @@ from onnxparity.checks.triton_config import TritonConfig
 from onnxparity.checks.values import float16_overflow, non_finite_outputs
 from onnxparity.diagnose.crash import only_runs_fused
 from onnxparity.diagnose.diagnosis import Diagnosis
-from onnxparity.diagnose.validity import invalid_finding, site_of, unknown_operator_violation, violation_of
+from onnxparity.diagnose.validity import invalid_finding, site_of, unknown_operator_violation
 from onnxparity.errors import UsageError
 from onnxparity.explain import module_state, nondeterminism
 from onnxparity.findings import Finding
@@ -19,13 +19,13 @@ from onnxparity.graph.validity import is_wired
 from onnxparity.inputs.generate import Hints
 from onnxparity.inputs.load import files_of
 from onnxparity.jobs.batches import batch_dependence
+from onnxparity.jobs.comparison import Comparison, Plan
 from onnxparity.jobs.follow_up import File, FollowUp
-from onnxparity.jobs.inquiry import Inquiry
 from onnxparity.jobs.known import Known
-from onnxparity.jobs.result import Result
+from onnxparity.jobs.result import Result, result_of
 from onnxparity.jobs.samples import Request, Samples
 from onnxparity.limits import DEFAULT_MEMORY, DEFAULT_TIMEOUT
-from onnxparity.locate.optimizer import optimizes, unknown_passes
+from onnxparity.locate.optimizer import optimizes
 from onnxparity.search import Depth
 from onnxparity.sides.base import Side
 from onnxparity.sides.onnx_side import OnnxSide
@@ -37,6 +37,7 @@ from onnxparity.trial.module_run import ModuleRun
 from onnxparity.trial.run import GraphRun, Run
 from onnxparity.trial.stand_ins import unoptimized
 from onnxparity.trial.trial import Trial
+from onnxparity.verdict.evidence import second_answer
 
 
 def check(
@@ -76,16 +77,14 @@ def check(
             raise UsageError(f"{subject.name} is a recording, which cannot be run: compare it with a model instead")
         follow_up.check([*subject.files, *files_of(inputs), *known.files, *([config.path] if config else [])])
         samples = Samples(_plain_twin(subject), subject, Request(inputs, Hints.of(dims, shapes, ranges), seed), [])
-        inquiry = Inquiry(samples, search, budget, known=known)
-        for diagnosis in chain(_against(config, inquiry), _examinations(inquiry, batch_axis)):
-            if not diagnosis.agrees and not inquiry.set_aside_if_known(diagnosis):
-                break
-        diagnosis = inquiry.concluded(diagnosis)
+        comparison = Comparison(samples.prepare(), Plan(search, budget, known=known))
+        diagnosis = _checked(comparison, config, batch_axis)
+        comparison.verify(diagnosis, partial(_checked, config=config, batch_axis=batch_axis))
         for finding in diagnosis.findings:
             _speak_of_one_model(finding)
-        result = inquiry.result(diagnosis)
+        result = result_of(comparison, diagnosis)
         result.command, result.reference, result.summary = "check", None, _of_the_model(result.summary)
-        follow_up.complete(result, inquiry, diagnosis, workspace)
+        follow_up.complete(result, comparison, diagnosis, workspace)
     return result
 
 
@@ -93,62 +92,64 @@ def _plain_twin(side: Side) -> Side:
     return unoptimized(side) if isinstance(side, OnnxSide) and optimizes(side.engine) else side
 
 
-def _against(config: TritonConfig | None, inquiry: Inquiry) -> Iterator[Diagnosis]:
+def _checked(comparison: Comparison, config: TritonConfig | None, batch_axis: BatchAxis) -> Diagnosis:
+    diagnosis = comparison.conclude(_failures(comparison, config, batch_axis))
+    if diagnosis.agrees and comparison.first:
+        remark = non_finite_outputs(comparison.first.candidate)
+        diagnosis.headline = "the model agrees with itself" + (f", but {remark}" if remark else "")
+    return diagnosis
+
+
+def _failures(comparison: Comparison, config: TritonConfig | None, batch_axis: BatchAxis) -> Iterator[Diagnosis]:
+    """The checks that fail, in turn, for as long as the caller goes on."""
+    samples, checks = comparison.samples, comparison.coverage.checks
     if config:
-        inquiry.coverage.checks.append("the Triton configuration")
-        if findings := config.findings(inquiry.samples.pair.candidate):
+        checks.append("the Triton configuration")
+        if findings := config.findings(samples.pair.candidate):
             yield Diagnosis("invalid", findings, headline=f"{config.path} does not fit the model")
-
-
-def _examinations(inquiry: Inquiry, batch_axis: BatchAxis) -> Iterator[Diagnosis]:
-    """Each check's outcome in turn, for as long as the caller goes on."""
-    trials = inquiry.samples.trials()
-    first = inquiry.first = next(trials)
-    first.run_both()
-    run, notes, checks = first.candidate, inquiry.samples.notes, inquiry.coverage.checks
+    trials = comparison.start()
+    first, notes = comparison.first, samples.notes
+    assert first
+    run = first.candidate
 
     if isinstance(run, GraphRun):
-        notes += unknown_passes(run)
         checks.append("validity")
         if invalid := _invalidity(run, first, notes):
             yield invalid
-            if run.failure or first.reference.failure:
+            if first.has_failed():
                 return
-    if inquiry.samples.obstacle and run.failure is None:
-        yield Diagnosis("inconclusive", headline=inquiry.samples.obstacle)
+    if samples.obstacle and run.failure is None:
+        yield Diagnosis("inconclusive", headline=samples.obstacle)
 
-    remark = None
     if run.failure is None:
         checks += ["repeatability", "finite values"]
-        if unstable := nondeterminism.explain(run) or _by_chance(run):
-            yield Diagnosis("different", [unstable], headline="the model does not repeat its own answer")
+        if unstable := nondeterminism.explain(run) if second_answer(run) is not None else _by_chance(run):
+            yield Diagnosis("different", [unstable], headline="the model does not repeat its own answer", trial=first)
             return  # nothing can be measured on it
         if isinstance(run, GraphRun) and (overflow := float16_overflow(run, notes)):
             yield Diagnosis("different", [overflow], headline=non_finite_outputs(run))
-        remark = non_finite_outputs(run)
 
     if first.reference.side is not run.side:
         checks.append("optimizations on against off")
-    yield (diagnosis := inquiry.on_samples(chain([first], trials)))
+    yield from comparison.given(trials)
     if run.failure:
         return
-    if sizes := list(inquiry.samples.variations(first.sample).sizes()):
+    if sizes := list(samples.variations(first.sample).sizes()):
         checks.append("every dynamic axis")
         if frozen := frozen_axis(run, sizes, notes):
             finding, variation = frozen
-            inquiry.trial, inquiry.trigger = Trial(first.pair, variation.sample, given=False), variation.description
-            yield Diagnosis("crashed", [finding], headline=f"the model fails with {variation.description}")
-    yield from filter(None, [batch_dependence(inquiry, first, run, batch_axis)])
+            trial, trigger = Trial(first.pair, variation.sample, given=False), variation.description
+            yield Diagnosis(
+                "crashed", [finding], headline=f"the model fails with {trigger}", trial=trial, trigger=trigger
+            )
+    yield from filter(None, [batch_dependence(samples, comparison.coverage, first, run, batch_axis)])
     # Against itself, a side can only differ on a second call.
     if first.reference.side is not run.side or isinstance(run, ModuleRun):
-        diagnosis = inquiry.by_search(first)
-    if diagnosis.agrees:
-        diagnosis.headline = "the model agrees with itself" + (f", but {remark}" if remark else "")
-    yield diagnosis
+        yield from comparison.search()
 
 
 def _invalidity(run: GraphRun, trial: Trial, notes: list[str]) -> Diagnosis | None:
-    if violation := violation_of(run.side) or unknown_operator_violation(run, notes):
+    if violation := run.side.violation() or unknown_operator_violation(run, notes):
         finding = invalid_finding(run.role, violation)
         if is_wired(run.side.model.skeleton, run.side.graph):
             finding.site = site_of(violation, run)

@@ -2,14 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from onnxparity.diagnose.tolerance import Tolerance
 from onnxparity.inputs.generate import Hints
 from onnxparity.inputs.load import files_of
+from onnxparity.jobs.comparison import Comparison, Plan
 from onnxparity.jobs.follow_up import File, FollowUp
-from onnxparity.jobs.inquiry import Inquiry
-from onnxparity.jobs.investigation import investigate
 from onnxparity.jobs.known import Known
-from onnxparity.jobs.result import Result
+from onnxparity.jobs.result import Result, result_of
 from onnxparity.jobs.samples import Request, Samples
 from onnxparity.limits import DEFAULT_MEMORY, DEFAULT_TIMEOUT
 from onnxparity.search import Depth
@@ -17,6 +15,7 @@ from onnxparity.sides.opening import open_sides
 from onnxparity.sides.serving.address import Access
 from onnxparity.sides.workspace import Workspace
 from onnxparity.trial.decoding import Decoder
+from onnxparity.verdict.tolerance import Tolerance
 
 
 def compare(
@@ -59,12 +58,13 @@ def compare(
     with Workspace(timeout, memory) as workspace:
         ours, theirs = open_sides(workspace, reference, candidate, trust=trust, access=Access.of(headers, ca_cert))
         follow_up.check([*ours.files, *theirs.files, *files_of(inputs), *known.files])
-        samples = Samples(ours, theirs, request, [])
+        samples = Samples(ours, theirs, request, []).prepare()
         if fix:
             samples.hold()
-        inquiry = Inquiry(samples, search, budget, tolerance, known)
-        inquiry.decoder = Decoder(samples.pair, feedback or {}, steps) if feedback or steps > 1 else None
-        diagnosis = inquiry.concluded(investigate(inquiry))
-        result = inquiry.result(diagnosis)
-        follow_up.complete(result, inquiry, diagnosis, workspace)
+        decoder = Decoder(samples.pair, feedback or {}, steps) if feedback or steps > 1 else None
+        comparison = Comparison(samples, Plan(search, budget, tolerance, decoder, known))
+        diagnosis = comparison.run()
+        comparison.verify(diagnosis)
+        result = result_of(comparison, diagnosis)
+        follow_up.complete(result, comparison, diagnosis, workspace)
     return result

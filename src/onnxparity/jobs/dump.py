@@ -16,7 +16,7 @@ from onnxparity.graph.model import Graph
 from onnxparity.graph.validity import is_wired
 from onnxparity.inputs.generate import Hints
 from onnxparity.inputs.load import files_of
-from onnxparity.jobs.inquiry import versions
+from onnxparity.jobs.result import versions
 from onnxparity.jobs.samples import Request, Samples
 from onnxparity.limits import DEFAULT_MEMORY, DEFAULT_TIMEOUT, MAX_PASSES
 from onnxparity.locate.inside import passes_through

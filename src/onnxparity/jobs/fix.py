@@ -1,25 +1,24 @@
 """`--fix`: the candidate with its faulty regions repaired, written only once it has passed the comparison."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from onnxparity import progress
 from onnxparity.diagnose.diagnosis import Diagnosis
-from onnxparity.diagnose.trial import survey_of
 from onnxparity.explain.located import located
 from onnxparity.findings import Finding, Fix, Written
 from onnxparity.graph.draws import has_fixed_draws
 from onnxparity.graph.edit import applied
-from onnxparity.graph.load import Model, copy_of, load_model
+from onnxparity.graph.load import Model
 from onnxparity.graph.model import Graph
-from onnxparity.graph.saving import with_graph, write_model
+from onnxparity.graph.saving import write_model
 from onnxparity.jobs.budget import WORTH_CUTTING, ErrorBudget
-from onnxparity.jobs.inquiry import Inquiry, summary_of
-from onnxparity.jobs.investigation import investigate
+from onnxparity.jobs.comparison import Comparison
 from onnxparity.jobs.precision import can_rank, reduced_kind
 from onnxparity.limits import MAX_REPAIRS
+from onnxparity.repair.cures import record_verification, with_graph
 from onnxparity.sides.onnx_side import OnnxSide
 from onnxparity.trial.trial import Trial
+from onnxparity.verdict.evidence import Evidence
 from onnxparity.wording import count, listing, sentences
 
 
@@ -27,24 +26,25 @@ class _NoFixError(Exception):
     pass
 
 
-def write_fix(inquiry: Inquiry, diagnosis: Diagnosis, path: Path) -> Written:
-    candidate = inquiry.samples.as_given.candidate
-    if diagnosis.agrees and (inquiry.tolerance or inquiry.tally.worst_l2() <= WORTH_CUTTING):
-        can_widen = bool(reduced_kind(inquiry.samples.pair)) and not inquiry.tolerance
+def write_fix(comparison: Comparison, diagnosis: Diagnosis, path: Path) -> Written:
+    candidate = comparison.samples.as_given.candidate
+    if diagnosis.agrees and (comparison.plan.tolerance or comparison.tally.worst_l2() <= WORTH_CUTTING):
+        can_widen = bool(reduced_kind(comparison.samples.pair)) and not comparison.plan.tolerance
         return Written(
             sentences("No model was written: there is nothing to fix.", can_widen and "--atol or --rtol sets a budget.")
         )
     if not isinstance(candidate, OnnxSide):
         return Written(f"No model was written: {_cure_elsewhere(diagnosis.findings)}.")
-    fixer = _Fixer(inquiry)
+    fixer = _Fixer(comparison)
     try:
-        model, tried = fixer.fixed(candidate, diagnosis)
+        model, tried = fixer.fixed(diagnosis)
     except _NoFixError as error:
         return Written(f"No model was written: {error}.")
     files = write_model(model, path, external=len(candidate.files) > 1)
     for finding in diagnosis.findings:
-        if finding.fix is None or located(finding).edits:
-            finding.fix = Fix(finding.fix.summary if finding.fix else fixer.advice, verified=True)
+        if finding.fix is None or not located(finding).edits:
+            finding.fix = Fix(fixer.advice)
+    record_verification(diagnosis.findings, passed=True)
     before, after = (len(each.graph.nodes) for each in (candidate.model, model))
     told = sentences(
         f"Wrote {listing(files)}: {count(after, 'node')}, where the candidate has {before:,}.",
@@ -60,57 +60,62 @@ def _cure_elsewhere(findings: list[Finding]) -> str:
 
 
 class _Fixer:
-    def __init__(self, inquiry: Inquiry) -> None:
-        self._inquiry = inquiry
+    def __init__(self, comparison: Comparison) -> None:
+        self._original = comparison
         self._failed: list[Trial] = []
         self.advice = "use the model that was written"
         self.remarks: list[str] = []
 
-    def fixed(self, side: OnnxSide, diagnosis: Diagnosis) -> tuple[Model, int]:
+    def fixed(self, diagnosis: Diagnosis) -> tuple[Model, int]:
         """The model, and the number of inputs that it agrees on. Fresh ones may show a further fault to repair."""
-        inquiry = self._inquiry
+        comparison, plan, seed = self._original, self._original.plan, self._original.samples.request.seed
+        search = {"search": "quick", "budget": None} if plan.search == "none" or plan.budget == 0 else {}
         for _ in range(MAX_REPAIRS):
-            trial = inquiry.trial or inquiry.first
+            trial = diagnosis.trial or comparison.first
             assert trial
-            self._failed.append(trial)
-            is_rounding = diagnosis.agrees or diagnosis.is_over_budget
-            graph = self._widened(inquiry, trial, diagnosis) if is_rounding else _edited(side.graph, diagnosis)
-            side = self._reloaded(side, graph, diagnosis)
+            self._failed += [trial] * comparison.samples.is_new(trial)
+            graph = self._repaired(comparison, trial, diagnosis)
+            if has_fixed_draws(graph):
+                raise _NoFixError("the faulty region draws random numbers")
             progress.say("verifying the repaired model")
-            inquiry = inquiry.with_candidate(side, inquiry.samples.request.seed + 1, must_search=True)
-            diagnosis = investigate(inquiry)
-            if diagnosis.agrees:
-                diagnosis = inquiry.on_samples(each.of(inquiry.samples.pair) for each in self._failed if not each.given)
-            if diagnosis.agrees:
-                return side.model, inquiry.coverage.samples + len(inquiry.coverage.variations)
-            if not diagnosis.is_over_budget:
-                if not any(located(each).edits for each in diagnosis.findings):
+            pair = with_graph(
+                comparison.samples.as_given, "candidate", graph, is_invalid=diagnosis.verdict == "invalid"
+            )
+            tried = 0
+            for each in (seed, seed + 1):  # the user's own comparison, and one on fresh inputs
+                comparison = self._original.of(pair, each, **search)
+                if not (diagnosis := comparison.run(self._failed)).agrees:
                     break
+                tried = (tried or comparison.coverage.samples) + len(comparison.coverage.variations)
+            else:
+                assert isinstance(pair.candidate, OnnxSide)
+                return pair.candidate.model, tried
+            if _has_edits(diagnosis):
                 nodes = [name for finding in diagnosis.findings for name in finding.candidate_nodes]
                 self.remarks.append(f"Further inputs showed a fault at {listing(nodes)}, which is repaired too.")
-        reason = diagnosis.findings[0].summary if diagnosis.findings else summary_of(diagnosis)
+            elif not diagnosis.is_rounding:
+                break
+        reason = diagnosis.findings[0].summary if diagnosis.findings else diagnosis.summary
         raise _NoFixError(f"the repaired model still fails the comparison. {reason.rstrip('.')}")
 
-    def _reloaded(self, side: OnnxSide, graph: Graph, diagnosis: Diagnosis) -> OnnxSide:
-        """From its own bytes, so that what is verified is what gets written."""
-        if has_fixed_draws(graph):
-            raise _NoFixError("the faulty region draws random numbers")
-        reference, model = self._inquiry.samples.as_given.reference, side.model
-        if diagnosis.verdict == "invalid" and isinstance(reference, OnnxSide):
-            model, graph = _with_shapes_of(reference.graph, model, graph, self._inquiry.samples.pair.outputs)
-        path = side.engine.workspace.staged(with_graph(model, graph))
-        return OnnxSide(side.name, load_model(path), path, side.engine)
-
-    def _widened(self, inquiry: Inquiry, trial: Trial, diagnosis: Diagnosis) -> Graph:
-        survey = diagnosis.survey or survey_of(trial)
-        if not (survey and reduced_kind(inquiry.samples.pair) and can_rank(survey.replayer)):
+    def _repaired(self, comparison: Comparison, trial: Trial, diagnosis: Diagnosis) -> Graph:
+        candidate = comparison.samples.pair.candidate
+        assert isinstance(candidate, OnnxSide)
+        if _has_edits(diagnosis) or not (diagnosis.agrees or diagnosis.is_rounding):
+            return _edited(candidate.graph, diagnosis)
+        survey = diagnosis.survey or Evidence(trial).survey()
+        if not (survey and reduced_kind(comparison.samples.pair) and can_rank(survey.replayer)):
             raise _NoFixError("the candidate rounds no more than the reference, so no region can be widened")
-        budget = ErrorBudget(inquiry.tolerance, inquiry.samples, trial, survey.replayer)
-        if not (met := budget.met(self._inquiry.samples.pair.candidate)):
+        budget = ErrorBudget(comparison.plan.tolerance, comparison.samples, trial, survey.replayer)
+        if not (met := budget.met(self._original.samples.pair.candidate)):
             raise _NoFixError(f"it meets {budget} only with all of it in float32, which is the reference")
         self.advice = met.advice
         self.remarks.append(met.account)
         return met.graph
+
+
+def _has_edits(diagnosis: Diagnosis) -> bool:
+    return any(located(finding).edits for finding in diagnosis.findings)
 
 
 def _edited(graph: Graph, diagnosis: Diagnosis) -> Graph:
@@ -119,15 +124,3 @@ def _edited(graph: Graph, diagnosis: Diagnosis) -> Graph:
     if not (edited := applied(graph, edits)):
         raise _NoFixError("the reference's nodes do not fit into the candidate")
     return edited
-
-
-def _with_shapes_of(reference: Graph, model: Model, graph: Graph, outputs: dict[str, str]) -> tuple[Model, Graph]:
-    """An invalid model's declared shapes may be the very thing that is wrong with it."""
-    skeleton = copy_of(model.skeleton)
-    del skeleton.graph.value_info[:]
-    declared = {
-        own: reference.declared[name]
-        for name, own in outputs.items()
-        if reference.spec(name).dtype == graph.spec(own).dtype
-    }
-    return replace(model, skeleton=skeleton), replace(graph, declared={**graph.declared, **declared})

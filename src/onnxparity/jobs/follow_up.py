@@ -2,23 +2,25 @@
 
 import os
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from onnxparity.checks.values import float16_overflow
 from onnxparity.diagnose.diagnosis import Diagnosis
-from onnxparity.diagnose.trial import survey_of
+from onnxparity.diagnose.trial import diagnose
 from onnxparity.errors import UsageError
 from onnxparity.explain.located import plain
 from onnxparity.files import check_distinct, check_writable, write_text
 from onnxparity.findings import Written
 from onnxparity.graph.saving import check_model_writable
+from onnxparity.jobs.comparison import Comparison
 from onnxparity.jobs.folders import check_folder, files_of_reproductions
-from onnxparity.jobs.inquiry import Inquiry
 from onnxparity.jobs.precision import precision_of, reduced_kind
 from onnxparity.jobs.result import Result
 from onnxparity.locate.profile import profile
 from onnxparity.sides.workspace import Workspace
 from onnxparity.trial.run import GraphRun
+from onnxparity.verdict.evidence import Evidence
 
 File = str | os.PathLike[str] | None
 
@@ -50,14 +52,14 @@ class FollowUp:
         if self.repro:
             check_folder(self.repro, read)
 
-    def complete(self, result: Result, inquiry: Inquiry, diagnosis: Diagnosis, workspace: Workspace) -> None:
-        kind = reduced_kind(inquiry.samples.pair) if inquiry.tally.accuracies() else None
-        trial = inquiry.trial or inquiry.first
+    def complete(self, result: Result, comparison: Comparison, diagnosis: Diagnosis, workspace: Workspace) -> None:
+        kind = reduced_kind(comparison.samples.pair) if comparison.tally.accuracies() else None
+        trial = diagnosis.trial or comparison.first
         survey = diagnosis.survey
         if survey is None and trial and (kind or self.html) and result.verdict not in ("invalid", "inconclusive"):
-            survey = survey_of(trial)
+            survey = Evidence(trial).survey()
         if kind:
-            result.precision = precision_of(kind, inquiry.tally, survey.replayer if survey else None)
+            result.precision = precision_of(kind, comparison.tally, survey.replayer if survey else None)
         if kind == "float16" and diagnosis.agrees and trial and isinstance(trial.candidate, GraphRun):
             float16_overflow(trial.candidate, result.notes)  # which a CPU hides
         if survey:
@@ -69,12 +71,13 @@ class FollowUp:
         elif self.fix:
             from onnxparity.jobs.fix import write_fix
 
-            result.fix = write_fix(inquiry, diagnosis, self.fix)
+            result.fix = write_fix(comparison, diagnosis, self.fix)
         if self.repro and trial and diagnosis.findings:
             from onnxparity.jobs.repro import Reproducer
 
-            seed = inquiry.samples.request.seed if self.random_weights else None
-            reproducer = Reproducer(trial, inquiry.judge, inquiry.tolerance, workspace, seed)
+            seed = comparison.samples.request.seed if self.random_weights else None
+            tolerance = comparison.plan.tolerance
+            reproducer = Reproducer(trial, partial(diagnose, tolerance=tolerance), tolerance, workspace, seed)
             result.repro = reproducer.write(diagnosis.findings, self.repro)
         elif self.repro:
             result.repro = Written("No reproduction was written: there is no finding.")

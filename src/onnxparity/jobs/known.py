@@ -3,13 +3,12 @@
 import os
 from pathlib import Path
 
+from onnxparity import policy
 from onnxparity.diagnose.diagnosis import Diagnosis
 from onnxparity.errors import UsageError
 from onnxparity.findings import Report, largest_error
 from onnxparity.report.saved import read_report
 from onnxparity.wording import count
-
-_GROWTH = 2
 
 
 class Known:
@@ -21,11 +20,12 @@ class Known:
         self._report = report
         self._unseen = {finding.identity for finding in report.findings}
 
-    def accepts(self, diagnosis: Diagnosis, *, is_variation: bool = False) -> bool:
+    def accepts(self, diagnosis: Diagnosis) -> bool:
         """Marks the known findings, and says whether there is no other."""
         known = {finding.identity for finding in self._report.findings}
         # A finding with no place could stand for any fault, so its size has to tell.
-        has_grown = not is_variation and largest_error(diagnosis.outputs) > _GROWTH * largest_error(
+        is_variation = diagnosis.trial and diagnosis.trial.is_variation
+        has_grown = not is_variation and largest_error(diagnosis.outputs) > policy.ACCEPTED_GROWTH * largest_error(
             self._report.outputs
         )
         for finding in diagnosis.findings:

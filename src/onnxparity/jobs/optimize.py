@@ -5,27 +5,27 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from onnxparity.diagnose.diagnosis import Diagnosis
-from onnxparity.diagnose.tolerance import Tolerance
-from onnxparity.diagnose.validity import invalid_finding, violation_of
+from onnxparity.diagnose.validity import invalid_finding
 from onnxparity.errors import RunError, UsageError
 from onnxparity.findings import Finding, Fix, Optimization
 from onnxparity.graph.load import Model
 from onnxparity.graph.saving import check_model_writable, write_model
 from onnxparity.inputs.load import files_of
+from onnxparity.jobs.comparison import Comparison, Plan
 from onnxparity.jobs.follow_up import FollowUp
-from onnxparity.jobs.inquiry import Inquiry
-from onnxparity.jobs.investigation import investigate
-from onnxparity.jobs.result import Result
+from onnxparity.jobs.result import Result, result_of
 from onnxparity.jobs.samples import Request, Samples
 from onnxparity.limits import MAX_REPAIRS
 from onnxparity.locate.bisect import minimal
 from onnxparity.optimizers.optimizer import Optimizer
+from onnxparity.repair.cures import record_verification
 from onnxparity.search import Depth
 from onnxparity.sides.onnx_side import Engine, OnnxSide
 from onnxparity.sides.opening import open_sides, parse
 from onnxparity.sides.runtimes.reference import Reference
 from onnxparity.sides.workspace import Workspace
 from onnxparity.trial.trial import Trial
+from onnxparity.verdict.tolerance import Tolerance
 from onnxparity.wording import listing, quoted
 
 
@@ -52,8 +52,8 @@ def optimize(
         follow_up.check(read, output)
         optimizer = Optimizer(tool, original.model, workspace)
         samples = _on_a_runtime_that_runs_it(original, request, can_change=parse(model).runtime is None)
-        attempts = _Attempts(optimizer, Inquiry(samples, search, budget, tolerance))
-        if violation := violation_of(original):
+        attempts = _Attempts(optimizer, Comparison(samples.prepare(), Plan(search, budget, tolerance)))
+        if (violation := original.violation()) and not violation.harmless:
             finding = invalid_finding("reference", violation)
             last = _Attempt(attempts.base, Diagnosis("invalid", [finding], headline="the original is invalid"))
         else:
@@ -61,7 +61,8 @@ def optimize(
 
         first = attempts.failed[0] if attempts.failed else last
         findings = [finding for attempt in attempts.failed for finding in attempt.diagnosis.findings]
-        result = last.inquiry.result(replace(last.diagnosis, findings=findings or last.diagnosis.findings))
+        record_verification(findings, passed=last.diagnosis.agrees)
+        result = result_of(last.comparison, replace(last.diagnosis, findings=findings or last.diagnosis.findings))
         stages = list(dict.fromkeys(map(_stage, attempts.skipped)))
         result.optimization = Optimization(tool, stages, len(original.model.skeleton.graph.node))
         if last.diagnosis.agrees and last.model:
@@ -73,7 +74,7 @@ def optimize(
         result.versions = {name: text for name, text in result.versions.items() if name != _NAME} | {
             tool: optimizer.version
         }
-        follow_up.complete(result, first.inquiry, first.diagnosis, workspace)
+        follow_up.complete(result, first.comparison, first.diagnosis, workspace)
     return result
 
 
@@ -87,7 +88,7 @@ def _on_a_runtime_that_runs_it(side: OnnxSide, request: Request, *, can_change: 
         samples.notes.append(f"ONNX Runtime does not run the original ({failure}), so both models ran on @reference.")
         side = side.with_engine(Engine(Reference(), {}, side.engine.workspace))
         side.path = side.engine.workspace.staged(side.model)
-        samples = samples.with_sides(side, side, request.seed)
+        samples = samples.of(replace(samples.as_given, reference=side, candidate=side))
         failure = _failure(samples)
     if failure:
         raise UsageError(f"{side.name} does not run, so there is nothing to compare with: {failure}")
@@ -103,7 +104,7 @@ def _failure(samples: Samples) -> Exception | None:
 
 @dataclass
 class _Attempt:
-    inquiry: Inquiry
+    comparison: Comparison
     diagnosis: Diagnosis
     model: Model | None = None
 
@@ -111,7 +112,7 @@ class _Attempt:
 @dataclass
 class _Attempts:
     optimizer: Optimizer
-    base: Inquiry
+    base: Comparison
     skipped: list[str] = field(default_factory=list)
     failed: list[_Attempt] = field(default_factory=list)
 
@@ -126,13 +127,13 @@ class _Attempts:
             if attempt.diagnosis.verdict == "inconclusive" or len(self.failed) == MAX_REPAIRS:
                 break
             self.failed.append(attempt)
-            if not (guilty := self._guilty(attempt.inquiry.trial or next(self.base.samples.trials()))):
+            if not (guilty := self._guilty(attempt.diagnosis.trial or next(self.base.samples.trials()))):
                 attempt.diagnosis.notes.append("It fails even with every pass that has a name left out.")
                 break
             self.skipped += guilty
             for finding in attempt.diagnosis.findings:
                 finding.passes, finding.at_fault = list(dict.fromkeys(map(_stage, guilty))), "candidate"
-                finding.fix = Fix(f"run {self.optimizer.tool} without {listing(map(_named, guilty))}", verified=True)
+                finding.fix = Fix(f"run {self.optimizer.tool} without {listing(map(_named, guilty))}")
         return attempt
 
     def _guilty(self, trial: Trial) -> list[str]:
@@ -156,10 +157,13 @@ class _Attempts:
         if model.graph.outputs != self._original.graph.outputs:
             finding = Finding("graph-rewrite", f"The outputs are now {quoted(model.graph.outputs)}.")
             return _Attempt(self.base, Diagnosis("different", [finding], headline="the optimizer changes the outputs"))
-        inquiry = self.base.with_candidate(
-            OnnxSide(_NAME, model, model.files[0], self._engine), self.base.samples.request.seed
-        )
-        return _Attempt(inquiry, investigate(inquiry, only=only), model)
+        pair = self.base.samples.paired_with(OnnxSide(_NAME, model, model.files[0], self._engine))
+        if only is None:
+            comparison = self.base.of(pair)
+        else:
+            comparison = self.base.of(pair, search="none", explains=False)
+            comparison.samples = comparison.samples.only(only.sample)
+        return _Attempt(comparison, comparison.run(), model)
 
 
 def _stage(name: str) -> str:

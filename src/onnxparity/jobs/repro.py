@@ -7,7 +7,6 @@ from pathlib import Path
 
 from onnxparity import progress
 from onnxparity.diagnose.diagnosis import Diagnose
-from onnxparity.diagnose.tolerance import Tolerance
 from onnxparity.errors import UsageError
 from onnxparity.explain.located import Located, located
 from onnxparity.files import replacing
@@ -21,6 +20,7 @@ from onnxparity.sides.serving.address import HEADERS_VARIABLE
 from onnxparity.sides.serving.side import ServerSide
 from onnxparity.sides.workspace import Workspace
 from onnxparity.trial.trial import Trial
+from onnxparity.verdict.tolerance import Tolerance
 from onnxparity.wording import count, listing, sentences
 
 

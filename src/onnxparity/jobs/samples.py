@@ -13,7 +13,8 @@ from onnxparity.inputs.load import load_samples
 from onnxparity.inputs.roles import Roles
 from onnxparity.inputs.vary import Variations
 from onnxparity.jobs.randomness import with_same_draws
-from onnxparity.limits import MAX_HELD_BYTES
+from onnxparity.limits import MAX_HELD_BYTES, MAX_VERIFIED_BYTES
+from onnxparity.noise.coarseness import quantized_nodes
 from onnxparity.sides.base import Side
 from onnxparity.sides.module import ModuleSide
 from onnxparity.sides.onnx_side import OnnxSide
@@ -22,6 +23,9 @@ from onnxparity.tensors.values import Spec, Values
 from onnxparity.trial.module_run import ModuleRun
 from onnxparity.trial.pair import Pair, pair_inputs, pair_outputs, unchanged
 from onnxparity.trial.trial import Trial
+
+_BYTES_OF_A_DICT = 1024
+"""What holding a sample costs beside its arrays, so that very many tiny ones meet the limit too."""
 
 
 @dataclass(frozen=True)
@@ -66,27 +70,67 @@ class Samples:
             self.pair, outputs=pair_outputs(reference, candidate, request.names, request.outputs, notes)
         )
         self.as_given = self.pair
-        """The pair before `fix_draws`."""
+        """The pair before `prepare`."""
         self.obstacle: str | None = None
         """Why the sides cannot be given the same random numbers."""
+        self._recorded_trial: Trial | None = None
+        self._held_bytes = 0
+        self._limit = MAX_VERIFIED_BYTES
 
-    def fix_draws(self) -> None:
-        self.pair, self.obstacle = with_same_draws(self.as_given, self.request.seed, self.notes)
+    def prepare(self) -> "Samples":
+        """Make the sides comparable: spell out QOperator nodes that only one has, and give both the same draws."""
+        pair = self.as_given
+        quantized = [
+            side
+            for side in (pair.reference, pair.candidate)
+            if isinstance(side, OnnxSide) and quantized_nodes(side.graph)
+        ]
+        if len(quantized) == 1 and not self.recordings:
+            pair = pair.with_side(
+                "reference" if quantized[0] is pair.reference else "candidate", quantized[0].in_qdq_form()
+            )
+        self.pair, self.obstacle = with_same_draws(pair, self.request.seed, self.notes)
+        return self
 
-    def hold(self) -> None:
-        """Keep the samples, as far as a limit, so that they can be gone through again."""
-        size = 0
-        while size < MAX_HELD_BYTES and (values := next(self._rest, None)) is not None:
-            self._head.append(values)
-            size += sum(getattr(value, "nbytes", 0) for value in values.values())
+    def hold(self, limit: int = MAX_HELD_BYTES) -> None:
+        """Read on and keep the samples, up to `limit` bytes, so that they can be gone through again."""
+        self._limit = max(limit, self._limit)
+        while self._held_bytes < self._limit and next(self._unread(), None) is not None:
+            pass
 
-    def with_sides(self, reference: Side, candidate: Side, seed: int) -> "Samples":
-        """The held samples for sides with the same outputs."""
+    def _unread(self) -> Iterator[Values]:
+        for values in self._rest:
+            if self._held_bytes < self._limit:
+                self._head.append(values)
+                self._held_bytes += sum(getattr(value, "nbytes", 0) for value in values.values()) + _BYTES_OF_A_DICT
+            yield values
+
+    def is_new(self, trial: Trial) -> bool:
+        """Whether the trial's input may be none of the held samples."""
+        return (
+            trial.origin is not None
+            or self._held_bytes >= self._limit
+            or (self.source != "generated" and not trial.given)
+        )
+
+    def of(self, pair: Pair, seed: int | None = None) -> "Samples":
+        """The held samples, for other sides."""
         other = copy.copy(self)
-        other.request, other.notes, other._rest = replace(self.request, seed=seed), list(self.notes), iter(())
-        inputs = pair_inputs(reference, candidate, self.request.names, other.notes)
-        other.pair = other.as_given = Pair(reference, candidate, inputs, self.pair.outputs)
+        other.request = replace(self.request, seed=self.request.seed if seed is None else seed)
+        other.as_given, other.notes, other._rest = pair, list(self.notes), iter(())
+        return other.prepare()
+
+    def only(self, sample: Values) -> "Samples":
+        """One sample in place of these, for the same sides."""
+        other = copy.copy(self)
+        other.request = replace(self.request, inputs=sample, hints=Hints())
+        other.notes, other._head, other._rest = [], [sample], iter(())
         return other
+
+    def paired_with(self, candidate: Side) -> Pair:
+        """The reference with another candidate that has the same outputs."""
+        reference = self.as_given.reference
+        return Pair(reference, candidate, pair_inputs(reference, candidate, self.request.names, []), self.pair.outputs)
 
     @property
     def source(self) -> Literal["given", "generated", "recorded"]:
@@ -96,17 +140,24 @@ class Samples:
         if self.source == "generated":
             yield self._generated()
             return
-        supplied = chain(self._head, self._rest)
-        yield Trial(self.pair, self.bound(next(supplied)))
+        supplied = chain(list(self._head), self._unread())
+        if self._recorded_trial:  # a recording cannot go back
+            yield self._recorded_trial.of(self.pair)
+            return
+        yield self._remembered(Trial(self.pair, self.bound(next(supplied))))
         while all(recording.advance() for recording in self.recordings):
             recorded = (each.recorded_inputs for each in self.recordings if each.recorded_inputs)
             if (values := next(recorded if self.source == "recorded" else supplied, None)) is None:
                 if self.recordings:
                     self.notes.append("There are more recorded outputs than inputs; the rest were not compared.")
                 return
-            yield Trial(self.pair, self.bound(values))
+            yield self._remembered(Trial(self.pair, self.bound(values)))
         if next(supplied, None) is not None:
             self.notes.append("There are more inputs than recorded outputs; the rest were not compared.")
+
+    def _remembered(self, trial: Trial) -> Trial:
+        self._recorded_trial = trial if self.recordings else None
+        return trial
 
     def variations(self, sample: Values) -> Variations:
         return Variations(sample, self.pair.wanted, self.roles, self.request.hints, self.request.seed)

@@ -11,14 +11,12 @@ from onnxparity.locate.links import Cuts, Links
 from onnxparity.locate.naming import misshaping_node
 from onnxparity.locate.region import Region
 from onnxparity.locate.replay import Replayer, Target
-from onnxparity.noise.allowance import CLEAR, LIMIT, Allowance
+from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.distance import norm_of_difference
+from onnxparity.policy import ACCOUNTS_FOR, CLEAR, LIMIT
 from onnxparity.tensors.values import Value, Values, cast, holds_floats, widened
 from onnxparity.trial.run import GraphRun
 from onnxparity.trial.trace import Tensors
-
-_LEFT_UNEXPLAINED = 0.8
-"""An effect accounts for an observed difference if taking it away leaves less than this share."""
 
 
 @dataclass(eq=False)
@@ -61,7 +59,7 @@ def matters(fault: Fault, allowance: Allowance, observed: Values | None) -> bool
         return True
     # Within the rounding of a narrow type, a fault still counts if it is most of the difference that there is.
     before, after = norm_of_difference(clean, observed), norm_of_difference(moved, observed)
-    return any(after[name] < _LEFT_UNEXPLAINED * before[name] for name in before)
+    return any(after[name] < ACCOUNTS_FOR * before[name] for name in before)
 
 
 def _with_error_of(fault: Fault, base: GraphRun) -> Values:

@@ -7,6 +7,7 @@ import numpy as np
 from onnxparity.errors import RunError
 from onnxparity.graph.likeness import origin
 from onnxparity.graph.node import Node
+from onnxparity.locate.faults import with_values_spliced
 from onnxparity.locate.links import Links
 from onnxparity.locate.region import Region
 from onnxparity.locate.replay import Replayer, Target
@@ -27,12 +28,61 @@ class Flip:
     flipped: int
     size: int
     target: Target
+    outputs: Values
+    """The subject's, when it is held to the base's choices."""
+
+
+def tied_nodes(region: Region) -> list[Node]:
+    """The choices inside a region, if nudges of the size of rounding flip the very elements that differ."""
+    if node := _picks_equal_values(region):
+        return [node]
+    part = region.base if region.base.can_run else region.subject
+    values = part.run.trace.values if part is region.base else part.values
+    choices = [node for node in part.graph.nodes if choices_of(part.graph, node, values)]
+    edited = {node for change in region.changes for node in change.nodes} if region.base.can_run else set()
+    if not choices or edited.intersection(choices) or isinstance(region.actual, RunError):
+        return []
+    coarseness = Coarseness(narrower_type(region.subject.graph, than=part.graph), choices=True)
+    output = region.base.output
+    free = measure(part.engine, part.graph, values, coarseness).centred_on(
+        {output: region.expected}, {output: part.output}
+    )
+    return choices if region.allowance.joined(free).admits({output: region.actual}) else []
+
+
+def _picks_equal_values(region: Region) -> Node | None:
+    """Two sets of indices that select the very same values, which no nudge shows where those are integers."""
+    subject, indices = region.subject, region.results_by_role
+    node = subject.graph.producer.get(subject.output)
+    if node is None or node.op not in ("TopK", "ArgMax", "ArgMin") or (region.base.can_run and region.changes):
+        return None
+    if not all(
+        isinstance(each, np.ndarray) and each.dtype.kind == "i" and each.shape == region.expected.shape
+        for each in indices
+    ):
+        return None
+    settings, scores = subject.graph.settings(node), subject.values.get(node.inputs[0])
+    if not isinstance(scores, np.ndarray) or (node.op == "TopK" and subject.output == node.outputs[0]):
+        return None
+    try:
+        picked = [
+            np.take_along_axis(
+                scores,
+                each if settings.get("keepdims", 1) else np.expand_dims(each, settings["axis"]),
+                settings["axis"],
+            )
+            for each in indices
+        ]
+    except IndexError:
+        return None
+    return node if same_bits(*picked) else None
 
 
 def first_flip(replayer: Replayer, allowance: Allowance) -> Flip | None:
     """The first flip, if holding the subject to the base's choices brings the outputs into agreement."""
     base, subject, links = replayer.base, replayer.subject, replayer.links
-    assert isinstance(base, GraphRun)
+    if not isinstance(base, GraphRun):
+        return _first_flip_from_recorded(replayer, allowance)
     choices = {name for node in base.graph.nodes for name in choices_of(base.graph, node, replayer.values)}
     pairs = {
         own: link.base
@@ -50,7 +100,7 @@ def first_flip(replayer: Replayer, allowance: Allowance) -> Flip | None:
         return None
     flipped = [own for own, name in pairs.items() if not same_bits(ours[own], cast(theirs[name], ours[own].dtype))]
     outputs = ours | {own: theirs[name] for own, name in pairs.items()}
-    if not flipped or not allowance.admits(subject.compared(outputs)):
+    if not flipped or not allowance.admits_overall(subject.compared(outputs)):
         return None
     nodes = [(base.graph.producer[pairs[own]], subject.graph.producer[own]) for own in flipped]
     if not all(_operands_agree(base, subject, *pair, theirs, ours) for pair in nodes):
@@ -58,7 +108,30 @@ def first_flip(replayer: Replayer, allowance: Allowance) -> Flip | None:
     own = min(flipped, key=subject.graph.place_of)
     mine, other = ours[own], theirs[pairs[own]]
     count = int((mine != other).sum()) if mine.shape == other.shape else other.size
-    return Flip(base.graph.producer[pairs[own]], subject.graph.producer[own], count, other.size, (own, pairs[own]))
+    target = own, pairs[own]
+    return Flip(
+        base.graph.producer[pairs[own]],
+        subject.graph.producer[own],
+        count,
+        other.size,
+        target,
+        subject.compared(outputs),
+    )
+
+
+def _first_flip_from_recorded(replayer: Replayer, allowance: Allowance) -> Flip | None:
+    """The same for a base that cannot be run in pieces. Its regions agree, so what differs was flipped."""
+    graph, values = replayer.subject.graph, replayer.subject.glance.values
+    choices = [name for node in graph.nodes for name in choices_of(graph, node, values) if name in replayer.links]
+    targets = [(name, replayer.links[name].base) for name in choices]
+    for own, theirs in targets:
+        ours, other = values[own], cast(replayer.values[theirs], values[own].dtype)
+        if not same_bits(ours, other):
+            outputs = with_values_spliced(replayer, targets)
+            count = int((ours != other).sum()) if ours.shape == other.shape else other.size
+            flip = Flip(None, graph.producer[own], count, other.size, (own, theirs), outputs)
+            return flip if allowance.admits(outputs) else None
+    return None
 
 
 def region_behind(flip: Flip, replayer: Replayer) -> Region | None:
@@ -96,4 +169,4 @@ def _operands_agree(base: GraphRun, subject: GraphRun, first: Node, second: Node
         coarseness = Coarseness(quantized=is_quantized_alone(subject.graph, base.graph))
         own = measure(subject.engine, subject.graph.cut(names.values()), subject.glance.values, coarseness)
         allowance = allowance.joined(own.centred_on(expected, names))
-    return allowance.admits(actual)
+    return allowance.admits_overall(actual)

@@ -13,8 +13,9 @@ from onnxparity.graph.node import Node
 from onnxparity.locate.links import Cuts, Links
 from onnxparity.locate.region import Part, Region
 from onnxparity.locate.replay import Replayer
-from onnxparity.noise.allowance import CLEAR, Allowance
+from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.distance import norm_of_difference
+from onnxparity.policy import CLEAR, MOST
 from onnxparity.tensors.values import Array, Values, cast, holds_floats, precise, rounding_step
 from onnxparity.trial.module_run import ModuleRun, Operation
 
@@ -221,4 +222,4 @@ def reaches_an_output(region: Region, replayer: Replayer, allowance: Allowance, 
         return False
     effect, whole = norm_of_difference(right, wrong), norm_of_difference(subject.outputs, observed)
     is_telling = not allowance.admits(observed) and allowance.centred_on(right).score(wrong) > CLEAR
-    return is_telling or any(effect[name] > whole[name] / 2 > 0 for name in effect)
+    return is_telling or any(effect[name] > MOST * whole[name] > 0 for name in effect)

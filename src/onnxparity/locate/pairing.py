@@ -3,15 +3,20 @@
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
+
 from onnxparity.errors import RunError
+from onnxparity.graph import ops
 from onnxparity.graph.likeness import Likeness, only_retypes, origin
 from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
+from onnxparity.graph.quantization import float_operators
 from onnxparity.locate.links import Basis, Cuts, Link, Links, can_feed
-from onnxparity.locate.lookalikes import Lookalikes
+from onnxparity.locate.lookalikes import Lookalikes, distance
 from onnxparity.locate.twins import Twins
 from onnxparity.noise.coarseness import is_quantized_alone, narrowest_type, quantized_nodes
-from onnxparity.tensors.values import DType, Values, holds_floats, rounding_step
+from onnxparity.policy import MOST
+from onnxparity.tensors.values import DType, Value, Values, holds_floats, rounding_step
 from onnxparity.trial.run import GraphRun, TracedRun
 
 # Distances within which two values are taken for partners. Replay then decides whether they really agree.
@@ -19,6 +24,8 @@ _LEAST_TOLERANCE = 2e-5
 _SAME_OPERATOR_TOLERANCE = 0.05
 _QUANTIZED_TOLERANCE = 0.25
 _NEARBY = 96
+_NEAR_PLACES = 12
+"""How many values after its inputs are looked at for a quantized piece, which has a few operators at most."""
 
 
 @dataclass
@@ -123,12 +130,42 @@ class Pairing:
             if name not in self.goals and not is_quantized:
                 # Nodes that only give an earlier value back may be meant to do more, so they stay pending.
                 matches = [other for other in matches if other not in state.links.taken]
+            if is_quantized:
+                matches = self._in_the_same_place(name, results.get(name), nearest, state) or matches
             if matches:
                 theirs = self._likeliest(name, matches, edited, fragment, state)
                 state.links[name] = self.link(theirs, results[name].dtype, Basis.VALUE)
             else:
                 depths = [state.depth.get(origin(self.subject, read)[0], 0) for read in node.reads]
                 state.pending[name], state.depth[name] = results.get(name), 1 + max(depths, default=0)
+
+    def _in_the_same_place(self, name: str, value: Value, nearest: dict[str, float], state: State) -> list[str]:
+        """The base's value that a quantized piece stands for by its operators, unless another is clearly nearer.
+
+        Quantization and clipping move a value by as much as one residual layer does, so nearness alone misleads.
+        """
+        piece = self.subject.cut([name], Cuts(state.links))
+        sources = {state.links[each].base for each in piece.inputs if each in state.links and each in self.subject.data}
+        wanted = float_operators(piece)
+        places = {each for source in sources for each in self.base.following(source, _NEAR_PLACES)}
+        gaps = {
+            each: distance(self.values.get(each), value)
+            for each in sorted(places, key=self.base.place_of)
+            if self.can_be_partner(each) and self._operators_between(sources, each) == wanted
+        }
+        best = min(gaps, key=gaps.__getitem__, default=None)
+        # A piece that only quantizes and dequantizes stands for its input however much it clips.
+        tolerance = np.inf if ops.ON_INTEGERS.issuperset(wanted) else _QUANTIZED_TOLERANCE
+        if best is None or not gaps[best] < tolerance or min(nearest.values(), default=np.inf) < MOST * gaps[best]:
+            return []
+        return [best]
+
+    def _operators_between(self, sources: set[str], name: str) -> list[str] | None:
+        """None if the base's value depends on other data too."""
+        if name in sources:
+            return [] if len(sources) == 1 else None
+        piece = self.base.cut([name], sources)
+        return float_operators(piece) if sources == self.base.data.intersection(piece.inputs) else None
 
     def _nearby(self, name: str, state: State) -> list[str]:
         sources = [

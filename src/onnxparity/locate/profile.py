@@ -9,8 +9,8 @@ from onnxparity.errors import RunError
 from onnxparity.findings import Point
 from onnxparity.locate.region import Region
 from onnxparity.locate.replay import Replayer, Target
-from onnxparity.noise.allowance import LIMIT
 from onnxparity.noise.distance import plain_tolerance, relative_error
+from onnxparity.policy import LIMIT
 from onnxparity.tensors.values import Value, sample
 
 _MOST_POINTS = 400

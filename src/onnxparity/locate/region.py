@@ -96,22 +96,25 @@ class Region:
 
     @cached_property
     def allowance(self) -> Allowance:
-        """The base's rounding at the subject's precision and, if that falls short, the subject's own too."""
-        base, subject = self.base, self.subject
-        coarseness = Coarseness(
-            narrower_type(subject.graph, than=base.graph), is_quantized_alone(base.graph, subject.graph)
+        """One piece's rounding and, if that falls short, the other's too. The likelier to suffice is measured first."""
+        allowance = Allowance.around({self.base.output: self.expected})
+        if isinstance(self.actual, RunError):
+            return allowance.joined(self._rounding_of(self.base, self.subject)) if self.base.can_run else allowance
+        parts = [(self.base, self.subject)] * self.base.can_run + [(self.subject, self.base)]
+        for part, other in parts[::-1] if is_quantized_alone(self.subject.graph, self.base.graph) else parts:
+            allowance = allowance.joined(self._rounding_of(part, other))
+            if allowance.admits({self.base.output: self.actual}):
+                break
+        return allowance
+
+    def _rounding_of(self, part: Part, other: Part) -> Allowance:
+        """One piece's rounding, at the other's precision if that is the coarser, around the base's result."""
+        narrow = narrower_type(other.graph, than=part.graph) or (
+            None if other.can_run else exported_precision(part.graph)
         )
-        allowance = Allowance.around({base.output: self.expected})
-        if base.can_run:
-            allowance = measure(base.engine, base.graph, base.run.trace.values, coarseness)
-        if isinstance(self.actual, RunError) or (base.can_run and allowance.admits({base.output: self.actual})):
-            return allowance
-        narrow = narrower_type(base.graph, than=subject.graph) or (
-            None if base.can_run else exported_precision(subject.graph)
-        )
-        coarseness = Coarseness(narrow, is_quantized_alone(subject.graph, base.graph))
-        own = measure(subject.engine, subject.graph, subject.values, coarseness)
-        return allowance.joined(own.centred_on({base.output: self.expected}, {base.output: subject.output}))
+        values = part.run.trace.values if part is self.base else part.values
+        own = measure(part.engine, part.graph, values, Coarseness(narrow, is_quantized_alone(part.graph, other.graph)))
+        return own.centred_on({self.base.output: self.expected}, {self.base.output: part.output})
 
     @cached_property
     def score(self) -> float:
@@ -123,6 +126,14 @@ class Region:
             return False
         allowance = self.allowance if instead_of is None else self.allowance.centred_on({self.base.output: instead_of})
         return allowance.admits({self.base.output: result})
+
+    def is_cured(self, result: Value | RunError, instead_of: Value | RunError = None) -> bool:
+        """Whether an experiment's result agrees, as for `admits`, and has lost most of the region's error."""
+        if not self.admits(result, instead_of) or isinstance(self.actual, RunError):
+            return self.admits(result, instead_of)
+        name, right = self.base.output, self.expected if instead_of is None else instead_of
+        wrong = self.expected if right is self.actual else self.actual
+        return self.allowance.centred_on({name: right}).is_cured({name: wrong}, {name: result})
 
     @cached_property
     def gap(self) -> Gap | None:

@@ -9,9 +9,9 @@ from onnxparity.errors import RunError
 from onnxparity.graph.likeness import origin
 from onnxparity.locate.links import Basis, Cuts, Link, Links
 from onnxparity.locate.region import Part, Region
-from onnxparity.noise.allowance import LIMIT
 from onnxparity.noise.coarseness import narrowest_type
 from onnxparity.noise.distance import identical, plainly_close
+from onnxparity.policy import LIMIT
 from onnxparity.tensors.values import Value, rounding_step
 from onnxparity.trial.run import GraphRun, TracedRun
 
@@ -109,5 +109,8 @@ class Replayer:
         if is_close and link and link.basis is Basis.SAME:
             return None
         region = self.region(target, actual)
+        # A narrow type elsewhere in the graph earns this region nothing.
+        step = max(rounding_step(narrowest_type(part.graph)) for part in region.by_role)
+        is_close = is_close and (step >= self.step or plainly_close(expected, np.asarray(actual), step))
         # A small change to a setting or a scalar may do its damage further on, so it always gets measured.
         return None if is_close and not region.has_edited_setting else region

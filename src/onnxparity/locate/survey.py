@@ -7,13 +7,15 @@ import numpy as np
 
 from onnxparity import progress
 from onnxparity.errors import RunError
+from onnxparity.graph.quantization import Grid
 from onnxparity.limits import MAX_SUSPECTS
+from onnxparity.locate.clipping import clipping_grids
 from onnxparity.locate.links import Basis, Cuts, Link, Links
 from onnxparity.locate.profile import Reading
 from onnxparity.locate.region import Region
 from onnxparity.locate.replay import Replayer, Target
-from onnxparity.noise.allowance import LIMIT
 from onnxparity.noise.distance import plain_tolerance, relative_error
+from onnxparity.policy import LIMIT
 from onnxparity.tensors.values import Value
 from onnxparity.trial.run import GraphRun, TracedRun
 
@@ -29,6 +31,8 @@ class Survey:
     complete: bool
     """False if it stopped at `MAX_SUSPECTS`."""
     readings: dict[Target, Reading]
+    clipped: dict[Region, list[Grid]]
+    """The regions that have nothing beyond rounding but what these calibrated grids clip."""
 
 
 def survey(base: TracedRun, subject: GraphRun, links: Links, *, trust_twins: bool) -> Survey:
@@ -40,6 +44,7 @@ def survey(base: TracedRun, subject: GraphRun, links: Links, *, trust_twins: boo
     checked = len(targets) - len(doubtful)
     readings = dict.fromkeys(targets, Reading(0.0, plain_tolerance(replayer.step)))
     unread = set(doubtful)
+    clipped = {}
     for target, actual in replayer.results(doubtful):
         checked += 1
         progress.say(f"replaying region {checked:,} of {len(targets):,}")
@@ -47,7 +52,10 @@ def survey(base: TracedRun, subject: GraphRun, links: Links, *, trust_twins: boo
         readings[target] = Reading.of(replayer, target, actual, region)
         unread.remove(target)
         if region and region.score > LIMIT:
-            suspects[target] = region
+            if clipping := clipping_grids(region):
+                clipped[region] = clipping
+            else:
+                suspects[target] = region
         if len(suspects) >= MAX_SUSPECTS:
             break
     for target in list(suspects):
@@ -57,9 +65,10 @@ def survey(base: TracedRun, subject: GraphRun, links: Links, *, trust_twins: boo
     return Survey(
         replayer,
         [suspects[target] for target in replayer.targets() if target in suspects],
-        checked - len(suspects),
+        checked - len(suspects) - len(clipped),
         not unread,
         readings,
+        clipped,
     )
 
 

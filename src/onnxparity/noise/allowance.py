@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from onnxparity.findings import Gap
+from onnxparity.noise.distance import length_of_difference
+from onnxparity.policy import ASSUMED_NOISE, LIMIT, MOST, ON_A_BOUNDARY, OVERALL, PEAK
 from onnxparity.tensors.values import (
     Array,
     DType,
@@ -13,6 +15,7 @@ from onnxparity.tensors.values import (
     Values,
     flatten,
     float_range,
+    holds_floats,
     is_float,
     is_text,
     precise,
@@ -20,18 +23,8 @@ from onnxparity.tensors.values import (
     same_bits,
     typical_magnitude,
     widened,
+    without_sentinels,
 )
-
-CLEAR = 1.0
-"""A score up to this is plainly rounding."""
-LIMIT = 4.0
-"""A score above this is not. In between, a closer look decides."""
-
-_PEAK = 3.0
-"""How far one element of many may stand above the root mean square, by chance."""
-_ON_A_BOUNDARY = 0.02
-"""The share of quantized values that may be one step off."""
-_ASSUMED = 1e-5
 
 
 @dataclass(frozen=True)
@@ -41,8 +34,8 @@ class Allowance:
     """How far each element moved when the graph was shaken. Without it, only a value's own rounding is allowed."""
     stepped: frozenset[str] = frozenset()
     """The integer values that a quantizer made."""
-    narrow: DType | None = None
-    """A narrower type that the values may have passed through, whatever type they have now."""
+    narrow: dict[str, DType] = field(default_factory=dict)
+    """For a value that may have passed through a narrower type than it has now, that type."""
     measured: bool = True
 
     @classmethod
@@ -54,12 +47,12 @@ class Allowance:
         """For where there is no graph to measure: what deep models are seen to need, with room to spare."""
         expected = flatten(values)
         spread = {
-            name: max(_ASSUMED, rounding_step(array.dtype), rounding_step(narrow or array.dtype))
+            name: max(ASSUMED_NOISE, rounding_step(array.dtype), rounding_step(narrow or array.dtype))
             * (np.abs(widened(array)) + typical_magnitude(array))
             for name, array in expected.items()
             if is_float(array.dtype)
         }
-        return cls(expected, spread, narrow=narrow, measured=False)
+        return cls(expected, spread, narrow=dict.fromkeys(expected, narrow) if narrow else {}, measured=False)
 
     def centred_on(self, values: Values, names: dict[str, str] | None = None) -> "Allowance":
         """The same allowance around other values. `names` gives the present name for each of theirs."""
@@ -71,14 +64,15 @@ class Allowance:
             if own in self.spread and self.spread[own].shape == expected[path].shape
         }
         stepped = frozenset(path for path, own in present.items() if own in self.stepped)
-        return replace(self, expected=expected, spread=spread, stepped=stepped)
+        narrow = {path: self.narrow[own] for path, own in present.items() if own in self.narrow}
+        return replace(self, expected=expected, spread=spread, stepped=stepped, narrow=narrow)
 
     def joined(self, other: "Allowance") -> "Allowance":
         """Whichever is wider, at each element."""
         spread = self.spread | {
             name: np.maximum(array, self.spread.get(name, 0)) for name, array in other.spread.items()
         }
-        return replace(self, spread=spread, stepped=self.stepped | other.stepped, narrow=self.narrow or other.narrow)
+        return replace(self, spread=spread, stepped=self.stepped | other.stepped, narrow=other.narrow | self.narrow)
 
     def only(self, names: Iterable[str]) -> "Allowance":
         return replace(self, expected={name: self.expected[name] for name in names})
@@ -93,6 +87,45 @@ class Allowance:
     def admits(self, values: Values) -> bool:
         return self.score(values) <= LIMIT
 
+    def admits_overall(self, values: Values) -> bool:
+        """Whether each value is admitted, or has no more error in all than was measured in all.
+
+        Behind a steep function, a few draws do not show which elements rounding hits hardest, but they show how hard.
+        """
+        actual = flatten(values)
+        if _extra_items(self.expected, actual):
+            return False
+        for name, expected in self.expected.items():
+            if not self.only([name]).admits(actual):
+                spread = self.spread.get(name)
+                if spread is None or not is_float(expected.dtype) or not holds_floats(actual.get(name)):
+                    return False
+                kept = np.isfinite(expected) & without_sentinels(np.nan_to_num(precise(expected)))
+                noise = float(np.linalg.norm(precise(spread[kept])))
+                if not length_of_difference(expected, actual[name]) <= OVERALL * noise:
+                    return False
+        return True
+
+    def is_cured(self, before: Values, after: Values) -> bool:
+        """Whether an experiment that turned `before` into `after` removed the error, and most of it at that.
+
+        Under a wide allowance it is easy to pass, so passing alone says little about a cause.
+        """
+        if not self.admits(after):
+            return False
+        old, new = flatten(before), flatten(after)
+        wrong = [name for name in self.expected if name in old and _score(self.excess(name, old[name])) > LIMIT]
+        for name in wrong:
+            expected = self.expected[name]
+            if is_float(expected.dtype) and is_float(old[name].dtype) and expected.shape == old[name].shape:
+                # A few elements can be far off while most of the whole error is rounding, which stays.
+                beyond = self.beyond(name, old[name])
+                was, now = (length_of_difference(expected[beyond], each[name][beyond]) for each in (old, new))
+                whole, left = (length_of_difference(expected, each[name]) for each in (old, new))
+                if now > MOST * was or left > whole:
+                    return False
+        return True
+
     def excess(self, name: str, actual: Array) -> Array:
         """Each element's error in units of its rounding; infinite where no rounding could explain it."""
         expected = self.expected[name]
@@ -101,7 +134,7 @@ class Allowance:
         if expected.dtype.kind == "c" or (is_float(expected.dtype) and is_float(actual.dtype)):
             return self._float_excess(name, expected, actual)
         differs = np.asarray(expected != actual)
-        if name in self.stepped and differs.sum() <= max(2, _ON_A_BOUNDARY * differs.size):
+        if name in self.stepped and differs.sum() <= max(2, ON_A_BOUNDARY * differs.size):
             differs = np.abs(widened(expected) - widened(actual)) > 1
         elif name in self.spread:
             differs = differs & (self.spread[name] == 0)
@@ -121,7 +154,7 @@ class Allowance:
             np.empty(0, array.dtype).real.dtype if array.dtype.kind == "c" else array.dtype
             for array in (expected, actual)
         ]
-        coarsest = max([*dtypes, self.narrow or dtypes[0]], key=rounding_step)
+        coarsest = max([*dtypes, self.narrow.get(name, dtypes[0])], key=rounding_step)
         step, size = rounding_step(coarsest), np.abs(widened(expected))
         # Small elements may underflow, as long as they are small beside the others. A weight that underflows errs by
         # more, once multiplied, so the floor reaches up to the normal numbers where the tensor's scale allows.
@@ -138,7 +171,7 @@ class Allowance:
         expected = self.expected[name]
         if expected.shape != actual.shape or not (is_float(expected.dtype) and is_float(actual.dtype)):
             return None
-        units = np.clip(float(self.excess(name, actual).max()) / 2, 0.99 * LIMIT, LIMIT * _PEAK)
+        units = np.clip(float(self.excess(name, actual).max()) / 2, 0.99 * LIMIT, LIMIT * PEAK)
         return np.nan_to_num(precise(np.asarray(self._unit(name, actual))) * units, nan=0, posinf=0)
 
     def beyond(self, name: str, actual: Array) -> Array:
@@ -171,7 +204,7 @@ class Allowance:
             gap.max_error = float(error.flat[worst])
             if name in self.spread and is_float(expected.dtype) and is_float(actual.dtype):
                 gap.allowance = (
-                    LIMIT * (_PEAK if gap.agrees else 1) * float(np.asarray(self._unit(name, actual)).flat[worst])
+                    LIMIT * (PEAK if gap.agrees else 1) * float(np.asarray(self._unit(name, actual)).flat[worst])
                 )
         return gap
 
@@ -180,7 +213,7 @@ def _score(excess: Array) -> float:
     if not excess.size:
         return 0.0
     peak = float(excess.max())
-    return peak / _PEAK if peak > 1e9 else max(peak / _PEAK, float(np.sqrt(np.mean(np.square(excess)))))
+    return peak / PEAK if peak > 1e9 else max(peak / PEAK, float(np.sqrt(np.mean(np.square(excess)))))
 
 
 def _renamed(path: str, names: dict[str, str]) -> str:

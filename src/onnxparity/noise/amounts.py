@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from onnxparity import policy
 from onnxparity.graph import ops
 from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
@@ -12,10 +13,9 @@ from onnxparity.noise.nudge import Nudge
 from onnxparity.tensors.values import Array, Values, holds_floats, precise, rounding_step, sample, typical_magnitude
 
 _SHAKEN_TYPES = ("float16", "float32", "float64")
-_LONG_SUM = 4
-"""In rounding steps, which a sum of 256 terms reaches."""
 _FLOAT32_STEP = rounding_step(np.dtype(np.float32))
-_STEPS_OF_A_LOOP = 1024
+_EXP_UNDERFLOW = 104
+"""Below its negative, exp is zero in float32, and the argument no longer enters the result."""
 _TRANSFORMS = ("DFT", "STFT")
 
 
@@ -34,16 +34,24 @@ def nudges_for(graph: Graph, name: str, values: Values, coarseness: Coarseness) 
     step = min(rounding_step(value.dtype), _FLOAT32_STEP)
     growth = max(_growth(graph, node, values) for node in touching)
     relative = max(step * growth, rounding_step(value.dtype) / 2, rounding_step(coarseness.narrow or value.dtype) / 2)
-    absolute = step if maker in ops.BOUNDED_ERROR else 0.0
-    if maker in _TRANSFORMS:  # a bin that should be zero is as wrong as any other
-        absolute = relative * typical_magnitude(value)
+    absolute = step * _scale_of_error(producer, values) if producer and maker in ops.BOUNDED_ERROR else 0.0
+    if maker in _TRANSFORMS or maker in ops.TREES:  # a sum that should be zero is as wrong as any other
+        absolute = max(absolute, relative * typical_magnitude(value))
     if coarseness.choices:  # zeros tie too, and a tie must be broken by more than the nudge's own rounding
         relative *= 4
         absolute = max(absolute, relative * (typical_magnitude(value) or 1) * bool((value == 0).any()))
     if coarseness.quantized:
         absolute = max(absolute, _grid_step(graph, name, producer, values) / 2)
-    scaling = Nudge("Mul", relative, drifts=relative == step * growth and growth > _LONG_SUM)
+    scaling = Nudge("Mul", relative, drifts=relative == step * growth and growth > policy.LONG_SUM)
     return [scaling, Nudge("Add", absolute)] if absolute else [scaling]
+
+
+def _scale_of_error(node: Node, values: Values) -> float:
+    """What an approximated function's absolute error is one rounding step of."""
+    operand = values.get(node.inputs[0])
+    if node.op not in ops.SHIFTED_EXPONENTIALS or not holds_floats(operand):
+        return 1.0
+    return float(np.clip(np.nan_to_num(np.abs(precise(operand))).max(initial=0) / 2, 1, _EXP_UNDERFLOW / 2))
 
 
 def _rounds(node: Node, values: Values) -> bool:
@@ -82,8 +90,10 @@ def _terms(graph: Graph, node: Node, values: Values) -> float:
     first = shape(node.inputs[0]) if node.inputs else (1,)
     if node.op in _TRANSFORMS:  # the angles of a transform lose a step for each element
         return 16 * min(max(first), max(shape(node.outputs[0])) * 2) ** 2
+    if node.op in ops.TREES:
+        return len(set(node.attributes.get("nodes_treeids") or node.attributes.get("tree_roots", ())))
     if node.op in ops.CONTROL_FLOW:
-        return _STEPS_OF_A_LOOP
+        return policy.TERMS_OF_A_LOOP
     if node.op in ("MatMul", "FusedMatMul", "LayerNormalization", "SkipLayerNormalization"):
         return first[-1]
     if node.op in ("Conv", "FusedConv", "ConvTranspose"):

@@ -9,6 +9,9 @@ from onnxparity.graph.likeness import float_types
 from onnxparity.graph.model import Graph
 from onnxparity.tensors.values import DType, rounding_step
 
+FLOAT32_RANK = (False, rounding_step(np.dtype(np.float32)))
+"""The `coarseness_rank` of a graph that is neither quantized nor narrow."""
+
 
 @dataclass(frozen=True)
 class Coarseness:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from onnxparity import policy
 from onnxparity.tensors.values import (
     Array,
     Values,
@@ -15,9 +16,6 @@ from onnxparity.tensors.values import (
     widened,
 )
 
-_A_FEW_STEPS = 8
-_TINY_SHARE = 0.005
-
 
 def identical(first: Values, second: Values) -> bool:
     one, other = flatten(first), flatten(second)
@@ -26,7 +24,7 @@ def identical(first: Values, second: Values) -> bool:
 
 def plain_tolerance(step: float) -> float:
     """A narrow type's step is large, and its faults hide just above it, so it gets only one."""
-    return step * (_A_FEW_STEPS if step < 1e-5 else 1)
+    return step * (policy.PLAIN_STEPS if step < 1e-5 else 1)
 
 
 def plainly_close(expected: Array, actual: Array, step: float = 0.0) -> bool:
@@ -45,7 +43,7 @@ def plainly_close(expected: Array, actual: Array, step: float = 0.0) -> bool:
         error = np.abs(widened(actual) - widened(expected))
         if not (error <= tolerance * (size + 2 * typical_magnitude(expected))).all():
             return False
-        return bool(np.count_nonzero(error > 0.25 * size) <= _TINY_SHARE * size.size)
+        return bool(np.count_nonzero(error > 0.25 * size) <= policy.PLAIN_STRAYS * size.size)
 
 
 def relative_error(expected: Values, actual: Values) -> float:
@@ -57,7 +55,7 @@ def relative_error(expected: Values, actual: Values) -> float:
 
 
 def _relative_error(expected: Array, actual: Array) -> float:
-    if same_bits(expected, actual):
+    if same_bits(expected, actual) or (expected.shape == actual.shape and not expected.size):
         return 0.0
     if expected.shape != actual.shape or not (is_float(expected.dtype) and is_float(actual.dtype)):
         return np.inf
@@ -74,10 +72,11 @@ def _relative_error(expected: Array, actual: Array) -> float:
 def norm_of_difference(first: Values, second: Values) -> dict[str, float]:
     """For each value, the length of the difference, where a mismatch that is no number counts as infinite."""
     one, other = flatten(first), flatten(second)
-    return {name: _norm_of_difference(array, other[name]) if name in other else np.inf for name, array in one.items()}
+    return {name: length_of_difference(array, other[name]) if name in other else np.inf for name, array in one.items()}
 
 
-def _norm_of_difference(first: Array, second: Array) -> float:
+def length_of_difference(first: Array, second: Array) -> float:
+    """The Euclidean length of the difference; infinite for another shape, or a NaN on one side."""
     if first.shape != second.shape:
         return np.inf
     if is_text(first.dtype) or is_text(second.dtype) or first.dtype.kind == "c":

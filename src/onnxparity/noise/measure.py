@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from onnxparity import progress
+from onnxparity import policy, progress
 from onnxparity.errors import RunError
 from onnxparity.graph import ops
 from onnxparity.graph.model import Graph
@@ -22,8 +22,7 @@ def measure(engine: Engine, graph: Graph, values: Values, coarseness: Coarseness
     if len(graph.nodes) > _WORTH_TELLING:
         progress.say("measuring rounding")
     smallest = min((array.size for array in expected.values()), default=0)
-    # Elements lend each other their noise, so few elements need more draws; a flip needs many to be seen at all.
-    draws = 32 if coarseness.choices else 2 if smallest >= 4096 else 3 if smallest >= 256 else 6
+    draws = policy.DRAWS_FOR_FLIPS if coarseness.choices else next(n for least, n in policy.DRAWS if smallest >= least)
     squares: dict[str, Array] = {}
     try:
         for centre, shaken in (map(flatten, runs) for runs in shaken_outputs(engine, graph, values, coarseness, draws)):
@@ -40,7 +39,8 @@ def measure(engine: Engine, graph: Graph, values: Values, coarseness: Coarseness
         if is_float(expected[name].dtype) or expected[name].dtype.kind == "c" or coarseness.choices
     }
     stepped = [name for name in graph.outputs if name in graph.producer and _is_quantized(graph, name)]
-    return Allowance(expected, spread, frozenset(stepped), coarseness.narrow)
+    narrow = dict.fromkeys(expected, coarseness.narrow) if coarseness.narrow else {}
+    return Allowance(expected, spread, frozenset(stepped), narrow)
 
 
 def sampled(values: Values, again: Values) -> Allowance:
@@ -74,6 +74,8 @@ def _pooled(expected: Array, variance: Array) -> Array:
     of 0.9 excuse one of 1e-9 that a Log reads next.
     """
     numbers = widened(expected).reshape(-1)
+    if not numbers.size:
+        return widened(expected)
     octaves = np.frexp(numbers)[1] + _OCTAVES // 2
     zeros = numbers == 0
     if zeros.any() and not zeros.all():  # a zero that Relu made might as well have been the smallest positive value

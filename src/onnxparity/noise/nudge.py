@@ -6,12 +6,11 @@ from functools import cache
 
 import numpy as np
 
+from onnxparity import policy
 from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.values import Array, cast, sample, widened
 
-_PERIOD = 524287  # a prime, so that the noise repeats in step with no axis
-_ABSORBING = -1e7
-"""A mask below this swallows the score that is added to it, exactly and on every runtime."""
+_PERIOD, _SHORT_PERIOD = 524287, 16381  # primes, so that the noise repeats in step with no axis
 
 
 @dataclass(frozen=True)
@@ -32,24 +31,25 @@ class Nudge:
         """One of few sizes, so that values share their pools."""
         return 2 ** (round(2 * math.log2(self.size)) / 2)
 
-    def draw(self, like: Array, strength: float, workspace: Workspace, rng: np.random.Generator) -> Array:
-        size = strength * self.level
-        length = 1 << (like.size + _PERIOD).bit_length()
+    def draw(self, like: Array, is_on: bool, workspace: Workspace, rng: np.random.Generator) -> Array:
+        size = is_on * self.level
+        period = _SHORT_PERIOD if like.size <= _SHORT_PERIOD // 4 and not self.drifts else _PERIOD
+        length = 1 << (like.size + period).bit_length()
         drifts = self.drifts and size > 0
         centre = float(self.op == "Mul")
         pool = workspace.shared(
             (centre, size, drifts, like.dtype, length),
-            lambda: np.resize(cast(centre + size * _pattern(drifts), like.dtype), length),
+            lambda: np.resize(cast(centre + size * _pattern(drifts)[:period], like.dtype), length),
         )
-        start = int(rng.integers(_PERIOD // 16)) * 16
+        start = int(rng.integers(period // 16)) * 16
         noise = pool[start : start + like.size].reshape(like.shape)
         if size and is_masked(like):
-            return np.where(widened(like) < _ABSORBING, np.array(centre, like.dtype), noise)
+            return np.where(widened(like) < policy.ABSORBING, np.array(centre, like.dtype), noise)
         return noise
 
 
 def is_masked(array: Array) -> bool:
-    return bool((widened(sample(array, 1024)) < _ABSORBING).any())
+    return bool((widened(sample(array, 1024)) < policy.ABSORBING).any())
 
 
 @cache

@@ -24,7 +24,7 @@ def retuned(region: Region) -> tuple[str, Edit] | None:
     for node in candidate.graph.nodes:
         for name, value in _guesses(candidate, node):
             edit = partial(_with_setting, node=node, name=name, value=value)
-            if region.admits(candidate.edited(edit(candidate.graph)).result(), instead_of=region.results_by_role[0]):
+            if region.is_cured(candidate.edited(edit(candidate.graph)).result(), instead_of=region.results_by_role[0]):
                 return f"set {name}={value} on {node}", edit
     return None
 

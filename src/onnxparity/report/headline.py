@@ -1,12 +1,22 @@
 """The one line that answers "whether"."""
 
+from decimal import Decimal
+
 from onnxparity.findings import Gap, Verdict
+from onnxparity.policy import FLOAT_CEILING
 
 
 def headline(verdict: Verdict, outputs: list[Gap]) -> str:
     if verdict == "identical" or not outputs:
         return "the same bits on every input tried"
+    if ruined := [gap for gap in outputs if gap.is_ruined]:
+        worst = max(ruined, key=lambda gap: gap.error_to_spread or 0)
+        is_in_part = worst.error_to_spread is not None and worst.error_to_spread <= FLOAT_CEILING
+        deed = "erases part of" if is_in_part else "ruins"
+        return f'rounding {deed} output "{worst.name}", which is {share_of_spread(worst)}'
     if verdict == "equivalent":
+        if noisy := [gap for gap in outputs if gap.basis == "noisy reference"]:
+            return f'every region agrees; output "{noisy[0].name}" is no evidence, as rounding swamps the reference'
         # Outputs that a harmless tie changed are told of in a note.
         rounded = [gap for gap in outputs if gap.agrees and gap.max_error]
         if not rounded and not all(gap.agrees for gap in outputs):
@@ -23,7 +33,14 @@ def headline(verdict: Verdict, outputs: list[Gap]) -> str:
             else "equal, but for their types"
         )
     if verdict == "equivalent":
-        return f"{subject} is off by up to {worst.max_error:.2g}, which rounding explains"
+        cause = "clipping" if worst.basis == "clipping" else "rounding"
+        return f"{subject} is off by up to {worst.max_error:.2g}, which {cause} explains"
     if worst.agrees or worst.allowance is None:
         return f"{subject} is off by up to {worst.max_error:.2g}"
     return f"{subject} is off by up to {worst.max_error:.2g}; rounding explains {worst.allowance:.2g}"
+
+
+def share_of_spread(gap: Gap) -> str:
+    if gap.error_to_spread is None:
+        return "not zero, as the reference's is"
+    return f"off by {Decimal(f'{100 * gap.error_to_spread:.2g}'):,f}% of its spread"

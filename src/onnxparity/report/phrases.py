@@ -2,8 +2,21 @@
 
 from collections.abc import Iterator
 
-from onnxparity.findings import Accuracy, Coverage, Finding, Report, Row, Share, SweepReport
-from onnxparity.wording import count, listing, one_line, printable
+from onnxparity.findings import (
+    Accuracy,
+    Basis,
+    Coverage,
+    Finding,
+    Gap,
+    Reason,
+    Report,
+    Row,
+    SetAside,
+    Share,
+    SweepReport,
+)
+from onnxparity.report.headline import share_of_spread
+from onnxparity.wording import count, listing, one_line, printable, quoted
 
 _LONG_NAME = 48
 _MERGING = {
@@ -11,6 +24,54 @@ _MERGING = {
     "not seen": "The server merged none of the requests that were sent at once, so its batcher was not tested.",
     "unknown": "The server does not say whether it merged requests, so its batcher may not have been tested.",
 }
+REASONS: dict[Reason, str] = {
+    "rejected": "the reference's model does not take it",
+    "blank": "every output is empty or all NaN",
+    "clipped": "it drives a value outside its calibrated range",
+    "swamped": "rounding alone swamps an output",
+    "masked": "the sides differ only in wholly masked rows, where a narrow type clamps the mask",
+    "tolerance": "rounding alone takes the outputs past your tolerance",
+    "dropout": "a Dropout is in training mode: turn it off",
+    "too many regions": "more regions differ than are examined, though none of those reaches an output",
+}
+_BASES: dict[Basis | None, str] = {
+    "assumed": "rounding could not be measured, and a fixed allowance explains the error",
+    "tie": "a choice among near-equal values went two ways",
+    "clipping": "a calibrated range clips a few values, at little cost",
+    "shared grid": "both sides quantize alike, and a few values round one step apart",
+    "noisy reference": "the reference's own rounding is as large as the error, so the regions decided",
+    "no signal": "it is zero but for rounding, and so no evidence",
+}
+
+
+def nothing_left(set_aside: list[SetAside]) -> str:
+    reasons = listing(dict.fromkeys(REASONS[each.reason] for each in set_aside), last="or")
+    return f"no input gave a verdict, as {reasons}: pass --inputs like the real ones, or use --dim and --range"
+
+
+def together(report: SweepReport) -> Iterator[str]:
+    for gap in report.outputs:
+        outcome = (
+            "its signal survives" if gap.agrees else "quantization ruins it; `compare` on these samples says where"
+        )
+        yield f'Over all samples, "{gap.name}" is {share_of_spread(gap)}: {outcome}.'
+
+
+def _grounds(outputs: list[Gap]) -> Iterator[str]:
+    """What a pass rests on."""
+    measured = [gap for gap in outputs if gap.basis == "rounding" and gap.error_to_spread]
+    if worst := max(measured, key=lambda gap: gap.error_to_spread or 0, default=None):
+        yield "Rounding explains the error on each input, and the signal survives:"
+        yield f'"{worst.name}" is {share_of_spread(worst)}.'
+    for basis, told in _BASES.items():
+        if names := [gap.name for gap in outputs if gap.basis == basis]:
+            yield f"For {quoted(names, 3)}, {told}."
+
+
+def _set_aside(set_aside: list[SetAside]) -> Iterator[str]:
+    for reason in dict.fromkeys(each.reason for each in set_aside):
+        inputs = [each.input for each in set_aside if each.reason == reason]
+        yield f"Set aside {count(len(inputs), 'input')} ({listing(dict.fromkeys(inputs), 3)}): {REASONS[reason]}."
 
 
 def mood(report: Report | SweepReport) -> str:
@@ -51,8 +112,11 @@ def reason(row: Row) -> str:
 
 
 def closing(report: Report) -> Iterator[str]:
+    if report.verdict == "equivalent" and (grounds := " ".join(_grounds(report.outputs))):
+        yield grounds
     if told := " ".join(_coverage(report.coverage, bool(report.findings) and report.command != "optimize")):
         yield told
+    yield from _set_aside(report.coverage.set_aside)
     if report.trigger:
         yield f"It shows on a generated input: {report.trigger.description}."
 

@@ -18,7 +18,6 @@ _MOST_NOTES = 6
 _MOST_OUTPUTS = 3
 _MOST_SHARES = 5
 _ERRORS = {"sample": "relative error", "pair": "largest error"}
-_WORST_FIRST = ("invalid", "crashed", "different", "error", "inconclusive", "equivalent", "identical")
 
 
 def render(report: Report | SweepReport, width: int = 100, style: Style = lambda text, _: text) -> str:
@@ -50,9 +49,11 @@ class _Page:
         yield [self._wrapped(each.summary) for each in (report.repro, report.fix) if each]
 
     def of_sweep(self, report: SweepReport) -> Iterator[Iterable[str]]:
-        verdict = next(each for each in _WORST_FIRST if each in report.verdicts)
         counts = listing(f"{number:,} {each}" for each, number in report.verdicts.items())
-        yield [self._verdict(verdict, f"of {count(report.total, report.unit)}: {counts}", phrases.mood(report))]
+        yield [
+            self._verdict(str(report.verdict), f"of {count(report.total, report.unit)}: {counts}", phrases.mood(report))
+        ]
+        yield map(self._wrapped, phrases.together(report))
         rows = [
             (
                 str(number),

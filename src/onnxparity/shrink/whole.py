@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from onnxparity import progress
-from onnxparity.diagnose.ruler import Ruler
-from onnxparity.diagnose.tolerance import Tolerance
 from onnxparity.explain.located import Located, OtherBatch
 from onnxparity.findings import Role
 from onnxparity.inputs.axes import dynamic_axes, resized
 from onnxparity.noise.allowance import Allowance
+from onnxparity.noise.model import noise_model
+from onnxparity.policy import FLOAT_CEILING
 from onnxparity.shrink.calls import engine_call, feeds_text, module_call, server_call
 from onnxparity.shrink.script import Call, Reproduction
 from onnxparity.shrink.symptom import Sighting, Symptom
@@ -19,9 +19,11 @@ from onnxparity.sides.module import ModuleSide
 from onnxparity.sides.onnx_side import OnnxSide
 from onnxparity.sides.recording import Recording
 from onnxparity.sides.serving.side import ServerSide
-from onnxparity.tensors.values import Values, precise
+from onnxparity.tensors.spread import signal_of
+from onnxparity.tensors.values import Values, holds_floats, precise
 from onnxparity.trial.run import Run
 from onnxparity.trial.trial import Trial, run_of
+from onnxparity.verdict.tolerance import Tolerance
 
 
 def smallest_trial(trial: Trial, shows: Callable[[Trial], bool]) -> Trial:
@@ -70,7 +72,7 @@ def _sighting(trial: Trial, finding: Located, tolerance: Tolerance | None) -> Si
             return Sighting(Symptom("fails", run.role, f"{run.failure.how}: {run.failure}"))
     expected, actual = trial.reference.outputs, trial.candidate.outputs
     is_steady = finding.cause not in ("nondeterminism", "hidden-state")
-    allowance = Ruler(trial).wide.centred_on(expected) if is_steady else Allowance.assumed(expected)
+    allowance = noise_model(trial).declared().centred_on(expected) if is_steady else Allowance.assumed(expected)
     for index, name in enumerate(trial.pair.outputs):
         if not isinstance(expected[name], np.ndarray) or not isinstance(actual[name], np.ndarray):
             continue
@@ -84,6 +86,13 @@ def _sighting(trial: Trial, finding: Located, tolerance: Tolerance | None) -> Si
             )
         if sighting := Sighting.of(allowance, name, actual[name], index):
             return sighting
+        # Rounding that ruins an output is within the allowance, so the ceiling has to tell.
+        if finding.cause == "precision" and holds_floats(expected[name]):
+            signal = signal_of(expected[name], actual[name], trial.sample)
+            if signal.error_to_spread > FLOAT_CEILING:
+                results = {"reference": expected[name], "candidate": actual[name]}
+                bound = max(FLOAT_CEILING * signal.spread, signal.noise / 2)
+                return Sighting(Symptom("values"), index, results, np.full(expected[name].shape, bound))
     return None
 
 

@@ -7,9 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from onnxparity.errors import RunError, UsageError
-from onnxparity.graph.load import Model
+from onnxparity.graph.load import Model, load_model
 from onnxparity.graph.model import Graph
+from onnxparity.graph.quantization import in_qdq_form
+from onnxparity.graph.saving import with_graph
 from onnxparity.graph.serialize import output_names, to_proto
+from onnxparity.graph.validity import Violation, violation_in
+from onnxparity.once import once
 from onnxparity.sides.base import Side
 from onnxparity.sides.process import MissingPackageError
 from onnxparity.sides.runtimes import Options, Runtime
@@ -64,14 +68,14 @@ class Engine:
         with self._written(graph, feeds) as path:
             return self._call("passes", path=str(path), options=self.options)
 
-    def run_file(self, path: Path, feeds: Values) -> Values:
-        """The session stays open for the next input."""
+    def run_file(self, path: Path, feeds: Values, key: str = "file") -> Values:
+        """The session stays open for the next input under this key."""
         state = (self._worker.generation, path, self.options)
-        if self._open.get("file") != state:
-            self._open.pop("file", None)
-            self._call("open", key="file", path=str(path), options=self.options)
-            self._open["file"] = state
-        return self._call("run", key="file", feeds=feeds)
+        if self._open.get(key) != state:
+            self._open.pop(key, None)
+            self._call("open", key=key, path=str(path), options=self.options)
+            self._open[key] = state
+        return self._call("run", key=key, feeds=feeds)
 
     def run(self, graph: Graph, feeds: Values) -> Values:
         (results,) = self.run_each(graph, [feeds])
@@ -160,6 +164,8 @@ class OnnxSide(Side):
 
     def run_once(self, engine: Engine, feeds: Values) -> Values:
         """Under other options, while its own session stays open."""
+        if self.path and self.graph.weight_bytes <= _HEAVY_BYTES:
+            return _picked(engine.run_file(self.path, feeds, "other"), {name: name for name in self.outputs})
         (results,) = engine.run_each(self.graph, [feeds], self.path)
         return results
 
@@ -174,6 +180,25 @@ class OnnxSide(Side):
         other = copy.copy(self)
         other.graph, other.path = graph, None
         return other
+
+    def in_qdq_form(self) -> "OnnxSide":
+        """This side with its QOperator nodes spelled out for tracing and replay. Its own runs still use the file."""
+        other = copy.copy(self)
+        other.graph = in_qdq_form(self.graph)
+        return other
+
+    def reloaded(self, model: Model, graph: Graph) -> "OnnxSide":
+        """This side with the file that `model` gives when it is saved with an edited graph."""
+        path = self.engine.workspace.staged(with_graph(model, graph))
+        return OnnxSide(self.name, load_model(path), path, self.engine)
+
+    @once
+    def violation(self) -> Violation | None:
+        """What the checker objects to in the file."""
+        return violation_in(self.model.skeleton)
+
+    def with_options(self, **options: str) -> "OnnxSide":
+        return self.with_engine(self.engine.with_options(**options))
 
     def with_engine(self, engine: Engine, name: str | None = None) -> "OnnxSide":
         other = copy.copy(self)

@@ -19,7 +19,7 @@ from onnxparity.sweep.items import DataSet, Item, Pairs
 from onnxparity.sweep.journal import Journal
 from onnxparity.sweep.judging import Plan, judge_pair, judge_sample
 from onnxparity.sweep.replay import replay_command
-from onnxparity.sweep.totals import MILESTONES, Totals
+from onnxparity.sweep.totals import Totals
 from onnxparity.wording import count
 
 
@@ -48,7 +48,7 @@ def sweep(items: DataSet | Pairs, plan: Plan, files: ResultFiles, jobs: int, sch
         if report.total:
             report.notes.append(f"{count(report.total, items.unit)} came from an earlier run.")
         last: list[Row] = []
-        for item, row in _judged(_until_failure(waiting, last), running, plan, totals):
+        for item, row in _judged(_until_failure(waiting, last), running, plan, items.unit == "sample"):
             row = replace(row, sweep=identity, index=report.total, name=item.name, digest=item.digest)
             journal.add(row)
             totals.add(row, item)
@@ -56,10 +56,11 @@ def sweep(items: DataSet | Pairs, plan: Plan, files: ResultFiles, jobs: int, sch
             raise UsageError(last[0].summary if last else "the inputs hold no sample")
         for row in last:  # not in the journal, so that a later run can go on from here
             totals.add(row, Item(row.name, "", ("", ""), None))
+        worst = totals.finish()
         if files.junit:
             with replacing(files.junit) as partial, partial.open("w", encoding="utf-8") as file:
                 file.writelines(junit.lines(report, chain(journal.rows(), last)))
-    for item, group in zip(totals.finish(), report.groups, strict=True):
+    for item, group in zip(worst, report.groups, strict=True):
         group.command = replay_command(item, plan)
     return report
 
@@ -72,9 +73,8 @@ def _until_failure(items: Iterator[Item], failures: list[Row]) -> Iterator[Item]
         failures.append(Row(name="the rest of the inputs", verdict="error", summary=str(error)))
 
 
-def _judged(items: Iterator[Item], running: Executor, plan: Plan, totals: Totals) -> Iterator[tuple[Item, Row]]:
-    """In order. The caller adds each row to `totals` before it asks for the next."""
-    are_samples = totals.report.unit == "sample"
+def _judged(items: Iterator[Item], running: Executor, plan: Plan, are_samples: bool) -> Iterator[tuple[Item, Row]]:
+    """Each item with its row, in order."""
     under_way: deque[tuple[Item, Callable[[], Row]]] = deque()
 
     def finished(leaving: int) -> Iterator[tuple[Item, Row]]:
@@ -84,8 +84,7 @@ def _judged(items: Iterator[Item], running: Executor, plan: Plan, totals: Totals
                 row = result()
             yield item, row
 
-    for started, item in enumerate(items, totals.report.total + 1):
-        call = (judge_sample, plan, item, totals.cleared) if are_samples else (judge_pair, plan, item)
-        under_way.append((item, running.submit(*call)))
-        yield from finished(0 if are_samples and started in MILESTONES else running.width - 1)
+    for item in items:
+        under_way.append((item, running.submit(judge_sample if are_samples else judge_pair, plan, item)))
+        yield from finished(running.width - 1)
     yield from finished(0)

@@ -7,25 +7,22 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from onnxparity.diagnose.diagnosis import Diagnosis
-from onnxparity.diagnose.tolerance import Tolerance
-from onnxparity.diagnose.validity import diagnose_invalid, violation_of
 from onnxparity.errors import UsageError
 from onnxparity.explain.located import plain
-from onnxparity.findings import Finding, Role, Row, largest_error
+from onnxparity.findings import Finding, Row, largest_error
 from onnxparity.inputs.generate import Hints
+from onnxparity.jobs import comparison
 from onnxparity.jobs.compare import compare
-from onnxparity.jobs.inquiry import Inquiry, says_something, summary_of
 from onnxparity.jobs.samples import Request, Samples
-from onnxparity.noise.distance import identical, relative_error
-from onnxparity.search import Depth, is_explained_by
+from onnxparity.noise.distance import relative_error
+from onnxparity.search import Depth
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.process import stop_idle_workers
 from onnxparity.sides.serving.address import Access
 from onnxparity.sides.workspace import Workspace
 from onnxparity.sweep.items import Item
 from onnxparity.tensors.values import Values
-from onnxparity.trial.trial import Trial
+from onnxparity.verdict.tolerance import Tolerance
 
 
 @dataclass(frozen=True)
@@ -67,16 +64,21 @@ def judge_pair(plan: Plan, item: Item) -> Row:
     except UsageError as error:
         return Row(verdict="error", summary=str(error))
     worst = largest_error(result.outputs) if result.outputs else math.inf
-    return Row(verdict=result.verdict, summary=result.summary, error=_number(worst), findings=_stored(result.findings))
+    return Row(
+        verdict=result.verdict,
+        summary=result.summary,
+        error=_number(worst),
+        findings=_stored(result.findings),
+        signals={},
+    )
 
 
-def judge_sample(plan: Plan, item: Item, cleared: float) -> Row:
-    """`cleared` is the largest error that a diagnosis of an earlier sample has put down to rounding."""
+def judge_sample(plan: Plan, item: Item) -> Row:
     if not isinstance(item.inputs, dict):
         return Row(verdict="error", summary=str(item.inputs))
     bench = _take(plan.run) or _Bench(plan, item.sides)
     try:
-        return bench.row(item.inputs, cleared)
+        return bench.row(item.inputs)
     except UsageError as error:
         return Row(verdict="error", summary=str(error))
     finally:
@@ -116,54 +118,29 @@ class _Bench:
             for side in self._sides:
                 side.version()  # a runtime that is missing ends the sweep, and is no result about a sample
             on_failure.pop_all()
-        roles: tuple[Role, Role] = ("reference", "candidate")
-        self._violations = {
-            role: found for role, side in zip(roles, self._sides, strict=True) if (found := violation_of(side))
-        }
-        self._inquiry: Inquiry | None = None
+        self._samples: Samples | None = None
 
-    def row(self, sample: Values, cleared: float) -> Row:
-        if self._violations:
-            return _row(diagnose_invalid(None, self._violations), math.inf)
-        inquiry = self._inquiry = self._inquiry or self._opened(sample)
-        if obstacle := inquiry.samples.obstacle:
-            return Row(verdict="inconclusive", summary=obstacle)
-        trial = Trial(inquiry.samples.pair, inquiry.samples.bound(sample))
-        trial.run_both()
-        if any(run.failure for run in trial.runs):
-            return _row(inquiry.judge(trial), math.inf)
-        expected, actual = trial.reference.outputs, trial.candidate.outputs
-        if identical(expected, actual):
-            if not says_something(expected):
-                return Row(verdict="inconclusive", summary="every output is empty or all NaN")
-            return Row(verdict="identical", summary="the same bits", error=0)
-        error = relative_error(expected, actual)
-        if not inquiry.tolerance and is_explained_by(error, cleared):
-            return Row(
-                verdict="equivalent", summary="off by no more than rounding explains on earlier samples", error=error
-            )
-        return _row(inquiry.judge(trial), error)
-
-    def _opened(self, sample: Values) -> Inquiry:
+    def row(self, sample: Values) -> Row:
         settings = self.plan.settings
-        request = Request(sample, Hints(), settings.seed, settings.map, settings.outputs)
-        return Inquiry(
-            Samples(self._sides[0], self._sides[1], request, []),
-            "none",
-            None,
-            Tolerance.of(settings.atol, settings.rtol),
+        if self._samples is None:
+            request = Request(sample, Hints(), settings.seed, settings.map, settings.outputs)
+            self._samples = Samples(self._sides[0], self._sides[1], request, []).prepare()
+        plan = comparison.Plan("none", tolerance=Tolerance.of(settings.atol, settings.rtol))
+        one = comparison.Comparison(self._samples.only(sample), replace(plan, is_one_of_many=True))
+        diagnosis = one.run()
+        one.verify(diagnosis)
+        trial = one.first
+        assert trial
+        error = math.inf if trial.has_failed() else relative_error(trial.reference.outputs, trial.candidate.outputs)
+        return Row(
+            verdict=diagnosis.verdict,
+            summary="the same bits" if diagnosis.verdict == "identical" else diagnosis.summary,
+            error=_number(error),
+            diagnosed=True,
+            findings=_stored(diagnosis.findings),
+            signals=one.pooled,
+            is_set_aside=bool(one.coverage.set_aside),
         )
-
-
-def _row(diagnosis: Diagnosis, error: float) -> Row:
-    summary = summary_of(diagnosis)
-    return Row(
-        verdict=diagnosis.verdict,
-        summary=summary,
-        error=_number(error),
-        diagnosed=True,
-        findings=_stored(diagnosis.findings),
-    )
 
 
 def _stored(findings: list[Finding]) -> list[Finding]:

@@ -5,22 +5,23 @@ from collections import Counter
 from dataclasses import replace
 
 from onnxparity import progress
-from onnxparity.findings import Finding, Group, Row, SweepReport
+from onnxparity.findings import Finding, Group, Row, SweepReport, worst_verdict
 from onnxparity.limits import MAX_GROUPS
+from onnxparity.signals import Signal
 from onnxparity.sweep.items import Item
+from onnxparity.verdict.judge import judge_together
 from onnxparity.wording import count
 
-MILESTONES = frozenset(2 * 4**power for power in range(16))
-"""What is known about rounding is updated only after so many rows, so that it is the same however many jobs run."""
 _MOST_UNJUDGED = 5
 
 
 class Totals:
     def __init__(self, unit: str) -> None:
         self.report = SweepReport(unit=unit, total=0, verdicts={}, groups=[], unjudged=[], notes=[])
-        self.cleared = 0.0
-        """The largest error that a diagnosis had put down to rounding, at the last milestone."""
-        self._latest_cleared = 0.0
+        self._pooled: dict[str, Signal] = {}
+        self._counted: set[str] = set()
+        """The verdicts of the rows that were not set aside."""
+        self._passed_unmeasured = 0
         self._verdicts: Counter[str] = Counter()
         self._groups: dict[object, tuple[Group, Item]] = {}
         self._ungrouped = 0
@@ -30,10 +31,11 @@ class Totals:
         report.total += 1
         self._verdicts[row.verdict] += 1
         report.verdicts = dict(self._verdicts.most_common())
-        if row.verdict == "equivalent" and row.diagnosed:
-            self._latest_cleared = max(self._latest_cleared, row.error or 0)
-        if report.total in MILESTONES:
-            self.cleared = self._latest_cleared
+        if not row.is_set_aside:
+            self._counted.add(row.verdict)
+        for name, signal in (row.signals or {}).items():
+            self._pooled[name] = self._pooled.get(name, Signal()) + signal
+        self._passed_unmeasured += row.verdict == "equivalent" and row.signals is None
         if row.verdict in ("error", "inconclusive") and len(report.unjudged) < _MOST_UNJUDGED:
             report.unjudged.append(row)
         for key, finding in {self._key(finding): finding for finding in reversed(row.findings)}.items():
@@ -64,6 +66,14 @@ class Totals:
         """Puts the groups into the report, largest first, and gives the worst item of each."""
         ranked = sorted(self._groups.values(), key=lambda entry: -entry[0].count)
         self.report.groups = [group for group, _ in ranked]
+        together = judge_together([], self._pooled)
+        self.report.outputs = together.outputs
+        self.report.verdict = worst_verdict(self._counted | {together.verdict} if together.outputs else self._counted)
+        if self._passed_unmeasured:
+            rows = count(self._passed_unmeasured, "row")
+            self.report.notes.append(
+                f"{rows} passed under an earlier release's laxer rules: --restart judges them again."
+            )
         if self._ungrouped:
             self.report.notes.append(f"{count(self._ungrouped, 'finding')} fell outside the first {MAX_GROUPS} groups.")
         return [item for _, item in ranked]

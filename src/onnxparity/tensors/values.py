@@ -9,6 +9,8 @@ import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
+from onnxparity import policy
+
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Value: TypeAlias = Any
@@ -97,10 +99,23 @@ def sample(array: Array, size: int) -> Array:
 
 
 def typical_magnitude(array: Array) -> float:
-    """The mean size of the elements, without the huge negatives that attention masks add."""
+    """The mean size of the elements, without sentinels and the huge negatives that attention masks add."""
     numbers = cast(sample(array, 4096), np.dtype(np.float64))
     ordinary = np.abs(numbers[np.isfinite(numbers) & (numbers > -_MASK_LEVEL / 2)])
-    return float(ordinary.mean()) if ordinary.size else 0.0
+    return float(ordinary[without_sentinels(ordinary)].mean()) if ordinary.size else 0.0
+
+
+def without_sentinels(numbers: Array) -> Array:
+    """Which of these finite numbers are ordinary. The others dwarf them all, as the fill value of a mask does."""
+    sizes = np.abs(numbers)
+    large = np.unique(sizes[sizes >= policy.SENTINEL_SIZE])
+    if large.size:
+        below = np.append(sizes[sizes < policy.SENTINEL_SIZE].max(initial=0), large[:-1])
+        for least in large[(below > 0) & (large / policy.SENTINEL_GAP >= below)]:
+            levels = np.round(np.log(large[large >= least]) / policy.SENTINEL_MATCH)
+            if np.unique(levels).size <= policy.SENTINEL_LEVELS:
+                return np.asarray(sizes < least)
+    return np.ones(sizes.shape, bool)
 
 
 def same_bits(first: Array, second: Array) -> bool:

@@ -1,9 +1,10 @@
 """Which input and output of one side is which of the other."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnxparity.errors import UsageError
+from onnxparity.findings import Role
 from onnxparity.inputs.bind import signature
 from onnxparity.sides.base import Side
 from onnxparity.tensors.read import positional_name
@@ -28,6 +29,12 @@ class Pair:
         theirs = {name: self.candidate.inputs[own] for name, own in self.inputs.items()}
         ours = self.reference.inputs
         return {name: _stricter(ours.get(name, Spec()), theirs.get(name, Spec())) for name in {**ours, **theirs}}
+
+    def with_side(self, role: Role, side: Side) -> "Pair":
+        """Where one side plays both roles, it is replaced in both."""
+        old = getattr(self, role)
+        ours, theirs = (side if each is old else each for each in (self.reference, self.candidate))
+        return replace(self, reference=ours, candidate=theirs)
 
 
 def pair_inputs(reference: Side, candidate: Side, names: Mapping[str, str], notes: list[str]) -> dict[str, str]:

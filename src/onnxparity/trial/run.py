@@ -7,6 +7,7 @@ import numpy as np
 from onnxparity.errors import RunError
 from onnxparity.findings import Role
 from onnxparity.graph.model import Graph
+from onnxparity.once import once
 from onnxparity.sides.base import Side
 from onnxparity.sides.onnx_side import Engine, OnnxSide
 from onnxparity.tensors.values import Spec, Value, Values, cast
@@ -22,18 +23,21 @@ class Run:
         self.feeds = {own: _typed(sample[name], side.inputs[own]) for name, own in inputs.items()}
         self.names = names
         """Its own name for each output that is compared."""
-        self._outcome: Values | RunError | None = None
 
+    @once
     def outcome(self) -> Values | RunError:
-        if self._outcome is None:
-            try:
-                self._outcome = self.again()
-            except RunError as error:
-                self._outcome = error
-        return self._outcome
+        return self._attempt()
 
-    def again(self) -> Values:
-        return self.compared(self.side.run(self.feeds))
+    @once
+    def second_outcome(self) -> Values | RunError:
+        """What the side gives when it is asked the same again."""
+        return self._attempt()
+
+    def _attempt(self) -> Values | RunError:
+        try:
+            return self.compared(self.side.run(self.feeds))
+        except RunError as error:
+            return error
 
     @property
     def failure(self) -> RunError | None:

@@ -1,8 +1,10 @@
 """The same model run another way, as a side of its own."""
 
 from onnxparity.sides.onnx_side import Engine, OnnxSide
+from onnxparity.sides.runtimes import Runtime
 from onnxparity.sides.runtimes.ort import OnnxRuntime
 from onnxparity.sides.runtimes.reference import Reference
+from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.values import Values
 from onnxparity.trial.trace import trace
 
@@ -26,6 +28,9 @@ def unoptimized(side: OnnxSide) -> OnnxSide:
 def on_another_runtime(side: OnnxSide) -> OnnxSide:
     """For a second opinion, from one of the two runtimes that are always installed."""
     runtime = Reference if isinstance(side.engine.runtime, OnnxRuntime) else OnnxRuntime
-    return side.with_graph(side.graph).with_engine(
-        side.engine.workspace.once(runtime, lambda: Engine(runtime(), {}, side.engine.workspace).as_written())
-    )
+    return side.with_graph(side.graph).with_engine(built_in_engine(runtime, side.engine.workspace))
+
+
+def built_in_engine(runtime: type[Runtime], workspace: Workspace) -> Engine:
+    """The job's one worker for second opinions from this runtime, with its optimizations off."""
+    return workspace.once(runtime.__name__, lambda: Engine(runtime(), {}, workspace).as_written())

@@ -37,6 +37,10 @@ class Trial:
     def runs(self) -> tuple[Run, Run]:
         return self.reference, self.candidate
 
+    def has_failed(self) -> bool:
+        """Whether a side gives no answer."""
+        return any(run.failure for run in self.runs)
+
     def other(self, run: Run) -> Run:
         return self.candidate if run.role == "reference" else self.reference
 

@@ -1,0 +1,202 @@
+"""Quantized graphs: their grids, and the same graphs with the rounding or the clipping of a grid taken out."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from onnxparity.graph import ops
+from onnxparity.graph.constant import Constant
+from onnxparity.graph.model import Graph
+from onnxparity.graph.node import Node
+from onnxparity.tensors.values import Array, Values
+
+_FLOAT_TWINS = {
+    **{f"QLinear{op}": op for op in ops.names("Add AveragePool Conv GlobalAveragePool LeakyRelu MatMul Mul Sigmoid")},
+    "QGemm": "Gemm",
+    "QLinearConcat": "Concat",
+    "QLinearSoftmax": "Softmax",
+    "QLinearWhere": "Where",
+}
+_INTEGER_PRODUCTS = {"MatMulInteger": "MatMul", "ConvInteger": "Conv"}
+
+
+def in_qdq_form(graph: Graph) -> Graph:
+    """The graph with each QOperator node spelled out as it is specified: dequantize, compute in floats, quantize.
+
+    Its inner values are then floats, like those of the model that it was made from.
+    """
+    if not any(node.op in _FLOAT_TWINS for node in graph.nodes):
+        return graph
+    constants: dict[str, Constant] = {}
+    nodes = [each for node in graph.nodes for each in _spelled_out(graph, node, constants) or [node]]
+    return graph.rebuilt(nodes, constants)
+
+
+def _spelled_out(graph: Graph, node: Node, constants: dict[str, Constant]) -> list[Node]:
+    """No nodes if it is no QOperator, or one that has no float twin. New constants go into `constants`."""
+    op, names, settings = _FLOAT_TWINS.get(node.op), list(node.inputs), dict(node.attributes)
+    if op is None or settings.pop("channels_last", 0):
+        return []
+    if op == "Softmax" and (settings.pop("opset", 13) < 13) != (graph.opsets[""] < 13):
+        return []
+    condition = [names.pop(0)] if op == "Where" else []
+    bias = names.pop({"Conv": 8, "Gemm": 6}[op]) if len(names) > {"Conv": 8, "Gemm": 6}.get(op, len(names)) else ""
+    if op == "Concat":
+        names = names[2:] + names[:2]
+    triples = [names[start : start + 3] for start in range(0, len(names) - 2, 3)]
+    grid = [name for name in names[3 * len(triples) :] if name]
+    scales = [graph.constants.get(triple[1]) for triple in triples]
+    if not all(scales) or (not grid and op != "Gemm") or (bias and bias not in graph.constants):
+        return []
+
+    output = node.outputs[0]
+    by_channel = {"axis": 0 if op == "Conv" or settings.get("transB") else -1}
+    nodes = [
+        Node.make(
+            "DequantizeLinear", triple, f"{output}_operand{slot}", **by_channel if scale and scale.size > 1 else {}
+        )
+        for slot, (triple, scale) in enumerate(zip(triples, scales, strict=True))
+    ]
+    operands = [*condition, *(each.outputs[0] for each in nodes)]
+    if bias:
+        first, second = (scale.array() for scale in scales if scale)
+        unit = first * second * np.float32(settings.get("alpha", 1))
+        operands.append(f"{output}_bias")
+        constants[operands[-1]] = Constant.of((graph.constants[bias].array() * unit).astype(np.float32))
+    result = f"{output}_float" if grid else output
+    nodes.append(Node(onnx.helper.make_node(op, operands, [result], node.label, **settings)))
+    return nodes + ([Node.make("QuantizeLinear", [result, *grid], output)] if grid else [])
+
+
+def float_operators(piece: Graph) -> list[str]:
+    """What a piece does to its data, in a form that is the same before and after it is quantized.
+
+    A quantizer's range takes the place of a Relu or a Clip, so these do not count.
+    """
+    silent = ops.names("Cast Clip DequantizeLinear DynamicQuantizeLinear Identity QuantizeLinear Relu")
+    found = [node.op for node in piece.nodes if node.outputs[0] in piece.data and node.op not in silent]
+    for op in [op for op in found if op in _INTEGER_PRODUCTS]:
+        if found.count("Mul") < 2:  # one multiplies the two scales, and one applies them
+            break
+        found[found.index(op)] = _INTEGER_PRODUCTS[op]
+        found.remove("Mul")
+        found.remove("Mul")
+    return sorted("MatMul" if op in ("Gemm", "MatMulNBits") else op for op in found)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The evenly spaced values that a quantizer rounds one tensor to."""
+
+    node: Node
+    step: float
+    low: float
+    high: float
+
+    @property
+    def tensor(self) -> str:
+        return self.node.inputs[0]
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.node.op == "QuantizeLinear"
+
+
+def grids(graph: Graph, values: Values) -> Iterator[Grid]:
+    """The grids of the graph's activations, but for those with a scale for each channel. `values` come from a run."""
+    for node in graph.nodes:
+        if node.op not in ("QuantizeLinear", "DynamicQuantizeLinear") or node.inputs[0] not in graph.data:
+            continue
+        tensor = values.get(node.inputs[0])
+        if not isinstance(tensor, np.ndarray) or not tensor.size:
+            continue
+        if node.op == "DynamicQuantizeLinear":
+            low, high = min(float(tensor.min()), 0), max(float(tensor.max()), 0)
+            yield Grid(node, (high - low) / 255, low, high)
+        elif (found := _scale_and_zero(graph, node)) and found[1].dtype.kind in "iu":
+            step, zero, levels = found[0].item(), found[1].item(), np.iinfo(found[1].dtype)
+            yield Grid(node, step, (levels.min - zero) * step, (levels.max - zero) * step)
+
+
+def _scale_and_zero(graph: Graph, node: Node) -> tuple[Array, Array] | None:
+    """Those of a QuantizeLinear or a DequantizeLinear, if each is one constant number."""
+    given = [graph.constants.get(name) for name in node.inputs[1:] if name]
+    arrays = [constant.array().reshape(()) for constant in given if constant and constant.size == 1]
+    if len(arrays) < len(given) or node.attributes.get("output_dtype"):
+        return None
+    return arrays[0], arrays[1] if len(arrays) > 1 else np.zeros((), np.uint8)
+
+
+def unrounded(graph: Graph, ranges: Collection[Grid]) -> Graph:
+    """The graph with these quantizers passing floats on, which they only clip to the range given.
+
+    A quantizer stays as it is if something reads its integers that cannot take floats.
+    """
+    replaced: dict[Node, list[Node]] = {}
+    constants: dict[str, Constant] = {}
+    for grid in ranges:
+        chain = _FloatChain(graph, grid)
+        if chain.follow(grid.node.outputs[0]):
+            replaced |= chain.replaced
+            constants |= chain.constants
+    return graph.rebuilt([each for node in graph.nodes for each in replaced.get(node, [node])], constants)
+
+
+class _FloatChain:
+    """The nodes that carry one quantizer's result as floats, in steps from its zero point."""
+
+    def __init__(self, graph: Graph, grid: Grid) -> None:
+        self._graph = graph
+        self._stored = _scale_and_zero(graph, grid.node) if grid.is_calibrated else None
+        self.constants: dict[str, Constant] = {}
+        node, integers = grid.node, grid.node.outputs[0]
+        if self._stored:
+            raised, clipped = f"{integers}~raised", f"{integers}~clipped"
+            nodes = [
+                Node.make("Max", [grid.tensor, self._number(f"{integers}~low", grid.low)], raised),
+                Node.make("Min", [raised, self._number(f"{integers}~high", grid.high)], clipped),
+                Node.make("Div", [clipped, node.inputs[1]], integers),
+            ]
+        else:
+            nodes = [
+                node.renamed({}, {integers: f"{integers}~rounded"}),
+                Node.make("Div", [grid.tensor, node.outputs[1]], integers),
+            ]
+        self.replaced = {node: nodes}
+
+    def _number(self, name: str, number: float) -> str:
+        assert self._stored
+        with np.errstate(over="ignore"):
+            self.constants[name] = Constant.of(np.array(number).astype(self._stored[0].dtype))
+        return name
+
+    def follow(self, name: str) -> bool:
+        """Rewrite the readers of a value that now holds floats. False if one cannot be."""
+        readers = self._graph.readers.get(name, ())
+        return name not in self._graph.outputs and all(
+            node.inputs[0] == name and self._rewrite(node, name) for node in readers
+        )
+
+    def _rewrite(self, node: Node, name: str) -> bool:
+        output = node.outputs[0]
+        if node.op in ops.ON_INTEGERS:
+            return all(map(self.follow, node.outputs))
+        if node.op == "DequantizeLinear" and self._stored and (theirs := _scale_and_zero(self._graph, node)):
+            shift = self._number(f"{output}~shift", self._stored[1].item() - theirs[1].item())
+            self.replaced[node] = [
+                Node.make("Add", [name, shift], f"{output}~steps"),
+                Node.make("Mul", [f"{output}~steps", node.inputs[1]], output),
+            ]
+        elif node.op in _INTEGER_PRODUCTS and not self._stored and len(node.inputs) == 4:
+            if node.op == "ConvInteger" and getattr(self._graph.constants.get(node.inputs[3]), "size", 0) != 1:
+                return False
+            weights, zero, centred = (f"{output}~{part}" for part in ("weights", "zero", "centred"))
+            self.replaced[node] = [
+                Node.make("Cast", node.inputs[1:2], weights, to=onnx.TensorProto.FLOAT),
+                Node.make("Cast", node.inputs[3:], zero, to=onnx.TensorProto.FLOAT),
+                Node.make("Sub", [weights, zero], centred),
+                Node.make(_INTEGER_PRODUCTS[node.op], [name, centred], output, **node.attributes),
+            ]
+        return node in self.replaced or node.op in ops.SHAPE_READERS

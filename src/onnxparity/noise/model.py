@@ -1,0 +1,118 @@
+"""How far apart rounding may put the outputs of a trial."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import reduce
+
+from onnxparity.graph.model import Graph
+from onnxparity.noise.allowance import Allowance
+from onnxparity.noise.coarseness import (
+    FLOAT32_RANK,
+    Coarseness,
+    coarseness_rank,
+    exported_precision,
+    is_quantized_alone,
+    narrower_type,
+    quantized_nodes,
+)
+from onnxparity.noise.measure import measure
+from onnxparity.once import once
+from onnxparity.sides.runtimes.ort import OnnxRuntime
+from onnxparity.tensors.values import DType
+from onnxparity.trial.module_run import ModuleRun
+from onnxparity.trial.run import GraphRun, Run
+from onnxparity.trial.trial import Trial
+
+
+def noise_model(trial: Trial) -> "NoiseModel":
+    """Choose the side to measure on: one whose graph can be traced whole, if there is one."""
+    working = sorted((run for run in trial.graph_runs if run.failure is None), key=_preference)
+    whole = next((run for run in working if not run.glance.failures), None)
+    base = whole or next(iter(working), None) or next(run for run in trial.runs if run.failure is None)
+    return NoiseModel(base, trial.other(base))
+
+
+def _preference(run: GraphRun) -> tuple[object, ...]:
+    """The finer graph; then the runtime that runs small graphs fastest; then the reference."""
+    return coarseness_rank(run.graph), not isinstance(run.engine.runtime, OnnxRuntime), run.role != "reference"
+
+
+@dataclass
+class NoiseModel:
+    """Ever wider allowances, all around the base's outputs. Each is measured when it is first asked for."""
+
+    base: Run
+    subject: Run
+
+    @once
+    def of_base(self) -> Allowance:
+        """The base's own rounding."""
+        return self._measured(self.base, Coarseness())
+
+    @once
+    def declared(self) -> Allowance:
+        """With the narrower types and the quantization that only the subject declares."""
+        base, subject = self.base, self.subject
+        if isinstance(base, GraphRun) and isinstance(subject, ModuleRun):
+            narrow = subject.side.narrow or exported_precision(base.graph)
+            coarseness = Coarseness(narrow, quantized_nodes(base.graph) > 0)
+            own = self.of_base()
+            return own if coarseness == Coarseness() else own.joined(self._measured(base, coarseness))
+        if not (isinstance(base, GraphRun) and isinstance(subject, GraphRun)):
+            return self.of_base()
+        # A narrow type earns nothing for an output that does not pass through it.
+        by_type: dict[DType | None, list[str]] = defaultdict(list)
+        for name in base.names:
+            by_type[narrower_type(_cone(subject, name), than=_cone(base, name))].append(name)
+        parts = [self._measured(base, Coarseness(narrow), names) for narrow, names in by_type.items() if narrow]
+        parts += [self.of_base()] if None in by_type else []
+        if is_quantized_alone(subject.graph, base.graph) and subject.failure is None:
+            parts.append(self._measured(subject, Coarseness(quantized=True)))
+        return reduce(Allowance.joined, parts)
+
+    @once
+    def of_both(self) -> Allowance:
+        """With the subject's own rounding too, which cancellation in a rewritten region can make the larger."""
+        if isinstance(self.subject, GraphRun) and self.subject.failure is None:
+            own = self._measured(self.subject, Coarseness())
+            return self.declared().joined(own) if own.measured else self.declared()
+        return self.declared()
+
+    def with_flips(self) -> Allowance:
+        """With discrete choices free to flip."""
+        return self.declared().joined(self._measured(self.base, Coarseness(choices=True)))
+
+    def with_shared_grids(self) -> Allowance:
+        """With a step of each grid, though both sides declare it."""
+        return self.of_both().joined(self._measured(self.base, Coarseness(quantized=True)))
+
+    @once
+    def quantized_run(self) -> GraphRun | None:
+        """The side that is quantized where the other is not."""
+        for run, other in ((self.subject, self.base), (self.base, self.subject)):
+            is_float = isinstance(other, ModuleRun) or (
+                isinstance(other, GraphRun) and not quantized_nodes(other.graph)
+            )
+            if isinstance(run, GraphRun) and is_float and quantized_nodes(run.graph):
+                return run
+        return None
+
+    def quantized_outputs(self) -> list[str]:
+        """The outputs that pass through that side's quantization."""
+        run = self.quantized_run()
+        return [name for name in run.names if quantized_nodes(_cone(run, name))] if run else []
+
+    def is_reduced(self) -> bool:
+        """Whether one side declares a coarser precision than the other."""
+        ranks = [coarseness_rank(run.graph) for run in (self.base, self.subject) if isinstance(run, GraphRun)]
+        return len(set(ranks)) > 1 if len(ranks) == 2 else any(rank > FLOAT32_RANK for rank in ranks)
+
+    def _measured(self, run: Run, coarseness: Coarseness, names: list[str] | None = None) -> Allowance:
+        if not isinstance(run, GraphRun) or run.glance.failures:
+            return Allowance.assumed(self.base.outputs)
+        graph = run.graph if names is None else run.graph.cut(run.names[name] for name in names)
+        return measure(run.engine, graph, run.glance.values, coarseness).centred_on(self.base.outputs, run.names)
+
+
+def _cone(run: GraphRun, output: str) -> Graph:
+    return run.graph.cut([run.names[output]]) if len(run.names) > 1 else run.graph

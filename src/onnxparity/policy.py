@@ -1,0 +1,121 @@
+"""Each threshold that decides a verdict or a blame, with its reason. `benchmarks/verdicts.py` measures their effect."""
+
+# Does rounding explain the error? A score is the error in units of the rounding that was measured.
+
+CLEAR = 1.0
+"""A score up to this is plainly rounding: the error is no larger than the noise that stood in for it."""
+
+LIMIT = 4.0
+"""A score above this is not rounding. The noise is estimated from a few draws, and two sides each round once."""
+
+PEAK = 3.0
+"""How far one element of many may stand above the root mean square by chance, as in a normal distribution."""
+
+OVERALL = 1.0
+"""Where all regions agree, an output's whole error may be this many times its whole measured noise.
+
+That noise is an average over all elements and errs on the high side, so it needs no margin.
+"""
+
+ON_A_BOUNDARY = 0.02
+"""The share of quantized values that may be one step off where both sides quantize alike.
+
+Float32 rounding moves about one value in 10,000 across a boundary, and a wrong rounding mode moves half of them.
+Values that sit exactly on a boundary, as averages of integers do, lie in between.
+"""
+
+ASSUMED_NOISE = 1e-5
+"""Of an output's scale, where there is no graph to measure. The benchmarks' deep models need a tenth of this."""
+
+LAST_BITS = 32 * 2.0**-23
+"""An error up to this share of a value's scale may be judged by one second rounding in place of a measurement."""
+
+NEGLIGIBLE = 1e-4
+"""An error over spread up to this changes no decision, so float32 outputs that close are not looked into."""
+
+PLAIN_STEPS = 8
+"""Rounding steps of float32 within which a region that is unchanged passes unmeasured. A long sum takes that many."""
+
+PLAIN_STRAYS = 0.005
+"""The share of such a region's elements that may be off by a quarter of themselves, as cancellation leaves a few."""
+
+# Does the signal survive? These are the error's root mean square over the output's spread.
+
+FLOAT_CEILING = 0.05
+"""Sound float16 copies of MiniLM and ResNet-50 reach 0.001 and 0.011, and a one-pass variance that fails 0.09."""
+
+QUANTIZED_CEILING = 0.5
+"""Sound int8 and int4 models reach 0.15 to 0.31. A ResNet-18 with wrong calibration, top-1 kept 35%, reaches 0.71."""
+
+WIDE = 0.01
+"""Where rounding explains an error this large, a fault can hide in it, so each region is replayed too."""
+
+FEW_ELEMENTS = 8
+"""The deviation of fewer elements than this is mostly chance, so their spread is their magnitude."""
+
+CONSTANT = 1e-5
+"""Values whose deviation is no more than this share of their mean are one number but for rounding or an epsilon."""
+
+SENTINEL_SIZE = 5e3
+"""The least magnitude of a sentinel. Masks are filled with -1e4 or beyond, to which scores are then added."""
+
+SENTINEL_GAP = 100
+"""How many times a sentinel exceeds every other value. Data, however heavy its tails, leaves no such gap."""
+
+SENTINEL_LEVELS = 4
+"""How many different sentinels a value may hold. Masks that are added up give two or three; data gives many."""
+
+SENTINEL_MATCH = 0.01
+"""How closely both sides must agree on a sentinel. An 8-bit grid keeps the end of its range within 0.4%."""
+
+AS_NOISY = 4.0
+"""A reference whose own error, against float64, is within this factor of the difference is as noisy as the candidate.
+
+Two equally noisy sides differ by 1.4 times the error of each, and a chaotic one varies by about 3 between draws.
+"""
+
+NO_SIGNAL = 1e-6
+"""An output whose spread in float64 is this share of its measured noise is zero. Float64 rounds 2e-9 times as much."""
+
+FAR_LESS_ACCURATE = 30.0
+"""An operator that errs this many times more than its counterpart gets a note. Sound kernels differ by under 10."""
+
+NOTEWORTHY = 1e-5
+"""The error over spread from which such an operator is looked for: a hundred rounding steps of float32."""
+
+RANGE_TAIL = 0.05
+"""The share of a tensor that calibration may have missed below zero. If more is cut there, the range is a Relu."""
+
+# Is it the cause?
+
+MOST = 0.5
+"""An experiment confirms a cause only if it leaves less than this share of the error."""
+
+ACCOUNTS_FOR = 0.8
+"""A region accounts for a difference if taking its effect away leaves less than this share: 36% of the square."""
+
+GROSS = 0.01
+"""Where another batch size may choose other kernels and rounding cannot be measured, a relative error that counts."""
+
+GROSS_SHARE = 0.05
+"""The same for integers: the share of them that must differ. Rounding flips only those that are nearly tied."""
+
+ACCEPTED_GROWTH = 2.0
+"""A finding with no place could stand for any fault, so `--accept` knows it only while it grows no more than this."""
+
+# How much noise stands in for rounding?
+
+LONG_SUM = 4.0
+"""In rounding steps, which a sum of 256 terms reaches. From here on, the order of the terms matters."""
+
+TERMS_OF_A_LOOP = 1024
+"""A loop's body is not perturbed, so the loop counts as a sum of this many terms: 8 rounding steps."""
+
+ABSORBING = -1e7
+"""A mask below this swallows the score that is added to it, exactly and on every runtime, so it gets no noise."""
+
+DRAWS = ((4096, 2), (256, 3), (0, 6))
+"""From how many elements on how many draws are made. Elements lend each other their noise, so few need more draws."""
+
+DRAWS_FOR_FLIPS = 32
+"""An exact tie goes one way in half the draws. This many miss none among a million."""

@@ -1,0 +1,69 @@
+"""The changes that a finding's fix stands for, and the one place that calls a fix verified."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from onnxparity.findings import Finding, Role
+from onnxparity.graph.edit import Edit, applied
+from onnxparity.graph.load import copy_of
+from onnxparity.graph.model import Graph
+from onnxparity.sides.base import Side
+from onnxparity.sides.onnx_side import OnnxSide
+from onnxparity.trial.pair import Pair
+
+
+@dataclass(frozen=True)
+class GraphCure:
+    """An edit to one side's graph."""
+
+    role: Role
+    edit: Edit
+
+
+Cure = GraphCure | Callable[[Pair], Pair]
+"""Any other cure changes how a side is run, or how the sides are paired."""
+
+
+def reconfigured(role: Role, change: Callable[..., Side]) -> Cure:
+    """A cure that puts `change(side)` in a side's place."""
+    return lambda pair: pair.with_side(role, change(getattr(pair, role)))
+
+
+def cured(pair: Pair, cures: Iterable[Cure], *, is_invalid: bool = False) -> Pair | None:
+    """The pair with all the cures applied; None if an edit does not fit."""
+    edits: dict[Role, list[Edit]] = {}
+    for cure in cures:
+        if isinstance(cure, GraphCure):
+            edits.setdefault(cure.role, []).append(cure.edit)
+        else:
+            pair = cure(pair)
+    for role, own in edits.items():
+        if (graph := applied(getattr(pair, role).graph, own)) is None:
+            return None
+        pair = with_graph(pair, role, graph, is_invalid=is_invalid)
+    return pair
+
+
+def with_graph(pair: Pair, role: Role, graph: Graph, *, is_invalid: bool = False) -> Pair:
+    """The pair with one side's graph edited, and saved and loaded again, as a user would get it."""
+    side, reference = getattr(pair, role), pair.reference
+    assert isinstance(side, OnnxSide)
+    model = side.model
+    if is_invalid:  # its declared shapes may be the very thing that is wrong with it
+        model = replace(model, skeleton=copy_of(model.skeleton))
+        del model.skeleton.graph.value_info[:]
+        if role == "candidate" and isinstance(reference, OnnxSide):
+            declared = {
+                own: reference.graph.declared[name]
+                for name, own in pair.outputs.items()
+                if reference.graph.spec(name).dtype == graph.spec(own).dtype
+            }
+            graph = replace(graph, declared={**graph.declared, **declared})
+    return pair.with_side(role, side.reloaded(model, graph))
+
+
+def record_verification(findings: Iterable[Finding], *, passed: bool) -> None:
+    """`passed` says whether the whole model, with the fixes of all these findings applied, was run and passed."""
+    for finding in findings:
+        if finding.fix:
+            finding.fix = replace(finding.fix, verified=passed)

@@ -1,0 +1,40 @@
+"""The signal of an array, without the sentinels and the padding that would drown it."""
+
+import numpy as np
+
+from onnxparity import policy
+from onnxparity.signals import Signal
+from onnxparity.tensors.values import Array, Values, is_text, precise, without_sentinels
+
+
+def signal_of(expected: Array, actual: Array, sample: Values | None = None) -> Signal:
+    """Without sentinels, without what is not finite, and without the positions that a mask in `sample` turns off."""
+    one, other = precise(expected), precise(actual)
+    kept = np.isfinite(one) & np.isfinite(other) & ~padding(expected.shape, sample or {})
+    one, other = one[kept], other[kept]
+    with np.errstate(over="ignore", invalid="ignore"):
+        kept = without_sentinels(one) | (np.abs(other - one) > policy.SENTINEL_MATCH * np.abs(one))
+        one, other = one[kept].view(np.float64), other[kept].view(np.float64)
+        mean = float(one.mean()) if one.size else 0.0
+        return Signal(one.size, mean, float(np.square(one - mean).sum()), float(np.square(other - one).sum()))
+
+
+def spread_of(array: Array) -> float:
+    return signal_of(array, array).spread
+
+
+def padding(shape: tuple[int, ...], sample: Values) -> Array:
+    """Which positions of a value of this shape an input mask turns off. The result broadcasts to the shape."""
+    for name, mask in sample.items():
+        if "mask" not in name.lower() or not isinstance(mask, np.ndarray) or mask.ndim != 2 or is_text(mask.dtype):
+            continue
+        if len(shape) < 2 or shape[0] != len(mask) or not np.isin(precise(mask), (0, 1)).all():
+            continue
+        # A decoder's mask covers its cache too, and its outputs only the newest positions.
+        is_cached = len(shape) == 3 and 0 < shape[1] < mask.shape[1] and any("past" in other for other in sample)
+        if shape[1] == mask.shape[1] or is_cached:
+            # In PyTorch's key_padding_mask it is the ones that mark padding.
+            is_off = precise(mask[:, -shape[1] :]) == ("padding_mask" in name.lower())
+            if not is_off.all():
+                return is_off.reshape(is_off.shape + (1,) * (len(shape) - 2))
+    return np.array(False)

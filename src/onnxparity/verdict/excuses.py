@@ -1,0 +1,158 @@
+"""Differences that are no fault. Each excuse is an experiment which must account for the whole difference."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from onnxparity import policy
+from onnxparity.errors import RunError
+from onnxparity.graph.likeness import is_narrowed
+from onnxparity.graph.node import Node
+from onnxparity.locate.faults import with_values_spliced
+from onnxparity.locate.flips import Flip, first_flip, tied_nodes
+from onnxparity.locate.localize import Localization
+from onnxparity.locate.optimizer import Windows, as_written, optimizes
+from onnxparity.locate.region import Region
+from onnxparity.noise.coarseness import quantized_nodes
+from onnxparity.noise.shake import choices_of
+from onnxparity.sides.runtimes.ort import OnnxRuntime
+from onnxparity.signals import Signal
+from onnxparity.tensors.spread import signal_of
+from onnxparity.tensors.values import Values, holds_floats, is_float
+from onnxparity.trial.run import GraphRun
+from onnxparity.trial.stand_ins import built_in_engine
+from onnxparity.trial.trial import Trial
+from onnxparity.verdict.evidence import Evidence
+
+
+@dataclass(frozen=True)
+class Excuse:
+    kind: Literal["tie", "shared grid", "clipping", "clamped mask", "overall"]
+    outputs: Values | None = None
+    """What the subject gives with the excused difference taken out."""
+    flip: Flip | None = None
+
+
+def excuse(evidence: Evidence) -> Excuse | None:
+    """For a trial with an output beyond its allowance, or with a region at fault."""
+    noise, regions = evidence.noise(), evidence.regions()
+    if regions is None:
+        can_flip = isinstance(noise.base, GraphRun) and noise.with_flips().admits(noise.subject.outputs)
+        return _shared_grid(evidence) or (Excuse("tie") if can_flip else None)
+    faulty = [region for fault in regions.faults for region in fault.regions]
+    if faulty and all(map(tied_nodes, faulty)):
+        return _tie(evidence, regions, faulty)
+    if faulty:
+        is_masked = not evidence.trial.given and all(map(_is_clamped_mask, faulty))
+        held = _without(evidence, regions, faulty) if is_masked and _is_optimizer_sound(evidence) else None
+        return Excuse("clamped mask", held) if held else None
+    if found := _tie(evidence, regions, []) or _shared_grid(evidence):
+        return found
+    if not regions.survey.complete or not _is_optimizer_sound(evidence):
+        return None
+    if noise.of_both().admits_overall(noise.subject.outputs):
+        return Excuse("overall")
+    held = _without(evidence, regions, list(regions.survey.clipped)) if regions.survey.clipped else None
+    return Excuse("clipping", held) if held else None
+
+
+def _without(evidence: Evidence, regions: Localization, excused: list[Region]) -> Values | None:
+    """The subject's outputs with the base's results in place of these regions', if they then agree."""
+    replayer = regions.replayer
+    try:
+        outputs = with_values_spliced(replayer, [(region.subject.output, region.base.output) for region in excused])
+    except RunError:
+        return None
+    right = evidence.trial.other(replayer.subject).outputs
+    return outputs if evidence.noise().of_both().centred_on(right).admits_overall(outputs) else None
+
+
+def _is_optimizer_sound(evidence: Evidence) -> bool:
+    """Regions are replayed unoptimized, so they say nothing of a difference that the optimizer makes."""
+    for run in evidence.trial.graph_runs:
+        plain = as_written(run) if optimizes(run.engine) else run.outputs
+        if isinstance(plain, RunError) or not evidence.noise().of_both().centred_on(plain).admits(run.outputs):
+            return False
+    return True
+
+
+def _tie(evidence: Evidence, regions: Localization, tied: list[Region]) -> Excuse | None:
+    """The outputs agree once the choices are held equal, and the values that they rest on kept their signal."""
+    if evidence.noise().is_reduced() and ruined_operands(evidence, regions):
+        return None
+    right = evidence.trial.other(regions.replayer.subject).outputs
+    if held := _without(evidence, regions, tied) if tied else None:
+        return Excuse("tie", held)
+    flip = first_flip(regions.replayer, evidence.noise().of_both().centred_on(right))
+    return Excuse("tie", flip.outputs, flip) if flip else None
+
+
+def ruined_operands(evidence: Evidence, regions: Localization) -> dict[Node, Signal]:
+    """The subject's nodes that make an operand of a choice whose signal is lost. A label drawn from that is no tie."""
+    replayer, subject = regions.replayer, regions.replayer.subject
+    ceiling = policy.QUANTIZED_CEILING if evidence.noise().quantized_run() else policy.FLOAT_CEILING
+    chooser = replayer.base if isinstance(replayer.base, GraphRun) else subject
+    choices = [node for node in chooser.graph.nodes if choices_of(chooser.graph, node, chooser.glance.values)]
+    operands = {name for node in choices for name in node.inputs}
+    ruined = {}
+    for own, link in replayer.links.items():
+        expected, actual = replayer.values.get(link.base), subject.glance.values.get(own)
+        is_operand = (own if chooser is subject else link.base) in operands and own in subject.graph.producer
+        if is_operand and holds_floats(expected) and holds_floats(actual) and expected.shape == actual.shape:
+            ruined[subject.graph.producer[own]] = signal_of(expected, actual, evidence.trial.sample)
+    return {node: signal for node, signal in ruined.items() if signal.error_to_spread > ceiling}
+
+
+def _shared_grid(evidence: Evidence) -> Excuse | None:
+    """Both sides quantize alike, and rounding sent a few values one step apart, which the later layers spread."""
+    noise, runs = evidence.noise(), evidence.trial.graph_runs
+    if len(runs) < 2 or not all(quantized_nodes(run.graph) for run in runs):
+        return None
+    if not noise.with_shared_grids().admits(noise.subject.outputs):
+        return None
+    is_optimizer_at_fault = any(optimizes(run.engine) and next(Windows(run).faulty(), None) for run in runs)
+    return None if is_optimizer_at_fault else Excuse("shared grid")
+
+
+def _is_clamped_mask(region: Region) -> bool:
+    """Whether the only change is a huge negative constant that the narrow type holds at its own limit.
+
+    That shows only in attention rows that are wholly masked, whose results are padding.
+    """
+    reference, candidate = (part.graph.constants for part in region.by_role)
+    edits = [change.constants for change in region.changes if not change.structural]
+    arrays = [(reference[edit[0]].array(), candidate[edit[1]].array()) for edit in edits if edit]
+    is_mask = [
+        is_narrowed(one, other) or is_narrowed(other, one)
+        for one, other in arrays
+        if is_float(one.dtype) and (one < -policy.SENTINEL_SIZE).all()
+    ]
+    return len(is_mask) == len(edits) > 0 and all(is_mask)
+
+
+def is_invalid_input(trial: Trial) -> bool:
+    """Whether a generated input is one that the reference's model does not take, though its own runtime let it pass.
+
+    Runtimes differ in what they check, and the specification is silent on invalid inputs.
+    """
+    run = trial.reference
+    if not isinstance(run, GraphRun) or run.failure:
+        return False
+    if any(_window_does_not_fit(run, node) for node in run.graph.nodes):
+        return True
+    try:
+        built_in_engine(OnnxRuntime, run.engine.workspace).run(run.graph, run.feeds)
+    except RunError as error:
+        return error.how == "raised" and not error.loading
+    return False
+
+
+def _window_does_not_fit(run: GraphRun, node: Node) -> bool:
+    kernel = node.attributes.get("kernel_shape")
+    if not kernel or "Transpose" in node.op or b"SAME" in node.attributes.get("auto_pad", b""):
+        return False
+    shape = getattr(run.glance.values.get(node.inputs[0]), "shape", ())
+    reach = (np.array(kernel) - 1) * node.attributes.get("dilations", 1) + 1
+    padding = np.reshape(node.attributes.get("pads", [0] * 2 * len(kernel)), (2, -1)).sum(axis=0)
+    return len(shape) == len(kernel) + 2 and bool((shape[2:] + padding < reach).any())

@@ -1,0 +1,219 @@
+"""The one place that gives verdicts. An output passes only on evidence from that output on that input.
+
+`equivalent` needs two things of every output: rounding explains its error, and its signal survives. Where rounding
+explains much, outputs alone are weak evidence, so each region must be within its own rounding too.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from onnxparity import policy
+from onnxparity.findings import Basis, Gap, Reason, Verdict
+from onnxparity.noise.allowance import Allowance
+from onnxparity.noise.distance import identical
+from onnxparity.signals import Signal
+from onnxparity.tensors.values import Values, flatten, is_float, widened
+from onnxparity.trial.run import GraphRun, Run
+from onnxparity.verdict.evidence import Evidence, second_answer
+from onnxparity.verdict.excuses import Excuse, excuse, is_invalid_input
+from onnxparity.verdict.survival import arbitrate, erased_outputs
+from onnxparity.verdict.tolerance import Tolerance
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """The verdict on one input."""
+
+    verdict: Verdict
+    outputs: list[Gap] = field(default_factory=list)
+    reason: Reason | None = None
+    """Why it is inconclusive."""
+    is_set_aside: bool = False
+    """Whether that speaks against the input alone, so that other inputs may still decide."""
+    is_rounding: bool = False
+    """Whether rounding or clipping is all there is, though the outputs fail."""
+    pooled: dict[str, Signal] = field(default_factory=dict)
+    """The signals of quantized outputs, whose ceiling holds over all the given samples together."""
+    excuse: Excuse | None = None
+    unsteady: Run | None = None
+    """A side that does not repeat its own answer."""
+
+    @property
+    def passes(self) -> bool:
+        return self.verdict in ("identical", "equivalent")
+
+
+def judge(evidence: Evidence, tolerance: Tolerance | None = None) -> Judgement:
+    """Give the verdict on one trial. A tolerance takes the place of both conditions."""
+    trial = evidence.trial
+    if failures := [run.failure for run in trial.runs if run.failure]:
+        is_refusal = all(failure.how == "raised" and not failure.loading for failure in failures)
+        return (
+            _set_aside("rejected")
+            if is_refusal and not trial.given and is_invalid_input(trial)
+            else Judgement("crashed")
+        )
+    expected, actual = trial.reference.outputs, trial.candidate.outputs
+    if identical(expected, actual):
+        gaps = _gaps(evidence, Allowance.around(expected), "bits")
+        return Judgement("identical", gaps) if _says_something(expected) else _set_aside("blank")
+
+    judgement = _by_tolerance(evidence, tolerance) if tolerance else _by_rounding(evidence)
+    if judgement.verdict == "different" and not trial.given and is_invalid_input(trial):
+        return _set_aside("rejected")
+    return _set_aside("blank") if judgement.passes and not _says_something(expected) else judgement
+
+
+def judge_together(outputs: list[Gap], pooled: Mapping[str, Signal]) -> Judgement:
+    """Give the verdict on samples that each passed: a quantized output's signal must survive over all of them."""
+    gaps = {gap.name: gap for gap in outputs}
+    for name, signal in pooled.items():
+        ratio, gap = signal.error_to_spread, gaps.get(name) or Gap(name, True, None, None, 0, signal.count)
+        gaps[name] = replace(gap, error_to_spread=ratio if ratio < np.inf else None)
+        if ratio > policy.QUANTIZED_CEILING:
+            gaps[name] = _ruined(gaps[name])
+    is_ruined = any(gap.is_ruined for gap in gaps.values())
+    return Judgement("different" if is_ruined else "equivalent", list(gaps.values()), is_rounding=is_ruined)
+
+
+def _ruined(gap: Gap) -> Gap:
+    return replace(gap, agrees=False, basis=None, allowance=None, is_ruined=True)
+
+
+def _by_tolerance(evidence: Evidence, tolerance: Tolerance) -> Judgement:
+    trial = evidence.trial
+    gaps = _annotated(evidence, tolerance.gaps(trial.reference.outputs, trial.candidate.outputs), "tolerance")
+    if all(gap.agrees for gap in gaps):
+        return Judgement("equivalent", gaps)
+    measured = _by_rounding(evidence)
+    is_rounding = measured.verdict != "different" or measured.is_rounding
+    if is_rounding and trial.is_variation:  # a tolerance is set with inputs in mind, and the search makes louder ones
+        return _set_aside("tolerance")
+    return replace(measured, verdict="different", outputs=gaps, is_rounding=is_rounding, is_set_aside=False, pooled={})
+
+
+def _by_rounding(evidence: Evidence) -> Judgement:
+    trial = evidence.trial
+    expected, actual = trial.reference.outputs, trial.candidate.outputs
+    worst = max((signal.error_to_spread for signal in evidence.signals(expected, actual).values()), default=0.0)
+
+    # The last few bits need no measurement.
+    if worst <= policy.NEGLIGIBLE:
+        own = Allowance.around(expected)
+        quick = own if own.admits(actual) else evidence.second_rounding()
+        if quick and quick.admits(actual):
+            return Judgement("equivalent", _gaps(evidence, quick, "rounding"))
+
+    # A side that does not hold still would spoil every measurement.
+    if not Allowance.assumed(expected).admits(actual):
+        for run in (run for run in trial.runs if second_answer(run) is not None):
+            if isinstance(run, GraphRun) and any(node.op == "Dropout" and node.inputs[2:] for node in run.graph.nodes):
+                return Judgement("inconclusive", reason="dropout")  # which an input has switched on
+            return Judgement("different", _gaps(evidence, Allowance.around(expected), "rounding"), unsteady=run)
+
+    noise = evidence.noise()
+    allowance, observed = noise.declared(), noise.subject.outputs
+    score = allowance.score(observed)
+    is_wide = worst > policy.WIDE or (noise.is_reduced() and not trial.is_variation)
+    regions = evidence.regions() if score > policy.CLEAR or is_wide else None
+    has_faults = bool(regions and regions.faults)
+    if score > policy.LIMIT and not has_faults:
+        allowance = noise.of_both()
+    gaps = _gaps(evidence, allowance, "rounding" if allowance.measured else "assumed")
+
+    if regions and not regions.survey.complete and not has_faults and allowance.admits(observed):
+        return Judgement("inconclusive", gaps, "too many regions")
+    if has_faults or not allowance.admits(observed):
+        return _excused(evidence, gaps, excuse(evidence))
+    return _by_signal(evidence, Judgement("equivalent", gaps), observed)
+
+
+def _excused(evidence: Evidence, gaps: list[Gap], found: Excuse | None) -> Judgement:
+    """The verdict where an output or a region is beyond rounding."""
+    trial, subject = evidence.trial, evidence.noise().subject
+    different = Judgement("different", gaps, excuse=found)
+    if found is None:
+        return different
+    beyond = [gap for gap in gaps if not gap.agrees]
+    if found.kind == "clamped mask":
+        return replace(_set_aside("masked"), excuse=found)
+    if found.kind == "tie":
+        floats = {name for name, array in flatten(trial.reference.outputs).items() if is_float(array.dtype)}
+        if trial.given and any(gap.name in floats for gap in beyond):
+            return different
+        tied = Judgement("equivalent", [gap if gap.agrees else replace(gap, basis="tie") for gap in gaps], excuse=found)
+        return _by_signal(evidence, tied, found.outputs or subject.outputs)
+    # Any calibration clips a few new values, so clipping counts only once it costs more than float rounding may.
+    if found.kind == "clipping" and not all(_is_slight(gap) for gap in beyond):
+        return replace(different, is_rounding=True) if trial.given else replace(_set_aside("clipped"), excuse=found)
+    basis: Basis = "rounding" if found.kind == "overall" else found.kind
+    gaps = [gap if gap.agrees else replace(gap, agrees=True, differing=0, basis=basis) for gap in gaps]
+    return _by_signal(evidence, Judgement("equivalent", gaps, excuse=found), subject.outputs)
+
+
+def _is_slight(gap: Gap) -> bool:
+    return gap.error_to_spread is not None and gap.error_to_spread <= policy.FLOAT_CEILING and not gap.mismatch
+
+
+def _by_signal(evidence: Evidence, explained: Judgement, observed: Values) -> Judgement:
+    """The verdict on outputs whose error is explained. `observed` stands for the outputs of the replayed side."""
+    trial, noise = evidence.trial, evidence.noise()
+    subject = evidence.localized.replayer.subject if evidence.localized else noise.subject
+    held = explained.excuse and explained.excuse.outputs is observed
+    sides = {run.role: observed if held and run.role == subject.role else run.outputs for run in trial.runs}
+    signals = evidence.signals(sides["reference"], sides["candidate"])
+    quantized = noise.quantized_outputs()
+    is_shared = bool(explained.excuse and explained.excuse.kind == "shared grid")
+    erased = erased_outputs(evidence) if quantized else None
+
+    gaps, pooled, is_unknown = {gap.name: gap for gap in explained.outputs}, {}, False
+    ruined = set(erased.lost) if erased else set()
+    for name, signal in signals.items():
+        is_quantized = name in quantized or name.rpartition("/")[0] in quantized
+        ceiling = policy.QUANTIZED_CEILING if is_quantized or is_shared else policy.FLOAT_CEILING
+        state = arbitrate(evidence, name, signal) if signal.error_to_spread > ceiling else None
+        if state == "no signal" or (state == "noisy reference" and evidence.regions()):
+            ruined.discard(name)
+            gaps[name] = replace(gaps[name], basis=state)
+        elif state in ("noisy reference", "unknown"):
+            is_unknown = True
+        elif is_quantized and trial.given:
+            pooled[name] = signal
+        elif state == "ruined":
+            ruined.add(name)
+
+    if (ruined or is_unknown) and not trial.given:
+        return _set_aside("swamped")
+    outputs = [_ruined(gap) if name in ruined else gap for name, gap in gaps.items()]
+    if ruined:
+        return Judgement("different", outputs, is_rounding=True, pooled=pooled)
+    if is_unknown:
+        return Judgement("inconclusive", outputs, "swamped")
+    return replace(explained, outputs=outputs, pooled=pooled)
+
+
+def _set_aside(reason: Reason) -> Judgement:
+    return Judgement("inconclusive", reason=reason, is_set_aside=True)
+
+
+def _gaps(evidence: Evidence, allowance: Allowance, basis: Basis) -> list[Gap]:
+    trial = evidence.trial
+    return _annotated(evidence, allowance.centred_on(trial.reference.outputs).gaps(trial.candidate.outputs), basis)
+
+
+def _annotated(evidence: Evidence, gaps: list[Gap], basis: Basis) -> list[Gap]:
+    """The gaps with their error over spread, and with `basis` for those that agree."""
+    trial = evidence.trial
+    signals = {} if basis == "bits" else evidence.signals(trial.reference.outputs, trial.candidate.outputs)
+    ratios = {name: signal.error_to_spread for name, signal in signals.items() if signal.error_to_spread < np.inf}
+    return [replace(gap, basis=basis if gap.agrees else None, error_to_spread=ratios.get(gap.name)) for gap in gaps]
+
+
+def _says_something(outputs: Values) -> bool:
+    """Any two models agree on outputs that are empty, or all NaN."""
+    return any(
+        array.size and not (is_float(array.dtype) and np.isnan(widened(array)).all())
+        for array in flatten(outputs).values()
+    )

@@ -1,0 +1,121 @@
+"""Whether an output that rounding explains still carries its signal."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from onnxparity import policy
+from onnxparity.graph import ops
+from onnxparity.graph.model import Graph
+from onnxparity.graph.quantization import Grid, grids, unrounded
+from onnxparity.noise.coarseness import FLOAT32_RANK, Coarseness, coarseness_rank, narrowest_type
+from onnxparity.noise.measure import measure
+from onnxparity.signals import Signal
+from onnxparity.tensors.spread import signal_of, spread_of
+from onnxparity.tensors.values import Array, Values, flatten, holds_floats, precise
+from onnxparity.trial.run import GraphRun
+from onnxparity.trial.trace import trace
+from onnxparity.verdict.evidence import Evidence
+
+Arbitration = Literal["ruined", "noisy reference", "no signal", "unknown"]
+
+
+def arbitrate(evidence: Evidence, name: str, signal: Signal) -> Arbitration:
+    """Say why an output's error is large beside its spread, asking float64 where the reference may be the reason."""
+    trial, noise = evidence.trial, evidence.noise()
+    own, expected = noise.of_base(), flatten(trial.reference.outputs)[name]
+    measured = signal_of(expected, precise(expected) + own.spread.get(name, 0), trial.sample).noise
+    smaller = min(signal.noise, signal.spread)
+    if measured * policy.AS_NOISY * policy.LIMIT < smaller:
+        return "ruined"
+    if isinstance(noise.base, GraphRun) and narrowest_type(noise.base.graph) == np.float64:
+        return "noisy reference" if measured * policy.AS_NOISY >= smaller else "ruined"  # nothing is finer to ask
+    if (truth := evidence.truth()) is None:
+        return "unknown"
+    against_truth = signal_of(flatten(truth)[name], expected, trial.sample)
+    if against_truth.spread <= policy.NO_SIGNAL * measured:
+        return "no signal"
+    if _is_truth_for_reference(evidence) and policy.AS_NOISY * against_truth.noise >= min(
+        signal.noise, against_truth.spread
+    ):
+        return "noisy reference"
+    return "ruined"
+
+
+def _is_truth_for_reference(evidence: Evidence) -> bool:
+    """Whether the reference and the graph that ran in float64 declare one precision.
+
+    If the reference is the coarser, the sides were only named the other way round. If the graph is, its rounded
+    weights would count as the reference's error.
+    """
+    base, reference = evidence.noise().base, evidence.trial.reference
+    assert isinstance(base, GraphRun)
+    rank = coarseness_rank(reference.graph) if isinstance(reference, GraphRun) else FLOAT32_RANK
+    return rank == coarseness_rank(base.graph)
+
+
+@dataclass(frozen=True)
+class Erasure:
+    """A grid whose step is larger than the spread of what it rounds."""
+
+    grid: Grid
+    tensor: str
+    """The grid's own, or one operand of the Concat that makes it."""
+    spread: float
+
+
+@dataclass(frozen=True)
+class Erased:
+    run: GraphRun
+    erasures: list[Erasure]
+    lost: dict[str, Array]
+    """For each output that they ruin, the elements that no other rounding explains."""
+
+
+def erased_outputs(evidence: Evidence) -> Erased | None:
+    """The outputs that are ruined in part, once the grids that erase a tensor no longer count as rounding."""
+    run = evidence.noise().quantized_run()
+    if run is None or not (erasures := _erasures(run.graph, run.glance.values)):
+        return None
+    graph = unrounded(run.graph, {erasure.grid for erasure in erasures})
+    traced = trace(run.engine, graph, run.feeds)
+    if traced.failures:
+        return None
+    right, actual = evidence.trial.other(run).outputs, flatten(run.outputs)
+    allowance = measure(run.engine, graph, traced.values, Coarseness(quantized=True)).centred_on(right, run.names)
+    lost = {}
+    for name, expected in allowance.expected.items():
+        if holds_floats(expected) and holds_floats(actual.get(name)) and not allowance.only([name]).admits(actual):
+            beyond = allowance.beyond(name, actual[name])
+            if beyond.shape == expected.shape and _is_ruined(expected[beyond], actual[name][beyond]):
+                lost[name] = beyond
+    return Erased(run, erasures, lost) if lost else None
+
+
+def _is_ruined(expected: Array, actual: Array) -> bool:
+    return signal_of(expected, actual).error_to_spread > policy.QUANTIZED_CEILING
+
+
+def _erasures(graph: Graph, values: Values) -> list[Erasure]:
+    found = []
+    for grid in grids(graph, values):
+        spreads = {
+            name: spread_of(values[name]) for name in _parts(graph, grid.tensor) if holds_floats(values.get(name))
+        }
+        found += [Erasure(grid, name, spread) for name, spread in spreads.items() if 0 < spread < grid.step][:1]
+    return found
+
+
+def _parts(graph: Graph, name: str) -> list[str]:
+    """The value itself, and the operands of each Concat that it is only a rearrangement of."""
+    parts, waiting = [name], [name]
+    while waiting:
+        node = graph.producer.get(waiting.pop())
+        if node and node.op == "Concat":
+            operands = [operand for operand in node.inputs if operand in graph.data and operand not in parts]
+            parts += operands
+            waiting += operands
+        elif node and node.op in ops.RESHAPING:
+            waiting.append(node.inputs[0])
+    return parts
