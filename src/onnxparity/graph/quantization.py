@@ -76,7 +76,10 @@ def float_operators(piece: Graph) -> list[str]:
     A quantizer's range takes the place of a Relu or a Clip, so these do not count.
     """
     silent = ops.names("Cast Clip DequantizeLinear DynamicQuantizeLinear Identity QuantizeLinear Relu")
-    found = [node.op for node in piece.nodes if node.outputs[0] in piece.data and node.op not in silent]
+    nodes = [node for node in piece.nodes if node.outputs[0] in piece.data and node.op not in silent]
+    found = [node.op for node in nodes] + [
+        "Add" for node in nodes if node.op in ("Conv", "Gemm") and any(node.inputs[2:])
+    ]
     for op in [op for op in found if op in _INTEGER_PRODUCTS]:
         if found.count("Mul") < 2:  # one multiplies the two scales, and one applies them
             break
@@ -84,6 +87,18 @@ def float_operators(piece: Graph) -> list[str]:
         found.remove("Mul")
         found.remove("Mul")
     return sorted("MatMul" if op in ("Gemm", "MatMulNBits") else op for op in found)
+
+
+def awaits_bias(graph: Graph, name: str) -> bool:
+    """Whether a value is the rescaled result of a ConvInteger, to which the next node adds the Conv's bias."""
+    readers = graph.readers.get(name, [])
+    if [node.op for node in readers] != ["Add"] or graph.data.issuperset(readers[0].inputs):
+        return False
+    for op in ("Mul", "Cast", "ConvInteger"):
+        if (node := graph.producer.get(name)) is None or node.op != op:
+            return False
+        name = node.inputs[0]
+    return True
 
 
 @dataclass(frozen=True)

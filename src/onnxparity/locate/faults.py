@@ -55,11 +55,14 @@ def matters(fault: Fault, allowance: Allowance, observed: Values | None) -> bool
     effect = allowance.centred_on(clean).score(moved)
     if observed is None:
         return effect > LIMIT
-    if effect > CLEAR and allowance.score(observed) > CLEAR:
+    score = allowance.score(observed)
+    if effect > CLEAR and score > LIMIT:
         return True
-    # Within the rounding of a narrow type, a fault still counts if it is most of the difference that there is.
+    # With the outputs within rounding, they must bear the fault out: its error may be undone further on.
+    # Even below that rounding, it counts if it is much of the difference that there is.
+    left = 1 if effect > CLEAR and score > CLEAR else ACCOUNTS_FOR
     before, after = norm_of_difference(clean, observed), norm_of_difference(moved, observed)
-    return any(after[name] < ACCOUNTS_FOR * before[name] for name in before)
+    return any(after[name] < left * before[name] for name in before)
 
 
 def _with_error_of(fault: Fault, base: GraphRun) -> Values:

@@ -10,7 +10,7 @@ from onnxparity.graph import ops
 from onnxparity.graph.likeness import Likeness, only_retypes, origin
 from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
-from onnxparity.graph.quantization import float_operators
+from onnxparity.graph.quantization import awaits_bias, float_operators
 from onnxparity.locate.links import Basis, Cuts, Link, Links, can_feed
 from onnxparity.locate.lookalikes import Lookalikes, distance
 from onnxparity.locate.twins import Twins
@@ -130,7 +130,9 @@ class Pairing:
             if name not in self.goals and not is_quantized:
                 # Nodes that only give an earlier value back may be meant to do more, so they stay pending.
                 matches = [other for other in matches if other not in state.links.taken]
-            if is_quantized:
+            if is_quantized and name not in self.goals and awaits_bias(self.subject, name):
+                matches = []  # it would pass for the result with the bias, if that is small
+            elif is_quantized:
                 matches = self._in_the_same_place(name, results.get(name), nearest, state) or matches
             if matches:
                 theirs = self._likeliest(name, matches, edited, fragment, state)
@@ -154,11 +156,12 @@ class Pairing:
             if self.can_be_partner(each) and self._operators_between(sources, each) == wanted
         }
         best = min(gaps, key=gaps.__getitem__, default=None)
-        # A piece that only quantizes and dequantizes stands for its input however much it clips.
-        tolerance = np.inf if ops.ON_INTEGERS.issuperset(wanted) else _QUANTIZED_TOLERANCE
-        if best is None or not gaps[best] < tolerance or min(nearest.values(), default=np.inf) < MOST * gaps[best]:
+        if best is None or gaps[best] == np.inf:
             return []
-        return [best]
+        # A piece that only quantizes and dequantizes stands for its input, however much it clips.
+        is_copy = ops.ON_INTEGERS.issuperset(wanted)
+        is_near = gaps[best] < _QUANTIZED_TOLERANCE and min(nearest.values(), default=np.inf) >= MOST * gaps[best]
+        return [best] if is_copy or is_near else []
 
     def _operators_between(self, sources: set[str], name: str) -> list[str] | None:
         """None if the base's value depends on other data too."""
