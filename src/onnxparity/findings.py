@@ -27,7 +27,16 @@ Cause = Literal[
     "unexplained",
 ]
 Basis = Literal[
-    "bits", "rounding", "assumed", "tolerance", "tie", "clipping", "shared grid", "noisy reference", "no signal"
+    "bits",
+    "rounding",
+    "assumed",
+    "tolerance",
+    "tie",
+    "clipping",
+    "saturation",
+    "shared grid",
+    "noisy reference",
+    "no signal",
 ]
 """What an output's pass rests on."""
 Reason = Literal["rejected", "blank", "clipped", "swamped", "masked", "tolerance", "dropout", "too many regions"]

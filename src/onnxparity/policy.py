@@ -117,5 +117,9 @@ ABSORBING = -1e7
 DRAWS = ((4096, 2), (256, 3), (0, 6))
 """From how many elements on how many draws are made. Elements lend each other their noise, so few need more draws."""
 
+DRAWS_TO_CONFIRM = 12
+"""Before a quantized region is called a fault. Its weights' error is one number for a whole channel on a flat picture,
+and two draws of that are ten times too small once in a hundred channels."""
+
 DRAWS_FOR_FLIPS = 32
 """An exact tie goes one way in half the draws. This many miss none among a million."""

@@ -62,6 +62,8 @@ def _causes(evidence: Evidence, judgement: Judgement) -> list[Finding]:
         return [nondeterminism.explain(judgement.unsteady)]
     if judgement.is_rounding:
         return [rounding.ruin(evidence, failing)]
+    if judgement.excuse and judgement.excuse.kind == "saturation":
+        return [rounding.saturation(evidence)]
     if judgement.excuse:
         return _ties(evidence, judgement.excuse)
 
@@ -172,6 +174,9 @@ def _notes(evidence: Evidence, judgement: Judgement) -> list[str]:
         notes.append(f"The comparison stopped after {MAX_SUSPECTS} regions that differ; there may be more.")
     if regions and regions.harmless:
         notes.append(f"{_differ(regions.harmless)} beyond rounding, but on this input that reaches no output.")
+    if judgement.passes and regions and regions.survey.saturated:
+        finding = rounding.saturation(evidence)
+        notes.append(f"{finding.summary} The outputs survive it; to be rid of it, {rounding.UNSATURATE}.")
     if judgement.passes and judgement.excuse and judgement.excuse.kind == "tie":
         where = "" if evidence.trial.given else "On a generated input: "
         notes += [where + finding.summary for finding in _ties(evidence, judgement.excuse)]
@@ -180,5 +185,5 @@ def _notes(evidence: Evidence, judgement: Judgement) -> list[str]:
 
 def _differ(faults: list[Fault]) -> str:
     regions = [fault.region for fault in faults]
-    nodes = [node for each in regions for node in (nodes_to_name(each, each.subject) or each.base.graph.nodes)[:1]]
+    nodes = [node for each in regions for node in (nodes_to_name(each, each.subject) or each.base.graph.nodes)[-1:]]
     return f"{listing(nodes, 3)} {'differs' if len(nodes) == 1 else 'differ'}"

@@ -1,6 +1,7 @@
 """Every region is within its own rounding, and yet an output is ruined, or one operator is far less accurate."""
 
 from collections.abc import Collection, Sequence
+from operator import methodcaller
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from onnxparity.explain.finding import finding_at, picture_of, restore
 from onnxparity.explain.located import Located
 from onnxparity.findings import Fix, Role
 from onnxparity.graph.model import Graph
-from onnxparity.graph.quantization import Grid, unrounded
+from onnxparity.graph.quantization import Grid, grids, unrounded
 from onnxparity.locate.bisect import minimal, shortest_prefix
 from onnxparity.locate.clipping import opened_grids, share_clipped
 from onnxparity.locate.faults import with_values_spliced
@@ -21,9 +22,9 @@ from onnxparity.locate.replay import Target
 from onnxparity.noise.coarseness import coarseness_rank, narrowest_type, quantized_nodes
 from onnxparity.noise.distance import length_of_difference
 from onnxparity.noise.float64 import in_float64
-from onnxparity.repair.cures import GraphCure
+from onnxparity.repair.cures import GraphCure, reconfigured
 from onnxparity.repair.splice import splice
-from onnxparity.tensors.spread import padding, signal_of
+from onnxparity.tensors.spread import padding, signal_of, spread_of
 from onnxparity.tensors.values import Array, Values, flatten, holds_floats
 from onnxparity.trial.run import GraphRun
 from onnxparity.verdict.evidence import Evidence
@@ -31,6 +32,7 @@ from onnxparity.verdict.survival import Erased, Erasure, erased_outputs
 from onnxparity.wording import listing, quoted
 
 _RECALIBRATE = "calibrate on inputs like these, or leave the value in float32"
+UNSATURATE = 'quantize with reduce_range=True, or set "session.x64quantprecision" to "1"'
 _MOST_REGIONS_IN_FLOAT64 = 3
 
 
@@ -42,10 +44,26 @@ def ruin(evidence: Evidence, names: Sequence[str]) -> Located:
     if regions and (finding := _clipping(evidence, regions, names) or _in_one_region(evidence, regions, names)):
         return finding
     noise = evidence.noise()
+    if (run := noise.quantized_run()) and (finding := _coarse_grids(evidence, run, names)):
+        return finding
     whose = "Each region is within its own rounding, and together they" if regions else "Rounding alone is enough to"
     finding = Located("precision", f"{whose} ruin {quoted(names)}.")
     if noise.is_reduced():
         finding.at_fault = (noise.quantized_run() or noise.subject).role if regions else "unknown"
+    return finding
+
+
+def saturation(evidence: Evidence) -> Located:
+    """The finding for a difference that goes once the quantized side's integer products are exact."""
+    run, regions = evidence.noise().quantized_run(), evidence.regions()
+    assert run and regions and run.engine.runtime.exact_integers
+    pieces = [region.subject.graph for region in regions.survey.saturated]
+    nodes = [node for piece in pieces for node in piece.nodes if "MatMul" in node.op or "Conv" in node.op]
+    summary = f"On this CPU, {run.engine.describe()} overflows 16 bits as it multiplies int8 weights"
+    summary += f" in {listing(nodes, 3)}." if nodes else "."
+    finding = finding_at("runtime-kernel", summary, {run.role: nodes[:1]}, UNSATURATE)
+    finding.at_fault = run.role
+    finding.cures = [reconfigured(run.role, methodcaller("with_options", **run.engine.runtime.exact_integers))]
     return finding
 
 
@@ -118,6 +136,21 @@ def _clipping(evidence: Evidence, regions: Localization, names: Sequence[str]) -
     )
     finding = _at_grid(run, grid, summary)
     finding.details.append("With no activation clipped or rounded, most of the error goes.")
+    return finding
+
+
+def _coarse_grids(evidence: Evidence, run: GraphRun, names: Sequence[str]) -> Located | None:
+    values = run.glance.values
+    spreads = {grid: spread for grid in grids(run.graph, values) if (spread := spread_of(values[grid.tensor]))}
+    if not spreads or not _Error.in_outputs(evidence, run, names).goes_with(unrounded(run.graph, spreads)):
+        return None
+    grid = max(spreads, key=lambda grid: grid.step / spreads[grid])
+    summary = (
+        f"The grids are too coarse. The worst is that of {grid.node}, with a step of {grid.step:.2g} for "
+        f'"{grid.tensor}", whose values have a spread of {spreads[grid]:.2g}.'
+    )
+    finding = _at_grid(run, grid, summary)
+    finding.details.append(f"With no activation rounded, most of the error in {quoted(names)} goes.")
     return finding
 
 

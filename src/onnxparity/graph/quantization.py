@@ -90,12 +90,12 @@ def float_operators(piece: Graph) -> list[str]:
 
 
 def awaits_bias(graph: Graph, name: str) -> bool:
-    """Whether a value is the rescaled result of a ConvInteger, to which the next node adds the Conv's bias."""
+    """Whether a value is the rescaled result of an integer product, to which the next node adds a bias."""
     readers = graph.readers.get(name, [])
     if [node.op for node in readers] != ["Add"] or graph.data.issuperset(readers[0].inputs):
         return False
-    for op in ("Mul", "Cast", "ConvInteger"):
-        if (node := graph.producer.get(name)) is None or node.op != op:
+    for kinds in (["Mul"], ["Cast"], _INTEGER_PRODUCTS):
+        if (node := graph.producer.get(name)) is None or node.op not in kinds:
             return False
         name = node.inputs[0]
     return True

@@ -1,4 +1,4 @@
-"""Regions that differ only because a calibrated quantizer clips."""
+"""Regions that differ only because a calibrated quantizer clips, or because a kernel for integers saturates."""
 
 import math
 from dataclasses import replace
@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from onnxparity import policy
+from onnxparity.errors import RunError
 from onnxparity.graph.model import Graph
 from onnxparity.graph.quantization import Grid, grids, unrounded
 from onnxparity.locate.region import Region
@@ -13,21 +14,44 @@ from onnxparity.noise.coarseness import is_quantized_alone, quantized_nodes
 from onnxparity.tensors.values import Array, Values, holds_floats, precise, widened
 
 
-def clipping_grids(region: Region) -> list[Grid]:
-    """The grids whose clipping is all that the region has beyond rounding; none if there is more."""
+def clips(region: Region) -> bool:
+    """Whether clipping is all that the region has beyond rounding."""
     subject, expected, actual = region.subject, region.expected, region.actual
     if not is_quantized_alone(subject.graph, region.base.graph):
-        return []
+        return False
     if not (holds_floats(expected) and holds_floats(actual) and expected.shape == actual.shape):
-        return []
+        return False
     opened = opened_grids(subject.graph, subject.values, subject.run.graph)
     clipping = [grid for grid, wider in opened.items() if share_clipped(grid, subject.values[grid.tensor], wider)]
     free = subject.edited(unrounded(subject.graph, opened.values())).result() if clipping else None
     if not holds_floats(free) or free.shape != actual.shape:
-        return []
+        return False
     # A range may stand in for a Clip that the quantizer removed, so the right value may lie short of the free one.
     nearest = np.clip(expected, np.minimum(actual, free), np.maximum(actual, free))
-    return clipping if region.admits(nearest) else []
+    return region.admits(nearest)
+
+
+def saturates(region: Region) -> bool:
+    """Whether the region agrees once its integer products are exact.
+
+    On x86 without VNNI, kernels add pairs of products of unsigned and signed bytes in 16 bits, which can overflow.
+    """
+    subject = region.subject
+    exact = subject.engine.runtime.exact_integers
+    if (
+        exact is None
+        or not is_quantized_alone(subject.graph, region.base.graph)
+        or not has_signed_weights(subject.graph)
+    ):
+        return False
+    try:
+        return region.is_cured(subject.engine.with_options(**exact).run(subject.graph, subject.feeds)[subject.output])
+    except RunError:
+        return False
+
+
+def has_signed_weights(graph: Graph) -> bool:
+    return any(constant.dtype == np.int8 and constant.size > 1 for constant in graph.used_constants.values())
 
 
 def share_clipped(grid: Grid, tensor: Array, wider: Grid | None = None) -> float:

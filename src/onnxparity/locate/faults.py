@@ -71,11 +71,15 @@ def _with_error_of(fault: Fault, base: GraphRun) -> Values:
     for region in fault.regions:
         if isinstance(region.actual, RunError):
             raise region.actual
-        if (error := additive_error(region.expected, region.actual)) is not None and len(fault.regions) > 1:
+        actual = region.actual
+        if holds_floats(actual) and holds_floats(region.expected):
+            actual = cast(actual, region.expected.dtype)
+            if actual.shape == region.expected.shape:  # the rest is honest rounding, which may well reach an output
+                actual = np.where(region.allowance.beyond(region.base.output, region.actual), actual, region.expected)
+        if (error := additive_error(region.expected, actual)) is not None and len(fault.regions) > 1:
             errors[region.base.output] = error  # added, so that a later region does not wipe out an earlier one's
         else:
-            is_retyped = holds_floats(region.actual) and holds_floats(region.expected)
-            replaced[region.base.output] = cast(region.actual, region.expected.dtype) if is_retyped else region.actual
+            replaced[region.base.output] = actual
     stale = {name for node in base.graph.downstream([*replaced, *errors]) for name in node.outputs} | (
         errors.keys() & base.graph.producer.keys()
     )

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
+
 from onnxparity.errors import RunError
 from onnxparity.findings import Gap
 from onnxparity.graph.changes import Change, changes
@@ -11,9 +13,10 @@ from onnxparity.graph.constant import Constant
 from onnxparity.graph.model import Graph
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.coarseness import Coarseness, exported_precision, is_quantized_alone, narrower_type
-from onnxparity.noise.measure import measure
+from onnxparity.noise.measure import least_quantization_noise, measure
+from onnxparity.policy import DRAWS_TO_CONFIRM
 from onnxparity.sides.onnx_side import Engine
-from onnxparity.tensors.values import Value, Values
+from onnxparity.tensors.values import Value, Values, holds_floats
 from onnxparity.trial.run import GraphRun, TracedRun
 from onnxparity.trial.trace import Trace, trace
 
@@ -101,19 +104,33 @@ class Region:
         if isinstance(self.actual, RunError):
             return allowance.joined(self._rounding_of(self.base, self.subject)) if self.base.can_run else allowance
         parts = [(self.base, self.subject)] * self.base.can_run + [(self.subject, self.base)]
-        for part, other in parts[::-1] if is_quantized_alone(self.subject.graph, self.base.graph) else parts:
-            allowance = allowance.joined(self._rounding_of(part, other))
+        tries = [(*pair, 0) for pair in parts]
+        if is_quantized_alone(self.subject.graph, self.base.graph):
+            if holds_floats(self.actual) and holds_floats(self.expected):
+                level = least_quantization_noise(
+                    self.subject.engine, self.subject.graph, self.subject.feeds, self.actual
+                )
+                spread = np.broadcast_to(np.float32(level), self.expected.shape)
+                allowance = replace(allowance, spread={self.base.output: spread})
+                if allowance.admits({self.base.output: self.actual}):
+                    return allowance
+            tries = [tries[-1], (self.subject, self.base, DRAWS_TO_CONFIRM), *tries[:-1]]
+        for part, other, draws in tries:
+            allowance = allowance.joined(self._rounding_of(part, other, draws))
             if allowance.admits({self.base.output: self.actual}):
                 break
         return allowance
 
-    def _rounding_of(self, part: Part, other: Part) -> Allowance:
+    def _rounding_of(self, part: Part, other: Part, draws: int = 0) -> Allowance:
         """One piece's rounding, at the other's precision if that is the coarser, around the base's result."""
         narrow = narrower_type(other.graph, than=part.graph) or (
             None if other.can_run else exported_precision(part.graph)
         )
         values = part.run.trace.values if part is self.base else part.values
-        own = measure(part.engine, part.graph, values, Coarseness(narrow, is_quantized_alone(part.graph, other.graph)))
+        is_quantized = is_quantized_alone(part.graph, other.graph)
+        own = measure(part.engine, part.graph, values, Coarseness(narrow, is_quantized), draws)
+        # Within one region, a grid's noise does not depend on the size of the element.
+        own = own.levelled() if is_quantized else own
         return own.centred_on({self.base.output: self.expected}, {self.base.output: part.output})
 
     @cached_property

@@ -7,9 +7,8 @@ import numpy as np
 
 from onnxparity import progress
 from onnxparity.errors import RunError
-from onnxparity.graph.quantization import Grid
 from onnxparity.limits import MAX_SUSPECTS
-from onnxparity.locate.clipping import clipping_grids
+from onnxparity.locate.clipping import clips, saturates
 from onnxparity.locate.links import Basis, Cuts, Link, Links
 from onnxparity.locate.profile import Reading
 from onnxparity.locate.region import Region
@@ -31,8 +30,10 @@ class Survey:
     complete: bool
     """False if it stopped at `MAX_SUSPECTS`."""
     readings: dict[Target, Reading]
-    clipped: dict[Region, list[Grid]]
-    """The regions that have nothing beyond rounding but what these calibrated grids clip."""
+    clipped: list[Region]
+    """The regions that have nothing beyond rounding but what a calibrated range clips."""
+    saturated: list[Region]
+    """The same for a kernel that saturates. Both kinds count only by what they do to the outputs."""
 
 
 def survey(base: TracedRun, subject: GraphRun, links: Links, *, trust_twins: bool) -> Survey:
@@ -44,7 +45,7 @@ def survey(base: TracedRun, subject: GraphRun, links: Links, *, trust_twins: boo
     checked = len(targets) - len(doubtful)
     readings = dict.fromkeys(targets, Reading(0.0, plain_tolerance(replayer.step)))
     unread = set(doubtful)
-    clipped = {}
+    clipped, saturated = [], []
     for target, actual in replayer.results(doubtful):
         checked += 1
         progress.say(f"replaying region {checked:,} of {len(targets):,}")
@@ -52,8 +53,10 @@ def survey(base: TracedRun, subject: GraphRun, links: Links, *, trust_twins: boo
         readings[target] = Reading.of(replayer, target, actual, region)
         unread.remove(target)
         if region and region.score > LIMIT:
-            if clipping := clipping_grids(region):
-                clipped[region] = clipping
+            if clips(region):
+                clipped.append(region)
+            elif saturates(region):
+                saturated.append(region)
             else:
                 suspects[target] = region
         if len(suspects) >= MAX_SUSPECTS:
@@ -65,10 +68,11 @@ def survey(base: TracedRun, subject: GraphRun, links: Links, *, trust_twins: boo
     return Survey(
         replayer,
         [suspects[target] for target in replayer.targets() if target in suspects],
-        checked - len(suspects) - len(clipped),
+        checked - len(suspects) - len(clipped) - len(saturated),
         not unread,
         readings,
         clipped,
+        saturated,
     )
 
 

@@ -74,6 +74,13 @@ class Allowance:
         }
         return replace(self, spread=spread, stepped=self.stepped | other.stepped, narrow=other.narrow | self.narrow)
 
+    def levelled(self) -> "Allowance":
+        """With no element of a value allowed less than the root mean square of all."""
+        levels = {
+            name: np.sqrt(np.square(precise(array)).sum() / (array.size or 1)) for name, array in self.spread.items()
+        }
+        return replace(self, spread={name: np.maximum(array, levels[name]) for name, array in self.spread.items()})
+
     def only(self, names: Iterable[str]) -> "Allowance":
         return replace(self, expected={name: self.expected[name] for name in names})
 

@@ -1,5 +1,7 @@
 """From shaken runs of a graph to the allowance of its outputs."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from onnxparity import policy, progress
@@ -8,7 +10,7 @@ from onnxparity.graph import ops
 from onnxparity.graph.model import Graph
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.coarseness import Coarseness, narrowest_type
-from onnxparity.noise.shake import shaken_outputs
+from onnxparity.noise.shake import dithered_weights, shaken_outputs
 from onnxparity.sides.onnx_side import Engine
 from onnxparity.tensors.values import Array, Values, cast, flatten, is_float, widened
 
@@ -16,13 +18,14 @@ _WORTH_TELLING = 50
 _OCTAVES = 2200  # those of float64, from its subnormals up
 
 
-def measure(engine: Engine, graph: Graph, values: Values, coarseness: Coarseness) -> Allowance:
+def measure(engine: Engine, graph: Graph, values: Values, coarseness: Coarseness, draws: int = 0) -> Allowance:
     """The allowance of the graph's outputs, given its inputs and inner values from a clean run."""
     expected = flatten({name: values[name] for name in graph.outputs if name in values})
     if len(graph.nodes) > _WORTH_TELLING:
         progress.say("measuring rounding")
     smallest = min((array.size for array in expected.values()), default=0)
-    draws = policy.DRAWS_FOR_FLIPS if coarseness.choices else next(n for least, n in policy.DRAWS if smallest >= least)
+    usual = next(count for least, count in policy.DRAWS if smallest >= least)
+    draws = draws or (policy.DRAWS_FOR_FLIPS if coarseness.choices else usual)
     squares: dict[str, Array] = {}
     try:
         for centre, shaken in (map(flatten, runs) for runs in shaken_outputs(engine, graph, values, coarseness, draws)):
@@ -41,6 +44,27 @@ def measure(engine: Engine, graph: Graph, values: Values, coarseness: Coarseness
     stepped = [name for name in graph.outputs if name in graph.producer and _is_quantized(graph, name)]
     narrow = dict.fromkeys(expected, coarseness.narrow) if coarseness.narrow else {}
     return Allowance(expected, spread, frozenset(stepped), narrow)
+
+
+def least_quantization_noise(engine: Engine, graph: Graph, feeds: Values, result: Array) -> float:
+    """A level of noise that a quantized piece has at least: from one draw of its weights, or from its last grid.
+
+    Most regions are within that, and it takes no trace and one run at most.
+    """
+    last = graph.producer.get(graph.outputs[0])
+    scale = graph.constants.get(last.inputs[1]) if last and last.op == "DequantizeLinear" else None
+    level = abs(float(scale.array().item())) / 2 if scale and scale.size == 1 else 0.0
+    if not (weights := dithered_weights(graph, 1, engine.workspace)):
+        return level
+    try:
+        (moved,) = engine.as_written().run(replace(graph, inputs=(*graph.inputs, *weights)), feeds | weights).values()
+    except RunError:
+        return level
+    if moved.shape != result.shape:
+        return level
+    with np.errstate(all="ignore"):
+        noise = float(np.linalg.norm((widened(moved) - widened(result)).reshape(-1))) / np.sqrt(result.size or 1)
+    return max(level, noise if np.isfinite(noise) else 0)
 
 
 def sampled(values: Values, again: Values) -> Allowance:

@@ -11,7 +11,6 @@ from onnxparity.noise.coarseness import (
     Coarseness,
     coarseness_rank,
     exported_precision,
-    is_quantized_alone,
     narrower_type,
     quantized_nodes,
 )
@@ -65,9 +64,10 @@ class NoiseModel:
         for name in base.names:
             by_type[narrower_type(_cone(subject, name), than=_cone(base, name))].append(name)
         parts = [self._measured(base, Coarseness(narrow), names) for narrow, names in by_type.items() if narrow]
-        parts += [self.of_base()] if None in by_type else []
-        if is_quantized_alone(subject.graph, base.graph) and subject.failure is None:
-            parts.append(self._measured(subject, Coarseness(quantized=True)))
+        quantized = self.quantized_outputs() if subject is self.quantized_run() and subject.failure is None else []
+        parts += [self._measured(subject, Coarseness(quantized=True))] if quantized else []
+        # The quantized side's noise has that of its floats in it.
+        parts += [self.of_base()] if set(by_type[None]).difference(quantized) else []
         return reduce(Allowance.joined, parts)
 
     @once

@@ -19,6 +19,7 @@ from onnxparity.noise.amounts import nudges_for
 from onnxparity.noise.coarseness import Coarseness
 from onnxparity.noise.nudge import Nudge, is_masked
 from onnxparity.sides.onnx_side import Engine
+from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.values import (
     Array,
     Spec,
@@ -65,10 +66,7 @@ def shaken_outputs(
     def feeds(draw: int) -> Values:
         """Draw 0 has no noise. A weight's error is the same for every row, so each draw needs weights of its own."""
         drawn = {noise: nudge.draw(values[name], draw > 0, workspace, rng) for noise, (name, nudge) in noises.items()}
-        for name, bits in weights.items():
-            weight = loose.constants[name]
-            dithered = partial(_dithered, weight, bits, [draw, crc32(name.encode())])
-            drawn[name] = workspace.shared((weight, draw), dithered).reshape(weight.shape)
+        drawn |= dithered_weights(loose, draw, workspace) if weights else {}
         return {name: values[name] for name in loose.inputs} | drawn
 
     # The centre is a run without noise. Against the clean values, whatever else the added nodes change (a fusion
@@ -121,17 +119,28 @@ def choices_of(graph: Graph, node: Node, values: Values) -> list[str]:
     return [name for name in tensors if node.op in ops.JUMPING_FLOATS or not holds_floats(values[name])]
 
 
+def dithered_weights(graph: Graph, draw: int, workspace: Workspace) -> Values:
+    """The graph's quantized weights as they might also have been rounded. Each draw is made once for all inputs."""
+    drawn = {}
+    for name, bits in _quantized_weights(graph).items():
+        weight = graph.constants[name]
+        dithered = partial(_dithered, weight, bits, [draw, crc32(name.encode())])
+        drawn[name] = workspace.shared((weight, draw), dithered).reshape(weight.shape)
+    return drawn
+
+
 def _quantized_weights(graph: Graph) -> dict[str, int]:
     """Their names, with the bits that one weight takes of a byte."""
     packed = [node for node in graph.nodes if node.op == "MatMulNBits"]
     zero_points = {name for node in graph.nodes if node.op.endswith("uantizeLinear") for name in node.inputs[1:]}
     zero_points.update(name for node in packed for name in node.inputs[2:])
     bits = {node.inputs[1]: node.attributes.get("bits", 4) for node in packed}
+    dequantized = {node.inputs[0] for node in graph.nodes if node.op == "DequantizeLinear"}
     return {
         name: bits.get(name, 8)
         for name, constant in graph.used_constants.items()
         if is_integer(constant.dtype) and constant.dtype.itemsize == 1
-        if constant.size > 1 and len(constant.shape) > 1 and name not in zero_points
+        if constant.size > 1 and (name in dequantized or len(constant.shape) > 1) and name not in zero_points
     }
 
 

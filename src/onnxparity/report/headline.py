@@ -33,7 +33,7 @@ def headline(verdict: Verdict, outputs: list[Gap]) -> str:
             else "equal, but for their types"
         )
     if verdict == "equivalent":
-        cause = "clipping" if worst.basis == "clipping" else "rounding"
+        cause = worst.basis if worst.basis in ("clipping", "saturation") else "rounding"
         return f"{subject} is off by up to {worst.max_error:.2g}, which {cause} explains"
     if worst.agrees or worst.allowance is None:
         return f"{subject} is off by up to {worst.max_error:.2g}"

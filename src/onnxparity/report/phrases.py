@@ -38,6 +38,7 @@ _BASES: dict[Basis | None, str] = {
     "assumed": "rounding could not be measured, and a fixed allowance explains the error",
     "tie": "a choice among near-equal values went two ways",
     "clipping": "a calibrated range clips a few values, at little cost",
+    "saturation": "a kernel for integers saturates on a few values, at little cost",
     "shared grid": "both sides quantize alike, and a few values round one step apart",
     "noisy reference": "the reference's own rounding is as large as the error, so the regions decided",
     "no signal": "it is zero but for rounding, and so no evidence",

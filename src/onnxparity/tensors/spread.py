@@ -4,13 +4,16 @@ import numpy as np
 
 from onnxparity import policy
 from onnxparity.signals import Signal
-from onnxparity.tensors.values import Array, Values, is_text, precise, without_sentinels
+from onnxparity.tensors.values import Array, Values, is_text, precise, sample, without_sentinels
+
+_ENOUGH = 1 << 15
+"""Elements that give a spread to within a few percent, even where most of them are zero."""
 
 
-def signal_of(expected: Array, actual: Array, sample: Values | None = None) -> Signal:
-    """Without sentinels, without what is not finite, and without the positions that a mask in `sample` turns off."""
+def signal_of(expected: Array, actual: Array, inputs: Values | None = None) -> Signal:
+    """Without sentinels, without what is not finite, and without the positions that a mask in `inputs` turns off."""
     one, other = precise(expected), precise(actual)
-    kept = np.isfinite(one) & np.isfinite(other) & ~padding(expected.shape, sample or {})
+    kept = np.isfinite(one) & np.isfinite(other) & ~padding(expected.shape, inputs or {})
     one, other = one[kept], other[kept]
     with np.errstate(over="ignore", invalid="ignore"):
         kept = without_sentinels(one) | (np.abs(other - one) > policy.SENTINEL_MATCH * np.abs(one))
@@ -20,18 +23,18 @@ def signal_of(expected: Array, actual: Array, sample: Values | None = None) -> S
 
 
 def spread_of(array: Array) -> float:
-    return signal_of(array, array).spread
+    return signal_of(part := sample(array, _ENOUGH), part).spread
 
 
-def padding(shape: tuple[int, ...], sample: Values) -> Array:
+def padding(shape: tuple[int, ...], inputs: Values) -> Array:
     """Which positions of a value of this shape an input mask turns off. The result broadcasts to the shape."""
-    for name, mask in sample.items():
+    for name, mask in inputs.items():
         if "mask" not in name.lower() or not isinstance(mask, np.ndarray) or mask.ndim != 2 or is_text(mask.dtype):
             continue
         if len(shape) < 2 or shape[0] != len(mask) or not np.isin(precise(mask), (0, 1)).all():
             continue
         # A decoder's mask covers its cache too, and its outputs only the newest positions.
-        is_cached = len(shape) == 3 and 0 < shape[1] < mask.shape[1] and any("past" in other for other in sample)
+        is_cached = len(shape) == 3 and 0 < shape[1] < mask.shape[1] and any("past" in other for other in inputs)
         if shape[1] == mask.shape[1] or is_cached:
             # In PyTorch's key_padding_mask it is the ones that mark padding.
             is_off = precise(mask[:, -shape[1] :]) == ("padding_mask" in name.lower())

@@ -9,12 +9,14 @@ from onnxparity import policy
 from onnxparity.errors import RunError
 from onnxparity.graph.likeness import is_narrowed
 from onnxparity.graph.node import Node
+from onnxparity.locate.clipping import has_signed_weights
 from onnxparity.locate.faults import with_values_spliced
 from onnxparity.locate.flips import Flip, first_flip, tied_nodes
 from onnxparity.locate.localize import Localization
 from onnxparity.locate.optimizer import Windows, as_written, optimizes
 from onnxparity.locate.region import Region
 from onnxparity.noise.coarseness import quantized_nodes
+from onnxparity.noise.distance import identical
 from onnxparity.noise.shake import choices_of
 from onnxparity.sides.runtimes.ort import OnnxRuntime
 from onnxparity.signals import Signal
@@ -28,7 +30,7 @@ from onnxparity.verdict.evidence import Evidence
 
 @dataclass(frozen=True)
 class Excuse:
-    kind: Literal["tie", "shared grid", "clipping", "clamped mask", "overall"]
+    kind: Literal["tie", "shared grid", "clipping", "saturation", "clamped mask", "overall"]
     outputs: Values | None = None
     """What the subject gives with the excused difference taken out."""
     flip: Flip | None = None
@@ -49,12 +51,34 @@ def excuse(evidence: Evidence) -> Excuse | None:
         return Excuse("clamped mask", held) if held else None
     if found := _tie(evidence, regions, []) or _shared_grid(evidence):
         return found
-    if not regions.survey.complete or not _is_optimizer_sound(evidence):
+    if not regions.survey.complete:
         return None
-    if noise.of_both().admits_overall(noise.subject.outputs):
-        return Excuse("overall")
-    held = _without(evidence, regions, list(regions.survey.clipped)) if regions.survey.clipped else None
-    return Excuse("clipping", held) if held else None
+    if _is_optimizer_sound(evidence):
+        if noise.of_both().admits_overall(noise.subject.outputs):
+            return Excuse("overall")
+        if regions.survey.clipped and (held := _without(evidence, regions, regions.survey.clipped)):
+            return Excuse("clipping", held)
+    return _saturation(evidence, regions)
+
+
+def _saturation(evidence: Evidence, regions: Localization) -> Excuse | None:
+    """With exact integer products, the quantized side is within its allowance, or has nothing left but clipping."""
+    run = evidence.noise().quantized_run()
+    if run is None or run.engine.runtime.exact_integers is None or not has_signed_weights(run.graph):
+        return None
+    try:
+        exact = run.compared(run.side.run_once(run.engine.with_options(**run.engine.runtime.exact_integers), run.feeds))
+    except RunError:
+        return None
+    right = evidence.trial.other(run).outputs
+    allowance = evidence.noise().of_both().centred_on(right)
+    if identical(exact, run.outputs):
+        return None
+    if allowance.admits_overall(exact):
+        return Excuse("saturation", exact)
+    excused = regions.survey.clipped + regions.survey.saturated
+    is_clipping = regions.survey.clipped and allowance.centred_on(run.compared(run.glance.values)).admits_overall(exact)
+    return Excuse("clipping", held) if is_clipping and (held := _without(evidence, regions, excused)) else None
 
 
 def _without(evidence: Evidence, regions: Localization, excused: list[Region]) -> Values | None:

@@ -148,6 +148,8 @@ def _excused(evidence: Evidence, gaps: list[Gap], found: Excuse | None) -> Judge
     # Any calibration clips a few new values, so clipping counts only once it costs more than float rounding may.
     if found.kind == "clipping" and not all(_is_slight(gap) for gap in beyond):
         return replace(different, is_rounding=True) if trial.given else replace(_set_aside("clipped"), excuse=found)
+    if found.kind == "saturation" and not all(_is_slight(gap) for gap in beyond):
+        return different
     basis: Basis = "rounding" if found.kind == "overall" else found.kind
     gaps = [gap if gap.agrees else replace(gap, agrees=True, differing=0, basis=basis) for gap in gaps]
     return _by_signal(evidence, Judgement("equivalent", gaps, excuse=found), subject.outputs)

@@ -30,6 +30,9 @@ class Runtime:
     frugal: ClassVar[Options] = {}
     """Options under which a session keeps no copy of its weights. Pieces of a large model are run with them."""
 
+    exact_integers: ClassVar[Options | None] = None
+    """Options under which products of 8-bit integers do not saturate, for a runtime whose kernels may."""
+
     follows_links: ClassVar[bool] = False
     """Whether it opens external data behind a symbolic link, as in a Hugging Face cache. If not, it gets a copy."""
 

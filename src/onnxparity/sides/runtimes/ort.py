@@ -69,6 +69,7 @@ class OnnxRuntime(Runtime):
     }
     as_written: ClassVar[Options | None] = {"opt": "none"}
     frugal: ClassVar[Options] = {"frugal": "1"}
+    exact_integers: ClassVar[Options | None] = {"opt": "all", "exact_integers": "1"}
     follows_links = True
     install = "pip install onnxruntime"
 
@@ -194,6 +195,8 @@ def _settings(options: Options) -> Any:
     if "frugal" in options:
         settings.add_session_config_entry("session.disable_prepacking", "1")
         settings.enable_cpu_mem_arena = False
+    if "exact_integers" in options:
+        settings.add_session_config_entry("session.x64quantprecision", "1")
     for entry in _items(options, "config"):
         key, colon, value = entry.partition(":")
         if not colon:
