@@ -5,14 +5,12 @@ output element above 0.1, changed by 1%), and lists the tests that pass ONNX's o
 """
 
 import argparse
-import multiprocessing.util
 import os
 import tempfile
 import traceback
 import warnings
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
-from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +18,6 @@ import onnx
 from onnx import numpy_helper
 
 import onnxparity
-from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.values import flatten, is_float
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -85,23 +82,6 @@ def classify(test, folder):
     return kinds
 
 
-class LastingWorkspace(Workspace):
-    """Starting a worker takes twenty times as long as a test does, so each process keeps its own."""
-
-    def worker(self, factory, python):
-        return self.once(factory, lambda: Workspace.worker(self, factory, python))
-
-    def __exit__(self, *_):
-        pass
-
-
-def keep_workers():
-    workspace = LastingWorkspace()
-    multiprocessing.util.Finalize(None, Workspace.__exit__, (workspace, None, None, None), exitpriority=0)
-    for job in ("compare", "dump"):
-        import_module(f"onnxparity.jobs.{job}").Workspace = lambda timeout: workspace
-
-
 def run(test):
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -123,7 +103,7 @@ def main():
         tests = load_model_tests(kind="node")[:: options.every]
     tests = [test for test in tests if not options.names or any(part in test.name for part in options.names)]
     names = defaultdict(list)
-    with ProcessPoolExecutor(options.jobs, initializer=keep_workers) as pool:
+    with ProcessPoolExecutor(options.jobs) as pool:
         for name, kinds in pool.map(run, tests):
             print(name, *kinds, flush=True)
             for kind in kinds:

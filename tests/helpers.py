@@ -3,6 +3,8 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -116,3 +118,42 @@ def plain_run(path, inputs):
 
 def operators(path):
     return [node.op_type for node in onnx.load(path).graph.node if node.op_type != "Constant"]
+
+
+def quantized(proto, *samples, **options):
+    """Static int8 in QDQ form. Unsigned, since signed weights saturate on CPUs without VNNI."""
+    import rewrites
+    from onnxruntime.quantization import QuantType
+
+    types = {"activation_type": QuantType.QUInt8, "weight_type": QuantType.QUInt8}
+    return rewrites.static_int8(proto, [{"x": each} for each in samples], **types | options)
+
+
+@contextmanager
+def trial_of(reference, candidate, inputs, given=True):
+    """Two sides on one input, for tests of the parts that a comparison is made of."""
+    from onnxparity.inputs.generate import Hints
+    from onnxparity.jobs.samples import Request, Samples
+    from onnxparity.sides.opening import open_sides
+    from onnxparity.sides.workspace import Workspace
+    from onnxparity.trial.trial import Trial
+
+    with Workspace() as workspace:
+        samples = Samples(*open_sides(workspace, reference, candidate), Request(inputs, Hints(), 0), []).prepare()
+        yield Trial(samples.pair, samples.bound(inputs), given=given)
+
+
+def swept(reference, candidate, samples, *options):
+    """The JSON report of a sweep in this process, and its rows."""
+    from onnxparity.cli.commands import app
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "data").mkdir()
+        for index, sample in enumerate(samples):
+            np.savez(folder / "data" / f"{index}.npz", **sample)
+        sides = [saved(proto, folder / f"{index}.onnx") for index, proto in enumerate((reference, candidate))]
+        files = ["--inputs", folder / "data", "--json", folder / "report.json", "--jsonl", folder / "rows.jsonl"]
+        code = app(["sweep", *map(str, [*sides, *files, *options])], standalone_mode=False)
+        rows = list(map(json.loads, (folder / "rows.jsonl").read_text().splitlines()))
+        return json.loads((folder / "report.json").read_text()) | {"exit": code}, rows

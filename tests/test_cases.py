@@ -24,7 +24,8 @@ def test_case(path):
             pytest.skip(f"shows only on an x86 CPU without {flag}")
     shutil.copytree(path.parent, ".", dirs_exist_ok=True)
     code, report = report_of(*case["args"])
-    expect, findings = case["expect"], report["findings"]
+    expect = case["expect"]
+    findings = [group["finding"] for group in report["groups"]] if "groups" in report else report["findings"]
 
     assert report["verdict"] in expect["verdicts"], report
     assert code == EXIT_CODES[report["verdict"]]

@@ -7,6 +7,8 @@ from helpers import CASES, chain, model, normal, only_finding, saved, to_float16
 
 from onnxparity import compare
 
+pytestmark = pytest.mark.quick
+
 X = {"x": normal(4, 8)}
 W = normal(8, 8, seed=1)
 LAYER = "h = MatMul(x, w) t = Tanh(h) y = Mul(t, s)"

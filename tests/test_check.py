@@ -1,6 +1,9 @@
+import pytest
 from helpers import CASES, chain, model, normal, only_finding, saved, to_float16
 
 from onnxparity import check, compare
+
+pytestmark = pytest.mark.quick
 
 X = {"x": normal(4, 8)}
 

@@ -13,6 +13,8 @@ from onnxparity.inputs.generate import Hints, generate
 from onnxparity.inputs.roles import Roles
 from onnxparity.inputs.vary import Variations
 
+pytestmark = pytest.mark.quick
+
 
 class Inputs:
     def __init__(self, *protos, seed=0, ranges=None):

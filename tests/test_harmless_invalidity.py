@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from onnxparity.graph.load import load_model
 from onnxparity.graph.validity import violation_in
 
+pytestmark = pytest.mark.quick
+
 LINES = ["a = Relu(x)", "b = Neg(a)", "c = Add(a, b)", "y = Tanh(c)"]
 
 

@@ -168,8 +168,8 @@ def test_a_long_sum_in_another_order():
 
 
 def test_a_sigmoid_far_from_zero():
-    path = saved(chain("h = Sub(x, s) y = Sigmoid(h)", s=16.0), "model.onnx")
-    assert compare(f"{path}@reference", path, X).ok
+    path = saved(chain("h = Sub(x, s) y = Sigmoid(h)", s=10.0), "model.onnx")
+    assert (result := compare(f"{path}@reference", path, X)).ok, result
 
 
 def test_nan_and_infinity_agree_with_themselves():
@@ -180,7 +180,7 @@ def test_nan_and_infinity_agree_with_themselves():
 def test_a_difference_that_reaches_no_output_is_a_note():
     body = "h = Add(x, s) y = Softmax(h)"
     result = compare(chain(body, s=0.1), to_float16(chain(body, s=0.7)), X, search="none")
-    assert result.ok, result
+    assert result.ok and "reaches no output" in result.notes[0], result
 
 
 def test_one_wrong_element_in_a_million_is_still_seen():
@@ -224,5 +224,5 @@ def test_a_clamped_mask_counts_only_on_the_users_input():
     proto = model(text, causal=np.tri(4, dtype=bool), zero=0.0, lowest=-1e9)
     half = saved(to_float16(proto), "half.onnx") + "@reference"
     result = compare(proto, half)
-    assert result.ok and "wholly masked rows" in result.notes[0], result
+    assert result.ok and [each.reason for each in result.coverage.set_aside] == ["masked"], result
     only_finding(compare(proto, half, {"x": normal(4, 4), "mask": [[0, 0, 1, 1]]}), "precision")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pytest
 from helpers import chain, normal
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -24,6 +25,8 @@ from onnxparity.sides.wire import Channel
 from onnxparity.tensors.read import read_samples
 from onnxparity.tensors.values import Spec, flatten
 from onnxparity.tensors.write import write_arrays
+
+pytestmark = pytest.mark.quick
 
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=4)
 PLAIN = arrays.arrays(st.sampled_from(["bool", "i1", "u2", "i8", "f2", "f4", "f8"]), SHAPES)

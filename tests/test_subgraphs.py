@@ -1,9 +1,12 @@
 """Faults inside If, Loop, Scan and local functions are placed at the inner node."""
 
 import numpy as np
+import pytest
 from helpers import model, normal, only_finding, saved
 
 from onnxparity import compare, dump
+
+pytestmark = pytest.mark.quick
 
 X = {"x": normal(4, 8)}
 

@@ -7,6 +7,8 @@ from helpers import chain, model, normal, to_float16
 from onnxparity.graph.load import model_from
 from onnxparity.graph.unreached import unreached_constants
 
+pytestmark = pytest.mark.quick
+
 W, V = normal(8, 8), normal(8, 8, seed=1)
 TWO_LAYERS = "a = MatMul(x, w)  b = Relu(a)  y = MatMul(b, v)"
 CLIPPED = "a = MatMul(x, w)  b = Clip(a, low, top)  y = MatMul(b, v)"

@@ -220,10 +220,12 @@ class _Agreement:
         self._worst: dict[bool, dict[str, Gap]] = {True: {}, False: {}}
         """For the samples and for their variations, each output's worst gap."""
         self._shown: Diagnosis | None = None
+        self._passed = 0
         self._notes: dict[object, list[str]] = {}
         self._noisy: Evidence | None = None
 
     def add(self, evidence: Evidence, judgement: Judgement, plan: Plan) -> None:
+        self._passed += 1
         worst = self._worst[not evidence.trial.is_variation]
         for gap in judgement.outputs:
             worst[gap.name] = max(worst.get(gap.name, gap), gap, key=_weakness)
@@ -259,7 +261,9 @@ class _Agreement:
         return list((samples if differ or not variations else samples | variations).values())
 
     def diagnosis(self, coverage: Coverage, pooled: dict[str, Signal]) -> Diagnosis:
-        if self._shown is None:
+        # With no sample of the user's, a few quiet variations do not outweigh the inputs that rounding swamped.
+        swamped = sum(each.reason == "swamped" for each in coverage.set_aside)
+        if self._shown is None or (coverage.source == "generated" and swamped >= self._passed):
             return Diagnosis("inconclusive", headline=phrases.nothing_left(coverage.set_aside))
         notes = [note for notes in self._notes.values() for note in notes]
         notes += filter(None, [inaccurate_operator(self._noisy) if self._noisy else None])

@@ -130,8 +130,10 @@ class Pairing:
             if name not in self.goals and not is_quantized:
                 # Nodes that only give an earlier value back may be meant to do more, so they stay pending.
                 matches = [other for other in matches if other not in state.links.taken]
-            if is_quantized and name not in self.goals and awaits_bias(self.subject, name):
-                matches = []  # it would pass for the result with the bias, if that is small
+            # A grid's integers would pass for a mask, and a product for itself with a small bias.
+            is_grid = getattr(results.get(name), "dtype", None) in (np.int8, np.uint8)
+            if is_quantized and name not in self.goals and (is_grid or awaits_bias(self.subject, name)):
+                matches = []
             elif is_quantized:
                 matches = self._in_the_same_place(name, results.get(name), nearest, state) or matches
             if matches:

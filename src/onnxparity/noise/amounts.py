@@ -40,8 +40,8 @@ def nudges_for(graph: Graph, name: str, values: Values, coarseness: Coarseness) 
     if coarseness.choices:  # zeros tie too, and a tie must be broken by more than the nudge's own rounding
         relative *= 4
         absolute = max(absolute, relative * (typical_magnitude(value) or 1) * bool((value == 0).any()))
-    if coarseness.quantized:
-        absolute = max(absolute, _grid_step(graph, name, producer, values) / 2)
+    if coarseness.quantized and math.isfinite(grid_step := _grid_step(graph, name, producer, values)):
+        absolute = max(absolute, grid_step / 2)
     scaling = Nudge("Mul", relative, drifts=relative == step * growth and growth > policy.LONG_SUM)
     return [scaling, Nudge("Add", absolute)] if absolute else [scaling]
 

@@ -71,12 +71,15 @@ class NoiseModel:
         return reduce(Allowance.joined, parts)
 
     @once
+    def of_subject(self) -> Allowance:
+        """The subject's own rounding."""
+        return self._measured(self.subject, Coarseness())
+
+    @once
     def of_both(self) -> Allowance:
-        """With the subject's own rounding too, which cancellation in a rewritten region can make the larger."""
-        if isinstance(self.subject, GraphRun) and self.subject.failure is None:
-            own = self._measured(self.subject, Coarseness())
-            return self.declared().joined(own) if own.measured else self.declared()
-        return self.declared()
+        """The declared and the subject's own, which cancellation in a rewritten region can make the larger."""
+        can_add = self.subject.failure is None and self.of_subject().measured
+        return self.declared().joined(self.of_subject()) if can_add else self.declared()
 
     def with_flips(self) -> Allowance:
         """With discrete choices free to flip."""

@@ -47,7 +47,7 @@ _BASES: dict[Basis | None, str] = {
 
 def nothing_left(set_aside: list[SetAside]) -> str:
     reasons = listing(dict.fromkeys(REASONS[each.reason] for each in set_aside), last="or")
-    return f"no input gave a verdict, as {reasons}: pass --inputs like the real ones, or use --dim and --range"
+    return f"too few inputs gave a verdict, as {reasons}: pass --inputs like the real ones, or use --dim and --range"
 
 
 def together(report: SweepReport) -> Iterator[str]:

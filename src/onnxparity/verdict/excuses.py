@@ -30,7 +30,8 @@ from onnxparity.verdict.evidence import Evidence
 
 @dataclass(frozen=True)
 class Excuse:
-    kind: Literal["tie", "shared grid", "clipping", "saturation", "clamped mask", "overall"]
+    kind: Literal["tie", "shared grid", "clipping", "saturation", "overall", "masked", "clipped", "swamped"]
+    """The last three excuse a generated input, which then counts for nothing."""
     outputs: Values | None = None
     """What the subject gives with the excused difference taken out."""
     flip: Flip | None = None
@@ -48,7 +49,7 @@ def excuse(evidence: Evidence) -> Excuse | None:
     if faulty:
         is_masked = not evidence.trial.given and all(map(_is_clamped_mask, faulty))
         held = _without(evidence, regions, faulty) if is_masked and _is_optimizer_sound(evidence) else None
-        return Excuse("clamped mask", held) if held else None
+        return Excuse("masked", held) if held else None
     if found := _tie(evidence, regions, []) or _shared_grid(evidence):
         return found
     if not regions.survey.complete:
@@ -58,6 +59,10 @@ def excuse(evidence: Evidence) -> Excuse | None:
             return Excuse("overall")
         if regions.survey.clipped and (held := _without(evidence, regions, regions.survey.clipped)):
             return Excuse("clipping", held)
+        if not evidence.trial.given and regions.survey.clipped:
+            return Excuse("clipped")
+        if not evidence.trial.given and noise.is_reduced() and ruined_operands(evidence, regions):
+            return Excuse("swamped")
     return _saturation(evidence, regions)
 
 

@@ -137,8 +137,8 @@ def _excused(evidence: Evidence, gaps: list[Gap], found: Excuse | None) -> Judge
     if found is None:
         return different
     beyond = [gap for gap in gaps if not gap.agrees]
-    if found.kind == "clamped mask":
-        return replace(_set_aside("masked"), excuse=found)
+    if found.kind == "masked" or found.kind == "clipped" or found.kind == "swamped":
+        return _set_aside(found.kind)
     if found.kind == "tie":
         floats = {name for name, array in flatten(trial.reference.outputs).items() if is_float(array.dtype)}
         if trial.given and any(gap.name in floats for gap in beyond):
@@ -147,7 +147,7 @@ def _excused(evidence: Evidence, gaps: list[Gap], found: Excuse | None) -> Judge
         return _by_signal(evidence, tied, found.outputs or subject.outputs)
     # Any calibration clips a few new values, so clipping counts only once it costs more than float rounding may.
     if found.kind == "clipping" and not all(_is_slight(gap) for gap in beyond):
-        return replace(different, is_rounding=True) if trial.given else replace(_set_aside("clipped"), excuse=found)
+        return replace(different, is_rounding=True) if trial.given else _set_aside("clipped")
     if found.kind == "saturation" and not all(_is_slight(gap) for gap in beyond):
         return different
     basis: Basis = "rounding" if found.kind == "overall" else found.kind
@@ -176,6 +176,9 @@ def _by_signal(evidence: Evidence, explained: Judgement, observed: Values) -> Ju
         is_quantized = name in quantized or name.rpartition("/")[0] in quantized
         ceiling = policy.QUANTIZED_CEILING if is_quantized or is_shared else policy.FLOAT_CEILING
         state = arbitrate(evidence, name, signal) if signal.error_to_spread > ceiling else None
+        if state == "beyond":
+            gaps[name] = replace(gaps[name], agrees=False, basis=None, allowance=None)
+            return Judgement("different", list(gaps.values()))
         if state == "no signal" or (state == "noisy reference" and evidence.regions()):
             ruined.discard(name)
             gaps[name] = replace(gaps[name], basis=state)

@@ -18,7 +18,7 @@ from onnxparity.trial.run import GraphRun
 from onnxparity.trial.trace import trace
 from onnxparity.verdict.evidence import Evidence
 
-Arbitration = Literal["ruined", "noisy reference", "no signal", "unknown"]
+Arbitration = Literal["ruined", "noisy reference", "no signal", "beyond", "unknown"]
 
 
 def arbitrate(evidence: Evidence, name: str, signal: Signal) -> Arbitration:
@@ -36,11 +36,13 @@ def arbitrate(evidence: Evidence, name: str, signal: Signal) -> Arbitration:
     against_truth = signal_of(flatten(truth)[name], expected, trial.sample)
     if against_truth.spread <= policy.NO_SIGNAL * measured:
         return "no signal"
-    if _is_truth_for_reference(evidence) and policy.AS_NOISY * against_truth.noise >= min(
-        signal.noise, against_truth.spread
-    ):
-        return "noisy reference"
-    return "ruined"
+    is_as_noisy = policy.AS_NOISY * against_truth.noise >= min(signal.noise, against_truth.spread)
+    if not is_as_noisy or not _is_truth_for_reference(evidence):
+        return "ruined"
+    # The reference's noise is no excuse for a side that has little noise of its own, and still misses the truth.
+    own = noise.of_subject().centred_on(truth).only([name])
+    is_sound = noise.is_reduced() or not own.measured or own.admits_overall(noise.subject.outputs)
+    return "noisy reference" if is_sound else "beyond"
 
 
 def _is_truth_for_reference(evidence: Evidence) -> bool:
