@@ -132,11 +132,11 @@ def quantized(proto, *samples, **options):
 @contextmanager
 def trial_of(reference, candidate, inputs, given=True):
     """Two sides on one input, for tests of the parts that a comparison is made of."""
-    from onnxparity.inputs.generate import Hints
-    from onnxparity.jobs.samples import Request, Samples
+    from onnxparity.scenarios.generate import Hints
+    from onnxparity.scenarios.samples import Request, Samples
     from onnxparity.sides.opening import open_sides
     from onnxparity.sides.workspace import Workspace
-    from onnxparity.trial.trial import Trial
+    from onnxparity.trial import Trial
 
     with Workspace() as workspace:
         samples = Samples(*open_sides(workspace, reference, candidate), Request(inputs, Hints(), 0), []).prepare()

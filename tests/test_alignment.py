@@ -6,8 +6,8 @@ import rewrites
 from helpers import chain, normal, quantized, to_float16, trial_of
 from onnxruntime.quantization import QuantFormat, QuantType
 
-from onnxparity.locate.align import align
-from onnxparity.locate.links import Basis
+from onnxparity.localize.align import align
+from onnxparity.localize.alignment import LinkKind
 
 pytestmark = pytest.mark.quick
 
@@ -17,7 +17,7 @@ W = normal(8, 8, seed=1)
 
 def links_of(reference, candidate, x=X):
     with trial_of(reference, candidate, {"x": x}) as trial:
-        return {name: (link.base, link.basis) for name, link in align(*trial.runs).items()}
+        return {name: (link.base, link.kind) for name, link in align(*trial.runs).items()}
 
 
 def built(body, **weights):
@@ -26,12 +26,12 @@ def built(body, **weights):
 
 def test_the_same_nodes_pair_by_structure_under_other_names():
     links = links_of(built("a = Sin(x) c = MatMul(a, w) y = Tanh(c)"), built("p = Sin(x) q = MatMul(p, w) y = Tanh(q)"))
-    assert links == {own: (theirs, Basis.SAME) for own, theirs in zip("xpqy", "xacy", strict=True)}
+    assert links == {own: (theirs, LinkKind.SAME) for own, theirs in zip("xpqy", "xacy", strict=True)}
 
 
 def test_a_fused_node_pairs_by_value_with_the_last_that_it_replaces():
     links = links_of(built("h = MatMul(x, w) a = Add(h, b) y = Tanh(a)"), built("g = Gemm(x, w, b) y = Tanh(g)"))
-    assert links["g"] == ("a", Basis.VALUE)
+    assert links["g"] == ("a", LinkKind.VALUE)
 
 
 def test_values_between_two_rewrites_that_undo_each_other_stay_unpaired():
@@ -43,13 +43,13 @@ def test_values_between_two_rewrites_that_undo_each_other_stay_unpaired():
 def test_pairing_goes_on_after_a_fault():
     body = "a = {}(x) c = MatMul(a, w) d = Sin(c) e = Add(d, b) y = Tanh(e)"
     links = links_of(built(body.format("Relu")), built(body.format("Cos")))
-    assert links["a"] == ("a", Basis.REPAIR) and all(links[name] == (name, Basis.SAME) for name in "cdey")
+    assert links["a"] == ("a", LinkKind.RESYNC) and all(links[name] == (name, LinkKind.SAME) for name in "cdey")
 
 
 def test_float16_values_pair_with_their_originals():
     proto = built("a = Sin(x) c = MatMul(a, w) d = Add(c, b) y = Tanh(d)")
     links = links_of(proto, to_float16(proto))
-    assert all(links[name] == (name, Basis.ALIKE) for name in "acd")
+    assert all(links[name] == (name, LinkKind.ALIKE) for name in "acd")
 
 
 def residual_stack(depth=6):

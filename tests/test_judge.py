@@ -8,9 +8,9 @@ from helpers import case, chain, model, normal, only_finding, quantized, saved, 
 from onnxruntime.quantization import QuantFormat, QuantType
 
 from onnxparity import check, compare
-from onnxparity.explain import swapped
+from onnxparity.causes import swapped
 from onnxparity.noise.allowance import Allowance
-from onnxparity.verdict.evidence import Evidence
+from onnxparity.verdict.experiments import Experiments
 from onnxparity.verdict.judge import judge
 
 pytestmark = pytest.mark.quick
@@ -21,7 +21,7 @@ W = normal(8, 8, seed=1)
 
 def judged(reference, candidate, inputs, given=True):
     with trial_of(reference, candidate, inputs, given) as trial:
-        return judge(Evidence(trial))
+        return judge(Experiments(trial))
 
 
 def bases(judgement):

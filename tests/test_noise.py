@@ -97,7 +97,7 @@ def test_qoperator_nodes_spelled_out_compute_the_same(per_channel):
         run = trial.candidate
         spelled = in_qdq_form(run.graph)
         assert not [node for node in spelled.nodes if node.op.startswith(("QLinear", "QGemm"))]
-        np.testing.assert_allclose(run.engine.as_written().run(spelled, run.feeds)["y"], run.outputs["y"], atol=0.01)
+        np.testing.assert_allclose(run.engine.unoptimized().run(spelled, run.feeds)["y"], run.outputs["y"], atol=0.01)
 
 
 @pytest.mark.parametrize("form", ["static", "dynamic"])
@@ -106,7 +106,7 @@ def test_unrounded_grids_leave_only_the_error_of_the_weights(form):
     with trial_of(proto, CONVERSIONS[form](proto), {"x": X}) as trial:
         run, expected = trial.candidate, trial.reference.outputs["y"]
         graph = unrounded(run.graph, list(grids(run.graph, run.glance.values)))
-        result = run.engine.as_written().run(graph, run.feeds)["y"]
+        result = run.engine.unoptimized().run(graph, run.feeds)["y"]
         weights = run.graph.constants["w_quantized"].array().astype("f") - run.graph.constants["w_zero_point"].array()
         exact = X @ weights * run.graph.constants["w_scale"].array()
         assert np.median(np.abs(result - exact)) < 1e-5 < np.median(np.abs(run.outputs["y"] - expected))

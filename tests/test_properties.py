@@ -15,13 +15,13 @@ from hypothesis.extra import numpy as arrays
 from onnxparity import compare
 from onnxparity.graph.load import model_from
 from onnxparity.graph.model import in_order
-from onnxparity.inputs.generate import Hints
-from onnxparity.inputs.roles import Roles
-from onnxparity.inputs.vary import Variations
-from onnxparity.locate.bisect import minimal, shortest_prefix
+from onnxparity.localize.bisect import minimal, shortest_prefix
 from onnxparity.noise.allowance import Allowance
-from onnxparity.sides.mappings import Mappings
+from onnxparity.scenarios.generate import Hints
+from onnxparity.scenarios.roles import Roles
+from onnxparity.scenarios.vary import Variations
 from onnxparity.sides.wire import Channel
+from onnxparity.sides.workspace import Mappings
 from onnxparity.tensors.read import read_samples
 from onnxparity.tensors.values import Spec, flatten
 from onnxparity.tensors.write import write_arrays

@@ -6,24 +6,23 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onnxparity import policy
+from onnxparity.causes.finding import finding_at
+from onnxparity.causes.located import OtherBatch
 from onnxparity.checks.mixing import advice_for, first_mixing_node
 from onnxparity.checks.rows import Rows, batch_axis_between
 from onnxparity.errors import RunError
-from onnxparity.explain.finding import finding_at
-from onnxparity.explain.located import OtherBatch
 from onnxparity.findings import Coverage, Finding, Gap
 from onnxparity.graph import ops
 from onnxparity.graph.node import Node
 from onnxparity.limits import MAX_CONCURRENT_REQUESTS
 from onnxparity.noise.allowance import Allowance
-from onnxparity.noise.coarseness import Coarseness
+from onnxparity.noise.declared import DeclaredPrecision
 from onnxparity.noise.distance import relative_error
-from onnxparity.noise.measure import measure
-from onnxparity.noise.shake import choices_of
+from onnxparity.noise.measure import choices_of, measure
+from onnxparity.sides.run import GraphRun, Run
 from onnxparity.sides.serving.side import ServerSide
 from onnxparity.tensors.values import Values, flatten, is_float
-from onnxparity.trial.run import GraphRun, Run
-from onnxparity.trial.trial import run_of
+from onnxparity.trial import run_of
 from onnxparity.wording import quoted
 
 _ALONE = "alone"
@@ -113,7 +112,7 @@ class BatchCheck:
     def _allowance(self, batch: Run) -> Allowance:
         if not isinstance(batch, GraphRun) or batch.glance.failures:
             return Allowance.assumed(batch.outputs, getattr(batch.side, "narrow", None))
-        measured = measure(batch.engine, batch.graph, batch.glance.values, Coarseness())
+        measured = measure(batch.engine, batch.graph, batch.glance.values, DeclaredPrecision())
         # Rounding that another batch size brings can flip a choice or a quantizer, which the measure leaves out.
         can_jump = any(
             node.op in ops.QUANTIZED or choices_of(batch.graph, node, batch.glance.values) for node in batch.graph.nodes

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxparity.errors import UsageError
-from onnxparity.inputs.generate import is_batch_name
 from onnxparity.noise.distance import identical
+from onnxparity.scenarios.generate import is_batch_name
 from onnxparity.tensors.values import Array, Spec, Values
 from onnxparity.wording import quoted
 

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from onnxparity.explain.finding import failure_of, finding_at
+from onnxparity.causes.finding import failure_of, finding_at
 from onnxparity.findings import Finding
 from onnxparity.graph.node import Node
-from onnxparity.inputs.axes import Axis, dynamic_axes, resized
-from onnxparity.inputs.vary import Variation
+from onnxparity.scenarios.axes import Axis, dynamic_axes, resized
+from onnxparity.scenarios.vary import Variation
+from onnxparity.sides.run import GraphRun, Run
 from onnxparity.tensors.values import is_float, sample, widened
-from onnxparity.trial.run import GraphRun, Run
-from onnxparity.trial.trial import run_of
+from onnxparity.trial import run_of
 from onnxparity.wording import listing
 
 

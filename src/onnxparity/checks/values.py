@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxparity.explain.finding import finding_at
+from onnxparity.causes.finding import finding_at
 from onnxparity.findings import Finding
 from onnxparity.graph.edit import in_float32
 from onnxparity.graph.likeness import float_types
 from onnxparity.graph.node import Node
+from onnxparity.sides.run import GraphRun, Run
+from onnxparity.sides.trace import trace
 from onnxparity.tensors.values import Array, Value, flatten, float_range, holds_floats, is_float, widened
-from onnxparity.trial.run import GraphRun, Run
-from onnxparity.trial.trace import trace
 from onnxparity.wording import listing, quoted
 
 _FLOAT16 = np.dtype(np.float16)

@@ -258,10 +258,10 @@ def optimize(
     random_weights: RandomWeights = False,
 ) -> None:
     """Optimize a model, leaving out the passes that break it."""
-    from onnxparity.inputs.generate import Hints
     from onnxparity.jobs import optimize as job
     from onnxparity.jobs.follow_up import FollowUp
-    from onnxparity.jobs.samples import Request
+    from onnxparity.scenarios.generate import Hints
+    from onnxparity.scenarios.samples import Request
     from onnxparity.verdict.tolerance import Tolerance
 
     Delivery([model], inputs, json, None, (output, html), repro).report(

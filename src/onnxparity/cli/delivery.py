@@ -56,8 +56,8 @@ class Delivery:
         accepted: Path | None = None,
     ) -> None:
         """`others` and `repro` are the outputs that the job writes itself."""
-        from onnxparity.inputs.load import files_of, would_be_read
         from onnxparity.jobs.folders import files_of_reproductions
+        from onnxparity.scenarios.load import files_of, would_be_read
         from onnxparity.sides.opening import parse
         from onnxparity.tensors.write import check_format
 
@@ -97,7 +97,7 @@ class Delivery:
         raise typer.Exit(result.exit_code)
 
     def _save_trigger(self, result: "Result") -> None:
-        from onnxparity.inputs.load import save_sample
+        from onnxparity.scenarios.load import save_sample
 
         assert result.trigger and result.failing_input is not None
         try:

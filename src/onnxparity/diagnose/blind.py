@@ -1,14 +1,14 @@
 """A difference from a side that shows no inner values, such as a server or a recording of outputs."""
 
+from onnxparity.causes.finding import finding_at
+from onnxparity.causes.located import located
 from onnxparity.diagnose.diagnosis import Diagnose
-from onnxparity.explain.finding import finding_at
-from onnxparity.explain.located import located
 from onnxparity.findings import Finding
-from onnxparity.locate.naming import FEW_NODES
+from onnxparity.localize.naming import FEW_NODES
 from onnxparity.noise.model import NoiseModel
-from onnxparity.trial.run import GraphRun
-from onnxparity.trial.stand_ins import on_another_runtime
-from onnxparity.trial.trial import Trial
+from onnxparity.sides.run import GraphRun
+from onnxparity.sides.stand_ins import on_another_runtime
+from onnxparity.trial import Trial
 
 
 def unplaced(trial: Trial, noise: NoiseModel, diagnose: Diagnose) -> list[Finding]:

@@ -1,24 +1,24 @@
 """A side that gives no answer, where comparing regions does not say why."""
 
+from onnxparity.causes.finding import failure_of, finding_at
+from onnxparity.causes.located import Located, Site
 from onnxparity.diagnose.diagnosis import Diagnose
 from onnxparity.diagnose.inner import optimizer_faults
 from onnxparity.errors import RunError, UsageError
-from onnxparity.explain.finding import failure_of, finding_at
-from onnxparity.explain.located import Located, Site
 from onnxparity.findings import Finding
 from onnxparity.graph.node import Node
-from onnxparity.locate.optimizer import as_written
-from onnxparity.locate.region import Part
+from onnxparity.localize.optimizer import unoptimized_outputs
+from onnxparity.localize.region import Fragment
 from onnxparity.noise.allowance import Allowance
-from onnxparity.trial.run import GraphRun, Run
-from onnxparity.trial.stand_ins import on_another_runtime
-from onnxparity.trial.trace import Tensors
-from onnxparity.trial.trial import Trial
+from onnxparity.sides.run import GraphRun, Run
+from onnxparity.sides.stand_ins import on_another_runtime
+from onnxparity.sides.trace import Tensors
+from onnxparity.trial import Trial
 
 
 def both_failed(trial: Trial, run: Run, diagnose: Diagnose) -> list[Finding]:
     # With the same optimizer on both sides, the plain model may still run.
-    plain = as_written(run) if isinstance(run, GraphRun) else None
+    plain = unoptimized_outputs(run) if isinstance(run, GraphRun) else None
     if isinstance(run, GraphRun) and isinstance(plain, dict):
         return optimizer_faults(trial, run, Allowance.assumed(plain), diagnose) or [failing_node(run, None)]
     errors = [each.failure for each in trial.runs if each.failure]
@@ -44,18 +44,18 @@ def failing_node(run: Run, witness: Run | None) -> Finding:
     else:
         summary = f"{node} runs on {other.describe()}, and not on {run.engine.describe()}."
         finding = finding_at("runtime-kernel", summary, {run.role: [node]})
-    finding.site = Site.of(piece, {run.role: run.engine.as_written()})
+    finding.site = Site.of(piece, {run.role: run.engine.unoptimized()})
     finding.details.append(f"Alone, {failure_of(run.role, error)}.")
     return finding
 
 
-def _alone(run: GraphRun, node: Node) -> Part:
-    return Part(run, run.graph.cut(node.outputs[:1], Tensors(run.trace.values)), run.trace.values)
+def _alone(run: GraphRun, node: Node) -> Fragment:
+    return Fragment(run, run.graph.cut(node.outputs[:1], Tensors(run.trace.values)), run.trace.values)
 
 
 def only_runs_fused(run: GraphRun, node: Node, error: RunError) -> Located:
     summary = f"{node} cannot run on its own. The model works only where an optimizer fuses the node away."
     finding = finding_at("invalid-model", summary, {run.role: [node]}, "correct the node, as the message says")
-    finding.site = Site.of(_alone(run, node), {run.role: run.engine.as_written()})
+    finding.site = Site.of(_alone(run, node), {run.role: run.engine.unoptimized()})
     finding.details.append(f"Alone, it {error.how}: {error}.")
     return finding

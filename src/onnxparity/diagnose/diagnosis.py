@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from onnxparity.findings import Finding, Gap, Verdict
-from onnxparity.locate.survey import Survey
+from onnxparity.localize.replay_result import ReplayResult
 from onnxparity.report.headline import headline
-from onnxparity.trial.trial import Trial
+from onnxparity.trial import Trial
 
 
 @dataclass
@@ -17,7 +17,7 @@ class Diagnosis:
     notes: list[str] = field(default_factory=list)
     headline: str | None = None
     """Where the outputs' errors do not tell the story."""
-    survey: Survey | None = None
+    replayed: ReplayResult | None = None
     trial: Trial | None = None
     """The one on which the findings show."""
     trigger: str | None = None

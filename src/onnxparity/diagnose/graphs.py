@@ -3,38 +3,37 @@
 from collections import Counter
 
 from onnxparity import progress
+from onnxparity.causes import tie
+from onnxparity.causes.causes import explain
+from onnxparity.causes.finding import picture_of, restore, role_to_repair
+from onnxparity.causes.located import Located, Site, located
 from onnxparity.diagnose.diagnosis import Diagnose
 from onnxparity.diagnose.inner import first_finding_inside
-from onnxparity.explain import tie
-from onnxparity.explain.causes import explain
-from onnxparity.explain.finding import picture_of, restore, role_to_repair
-from onnxparity.explain.located import Located, Site, located
 from onnxparity.findings import Finding, Fix, Role
-from onnxparity.locate.faults import Fault
-from onnxparity.locate.flips import Flip, region_behind
-from onnxparity.locate.links import Links
-from onnxparity.locate.region import Region
-from onnxparity.locate.replay import Replayer
-from onnxparity.noise.coarseness import coarseness_rank
+from onnxparity.localize.alignment import Alignment
+from onnxparity.localize.faults import Fault
+from onnxparity.localize.flips import Flip, region_behind
+from onnxparity.localize.region import Region
+from onnxparity.localize.replay import Replayer
+from onnxparity.noise.declared import precision_rank
 from onnxparity.repair.cures import Cure, GraphCure
-from onnxparity.repair.settings import retuned
-from onnxparity.repair.splice import splice
-from onnxparity.trial.trial import Trial
+from onnxparity.repair.edits import retuned, splice
+from onnxparity.trial import Trial
 from onnxparity.wording import count
 
 _CURED_BY_SPLICING = ("graph-rewrite", "weights-differ", "training-mode", "precision")
 
 
-def findings_between_graphs(faults: list[Fault], links: Links, trial: Trial, diagnose: Diagnose) -> list[Finding]:
+def findings_between_graphs(faults: list[Fault], links: Alignment, trial: Trial, diagnose: Diagnose) -> list[Finding]:
     return _without_repeats([_explain(fault, links, trial, diagnose) for fault in faults])
 
 
-def _explain(fault: Fault, links: Links, trial: Trial, diagnose: Diagnose) -> Located:
+def _explain(fault: Fault, links: Alignment, trial: Trial, diagnose: Diagnose) -> Located:
     region = fault.region
     progress.say("finding the cause")
     finding = located(explain(region))
     if finding.cause != "tie":
-        reference, candidate = ((part, part.engine.as_written()) for part in region.by_role)
+        reference, candidate = ((part, part.engine.unoptimized()) for part in region.by_role)
         if inner := first_finding_inside(reference, candidate, trial, diagnose):
             finding, cures = located(inner), finding.cures
             finding.cures = cures  # an edit to the body's graph would not fit the whole
@@ -45,7 +44,7 @@ def _explain(fault: Fault, links: Links, trial: Trial, diagnose: Diagnose) -> Lo
     return finding
 
 
-def _splices(fault: Fault, finding: Finding, links: Links) -> list[Cure]:
+def _splices(fault: Fault, finding: Finding, links: Alignment) -> list[Cure]:
     if finding.cause not in (*_CURED_BY_SPLICING, "tie") or not _files_differ(fault.region, finding):
         return []
     role = _to_repair(fault, finding)
@@ -75,7 +74,7 @@ def finding_of_flip(flip: Flip, replayer: Replayer) -> Finding:
 def _files_differ(region: Region, finding: Finding) -> bool:
     """Whether an edit could cure it. If not, the cure is a runtime's setting, or there is none."""
     ours, theirs = region.by_role
-    is_retyped = coarseness_rank(ours.graph) != coarseness_rank(theirs.graph)
+    is_retyped = precision_rank(ours.graph) != precision_rank(theirs.graph)
     return bool(region.changes) or is_retyped or finding.cause == "graph-rewrite"
 
 

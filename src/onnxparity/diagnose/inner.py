@@ -2,21 +2,21 @@
 
 from dataclasses import replace
 
+from onnxparity.causes import optimization
+from onnxparity.causes.located import located
 from onnxparity.diagnose.diagnosis import Diagnose
-from onnxparity.explain import optimization
-from onnxparity.explain.located import located
 from onnxparity.findings import Finding
-from onnxparity.locate.inside import inner_trials
-from onnxparity.locate.region import Part
+from onnxparity.localize.inside import inner_trials
+from onnxparity.localize.region import Fragment
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.model import NoiseModel
 from onnxparity.sides.onnx_side import Engine
-from onnxparity.trial.run import GraphRun
-from onnxparity.trial.trial import Trial
+from onnxparity.sides.run import GraphRun
+from onnxparity.trial import Trial
 
 
 def first_finding_inside(
-    reference: tuple[Part, Engine], candidate: tuple[Part, Engine], outer: Trial, diagnose: Diagnose
+    reference: tuple[Fragment, Engine], candidate: tuple[Fragment, Engine], outer: Trial, diagnose: Diagnose
 ) -> Finding | None:
     for place, trial in inner_trials(reference, candidate, given=outer.given):
         if all(run.failure for run in trial.runs):
@@ -38,7 +38,7 @@ def optimizer_faults(
             continue
         inner = None
         if part:
-            plain, optimized = (part, run.engine.as_written()), (part, run.engine)
+            plain, optimized = (part, run.engine.unoptimized()), (part, run.engine)
             ours, theirs = (plain, optimized) if run.role == "candidate" else (optimized, plain)
             inner = first_finding_inside(ours, theirs, trial, diagnose)
         findings.append(

@@ -4,22 +4,22 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from onnxparity.causes.finding import finding_at
+from onnxparity.causes.located import Located, Site, located
 from onnxparity.diagnose.diagnosis import Diagnosis
 from onnxparity.diagnose.trial import diagnose
 from onnxparity.errors import UsageError
-from onnxparity.explain.finding import finding_at
-from onnxparity.explain.located import Located, Site, located
 from onnxparity.findings import Role
 from onnxparity.graph.edit import without_unused_outputs
 from onnxparity.graph.node import Node
 from onnxparity.graph.serialize import type_with_free_sizes
 from onnxparity.graph.validity import Harmless, Violation, is_wired, unknown_operators, violation_in_graph
-from onnxparity.locate.region import Part
+from onnxparity.localize.region import Fragment
 from onnxparity.repair.cures import GraphCure
 from onnxparity.sides.onnx_side import OnnxSide
-from onnxparity.trial.run import GraphRun, Run
-from onnxparity.trial.trace import Tensors
-from onnxparity.trial.trial import Trial
+from onnxparity.sides.run import GraphRun, Run
+from onnxparity.sides.trace import Tensors
+from onnxparity.trial import Trial
 from onnxparity.wording import listing
 
 _STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
@@ -88,7 +88,7 @@ def site_of(violation: Violation, run: GraphRun) -> Site | None:
     piece = replace(
         graph.cut(outputs, Tensors(values)), declared={name: type_with_free_sizes(values[name]) for name in outputs}
     )
-    return Site.of(Part(run, piece, values), {run.role: run.engine}) if outputs else None
+    return Site.of(Fragment(run, piece, values), {run.role: run.engine}) if outputs else None
 
 
 def diagnose_invalid(trial: Trial | None, violations: dict[Role, Violation]) -> Diagnosis:
@@ -125,7 +125,7 @@ def _mended(side: OnnxSide, violation: Violation, finding: Located) -> OnnxSide:
 
 
 def _add_differences(diagnosis: Diagnosis, invalid: Located, compared: Diagnosis) -> None:
-    diagnosis.outputs, diagnosis.survey = compared.outputs, compared.survey
+    diagnosis.outputs, diagnosis.replayed = compared.outputs, compared.replayed
     diagnosis.notes += compared.notes
     if compared.agrees:
         invalid.details.append("Run in spite of that, the sides agree on this input.")

@@ -17,7 +17,7 @@ from onnxparity.tensors.values import DType, Spec
 
 
 class _Names(tuple[str, ...]):
-    """A graph that is shaken or exposed has thousands of inputs or outputs, and is asked about each."""
+    """A graph that is perturbed or exposed has thousands of inputs or outputs, and is asked about each."""
 
     @cached_property
     def _members(self) -> frozenset[str]:

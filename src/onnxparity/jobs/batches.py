@@ -7,10 +7,10 @@ from onnxparity.checks.batch import BatchCheck
 from onnxparity.checks.rows import BatchAxis, Rows
 from onnxparity.diagnose.diagnosis import Diagnosis
 from onnxparity.findings import Coverage
-from onnxparity.jobs.samples import Samples
+from onnxparity.scenarios.samples import Samples
+from onnxparity.sides.run import GraphRun, Run
 from onnxparity.sides.serving.side import ServerSide
-from onnxparity.trial.run import GraphRun, Run
-from onnxparity.trial.trial import Trial
+from onnxparity.trial import Trial
 
 
 def batch_dependence(

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+from onnxparity.accept import Accepted
+from onnxparity.causes import module_state, nondeterminism
 from onnxparity.checks.rows import BatchAxis
 from onnxparity.checks.sizes import frozen_axis
 from onnxparity.checks.triton_config import TritonConfig
@@ -13,31 +15,29 @@ from onnxparity.diagnose.crash import only_runs_fused
 from onnxparity.diagnose.diagnosis import Diagnosis
 from onnxparity.diagnose.validity import invalid_finding, site_of, unknown_operator_violation
 from onnxparity.errors import UsageError
-from onnxparity.explain import module_state, nondeterminism
 from onnxparity.findings import Finding
 from onnxparity.graph.validity import is_wired
-from onnxparity.inputs.generate import Hints
-from onnxparity.inputs.load import files_of
 from onnxparity.jobs.batches import batch_dependence
-from onnxparity.jobs.comparison import Comparison, Plan
 from onnxparity.jobs.follow_up import File, FollowUp
-from onnxparity.jobs.known import Known
 from onnxparity.jobs.result import Result, result_of
-from onnxparity.jobs.samples import Request, Samples
 from onnxparity.limits import DEFAULT_MEMORY, DEFAULT_TIMEOUT
-from onnxparity.locate.optimizer import optimizes
-from onnxparity.search import Depth
+from onnxparity.localize.optimizer import optimizes
+from onnxparity.pipeline import Comparison, Plan
+from onnxparity.scenarios.generate import Hints
+from onnxparity.scenarios.load import files_of
+from onnxparity.scenarios.samples import Request, Samples
+from onnxparity.scenarios.search import Depth
 from onnxparity.sides.base import Side
 from onnxparity.sides.onnx_side import OnnxSide
 from onnxparity.sides.opening import open_sides
+from onnxparity.sides.pytorch.run import ModuleRun
 from onnxparity.sides.recording import Recording
+from onnxparity.sides.run import GraphRun, Run
 from onnxparity.sides.serving.address import Access
+from onnxparity.sides.stand_ins import unoptimized_side
 from onnxparity.sides.workspace import Workspace
-from onnxparity.trial.module_run import ModuleRun
-from onnxparity.trial.run import GraphRun, Run
-from onnxparity.trial.stand_ins import unoptimized
-from onnxparity.trial.trial import Trial
-from onnxparity.verdict.evidence import second_answer
+from onnxparity.trial import Trial
+from onnxparity.verdict.experiments import second_answer
 
 
 def check(
@@ -67,7 +67,7 @@ def check(
 
     Most arguments are those of `compare`. `batch_axis` is a position, an axis name, or a position for each input.
     """
-    known, follow_up = Known(accept), FollowUp.of(html, repro, fix, random_weights)
+    known, follow_up = Accepted(accept), FollowUp.of(html, repro, fix, random_weights)
     config = TritonConfig.read(Path(triton_config)) if triton_config else None
     if config and config.batches and batch_axis is None:
         batch_axis = 0
@@ -76,7 +76,7 @@ def check(
         if isinstance(subject, Recording):
             raise UsageError(f"{subject.name} is a recording, which cannot be run: compare it with a model instead")
         follow_up.check([*subject.files, *files_of(inputs), *known.files, *([config.path] if config else [])])
-        samples = Samples(_plain_twin(subject), subject, Request(inputs, Hints.of(dims, shapes, ranges), seed), [])
+        samples = Samples(_unoptimized(subject), subject, Request(inputs, Hints.of(dims, shapes, ranges), seed), [])
         comparison = Comparison(samples.prepare(), Plan(search, budget, known=known))
         diagnosis = _checked(comparison, config, batch_axis)
         comparison.verify(diagnosis, partial(_checked, config=config, batch_axis=batch_axis))
@@ -88,8 +88,8 @@ def check(
     return result
 
 
-def _plain_twin(side: Side) -> Side:
-    return unoptimized(side) if isinstance(side, OnnxSide) and optimizes(side.engine) else side
+def _unoptimized(side: Side) -> Side:
+    return unoptimized_side(side) if isinstance(side, OnnxSide) and optimizes(side.engine) else side
 
 
 def _checked(comparison: Comparison, config: TritonConfig | None, batch_axis: BatchAxis) -> Diagnosis:

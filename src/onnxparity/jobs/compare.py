@@ -2,19 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 
-from onnxparity.inputs.generate import Hints
-from onnxparity.inputs.load import files_of
-from onnxparity.jobs.comparison import Comparison, Plan
+from onnxparity.accept import Accepted
 from onnxparity.jobs.follow_up import File, FollowUp
-from onnxparity.jobs.known import Known
 from onnxparity.jobs.result import Result, result_of
-from onnxparity.jobs.samples import Request, Samples
 from onnxparity.limits import DEFAULT_MEMORY, DEFAULT_TIMEOUT
-from onnxparity.search import Depth
+from onnxparity.pipeline import Comparison, Plan
+from onnxparity.scenarios.decoding import Decoder
+from onnxparity.scenarios.generate import Hints
+from onnxparity.scenarios.load import files_of
+from onnxparity.scenarios.samples import Request, Samples
+from onnxparity.scenarios.search import Depth
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.serving.address import Access
 from onnxparity.sides.workspace import Workspace
-from onnxparity.trial.decoding import Decoder
 from onnxparity.verdict.tolerance import Tolerance
 
 
@@ -52,7 +52,11 @@ def compare(
     of arrays or an iterable of such dicts; without it, inputs are generated. The keywords match the command's
     options. Raises `UsageError` where the command would exit 2.
     """
-    tolerance, known, follow_up = Tolerance.of(atol, rtol), Known(accept), FollowUp.of(html, repro, fix, random_weights)
+    tolerance, known, follow_up = (
+        Tolerance.of(atol, rtol),
+        Accepted(accept),
+        FollowUp.of(html, repro, fix, random_weights),
+    )
     chosen = [outputs] if isinstance(outputs, str) else outputs
     request = Request(inputs, Hints.of(dims, shapes, ranges), seed, map or {}, chosen)
     with Workspace(timeout, memory) as workspace:

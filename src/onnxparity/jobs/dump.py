@@ -14,20 +14,20 @@ from onnxparity.findings import DumpReport, ValueSummary
 from onnxparity.graph import ops as operators
 from onnxparity.graph.model import Graph
 from onnxparity.graph.validity import is_wired
-from onnxparity.inputs.generate import Hints
-from onnxparity.inputs.load import files_of
 from onnxparity.jobs.result import versions
-from onnxparity.jobs.samples import Request, Samples
 from onnxparity.limits import DEFAULT_MEMORY, DEFAULT_TIMEOUT, MAX_PASSES
-from onnxparity.locate.inside import passes_through
+from onnxparity.localize.inside import passes_through
 from onnxparity.report import table
 from onnxparity.report.saved import json_of
+from onnxparity.scenarios.generate import Hints
+from onnxparity.scenarios.load import files_of
+from onnxparity.scenarios.samples import Request, Samples
 from onnxparity.sides.onnx_side import Engine, OnnxSide
 from onnxparity.sides.opening import open_sides
+from onnxparity.sides.trace import trace
 from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.values import Array, Values, flatten, is_text, precise, type_name, widened
 from onnxparity.tensors.write import check_format, write_arrays
-from onnxparity.trial.trace import trace
 from onnxparity.wording import listing
 
 

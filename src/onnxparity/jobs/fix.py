@@ -3,22 +3,22 @@
 from pathlib import Path
 
 from onnxparity import progress
+from onnxparity.causes.located import located
 from onnxparity.diagnose.diagnosis import Diagnosis
-from onnxparity.explain.located import located
 from onnxparity.findings import Finding, Fix, Written
 from onnxparity.graph.draws import has_fixed_draws
 from onnxparity.graph.edit import applied
 from onnxparity.graph.load import Model
 from onnxparity.graph.model import Graph
 from onnxparity.graph.saving import write_model
-from onnxparity.jobs.budget import WORTH_CUTTING, ErrorBudget
-from onnxparity.jobs.comparison import Comparison
-from onnxparity.jobs.precision import can_rank, reduced_kind
 from onnxparity.limits import MAX_REPAIRS
+from onnxparity.pipeline import Comparison
+from onnxparity.quality.ranking import can_rank, reduced_kind
+from onnxparity.quality.rescue import WORTH_CUTTING, Rescue
 from onnxparity.repair.cures import record_verification, with_graph
 from onnxparity.sides.onnx_side import OnnxSide
-from onnxparity.trial.trial import Trial
-from onnxparity.verdict.evidence import Evidence
+from onnxparity.trial import Trial
+from onnxparity.verdict.experiments import Experiments
 from onnxparity.wording import count, listing, sentences
 
 
@@ -103,10 +103,10 @@ class _Fixer:
         assert isinstance(candidate, OnnxSide)
         if _has_edits(diagnosis) or not (diagnosis.agrees or diagnosis.is_rounding):
             return _edited(candidate.graph, diagnosis)
-        survey = diagnosis.survey or Evidence(trial).survey()
-        if not (survey and reduced_kind(comparison.samples.pair) and can_rank(survey.replayer)):
+        replayed = diagnosis.replayed or Experiments(trial).replay_result()
+        if not (replayed and reduced_kind(comparison.samples.pair) and can_rank(replayed.replayer)):
             raise _NoFixError("the candidate rounds no more than the reference, so no region can be widened")
-        budget = ErrorBudget(comparison.plan.tolerance, comparison.samples, trial, survey.replayer)
+        budget = Rescue(comparison.plan.tolerance, comparison.samples, trial, replayed.replayer)
         if not (met := budget.met(self._original.samples.pair.candidate)):
             raise _NoFixError(f"it meets {budget} only with all of it in float32, which is the reference")
         self.advice = met.advice

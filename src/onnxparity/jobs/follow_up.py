@@ -5,22 +5,22 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from onnxparity.causes.located import plain
 from onnxparity.checks.values import float16_overflow
 from onnxparity.diagnose.diagnosis import Diagnosis
 from onnxparity.diagnose.trial import diagnose
 from onnxparity.errors import UsageError
-from onnxparity.explain.located import plain
 from onnxparity.files import check_distinct, check_writable, write_text
 from onnxparity.findings import Written
 from onnxparity.graph.saving import check_model_writable
-from onnxparity.jobs.comparison import Comparison
 from onnxparity.jobs.folders import check_folder, files_of_reproductions
-from onnxparity.jobs.precision import precision_of, reduced_kind
 from onnxparity.jobs.result import Result
-from onnxparity.locate.profile import profile
+from onnxparity.localize.replay_result import profile
+from onnxparity.pipeline import Comparison
+from onnxparity.quality.ranking import precision_of, reduced_kind
+from onnxparity.sides.run import GraphRun
 from onnxparity.sides.workspace import Workspace
-from onnxparity.trial.run import GraphRun
-from onnxparity.verdict.evidence import Evidence
+from onnxparity.verdict.experiments import Experiments
 
 File = str | os.PathLike[str] | None
 
@@ -55,15 +55,15 @@ class FollowUp:
     def complete(self, result: Result, comparison: Comparison, diagnosis: Diagnosis, workspace: Workspace) -> None:
         kind = reduced_kind(comparison.samples.pair) if comparison.tally.accuracies() else None
         trial = diagnosis.trial or comparison.first
-        survey = diagnosis.survey
-        if survey is None and trial and (kind or self.html) and result.verdict not in ("invalid", "inconclusive"):
-            survey = Evidence(trial).survey()
+        replayed = diagnosis.replayed
+        if replayed is None and trial and (kind or self.html) and result.verdict not in ("invalid", "inconclusive"):
+            replayed = Experiments(trial).replay_result()
         if kind:
-            result.precision = precision_of(kind, comparison.tally, survey.replayer if survey else None)
+            result.precision = precision_of(kind, comparison.tally, replayed.replayer if replayed else None)
         if kind == "float16" and diagnosis.agrees and trial and isinstance(trial.candidate, GraphRun):
             float16_overflow(trial.candidate, result.notes)  # which a CPU hides
-        if survey:
-            result.profile = profile(survey.replayer, survey.readings, carried=self.html is not None)
+        if replayed:
+            result.profile = profile(replayed.replayer, replayed.readings, carried=self.html is not None)
         if self.fix and result.command == "check":
             result.fix = Written(
                 "No model was written: a repair takes a reference, as in `compare`. The findings say what to change."

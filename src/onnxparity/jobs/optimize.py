@@ -10,21 +10,21 @@ from onnxparity.errors import RunError, UsageError
 from onnxparity.findings import Finding, Fix, Optimization
 from onnxparity.graph.load import Model
 from onnxparity.graph.saving import check_model_writable, write_model
-from onnxparity.inputs.load import files_of
-from onnxparity.jobs.comparison import Comparison, Plan
 from onnxparity.jobs.follow_up import FollowUp
 from onnxparity.jobs.result import Result, result_of
-from onnxparity.jobs.samples import Request, Samples
 from onnxparity.limits import MAX_REPAIRS
-from onnxparity.locate.bisect import minimal
+from onnxparity.localize.bisect import minimal
 from onnxparity.optimizers.optimizer import Optimizer
+from onnxparity.pipeline import Comparison, Plan
 from onnxparity.repair.cures import record_verification
-from onnxparity.search import Depth
+from onnxparity.scenarios.load import files_of
+from onnxparity.scenarios.samples import Request, Samples
+from onnxparity.scenarios.search import Depth
 from onnxparity.sides.onnx_side import Engine, OnnxSide
 from onnxparity.sides.opening import open_sides, parse
 from onnxparity.sides.runtimes.reference import Reference
 from onnxparity.sides.workspace import Workspace
-from onnxparity.trial.trial import Trial
+from onnxparity.trial import Trial
 from onnxparity.verdict.tolerance import Tolerance
 from onnxparity.wording import listing, quoted
 

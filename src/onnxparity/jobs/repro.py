@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxparity import progress
+from onnxparity.causes.located import Located, located
 from onnxparity.diagnose.diagnosis import Diagnose
 from onnxparity.errors import UsageError
-from onnxparity.explain.located import Located, located
 from onnxparity.files import replacing
 from onnxparity.findings import Finding, Written
 from onnxparity.jobs.folders import files_of_reproductions, folder_of
@@ -19,7 +19,7 @@ from onnxparity.shrink.whole import of_whole_sides, smallest_trial
 from onnxparity.sides.serving.address import HEADERS_VARIABLE
 from onnxparity.sides.serving.side import ServerSide
 from onnxparity.sides.workspace import Workspace
-from onnxparity.trial.trial import Trial
+from onnxparity.trial import Trial
 from onnxparity.verdict.tolerance import Tolerance
 from onnxparity.wording import count, listing, sentences
 

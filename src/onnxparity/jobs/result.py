@@ -9,13 +9,13 @@ import onnxparity
 from onnxparity.diagnose.diagnosis import Diagnosis
 from onnxparity.findings import Report, Trigger
 from onnxparity.graph.unreached import unreached_constants
-from onnxparity.jobs.comparison import Comparison
+from onnxparity.pipeline import Comparison
 from onnxparity.report import terminal
 from onnxparity.report.saved import json_of
 from onnxparity.sides.base import Side
 from onnxparity.sides.onnx_side import OnnxSide
 from onnxparity.tensors.values import Values
-from onnxparity.trial.pair import Pair
+from onnxparity.trial import Pair
 
 _MOST_UNREACHED = 3
 
@@ -55,7 +55,7 @@ class Result(Report):
 def result_of(comparison: Comparison, diagnosis: Diagnosis) -> Result:
     samples, trial = comparison.samples, diagnosis.trial
     sides = [samples.as_given.reference, samples.as_given.candidate]
-    comparison.coverage.regions_agreeing = diagnosis.survey.agreeing if diagnosis.survey else None
+    comparison.coverage.regions_agreeing = diagnosis.replayed.agreeing if diagnosis.replayed else None
     notes = diagnosis.notes + (_unreached(samples.as_given) if diagnosis.agrees else []) + samples.notes
     return Result(
         verdict=diagnosis.verdict,

@@ -30,8 +30,8 @@ from onnxparity.tensors.values import (
 @dataclass(frozen=True)
 class Allowance:
     expected: dict[str, Array]
-    spread: dict[str, Array] = field(default_factory=dict)
-    """How far each element moved when the graph was shaken. Without it, only a value's own rounding is allowed."""
+    noise: dict[str, Array] = field(default_factory=dict)
+    """How far each element moved when the graph was perturbed. Without it, only a value's own rounding is allowed."""
     stepped: frozenset[str] = frozenset()
     """The integer values that a quantizer made."""
     narrow: dict[str, DType] = field(default_factory=dict)
@@ -46,40 +46,38 @@ class Allowance:
     def assumed(cls, values: Values, narrow: DType | None = None) -> "Allowance":
         """For where there is no graph to measure: what deep models are seen to need, with room to spare."""
         expected = flatten(values)
-        spread = {
+        noise = {
             name: max(ASSUMED_NOISE, rounding_step(array.dtype), rounding_step(narrow or array.dtype))
             * (np.abs(widened(array)) + typical_magnitude(array))
             for name, array in expected.items()
             if is_float(array.dtype)
         }
-        return cls(expected, spread, narrow=dict.fromkeys(expected, narrow) if narrow else {}, measured=False)
+        return cls(expected, noise, narrow=dict.fromkeys(expected, narrow) if narrow else {}, measured=False)
 
     def centred_on(self, values: Values, names: dict[str, str] | None = None) -> "Allowance":
         """The same allowance around other values. `names` gives the present name for each of theirs."""
         expected = flatten(values)
         present = {path: _renamed(path, names or {}) for path in expected}
-        spread = {
-            path: self.spread[own]
+        noise = {
+            path: self.noise[own]
             for path, own in present.items()
-            if own in self.spread and self.spread[own].shape == expected[path].shape
+            if own in self.noise and self.noise[own].shape == expected[path].shape
         }
         stepped = frozenset(path for path, own in present.items() if own in self.stepped)
         narrow = {path: self.narrow[own] for path, own in present.items() if own in self.narrow}
-        return replace(self, expected=expected, spread=spread, stepped=stepped, narrow=narrow)
+        return replace(self, expected=expected, noise=noise, stepped=stepped, narrow=narrow)
 
     def joined(self, other: "Allowance") -> "Allowance":
         """Whichever is wider, at each element."""
-        spread = self.spread | {
-            name: np.maximum(array, self.spread.get(name, 0)) for name, array in other.spread.items()
-        }
-        return replace(self, spread=spread, stepped=self.stepped | other.stepped, narrow=other.narrow | self.narrow)
+        noise = self.noise | {name: np.maximum(array, self.noise.get(name, 0)) for name, array in other.noise.items()}
+        return replace(self, noise=noise, stepped=self.stepped | other.stepped, narrow=other.narrow | self.narrow)
 
     def levelled(self) -> "Allowance":
         """With no element of a value allowed less than the root mean square of all."""
         levels = {
-            name: np.sqrt(np.square(precise(array)).sum() / (array.size or 1)) for name, array in self.spread.items()
+            name: np.sqrt(np.square(precise(array)).sum() / (array.size or 1)) for name, array in self.noise.items()
         }
-        return replace(self, spread={name: np.maximum(array, levels[name]) for name, array in self.spread.items()})
+        return replace(self, noise={name: np.maximum(array, levels[name]) for name, array in self.noise.items()})
 
     def only(self, names: Iterable[str]) -> "Allowance":
         return replace(self, expected={name: self.expected[name] for name in names})
@@ -104,12 +102,11 @@ class Allowance:
             return False
         for name, expected in self.expected.items():
             if not self.only([name]).admits(actual):
-                spread = self.spread.get(name)
-                if spread is None or not is_float(expected.dtype) or not holds_floats(actual.get(name)):
+                noise = self.noise.get(name)
+                if noise is None or not is_float(expected.dtype) or not holds_floats(actual.get(name)):
                     return False
                 kept = np.isfinite(expected) & without_sentinels(np.nan_to_num(precise(expected)))
-                noise = float(np.linalg.norm(precise(spread[kept])))
-                if not length_of_difference(expected, actual[name]) <= OVERALL * noise:
+                if not length_of_difference(expected, actual[name]) <= OVERALL * np.linalg.norm(precise(noise[kept])):
                     return False
         return True
 
@@ -143,8 +140,8 @@ class Allowance:
         differs = np.asarray(expected != actual)
         if name in self.stepped and differs.sum() <= max(2, ON_A_BOUNDARY * differs.size):
             differs = np.abs(widened(expected) - widened(actual)) > 1
-        elif name in self.spread:
-            differs = differs & (self.spread[name] == 0)
+        elif name in self.noise:
+            differs = differs & (self.noise[name] == 0)
         return np.where(differs, np.float32(np.inf), np.float32(0))
 
     def _float_excess(self, name: str, expected: Array, actual: Array) -> Array:
@@ -171,7 +168,7 @@ class Allowance:
             min(smallest / step, step * typical_magnitude(size) / 10),
         )
         flushed = float(np.finfo(size.dtype).tiny)  # many kernels flush subnormals to zero
-        return self.spread.get(name, 0) + (step / 2) * size + max(underflow, flushed)
+        return self.noise.get(name, 0) + (step / 2) * size + max(underflow, flushed)
 
     def tolerance(self, name: str, actual: Array) -> Array | None:
         """A bound on each element's error that `actual`, which is not admitted, breaks. None where equality is due."""
@@ -209,7 +206,7 @@ class Allowance:
         if counted.any():
             worst = int(np.where(counted, error, -1).argmax())
             gap.max_error = float(error.flat[worst])
-            if name in self.spread and is_float(expected.dtype) and is_float(actual.dtype):
+            if name in self.noise and is_float(expected.dtype) and is_float(actual.dtype):
                 gap.allowance = (
                     LIMIT * (PEAK if gap.agrees else 1) * float(np.asarray(self._unit(name, actual)).flat[worst])
                 )

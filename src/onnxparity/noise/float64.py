@@ -9,9 +9,9 @@ from onnxparity.graph.model import Graph
 from onnxparity.sides.onnx_side import Engine
 from onnxparity.sides.runtimes.ort import OnnxRuntime
 from onnxparity.sides.runtimes.reference import Reference
+from onnxparity.sides.stand_ins import built_in_engine
+from onnxparity.sides.trace import Tensors
 from onnxparity.tensors.values import DType, Values, cast, holds_floats
-from onnxparity.trial.stand_ins import built_in_engine
-from onnxparity.trial.trace import Tensors
 
 _FLOAT64 = np.dtype(np.float64)
 
@@ -45,7 +45,7 @@ def in_float64(engine: Engine, graph: Graph, values: Values) -> Values | None:
 
 def _results(engine: Engine, graph: Graph, feeds: Values) -> Values | None:
     try:
-        return engine.as_written().run(graph, feeds)
+        return engine.unoptimized().run(graph, feeds)
     except RunError:
         return None
 

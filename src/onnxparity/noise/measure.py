@@ -1,49 +1,74 @@
-"""From shaken runs of a graph to the allowance of its outputs."""
+"""Measuring rounding: run a graph with its values perturbed as rounding might, and see how far the outputs move."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from zlib import crc32
 
 import numpy as np
 
 from onnxparity import policy, progress
 from onnxparity.errors import RunError
 from onnxparity.graph import ops
+from onnxparity.graph.constant import Constant
+from onnxparity.graph.draws import random_nodes
+from onnxparity.graph.edit import intercepted
 from onnxparity.graph.model import Graph
+from onnxparity.graph.node import Node
+from onnxparity.graph.serialize import type_with_free_sizes
 from onnxparity.noise.allowance import Allowance
-from onnxparity.noise.coarseness import Coarseness, narrowest_type
-from onnxparity.noise.shake import dithered_weights, shaken_outputs
+from onnxparity.noise.declared import DeclaredPrecision, narrowest_type
+from onnxparity.noise.perturbation import Perturbation, is_masked, perturbations_of
 from onnxparity.sides.onnx_side import Engine
-from onnxparity.tensors.values import Array, Values, cast, flatten, is_float, widened
+from onnxparity.sides.workspace import Workspace
+from onnxparity.tensors.values import (
+    Array,
+    Spec,
+    Values,
+    cast,
+    flatten,
+    holds_floats,
+    is_float,
+    is_integer,
+    widened,
+)
 
 _WORTH_TELLING = 50
 _OCTAVES = 2200  # those of float64, from its subnormals up
+_MOST_ALIKE = 128
+_HELD = "~held"
+_INVERSE = {"Mul": "Div", "Add": "Sub"}
 
 
-def measure(engine: Engine, graph: Graph, values: Values, coarseness: Coarseness, draws: int = 0) -> Allowance:
+def measure(engine: Engine, graph: Graph, values: Values, precision: DeclaredPrecision, draws: int = 0) -> Allowance:
     """The allowance of the graph's outputs, given its inputs and inner values from a clean run."""
     expected = flatten({name: values[name] for name in graph.outputs if name in values})
     if len(graph.nodes) > _WORTH_TELLING:
         progress.say("measuring rounding")
     smallest = min((array.size for array in expected.values()), default=0)
     usual = next(count for least, count in policy.DRAWS if smallest >= least)
-    draws = draws or (policy.DRAWS_FOR_FLIPS if coarseness.choices else usual)
+    draws = draws or (policy.DRAWS_FOR_FLIPS if precision.choices else usual)
     squares: dict[str, Array] = {}
     try:
-        for centre, shaken in (map(flatten, runs) for runs in shaken_outputs(engine, graph, values, coarseness, draws)):
-            for name in expected.keys() & centre.keys() & shaken.keys():
-                if expected[name].shape == centre[name].shape == shaken[name].shape:
-                    squares[name] = squares.get(name, 0) + _squared_error(centre[name], shaken[name])
+        for centre, perturbed in (
+            map(flatten, runs) for runs in _perturbed_outputs(engine, graph, values, precision, draws)
+        ):
+            for name in expected.keys() & centre.keys() & perturbed.keys():
+                if expected[name].shape == centre[name].shape == perturbed[name].shape:
+                    squares[name] = squares.get(name, 0) + _squared_error(centre[name], perturbed[name])
     except RunError:
-        return Allowance.assumed(expected, coarseness.narrow or narrowest_type(graph))
-    spread = {
+        return Allowance.assumed(expected, precision.narrow or narrowest_type(graph))
+    noise = {
         name: _pooled(expected[name], total / draws)
-        if is_float(expected[name].dtype) and not coarseness.choices
+        if is_float(expected[name].dtype) and not precision.choices
         else np.sqrt(total / draws)
         for name, total in squares.items()
-        if is_float(expected[name].dtype) or expected[name].dtype.kind == "c" or coarseness.choices
+        if is_float(expected[name].dtype) or expected[name].dtype.kind == "c" or precision.choices
     }
     stepped = [name for name in graph.outputs if name in graph.producer and _is_quantized(graph, name)]
-    narrow = dict.fromkeys(expected, coarseness.narrow) if coarseness.narrow else {}
-    return Allowance(expected, spread, frozenset(stepped), narrow)
+    narrow = dict.fromkeys(expected, precision.narrow) if precision.narrow else {}
+    return Allowance(expected, noise, frozenset(stepped), narrow)
 
 
 def least_quantization_noise(engine: Engine, graph: Graph, feeds: Values, result: Array) -> float:
@@ -57,7 +82,7 @@ def least_quantization_noise(engine: Engine, graph: Graph, feeds: Values, result
     if not (weights := dithered_weights(graph, 1, engine.workspace)):
         return level
     try:
-        (moved,) = engine.as_written().run(replace(graph, inputs=(*graph.inputs, *weights)), feeds | weights).values()
+        (moved,) = engine.unoptimized().run(replace(graph, inputs=(*graph.inputs, *weights)), feeds | weights).values()
     except RunError:
         return level
     if moved.shape != result.shape:
@@ -71,8 +96,8 @@ def sampled(values: Values, again: Values) -> Allowance:
     """From one other rounding of the same computation, which must itself be close."""
     expected, other = flatten(values), flatten(again)
     floats = [name for name, array in expected.items() if is_float(array.dtype)]
-    spread = {name: _pooled(expected[name], _squared_error(expected[name], other[name])) for name in floats}
-    return Allowance(expected, spread)
+    noise = {name: _pooled(expected[name], _squared_error(expected[name], other[name])) for name in floats}
+    return Allowance(expected, noise)
 
 
 def _is_quantized(graph: Graph, name: str) -> bool:
@@ -82,11 +107,11 @@ def _is_quantized(graph: Graph, name: str) -> bool:
     return node.op in ops.QUANTIZERS or node.op.startswith(("QLinear", "QGemm"))
 
 
-def _squared_error(expected: Array, shaken: Array) -> Array:
+def _squared_error(expected: Array, perturbed: Array) -> Array:
     if not is_float(expected.dtype) and expected.dtype.kind != "c":
-        return np.asarray(expected != shaken, np.float64)
+        return np.asarray(expected != perturbed, np.float64)
     with np.errstate(all="ignore"):
-        squares = np.asarray(np.square(np.abs(widened(shaken) - widened(expected)), dtype=np.float64))
+        squares = np.asarray(np.square(np.abs(widened(perturbed) - widened(expected)), dtype=np.float64))
     squares[~np.isfinite(squares)] = 0
     return squares
 
@@ -110,3 +135,133 @@ def _pooled(expected: Array, variance: Array) -> Array:
         return cast(np.sqrt(np.maximum(np.reshape(variance, -1), shared[octaves])), numbers.dtype).reshape(
             expected.shape
         )
+
+
+def _perturbed_outputs(
+    engine: Engine, graph: Graph, values: Values, precision: DeclaredPrecision, draws: int
+) -> Iterator[tuple[Values, Values]]:
+    """The outputs without and with each draw of noise, less the held ones. `values` come from a clean run."""
+    held: set[str] = set()
+    if not precision.choices:
+        graph, values = _with_trees_held(graph, values)
+        held.update(
+            name for node in graph.nodes if node.op not in ops.TREES for name in choices_of(graph, node, values)
+        )
+    held.update(name for node in random_nodes(graph) for name in node.outputs if name in values)
+    if not (outputs := [name for name in graph.outputs if name not in held]):
+        return
+    loose = graph.cut(outputs, held)
+    perturbations = {
+        name: found
+        for name in (*loose.inputs, *loose.producer)
+        if name not in held and not name.endswith(_HELD) and (found := perturbations_of(loose, name, values, precision))
+    }
+    weights = _quantized_weights(loose) if precision.quantized else {}
+    if not perturbations and not precision.quantized:
+        return
+    steps, noises = _wiring(perturbations, values)
+    perturbed = intercepted(loose, steps)
+    perturbed = replace(perturbed, inputs=(*perturbed.inputs, *weights))
+    if engine.runtime.as_written is not None:  # a fixed shape would clash wherever ONNX infers one wrongly
+        ranks = {noise: type_with_free_sizes(values[name]) for noise, (name, _) in noises.items()}
+        perturbed = replace(perturbed, declared={**perturbed.declared, **ranks})
+    rng, workspace = np.random.default_rng(0), engine.workspace
+
+    def feeds(draw: int) -> Values:
+        """Draw 0 has no noise. A weight's error is the same for every row, so each draw needs weights of its own."""
+        drawn = {
+            noise: perturbation.draw(values[name], draw > 0, workspace, rng)
+            for noise, (name, perturbation) in noises.items()
+        }
+        drawn |= dithered_weights(loose, draw, workspace) if weights else {}
+        return {name: values[name] for name in loose.inputs} | drawn
+
+    # The centre is a run without noise. Against the clean values, whatever else the added nodes change (a fusion
+    # that they block, float16 that stays wide) would pass for noise. Only dithered weights are meant to show.
+    runs = engine.unoptimized().run_each(perturbed, map(feeds, range(precision.quantized, draws + 1)))
+    centre = {name: values[name] for name in outputs} if precision.quantized else next(runs)
+    yield from ((centre, outcome) for outcome in runs)
+
+
+def _with_trees_held(graph: Graph, values: Values) -> tuple[Graph, Values]:
+    """Each ensemble reads a clean copy of its features, so that it picks the same leaves and their sum still rounds."""
+    copies = {node.inputs[0]: node.inputs[0] + _HELD for node in graph.nodes if node.op in ops.TREES}
+    if not (copies := {name: copy for name, copy in copies.items() if name in values}):
+        return graph, values
+    nodes = [node.renamed(copies, {}) if node.op in ops.TREES else node for node in graph.nodes]
+    return graph.rebuilt(nodes, inputs=copies.values()), values | {copy: values[name] for name, copy in copies.items()}
+
+
+def _wiring(
+    perturbations: dict[str, list[Perturbation]], values: Values
+) -> tuple[dict[str, list[tuple[str, str]]], dict[str, tuple[str, Perturbation]]]:
+    """The steps that each value takes, and for each input of noise, the value and perturbation that it is drawn for.
+
+    Runtimes slow down with thousands of inputs. So past a point, like values share their noise, each with a sign of
+    its own so that it does not add up.
+    """
+    rng = np.random.default_rng(1)
+    steps: dict[str, list[tuple[str, str]]] = defaultdict(list)
+    noises, alike = {}, defaultdict[object, list[str]](list)
+    for name, perturbation in ((name, perturbation) for name, found in perturbations.items() for perturbation in found):
+        earlier = alike[
+            perturbation.op,
+            perturbation.level,
+            perturbation.drifts,
+            Spec.of(values[name]),
+            is_masked(values[name]) and name,
+        ]
+        if len(earlier) < _MOST_ALIKE:
+            earlier.append(f"{name}~{perturbation.op}")
+            noises[earlier[-1]] = name, perturbation
+            steps[name].append((perturbation.op, earlier[-1]))
+        else:
+            steps[name].append(
+                (_INVERSE[perturbation.op] if rng.integers(2) else perturbation.op, earlier[rng.integers(len(earlier))])
+            )
+    return steps, noises
+
+
+def choices_of(graph: Graph, node: Node, values: Values) -> list[str]:
+    """The node's outputs that can jump when a float that it reads moves by a hair."""
+    if node.op not in ops.CHOICES or not any(
+        name in graph.data and holds_floats(values.get(name)) for name in node.inputs
+    ):
+        return []
+    tensors = [name for name in node.outputs if isinstance(values.get(name), np.ndarray)]
+    return [name for name in tensors if node.op in ops.JUMPING_FLOATS or not holds_floats(values[name])]
+
+
+def dithered_weights(graph: Graph, draw: int, workspace: Workspace) -> Values:
+    """The graph's quantized weights as they might also have been rounded. Each draw is made once for all inputs."""
+    drawn = {}
+    for name, bits in _quantized_weights(graph).items():
+        weight = graph.constants[name]
+        dithered = partial(_dithered, weight, bits, [draw, crc32(name.encode())])
+        drawn[name] = workspace.shared((weight, draw), dithered).reshape(weight.shape)
+    return drawn
+
+
+def _quantized_weights(graph: Graph) -> dict[str, int]:
+    """Their names, with the bits that one weight takes of a byte."""
+    packed = [node for node in graph.nodes if node.op == "MatMulNBits"]
+    zero_points = {name for node in graph.nodes if node.op.endswith("uantizeLinear") for name in node.inputs[1:]}
+    zero_points.update(name for node in packed for name in node.inputs[2:])
+    bits = {node.inputs[1]: node.attributes.get("bits", 4) for node in packed}
+    dequantized = {node.inputs[0] for node in graph.nodes if node.op == "DequantizeLinear"}
+    return {
+        name: bits.get(name, 8)
+        for name, constant in graph.used_constants.items()
+        if is_integer(constant.dtype) and constant.dtype.itemsize == 1
+        if constant.size > 1 and (name in dequantized or len(constant.shape) > 1) and name not in zero_points
+    }
+
+
+def _dithered(weight: Constant, bits: int, seed: list[int]) -> Array:
+    """Quantized weights, flat, with a third of them moved by one step: twice the error that quantizing them made."""
+    shifts = np.arange(0, 8, bits, dtype=np.int16)
+    grid = weight.array().astype(np.int16).reshape(-1, 1)
+    grid = grid >> shifts & (1 << bits) - 1 if bits < 8 else grid
+    picks = np.random.default_rng(seed).integers(6, size=grid.shape, dtype=np.uint8)
+    moved = np.clip(grid + np.array([-1, 1, 0, 0, 0, 0], np.int16)[picks], grid.min(), grid.max())
+    return (moved << shifts).sum(-1, dtype=np.int16).astype(weight.dtype)

@@ -6,21 +6,21 @@ from functools import reduce
 
 from onnxparity.graph.model import Graph
 from onnxparity.noise.allowance import Allowance
-from onnxparity.noise.coarseness import (
+from onnxparity.noise.declared import (
     FLOAT32_RANK,
-    Coarseness,
-    coarseness_rank,
+    DeclaredPrecision,
     exported_precision,
     narrower_type,
+    precision_rank,
     quantized_nodes,
 )
 from onnxparity.noise.measure import measure
 from onnxparity.once import once
+from onnxparity.sides.pytorch.run import ModuleRun
+from onnxparity.sides.run import GraphRun, Run
 from onnxparity.sides.runtimes.ort import OnnxRuntime
 from onnxparity.tensors.values import DType
-from onnxparity.trial.module_run import ModuleRun
-from onnxparity.trial.run import GraphRun, Run
-from onnxparity.trial.trial import Trial
+from onnxparity.trial import Trial
 
 
 def noise_model(trial: Trial) -> "NoiseModel":
@@ -33,7 +33,7 @@ def noise_model(trial: Trial) -> "NoiseModel":
 
 def _preference(run: GraphRun) -> tuple[object, ...]:
     """The finer graph; then the runtime that runs small graphs fastest; then the reference."""
-    return coarseness_rank(run.graph), not isinstance(run.engine.runtime, OnnxRuntime), run.role != "reference"
+    return precision_rank(run.graph), not isinstance(run.engine.runtime, OnnxRuntime), run.role != "reference"
 
 
 @dataclass
@@ -46,7 +46,7 @@ class NoiseModel:
     @once
     def of_base(self) -> Allowance:
         """The base's own rounding."""
-        return self._measured(self.base, Coarseness())
+        return self._measured(self.base, DeclaredPrecision())
 
     @once
     def declared(self) -> Allowance:
@@ -54,18 +54,18 @@ class NoiseModel:
         base, subject = self.base, self.subject
         if isinstance(base, GraphRun) and isinstance(subject, ModuleRun):
             narrow = subject.side.narrow or exported_precision(base.graph)
-            coarseness = Coarseness(narrow, quantized_nodes(base.graph) > 0)
+            precision = DeclaredPrecision(narrow, quantized_nodes(base.graph) > 0)
             own = self.of_base()
-            return own if coarseness == Coarseness() else own.joined(self._measured(base, coarseness))
+            return own if precision == DeclaredPrecision() else own.joined(self._measured(base, precision))
         if not (isinstance(base, GraphRun) and isinstance(subject, GraphRun)):
             return self.of_base()
         # A narrow type earns nothing for an output that does not pass through it.
         by_type: dict[DType | None, list[str]] = defaultdict(list)
         for name in base.names:
             by_type[narrower_type(_cone(subject, name), than=_cone(base, name))].append(name)
-        parts = [self._measured(base, Coarseness(narrow), names) for narrow, names in by_type.items() if narrow]
+        parts = [self._measured(base, DeclaredPrecision(narrow), names) for narrow, names in by_type.items() if narrow]
         quantized = self.quantized_outputs() if subject is self.quantized_run() and subject.failure is None else []
-        parts += [self._measured(subject, Coarseness(quantized=True))] if quantized else []
+        parts += [self._measured(subject, DeclaredPrecision(quantized=True))] if quantized else []
         # The quantized side's noise has that of its floats in it.
         parts += [self.of_base()] if set(by_type[None]).difference(quantized) else []
         return reduce(Allowance.joined, parts)
@@ -73,7 +73,7 @@ class NoiseModel:
     @once
     def of_subject(self) -> Allowance:
         """The subject's own rounding."""
-        return self._measured(self.subject, Coarseness())
+        return self._measured(self.subject, DeclaredPrecision())
 
     @once
     def of_both(self) -> Allowance:
@@ -83,11 +83,11 @@ class NoiseModel:
 
     def with_flips(self) -> Allowance:
         """With discrete choices free to flip."""
-        return self.declared().joined(self._measured(self.base, Coarseness(choices=True)))
+        return self.declared().joined(self._measured(self.base, DeclaredPrecision(choices=True)))
 
     def with_shared_grids(self) -> Allowance:
         """With a step of each grid, though both sides declare it."""
-        return self.of_both().joined(self._measured(self.base, Coarseness(quantized=True)))
+        return self.of_both().joined(self._measured(self.base, DeclaredPrecision(quantized=True)))
 
     @once
     def quantized_run(self) -> GraphRun | None:
@@ -107,14 +107,14 @@ class NoiseModel:
 
     def is_reduced(self) -> bool:
         """Whether one side declares a coarser precision than the other."""
-        ranks = [coarseness_rank(run.graph) for run in (self.base, self.subject) if isinstance(run, GraphRun)]
+        ranks = [precision_rank(run.graph) for run in (self.base, self.subject) if isinstance(run, GraphRun)]
         return len(set(ranks)) > 1 if len(ranks) == 2 else any(rank > FLOAT32_RANK for rank in ranks)
 
-    def _measured(self, run: Run, coarseness: Coarseness, names: list[str] | None = None) -> Allowance:
+    def _measured(self, run: Run, precision: DeclaredPrecision, names: list[str] | None = None) -> Allowance:
         if not isinstance(run, GraphRun) or run.glance.failures:
             return Allowance.assumed(self.base.outputs)
         graph = run.graph if names is None else run.graph.cut(run.names[name] for name in names)
-        return measure(run.engine, graph, run.glance.values, coarseness).centred_on(self.base.outputs, run.names)
+        return measure(run.engine, graph, run.glance.values, precision).centred_on(self.base.outputs, run.names)
 
 
 def _cone(run: GraphRun, output: str) -> Graph:

@@ -9,7 +9,7 @@ from onnxparity.graph.load import copy_of
 from onnxparity.graph.model import Graph
 from onnxparity.sides.base import Side
 from onnxparity.sides.onnx_side import OnnxSide
-from onnxparity.trial.pair import Pair
+from onnxparity.trial import Pair
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from onnxparity.shrink.script import Call
 from onnxparity.sides.arguments import Path
-from onnxparity.sides.module import ModuleSide
 from onnxparity.sides.onnx_side import Engine
+from onnxparity.sides.pytorch.side import ModuleSide
 from onnxparity.sides.serving.address import HEADERS_VARIABLE
 from onnxparity.sides.serving.messages import descriptor_bytes
 from onnxparity.sides.serving.protocol import DATATYPES, datatype_of

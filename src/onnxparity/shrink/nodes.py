@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxparity.causes.located import Piece, Site
 from onnxparity.errors import RunError
-from onnxparity.explain.located import Piece, Site
 from onnxparity.graph.constant import Constant
 from onnxparity.graph.likeness import origin
 from onnxparity.graph.model import Graph
@@ -45,7 +45,7 @@ def _with_shapes_folded(site: Site, blamed: Container[str]) -> Iterator[Site]:
         fixed = {name for name in graph.producer if name not in graph.data and name not in (*tainted, *graph.outputs)}
         names = [name for name in graph.cut(graph.outputs, fixed).inputs if name in fixed]
         with suppress(RunError):
-            values = piece.engine.as_written().run(graph.cut(names), piece.feeds(site.inputs)) if names else {}
+            values = piece.engine.unoptimized().run(graph.cut(names), piece.feeds(site.inputs)) if names else {}
             constants = {name: Constant.of(value) for name, value in values.items() if isinstance(value, np.ndarray)}
             kept = (node for node in graph.nodes if constants.keys().isdisjoint(node.outputs))
             graph = graph.rebuilt(kept, constants).cut(graph.outputs)

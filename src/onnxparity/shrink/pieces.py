@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import onnx
 
-from onnxparity.explain.located import Located, Piece
+from onnxparity.causes.located import Located, Piece
 from onnxparity.graph.edit import renamed
 from onnxparity.graph.node import all_nodes
 from onnxparity.graph.serialize import to_proto, type_with_free_sizes

@@ -5,16 +5,16 @@ from typing import Literal
 
 import numpy as np
 
+from onnxparity.causes.located import Piece, Site
 from onnxparity.errors import RunError
-from onnxparity.explain.located import Piece, Site
 from onnxparity.findings import Role
 from onnxparity.graph.serialize import to_proto
 from onnxparity.graph.validity import violation_in
 from onnxparity.noise.allowance import Allowance
-from onnxparity.noise.coarseness import Coarseness, is_quantized_alone, narrower_type
+from onnxparity.noise.declared import DeclaredPrecision, is_quantized_alone, narrower_type
 from onnxparity.noise.measure import measure
+from onnxparity.sides.trace import trace
 from onnxparity.tensors.values import Array, Values, is_float, same_bits, widened
-from onnxparity.trial.trace import trace
 
 
 @dataclass(frozen=True)
@@ -71,10 +71,10 @@ def _allowance(site: Site, index: int, expected: Array) -> Allowance:
     allowance = Allowance.around({"": expected})
     pieces = list(site.pieces.values())
     for piece, other in (pieces, pieces[::-1]):
-        coarseness = Coarseness(
+        precision = DeclaredPrecision(
             narrower_type(other.graph, than=piece.graph), is_quantized_alone(piece.graph, other.graph)
         )
-        own = measure(piece.engine, piece.graph, values_in(piece, site), coarseness)
+        own = measure(piece.engine, piece.graph, values_in(piece, site), precision)
         allowance = allowance.joined(own.centred_on({"": expected}, {"": piece.graph.outputs[index]}))
     return allowance
 

@@ -6,23 +6,23 @@ from dataclasses import replace
 import numpy as np
 
 from onnxparity import progress
-from onnxparity.explain.located import Located, OtherBatch
+from onnxparity.causes.located import Located, OtherBatch
 from onnxparity.findings import Role
-from onnxparity.inputs.axes import dynamic_axes, resized
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.model import noise_model
 from onnxparity.policy import FLOAT_CEILING
+from onnxparity.scenarios.axes import dynamic_axes, resized
 from onnxparity.shrink.calls import engine_call, feeds_text, module_call, server_call
 from onnxparity.shrink.script import Call, Reproduction
 from onnxparity.shrink.symptom import Sighting, Symptom
-from onnxparity.sides.module import ModuleSide
 from onnxparity.sides.onnx_side import OnnxSide
+from onnxparity.sides.pytorch.side import ModuleSide
 from onnxparity.sides.recording import Recording
+from onnxparity.sides.run import Run
 from onnxparity.sides.serving.side import ServerSide
 from onnxparity.tensors.spread import signal_of
 from onnxparity.tensors.values import Values, holds_floats, precise
-from onnxparity.trial.run import Run
-from onnxparity.trial.trial import Trial, run_of
+from onnxparity.trial import Trial, run_of
 from onnxparity.verdict.tolerance import Tolerance
 
 

@@ -43,7 +43,7 @@ class Engine:
     def in_new_worker(self) -> "Engine":
         return Engine(self.runtime, self.options, self.workspace)
 
-    def as_written(self) -> "Engine":
+    def unoptimized(self) -> "Engine":
         """With optimizations off, as far as the runtime allows."""
         return self.with_options(**(self.runtime.as_written or {}))
 
@@ -52,7 +52,7 @@ class Engine:
         return type(self.runtime) is type(other.runtime) and self._kernel_options() == other._kernel_options()
 
     def _kernel_options(self) -> Options:
-        return {key: value for key, value in self.as_written().options.items() if key != "disable"}
+        return {key: value for key, value in self.unoptimized().options.items() if key != "disable"}
 
     def version(self) -> str:
         try:

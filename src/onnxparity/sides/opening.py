@@ -14,8 +14,8 @@ from onnxparity.errors import UsageError
 from onnxparity.graph.load import load_model, model_from
 from onnxparity.scripts import SCRIPT
 from onnxparity.sides.base import Side
-from onnxparity.sides.module import PROBE, InWorker, Live, ModuleSide, Origin
 from onnxparity.sides.onnx_side import Engine, OnnxSide
+from onnxparity.sides.pytorch.side import PROBE, InWorker, Live, ModuleSide, Origin
 from onnxparity.sides.recording import Recording
 from onnxparity.sides.runtimes import Options, Runtime
 from onnxparity.sides.runtimes.converters import Onnx2PyTorch, Onnx2Torch

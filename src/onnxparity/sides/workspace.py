@@ -1,23 +1,32 @@
-"""The temporary folder that a job shares with its workers, and the end of both."""
+"""What a job shares with its workers: a temporary folder, one file of weights, and the files that hold large values."""
 
+import mmap
 import tempfile
+import threading
 import uuid
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import onnx
 
 from onnxparity.errors import UsageError
+from onnxparity.graph.constant import Constant
 from onnxparity.graph.load import Model
 from onnxparity.limits import DEFAULT_MEMORY, DEFAULT_TIMEOUT
-from onnxparity.sides.mappings import Mappings
 from onnxparity.sides.process import Worker
-from onnxparity.sides.weights import WeightStore
-from onnxparity.tensors.values import Array
+from onnxparity.sides.wire import remove
+from onnxparity.tensors.values import Array, Value, Values, sample
 
 Made = TypeVar("Made")
+_PAGE = 4096
+_ALIGNMENT = 64
+_MAP_BYTES = 1 << 22
+"""A mapping holds a file descriptor open, so smaller files are read into memory instead."""
 
 
 class Workspace(ExitStack):
@@ -63,3 +72,89 @@ class Workspace(ExitStack):
             return self.mappings.own(path).view(array.dtype)
 
         return self.once(key, mapped)
+
+
+class WeightStore:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._placed: weakref.WeakKeyDictionary[Constant, onnx.TensorProto] = weakref.WeakKeyDictionary()
+        self._offsets: dict[tuple[int, bytes], list[int]] = defaultdict(list)
+        """By the size and a few bytes of what lies there."""
+        self._lock = threading.Lock()
+
+    def place(self, constant: Constant) -> onnx.TensorProto:
+        if (
+            constant.external
+            and constant.external[0].parent == self._path.parent
+            and not constant.external[1] % _ALIGNMENT
+        ):
+            return constant.stub(constant.external[0].name, *constant.external[1:])
+        with self._lock:
+            if constant not in self._placed:
+                data = constant.data()
+                self._placed[constant] = constant.stub(self._path.name, self._offset_of(data), data.size)
+            return self._placed[constant]
+
+    def _offset_of(self, data: Array) -> int:
+        """Most weights are the same on both sides, and are then stored once."""
+        offsets = self._offsets[data.size, sample(data, 16).tobytes()]
+        for offset in offsets[-4:]:
+            if np.array_equal(np.memmap(self._path, np.uint8, "r", offset, data.shape), data):
+                return offset
+        try:
+            with self._path.open("ab") as file:
+                file.write(bytes(-file.tell() % _PAGE))
+                offsets.append(file.tell())
+                file.write(data.data)
+        except OSError as error:
+            raise UsageError(
+                f"cannot write to {self._path.parent.parent}: {error.strerror}. TMPDIR names another folder"
+            ) from error
+        return offsets[-1]
+
+
+class Mappings:
+    """A page that was read stays resident, so all are handed back each time that `budget` bytes may have been read."""
+
+    def __init__(self, budget: int) -> None:
+        self._budget = budget
+        self._open: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+        self._read: set[int] = set()
+        self._bytes_read = 0
+
+    def own(self, path: Path) -> Array:
+        """A file's bytes. The file goes when the last view of them does; until then they are sent by reference."""
+        if path.stat().st_size < min(_MAP_BYTES, self._budget // 16):
+            data = np.fromfile(path, np.uint8)
+            remove(path)
+            return data
+        mapping = np.memmap(path, np.uint8, "r")
+        weakref.finalize(mapping, remove, path)
+        assert isinstance(mapping.base, mmap.mmap)
+        self._open.add(mapping.base)
+        return mapping
+
+    def about_to_read(self, value: Value) -> None:
+        if id(value) in self._read or not (size := getattr(value, "nbytes", 0)):
+            return
+        if self._bytes_read + size > self._budget:
+            for mapping in list(self._open):
+                mapping.madvise(mmap.MADV_DONTNEED)
+            self._read, self._bytes_read = set(), 0
+        self._read.add(id(value))
+        self._bytes_read += size
+
+
+class Metered(Values):
+    """Values that tell their mappings when they are looked at."""
+
+    def __init__(self, values: Values, mappings: Mappings) -> None:
+        super().__init__(values)
+        self._mappings = mappings
+
+    def __getitem__(self, name: str) -> Value:
+        self._mappings.about_to_read(value := super().__getitem__(name))
+        return value
+
+    def get(self, name: str, default: Any = None) -> Value:
+        return self[name] if name in self else default  # noqa: SIM401

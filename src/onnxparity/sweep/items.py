@@ -13,7 +13,7 @@ import numpy as np
 
 from onnxparity.errors import UsageError
 from onnxparity.graph.load import Model, load_model
-from onnxparity.inputs.load import files_of, named_samples, would_be_read
+from onnxparity.scenarios.load import files_of, named_samples, would_be_read
 from onnxparity.scripts import SCRIPT
 from onnxparity.sides.opening import SideText, is_recording, parse
 from onnxparity.sides.serving.address import is_url, without_credentials

@@ -1,6 +1,8 @@
 """A sweep from start to end."""
 
 import hashlib
+import os
+import shlex
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -13,13 +15,14 @@ from onnxparity import progress
 from onnxparity.errors import UsageError
 from onnxparity.files import replacing
 from onnxparity.findings import Row, SweepReport
+from onnxparity.limits import DEFAULT_TIMEOUT
 from onnxparity.report import junit
+from onnxparity.scenarios.load import save_sample
+from onnxparity.sides.serving.address import without_credentials
 from onnxparity.sweep.executors import Executor, executor
 from onnxparity.sweep.items import DataSet, Item, Pairs
-from onnxparity.sweep.journal import Journal
 from onnxparity.sweep.judging import Plan, judge_pair, judge_sample
-from onnxparity.sweep.replay import replay_command
-from onnxparity.sweep.totals import Totals
+from onnxparity.sweep.results import Journal, Totals
 from onnxparity.wording import count
 
 
@@ -88,3 +91,27 @@ def _judged(items: Iterator[Item], running: Executor, plan: Plan, are_samples: b
         under_way.append((item, running.submit(judge_sample if are_samples else judge_pair, plan, item)))
         yield from finished(running.width - 1)
     yield from finished(0)
+
+
+def replay_command(item: Item, plan: Plan) -> str | None:
+    """A sample that has no file of its own is saved; None if it cannot be."""
+    inputs, settings = item.inputs, plan.settings
+    try:
+        if isinstance(inputs, dict):
+            inputs = item.name if Path(item.name).exists() else str(save_sample(inputs, None, ()))
+    except UsageError:
+        return None
+    options = [
+        ("--inputs", inputs, None),
+        ("--outputs", ",".join(settings.outputs), ""),
+        ("--map", ",".join(map("=".join, settings.map.items())), ""),
+        ("--search", settings.search, "quick"),
+        ("--seed", settings.seed, 0),
+        ("--atol", settings.atol, None),
+        ("--rtol", settings.rtol, None),
+        ("--timeout", plan.timeout, DEFAULT_TIMEOUT),
+        ("--ca-cert", plan.ca_cert, None),
+    ]
+    words = [*map(without_credentials, item.sides), *(["--trust"] if plan.trust else [])]
+    words += [word for flag, value, default in options if value != default for word in (flag, str(value))]
+    return shlex.join(["onnxparity", "compare", *(word.removeprefix(f"{Path.cwd()}{os.sep}") for word in words)])

@@ -7,15 +7,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from onnxparity import pipeline
+from onnxparity.causes.located import plain
 from onnxparity.errors import UsageError
-from onnxparity.explain.located import plain
 from onnxparity.findings import Finding, Row, largest_error
-from onnxparity.inputs.generate import Hints
-from onnxparity.jobs import comparison
 from onnxparity.jobs.compare import compare
-from onnxparity.jobs.samples import Request, Samples
 from onnxparity.noise.distance import relative_error
-from onnxparity.search import Depth
+from onnxparity.scenarios.generate import Hints
+from onnxparity.scenarios.samples import Request, Samples
+from onnxparity.scenarios.search import Depth
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.process import stop_idle_workers
 from onnxparity.sides.serving.address import Access
@@ -125,8 +125,8 @@ class _Bench:
         if self._samples is None:
             request = Request(sample, Hints(), settings.seed, settings.map, settings.outputs)
             self._samples = Samples(self._sides[0], self._sides[1], request, []).prepare()
-        plan = comparison.Plan("none", tolerance=Tolerance.of(settings.atol, settings.rtol))
-        one = comparison.Comparison(self._samples.only(sample), replace(plan, is_one_of_many=True))
+        plan = pipeline.Plan("none", tolerance=Tolerance.of(settings.atol, settings.rtol))
+        one = pipeline.Comparison(self._samples.only(sample), replace(plan, is_one_of_many=True))
         diagnosis = one.run()
         one.verify(diagnosis)
         trial = one.first

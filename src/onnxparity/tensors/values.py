@@ -146,3 +146,7 @@ def _leaves(name: str, value: Value) -> Iterator[tuple[str, Array]]:
             yield from _leaves(f"{name}/{index}", item)
     else:
         yield name, np.empty(0, np.float32)
+
+
+def signature(specs: dict[str, Spec]) -> str:
+    return ", ".join(f"{name} {spec}" for name, spec in specs.items()) or "nothing"

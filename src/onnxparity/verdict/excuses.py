@@ -9,23 +9,22 @@ from onnxparity import policy
 from onnxparity.errors import RunError
 from onnxparity.graph.likeness import is_narrowed
 from onnxparity.graph.node import Node
-from onnxparity.locate.clipping import has_signed_weights
-from onnxparity.locate.faults import with_values_spliced
-from onnxparity.locate.flips import Flip, first_flip, tied_nodes
-from onnxparity.locate.localize import Localization
-from onnxparity.locate.optimizer import Windows, as_written, optimizes
-from onnxparity.locate.region import Region
-from onnxparity.noise.coarseness import quantized_nodes
+from onnxparity.localize.clipping import has_signed_weights
+from onnxparity.localize.faults import Localization, with_values_spliced
+from onnxparity.localize.flips import Flip, first_flip, tied_nodes
+from onnxparity.localize.optimizer import Windows, optimizes, unoptimized_outputs
+from onnxparity.localize.region import Region
+from onnxparity.noise.declared import quantized_nodes
 from onnxparity.noise.distance import identical
-from onnxparity.noise.shake import choices_of
+from onnxparity.noise.measure import choices_of
+from onnxparity.sides.run import GraphRun
 from onnxparity.sides.runtimes.ort import OnnxRuntime
+from onnxparity.sides.stand_ins import built_in_engine
 from onnxparity.signals import Signal
 from onnxparity.tensors.spread import signal_of
 from onnxparity.tensors.values import Values, holds_floats, is_float
-from onnxparity.trial.run import GraphRun
-from onnxparity.trial.stand_ins import built_in_engine
-from onnxparity.trial.trial import Trial
-from onnxparity.verdict.evidence import Evidence
+from onnxparity.trial import Trial
+from onnxparity.verdict.experiments import Experiments
 
 
 @dataclass(frozen=True)
@@ -37,90 +36,92 @@ class Excuse:
     flip: Flip | None = None
 
 
-def excuse(evidence: Evidence) -> Excuse | None:
+def excuse(experiments: Experiments) -> Excuse | None:
     """For a trial with an output beyond its allowance, or with a region at fault."""
-    noise, regions = evidence.noise(), evidence.regions()
+    noise, regions = experiments.noise(), experiments.regions()
     if regions is None:
         can_flip = isinstance(noise.base, GraphRun) and noise.with_flips().admits(noise.subject.outputs)
-        return _shared_grid(evidence) or (Excuse("tie") if can_flip else None)
+        return _shared_grid(experiments) or (Excuse("tie") if can_flip else None)
     faulty = [region for fault in regions.faults for region in fault.regions]
     if faulty and all(map(tied_nodes, faulty)):
-        return _tie(evidence, regions, faulty)
+        return _tie(experiments, regions, faulty)
     if faulty:
-        is_masked = not evidence.trial.given and all(map(_is_clamped_mask, faulty))
-        held = _without(evidence, regions, faulty) if is_masked and _is_optimizer_sound(evidence) else None
+        is_masked = not experiments.trial.given and all(map(_is_clamped_mask, faulty))
+        held = _without(experiments, regions, faulty) if is_masked and _is_optimizer_sound(experiments) else None
         return Excuse("masked", held) if held else None
-    if found := _tie(evidence, regions, []) or _shared_grid(evidence):
+    if found := _tie(experiments, regions, []) or _shared_grid(experiments):
         return found
-    if not regions.survey.complete:
+    if not regions.replayed.complete:
         return None
-    if _is_optimizer_sound(evidence):
+    if _is_optimizer_sound(experiments):
         if noise.of_both().admits_overall(noise.subject.outputs):
             return Excuse("overall")
-        if regions.survey.clipped and (held := _without(evidence, regions, regions.survey.clipped)):
+        if regions.replayed.clipped and (held := _without(experiments, regions, regions.replayed.clipped)):
             return Excuse("clipping", held)
-        if not evidence.trial.given and regions.survey.clipped:
+        if not experiments.trial.given and regions.replayed.clipped:
             return Excuse("clipped")
-        if not evidence.trial.given and noise.is_reduced() and ruined_operands(evidence, regions):
+        if not experiments.trial.given and noise.is_reduced() and ruined_operands(experiments, regions):
             return Excuse("swamped")
-    return _saturation(evidence, regions)
+    return _saturation(experiments, regions)
 
 
-def _saturation(evidence: Evidence, regions: Localization) -> Excuse | None:
+def _saturation(experiments: Experiments, regions: Localization) -> Excuse | None:
     """With exact integer products, the quantized side is within its allowance, or has nothing left but clipping."""
-    run = evidence.noise().quantized_run()
+    run = experiments.noise().quantized_run()
     if run is None or run.engine.runtime.exact_integers is None or not has_signed_weights(run.graph):
         return None
     try:
         exact = run.compared(run.side.run_once(run.engine.with_options(**run.engine.runtime.exact_integers), run.feeds))
     except RunError:
         return None
-    right = evidence.trial.other(run).outputs
-    allowance = evidence.noise().of_both().centred_on(right)
+    right = experiments.trial.other(run).outputs
+    allowance = experiments.noise().of_both().centred_on(right)
     if identical(exact, run.outputs):
         return None
     if allowance.admits_overall(exact):
         return Excuse("saturation", exact)
-    excused = regions.survey.clipped + regions.survey.saturated
-    is_clipping = regions.survey.clipped and allowance.centred_on(run.compared(run.glance.values)).admits_overall(exact)
-    return Excuse("clipping", held) if is_clipping and (held := _without(evidence, regions, excused)) else None
+    excused = regions.replayed.clipped + regions.replayed.saturated
+    is_clipping = regions.replayed.clipped and allowance.centred_on(run.compared(run.glance.values)).admits_overall(
+        exact
+    )
+    return Excuse("clipping", held) if is_clipping and (held := _without(experiments, regions, excused)) else None
 
 
-def _without(evidence: Evidence, regions: Localization, excused: list[Region]) -> Values | None:
+def _without(experiments: Experiments, regions: Localization, excused: list[Region]) -> Values | None:
     """The subject's outputs with the base's results in place of these regions', if they then agree."""
     replayer = regions.replayer
     try:
         outputs = with_values_spliced(replayer, [(region.subject.output, region.base.output) for region in excused])
     except RunError:
         return None
-    right = evidence.trial.other(replayer.subject).outputs
-    return outputs if evidence.noise().of_both().centred_on(right).admits_overall(outputs) else None
+    right = experiments.trial.other(replayer.subject).outputs
+    return outputs if experiments.noise().of_both().centred_on(right).admits_overall(outputs) else None
 
 
-def _is_optimizer_sound(evidence: Evidence) -> bool:
+def _is_optimizer_sound(experiments: Experiments) -> bool:
     """Regions are replayed unoptimized, so they say nothing of a difference that the optimizer makes."""
-    for run in evidence.trial.graph_runs:
-        plain = as_written(run) if optimizes(run.engine) else run.outputs
-        if isinstance(plain, RunError) or not evidence.noise().of_both().centred_on(plain).admits(run.outputs):
+    for run in experiments.trial.graph_runs:
+        plain = unoptimized_outputs(run) if optimizes(run.engine) else run.outputs
+        if isinstance(plain, RunError) or not experiments.noise().of_both().centred_on(plain).admits(run.outputs):
             return False
     return True
 
 
-def _tie(evidence: Evidence, regions: Localization, tied: list[Region]) -> Excuse | None:
+def _tie(experiments: Experiments, regions: Localization, tied: list[Region]) -> Excuse | None:
     """The outputs agree once the choices are held equal, and the values that they rest on kept their signal."""
-    if evidence.noise().is_reduced() and ruined_operands(evidence, regions):
+    if experiments.noise().is_reduced() and ruined_operands(experiments, regions):
         return None
-    right = evidence.trial.other(regions.replayer.subject).outputs
-    if held := _without(evidence, regions, tied) if tied else None:
+    right = experiments.trial.other(regions.replayer.subject).outputs
+    if held := _without(experiments, regions, tied) if tied else None:
         return Excuse("tie", held)
-    flip = first_flip(regions.replayer, evidence.noise().of_both().centred_on(right))
+    flip = first_flip(regions.replayer, experiments.noise().of_both().centred_on(right))
     return Excuse("tie", flip.outputs, flip) if flip else None
 
 
-def ruined_operands(evidence: Evidence, regions: Localization) -> dict[Node, Signal]:
+def ruined_operands(experiments: Experiments, regions: Localization) -> dict[Node, Signal]:
     """The subject's nodes that make an operand of a choice whose signal is lost. A label drawn from that is no tie."""
     replayer, subject = regions.replayer, regions.replayer.subject
-    ceiling = policy.QUANTIZED_CEILING if evidence.noise().quantized_run() else policy.FLOAT_CEILING
+    ceiling = policy.QUANTIZED_CEILING if experiments.noise().quantized_run() else policy.FLOAT_CEILING
     chooser = replayer.base if isinstance(replayer.base, GraphRun) else subject
     choices = [node for node in chooser.graph.nodes if choices_of(chooser.graph, node, chooser.glance.values)]
     operands = {name for node in choices for name in node.inputs}
@@ -129,13 +130,13 @@ def ruined_operands(evidence: Evidence, regions: Localization) -> dict[Node, Sig
         expected, actual = replayer.values.get(link.base), subject.glance.values.get(own)
         is_operand = (own if chooser is subject else link.base) in operands and own in subject.graph.producer
         if is_operand and holds_floats(expected) and holds_floats(actual) and expected.shape == actual.shape:
-            ruined[subject.graph.producer[own]] = signal_of(expected, actual, evidence.trial.sample)
+            ruined[subject.graph.producer[own]] = signal_of(expected, actual, experiments.trial.sample)
     return {node: signal for node, signal in ruined.items() if signal.error_to_spread > ceiling}
 
 
-def _shared_grid(evidence: Evidence) -> Excuse | None:
+def _shared_grid(experiments: Experiments) -> Excuse | None:
     """Both sides quantize alike, and rounding sent a few values one step apart, which the later layers spread."""
-    noise, runs = evidence.noise(), evidence.trial.graph_runs
+    noise, runs = experiments.noise(), experiments.trial.graph_runs
     if len(runs) < 2 or not all(quantized_nodes(run.graph) for run in runs):
         return None
     if not noise.with_shared_grids().admits(noise.subject.outputs):

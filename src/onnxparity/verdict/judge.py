@@ -13,11 +13,11 @@ from onnxparity import policy
 from onnxparity.findings import Basis, Gap, Reason, Verdict
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.distance import identical
+from onnxparity.sides.run import GraphRun, Run
 from onnxparity.signals import Signal
 from onnxparity.tensors.values import Values, flatten, is_float, widened
-from onnxparity.trial.run import GraphRun, Run
-from onnxparity.verdict.evidence import Evidence, second_answer
 from onnxparity.verdict.excuses import Excuse, excuse, is_invalid_input
+from onnxparity.verdict.experiments import Experiments, second_answer
 from onnxparity.verdict.survival import arbitrate, erased_outputs
 from onnxparity.verdict.tolerance import Tolerance
 
@@ -45,9 +45,9 @@ class Judgement:
         return self.verdict in ("identical", "equivalent")
 
 
-def judge(evidence: Evidence, tolerance: Tolerance | None = None) -> Judgement:
+def judge(experiments: Experiments, tolerance: Tolerance | None = None) -> Judgement:
     """Give the verdict on one trial. A tolerance takes the place of both conditions."""
-    trial = evidence.trial
+    trial = experiments.trial
     if failures := [run.failure for run in trial.runs if run.failure]:
         is_refusal = all(failure.how == "raised" and not failure.loading for failure in failures)
         return (
@@ -57,10 +57,10 @@ def judge(evidence: Evidence, tolerance: Tolerance | None = None) -> Judgement:
         )
     expected, actual = trial.reference.outputs, trial.candidate.outputs
     if identical(expected, actual):
-        gaps = _gaps(evidence, Allowance.around(expected), "bits")
+        gaps = _gaps(experiments, Allowance.around(expected), "bits")
         return Judgement("identical", gaps) if _says_something(expected) else _set_aside("blank")
 
-    judgement = _by_tolerance(evidence, tolerance) if tolerance else _by_rounding(evidence)
+    judgement = _by_tolerance(experiments, tolerance) if tolerance else _by_rounding(experiments)
     if judgement.verdict == "different" and not trial.given and is_invalid_input(trial):
         return _set_aside("rejected")
     return _set_aside("blank") if judgement.passes and not _says_something(expected) else judgement
@@ -82,57 +82,57 @@ def _ruined(gap: Gap) -> Gap:
     return replace(gap, agrees=False, basis=None, allowance=None, is_ruined=True)
 
 
-def _by_tolerance(evidence: Evidence, tolerance: Tolerance) -> Judgement:
-    trial = evidence.trial
-    gaps = _annotated(evidence, tolerance.gaps(trial.reference.outputs, trial.candidate.outputs), "tolerance")
+def _by_tolerance(experiments: Experiments, tolerance: Tolerance) -> Judgement:
+    trial = experiments.trial
+    gaps = _annotated(experiments, tolerance.gaps(trial.reference.outputs, trial.candidate.outputs), "tolerance")
     if all(gap.agrees for gap in gaps):
         return Judgement("equivalent", gaps)
-    measured = _by_rounding(evidence)
+    measured = _by_rounding(experiments)
     is_rounding = measured.verdict != "different" or measured.is_rounding
     if is_rounding and trial.is_variation:  # a tolerance is set with inputs in mind, and the search makes louder ones
         return _set_aside("tolerance")
     return replace(measured, verdict="different", outputs=gaps, is_rounding=is_rounding, is_set_aside=False, pooled={})
 
 
-def _by_rounding(evidence: Evidence) -> Judgement:
-    trial = evidence.trial
+def _by_rounding(experiments: Experiments) -> Judgement:
+    trial = experiments.trial
     expected, actual = trial.reference.outputs, trial.candidate.outputs
-    worst = max((signal.error_to_spread for signal in evidence.signals(expected, actual).values()), default=0.0)
+    worst = max((signal.error_to_spread for signal in experiments.signals(expected, actual).values()), default=0.0)
 
     # The last few bits need no measurement.
     if worst <= policy.NEGLIGIBLE:
         own = Allowance.around(expected)
-        quick = own if own.admits(actual) else evidence.second_rounding()
+        quick = own if own.admits(actual) else experiments.second_rounding()
         if quick and quick.admits(actual):
-            return Judgement("equivalent", _gaps(evidence, quick, "rounding"))
+            return Judgement("equivalent", _gaps(experiments, quick, "rounding"))
 
     # A side that does not hold still would spoil every measurement.
     if not Allowance.assumed(expected).admits(actual):
         for run in (run for run in trial.runs if second_answer(run) is not None):
             if isinstance(run, GraphRun) and any(node.op == "Dropout" and node.inputs[2:] for node in run.graph.nodes):
                 return Judgement("inconclusive", reason="dropout")  # which an input has switched on
-            return Judgement("different", _gaps(evidence, Allowance.around(expected), "rounding"), unsteady=run)
+            return Judgement("different", _gaps(experiments, Allowance.around(expected), "rounding"), unsteady=run)
 
-    noise = evidence.noise()
+    noise = experiments.noise()
     allowance, observed = noise.declared(), noise.subject.outputs
     score = allowance.score(observed)
     is_wide = worst > policy.WIDE or (noise.is_reduced() and not trial.is_variation)
-    regions = evidence.regions() if score > policy.CLEAR or is_wide else None
+    regions = experiments.regions() if score > policy.CLEAR or is_wide else None
     has_faults = bool(regions and regions.faults)
     if score > policy.LIMIT and not has_faults:
         allowance = noise.of_both()
-    gaps = _gaps(evidence, allowance, "rounding" if allowance.measured else "assumed")
+    gaps = _gaps(experiments, allowance, "rounding" if allowance.measured else "assumed")
 
-    if regions and not regions.survey.complete and not has_faults and allowance.admits(observed):
+    if regions and not regions.replayed.complete and not has_faults and allowance.admits(observed):
         return Judgement("inconclusive", gaps, "too many regions")
     if has_faults or not allowance.admits(observed):
-        return _excused(evidence, gaps, excuse(evidence))
-    return _by_signal(evidence, Judgement("equivalent", gaps), observed)
+        return _excused(experiments, gaps, excuse(experiments))
+    return _by_signal(experiments, Judgement("equivalent", gaps), observed)
 
 
-def _excused(evidence: Evidence, gaps: list[Gap], found: Excuse | None) -> Judgement:
+def _excused(experiments: Experiments, gaps: list[Gap], found: Excuse | None) -> Judgement:
     """The verdict where an output or a region is beyond rounding."""
-    trial, subject = evidence.trial, evidence.noise().subject
+    trial, subject = experiments.trial, experiments.noise().subject
     different = Judgement("different", gaps, excuse=found)
     if found is None:
         return different
@@ -144,7 +144,7 @@ def _excused(evidence: Evidence, gaps: list[Gap], found: Excuse | None) -> Judge
         if trial.given and any(gap.name in floats for gap in beyond):
             return different
         tied = Judgement("equivalent", [gap if gap.agrees else replace(gap, basis="tie") for gap in gaps], excuse=found)
-        return _by_signal(evidence, tied, found.outputs or subject.outputs)
+        return _by_signal(experiments, tied, found.outputs or subject.outputs)
     # Any calibration clips a few new values, so clipping counts only once it costs more than float rounding may.
     if found.kind == "clipping" and not all(_is_slight(gap) for gap in beyond):
         return replace(different, is_rounding=True) if trial.given else _set_aside("clipped")
@@ -152,34 +152,34 @@ def _excused(evidence: Evidence, gaps: list[Gap], found: Excuse | None) -> Judge
         return different
     basis: Basis = "rounding" if found.kind == "overall" else found.kind
     gaps = [gap if gap.agrees else replace(gap, agrees=True, differing=0, basis=basis) for gap in gaps]
-    return _by_signal(evidence, Judgement("equivalent", gaps, excuse=found), subject.outputs)
+    return _by_signal(experiments, Judgement("equivalent", gaps, excuse=found), subject.outputs)
 
 
 def _is_slight(gap: Gap) -> bool:
     return gap.error_to_spread is not None and gap.error_to_spread <= policy.FLOAT_CEILING and not gap.mismatch
 
 
-def _by_signal(evidence: Evidence, explained: Judgement, observed: Values) -> Judgement:
+def _by_signal(experiments: Experiments, explained: Judgement, observed: Values) -> Judgement:
     """The verdict on outputs whose error is explained. `observed` stands for the outputs of the replayed side."""
-    trial, noise = evidence.trial, evidence.noise()
-    subject = evidence.localized.replayer.subject if evidence.localized else noise.subject
+    trial, noise = experiments.trial, experiments.noise()
+    subject = experiments.localized.replayer.subject if experiments.localized else noise.subject
     held = explained.excuse and explained.excuse.outputs is observed
     sides = {run.role: observed if held and run.role == subject.role else run.outputs for run in trial.runs}
-    signals = evidence.signals(sides["reference"], sides["candidate"])
+    signals = experiments.signals(sides["reference"], sides["candidate"])
     quantized = noise.quantized_outputs()
     is_shared = bool(explained.excuse and explained.excuse.kind == "shared grid")
-    erased = erased_outputs(evidence) if quantized else None
+    erased = erased_outputs(experiments) if quantized else None
 
     gaps, pooled, is_unknown = {gap.name: gap for gap in explained.outputs}, {}, False
     ruined = set(erased.lost) if erased else set()
     for name, signal in signals.items():
         is_quantized = name in quantized or name.rpartition("/")[0] in quantized
         ceiling = policy.QUANTIZED_CEILING if is_quantized or is_shared else policy.FLOAT_CEILING
-        state = arbitrate(evidence, name, signal) if signal.error_to_spread > ceiling else None
+        state = arbitrate(experiments, name, signal) if signal.error_to_spread > ceiling else None
         if state == "beyond":
             gaps[name] = replace(gaps[name], agrees=False, basis=None, allowance=None)
             return Judgement("different", list(gaps.values()))
-        if state == "no signal" or (state == "noisy reference" and evidence.regions()):
+        if state == "no signal" or (state == "noisy reference" and experiments.regions()):
             ruined.discard(name)
             gaps[name] = replace(gaps[name], basis=state)
         elif state in ("noisy reference", "unknown"):
@@ -203,15 +203,15 @@ def _set_aside(reason: Reason) -> Judgement:
     return Judgement("inconclusive", reason=reason, is_set_aside=True)
 
 
-def _gaps(evidence: Evidence, allowance: Allowance, basis: Basis) -> list[Gap]:
-    trial = evidence.trial
-    return _annotated(evidence, allowance.centred_on(trial.reference.outputs).gaps(trial.candidate.outputs), basis)
+def _gaps(experiments: Experiments, allowance: Allowance, basis: Basis) -> list[Gap]:
+    trial = experiments.trial
+    return _annotated(experiments, allowance.centred_on(trial.reference.outputs).gaps(trial.candidate.outputs), basis)
 
 
-def _annotated(evidence: Evidence, gaps: list[Gap], basis: Basis) -> list[Gap]:
+def _annotated(experiments: Experiments, gaps: list[Gap], basis: Basis) -> list[Gap]:
     """The gaps with their error over spread, and with `basis` for those that agree."""
-    trial = evidence.trial
-    signals = {} if basis == "bits" else evidence.signals(trial.reference.outputs, trial.candidate.outputs)
+    trial = experiments.trial
+    signals = {} if basis == "bits" else experiments.signals(trial.reference.outputs, trial.candidate.outputs)
     ratios = {name: signal.error_to_spread for name, signal in signals.items() if signal.error_to_spread < np.inf}
     return [replace(gap, basis=basis if gap.agrees else None, error_to_spread=ratios.get(gap.name)) for gap in gaps]
 

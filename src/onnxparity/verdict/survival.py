@@ -9,35 +9,35 @@ from onnxparity import policy
 from onnxparity.graph import ops
 from onnxparity.graph.model import Graph
 from onnxparity.graph.quantization import Grid, grids, unrounded
-from onnxparity.noise.coarseness import FLOAT32_RANK, Coarseness, coarseness_rank, narrowest_type
+from onnxparity.noise.declared import FLOAT32_RANK, DeclaredPrecision, narrowest_type, precision_rank
 from onnxparity.noise.measure import measure
+from onnxparity.sides.run import GraphRun
+from onnxparity.sides.trace import trace
 from onnxparity.signals import Signal
 from onnxparity.tensors.spread import signal_of, spread_of
 from onnxparity.tensors.values import Array, Values, flatten, holds_floats, precise
-from onnxparity.trial.run import GraphRun
-from onnxparity.trial.trace import trace
-from onnxparity.verdict.evidence import Evidence
+from onnxparity.verdict.experiments import Experiments
 
 Arbitration = Literal["ruined", "noisy reference", "no signal", "beyond", "unknown"]
 
 
-def arbitrate(evidence: Evidence, name: str, signal: Signal) -> Arbitration:
+def arbitrate(experiments: Experiments, name: str, signal: Signal) -> Arbitration:
     """Say why an output's error is large beside its spread, asking float64 where the reference may be the reason."""
-    trial, noise = evidence.trial, evidence.noise()
+    trial, noise = experiments.trial, experiments.noise()
     own, expected = noise.of_base(), flatten(trial.reference.outputs)[name]
-    measured = signal_of(expected, precise(expected) + own.spread.get(name, 0), trial.sample).noise
+    measured = signal_of(expected, precise(expected) + own.noise.get(name, 0), trial.sample).noise
     smaller = min(signal.noise, signal.spread)
     if measured * policy.AS_NOISY * policy.LIMIT < smaller:
         return "ruined"
     if isinstance(noise.base, GraphRun) and narrowest_type(noise.base.graph) == np.float64:
         return "noisy reference" if measured * policy.AS_NOISY >= smaller else "ruined"  # nothing is finer to ask
-    if (truth := evidence.truth()) is None:
+    if (truth := experiments.truth()) is None:
         return "unknown"
     against_truth = signal_of(flatten(truth)[name], expected, trial.sample)
     if against_truth.spread <= policy.NO_SIGNAL * measured:
         return "no signal"
     is_as_noisy = policy.AS_NOISY * against_truth.noise >= min(signal.noise, against_truth.spread)
-    if not is_as_noisy or not _is_truth_for_reference(evidence):
+    if not is_as_noisy or not _is_truth_for_reference(experiments):
         return "ruined"
     # The reference's noise is no excuse for a side that has little noise of its own, and still misses the truth.
     own = noise.of_subject().centred_on(truth).only([name])
@@ -45,16 +45,16 @@ def arbitrate(evidence: Evidence, name: str, signal: Signal) -> Arbitration:
     return "noisy reference" if is_sound else "beyond"
 
 
-def _is_truth_for_reference(evidence: Evidence) -> bool:
+def _is_truth_for_reference(experiments: Experiments) -> bool:
     """Whether the reference and the graph that ran in float64 declare one precision.
 
     If the reference is the coarser, the sides were only named the other way round. If the graph is, its rounded
     weights would count as the reference's error.
     """
-    base, reference = evidence.noise().base, evidence.trial.reference
+    base, reference = experiments.noise().base, experiments.trial.reference
     assert isinstance(base, GraphRun)
-    rank = coarseness_rank(reference.graph) if isinstance(reference, GraphRun) else FLOAT32_RANK
-    return rank == coarseness_rank(base.graph)
+    rank = precision_rank(reference.graph) if isinstance(reference, GraphRun) else FLOAT32_RANK
+    return rank == precision_rank(base.graph)
 
 
 @dataclass(frozen=True)
@@ -75,17 +75,19 @@ class Erased:
     """For each output that they ruin, the elements that no other rounding explains."""
 
 
-def erased_outputs(evidence: Evidence) -> Erased | None:
+def erased_outputs(experiments: Experiments) -> Erased | None:
     """The outputs that are ruined in part, once the grids that erase a tensor no longer count as rounding."""
-    run = evidence.noise().quantized_run()
+    run = experiments.noise().quantized_run()
     if run is None or not (erasures := _erasures(run.graph, run.glance.values)):
         return None
     graph = unrounded(run.graph, {erasure.grid for erasure in erasures})
     traced = trace(run.engine, graph, run.feeds)
     if traced.failures:
         return None
-    right, actual = evidence.trial.other(run).outputs, flatten(run.outputs)
-    allowance = measure(run.engine, graph, traced.values, Coarseness(quantized=True)).centred_on(right, run.names)
+    right, actual = experiments.trial.other(run).outputs, flatten(run.outputs)
+    allowance = measure(run.engine, graph, traced.values, DeclaredPrecision(quantized=True)).centred_on(
+        right, run.names
+    )
     lost = {}
     for name, expected in allowance.expected.items():
         if holds_floats(expected) and holds_floats(actual.get(name)) and not allowance.only([name]).admits(actual):

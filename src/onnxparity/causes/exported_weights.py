@@ -1,0 +1,97 @@
+"""The difference goes when the module's weights are put into the graph, laid out as an exporter would have them."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from onnxparity.causes.finding import finding_in
+from onnxparity.errors import RunError
+from onnxparity.findings import Finding
+from onnxparity.graph.changes import constant_difference
+from onnxparity.graph.constant import Constant
+from onnxparity.graph.edit import with_constants
+from onnxparity.localize.region import Region
+from onnxparity.sides.pytorch.blame import Fold, folded
+from onnxparity.sides.pytorch.run import ModuleRun
+from onnxparity.tensors.values import Array, cast, is_float, precise
+from onnxparity.wording import quoted
+
+Weights = dict[str, Array]
+
+_GATES = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2), "rnn_tanh": (0,), "rnn_relu": (0,)}
+"""PyTorch's gates, in ONNX's order."""
+
+
+def explain(region: Region, run: ModuleRun) -> Finding | None:
+    graph = region.subject.graph
+    theirs = {name: constant.array() for name, constant in graph.used_constants.items() if is_float(constant.dtype)}
+    if not theirs or isinstance(region.actual, RunError):
+        return None
+    fold = folded(region, run)
+    for pairs in _pairings(_folded(fold, run) if fold else _as_exported(region, run), theirs):
+        constants = {name: Constant.of(cast(array, theirs[name].dtype)) for name, (_, array) in pairs.items()}
+        if not region.is_cured(region.subject.edited(with_constants(graph, constants)).result()):
+            continue
+        if fold:
+            told = [f"The graph's weights are not those of {quoted(run.operation_of(fold.guilty).weights, 2)}, folded."]
+        else:
+            differences = {own: constant_difference(array, theirs[name]) for name, (own, array) in pairs.items()}
+            told = [f'The graph\'s copy of "{own}" {words}.' for own, words in differences.items() if words]
+        summary = " ".join([*told[:3], "With the module's weights, the nodes agree."])
+        return finding_in(
+            region, "weights-differ", summary, "export this very module, with its checkpoint loaded strictly"
+        )
+    return None
+
+
+def _as_exported(region: Region, run: ModuleRun) -> Weights:
+    weights: Weights = {}
+    for operation in map(run.operation_of, region.base.graph.nodes):
+        if not operation.weights:
+            continue
+        if operation.name == "_weight_norm":  # the export holds the product
+            weights[operation.weights[0]] = run.trace.values[operation.outputs[0]]
+        elif operation.name in _GATES:
+            weights |= _recurrent(run.side.weights(operation.weights), _GATES[operation.name])
+        else:
+            weights |= run.side.weights(operation.weights)
+    return weights
+
+
+def _folded(fold: Fold, run: ModuleRun) -> Weights:
+    (name, kernel), *bias = run.side.weights(run.operation_of(fold.layer).weights).items()
+    scale = fold.scale.reshape(-1, *[1] * (kernel.ndim - 1 - ("transpose" in fold.layer.op)))
+    if kernel.shape[-scale.ndim] != fold.scale.size:  # a grouped transposed convolution
+        return {}
+    return {name: kernel * scale, "bias": fold.shift + fold.scale * (bias[0][1] if bias else 0)}
+
+
+def _recurrent(weights: Weights, gates: tuple[int, ...]) -> Weights:
+    """ONNX orders the gates differently, joins the two biases, and stacks the directions."""
+    own = {name: array for name, array in weights.items() if "_ih_" in name or "_hh_" in name}
+    joined = {
+        name: np.concatenate([np.split(array, len(gates))[gate] for gate in gates]) for name, array in own.items()
+    }
+    for name in [name for name in joined if "bias_ih" in name]:
+        joined[name] = np.concatenate([joined[name], joined.pop(name.replace("bias_ih", "bias_hh"))])
+    forward = [name for name in joined if not name.endswith("_reverse")]
+    return {name: np.stack([joined[each] for each in (name, f"{name}_reverse") if each in joined]) for name in forward}
+
+
+def _pairings(ours: Weights, theirs: Weights) -> Iterator[dict[str, tuple[str, Array]]]:
+    """For each of the graph's constants, the weight that it may stand for. Exporters transpose and reshape them."""
+    for order in (1, -1):  # nothing tells which way round a square matrix is
+        pairs: dict[str, tuple[str, Array]] = {}
+        for own, weight in ours.items():
+            fitting = [
+                (name, layout.reshape(array.shape))
+                for layout in ([weight, weight.T][::order] if weight.ndim == 2 else [weight])
+                for name, array in theirs.items()
+                if name not in pairs and np.squeeze(array).shape == np.squeeze(layout).shape
+            ]
+            near = [fit for fit in fitting if np.allclose(precise(fit[1]), precise(theirs[fit[0]]), 1e-3, 1e-6)]
+            # The graph's order of constants is the module's, so that settles it where no values are near.
+            for name, array in (near or fitting)[:1]:
+                pairs[name] = own, array
+        if pairs:
+            yield pairs

@@ -1,0 +1,86 @@
+"""A permutation of inputs or outputs removes the difference."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from onnxparity.causes.located import Located
+from onnxparity.errors import RunError
+from onnxparity.findings import Finding, Fix
+from onnxparity.graph.edit import renamed
+from onnxparity.noise.allowance import Allowance
+from onnxparity.noise.distance import identical, norm_of_difference
+from onnxparity.policy import MOST
+from onnxparity.repair.cures import GraphCure
+from onnxparity.sides.run import GraphRun, Run
+from onnxparity.tensors.values import Spec, Values
+from onnxparity.trial import Pair, Trial
+from onnxparity.wording import listing
+
+_MOST_ORDERS = 24
+
+
+def outputs(trial: Trial, allowance: Allowance) -> Finding | None:
+    """`allowance` is around the reference's outputs."""
+    given = trial.candidate.outputs
+    wrong = [name for name in given if name in allowance.expected and not allowance.only([name]).admits(given)]
+    found = {
+        name: next((other for other in wrong if allowance.only([name]).admits({name: given[other]})), None)
+        for name in wrong
+    }
+    if not wrong or set(found.values()) != set(wrong):
+        return None
+    moves = {name: other for name, other in found.items() if other}
+    if not _is_cured(trial, allowance, given | {name: given[other] for name, other in moves.items()}):
+        return None
+    return _finding(trial, "output", {name: trial.candidate.names[other] for name, other in moves.items()})
+
+
+def inputs(trial: Trial, allowance: Allowance) -> Finding | None:
+    """`allowance` is around the reference's outputs."""
+    run = trial.candidate
+    for moves in itertools.islice(_reorderings(run), _MOST_ORDERS):
+        feeds = run.feeds | {run.inputs[target]: run.feeds[run.inputs[name]] for name, target in moves.items()}
+        try:
+            if not identical(feeds, run.feeds) and _is_cured(trial, allowance, run.compared(run.side.run(feeds))):
+                return _finding(trial, "input", {name: run.inputs[target] for name, target in moves.items()})
+        except RunError:
+            continue
+    return None
+
+
+def _is_cured(trial: Trial, allowance: Allowance, outputs: Values) -> bool:
+    """Traded names spoil a whole output, so most of its whole error must go, and not only a few elements'."""
+    before, after = (norm_of_difference(trial.reference.outputs, each) for each in (trial.candidate.outputs, outputs))
+    is_most = any(after[name] < MOST * before[name] for name in before)
+    return is_most and allowance.is_cured(trial.candidate.outputs, outputs)
+
+
+def _reorderings(run: Run) -> Iterator[dict[str, str]]:
+    """Among inputs of one shape and type, swaps first."""
+    feeds: Values = {name: run.feeds[own] for name, own in run.inputs.items()}
+    for size in (2, 3, 4):
+        for names in itertools.combinations(feeds, size):
+            if len({Spec.of(feeds[name]) for name in names}) == 1:
+                orders = (dict(zip(names, order, strict=True)) for order in itertools.permutations(names))
+                yield from (moves for moves in orders if all(name != target for name, target in moves.items()))
+
+
+def _finding(trial: Trial, kind: str, moves: dict[str, str]) -> Finding:
+    """`moves` gives the candidate's name for the reference's, as it should be."""
+    paired = getattr(trial.pair, f"{kind}s")
+
+    def paired_anew(pair: Pair) -> Pair:
+        return replace(pair, **{f"{kind}s": paired | moves})
+
+    renaming = GraphCure("candidate", partial(renamed, names={own: paired[name] for name, own in moves.items()}))
+    places = listing(f'the reference\'s "{name}" is the candidate\'s "{own}"' for name, own in moves.items())
+    flags = " ".join(f"--map {name}={own}" for name, own in moves.items())
+    advice = f"list {kind}_names in the model's own order, as exporters assign them by position; or use {flags}"
+    return Located(
+        "names-swapped",
+        f"The {kind}s have traded places: {places}. Paired so, the sides agree.",
+        fix=Fix(advice),
+        cures=[renaming if isinstance(trial.candidate, GraphRun) else paired_anew],
+    )

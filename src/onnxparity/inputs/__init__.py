@@ -1,1 +1,0 @@
-"""Loading, generating and varying the inputs that sides run on."""

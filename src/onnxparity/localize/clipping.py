@@ -1,0 +1,73 @@
+"""Regions that differ only because a calibrated quantizer clips, or because a kernel for integers saturates."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from onnxparity import policy
+from onnxparity.errors import RunError
+from onnxparity.graph.model import Graph
+from onnxparity.graph.quantization import Grid, grids, unrounded
+from onnxparity.localize.region import Region
+from onnxparity.noise.declared import is_quantized_alone, quantized_nodes
+from onnxparity.tensors.values import Array, Values, holds_floats, precise, widened
+
+
+def clips(region: Region) -> bool:
+    """Whether clipping is all that the region has beyond rounding."""
+    subject, expected, actual = region.subject, region.expected, region.actual
+    if not is_quantized_alone(subject.graph, region.base.graph):
+        return False
+    if not (holds_floats(expected) and holds_floats(actual) and expected.shape == actual.shape):
+        return False
+    opened = opened_grids(subject.graph, subject.values, subject.run.graph)
+    clipping = [grid for grid, wider in opened.items() if share_clipped(grid, subject.values[grid.tensor], wider)]
+    free = subject.edited(unrounded(subject.graph, opened.values())).result() if clipping else None
+    if not holds_floats(free) or free.shape != actual.shape:
+        return False
+    # A range may stand in for a Clip that the quantizer removed, so the right value may lie short of the free one.
+    nearest = np.clip(expected, np.minimum(actual, free), np.maximum(actual, free))
+    return region.admits(nearest)
+
+
+def saturates(region: Region) -> bool:
+    """Whether the region agrees once its integer products are exact.
+
+    On x86 without VNNI, kernels add pairs of products of unsigned and signed bytes in 16 bits, which can overflow.
+    """
+    subject = region.subject
+    exact = subject.engine.runtime.exact_integers
+    if (
+        exact is None
+        or not is_quantized_alone(subject.graph, region.base.graph)
+        or not has_signed_weights(subject.graph)
+    ):
+        return False
+    try:
+        return region.is_cured(subject.engine.with_options(**exact).run(subject.graph, subject.feeds)[subject.output])
+    except RunError:
+        return False
+
+
+def has_signed_weights(graph: Graph) -> bool:
+    return any(constant.dtype == np.int8 and constant.size > 1 for constant in graph.used_constants.values())
+
+
+def share_clipped(grid: Grid, tensor: Array, wider: Grid | None = None) -> float:
+    """The share of the tensor's values that lie outside the grid, but inside `wider`."""
+    numbers = precise(tensor)  # the end of a range can lie past the largest float32
+    outside = (numbers < grid.low - grid.step / 2) | (numbers > grid.high + grid.step / 2)
+    return float(np.mean(outside & (numbers >= wider.low) if wider else outside))
+
+
+def opened_grids(graph: Graph, values: Values, whole: Graph) -> dict[Grid, Grid]:
+    """Each calibrated grid of a piece of `whole`, with the same grid as it would be if it did not clip."""
+    return {grid: _opened(grid, values[grid.tensor], whole) for grid in grids(graph, values) if grid.is_calibrated}
+
+
+def _opened(grid: Grid, tensor: Array, whole: Graph) -> Grid:
+    """The grid without its ends. A quantizer removes a Relu and starts the next range at zero, so that end stays."""
+    is_inner = quantized_nodes(whole.cut([grid.tensor])) > 0
+    is_relu = grid.low == 0 and is_inner and np.mean(widened(tensor) < -grid.step / 2) > policy.RANGE_TAIL
+    return replace(grid, low=0.0 if is_relu else -math.inf, high=math.inf)

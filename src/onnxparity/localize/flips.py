@@ -1,0 +1,171 @@
+"""Discrete choices that go two ways although the values that they rest on agree."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxparity.errors import RunError
+from onnxparity.graph.likeness import origin
+from onnxparity.graph.node import Node
+from onnxparity.localize.alignment import Alignment
+from onnxparity.localize.faults import with_values_spliced
+from onnxparity.localize.region import Region
+from onnxparity.localize.replay import Replayer, Target
+from onnxparity.noise.allowance import Allowance
+from onnxparity.noise.declared import DeclaredPrecision, is_quantized_alone, narrower_type
+from onnxparity.noise.measure import choices_of, measure
+from onnxparity.sides.run import GraphRun
+from onnxparity.tensors.values import Values, cast, holds_floats, same_bits
+
+_MOST_REGIONS_BEHIND = 6
+
+
+@dataclass(frozen=True)
+class Flip:
+    base_node: Node | None
+    subject_node: Node
+    flipped: int
+    size: int
+    target: Target
+    outputs: Values
+    """The subject's, when it is held to the base's choices."""
+
+
+def tied_nodes(region: Region) -> list[Node]:
+    """The choices inside a region, if perturbations of the size of rounding flip the very elements that differ."""
+    if node := _picks_equal_values(region):
+        return [node]
+    part = region.base if region.base.can_run else region.subject
+    values = part.run.trace.values if part is region.base else part.values
+    choices = [node for node in part.graph.nodes if choices_of(part.graph, node, values)]
+    edited = {node for change in region.changes for node in change.nodes} if region.base.can_run else set()
+    if not choices or edited.intersection(choices) or isinstance(region.actual, RunError):
+        return []
+    precision = DeclaredPrecision(narrower_type(region.subject.graph, than=part.graph), choices=True)
+    output = region.base.output
+    free = measure(part.engine, part.graph, values, precision).centred_on(
+        {output: region.expected}, {output: part.output}
+    )
+    return choices if region.allowance.joined(free).admits({output: region.actual}) else []
+
+
+def _picks_equal_values(region: Region) -> Node | None:
+    """Two sets of indices that select the very same values, which no perturbation shows where those are integers."""
+    subject, indices = region.subject, region.results_by_role
+    node = subject.graph.producer.get(subject.output)
+    if node is None or node.op not in ("TopK", "ArgMax", "ArgMin") or (region.base.can_run and region.changes):
+        return None
+    if not all(
+        isinstance(each, np.ndarray) and each.dtype.kind == "i" and each.shape == region.expected.shape
+        for each in indices
+    ):
+        return None
+    settings, scores = subject.graph.settings(node), subject.values.get(node.inputs[0])
+    if not isinstance(scores, np.ndarray) or (node.op == "TopK" and subject.output == node.outputs[0]):
+        return None
+    try:
+        picked = [
+            np.take_along_axis(
+                scores,
+                each if settings.get("keepdims", 1) else np.expand_dims(each, settings["axis"]),
+                settings["axis"],
+            )
+            for each in indices
+        ]
+    except IndexError:
+        return None
+    return node if same_bits(*picked) else None
+
+
+def first_flip(replayer: Replayer, allowance: Allowance) -> Flip | None:
+    """The first flip, if holding the subject to the base's choices brings the outputs into agreement."""
+    base, subject, links = replayer.base, replayer.subject, replayer.links
+    if not isinstance(base, GraphRun):
+        return _first_flip_from_recorded(replayer, allowance)
+    choices = {name for node in base.graph.nodes for name in choices_of(base.graph, node, replayer.values)}
+    pairs = {
+        own: link.base
+        for own, link in links.items()
+        if link.base in choices and link.is_cut and own in subject.graph.producer
+    }
+    if not pairs:
+        return None
+    try:
+        # With the optimizer on, since that is where the rounding comes from.
+        theirs = _exposed(base, list(pairs.values()), {})
+        held = Alignment({own: links[own] for own in pairs})
+        ours = _exposed(subject, list(pairs), held.feeds(pairs, theirs, {}))
+    except RunError:
+        return None
+    flipped = [own for own, name in pairs.items() if not same_bits(ours[own], cast(theirs[name], ours[own].dtype))]
+    outputs = ours | {own: theirs[name] for own, name in pairs.items()}
+    if not flipped or not allowance.admits_overall(subject.compared(outputs)):
+        return None
+    nodes = [(base.graph.producer[pairs[own]], subject.graph.producer[own]) for own in flipped]
+    if not all(_operands_agree(base, subject, *pair, theirs, ours) for pair in nodes):
+        return None
+    own = min(flipped, key=subject.graph.place_of)
+    mine, other = ours[own], theirs[pairs[own]]
+    count = int((mine != other).sum()) if mine.shape == other.shape else other.size
+    target = own, pairs[own]
+    return Flip(
+        base.graph.producer[pairs[own]],
+        subject.graph.producer[own],
+        count,
+        other.size,
+        target,
+        subject.compared(outputs),
+    )
+
+
+def _first_flip_from_recorded(replayer: Replayer, allowance: Allowance) -> Flip | None:
+    """The same for a base that cannot be run in pieces. Its regions agree, so what differs was flipped."""
+    graph, values = replayer.subject.graph, replayer.subject.glance.values
+    choices = [name for node in graph.nodes for name in choices_of(graph, node, values) if name in replayer.links]
+    targets = [(name, replayer.links[name].base) for name in choices]
+    for own, theirs in targets:
+        ours, other = values[own], cast(replayer.values[theirs], values[own].dtype)
+        if not same_bits(ours, other):
+            outputs = with_values_spliced(replayer, targets)
+            count = int((ours != other).sum()) if ours.shape == other.shape else other.size
+            flip = Flip(None, graph.producer[own], count, other.size, (own, theirs), outputs)
+            return flip if allowance.admits(outputs) else None
+    return None
+
+
+def region_behind(flip: Flip, replayer: Replayer) -> Region | None:
+    """The choice, with as many regions before it as it takes for their rounding to flip it."""
+    for _ in range(_MOST_REGIONS_BEHIND):
+        region = replayer.region(*next(replayer.results([flip.target])))
+        if isinstance(region.actual, np.ndarray) and not same_bits(
+            cast(region.actual, region.expected.dtype), region.expected
+        ):
+            return region
+        for name in region.sources.keys() & replayer.subject.graph.producer.keys():
+            replayer = replayer.relinked(name, None)
+    return None
+
+
+def _exposed(run: GraphRun, choices: list[str], held: Values) -> Values:
+    """The run's outputs, its choices and what they rest on, with later nodes reading `held` in place of its choices."""
+    operands = [name for choice in choices for name in _operands(run, run.graph.producer[choice])]
+    graph = run.graph.cut([*run.names.values(), *choices, *operands], held)
+    return run.engine.run(graph, run.feeds | held)
+
+
+def _operands(run: GraphRun, node: Node) -> list[str]:
+    return [origin(run.graph, name)[0] for name in node.inputs if name in run.graph.data]
+
+
+def _operands_agree(base: GraphRun, subject: GraphRun, first: Node, second: Node, theirs: Values, ours: Values) -> bool:
+    """Otherwise the flip only inherits a real error."""
+    names = dict(zip(_operands(base, first), _operands(subject, second), strict=False))
+    names = {name: own for name, own in names.items() if holds_floats(theirs[name])}
+    expected, actual = {name: theirs[name] for name in names}, {name: ours[own] for name, own in names.items()}
+    precision = DeclaredPrecision(narrower_type(subject.graph, than=base.graph))
+    allowance = measure(base.engine, base.graph.cut(names), base.trace.values, precision).centred_on(expected)
+    if not allowance.admits(actual):
+        precision = DeclaredPrecision(quantized=is_quantized_alone(subject.graph, base.graph))
+        own = measure(subject.engine, subject.graph.cut(names.values()), subject.glance.values, precision)
+        allowance = allowance.joined(own.centred_on(expected, names))
+    return allowance.admits_overall(actual)

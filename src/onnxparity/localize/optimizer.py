@@ -1,0 +1,159 @@
+"""Where a runtime's optimizer changes the answer, and which of its passes does it.
+
+Exposing a value blocks the fusions across it, so such a fault vanishes when it is looked at. Instead,
+ever smaller windows of the graph are run with the optimizer on, until no node can go.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from difflib import get_close_matches
+
+from onnxparity.errors import RunError
+from onnxparity.graph import ops
+from onnxparity.graph.model import Graph
+from onnxparity.graph.node import Node
+from onnxparity.localize.bisect import minimal, shortest_prefix
+from onnxparity.localize.region import Fragment
+from onnxparity.noise.declared import DeclaredPrecision
+from onnxparity.noise.distance import plainly_close
+from onnxparity.noise.measure import choices_of, measure
+from onnxparity.sides.onnx_side import Engine
+from onnxparity.sides.run import GraphRun
+from onnxparity.sides.trace import Tensors
+from onnxparity.tensors.values import Values, flatten
+
+_MOST_WINDOWS = 4
+
+
+def unoptimized_outputs(run: GraphRun) -> Values | RunError:
+    """The run's outputs with the optimizer off."""
+    if run.engine.runtime.as_written is None:
+        return next(iter(run.trace.failures.values()), None) or run.compared(run.trace.values)
+    try:
+        return run.compared(run.side.run_once(run.engine.unoptimized(), run.feeds))
+    except RunError as error:
+        return error
+
+
+def optimizes(engine: Engine) -> bool:
+    return engine.runtime.as_written is None or engine.unoptimized().options != engine.options
+
+
+class Windows:
+    def __init__(self, run: GraphRun) -> None:
+        self._run = run
+        self._graph = run.graph
+        self._values = run.trace.values
+        # A choice or a quantizer turns rounding into a jump, so both are fed the values of the clean run.
+        self._held = {
+            name
+            for node in self._graph.nodes
+            for name in self._jumps(node)
+            if name in self._graph.producer and name in Tensors(self._values)
+        }
+
+    @property
+    def holds_any(self) -> bool:
+        return bool(self._held)
+
+    def _jumps(self, node: Node) -> Sequence[str]:
+        if node.op == "QuantizeLinear" or node.op.startswith("QLinear"):
+            return node.outputs
+        if node.op in ops.QUANTIZERS or choices_of(self._graph, node, self._values):
+            return node.inputs[:1]
+        return ()
+
+    def faulty(self) -> Iterator[Fragment]:
+        """The smallest windows on which the optimizer changes the answer, earliest first."""
+        nodes = [node for node in self._graph.nodes if node.outputs[0] in self._graph.variable]
+        for _ in range(_MOST_WINDOWS):
+            if not nodes or not self._shows(nodes):
+                return
+            prefix = shortest_prefix(nodes, self._shows)
+            suffix = shortest_prefix(prefix[::-1], self._shows)[::-1]
+            window = minimal(suffix, self._shows)
+            yield self.part(window)
+            nodes = [node for node in nodes if node not in window]
+
+    def part(self, nodes: Sequence[Node]) -> Fragment:
+        inside, graph = set(nodes), self._graph
+        made = [
+            name
+            for node in sorted(nodes, key=graph.position.__getitem__)
+            for name in node.outputs
+            if name in self._values
+        ]
+        leaving = [
+            name
+            for name in made
+            if name in graph.outputs or name in self._held or not inside.issuperset(graph.readers[name])
+        ]
+        given = {
+            name
+            for node in nodes
+            for name in node.reads
+            if name in Tensors(self._values) and (name in self._held or graph.producer.get(name) not in inside)
+        }
+        window = graph.cut(leaving, given)
+        return Fragment(self._run, window, {name: self._values[name] for name in window.inputs})
+
+    def _shows(self, nodes: Sequence[Node]) -> bool:
+        return not self.agrees(self.part(nodes), self._run.engine)
+
+    def agrees(self, part: Fragment, engine: Engine) -> bool:
+        """Whether the window, run on `engine`, is free of the run's symptom: its crash, or its wrong values."""
+        try:
+            actual = engine.run(part.graph, part.feeds)
+        except RunError:
+            return self._run.failure is None
+        if self._run.failure:
+            return True
+        expected = self._as_written(part.graph, part.feeds)
+        ours, theirs = flatten(expected), flatten(actual)
+        if all(name in theirs and plainly_close(array, theirs[name]) for name, array in ours.items()):
+            return True
+        return measure(engine, part.graph, self._values, DeclaredPrecision()).centred_on(expected).admits(actual)
+
+    def _as_written(self, graph: Graph, feeds: Values) -> Values:
+        # An exposed float16 value is rounded, where the CPU otherwise keeps it wide, so a run is the better witness.
+        if self._run.engine.runtime.as_written is not None:
+            with suppress(RunError):
+                return self._run.engine.unoptimized().run(graph, feeds)
+        return {name: self._values[name] for name in graph.outputs}
+
+
+def without_passes(engine: Engine, passes: Sequence[str]) -> Engine:
+    return engine.with_options(disable=",".join(filter(None, [engine.options.get("disable"), *passes])))
+
+
+def guilty_passes(engine: Engine, graph: Graph, feeds: Values, is_cured: Callable[[Engine], bool]) -> list[str]:
+    """A minimal set of passes to turn off; none if turning off all that have names is no cure.
+
+    It starts from all of them, since with one pass off another may make the same mistake.
+    """
+    passes = _known_passes(engine, graph, feeds)
+
+    def cures(subset: Sequence[str]) -> bool:
+        return is_cured(without_passes(engine, subset))
+
+    return minimal(passes, cures) if passes and cures(passes) else []
+
+
+def _known_passes(engine: Engine, graph: Graph, feeds: Values) -> list[str]:
+    """They are the same for any graph, so an empty one is used, on which no pass can crash."""
+    try:
+        return engine.passes(graph.cut([*graph.inputs, *graph.used_constants][:1]), feeds)
+    except RunError:
+        return []
+
+
+def unknown_passes(run: GraphRun) -> list[str]:
+    """Notes on the names under `disable` that the runtime would ignore without a word."""
+    names = list(filter(None, run.engine.options.get("disable", "").split(",")))
+    known = _known_passes(run.engine.with_options(disable=""), run.graph, run.feeds) if names else []
+    return [
+        f"{run.engine.describe()} lists no pass {name}, and ignores names that it does not know."
+        + "".join(f" Did you mean {guess}?" for guess in get_close_matches(name, known, 1))
+        for name in names
+        if name not in known
+    ]

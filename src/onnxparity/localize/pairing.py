@@ -1,0 +1,204 @@
+"""Finding one node's partners: by its peer without running it, or else by the value that it gives."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from onnxparity.errors import RunError
+from onnxparity.graph import ops
+from onnxparity.graph.likeness import Likeness, only_retypes, origin
+from onnxparity.graph.model import Graph
+from onnxparity.graph.node import Node
+from onnxparity.graph.quantization import awaits_bias, float_operators
+from onnxparity.localize.alignment import Alignment, Cuts, Link, LinkKind, can_feed
+from onnxparity.localize.structure import StructuralMatcher
+from onnxparity.localize.value_index import ValueIndex, distance
+from onnxparity.noise.declared import is_quantized_alone, narrowest_type, quantized_nodes
+from onnxparity.policy import MOST
+from onnxparity.sides.run import GraphRun, TracedRun
+from onnxparity.tensors.values import DType, Value, Values, holds_floats, rounding_step
+
+# Distances within which two values are taken for partners. Replay then decides whether they really agree.
+_LEAST_TOLERANCE = 2e-5
+_SAME_OPERATOR_TOLERANCE = 0.05
+_QUANTIZED_TOLERANCE = 0.25
+_NEARBY = 96
+_NEAR_PLACES = 12
+"""How many values after its inputs are looked at for a quantized piece, which has a few operators at most."""
+
+
+@dataclass
+class State:
+    links: Alignment
+    pending: Values = field(default_factory=dict)
+    """The subject's values that have no partner; None for one whose node failed."""
+    depth: dict[str, int] = field(default_factory=dict)
+    """For each of those, the longest chain of pending values that ends in it."""
+
+    def repaired(self, name: str, link: Link, stale: set[str]) -> "State":
+        pending = {other: value for other, value in self.pending.items() if other not in stale}
+        state = State(self.unlinked(stale).links, pending, {other: self.depth[other] for other in pending})
+        state.links[name] = link
+        return state
+
+    def unlinked(self, stale: set[str]) -> "State":
+        """What paired up after a fault did so by chance, as when a layer is silenced and the next one repeats it."""
+        links = {name: link for name, link in self.links.items() if name not in stale}
+        return State(Alignment(links), self.pending, self.depth)
+
+
+class Pairing:
+    def __init__(self, base: TracedRun, subject: GraphRun) -> None:
+        self.base, self.subject = base.graph, subject.graph
+        self.values = base.trace.values
+        self.matcher = StructuralMatcher(self.base, self.subject)
+        self.goals = {
+            origin(self.subject, subject.names[name])[0]: origin(self.base, theirs)[0]
+            for name, theirs in base.value_names.items()
+        }
+        """For each output of the subject, the one of the base that it must match."""
+        self._inputs = {own: base.inputs[name] for name, own in subject.inputs.items() if name in base.inputs}
+        self._run = subject
+        self._index = ValueIndex(self.values, filter(self.can_be_partner, self.values))
+        self._is_quantized_alone = is_quantized_alone(self.subject, self.base)
+        step = max(rounding_step(narrowest_type(graph)) for graph in (self.base, self.subject))
+        self._tolerance = max(_LEAST_TOLERANCE, 4 * step)
+
+    def start(self) -> State:
+        links = Alignment()
+        for own, theirs in self._inputs.items():
+            links[own] = Link(theirs, getattr(self._run.feeds[own], "dtype", None), LinkKind.SAME, is_cut=True)
+        return State(links)
+
+    def can_be_partner(self, theirs: str) -> bool:
+        """Values that come from shapes alone are too alike to be told apart, and a cast goes with its source."""
+        return theirs in self.base.data and origin(self.base, theirs)[0] == theirs
+
+    def link(self, theirs: str, dtype: DType | None, kind: LinkKind) -> Link:
+        return Link(theirs, dtype, kind, can_feed(self.values.get(theirs), dtype))
+
+    def beside(self, node: Node, state: State, *, same_operator: bool) -> set[str]:
+        """The outputs of the base's nodes that read what this one reads."""
+        peers = self.matcher.neighbours(node, state.links.partner)
+        return {name for peer in peers if peer.op == node.op or not same_operator for name in peer.outputs}
+
+    def but_for_sizes(self, node: Node, state: State) -> set[str]:
+        """The outputs of the base's nodes that do the same to the same data, whatever sizes they are given."""
+        return {name for peer in self.matcher.on_same_data(node, state.links.partner) for name in peer.outputs}
+
+    def visit(self, node: Node, state: State) -> None:
+        graph = self.subject
+        used = [name for name in node.outputs if name in graph.readers or name in graph.outputs]
+        names = [name for name in used if name in graph.variable and not (name in state.links or name in state.pending)]
+        if not names or only_retypes(graph, node):
+            return
+        if found := self.matcher.match(node, state.links.partner):
+            self._link_matched(node, *found, names, state)
+        # What comes from shapes alone is not run now, but with the node that reads it.
+        if unlinked := [name for name in names if name not in state.links and name in graph.data]:
+            self._link_by_value(node, unlinked, state)
+
+    def _link_matched(self, node: Node, peer: Node, likeness: Likeness, names: list[str], state: State) -> None:
+        sources = [state.links[origin(self.subject, name)[0]] for name in node.reads if name in self.subject.variable]
+        retyped = {
+            self.values[link.base].dtype: link.dtype
+            for link in sources
+            if holds_floats(self.values.get(link.base)) and link.dtype != self.values[link.base].dtype
+        }
+        has_same_inputs = not retyped and all(link.is_cut or link.kind is LinkKind.SAME for link in sources)
+        for name, theirs in zip(node.proto.output, peer.proto.output, strict=False):
+            if name not in names or theirs not in self.values:
+                continue
+            dtype = getattr(self.values[theirs], "dtype", None)
+            if likeness is Likeness.SAME and has_same_inputs:
+                state.links[name] = self.link(theirs, dtype, LinkKind.SAME)
+            else:
+                own_type = self.subject.dtypes.get(name, retyped.get(dtype, dtype))
+                state.links[name] = self.link(theirs, own_type, LinkKind.ALIKE)
+
+    def _link_by_value(self, node: Node, names: list[str], state: State) -> None:
+        fragment = self.subject.cut(names, Cuts(state.links, state.pending))
+        results = self._evaluate(fragment, state)
+        is_quantized = self._is_quantized_alone and quantized_nodes(self.subject.cut(names, Cuts(state.links))) > 0
+        tolerance = _QUANTIZED_TOLERANCE if is_quantized else self._tolerance
+        edited = self.beside(node, state, same_operator=True)
+        for name in names:
+            nearby = partial(self._nearby, name, state)
+            nearest = self._index.nearest(results.get(name), max(tolerance, _SAME_OPERATOR_TOLERANCE), nearby)
+            matches = [other for other, gap in nearest.items() if gap <= tolerance or other in edited]
+            if name not in self.goals and not is_quantized:
+                # Nodes that only give an earlier value back may be meant to do more, so they stay pending.
+                matches = [other for other in matches if other not in state.links.taken]
+            # A grid's integers would pass for a mask, and a product for itself with a small bias.
+            is_grid = getattr(results.get(name), "dtype", None) in (np.int8, np.uint8)
+            if is_quantized and name not in self.goals and (is_grid or awaits_bias(self.subject, name)):
+                matches = []
+            elif is_quantized:
+                matches = self._in_the_same_place(name, results.get(name), nearest, state) or matches
+            if matches:
+                theirs = self._likeliest(name, matches, edited, fragment, state)
+                state.links[name] = self.link(theirs, results[name].dtype, LinkKind.VALUE)
+            else:
+                depths = [state.depth.get(origin(self.subject, read)[0], 0) for read in node.reads]
+                state.pending[name], state.depth[name] = results.get(name), 1 + max(depths, default=0)
+
+    def _in_the_same_place(self, name: str, value: Value, nearest: dict[str, float], state: State) -> list[str]:
+        """The base's value that a quantized piece stands for by its operators, unless another is clearly nearer.
+
+        Quantization and clipping move a value by as much as one residual layer does, so nearness alone misleads.
+        """
+        piece = self.subject.cut([name], Cuts(state.links))
+        sources = {state.links[each].base for each in piece.inputs if each in state.links and each in self.subject.data}
+        wanted = float_operators(piece)
+        places = {each for source in sources for each in self.base.following(source, _NEAR_PLACES)}
+        gaps = {
+            each: distance(self.values.get(each), value)
+            for each in sorted(places, key=self.base.place_of)
+            if self.can_be_partner(each) and self._operators_between(sources, each) == wanted
+        }
+        best = min(gaps, key=gaps.__getitem__, default=None)
+        if best is None or gaps[best] == np.inf:
+            return []
+        # A piece that only quantizes and dequantizes stands for its input, however much it clips.
+        is_copy = ops.ON_INTEGERS.issuperset(wanted)
+        is_near = gaps[best] < _QUANTIZED_TOLERANCE and min(nearest.values(), default=np.inf) >= MOST * gaps[best]
+        return [best] if is_copy or is_near else []
+
+    def _operators_between(self, sources: set[str], name: str) -> list[str] | None:
+        """None if the base's value depends on other data too."""
+        if name in sources:
+            return [] if len(sources) == 1 else None
+        piece = self.base.cut([name], sources)
+        return float_operators(piece) if sources == self.base.data.intersection(piece.inputs) else None
+
+    def _nearby(self, name: str, state: State) -> list[str]:
+        sources = [
+            state.links[source].base for source in self.subject.cut([name], state.links).inputs if source in state.links
+        ]
+        latest = sorted((each for each in sources if each in self.base.data), key=self.base.place_of)[-1:]
+        return [
+            *sources,
+            self.goals.get(name, ""),
+            *(each for source in latest for each in self.base.following(source, _NEARBY)),
+        ]
+
+    def _evaluate(self, fragment: Graph, state: State) -> Values:
+        if any(name in state.pending and state.pending[name] is None for name in fragment.readers):
+            return {}
+        feeds = state.links.feeds(fragment.inputs, self.values, self._run.feeds | state.pending)
+        try:
+            return self._run.engine.unoptimized().run(fragment, feeds)
+        except RunError:
+            return {}
+
+    def _likeliest(self, name: str, matches: list[str], edited: set[str], fragment: Graph, state: State) -> str:
+        """Among equal values, the one that stands where the subject's does."""
+        sources = [state.links[source].base for source in fragment.inputs if source in state.links]
+        start = max(map(self.base.place_of, sources), default=-1)
+
+        def rank(other: str) -> tuple[bool, bool, bool, int]:
+            ahead = self.base.place_of(other) - start
+            return other != self.goals.get(name), other not in edited, ahead <= 0, abs(ahead)
+
+        return min(matches, key=rank)

@@ -1,0 +1,165 @@
+"""A piece of each graph that should compute one value from the same inputs."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from onnxparity.errors import RunError
+from onnxparity.findings import Gap
+from onnxparity.graph.changes import Change, changes
+from onnxparity.graph.constant import Constant
+from onnxparity.graph.model import Graph
+from onnxparity.noise.allowance import Allowance
+from onnxparity.noise.declared import DeclaredPrecision, exported_precision, is_quantized_alone, narrower_type
+from onnxparity.noise.measure import least_quantization_noise, measure
+from onnxparity.policy import DRAWS_TO_CONFIRM
+from onnxparity.sides.onnx_side import Engine
+from onnxparity.sides.run import GraphRun, TracedRun
+from onnxparity.sides.trace import Trace, trace
+from onnxparity.tensors.values import Value, Values, holds_floats
+
+
+@dataclass(frozen=True, eq=False)
+class Fragment:
+    """One side's piece."""
+
+    run: TracedRun
+    graph: Graph
+    feeds: Values
+
+    @property
+    def output(self) -> str:
+        return self.graph.outputs[0]
+
+    @property
+    def can_run(self) -> bool:
+        """A piece of a module's recorded call cannot."""
+        return isinstance(self.run, GraphRun)
+
+    @property
+    def engine(self) -> Engine:
+        assert isinstance(self.run, GraphRun)
+        return self.run.engine
+
+    def result(self, engine: Engine | None = None) -> Value | RunError:
+        try:
+            return (engine or self.engine).unoptimized().run(self.graph, self.feeds)[self.output]
+        except RunError as error:
+            return error
+
+    def edited(self, graph: Graph) -> "Fragment":
+        return replace(self, graph=graph)
+
+    @cached_property
+    def trace(self) -> Trace:
+        return trace(self.engine, self.graph, self.feeds)
+
+    @property
+    def values(self) -> Values:
+        return self.trace.values
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    base: Fragment
+    subject: Fragment
+    sources: dict[str, str]
+    """The base's name for each input of the subject's piece."""
+    actual: Value | RunError
+    """What the subject's piece gives on the base's values."""
+
+    @property
+    def expected(self) -> Value:
+        return self.base.run.trace.values[self.base.output]
+
+    @property
+    def by_role(self) -> tuple[Fragment, Fragment]:
+        """The reference's piece, and the candidate's."""
+        return (self.base, self.subject) if self.base.run.role == "reference" else (self.subject, self.base)
+
+    @property
+    def results_by_role(self) -> tuple[Value, Value]:
+        return (self.expected, self.actual) if self.base.run.role == "reference" else (self.actual, self.expected)
+
+    @cached_property
+    def changes(self) -> list[Change]:
+        """From the reference to the candidate."""
+        reference, candidate = self.by_role
+        inputs = self.sources if reference is self.base else {theirs: own for own, theirs in self.sources.items()}
+        return changes(reference.graph, candidate.graph, inputs)
+
+    @property
+    def has_edited_setting(self) -> bool:
+        """Whether an attribute or a small constant changed while the nodes stayed. Reads no large weights."""
+        reference, candidate = (replace(part.graph, constants=small_constants(part.graph)) for part in self.by_role)
+        found = changes(reference, candidate, {})
+        return bool(found) and not any(change.structural for change in found)
+
+    @cached_property
+    def allowance(self) -> Allowance:
+        """One piece's rounding and, if that falls short, the other's too. The likelier to suffice is measured first."""
+        allowance = Allowance.around({self.base.output: self.expected})
+        if isinstance(self.actual, RunError):
+            return allowance.joined(self._rounding_of(self.base, self.subject)) if self.base.can_run else allowance
+        parts = [(self.base, self.subject)] * self.base.can_run + [(self.subject, self.base)]
+        tries = [(*pair, 0) for pair in parts]
+        if is_quantized_alone(self.subject.graph, self.base.graph):
+            if holds_floats(self.actual) and holds_floats(self.expected):
+                level = least_quantization_noise(
+                    self.subject.engine, self.subject.graph, self.subject.feeds, self.actual
+                )
+                noise = np.broadcast_to(np.float32(level), self.expected.shape)
+                allowance = replace(allowance, noise={self.base.output: noise})
+                if allowance.admits({self.base.output: self.actual}):
+                    return allowance
+            tries = [tries[-1], (self.subject, self.base, DRAWS_TO_CONFIRM), *tries[:-1]]
+        for part, other, draws in tries:
+            allowance = allowance.joined(self._rounding_of(part, other, draws))
+            if allowance.admits({self.base.output: self.actual}):
+                break
+        return allowance
+
+    def _rounding_of(self, part: Fragment, other: Fragment, draws: int = 0) -> Allowance:
+        """One piece's rounding, at the other's precision if that is the coarser, around the base's result."""
+        narrow = narrower_type(other.graph, than=part.graph) or (
+            None if other.can_run else exported_precision(part.graph)
+        )
+        values = part.run.trace.values if part is self.base else part.values
+        is_quantized = is_quantized_alone(part.graph, other.graph)
+        own = measure(part.engine, part.graph, values, DeclaredPrecision(narrow, is_quantized), draws)
+        # Within one region, a grid's noise does not depend on the size of the element.
+        own = own.levelled() if is_quantized else own
+        return own.centred_on({self.base.output: self.expected}, {self.base.output: part.output})
+
+    @cached_property
+    def score(self) -> float:
+        return math.inf if isinstance(self.actual, RunError) else self.allowance.score({self.base.output: self.actual})
+
+    def admits(self, result: Value | RunError, instead_of: Value | RunError = None) -> bool:
+        """Whether a result is within rounding of the base's value, or of another in its place."""
+        if isinstance(result, RunError) or isinstance(instead_of, RunError):
+            return False
+        allowance = self.allowance if instead_of is None else self.allowance.centred_on({self.base.output: instead_of})
+        return allowance.admits({self.base.output: result})
+
+    def is_cured(self, result: Value | RunError, instead_of: Value | RunError = None) -> bool:
+        """Whether an experiment's result agrees, as for `admits`, and has lost most of the region's error."""
+        if not self.admits(result, instead_of) or isinstance(self.actual, RunError):
+            return self.admits(result, instead_of)
+        name, right = self.base.output, self.expected if instead_of is None else instead_of
+        wrong = self.expected if right is self.actual else self.actual
+        return self.allowance.centred_on({name: right}).is_cured({name: wrong}, {name: result})
+
+    @cached_property
+    def gap(self) -> Gap | None:
+        if isinstance(self.actual, RunError):
+            return None
+        ours, theirs = self.results_by_role
+        gaps = self.allowance.centred_on({self.base.output: ours}).gaps({self.base.output: theirs})
+        return replace(min(gaps, key=lambda gap: gap.agrees), name=self.by_role[1].output)
+
+
+def small_constants(graph: Graph) -> dict[str, Constant]:
+    return {name: constant for name, constant in graph.used_constants.items() if constant.size <= 8}

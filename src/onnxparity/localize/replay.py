@@ -1,0 +1,116 @@
+"""Running every region of the subject on the base's values, which shows each one's own error and none inherited."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from onnxparity.errors import RunError
+from onnxparity.graph.likeness import origin
+from onnxparity.localize.alignment import Alignment, Cuts, Link, LinkKind
+from onnxparity.localize.region import Fragment, Region
+from onnxparity.noise.declared import narrowest_type
+from onnxparity.noise.distance import identical, plainly_close
+from onnxparity.policy import LIMIT
+from onnxparity.sides.run import GraphRun, TracedRun
+from onnxparity.tensors.values import Value, rounding_step
+
+_BATCH_BYTES = 1 << 26
+_BATCH_SIZE = 64
+
+Target = tuple[str, str]
+"""A value of the subject, and the base's value that it should equal."""
+
+
+class Replayer:
+    def __init__(self, base: TracedRun, subject: GraphRun, links: Alignment) -> None:
+        self.base = base
+        self.subject = subject
+        self.links = links
+        self.values = base.trace.values
+        self._base_cuts = {link.base for link in links.values() if link.is_cut}
+        self.step = max(rounding_step(narrowest_type(run.graph)) for run in (base, subject))
+
+    def relinked(self, name: str, link: Link | None) -> "Replayer":
+        links = {other: link if other == name else old for other, old in self.links.items()}
+        return Replayer(self.base, self.subject, Alignment({other: kept for other, kept in links.items() if kept}))
+
+    def targets(self) -> list[Target]:
+        """In the subject's order."""
+        graph = self.subject.graph
+        cuts = [(name, link.base) for name, link in self.links.items() if link.is_cut and name in graph.producer]
+        outputs = [(self.subject.names[name], theirs) for name, theirs in self.base.value_names.items()]
+        targets = [target for target in dict.fromkeys(cuts + outputs) if target[1] in self.values]
+        return sorted(targets, key=lambda target: graph.place_of(target[0]))
+
+    def is_same(self, target: Target) -> bool:
+        own, theirs = target
+        return own in self.links and self.links[own].base == theirs and self.links[own].kind is LinkKind.SAME
+
+    def results(self, targets: Sequence[Target]) -> Iterator[tuple[Target, Value | RunError]]:
+        """Many regions to a run, since each session costs more than a small region does."""
+        batch: list[Target] = []
+        size = 0
+        for target in targets:
+            batch.append(target)
+            size += getattr(self.values[target[1]], "nbytes", 0)
+            if size >= min(_BATCH_BYTES, self.subject.engine.workspace.window_bytes // 2) or len(batch) == _BATCH_SIZE:
+                yield from self._run(batch)
+                batch, size = [], 0
+        yield from self._run(batch)
+
+    def _run(self, batch: Sequence[Target]) -> Iterator[tuple[Target, Value | RunError]]:
+        if not batch:
+            return
+        part = self._subject_part([own for own, _ in batch])
+        try:
+            results = self.subject.engine.unoptimized().run(part.graph, part.feeds)
+        except RunError as error:
+            if len(batch) == 1:
+                yield batch[0], error
+            else:
+                yield from self._run(batch[: len(batch) // 2])
+                yield from self._run(batch[len(batch) // 2 :])
+        else:
+            yield from ((target, results[target[0]]) for target in batch)
+
+    def _subject_part(self, names: list[str]) -> Fragment:
+        graph = self.subject.graph.cut(names, Cuts(self.links))
+        return Fragment(self.subject, graph, self.links.feeds(graph.inputs, self.values, self.subject.feeds))
+
+    def region(self, target: Target, actual: Value | RunError) -> Region:
+        own, theirs = target
+        subject = self._subject_part([own])
+        sources = {name: self.links[name].base for name in subject.graph.inputs if name in self.links}
+        graph = self.base.graph
+        if theirs in sources.values():  # the subject has nodes here that the base does without
+            piece = replace(graph, nodes=(), inputs=(theirs,), outputs=(theirs,))
+        else:
+            piece = graph.cut([theirs], self._base_cuts)
+        return Region(
+            Fragment(self.base, piece, {name: self.values.get(name) for name in piece.inputs}), subject, sources, actual
+        )
+
+    def suspect(self, target: Target, actual: Value | RunError) -> Region | None:
+        region = self.doubtful(target, actual)
+        return region if region and region.score > LIMIT else None
+
+    def doubtful(self, target: Target, actual: Value | RunError) -> Region | None:
+        """The region, unless it agrees so plainly that its allowance need not be measured."""
+        expected = self.values[target[1]]
+        if not isinstance(actual, RunError) and identical({"": expected}, {"": actual}):
+            return None
+        is_close = (
+            isinstance(actual, np.ndarray)
+            and isinstance(expected, np.ndarray)
+            and plainly_close(expected, actual, self.step)
+        )
+        link = self.links.get(origin(self.subject.graph, target[0])[0])
+        if is_close and link and link.kind is LinkKind.SAME:
+            return None
+        region = self.region(target, actual)
+        # A narrow type elsewhere in the graph earns this region nothing.
+        step = max(rounding_step(narrowest_type(part.graph)) for part in region.by_role)
+        is_close = is_close and (step >= self.step or plainly_close(expected, np.asarray(actual), step))
+        # A small change to a setting or a scalar may do its damage further on, so it always gets measured.
+        return None if is_close and not region.has_edited_setting else region

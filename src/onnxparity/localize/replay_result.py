@@ -1,0 +1,191 @@
+"""Replaying every region, keeping those whose error rounding does not explain, and charting all their errors."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from onnxparity import progress
+from onnxparity.errors import RunError
+from onnxparity.findings import Point
+from onnxparity.limits import MAX_SUSPECTS
+from onnxparity.localize.alignment import Alignment, Cuts, Link, LinkKind
+from onnxparity.localize.clipping import clips, saturates
+from onnxparity.localize.region import Region
+from onnxparity.localize.replay import Replayer, Target
+from onnxparity.localize.replay_result import Reading
+from onnxparity.noise.distance import plain_tolerance, relative_error
+from onnxparity.policy import LIMIT
+from onnxparity.sides.run import GraphRun, TracedRun
+from onnxparity.tensors.values import Value, sample
+
+_GUESSED = (LinkKind.VALUE, LinkKind.RESYNC)
+_MOST_POINTS = 400
+_SAMPLED = 2048
+
+
+@dataclass
+class ReplayResult:
+    replayer: Replayer
+    suspects: list[Region]
+    """The regions whose error rounding does not explain, earliest first."""
+    agreeing: int
+    complete: bool
+    """False if it stopped at `MAX_SUSPECTS`."""
+    readings: dict[Target, Reading]
+    clipped: list[Region]
+    """The regions that have nothing beyond rounding but what a calibrated range clips."""
+    saturated: list[Region]
+    """The same for a kernel that saturates. Both kinds count only by what they do to the outputs."""
+
+
+def replay_regions(base: TracedRun, subject: GraphRun, links: Alignment, *, trust_matches: bool) -> ReplayResult:
+    """With `trust_matches`, a region that is the same on both sides is not run."""
+    replayer = Replayer(base, subject, links)
+    targets = replayer.targets()
+    doubtful = [target for target in targets if not (trust_matches and replayer.is_same(target))]
+    suspects: dict[Target, Region] = {}
+    checked = len(targets) - len(doubtful)
+    readings = dict.fromkeys(targets, Reading(0.0, plain_tolerance(replayer.step)))
+    unread = set(doubtful)
+    clipped, saturated = [], []
+    for target, actual in replayer.results(doubtful):
+        checked += 1
+        progress.say(f"replaying region {checked:,} of {len(targets):,}")
+        region = replayer.doubtful(target, actual)
+        readings[target] = Reading.of(replayer, target, actual, region)
+        unread.remove(target)
+        if region and region.score > LIMIT:
+            if clips(region):
+                clipped.append(region)
+            elif saturates(region):
+                saturated.append(region)
+            else:
+                suspects[target] = region
+        if len(suspects) >= MAX_SUSPECTS:
+            break
+    for target in list(suspects):
+        replayer = _without_false_cut(replayer, target, suspects)
+    readings = {target: each for target, each in readings.items() if target not in unread and each.agrees}
+    readings |= {target: Reading.of(replayer, target, region.actual, region) for target, region in suspects.items()}
+    return ReplayResult(
+        replayer,
+        [suspects[target] for target in replayer.targets() if target in suspects],
+        checked - len(suspects) - len(clipped) - len(saturated),
+        not unread,
+        readings,
+        clipped,
+        saturated,
+    )
+
+
+def _without_false_cut(replayer: Replayer, target: Target, suspects: dict[Target, Region]) -> Replayer:
+    """Values may only look alike, as a MatMul's output and a Gemm's do where the bias is small.
+
+    A cut between two such makes the regions on both sides fail. It is false if they agree once it is gone, or if the
+    later ones agree once it is moved on, which leaves the fault to the region that has it.
+    """
+    for name in (*suspects[target].sources, target[0]) if target in suspects else ():
+        links = replayer.links
+        readers = _targets_reading(replayer, name) if name in links and links[name].kind in _GUESSED else []
+        if all(own in links and links[own].kind not in _GUESSED for own, _ in readers):
+            continue
+        error = _error(suspects[target].expected, suspects[target].actual)
+        later = [suspects[reader] for reader in readers if reader in suspects]
+        tries: list[tuple[Link | None, float]] = [(None, error / 4)]
+        if name == target[0] and later:
+            tries += [
+                (link, _error(later[0].expected, later[0].actual) / 4) for link in _further_on(links[name], later[0])
+            ]
+        for link, bound in tries:
+            changed = replayer.relinked(name, link)
+            results = changed.results(readers)
+            if all(
+                _error(changed.values[reader[1]], actual) < bound and not changed.suspect(reader, actual)
+                for reader, actual in results
+            ):
+                for gone in [other for other in suspects if other in readers or other[0] == name]:
+                    del suspects[gone]
+                for moved, actual in changed.results([(name, link.base)] if link else []):
+                    suspects.update((moved, region) for region in filter(None, [changed.suspect(moved, actual)]))
+                return changed
+    return replayer
+
+
+def _further_on(link: Link, reader: Region) -> Iterator[Link]:
+    """The same link, to each of the first values of its shape that the reader's base computes from it."""
+    values, piece = reader.base.run.trace.values, reader.base.graph
+    names = [node.outputs[0] for node in piece.downstream([link.base]) if node.outputs[0] != reader.base.output]
+    shape = values[link.base].shape
+    return (replace(link, base=name) for name in names[:4] if getattr(values.get(name), "shape", None) == shape)
+
+
+def _error(expected: Value, actual: Value | RunError) -> float:
+    return np.inf if isinstance(actual, RunError) else relative_error({"": expected}, {"": actual})
+
+
+def _targets_reading(replayer: Replayer, name: str) -> list[Target]:
+    graph, cuts = replayer.subject.graph, Cuts(replayer.links)
+    reached: set[str] = set()
+    waiting = [name]
+    while waiting:
+        for output in {output for node in graph.readers.get(waiting.pop(), ()) for output in node.outputs} - reached:
+            reached.add(output)
+            if output not in cuts:
+                waiting.append(output)
+    return [target for target in replayer.targets() if target[0] in reached]
+
+
+@dataclass(frozen=True)
+class Reading:
+    error: float
+    allowance: float
+    agrees: bool = True
+
+    @classmethod
+    def of(cls, replayer: Replayer, target: Target, actual: Value | RunError, measured: Region | None) -> "Reading":
+        """`measured` is the region, if it was too far off to be passed at a glance."""
+        expected, floor = replayer.values[target[1]], plain_tolerance(replayer.step)
+        if measured is None or measured.score == 0:
+            return cls(error := _sampled_error(expected, actual), max(floor, error))
+        if measured.score <= LIMIT:
+            error = _sampled_error(expected, actual)
+            return cls(error, error * LIMIT / measured.score or floor)
+        error = math.inf if isinstance(actual, RunError) else relative_error({"": expected}, {"": actual})
+        return cls(error, error * LIMIT / measured.score if measured.score < math.inf else floor, agrees=False)
+
+
+def profile(replayer: Replayer, readings: dict[Target, Reading], *, carried: bool) -> list[Point]:
+    """Of a long graph, the worst region of each stretch. `carried` costs a free run of the subject."""
+    graph, whole = replayer.subject.graph, replayer.subject.side.graph
+    computed = graph.data & graph.producer.keys()
+    targets = [target for target in replayer.targets() if target in readings and target[0] in computed]
+    stride = -(-len(targets) // _MOST_POINTS) or 1
+    shown = {target for target in targets if not readings[target].agrees} | {
+        max(targets[start : start + stride], key=lambda target: readings[target].error / readings[target].allowance)
+        for start in range(0, len(targets), stride)
+    }
+    free = replayer.subject.glance.values if carried else {}
+    return [
+        Point(
+            whole.place_of(own),
+            repr(graph.producer[own]),
+            _figure(readings[own, theirs].error),
+            _figure(readings[own, theirs].allowance),
+            readings[own, theirs].agrees,
+            _figure(_sampled_error(replayer.values[theirs], free[own])) if own in free else None,
+        )
+        for own, theirs in targets
+        if (own, theirs) in shown
+    ]
+
+
+def _sampled_error(expected: Value, actual: Value) -> float:
+    if isinstance(expected, np.ndarray) and isinstance(actual, np.ndarray) and expected.shape == actual.shape:
+        expected, actual = sample(expected, _SAMPLED), sample(actual, _SAMPLED)
+    return relative_error({"": expected}, {"": actual})
+
+
+def _figure(number: float) -> float | None:
+    return float(f"{number:.3g}") if math.isfinite(number) else None

@@ -1,0 +1,141 @@
+"""Getting past a fault: finding the pending value which, replaced by one of the base's, lets later nodes pair up."""
+
+from itertools import islice, product
+from typing import TypeGuard
+
+import numpy as np
+
+from onnxparity.localize.alignment import Link, LinkKind
+from onnxparity.localize.pairing import Pairing, State
+from onnxparity.localize.value_index import distance
+from onnxparity.tensors.values import Array, Value, cast, holds_floats, is_float, same_bits
+
+_PROOF = 3
+"""How many values must pair up after a repair to bear it out."""
+_MOST_MISSES = 6
+_MOST_GUESSES = 12
+_HORIZON = 96
+"""How many of the base's values ahead are considered at all."""
+_RESEMBLING = 0.3
+
+
+class Resync:
+    def __init__(self, pairing: Pairing) -> None:
+        self._pairing = pairing
+        self._base, self._subject, self._values = pairing.base, pairing.subject, pairing.values
+        self._hopeless: set[str] = set()
+
+    def earliest_behind(self, stuck: str, state: State) -> tuple[str, State] | None:
+        """The first pending value that `stuck` comes from whose repair is borne out, and the state after it."""
+        cone = self._subject.cut([stuck], state.links)
+        names = [name for name in cone.producer if name in state.pending and name not in self._hopeless]
+        # A value of another shape is a long shot: the nodes after it may merely reshape it into the right one.
+        for long_shots, name in product((False, True), names):
+            stale = {name} | {output for node in self._subject.downstream([name]) for output in node.outputs}
+            if link := self._best(name, state, stale, long_shots=long_shots):
+                self._hopeless -= stale
+                return name, state.repaired(self._last_copy(name, state.repaired(name, link, stale)), link, stale)
+        self._hopeless.update(names)
+        return None
+
+    def _best(self, name: str, state: State, stale: set[str], *, long_shots: bool) -> Link | None:
+        if goal := self._pairing.goals.get(name):  # an output's partner is known, so it is the last resort
+            return self._link(name, goal, state) if long_shots else None
+        node = self._subject.producer[name]
+        neighbours = self._pairing.beside(node, state, same_operator=False) | self._pairing.but_for_sizes(node, state)
+        best, best_support = None, 0
+        for theirs in self._guesses(name, state.unlinked(stale), neighbours, long_shots=long_shots):
+            link = self._link(name, theirs, state)
+            support = self._support(name, state, state.repaired(name, link, stale))
+            if support >= _PROOF:
+                return link
+            # Two faults may stand close together, so a node in the very same place needs less.
+            support = support or self._mirrors(name, theirs, state)
+            if theirs in neighbours and support > best_support:
+                best, best_support = link, support
+        return best
+
+    def _link(self, name: str, theirs: str, state: State) -> Link:
+        own = state.pending[name]
+        dtype = own.dtype if isinstance(own, np.ndarray) else self._subject.dtypes.get(name)
+        # A fault may have changed the kind of type, and then the base's type is part of the repair.
+        is_same_kind = is_float(dtype) == holds_floats(self._values.get(theirs))
+        return self._pairing.link(theirs, dtype if is_same_kind else None, LinkKind.RESYNC)
+
+    def _guesses(self, name: str, state: State, neighbours: set[str], *, long_shots: bool) -> list[str]:
+        """The base's values that a pending one may stand for, likeliest first."""
+        own = state.pending[name]
+        options = self._free_values_ahead(name, state, neighbours)
+        node = self._subject.producer[name]
+        edited = self._pairing.beside(node, state, same_operator=True) | self._pairing.but_for_sizes(node, state)
+        guesses = [other for other in options if other in edited or _same_shape(own, self._values[other])]
+        if long_shots:
+            guesses = [
+                other for other in options if (other in options[:3] or other in neighbours) and other not in guesses
+            ]
+
+        def rank(other: str) -> tuple[float, bool, bool]:
+            gap = distance(self._values[other], own)
+            return gap if gap < _RESEMBLING else 1, other not in neighbours, not _same_shape(own, self._values[other])
+
+        ranked = sorted(guesses, key=rank)
+        return [other for place, other in enumerate(ranked) if place < _MOST_GUESSES or other in neighbours]
+
+    def _free_values_ahead(self, name: str, state: State, neighbours: set[str]) -> list[str]:
+        inputs = self._subject.cut([name], state.links).inputs
+        sources = [
+            state.links[source].base for source in inputs if source in state.links and source in self._subject.data
+        ]
+        start = max(map(self._base.place_of, sources), default=-1)
+        free = (
+            other
+            for node in self._base.downstream(sources)
+            for other in node.outputs
+            if other not in state.links.taken
+            and isinstance(self._values.get(other), np.ndarray)
+            and self._pairing.can_be_partner(other)
+        )
+        return [other for other in islice(free, _HORIZON) if other in neighbours or self._base.place_of(other) > start]
+
+    def _support(self, name: str, before: State, after: State) -> int:
+        """How many new values pair up after a repair, before the trail goes cold."""
+        start = self._base.place_of(after.links[name].base)
+        affected, found, misses = {name}, set(), 0
+        for node in self._subject.downstream([name]):
+            self._pairing.visit(node, after)
+            if node.outputs[0] not in self._subject.data or affected.isdisjoint(node.reads):
+                continue
+            affected.update(node.outputs)
+            for output in node.outputs:
+                theirs = after.links.partner(output)
+                if theirs and theirs != before.links.partner(output) and self._base.place_of(theirs) > start:
+                    if self._pairing.goals.get(output) == theirs:
+                        return _PROOF
+                    found.add(theirs)
+            misses += any(output in after.pending for output in node.outputs)
+            if len(found) >= _PROOF or misses >= _MOST_MISSES + 3 * len(found):
+                break
+        return len(found)
+
+    def _mirrors(self, name: str, theirs: str, state: State) -> bool:
+        """Whether the same operators read both values."""
+        ours, other = self._subject.readers.get(name, []), self._base.readers.get(theirs, [])
+        is_same_size = _same_shape(state.pending[name], self._values[theirs])
+        return is_same_size and sorted(node.op for node in ours) == sorted(node.op for node in other)
+
+    def _last_copy(self, name: str, state: State) -> str:
+        """Nodes that do nothing to the repaired value, such as a scale of ones, may be the fault, and so join it."""
+        value = self._values.get(state.links[name].base)
+        while len(self._subject.readers.get(name, [])) == 1 and name not in self._pairing.goals:
+            (reader,) = self._subject.readers[name]
+            self._pairing.visit(reader, state)
+            result = state.pending.get(reader.outputs[0])
+            if not (_same_shape(result, value) and same_bits(cast(np.asarray(value), result.dtype), result)):
+                break
+            name = reader.outputs[0]
+        return name
+
+
+def _same_shape(own: Value, theirs: Value) -> TypeGuard[Array]:
+    is_same_kind = holds_floats(own) == holds_floats(theirs)
+    return isinstance(own, np.ndarray) and own.shape == getattr(theirs, "shape", None) and is_same_kind

@@ -1,0 +1,83 @@
+"""Finding, among a run's inner values, the ones that another value resembles."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from onnxparity.tensors.values import Array, Values, cast, is_float, is_text, sample, typical_magnitude
+
+_SKETCH = 128
+_MOST_RIVALS = 512
+_CLOSER_LOOK = 1 << 16
+
+
+class ValueIndex:
+    def __init__(self, values: Values, names: Iterable[str]) -> None:
+        self._values = values
+        self._rows: dict[object, dict[str, int]] = defaultdict(dict)
+        self._sketches: dict[object, Array] = {}
+        for name in names:
+            if _is_numeric(values.get(name)):
+                rows = self._rows[_kind(values[name])]
+                rows[name] = len(rows)
+
+    def nearest(self, value: object, within: float, nearby: Callable[[], Iterable[str]]) -> dict[str, float]:
+        """The values of the same shape that are about equally near, with their distances.
+
+        Where very many have that shape, only those `nearby` are looked at, which keeps the cost linear.
+        """
+        if not isinstance(value, np.ndarray) or not _is_numeric(value) or not (rows := self._rows.get(_kind(value))):
+            return {}
+        if _kind(value) not in self._sketches:
+            self._sketches[_kind(value)] = np.stack([sketch(self._values[name], _SKETCH) for name in rows])
+        names = list(rows) if len(rows) <= _MOST_RIVALS else [name for name in dict.fromkeys(nearby()) if name in rows]
+        if not names:
+            return {}
+        rough = distances(self._sketches[_kind(value)][[rows[name] for name in names]], sketch(value, _SKETCH))
+        if rough.min() > within:
+            return {}
+        rivals = [
+            names[index] for index in np.argsort(rough, kind="stable")[:32] if rough[index] <= 2 * rough.min() + 1e-7
+        ]
+        if len(rivals) == 1:
+            return {rivals[0]: float(rough.min())}
+        # Values that differ in a few elements only, as before and after a scatter, have the same sketch.
+        fine = distances(
+            np.stack([sketch(self._values[name], _CLOSER_LOOK) for name in rivals]), sketch(value, _CLOSER_LOOK)
+        )
+        return {
+            name: float(distance) for name, distance in zip(rivals, fine, strict=True) if distance <= 1.05 * fine.min()
+        }
+
+
+def distance(first: object, second: object) -> float:
+    if not (
+        isinstance(first, np.ndarray) and isinstance(second, np.ndarray) and _is_numeric(first) and _is_numeric(second)
+    ):
+        return np.inf
+    if _kind(first) != _kind(second):
+        return np.inf
+    one, other = sketch(first, _SKETCH), sketch(second, _SKETCH)
+    # Both ways, since everything is near on the scale of a value with huge outliers.
+    return float(max(distances(one, other), distances(other, one)))
+
+
+def distances(rows: Array, target: Array) -> Array:
+    """From 0 to about 1. Each element's share is bounded, so that a mask of -3e38 or a NaN cannot decide alone."""
+    with np.errstate(all="ignore"):
+        shares = np.abs(rows - target) / (np.maximum(np.abs(rows), np.abs(target)) + typical_magnitude(target))
+    same = (rows == target) | (np.isnan(rows) & np.isnan(target))
+    return np.where(same, 0, np.where(np.isnan(shares), 1.0, shares)).mean(axis=-1)
+
+
+def sketch(array: Array, size: int) -> Array:
+    return cast(sample(array, size), np.dtype(np.float64))
+
+
+def _is_numeric(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.size > 0 and not is_text(value.dtype) and value.dtype.kind != "c"
+
+
+def _kind(array: Array) -> object:
+    return array.shape, is_float(array.dtype)

@@ -1,0 +1,143 @@
+"""How much of the outputs' error each region's rounding makes.
+
+Each region's own error is added to the base's graph, alone, and the outputs' movement is its effect. One run
+measures one stretch of regions, so a large graph is first taken in stretches, and the heaviest are then halved.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from onnxparity import progress
+from onnxparity.errors import RunError
+from onnxparity.findings import Precision, Share
+from onnxparity.graph import ops
+from onnxparity.graph.edit import intercepted, is_narrow
+from onnxparity.graph.likeness import only_retypes
+from onnxparity.graph.serialize import type_with_free_sizes
+from onnxparity.localize.alignment import Cuts
+from onnxparity.localize.faults import additive_error
+from onnxparity.localize.naming import nodes_to_name
+from onnxparity.localize.replay import Replayer, Target
+from onnxparity.noise.declared import narrowest_type, precision_rank, quantized_nodes
+from onnxparity.noise.distance import norm_of_difference
+from onnxparity.quality.accuracy import Tally
+from onnxparity.sides.onnx_side import OnnxSide
+from onnxparity.sides.run import GraphRun
+from onnxparity.tensors.values import Values, holds_floats
+from onnxparity.trial import Pair
+
+_HEAVY = 4
+"""A stretch is halved only if its share is this many times 1 / runs. Where the error is even, no more is learnt."""
+_RUNS = 40
+_MOST_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Stretch:
+    targets: list[Target]
+    share: float
+    """Of the sum of all stretches' squared effects."""
+
+
+def shares(replayer: Replayer, runs: int) -> list[Stretch]:
+    """Largest first, from at most `runs` runs of the base."""
+    base = replayer.base
+    assert isinstance(base, GraphRun)
+    targets = list({target[1]: target for target in replayer.targets() if _rounds(replayer, target)}.values())
+    if not targets:
+        return []
+    zeros = {
+        f"{name}~error": np.zeros((1,) * replayer.values[name].ndim, replayer.values[name].dtype) for _, name in targets
+    }
+    graph = intercepted(base.graph, {name: [("Add", f"{name}~error")] for _, name in targets})
+    graph = replace(
+        graph, declared={**graph.declared, **{name: type_with_free_sizes(zero) for name, zero in zeros.items()}}
+    )
+
+    first = len(targets) if len(targets) <= runs else runs * 2 // 5
+    waiting = [targets[len(targets) * index // first : len(targets) * (index + 1) // first] for index in range(first)]
+    measured: list[tuple[float, list[Target]]] = []
+
+    def feeds() -> Iterator[Values]:
+        yield base.feeds | zeros
+        while waiting:
+            yield base.feeds | zeros | _errors(replayer, waiting[0])
+
+    results = base.engine.unoptimized().run_each(graph, feeds())
+    try:
+        clean = next(results)
+        for done, moved in enumerate(results, 1):
+            progress.say(f"ranking the regions by their error: run {done}")
+            measured.append((_squared_effect(clean, moved), waiting.pop(0)))
+            heavy = _HEAVY / runs * sum(effect for effect, _ in measured)
+            divisible = [entry for entry in measured if len(entry[1]) > 1 and entry[0] > heavy]
+            if not waiting and divisible and done + 2 <= runs:
+                measured.remove(heaviest := max(divisible))
+                middle = len(heaviest[1]) // 2
+                waiting += [heaviest[1][:middle], heaviest[1][middle:]]
+    except RunError:
+        return []
+    total = sum(effect for effect, _ in measured) or 1
+    return [Stretch(stretch, effect / total) for effect, stretch in sorted(measured, reverse=True)]
+
+
+def _rounds(replayer: Replayer, target: Target) -> bool:
+    own, theirs = target
+    graph = replayer.subject.graph
+    if replayer.is_same(target) or not holds_floats(replayer.values[theirs]) or theirs not in replayer.base.graph.data:
+        return False
+    piece = graph.cut([own], Cuts(replayer.links))
+    # Moving data does not round it, though a table that is looked up may have been rounded.
+    return any(node.op not in ops.EXACT and not only_retypes(graph, node) for node in piece.nodes) or any(
+        constant.is_large for constant in piece.used_constants.values()
+    )
+
+
+def _errors(replayer: Replayer, targets: list[Target]) -> Values:
+    errors = {name: additive_error(replayer.values[name], actual) for (_, name), actual in replayer.results(targets)}
+    return {f"{name}~error": error for name, error in errors.items() if error is not None}
+
+
+def _squared_effect(clean: Values, moved: Values) -> float:
+    """Each output counts beside its own size. One that is spoiled by a NaN outweighs any rounding."""
+    floats = {name: value for name, value in clean.items() if holds_floats(value)} or clean
+    sizes = norm_of_difference(floats, {name: np.zeros_like(value) for name, value in floats.items()})
+    lengths = norm_of_difference(floats, moved)
+    return sum(
+        min(length / sizes[name] if 0 < sizes[name] < np.inf else length, 1e6) ** 2 for name, length in lengths.items()
+    )
+
+
+def reduced_kind(pair: Pair) -> str | None:
+    """How the candidate rounds more than the reference, if it does."""
+    reference, candidate = pair.reference, pair.candidate
+    if not isinstance(candidate, OnnxSide):
+        return None
+    if isinstance(reference, OnnxSide) and precision_rank(reference.graph) >= precision_rank(candidate.graph):
+        return None
+    if quantized_nodes(candidate.graph):
+        return "quantized"
+    narrowest = narrowest_type(candidate.graph)
+    return narrowest.name if is_narrow(narrowest) else None
+
+
+def can_rank(replayer: Replayer) -> bool:
+    return replayer.subject.role == "candidate" and isinstance(replayer.base, GraphRun) and not replayer.subject.failure
+
+
+def precision_of(kind: str, tally: Tally, replayer: Replayer | None) -> Precision:
+    ranked = shares(replayer, _RUNS) if replayer and can_rank(replayer) else []
+    return Precision(
+        kind, tally.accuracies(), [_share(each, replayer) for each in ranked[:_MOST_SHOWN] if replayer and each.share]
+    )
+
+
+def _share(stretch: Stretch, replayer: Replayer) -> Share:
+    """A stretch goes by its first and last region."""
+    regions = [replayer.region(target, None) for target in dict.fromkeys([stretch.targets[0], stretch.targets[-1]])]
+    ours, theirs = (
+        [node.label for region in regions for node in nodes_to_name(region, region.by_role[side])] for side in (0, 1)
+    )
+    return Share(round(stretch.share, 4), len(stretch.targets), ours, theirs)

@@ -1,0 +1,223 @@
+"""Bringing a float16 or quantized candidate within a tolerance, by computing a few regions in float32."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import numpy as np
+
+from onnxparity import progress
+from onnxparity.errors import RunError
+from onnxparity.graph.constant import Constant
+from onnxparity.graph.edit import Edit, applied
+from onnxparity.graph.model import Graph
+from onnxparity.graph.node import Node
+from onnxparity.localize.bisect import minimal, shortest_prefix
+from onnxparity.localize.naming import nodes_to_name
+from onnxparity.localize.region import Region
+from onnxparity.localize.replay import Replayer
+from onnxparity.noise.declared import quantized_nodes
+from onnxparity.quality.accuracy import Tally
+from onnxparity.quality.ranking import shares
+from onnxparity.repair.edits import splice
+from onnxparity.scenarios.samples import Samples
+from onnxparity.sides.base import Side
+from onnxparity.tensors.values import Values
+from onnxparity.trial import Trial
+from onnxparity.verdict.tolerance import Tolerance
+from onnxparity.wording import count, listing, sentences
+
+_RUNS = 96
+_MOST_TO_PRUNE = 12
+_LEAST_COST = 0.25
+"""A region with no weights still costs time in float32: this much of the average region's bytes."""
+_LEFT_BY_CHANNEL = 1 / 32
+"""About how much of a region's squared error is left with a scale for each channel. It only orders the steps."""
+WORTH_CUTTING = 0.01
+"""Without a budget, a relative L2 error above this is cut to `_CUT` of itself."""
+_CUT = 1 / 6
+_FRESH = 8
+_MOST_GROWTH = 4 / 3
+"""How much larger than the candidate's the weights may grow for the sake of an input that is not the user's."""
+_SMALL_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One stretch of regions made wider. It takes the place of an earlier step on the same stretch."""
+
+    regions: tuple[Region, ...]
+    edits: list[tuple[int, Edit]]
+    """Each with its place in the graph."""
+    by_channel: bool
+    """Whether the weights stay in int8, with a scale for each channel."""
+    gain: float
+    size: int
+
+
+class Widening:
+    def __init__(self, replayer: Replayer) -> None:
+        self._replayer = replayer
+        steps, self.regions = [], 0
+        for stretch in shares(replayer, _RUNS):
+            regions = tuple(replayer.region(target, None) for target in stretch.targets)
+            self.regions += len(regions)
+            exact = self._step(regions, stretch.share, by_channel=False)
+            # One scale for a whole matrix is what spoils most quantized weights, and mending that costs no bytes.
+            is_quantized = any(quantized_nodes(region.subject.graph) for region in regions)
+            if is_quantized and (small := self._step(regions, stretch.share, by_channel=True)).size < exact.size:
+                steps += [small, replace(exact, gain=exact.gain * _LEFT_BY_CHANNEL)]
+            else:
+                steps.append(exact)
+        least = 1 + _LEAST_COST * sum(step.size for step in steps) / max(self.regions, 1)
+        # With the last step too, the result would be the reference.
+        self._steps = sorted(steps, key=lambda step: -step.gain / (step.size + least * len(step.regions)))[:-1]
+
+    def fewest(self, meets: Callable[[Graph], bool]) -> tuple[Graph, list[Step]] | None:
+        """The steps that remove the most error for their bytes; None if it would take them all."""
+
+        def suffices(steps: Sequence[Step]) -> bool:
+            progress.say(f"trying {count(sum(len(step.regions) for step in _latest(steps)), 'region')} in float32")
+            graph = self._widened(steps)
+            return graph is not None and meets(graph)
+
+        if not self._steps or not suffices(self._steps):
+            return None
+        chosen = _latest(shortest_prefix(self._steps, suffices))
+        if len(chosen) <= _MOST_TO_PRUNE:
+            chosen = minimal(sorted(chosen, key=lambda step: -step.size), suffices)
+        graph = self._widened(chosen)
+        return (graph, chosen) if graph else None
+
+    def longest(self, fits: Callable[[Graph], bool]) -> tuple[Graph, list[Step]] | None:
+        """As many of the best steps as fit."""
+
+        def is_too_long(length: int) -> bool:
+            return (graph := self._widened(self._steps[:length])) is None or not fits(graph)
+
+        steps = _latest(self._steps[: bisect_left(range(1, len(self._steps) + 1), True, key=is_too_long)])
+        graph = self._widened(steps)
+        return (graph, steps) if graph and steps else None
+
+    def _step(self, regions: tuple[Region, ...], gain: float, *, by_channel: bool) -> Step:
+        subject, edits, size = self._replayer.subject, [], 0
+        for region in regions:
+            graph = _with_int8_weights(region.base.graph) if by_channel else region.base.graph
+            size += graph.weight_bytes
+            if edit := splice(replace(region, base=region.base.edited(graph)), self._replayer.links, subject.role):
+                edits.append((subject.graph.place_of(region.subject.output), edit))
+        return Step(regions, edits, by_channel, gain, size)
+
+    def _widened(self, steps: Sequence[Step]) -> Graph | None:
+        edits = sorted((entry for step in _latest(steps) for entry in step.edits), key=lambda entry: entry[0])
+        return applied(self._replayer.subject.side.graph, (edit for _, edit in edits))
+
+
+def _latest(steps: Sequence[Step]) -> list[Step]:
+    return list({step.regions: step for step in steps}.values())
+
+
+def _with_int8_weights(graph: Graph) -> Graph:
+    """A table that is looked up stays as it is, or every run would dequantize all of it."""
+    nodes = list(graph.nodes)
+    constants: dict[str, Constant] = {}
+    for name, constant in graph.used_constants.items():
+        is_multiplied = all(node.op in ("MatMul", "Gemm", "Conv") for node in graph.readers.get(name, ()))
+        if is_multiplied and constant.is_large and constant.dtype == np.float32 and len(constant.shape) > 1:
+            weights = constant.array()
+            peaks = (np.abs(weights).max(tuple({*range(weights.ndim)} - {axis}), keepdims=True) for axis in (0, 1))
+            scale = np.maximum(min(peaks, key=lambda peak: np.square(peak).mean()) / 127, np.finfo(np.float32).tiny)
+            grid, unit, scales, steps, wide = (f"{name}_{part}" for part in ("int8", "unit", "scales", "steps", "wide"))
+            constants |= {
+                grid: Constant.of(np.round(weights / scale).astype(np.int8)),
+                unit: Constant.of(np.float32(1)),
+                scales: Constant.of(scale),
+            }
+            nodes = [node.renamed({name: wide}, {}) for node in nodes]
+            # DequantizeLinear takes a scale for each channel only from opset 13 on.
+            nodes += [Node.make("DequantizeLinear", [grid, unit], steps), Node.make("Mul", [steps, scales], wide)]
+    return graph.rebuilt(nodes, constants) if constants else graph
+
+
+@dataclass(frozen=True)
+class Met:
+    graph: Graph
+    advice: str
+    account: str
+
+
+class Rescue:
+    def __init__(self, tolerance: Tolerance | None, samples: Samples, trial: Trial, replayer: Replayer) -> None:
+        self._tolerance = tolerance
+        self._replayer = replayer
+        self._own = list(samples.trials()) if trial.given else [trial]
+        alike = (Trial(samples.pair, sample, given=False) for sample in samples.variations(trial.sample).alike())
+        self._fresh = [each for each in islice(alike, _FRESH) if not any(run.failure for run in each.runs)]
+
+    def __str__(self) -> str:
+        return str(self._tolerance or "a sixth of its error")
+
+    def met(self, original: Side) -> Met | None:
+        """`original` is the candidate before any repair, which the gain is told against."""
+        widening = Widening(self._replayer)
+        most = _MOST_GROWTH * self._replayer.subject.graph.weight_bytes + _SMALL_BYTES
+        found = self._meeting(widening, self._own + self._fresh)
+        if found is None or found[0].weight_bytes > most:
+            roomy = widening.longest(lambda graph: graph.weight_bytes <= most)
+            found = roomy if roomy and not self._miss(roomy[0], self._own) else self._meeting(widening, self._own)
+        return self._told(*found, widening.regions, original) if found else None
+
+    def _meeting(self, widening: Widening, trials: list[Trial]) -> tuple[Graph, list[Step]] | None:
+        """Only the inputs that were seen to miss the budget are run at every step of the bisection."""
+        hard = trials[:1]
+        while (found := widening.fewest(lambda graph: self._miss(graph, hard) is None)) and (
+            missed := self._miss(found[0], trials)
+        ):
+            if missed in hard:  # the runtime does not repeat itself
+                return None
+            hard.insert(0, missed)
+        return found
+
+    def _results(self, graph: Graph, trials: list[Trial]) -> Iterator[tuple[Trial, Values]]:
+        runs = self._replayer.subject.engine.run_each(graph, (trial.candidate.feeds for trial in trials))
+        return zip(trials, map(self._replayer.subject.compared, runs), strict=True)
+
+    def _misses(self, trial: Trial, result: Values) -> bool:
+        expected = trial.reference.outputs
+        if self._tolerance:
+            return self._tolerance.is_exceeded(expected, result)
+        return _error([(expected, result)]) > _CUT * _error([(expected, trial.candidate.outputs)])
+
+    def _miss(self, graph: Graph, trials: list[Trial]) -> Trial | None:
+        try:
+            return next((trial for trial, result in self._results(graph, trials) if self._misses(trial, result)), None)
+        except RunError:
+            return trials[0]
+
+    def _told(self, graph: Graph, steps: list[Step], regions: int, original: Side) -> Met:
+        unmet = sum(self._misses(*outcome) for outcome in self._results(graph, self._fresh))
+        results = list(self._results(graph, self._own))
+        before = _error(
+            [(trial.reference.outputs, trial.with_side("candidate", original).candidate.outputs) for trial in self._own]
+        )
+        after = _error([(trial.reference.outputs, result) for trial, result in results])
+        weights = graph.used_constants.values()
+        narrow = sum(each.nbytes for each in weights if each.dtype.itemsize < 4) / (graph.weight_bytes or 1)
+        widened = [region for step in steps for region in step.regions]
+        small = sum(len(step.regions) for step in steps if step.by_channel)
+        account = sentences(
+            f"To meet {self}, it computes {len(widened):,} of its {count(regions, 'rounding region')} in float32.",
+            small and f"In {small:,} of those the weights stay int8, with a scale for each channel.",
+            f"The relative L2 error goes from {before:.2g} to {after:.2g}; {narrow:.0%} of weight bytes stay narrow.",
+            unmet and f"On {unmet} of {len(self._fresh)} generated inputs it misses that, short of a far larger model.",
+        )
+        nodes = [node for region in widened for node in nodes_to_name(region, region.base)[:1]]
+        return Met(graph, f"keep {listing(nodes)} in float32", account)
+
+
+def _error(results: list[tuple[Values, Values]]) -> float:
+    tally = Tally()
+    for expected, actual in results:
+        tally.add(expected, actual)
+    return tally.worst_l2()

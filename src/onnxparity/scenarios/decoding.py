@@ -1,0 +1,75 @@
+"""Decoding over several steps: the outputs of one step become inputs of the next."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from onnxparity.errors import UsageError
+from onnxparity.tensors.values import Array, Values, cast, holds_floats
+from onnxparity.trial import Pair, Trial
+from onnxparity.wording import quoted
+
+_CONVENTIONS = (("present*", "past_key_values*"), ("present*", "past*"), ("past_key_values*", "past_key_values*"))
+
+
+class Decoder:
+    """Both sides get the reference's state at every step, so each step shows its own error and none inherited."""
+
+    def __init__(self, pair: Pair, feedback: Mapping[str, str], steps: int) -> None:
+        if steps < 2:
+            raise UsageError("--feedback needs --steps, the number of steps to decode")
+        self._steps = steps
+        self._feedback: dict[str, str] = {}
+        for output, target in feedback.items() or _CONVENTIONS:
+            found = _matches(pair, output, target)
+            if feedback and not found:
+                raise UsageError(
+                    f"--feedback {output}={target} matches no output and input\n"
+                    f"  outputs: {quoted(pair.outputs.values())}\n  inputs: {quoted(pair.inputs.values())}"
+                )
+            self._feedback = found | self._feedback
+        if not self._feedback:
+            raise UsageError("--steps needs --feedback OUTPUT=INPUT, as no output is named like a key-value cache")
+
+    def later_steps(self, first: Trial) -> Iterator[Trial]:
+        trial = first
+        for step in range(2, self._steps + 1):
+            trial = Trial(first.pair, self._next_sample(trial), given=first.given, origin=trial)
+            if failure := trial.reference.failure:
+                raise UsageError(f"the reference rejects step {step}, so this feedback does not suit it: {failure}")
+            yield trial
+
+    def _next_sample(self, trial: Trial) -> Values:
+        sample, outputs = trial.sample, trial.reference.outputs
+        state = {name: cast(outputs[output], sample[name].dtype) for name, output in self._feedback.items()}
+        return sample | {name: _advanced(name, sample[name], outputs) for name in sample if name not in state} | state
+
+
+def _matches(pair: Pair, output: str, target: str) -> dict[str, str]:
+    """For each input, the output that feeds it. Either side's names will do."""
+    pattern = re.compile(re.escape(output).replace(r"\*", "(.*)"))
+    inputs = {own: name for name, own in pair.inputs.items()} | {name: name for name in pair.wanted}
+    found = {}
+    for name, own in pair.outputs.items():
+        for match in filter(None, map(pattern.fullmatch, (name, own))):
+            if (fed := target.replace("*", match[1]) if match.groups() else target) in inputs:
+                found[inputs[fed]] = name
+    return found
+
+
+def _advanced(name: str, array: Array, outputs: Values) -> Array:
+    """The inputs that Hugging Face's decoders name so move on by one token; any other stays as it is."""
+    if "encoder" in name or not isinstance(array, np.ndarray) or not array.size:
+        return array
+    if name.endswith("input_ids"):
+        scores = next((value for output, value in outputs.items() if "logits" in output and holds_floats(value)), None)
+        is_greedy = scores is not None and scores.ndim == array.ndim + 1
+        return (
+            cast(scores[..., -1:, :].argmax(-1), array.dtype) if scores is not None and is_greedy else array[..., -1:]
+        )
+    if name.endswith("attention_mask"):
+        return np.concatenate([array, np.ones_like(array[..., :1])], axis=-1)
+    if name in ("position_ids", "cache_position"):
+        return array[..., -1:] + 1
+    return array[..., -1:] if name == "token_type_ids" else np.ones_like(array) if name == "use_cache_branch" else array

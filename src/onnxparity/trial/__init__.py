@@ -1,1 +1,0 @@
-"""Two sides on one input: the names that tie them together, and each run made at most once."""

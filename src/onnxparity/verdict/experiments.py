@@ -1,0 +1,111 @@
+"""The experiments on one trial that a verdict and its explanation share. Each is made once, when first asked for."""
+
+from collections.abc import Iterable
+
+from onnxparity.errors import RunError
+from onnxparity.graph.draws import random_nodes
+from onnxparity.localize.faults import Localization, localize
+from onnxparity.localize.optimizer import optimizes
+from onnxparity.localize.replay_result import ReplayResult
+from onnxparity.noise.allowance import Allowance
+from onnxparity.noise.declared import narrowest_type
+from onnxparity.noise.distance import relative_error
+from onnxparity.noise.float64 import in_float64
+from onnxparity.noise.measure import sampled
+from onnxparity.noise.model import NoiseModel, noise_model
+from onnxparity.once import once
+from onnxparity.policy import LAST_BITS
+from onnxparity.sides.run import GraphRun, Run
+from onnxparity.signals import Signal
+from onnxparity.tensors.spread import signal_of
+from onnxparity.tensors.values import Array, Values, flatten, is_float
+from onnxparity.trial import Trial
+
+_COSTLY_BYTES = 1 << 22
+"""Of weights. A smaller model is measured in no time."""
+
+
+class Experiments:
+    def __init__(self, trial: Trial) -> None:
+        self.trial = trial
+        self.trace_failure: RunError | None = None
+        """Why a side's inner values could not be had."""
+        self.localized: Localization | None = None
+        """What `regions` found, if it was asked."""
+
+    @once
+    def noise(self) -> NoiseModel:
+        return noise_model(self.trial)
+
+    @once
+    def regions(self) -> Localization | None:
+        """Each region's replay; None where a side shows no inner values."""
+        try:
+            self.localized = localize(self.trial, self.noise())
+        except RunError as error:
+            self.trace_failure = error
+        return self.localized
+
+    def replay_result(self) -> ReplayResult | None:
+        """The regions' readings, for a trial whose verdict may have needed none."""
+        regions = None if all(run.failure for run in self.trial.runs) else self.regions()
+        return regions.replayed if regions else None
+
+    @once
+    def truth(self) -> Values | None:
+        """The base's outputs in float64; None if there is no such run, or if it is beyond the base's rounding."""
+        base = self.noise().base
+        if not isinstance(base, GraphRun) or base.glance.failures:
+            return None
+        values = in_float64(base.engine, base.graph, base.glance.values)
+        # The evaluators that have float64 kernels get a few operators wrong.
+        return base.compared(values) if values and self.noise().of_base().admits(base.compared(values)) else None
+
+    def signals(self, reference: Values, candidate: Values) -> dict[str, Signal]:
+        """For each float output that has one shape on both sides."""
+        expected, actual = flatten(reference), flatten(candidate)
+        return {
+            name: signal_of(array, actual[name], self.trial.sample)
+            for name, array in expected.items()
+            if name in actual and array.shape == actual[name].shape and _are_floats((array, actual[name]))
+        }
+
+    def second_rounding(self) -> Allowance | None:
+        """An allowance around the reference's outputs from one run with its optimizations off, for a large model.
+
+        That run is a second, correct rounding, and costs far less than tracing and perturbing the graph.
+        """
+        run = self.trial.reference
+        if not isinstance(run, GraphRun) or run.engine.runtime.as_written is None or not optimizes(run.engine):
+            return None
+        if (
+            run.graph.weight_bytes < _COSTLY_BYTES
+            or relative_error(run.outputs, self.trial.candidate.outputs) > LAST_BITS
+        ):
+            return None
+        try:
+            plain = run.compared(run.side.run_once(run.engine.unoptimized(), run.feeds))
+        except RunError:
+            return None
+        return sampled(run.outputs, plain) if relative_error(run.outputs, plain) <= LAST_BITS else None
+
+
+def _are_floats(arrays: Iterable[Array]) -> bool:
+    kinds = {"c" if array.dtype.kind == "c" else is_float(array.dtype) for array in arrays}
+    return kinds in ({True}, {"c"})
+
+
+def second_answer(run: Run) -> Values | RunError | None:
+    """What a side gives when it is asked again, if that is further from its first answer than rounding explains.
+
+    A side that is in training mode gives None: that is the better name for it, and its draws are held in measuring.
+    """
+    if isinstance(run, GraphRun):
+        remedies = run.engine.runtime.remedies(run.engine.options)
+        is_converted = any(remedy.cause == "training-mode" for remedy in remedies)
+        if random_nodes(run.graph) or (is_converted and any(node.op == "Dropout" for node in run.graph.nodes)):
+            return None
+    # Rounding cannot be measured on a side that may not hold still.
+    allowance = Allowance.assumed(run.outputs, narrowest_type(run.graph) if isinstance(run, GraphRun) else None)
+    again = run.second_outcome()
+    return again if isinstance(again, RunError) or not allowance.admits(again) else None
