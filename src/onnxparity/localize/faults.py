@@ -9,7 +9,6 @@ from onnxparity.graph.edit import intercepted
 from onnxparity.localize.align import align
 from onnxparity.localize.alignment import Alignment, Cuts, Link, LinkKind, can_feed
 from onnxparity.localize.bisect import shortest_prefix
-from onnxparity.localize.faults import Fault
 from onnxparity.localize.naming import misshaping_node
 from onnxparity.localize.region import Region
 from onnxparity.localize.replay import Replayer, Target
@@ -25,6 +24,16 @@ from onnxparity.sides.run import GraphRun, Run
 from onnxparity.sides.trace import Tensors, Trace
 from onnxparity.tensors.values import Value, Values, cast, holds_floats, widened
 from onnxparity.trial import Trial
+
+
+@dataclass(eq=False)
+class Fault:
+    regions: list[Region]
+    """More than one where several nodes read the same changed thing."""
+
+    @property
+    def region(self) -> Region:
+        return self.regions[0]
 
 
 @dataclass
@@ -82,16 +91,6 @@ def _against_dump(trial: Trial, live: GraphRun, recorded: Run, inner: Values) ->
         dtype = getattr(live.glance.values.get(name), "dtype", None)
         links[name] = Link(name, dtype, LinkKind.ALIKE, can_feed(value, dtype))
     return replay_regions(copy, live, links, trust_matches=False)
-
-
-@dataclass(eq=False)
-class Fault:
-    regions: list[Region]
-    """More than one where several nodes read the same changed thing."""
-
-    @property
-    def region(self) -> Region:
-        return self.regions[0]
 
 
 def grouped(suspects: list[Region]) -> list[Fault]:

@@ -14,7 +14,6 @@ from onnxparity.localize.alignment import Alignment, Cuts, Link, LinkKind
 from onnxparity.localize.clipping import clips, saturates
 from onnxparity.localize.region import Region
 from onnxparity.localize.replay import Replayer, Target
-from onnxparity.localize.replay_result import Reading
 from onnxparity.noise.distance import plain_tolerance, relative_error
 from onnxparity.policy import LIMIT
 from onnxparity.sides.run import GraphRun, TracedRun
@@ -23,6 +22,25 @@ from onnxparity.tensors.values import Value, sample
 _GUESSED = (LinkKind.VALUE, LinkKind.RESYNC)
 _MOST_POINTS = 400
 _SAMPLED = 2048
+
+
+@dataclass(frozen=True)
+class Reading:
+    error: float
+    allowance: float
+    agrees: bool = True
+
+    @classmethod
+    def of(cls, replayer: Replayer, target: Target, actual: Value | RunError, measured: Region | None) -> "Reading":
+        """`measured` is the region, if it was too far off to be passed at a glance."""
+        expected, floor = replayer.values[target[1]], plain_tolerance(replayer.step)
+        if measured is None or measured.score == 0:
+            return cls(error := _sampled_error(expected, actual), max(floor, error))
+        if measured.score <= LIMIT:
+            error = _sampled_error(expected, actual)
+            return cls(error, error * LIMIT / measured.score or floor)
+        error = math.inf if isinstance(actual, RunError) else relative_error({"": expected}, {"": actual})
+        return cls(error, error * LIMIT / measured.score if measured.score < math.inf else floor, agrees=False)
 
 
 @dataclass
@@ -135,25 +153,6 @@ def _targets_reading(replayer: Replayer, name: str) -> list[Target]:
             if output not in cuts:
                 waiting.append(output)
     return [target for target in replayer.targets() if target[0] in reached]
-
-
-@dataclass(frozen=True)
-class Reading:
-    error: float
-    allowance: float
-    agrees: bool = True
-
-    @classmethod
-    def of(cls, replayer: Replayer, target: Target, actual: Value | RunError, measured: Region | None) -> "Reading":
-        """`measured` is the region, if it was too far off to be passed at a glance."""
-        expected, floor = replayer.values[target[1]], plain_tolerance(replayer.step)
-        if measured is None or measured.score == 0:
-            return cls(error := _sampled_error(expected, actual), max(floor, error))
-        if measured.score <= LIMIT:
-            error = _sampled_error(expected, actual)
-            return cls(error, error * LIMIT / measured.score or floor)
-        error = math.inf if isinstance(actual, RunError) else relative_error({"": expected}, {"": actual})
-        return cls(error, error * LIMIT / measured.score if measured.score < math.inf else floor, agrees=False)
 
 
 def profile(replayer: Replayer, readings: dict[Target, Reading], *, carried: bool) -> list[Point]:
