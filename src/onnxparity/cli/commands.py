@@ -1,6 +1,7 @@
-"""The commands. Each parses its options, calls one job, and delivers the result."""
+"""The commands. Each calls one job and delivers the result. Their flags come from `onnxparity.options`."""
 
 import shlex
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -9,42 +10,17 @@ from typer import Argument, Option
 
 import onnxparity
 from onnxparity.cli.delivery import Delivery, echo, show_saved
-from onnxparity.cli.options import (
-    SIDE,
-    Accept,
-    Atol,
-    Budget,
-    CaCert,
-    Dims,
-    FixFile,
-    Headers,
-    HtmlFile,
-    Inputs,
-    JsonFile,
-    Map,
-    Memory,
-    Outputs,
-    RandomWeights,
-    Ranges,
-    Repro,
-    Rtol,
-    SaveInput,
-    Search,
-    SearchDepth,
-    Seed,
-    Shapes,
-    Timeout,
-    Trust,
-    assignments,
-    batch_axis_of,
-    bytes_of,
-    hints,
-    names_of,
-    split,
-)
-from onnxparity.cli.sweep import sweep
-from onnxparity.limits import DEFAULT_TIMEOUT
-from onnxparity.sides.serving.address import parse_headers
+from onnxparity.cli.flags import with_flags
+from onnxparity.cli.status import reporting
+from onnxparity.files import write_text
+from onnxparity.findings import SweepReport
+from onnxparity.options import CommandOptions, path_of
+
+_SIDE = Argument(help="PROGRAM[@RUNTIME[:key=value,...]], such as model.onnx or model.onnx@ort:opt=none.")
+_CANDIDATE = Argument(help="The side that should compute the same.")
+_INPUTS = "A .npz, .npy, .safetensors or .json file, a folder, or script.py:function. Default: generated."
+Side = Annotated[str, _SIDE]
+Inputs = Annotated[str | None, Option(metavar="PATH", help=_INPUTS)]
 
 app = typer.Typer(
     add_completion=False,
@@ -72,228 +48,95 @@ def root(
 
 
 @app.command()
+@with_flags
 def compare(
-    reference: Annotated[str, Argument(help=SIDE)],
-    candidate: Annotated[str, Argument(help="The side that should compute the same.")],
-    inputs: Inputs = None,
-    outputs: Outputs = None,
-    pairs: Map = None,
-    search: Search = SearchDepth.QUICK,
-    seed: Seed = 0,
-    atol: Atol = None,
-    rtol: Rtol = None,
-    steps: Annotated[int, Option(min=1, help="Decode this many steps, feeding outputs back as inputs.")] = 1,
-    feedback: Annotated[
-        list[str] | None,
-        Option(
-            metavar="OUTPUT=INPUT",
-            help="What to feed back; * matches the same text on both sides. Default: present.*=past_key_values.*",
-        ),
-    ] = None,
-    dims: Dims = None,
-    shapes: Shapes = None,
-    ranges: Ranges = None,
-    trust: Trust = False,
-    headers: Headers = None,
-    ca_cert: CaCert = None,
-    budget: Budget = None,
-    timeout: Timeout = DEFAULT_TIMEOUT,
-    memory: Memory = None,
-    json: JsonFile = None,
-    html: HtmlFile = None,
-    repro: Repro = None,
-    random_weights: RandomWeights = False,
-    fix: FixFile = None,
-    accept: Accept = None,
-    save_input: SaveInput = None,
+    options: CommandOptions, reference: Side, candidate: Annotated[str, _CANDIDATE], inputs: Inputs = None
 ) -> None:
     """Do two sides agree? If not, where and why?"""
-    delivery = Delivery([reference, candidate], inputs, json, save_input, (html, fix), repro, accept)
-    delivery.report(
-        onnxparity.compare,
-        reference,
-        candidate,
-        inputs,
-        outputs=split(outputs),
-        map=names_of(pairs),
-        search=search.value,
-        seed=seed,
-        steps=steps,
-        feedback=assignments("--feedback", split(feedback), str, "present.*=past_key_values.*"),
-        atol=atol,
-        rtol=rtol,
-        trust=trust,
-        headers=parse_headers(headers or []),
-        ca_cert=ca_cert,
-        budget=budget,
-        timeout=timeout,
-        memory=bytes_of(memory),
-        accept=accept,
-        html=html,
-        repro=repro,
-        random_weights=random_weights,
-        fix=fix,
-        **hints(dims, shapes, ranges),
-    )
+    job = partial(onnxparity.compare, reference, candidate, inputs, **options.keywords("compare"))
+    Delivery([reference, candidate], inputs, options).report(job)
 
 
 @app.command()
-def check(
-    side: Annotated[str, Argument(help=SIDE)],
-    inputs: Inputs = None,
-    search: Search = SearchDepth.QUICK,
-    seed: Seed = 0,
-    dims: Dims = None,
-    shapes: Shapes = None,
-    ranges: Ranges = None,
-    trust: Trust = False,
-    headers: Headers = None,
-    ca_cert: CaCert = None,
-    budget: Budget = None,
-    timeout: Timeout = DEFAULT_TIMEOUT,
-    memory: Memory = None,
-    batch_axis: Annotated[
-        list[str] | None,
-        Option(metavar="AXIS", help="Where the model does not name it: a position, an axis name, or INPUT=POSITION."),
-    ] = None,
-    triton_config: Annotated[
-        Path | None, Option(metavar="FILE", help="Check this config.pbtxt against the model.")
-    ] = None,
-    json: JsonFile = None,
-    html: HtmlFile = None,
-    repro: Repro = None,
-    random_weights: RandomWeights = False,
-    fix: FixFile = None,
-    accept: Accept = None,
-    save_input: SaveInput = None,
-) -> None:
+@with_flags
+def check(options: CommandOptions, side: Side, inputs: Inputs = None) -> None:
     """Does one side agree with itself?
 
     It should be valid, repeatable, the same with optimizations off and in a batch, and work at every size it declares.
     """
-    delivery = Delivery([side], inputs, json, save_input, (html, fix), repro, accept)
-    delivery.report(
-        onnxparity.check,
-        side,
-        inputs,
-        batch_axis=batch_axis_of(batch_axis),
-        triton_config=triton_config,
-        search=search.value,
-        seed=seed,
-        trust=trust,
-        headers=parse_headers(headers or []),
-        ca_cert=ca_cert,
-        budget=budget,
-        timeout=timeout,
-        memory=bytes_of(memory),
-        accept=accept,
-        html=html,
-        repro=repro,
-        random_weights=random_weights,
-        fix=fix,
-        **hints(dims, shapes, ranges),
-    )
+    Delivery([side], inputs, options).report(partial(onnxparity.check, side, inputs, **options.keywords("check")))
 
 
 @app.command()
-def dump(
-    side: Annotated[str, Argument(help=SIDE)],
-    output: Annotated[
-        Path | None,
-        Option(
-            "--output", "-o", metavar="FILE", help="A .npz or .safetensors file. Without it, only the table is shown."
-        ),
-    ] = None,
-    inputs: Inputs = None,
-    names: Annotated[
-        list[str] | None,
-        Option("--name", metavar="PATTERN", help="Keep the values whose names match; * and ? are wildcards."),
-    ] = None,
-    ops: Annotated[
-        list[str] | None, Option("--op", metavar="TYPES", help="Keep the values that these operators make.")
-    ] = None,
-    seed: Seed = 0,
-    dims: Dims = None,
-    shapes: Shapes = None,
-    ranges: Ranges = None,
-    timeout: Timeout = DEFAULT_TIMEOUT,
-    memory: Memory = None,
-    json: JsonFile = None,
-) -> None:
+@with_flags
+def dump(options: CommandOptions, side: Side, inputs: Inputs = None) -> None:
     """Get every inner value, by its name in the model."""
-    delivery = Delivery([side], inputs, json, output)
-    delivery.table(
-        onnxparity.dump,
-        side,
-        inputs,
-        output=output,
-        names=names or (),
-        ops=split(ops),
-        seed=seed,
-        timeout=timeout,
-        memory=bytes_of(memory),
-        **hints(dims, shapes, ranges),
-    )
+    Delivery([side], inputs, options).table(partial(onnxparity.dump, side, inputs, **options.keywords("dump")))
 
 
 @app.command()
+@with_flags
 def optimize(
-    model: Annotated[str, Argument(help=SIDE)],
+    options: CommandOptions,
+    model: Side,
     tool: Annotated[str, Option("--with", metavar="TOOL", help="onnxscript, onnxoptimizer, onnxslim or onnxsim.")],
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where to write the optimized model.")],
     inputs: Inputs = None,
-    search: Search = SearchDepth.QUICK,
-    seed: Seed = 0,
-    atol: Atol = None,
-    rtol: Rtol = None,
-    dims: Dims = None,
-    shapes: Shapes = None,
-    ranges: Ranges = None,
-    budget: Budget = None,
-    timeout: Timeout = DEFAULT_TIMEOUT,
-    memory: Memory = None,
-    json: JsonFile = None,
-    html: HtmlFile = None,
-    repro: Repro = None,
-    random_weights: RandomWeights = False,
 ) -> None:
     """Optimize a model, leaving out the passes that break it."""
     from onnxparity.jobs import optimize as job
-    from onnxparity.jobs.follow_up import FollowUp
-    from onnxparity.scenarios.generate import Hints
-    from onnxparity.scenarios.samples import Request
-    from onnxparity.verdict.tolerance import Tolerance
 
-    Delivery([model], inputs, json, None, (output, html), repro).report(
-        job.optimize,
-        model,
-        tool,
-        output,
-        Request(inputs, Hints(**hints(dims, shapes, ranges)), seed),
-        search=search.value,
-        tolerance=Tolerance.of(atol, rtol),
-        follow_up=FollowUp(html, repro, None, random_weights),
-        budget=budget,
-        timeout=timeout,
-        memory=bytes_of(memory),
-    )
-
-
-app.command()(sweep)
+    Delivery([model], inputs, options, output).report(partial(job.optimize, model, tool, output, inputs, options))
 
 
 @app.command()
-def show(report: Annotated[Path, Argument(help="A file that --json wrote.")], html: HtmlFile = None) -> None:
+@with_flags
+def sweep(
+    options: CommandOptions,
+    reference: Annotated[str | None, _SIDE] = None,
+    candidate: Annotated[str | None, _CANDIDATE] = None,
+    inputs: Annotated[
+        str | None, Option(metavar="PATH", help="The data set: a folder, a .json file or script.py:function.")
+    ] = None,
+    pairs: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="In place of two sides: a CSV file with the columns reference,candidate[,inputs]."),
+    ] = None,
+) -> None:
+    """Compare on every sample of a data set, or every pair of a list, and group the failures.
+
+    --search is for each of --pairs.
+    """
+    from onnxparity.report.saved import json_of
+    from onnxparity.sweep import job
+    from onnxparity.sweep.items import items_of
+
+    with reporting(options.verbose) as start_log:
+        report = job.sweep(items_of(reference, candidate, inputs, pairs), options, start_log)
+    echo(report)
+    if options.json:
+        write_text(options.json, json_of(report, SweepReport))
+    raise typer.Exit(report.exit_code)
+
+
+@app.command()
+@with_flags
+def show(options: CommandOptions, report: Annotated[Path, Argument(help="A file that --json wrote.")]) -> None:
     """Show a saved report again, and exit as its run did."""
-    show_saved(report, html)
+    show_saved(report, path_of(options.html))
 
 
 @app.command()
-def example(folder: Annotated[Path, Argument(help="Where to write it.")] = Path("onnxparity-example")) -> None:
+@with_flags
+def example(
+    options: CommandOptions, folder: Annotated[Path, Argument(help="Where to write it.")] = Path("onnxparity-example")
+) -> None:
     """Write a small model and a faulty optimization of it, and diagnose them."""
     from onnxparity.example import write_example
 
     write_example(folder)
     before, after, inputs = (str(folder / name) for name in ("before.onnx", "after.onnx", "inputs.npz"))
     print(f"$ {shlex.join(['onnxparity', 'compare', before, after, '--inputs', inputs])}\n")
-    echo(onnxparity.compare(before, after, inputs))
+    with reporting(options.verbose):
+        result = onnxparity.compare(before, after, inputs)
+    echo(result)

@@ -5,14 +5,15 @@ import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, ParamSpec
+from typing import TYPE_CHECKING
 
 import typer
 
-from onnxparity.cli.status import status_line
+from onnxparity.cli.status import reporting
 from onnxparity.errors import UsageError
 from onnxparity.files import check_distinct, check_writable, write_text
 from onnxparity.findings import DumpReport, Report, SweepReport
+from onnxparity.options import CommandOptions, path_of
 from onnxparity.report import terminal
 from onnxparity.sides.serving.address import without_credentials
 
@@ -20,52 +21,26 @@ if TYPE_CHECKING:
     from onnxparity.jobs.dump import Dump
     from onnxparity.jobs.result import Result
 
-Arguments = ParamSpec("Arguments")
-
 _COLOURS = {"good": "green", "bad": "red", "unsure": "yellow"}
-_NOT_REPLAYED = (
-    "--inputs",
-    "--search",
-    "--seed",
-    "--dim",
-    "--shape",
-    "--range",
-    "--budget",
-    "--header",
-    "--steps",
-    "--feedback",
-    "--json",
-    "--html",
-    "--repro",
-    "--fix",
-    "--save-input",
-)
 
 
 class Delivery:
     """Made before the work starts, so that a file that cannot be written costs no work."""
 
     def __init__(
-        self,
-        sides: list[str],
-        inputs: str | None,
-        json: Path | None,
-        arrays: Path | None,
-        others: tuple[Path | None, ...] = (),
-        repro: Path | None = None,
-        accepted: Path | None = None,
+        self, sides: list[str], inputs: str | None, options: CommandOptions, model: Path | None = None
     ) -> None:
-        """`others` and `repro` are the outputs that the job writes itself."""
+        """`model` is where the job writes one."""
         from onnxparity.jobs.folders import files_of_reproductions
         from onnxparity.scenarios.load import files_of, would_be_read
         from onnxparity.sides.opening import parse
         from onnxparity.tensors.write import check_format
 
-        self._json = json
-        self._arrays = arrays
-        self._read = [
-            file for text in (*(parse(side).program for side in sides), inputs, accepted) for file in files_of(text)
-        ]
+        self._options = options
+        json, arrays, repro = options.json, options.save_input or path_of(options.output), path_of(options.repro)
+        others = model, path_of(options.html), path_of(options.fix)
+        sources = (*(parse(side).program for side in sides), inputs, options.accept)
+        self._read = [file for source in sources for file in files_of(source)]
         if arrays:
             check_format(arrays)
         check_distinct(json, arrays, *others, repro, *(files_of_reproductions(repro) if repro else ()))
@@ -74,26 +49,24 @@ class Delivery:
             if inputs and would_be_read(path, inputs):
                 raise UsageError(f"will not write {path}: the next run would take it for a sample")
 
-    def report(
-        self, job: Callable[Arguments, "Result"], *arguments: Arguments.args, **options: Arguments.kwargs
-    ) -> None:
-        with status_line():
-            result = job(*arguments, **options)
+    def report(self, job: Callable[[], "Result"]) -> None:
+        with reporting(self._options.verbose):
+            result = job()
         if result.trigger and result.failing_input is not None and result.exit_code and result.command != "optimize":
             self._save_trigger(result)
         echo(result)
         self._finish(result)
 
-    def table(self, job: Callable[Arguments, "Dump"], *arguments: Arguments.args, **options: Arguments.kwargs) -> None:
-        with status_line():
-            dump = job(*arguments, **options)
+    def table(self, job: Callable[[], "Dump"]) -> None:
+        with reporting(self._options.verbose):
+            dump = job()
         typer.echo(str(dump))
         self._finish(dump)
 
     def _finish(self, result: "Result | Dump") -> None:
-        if self._json:
-            check_writable(self._json, result._files)  # external weights are known only now
-            write_text(self._json, result.to_json())
+        if json := self._options.json:
+            check_writable(json, result._files)  # external weights are known only now
+            write_text(json, result.to_json())
         raise typer.Exit(result.exit_code)
 
     def _save_trigger(self, result: "Result") -> None:
@@ -101,12 +74,12 @@ class Delivery:
 
         assert result.trigger and result.failing_input is not None
         try:
-            path = save_sample(result.failing_input, self._arrays, [*self._read, *result._files])
+            path = save_sample(result.failing_input, self._options.save_input, [*self._read, *result._files])
         except UsageError as error:
             result.notes.append(f"The input was not saved: {error}. --save-input FILE chooses another place.")
             return
         result.trigger.path = str(path)
-        result.trigger.command = shlex.join(["onnxparity", *_replayed(sys.argv[1:]), "--inputs", str(path)])
+        result.trigger.command = shlex.join(["onnxparity", *_replayed(result.command), "--inputs", str(path)])
 
 
 def show_saved(path: Path, page: Path | None) -> None:
@@ -133,12 +106,15 @@ def echo(result: Report | SweepReport) -> None:
     )
 
 
-def _replayed(arguments: list[str]) -> list[str]:
+def _replayed(command: str) -> list[str]:
+    takes_text = {"--inputs": True}  # for each flag to leave out
+    for each, option in CommandOptions.taken_by(command):
+        takes_text |= dict.fromkeys(option.flags if option.replay != "always" else (), each.type is not bool)
     kept = []
-    remaining = iter(arguments)
+    remaining = iter(sys.argv[1:])
     for argument in remaining:
-        if argument in _NOT_REPLAYED:
+        if takes_text.get(argument):
             next(remaining, None)
-        elif argument.partition("=")[0] not in (*_NOT_REPLAYED, "--random-weights"):
+        elif argument.partition("=")[0] not in takes_text:
             kept.append(without_credentials(argument))
     return kept

@@ -1,11 +1,13 @@
-"""One line on stderr that says what long work is doing. It is for people, so only a terminal gets it."""
+"""What long work is doing, on stderr: the log with `--verbose`, and else one line, which only a terminal gets."""
 
+import logging
 import shutil
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
 from onnxparity import progress
 from onnxparity.wording import printable
@@ -15,10 +17,30 @@ _ERASE = "\r\x1b[K"
 
 
 @contextmanager
-def status_line() -> Iterator[None]:
-    if not sys.stderr.isatty():
-        yield
-        return
+def reporting(verbose: bool) -> Iterator[Callable[[], None]]:
+    """Gives the function with which another process joins in."""
+    start_log = partial(_start_log, verbose, time.time())
+    start_log()
+    with _status_line() if sys.stderr.isatty() and not verbose else nullcontext():
+        yield start_log
+
+
+def _start_log(verbose: bool, start: float) -> None:
+    def add_line(record: logging.LogRecord) -> bool:
+        name = record.name.removeprefix("onnxparity.")
+        record.line = f"{record.created - start:7.2f} s  {name}: {printable(record.getMessage())}"
+        return True
+
+    if verbose:
+        handler, logger = logging.StreamHandler(), logging.getLogger("onnxparity")  # not the root: httpx logs secrets
+        handler.addFilter(add_line)
+        handler.setFormatter(logging.Formatter("%(line)s"))
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(logging.DEBUG)
+
+
+@contextmanager
+def _status_line() -> Iterator[None]:
     doing, start, done = ["starting"], time.monotonic(), threading.Event()
 
     def draw() -> None:

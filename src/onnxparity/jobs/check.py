@@ -1,9 +1,10 @@
 """Does one side agree with itself?"""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from onnxparity.accept import Accepted
 from onnxparity.causes import module_state, nondeterminism
@@ -18,15 +19,14 @@ from onnxparity.errors import UsageError
 from onnxparity.findings import Finding
 from onnxparity.graph.validity import is_wired
 from onnxparity.jobs.batches import batch_dependence
-from onnxparity.jobs.follow_up import File, FollowUp
+from onnxparity.jobs.follow_up import FollowUp
 from onnxparity.jobs.result import Result, result_of
-from onnxparity.limits import DEFAULT_MEMORY, DEFAULT_TIMEOUT
 from onnxparity.localize.optimizer import optimizes
+from onnxparity.options import Options, with_keywords_of
 from onnxparity.pipeline import Comparison, Plan
 from onnxparity.scenarios.generate import Hints
 from onnxparity.scenarios.load import files_of
 from onnxparity.scenarios.samples import Request, Samples
-from onnxparity.scenarios.search import Depth
 from onnxparity.sides.base import Side
 from onnxparity.sides.onnx_side import OnnxSide
 from onnxparity.sides.opening import open_sides
@@ -40,44 +40,25 @@ from onnxparity.trial import Trial
 from onnxparity.verdict.experiments import second_answer
 
 
-def check(
-    side: object,
-    inputs: object = None,
-    *,
-    search: Depth = "quick",
-    seed: int = 0,
-    dims: Mapping[str, int] | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    ranges: Mapping[str, tuple[float, float]] | None = None,
-    batch_axis: BatchAxis = None,
-    triton_config: File = None,
-    trust: bool = False,
-    headers: Mapping[str, str] | None = None,
-    ca_cert: File = None,
-    budget: float | None = None,
-    timeout: float = DEFAULT_TIMEOUT,
-    memory: int = DEFAULT_MEMORY,
-    accept: File = None,
-    html: File = None,
-    repro: File = None,
-    random_weights: bool = False,
-    fix: File = None,
-) -> Result:
+@with_keywords_of("check")
+def check(side: object, inputs: object = None, **keywords: Any) -> Result:
     """Say whether one side is valid, repeatable, the same unoptimized and in a batch, and works at every size.
 
     Most arguments are those of `compare`. `batch_axis` is a position, an axis name, or a position for each input.
     """
-    known, follow_up = Accepted(accept), FollowUp.of(html, repro, fix, random_weights)
-    config = TritonConfig.read(Path(triton_config)) if triton_config else None
+    options = Options.of("check", keywords)
+    known, follow_up, batch_axis = Accepted(options.accept), FollowUp.of(options), options.batch_axis
+    hints, access = Hints.of(options.dims, options.shapes, options.ranges), Access.of(options.headers, options.ca_cert)
+    config = TritonConfig.read(Path(options.triton_config)) if options.triton_config else None
     if config and config.batches and batch_axis is None:
         batch_axis = 0
-    with Workspace(timeout, memory) as workspace:
-        (subject,) = open_sides(workspace, side, trust=trust, access=Access.of(headers, ca_cert))
+    with Workspace(options.timeout, options.memory) as workspace:
+        (subject,) = open_sides(workspace, side, trust=options.trust, access=access)
         if isinstance(subject, Recording):
             raise UsageError(f"{subject.name} is a recording, which cannot be run: compare it with a model instead")
         follow_up.check([*subject.files, *files_of(inputs), *known.files, *([config.path] if config else [])])
-        samples = Samples(_unoptimized(subject), subject, Request(inputs, Hints.of(dims, shapes, ranges), seed), [])
-        comparison = Comparison(samples.prepare(), Plan(search, budget, known=known))
+        samples = Samples(_unoptimized(subject), subject, Request(inputs, hints, options.seed), [])
+        comparison = Comparison(samples.prepare(), Plan(options.search, options.budget, known=known))
         diagnosis = _checked(comparison, config, batch_axis)
         comparison.verify(diagnosis, partial(_checked, config=config, batch_axis=batch_axis))
         for finding in diagnosis.findings:

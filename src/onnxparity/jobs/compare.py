@@ -1,72 +1,44 @@
 """Do two sides agree? If not, where and why?"""
 
-from collections.abc import Mapping, Sequence
+from typing import Any
 
 from onnxparity.accept import Accepted
-from onnxparity.jobs.follow_up import File, FollowUp
+from onnxparity.jobs.follow_up import FollowUp
 from onnxparity.jobs.result import Result, result_of
-from onnxparity.limits import DEFAULT_MEMORY, DEFAULT_TIMEOUT
+from onnxparity.options import Options, with_keywords_of
 from onnxparity.pipeline import Comparison, Plan
 from onnxparity.scenarios.decoding import Decoder
 from onnxparity.scenarios.generate import Hints
 from onnxparity.scenarios.load import files_of
 from onnxparity.scenarios.samples import Request, Samples
-from onnxparity.scenarios.search import Depth
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.serving.address import Access
 from onnxparity.sides.workspace import Workspace
 from onnxparity.verdict.tolerance import Tolerance
 
 
-def compare(
-    reference: object,
-    candidate: object,
-    inputs: object = None,
-    *,
-    outputs: Sequence[str] = (),
-    map: Mapping[str, str] | None = None,
-    search: Depth = "quick",
-    seed: int = 0,
-    atol: float | None = None,
-    rtol: float | None = None,
-    dims: Mapping[str, int] | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    ranges: Mapping[str, tuple[float, float]] | None = None,
-    feedback: Mapping[str, str] | None = None,
-    steps: int = 1,
-    trust: bool = False,
-    headers: Mapping[str, str] | None = None,
-    ca_cert: File = None,
-    budget: float | None = None,
-    timeout: float = DEFAULT_TIMEOUT,
-    memory: int = DEFAULT_MEMORY,
-    accept: File = None,
-    html: File = None,
-    repro: File = None,
-    random_weights: bool = False,
-    fix: File = None,
-) -> Result:
+@with_keywords_of("compare")
+def compare(reference: object, candidate: object, inputs: object = None, **keywords: Any) -> Result:
     """Say whether two sides agree and, if they do not, where they part, why, and what to change.
 
     A side is a string such as `"model.onnx@ort:opt=none"`, a path, or a live model. `inputs` is a path, a dict
     of arrays or an iterable of such dicts; without it, inputs are generated. The keywords match the command's
     options. Raises `UsageError` where the command would exit 2.
     """
-    tolerance, known, follow_up = (
-        Tolerance.of(atol, rtol),
-        Accepted(accept),
-        FollowUp.of(html, repro, fix, random_weights),
-    )
-    chosen = [outputs] if isinstance(outputs, str) else outputs
-    request = Request(inputs, Hints.of(dims, shapes, ranges), seed, map or {}, chosen)
-    with Workspace(timeout, memory) as workspace:
-        ours, theirs = open_sides(workspace, reference, candidate, trust=trust, access=Access.of(headers, ca_cert))
+    options = Options.of("compare", keywords)
+    tolerance, known = Tolerance.of(options.atol, options.rtol), Accepted(options.accept)
+    follow_up, access = FollowUp.of(options), Access.of(options.headers, options.ca_cert)
+    chosen = [options.outputs] if isinstance(options.outputs, str) else options.outputs
+    hints, feedback, steps = Hints.of(options.dims, options.shapes, options.ranges), options.feedback, options.steps
+    request = Request(inputs, hints, options.seed, options.map or {}, chosen)
+    with Workspace(options.timeout, options.memory) as workspace:
+        ours, theirs = open_sides(workspace, reference, candidate, trust=options.trust, access=access)
         follow_up.check([*ours.files, *theirs.files, *files_of(inputs), *known.files])
         samples = Samples(ours, theirs, request, []).prepare()
-        if fix:
+        if options.fix:
             samples.hold()
         decoder = Decoder(samples.pair, feedback or {}, steps) if feedback or steps > 1 else None
-        comparison = Comparison(samples, Plan(search, budget, tolerance, decoder, known))
+        comparison = Comparison(samples, Plan(options.search, options.budget, tolerance, decoder, known))
         diagnosis = comparison.run()
         comparison.verify(diagnosis)
         result = result_of(comparison, diagnosis)

@@ -1,10 +1,10 @@
 """Every inner value of a model, by its name."""
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +15,9 @@ from onnxparity.graph import ops as operators
 from onnxparity.graph.model import Graph
 from onnxparity.graph.validity import is_wired
 from onnxparity.jobs.result import versions
-from onnxparity.limits import DEFAULT_MEMORY, DEFAULT_TIMEOUT, MAX_PASSES
+from onnxparity.limits import MAX_PASSES
 from onnxparity.localize.inside import passes_through
+from onnxparity.options import Options, path_of, with_keywords_of
 from onnxparity.report import table
 from onnxparity.report.saved import json_of
 from onnxparity.scenarios.generate import Hints
@@ -47,27 +48,17 @@ class Dump(DumpReport):
     __repr__ = __str__
 
 
-def dump(
-    side: object,
-    inputs: object = None,
-    *,
-    output: str | os.PathLike[str] | None = None,
-    names: Sequence[str] = (),
-    ops: Sequence[str] = (),
-    seed: int = 0,
-    dims: Mapping[str, int] | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    ranges: Mapping[str, tuple[float, float]] | None = None,
-    timeout: float = DEFAULT_TIMEOUT,
-    memory: int = DEFAULT_MEMORY,
-) -> Dump:
+@with_keywords_of("dump")
+def dump(side: object, inputs: object = None, **keywords: Any) -> Dump:
     """Get the inputs and every used value that depends on one, and write them to `output` if it is given.
 
     `names` (patterns with * and ?) and `ops` keep only the values that match either.
     """
-    path = None if output is None else Path(output)
+    options = Options.of("dump", keywords)
+    path, names, ops = path_of(options.output), options.names, options.ops
+    hints = Hints.of(options.dims, options.shapes, options.ranges)
     notes: list[str] = []
-    with Workspace(timeout, memory) as workspace:
+    with Workspace(options.timeout, options.memory) as workspace:
         (subject,) = open_sides(workspace, side)
         if not isinstance(subject, OnnxSide):
             raise UsageError(f"{subject.name} shows no inner values: dump takes an ONNX model")
@@ -76,7 +67,7 @@ def dump(
         if path:
             check_format(path)
             check_writable(path, [*subject.files, *files_of(inputs)])
-        samples = Samples(subject, subject, Request(inputs, Hints.of(dims, shapes, ranges), seed), notes)
+        samples = Samples(subject, subject, Request(inputs, hints, options.seed), notes)
         trials = samples.trials()
         feeds = next(trials).candidate.feeds
         if next(trials, None):

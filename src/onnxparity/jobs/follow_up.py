@@ -1,6 +1,5 @@
 """What comes after the verdict, while the sides are still open: figures, a reproduction, a fix, a page."""
 
-import os
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,13 +15,12 @@ from onnxparity.graph.saving import check_model_writable
 from onnxparity.jobs.folders import check_folder, files_of_reproductions
 from onnxparity.jobs.result import Result
 from onnxparity.localize.replay_result import profile
+from onnxparity.options import Options, path_of
 from onnxparity.pipeline import Comparison
 from onnxparity.quality.ranking import precision_of, reduced_kind
 from onnxparity.sides.run import GraphRun
 from onnxparity.sides.workspace import Workspace
 from onnxparity.verdict.experiments import Experiments
-
-File = str | os.PathLike[str] | None
 
 
 @dataclass
@@ -37,9 +35,8 @@ class FollowUp:
             raise UsageError("--random-weights is for a reproduction, so it needs --repro DIR")
 
     @classmethod
-    def of(cls, html: File, repro: File, fix: File, random_weights: bool) -> "FollowUp":
-        html, repro, fix = (None if file is None else Path(file) for file in (html, repro, fix))
-        return cls(html, repro, fix, random_weights)
+    def of(cls, options: Options) -> "FollowUp":
+        return cls(path_of(options.html), path_of(options.repro), path_of(options.fix), options.random_weights)
 
     def check(self, read: list[Path], *others: Path) -> None:
         """Before the work starts, so that none of it is lost."""

@@ -15,11 +15,12 @@ from onnxparity.jobs.result import Result, result_of
 from onnxparity.limits import MAX_REPAIRS
 from onnxparity.localize.bisect import minimal
 from onnxparity.optimizers.optimizer import Optimizer
+from onnxparity.options import Options
 from onnxparity.pipeline import Comparison, Plan
 from onnxparity.repair.cures import record_verification
+from onnxparity.scenarios.generate import Hints
 from onnxparity.scenarios.load import files_of
 from onnxparity.scenarios.samples import Request, Samples
-from onnxparity.scenarios.search import Depth
 from onnxparity.sides.onnx_side import Engine, OnnxSide
 from onnxparity.sides.opening import open_sides, parse
 from onnxparity.sides.runtimes.reference import Reference
@@ -29,21 +30,12 @@ from onnxparity.verdict.tolerance import Tolerance
 from onnxparity.wording import listing, quoted
 
 
-def optimize(
-    model: str,
-    tool: str,
-    output: Path,
-    request: Request,
-    *,
-    search: Depth,
-    tolerance: Tolerance | None,
-    follow_up: FollowUp,
-    budget: float | None,
-    timeout: float,
-    memory: int,
-) -> Result:
+def optimize(model: str, tool: str, output: Path, inputs: object, options: Options) -> Result:
     """The verdict is on the model that was written. The findings are the faults of the passes that were left out."""
-    with Workspace(timeout, memory) as workspace:
+    request = Request(inputs, Hints.of(options.dims, options.shapes, options.ranges), options.seed)
+    search, budget, tolerance = options.search, options.budget, Tolerance.of(options.atol, options.rtol)
+    follow_up = FollowUp.of(options)
+    with Workspace(options.timeout, options.memory) as workspace:
         (original,) = open_sides(workspace, model)
         if not isinstance(original, OnnxSide):
             raise UsageError(f"{original.name} cannot be optimized: optimize takes an ONNX model")

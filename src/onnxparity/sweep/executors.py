@@ -17,6 +17,7 @@ from typing import Any
 from onnxparity import progress
 from onnxparity.errors import UsageError
 from onnxparity.findings import Row
+from onnxparity.options import CommandOptions
 from onnxparity.sides.worker import end_with_parent
 from onnxparity.sweep.judging import release
 from onnxparity.wording import one_line
@@ -33,12 +34,13 @@ class Executor:
     """How many items to keep under way."""
 
 
-def executor(jobs: int, scheduler: str | None, folder: Path, timeout: float) -> AbstractContextManager[Executor]:
+def executor(options: CommandOptions, folder: Path, start_log: Callable[[], None]) -> AbstractContextManager[Executor]:
+    jobs, scheduler = options.jobs, options.scheduler
     if scheduler and jobs > 1:
         raise UsageError("--jobs does not go with --scheduler: the cluster's workers decide how much runs at once")
     if scheduler:
-        return _on_dask(scheduler, timeout)
-    return _in_processes(jobs, folder) if jobs > 1 else _here()
+        return _on_dask(scheduler, options.timeout)
+    return _in_processes(jobs, folder, start_log) if jobs > 1 else _here()
 
 
 @contextmanager
@@ -50,8 +52,8 @@ def _here() -> Iterator[Executor]:
 
 
 @contextmanager
-def _in_processes(jobs: int, folder: Path) -> Iterator[Executor]:
-    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _prepare, (folder,))
+def _in_processes(jobs: int, folder: Path, start_log: Callable[[], None]) -> Iterator[Executor]:
+    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _prepare, (folder, start_log))
     try:
         yield Executor(lambda *call: pool.submit(*call).result, 4 * jobs)
     except BrokenExecutor as error:
@@ -62,10 +64,11 @@ def _in_processes(jobs: int, folder: Path) -> Iterator[Executor]:
         pool.shutdown(cancel_futures=True)
 
 
-def _prepare(folder: Path) -> None:
+def _prepare(folder: Path, start_log: Callable[[], None]) -> None:
     """Ctrl-C is for the command, which then ends its jobs and removes the folder with all their files."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     tempfile.tempdir = str(folder)
+    start_log()
     threading.Thread(target=end_with_parent, args=(os.getppid(), lambda: folder), daemon=True).start()
 
 

@@ -113,6 +113,14 @@ class Pairs:
         return (replace(item, digest=_digest(item.sides, _files_of(item))) for item in self._items)
 
 
+def items_of(reference: str | None, candidate: str | None, inputs: str | None, pairs: Path | None) -> DataSet | Pairs:
+    if pairs and not reference:
+        return Pairs(pairs, inputs)
+    if reference and candidate and inputs and not pairs:
+        return DataSet(reference, candidate, inputs)
+    raise UsageError("sweep takes either two sides and --inputs, or --pairs FILE")
+
+
 def _absolute(side: str, folder: Path = Path()) -> str:
     return side if is_url(side) else os.fspath((folder / side).absolute())
 

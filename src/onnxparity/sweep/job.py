@@ -4,18 +4,19 @@ import hashlib
 import os
 import shlex
 import tempfile
+import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
 from onnxparity import progress
 from onnxparity.errors import UsageError
-from onnxparity.files import replacing
+from onnxparity.files import check_distinct, check_writable, replacing
 from onnxparity.findings import Row, SweepReport
-from onnxparity.limits import DEFAULT_TIMEOUT
+from onnxparity.options import CommandOptions, Options
 from onnxparity.report import junit
 from onnxparity.scenarios.load import save_sample
 from onnxparity.sides.serving.address import without_credentials
@@ -23,24 +24,26 @@ from onnxparity.sweep.executors import Executor, executor
 from onnxparity.sweep.items import DataSet, Item, Pairs
 from onnxparity.sweep.judging import Plan, judge_pair, judge_sample
 from onnxparity.sweep.results import Journal, Totals
+from onnxparity.verdict.tolerance import Tolerance
 from onnxparity.wording import count
 
 
-@dataclass(frozen=True)
-class ResultFiles:
-    jsonl: Path | None
-    junit: Path | None
-    restart: bool
-
-
-def sweep(items: DataSet | Pairs, plan: Plan, files: ResultFiles, jobs: int, scheduler: str | None) -> SweepReport:
-    identity = hashlib.sha256(repr((items.unit, items.digest, plan.settings, plan.timeout)).encode()).hexdigest()[:16]
+def sweep(items: DataSet | Pairs, options: CommandOptions, start_log: Callable[[], None]) -> SweepReport:
+    """Each local job begins with `start_log`."""
+    Tolerance.of(options.atol, options.rtol)
+    check_distinct(*(written := (options.jsonl, options.junit, options.json)))
+    for path in filter(None, written):
+        check_writable(path, ())
+        if items.is_read(path):
+            raise UsageError(f"will not write {path}: this run, or the next, reads it")
+    plan = Plan(uuid.uuid4().hex, replace(options, ca_cert=options.ca_cert and Path(options.ca_cert).absolute()))
+    identity = _identity(items, options)
     totals, waiting = Totals(items.unit), iter(items)
     report = totals.report
     with (
         tempfile.TemporaryDirectory(prefix="onnxparity-", ignore_cleanup_errors=True) as folder,
-        executor(jobs, scheduler, Path(folder), plan.timeout) as running,
-        closing(Journal(files.jsonl or Path(folder, "rows.jsonl"), restart=files.restart)) as journal,
+        executor(options, Path(folder), start_log) as running,
+        closing(Journal(options.jsonl or Path(folder, "rows.jsonl"), restart=options.restart)) as journal,
     ):
         for row in journal.rows():
             if row.sweep != identity:
@@ -60,12 +63,22 @@ def sweep(items: DataSet | Pairs, plan: Plan, files: ResultFiles, jobs: int, sch
         for row in last:  # not in the journal, so that a later run can go on from here
             totals.add(row, Item(row.name, "", ("", ""), None))
         worst = totals.finish()
-        if files.junit:
-            with replacing(files.junit) as partial, partial.open("w", encoding="utf-8") as file:
+        if options.junit:
+            with replacing(options.junit) as partial, partial.open("w", encoding="utf-8") as file:
                 file.writelines(junit.lines(report, chain(journal.rows(), last)))
     for item, group in zip(worst, report.groups, strict=True):
-        group.command = replay_command(item, plan)
+        group.command = replay_command(item, plan.options)
     return report
+
+
+def _identity(items: DataSet | Pairs, options: Options) -> str:
+    """Of the items and the options that decide a verdict. Stored sweeps hold it, so its text may not change."""
+    settings = (
+        f"Settings(outputs={list(options.outputs)}, map={options.map or {}}, search={options.search!r}, "
+        f"seed={options.seed}, atol={options.atol}, rtol={options.rtol})"
+    )
+    text = f"({items.unit!r}, {items.digest!r}, {settings}, {options.timeout})"
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _until_failure(items: Iterator[Item], failures: list[Row]) -> Iterator[Item]:
@@ -93,25 +106,16 @@ def _judged(items: Iterator[Item], running: Executor, plan: Plan, are_samples: b
     yield from finished(0)
 
 
-def replay_command(item: Item, plan: Plan) -> str | None:
+def replay_command(item: Item, options: Options) -> str | None:
     """A sample that has no file of its own is saved; None if it cannot be."""
-    inputs, settings = item.inputs, plan.settings
+    inputs = item.inputs
     try:
         if isinstance(inputs, dict):
             inputs = item.name if Path(item.name).exists() else str(save_sample(inputs, None, ()))
     except UsageError:
         return None
-    options = [
-        ("--inputs", inputs, None),
-        ("--outputs", ",".join(settings.outputs), ""),
-        ("--map", ",".join(map("=".join, settings.map.items())), ""),
-        ("--search", settings.search, "quick"),
-        ("--seed", settings.seed, 0),
-        ("--atol", settings.atol, None),
-        ("--rtol", settings.rtol, None),
-        ("--timeout", plan.timeout, DEFAULT_TIMEOUT),
-        ("--ca-cert", plan.ca_cert, None),
-    ]
-    words = [*map(without_credentials, item.sides), *(["--trust"] if plan.trust else [])]
-    words += [word for flag, value, default in options if value != default for word in (flag, str(value))]
+    words = [*map(without_credentials, item.sides), *(["--inputs", str(inputs)] if inputs else [])]
+    for each, option in Options.taken_by("sweep"):
+        if option.replay != "never" and (value := getattr(options, each.name)) not in (each.default, [], {}):
+            words += [option.flags[0]] if value is True else [option.flags[0], option.text(value)]
     return shlex.join(["onnxparity", "compare", *(word.removeprefix(f"{Path.cwd()}{os.sep}") for word in words)])

@@ -2,10 +2,8 @@
 
 import math
 import threading
-from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from onnxparity import pipeline
 from onnxparity.causes.located import plain
@@ -13,9 +11,9 @@ from onnxparity.errors import UsageError
 from onnxparity.findings import Finding, Row, largest_error
 from onnxparity.jobs.compare import compare
 from onnxparity.noise.distance import relative_error
+from onnxparity.options import Options
 from onnxparity.scenarios.generate import Hints
 from onnxparity.scenarios.samples import Request, Samples
-from onnxparity.scenarios.search import Depth
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.process import stop_idle_workers
 from onnxparity.sides.serving.address import Access
@@ -26,41 +24,15 @@ from onnxparity.verdict.tolerance import Tolerance
 
 
 @dataclass(frozen=True)
-class Settings:
-    """The options of `compare` that decide a verdict."""
-
-    outputs: Sequence[str]
-    map: Mapping[str, str]
-    search: Depth
-    seed: int
-    atol: float | None
-    rtol: float | None
-
-
-@dataclass(frozen=True)
 class Plan:
     run: str
     """Unique to one run of the command."""
-    settings: Settings
-    trust: bool
-    headers: Mapping[str, str]
-    ca_cert: Path | None
-    timeout: float
-    memory: int
+    options: Options
 
 
 def judge_pair(plan: Plan, item: Item) -> Row:
     try:
-        result = compare(
-            *item.sides,
-            item.inputs,
-            **vars(plan.settings),
-            trust=plan.trust,
-            headers=plan.headers,
-            ca_cert=plan.ca_cert,
-            timeout=plan.timeout,
-            memory=plan.memory,
-        )
+        result = compare(*item.sides, item.inputs, **plan.options.keywords("compare"))
     except UsageError as error:
         return Row(verdict="error", summary=str(error))
     worst = largest_error(result.outputs) if result.outputs else math.inf
@@ -109,23 +81,22 @@ def release() -> None:
 
 class _Bench:
     def __init__(self, plan: Plan, sides: tuple[str, str]) -> None:
-        self.plan = plan
+        self.plan, options = plan, plan.options
         with ExitStack() as on_failure:
-            self.workspace = on_failure.enter_context(Workspace(plan.timeout, plan.memory))
-            self._sides = open_sides(
-                self.workspace, *sides, trust=plan.trust, access=Access(plan.headers, plan.ca_cert)
-            )
+            self.workspace = on_failure.enter_context(Workspace(options.timeout, options.memory))
+            access = Access.of(options.headers, options.ca_cert)
+            self._sides = open_sides(self.workspace, *sides, trust=options.trust, access=access)
             for side in self._sides:
                 side.version()  # a runtime that is missing ends the sweep, and is no result about a sample
             on_failure.pop_all()
         self._samples: Samples | None = None
 
     def row(self, sample: Values) -> Row:
-        settings = self.plan.settings
+        options = self.plan.options
         if self._samples is None:
-            request = Request(sample, Hints(), settings.seed, settings.map, settings.outputs)
+            request = Request(sample, Hints(), options.seed, options.map or {}, options.outputs)
             self._samples = Samples(self._sides[0], self._sides[1], request, []).prepare()
-        plan = pipeline.Plan("none", tolerance=Tolerance.of(settings.atol, settings.rtol))
+        plan = pipeline.Plan("none", tolerance=Tolerance.of(options.atol, options.rtol))
         one = pipeline.Comparison(self._samples.only(sample), replace(plan, is_one_of_many=True))
         diagnosis = one.run()
         one.verify(diagnosis)

@@ -1,0 +1,42 @@
+"""Gives a command the flags of the options that it takes."""
+
+from collections.abc import Callable
+from dataclasses import Field
+from enum import StrEnum
+from functools import wraps
+from inspect import Parameter, signature
+from pathlib import Path
+from typing import Annotated, Any, Literal, cast, get_args, get_origin
+
+import typer
+
+from onnxparity.options import CommandOptions, File, Option
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """The command's first parameter gets the options. Its others are its own, and typer reads them as ever."""
+    taken = list(CommandOptions.taken_by(command.__name__))
+
+    @wraps(command)
+    def parsed(**given: Any) -> None:
+        values: dict[str, Any] = {}
+        for each, option in taken:
+            if (value := given.pop(each.name)) not in (None, []):
+                parse = option.parse or (lambda value: str(value) if isinstance(value, StrEnum) else value)
+                values[each.name] = parse(value)
+        command(CommandOptions(**values), **given)
+
+    _, *own = signature(command).parameters.values()
+    parsed.__dict__["__signature__"] = signature(command).replace(parameters=own + [_flag(*each) for each in taken])
+    return parsed
+
+
+def _flag(field: Field[Any], option: Option) -> Parameter:
+    kind: Any = Path | None if field.type == File else field.type
+    if option.parse:
+        kind = list[str] | None
+    elif get_origin(kind) is Literal:  # which older releases of typer do not read
+        kind = cast(Any, StrEnum)(field.name, get_args(kind))
+    flag = typer.Option(*option.flags, metavar=option.metavar, help=option.description, min=option.min, max=option.max)
+    default = None if option.parse else field.default
+    return Parameter(field.name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, flag])
