@@ -66,7 +66,8 @@ def sabotaged(condition, deed):
         "--json",
         "r.json",
     )
-    return run(*arguments, env=os.environ | {"PYTHONPATH": "site"})
+    path = os.pathsep.join(filter(None, ["site", os.environ.get("PYTHONPATH")]))
+    return run(*arguments, env=os.environ | {"PYTHONPATH": path})
 
 
 def test_a_pass_that_crashes_is_left_out():
