@@ -9,21 +9,28 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, blocks, run
 
+PAGES = [
+    page
+    for page in sorted((ROOT / "docs").glob("*.md"))
+    if page.stem not in ("architecture", "benchmarks") and blocks(page)
+]
+
 
 def squeezed(text):
-    return " ".join(text.split())
+    """Without line breaks, and without the measured figures, whose digits depend on the CPU."""
+    return re.sub(r"\d[\d.]*(e-\d+|%)|\d+\.\d+", "#", " ".join(text.split()))
 
 
 def test_the_readme_shows_what_the_example_prints():
     shown = next(text for language, text in blocks(ROOT / "README.md") if language == "text")
     outcome = run("example")
-    assert outcome.code == 0 and re.sub(r"[\d.]+e-\d+", "", squeezed(shown)) in re.sub(r"[\d.]+e-\d+", "", outcome.text)
+    assert outcome.code == 0 and squeezed(shown) in squeezed(outcome.text)
 
 
-@pytest.mark.parametrize("page", ["compare", "runtimes", "pytorch", "serving", "fixing", "sweeps", "polygraphy"])
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_page(page):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    for language, text in blocks(ROOT / "docs" / f"{page}.md"):
+    for language, text in blocks(page):
         if named := re.match(r"# (\S+\.\w+)\n", text):
             Path(named[1]).write_text(text)
         elif language == "python":
