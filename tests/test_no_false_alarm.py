@@ -180,7 +180,7 @@ def test_nan_and_infinity_agree_with_themselves():
 def test_a_difference_that_reaches_no_output_is_a_note():
     body = "h = Add(x, s) y = Softmax(h)"
     result = compare(chain(body, s=0.1), to_float16(chain(body, s=0.7)), X, search="none")
-    assert result.ok and "reaches no output" in result.notes[0], result
+    assert result.ok and len(result.notes) == 1 and "Add h" in result.notes[0], result
 
 
 def test_one_wrong_element_in_a_million_is_still_seen():

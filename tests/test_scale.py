@@ -81,7 +81,7 @@ def test_a_graph_with_thousands_of_like_values():
     assert only_finding(compare(reference, faulty), "graph-rewrite").candidate_nodes == ["m150"]
 
 
-def test_the_glance_passes_rounding_and_not_a_small_fault(monkeypatch):
+def test_the_quick_check_passes_rounding_and_not_a_small_fault(monkeypatch):
     def normalized(projection, factor=1.0):
         """ONNX Runtime fuses the normalization, and so rounds it differently with its optimizations on."""
         mean = "ReduceMean<axes=[-1]>"
@@ -99,7 +99,7 @@ def test_the_glance_passes_rounding_and_not_a_small_fault(monkeypatch):
 
     plain, inputs = "m = MatMul(h, w) y = Mul(m, k)", {"x": normal(16, 1100, seed=1)}
     assert only_finding(compare(normalized(plain), normalized(plain, 1.0001), inputs), "weights-differ")
-    monkeypatch.setattr("onnxparity.diagnose.trial.Ruler", None)
+    monkeypatch.setattr("onnxparity.verdict.experiments.noise_model", None)
     assert (
         compare(normalized(plain), normalized("m = MatMul(h, w) y = Div(m, third)"), inputs, search="none").verdict
         == "equivalent"

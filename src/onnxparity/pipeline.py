@@ -10,12 +10,12 @@ from onnxparity import policy, progress
 from onnxparity.accept import Accepted
 from onnxparity.causes.located import located
 from onnxparity.causes.rounding import inaccurate_operator
+from onnxparity.checks.dependence import served_batches
 from onnxparity.diagnose.diagnosis import Diagnosis
 from onnxparity.diagnose.trial import explained
 from onnxparity.diagnose.validity import diagnose_invalid, violations_of
 from onnxparity.errors import UsageError
 from onnxparity.findings import Coverage, Gap, SetAside
-from onnxparity.jobs.batches import served_batches
 from onnxparity.limits import MAX_STARTS, MAX_VERIFIED_BYTES
 from onnxparity.localize.optimizer import unknown_passes
 from onnxparity.quality.accuracy import Tally

@@ -8,6 +8,7 @@ from typing import Any
 
 from onnxparity.accept import Accepted
 from onnxparity.causes import module_state, nondeterminism
+from onnxparity.checks.dependence import batch_dependence
 from onnxparity.checks.rows import BatchAxis
 from onnxparity.checks.sizes import frozen_axis
 from onnxparity.checks.triton_config import TritonConfig
@@ -18,7 +19,6 @@ from onnxparity.diagnose.validity import invalid_finding, site_of, unknown_opera
 from onnxparity.errors import UsageError
 from onnxparity.findings import Finding
 from onnxparity.graph.validity import is_wired
-from onnxparity.jobs.batches import batch_dependence
 from onnxparity.jobs.follow_up import FollowUp
 from onnxparity.jobs.result import Result, result_of
 from onnxparity.localize.optimizer import optimizes

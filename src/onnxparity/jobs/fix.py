@@ -69,6 +69,7 @@ class _Fixer:
     def fixed(self, diagnosis: Diagnosis) -> tuple[Model, int]:
         """The model, and the number of inputs that it agrees on. Fresh ones may show a further fault to repair."""
         comparison, plan, seed = self._original, self._original.plan, self._original.samples.request.seed
+        findings = diagnosis.findings
         search = {"search": "quick", "budget": None} if plan.search == "none" or plan.budget == 0 else {}
         for _ in range(MAX_REPAIRS):
             trial = diagnosis.trial or comparison.first
@@ -95,6 +96,7 @@ class _Fixer:
                 self.remarks.append(f"Further inputs showed a fault at {listing(nodes)}, which is repaired too.")
             elif not diagnosis.is_rounding:
                 break
+        record_verification(findings, passed=False)
         reason = diagnosis.findings[0].summary if diagnosis.findings else diagnosis.summary
         raise _NoFixError(f"the repaired model still fails the comparison. {reason.rstrip('.')}")
 

@@ -212,8 +212,13 @@ class Rescue:
             f"The relative L2 error goes from {before:.2g} to {after:.2g}; {narrow:.0%} of weight bytes stay narrow.",
             unmet and f"On {unmet} of {len(self._fresh)} generated inputs it misses that, short of a far larger model.",
         )
-        nodes = [node for region in widened for node in nodes_to_name(region, region.base)[:1]]
+        nodes = [node for region in widened for node in _name_of(region)]
         return Met(graph, f"keep {listing(nodes)} in float32", account)
+
+
+def _name_of(region: Region) -> list[Node]:
+    """One node of the reference; or of the candidate, where the region is a quantizer alone."""
+    return list(nodes_to_name(region, region.base) or nodes_to_name(region, region.subject))[:1]
 
 
 def _error(results: list[tuple[Values, Values]]) -> float:
