@@ -132,15 +132,14 @@ def quantized(proto, *samples, **options):
 @contextmanager
 def trial_of(reference, candidate, inputs, given=True):
     """Two sides on one input, for tests of the parts that a comparison is made of."""
-    from onnxparity.scenarios.generate import Hints
-    from onnxparity.scenarios.samples import Request, Samples
+    from onnxparity.options import Options
+    from onnxparity.scenarios.samples import Request, tie_together
     from onnxparity.sides.opening import open_sides
     from onnxparity.sides.workspace import Workspace
-    from onnxparity.trial import Trial
 
     with Workspace() as workspace:
-        samples = Samples(*open_sides(workspace, reference, candidate), Request(inputs, Hints(), 0), []).prepare()
-        yield Trial(samples.pair, samples.bound(inputs), given=given)
+        samples = tie_together(*open_sides(workspace, reference, candidate), Request.of(inputs, Options()))
+        yield samples.pair.run(samples.bound(inputs), given=given)
 
 
 def swept(reference, candidate, samples, *options):

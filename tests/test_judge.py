@@ -41,7 +41,7 @@ def variance(how, activation="Relu"):
 
 
 def test_the_verdict_needs_no_finding(monkeypatch):
-    monkeypatch.setattr("onnxparity.diagnose.trial._causes", lambda *_: [])
+    monkeypatch.setattr("onnxparity.causes.diagnose._in_regions", lambda *_: [])
     only_finding(compare(chain("y = Tanh(x)"), chain("y = Erf(x)"), X), "unexplained")
 
 

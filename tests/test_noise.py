@@ -35,7 +35,7 @@ def test_the_measured_noise_is_that_of_float32(body):
     with trial_of(proto, proto, {"x": X}) as trial:
         run, allowance = trial.reference, noise_model(trial).of_base()
         assert LIMIT / 100 < allowance.score({"y": true}) < LIMIT / 2
-        np.testing.assert_allclose(in_float64(run.engine, run.graph, run.glance.values)["y"], true, atol=1e-11)
+        np.testing.assert_allclose(in_float64(run.engine, run.graph, run.trace().values)["y"], true, atol=1e-11)
 
 
 CONVERSIONS = {
@@ -105,7 +105,7 @@ def test_unrounded_grids_leave_only_the_error_of_the_weights(form):
     proto = chain("y = MatMul(x, w)", "32,256", w=np.sign(W) / 16)
     with trial_of(proto, CONVERSIONS[form](proto), {"x": X}) as trial:
         run, expected = trial.candidate, trial.reference.outputs["y"]
-        graph = unrounded(run.graph, list(grids(run.graph, run.glance.values)))
+        graph = unrounded(run.graph, list(grids(run.graph, run.trace().values)))
         result = run.engine.unoptimized().run(graph, run.feeds)["y"]
         weights = run.graph.constants["w_quantized"].array().astype("f") - run.graph.constants["w_zero_point"].array()
         exact = X @ weights * run.graph.constants["w_scale"].array()

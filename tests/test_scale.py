@@ -12,7 +12,7 @@ from onnx import numpy_helper
 
 from onnxparity import UsageError, compare, dump
 from onnxparity.graph.load import load_model
-from onnxparity.sides.onnx_side import Engine
+from onnxparity.sides.engine import Engine
 
 
 def stack(layers, width, *, folded=False, fault=None, factor=1.0):

@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 
 from onnxparity import policy
-from onnxparity.diagnose.diagnosis import Diagnosis
+from onnxparity.causes.problem import Diagnosis
 from onnxparity.errors import UsageError
 from onnxparity.findings import Report, largest_error
+from onnxparity.report import format1, note
 from onnxparity.report.saved import read_report
-from onnxparity.wording import count
 
 
 class Accepted:
@@ -18,25 +18,19 @@ class Accepted:
         if not isinstance(report, Report):
             raise UsageError(f"{path} holds no findings: --accept takes a report of compare or check")
         self._report = report
-        self._unseen = {finding.identity for finding in report.findings}
+        self._known = {each.key or format1.identity(each) for each in report.findings}
+        self._unseen = set(self._known)
 
     def accepts(self, diagnosis: Diagnosis) -> bool:
-        """Marks the known findings, and says whether there is no other."""
-        known = {finding.identity for finding in self._report.findings}
+        """Mark the explanations that are known, and say whether there is no other."""
         # A finding with no place could stand for any fault, so its size has to tell.
-        is_variation = diagnosis.trial and diagnosis.trial.is_variation
-        has_grown = not is_variation and largest_error(diagnosis.outputs) > policy.ACCEPTED_GROWTH * largest_error(
-            self._report.outputs
-        )
-        for finding in diagnosis.findings:
-            is_placed = finding.reference_nodes or finding.candidate_nodes or finding.module is not None
-            finding.accepted = finding.identity in known and bool(is_placed or not has_grown)
-            self._unseen.discard(finding.identity)
-        return bool(diagnosis.findings) and all(finding.accepted for finding in diagnosis.findings)
+        is_variation, before = diagnosis.trial and diagnosis.trial.is_variation, largest_error(self._report.outputs)
+        has_grown = not is_variation and largest_error(diagnosis.outputs) > policy.ACCEPTED_GROWTH * before
+        for each in diagnosis.explanations:
+            matches = self._known.intersection([each.key, format1.identity(each.finding())])
+            each.is_accepted = bool(matches and (each.labels or each.source or not has_grown))
+            self._unseen -= matches
+        return bool(diagnosis.explanations) and all(each.is_accepted for each in diagnosis.explanations)
 
     def notes(self) -> list[str]:
-        return (
-            [f"{self.files[0]} has {count(len(self._unseen), 'finding')} that did not show in this run."]
-            if self._unseen
-            else []
-        )
+        return [note.unseen_findings(self.files[0], len(self._unseen))] if self._unseen else []

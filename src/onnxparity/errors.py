@@ -18,3 +18,8 @@ class RunError(Exception):
         """Whether it happened before the side saw any input."""
         self.frames = frames
         """The traceback through the user's own code, if that is what raised."""
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether the side loaded, and then raised an error on the input."""
+        return self.how == "raised" and not self.loading

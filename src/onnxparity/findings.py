@@ -2,12 +2,13 @@
 
 from collections.abc import Container
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from onnxparity.signals import Signal
 
 Verdict = Literal["identical", "equivalent", "different", "invalid", "crashed", "inconclusive"]
 Role = Literal["reference", "candidate"]
+ROLES: tuple[Role, Role] = ("reference", "candidate")
 Cause = Literal[
     "invalid-model",
     "graph-rewrite",
@@ -26,6 +27,8 @@ Cause = Literal[
     "nondeterminism",
     "unexplained",
 ]
+CAUSES_IN_THE_FILES: tuple[Cause, ...] = ("graph-rewrite", "weights-differ", "invalid-model")
+"""Their evidence is read from the files, so it is the same on every input, and tells two faults at one place apart."""
 Basis = Literal[
     "bits",
     "rounding",
@@ -60,6 +63,14 @@ def other_role(role: Role) -> Role:
     return "candidate" if role == "reference" else "reference"
 
 
+@dataclass(frozen=True)
+class Statement:
+    """Something that was found, as data. `report.evidence` has the kinds, the facts of each, and their sentences."""
+
+    kind: str
+    facts: dict[str, Any]
+
+
 @dataclass
 class Fix:
     summary: str
@@ -87,6 +98,8 @@ class Gap:
     basis: Basis | None = None
     is_ruined: bool = False
     """Whether rounding explains the error, and the signal does not survive it."""
+    non_finite: int = 0
+    """How many elements are a NaN or an infinity on one side only."""
 
 
 def largest_error(gaps: list[Gap]) -> float:
@@ -143,14 +156,14 @@ class Finding:
     """Whether an earlier report that was given to `--accept` has it too."""
     picture: Picture | None = None
 
+    key: str | None = None
+    """The same for one fault on any input and in any wording. None in a report of the first release."""
+    evidence: Statement | None = None
+    """What the summary was written from."""
+
     @property
     def identity(self) -> tuple[object, ...]:
-        """The same for one fault on different inputs, and different for another fault at the same place."""
-        nodes = frozenset((*self.reference_nodes, *self.candidate_nodes))
-        # These summaries say how the files differ, while the region around that may be cut wider on one input.
-        if self.cause in ("graph-rewrite", "weights-differ", "invalid-model"):
-            return self.cause, self.summary, self.module, nodes if nodes.isdisjoint(self.summary.split()) else None
-        return self.cause, nodes, self.module, frozenset(self.passes)
+        return self.cause, self.key
 
 
 @dataclass

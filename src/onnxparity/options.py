@@ -17,6 +17,8 @@ from onnxparity.limits import DEFAULT_MEMORY, DEFAULT_TIMEOUT
 from onnxparity.sides.serving.address import parse_headers
 
 Depth = Literal["none", "quick", "thorough"]
+BatchAxis = int | str | Mapping[str, int] | None
+"""A position in every input, the name of an axis, or a position for each input that has one."""
 File = str | os.PathLike[str] | None
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -148,7 +150,7 @@ class Options:
     memory: int = _option(DEFAULT_MEMORY, "--memory SIZE", _ALL,
         "How much of the inner values to hold at once, such as 500M (in Python, bytes). Default: 1G.", _bytes,
         lambda size: f"{size / 2**20:.12g}M")
-    batch_axis: int | str | Mapping[str, int] | None = _option(None, "--batch-axis AXIS", "check",
+    batch_axis: BatchAxis = _option(None, "--batch-axis AXIS", "check",
         "Where the model does not name it: a position, an axis name, or INPUT=POSITION.", _batch_axis)
     triton_config: File = _option(None, "--triton-config FILE", "check", "Check this config.pbtxt against the model.")
     html: File = _not_replayed(None, "--html FILE", f"{_SEARCHING} show", "Also write the report as one offline page.")

@@ -86,6 +86,17 @@ NOTEWORTHY = 1e-5
 RANGE_TAIL = 0.05
 """The share of a tensor that calibration may have missed below zero. If more is cut there, the range is a Relu."""
 
+# Which values are partners? These are mean relative distances. Replay then decides whether they really agree.
+
+SAME_VALUE = 2e-5
+"""Where nothing else speaks for a pair: what rounding gathers over a rewritten stretch of float32."""
+
+SAME_OPERATOR = 0.05
+"""Where the same operator makes both from partners, so that a small fault in it does not lose the trail."""
+
+SAME_BUT_QUANTIZED = 0.25
+"""Where one went through a grid. A layer in 4 bits is off by 0.1, and unrelated values by over 0.5."""
+
 # Is it the cause?
 
 MOST = 0.5

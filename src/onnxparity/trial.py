@@ -1,6 +1,5 @@
 """Two sides tied together by their names, and both run on one sample."""
 
-import copy
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -9,11 +8,9 @@ from threading import Thread
 from onnxparity import progress
 from onnxparity.errors import UsageError
 from onnxparity.findings import Role
-from onnxparity.sides.base import Side
-from onnxparity.sides.onnx_side import OnnxSide
-from onnxparity.sides.pytorch.run import ModuleRun
-from onnxparity.sides.pytorch.side import ModuleSide
-from onnxparity.sides.run import GraphRun, Run
+from onnxparity.report import note
+from onnxparity.sides.base import Run, Side
+from onnxparity.sides.onnx_side import GraphRun
 from onnxparity.tensors.read import positional_name
 from onnxparity.tensors.values import Dim, Spec, Values, is_float, signature
 from onnxparity.wording import listing, quoted
@@ -31,6 +28,14 @@ class Pair:
     """The candidate's name for each output that is compared."""
 
     @property
+    def sides(self) -> tuple[Side, Side]:
+        return self.reference, self.candidate
+
+    @property
+    def by_role(self) -> dict[Role, Side]:
+        return {"reference": self.reference, "candidate": self.candidate}
+
+    @property
     def wanted(self) -> dict[str, Spec]:
         """What a sample must hold to suit both sides."""
         theirs = {name: self.candidate.inputs[own] for name, own in self.inputs.items()}
@@ -39,9 +44,33 @@ class Pair:
 
     def with_side(self, role: Role, side: Side) -> "Pair":
         """Where one side plays both roles, it is replaced in both."""
-        old = getattr(self, role)
-        ours, theirs = (side if each is old else each for each in (self.reference, self.candidate))
+        ours, theirs = (side if each is self.by_role[role] else each for each in self.sides)
         return replace(self, reference=ours, candidate=theirs)
+
+    def run_side(self, role: Role, sample: Values) -> Run:
+        """Run one side on a sample."""
+        if role == "reference":
+            return self.reference.run_as(role, sample, unchanged(self.reference.inputs), unchanged(self.outputs))
+        return self.candidate.run_as(role, sample, self.inputs, self.outputs)
+
+    def run(
+        self, sample: Values, *, given: bool = True, origin: "Trial | None" = None, at_once: bool = False
+    ) -> "Trial":
+        """Run both sides on a sample. `at_once` pays on the first, since loading a model keeps only one core busy."""
+        if not at_once or self.reference is self.candidate:
+            return Trial(self, self.run_side("reference", sample), self.run_side("candidate", sample), given, origin)
+        progress.say("running both sides")
+        done: Future[Run] = Future()
+
+        def run_candidate() -> None:
+            try:
+                done.set_result(self.run_side("candidate", sample))
+            except Exception as error:
+                done.set_exception(error)
+
+        # A daemon, so that Ctrl-C does not wait for a side that hangs.
+        Thread(target=run_candidate, daemon=True).start()
+        return Trial(self, self.run_side("reference", sample), done.result(), given, origin)
 
 
 def pair_inputs(reference: Side, candidate: Side, names: Mapping[str, str], notes: list[str]) -> dict[str, str]:
@@ -76,7 +105,7 @@ def pair_outputs(
         return {name: own for name, own in outputs.items() if name in chosen or (own in chosen and own not in outputs)}
     for role, side, paired in (("reference", reference, outputs), ("candidate", candidate, outputs.values())):
         if alone := [name for name in side.outputs if name not in paired]:
-            notes.append(f"Not compared: {quoted(alone)}, which only the {role} gives. --map a=b pairs outputs.")
+            notes.append(note.unpaired_outputs(alone, role))
     return outputs
 
 
@@ -97,8 +126,8 @@ def _matched(
         guessed = dict(zip(left, right, strict=False))
         paired |= guessed
         nameless = {positional_name(index) for index in range(len(ours) + len(theirs))}
-        if renamed := [f'"{name}" with "{own}"' for name, own in guessed.items() if nameless.isdisjoint((name, own))]:
-            notes.append(f"Paired {kind}s by position, as their names differ: {listing(renamed)}.")
+        if renamed := {name: own for name, own in guessed.items() if nameless.isdisjoint((name, own))}:
+            notes.append(note.paired_by_position(kind, renamed))
     return {name: paired[name] for name in ours if name in paired}
 
 
@@ -124,18 +153,21 @@ def _stricter(first: Spec, second: Spec) -> Spec:
     return Spec(min(dtypes, key=lambda dtype: dtype.itemsize, default=None), shape, kind)
 
 
+@dataclass(frozen=True, eq=False)
 class Trial:
-    def __init__(self, pair: Pair, sample: Values, *, given: bool = True, origin: "Trial | None" = None) -> None:
-        self.pair = pair
-        self.sample = sample
-        self.given = given
-        """Whether the user supplied the sample."""
-        self.origin = origin
-        """A trial on which the sides agreed, if this one is a variation of it."""
-        self.reference = run_of(
-            "reference", pair.reference, sample, unchanged(pair.reference.inputs), unchanged(pair.outputs)
-        )
-        self.candidate = run_of("candidate", pair.candidate, sample, pair.inputs, pair.outputs)
+    """Both sides' answers to one sample."""
+
+    pair: Pair
+    reference: Run
+    candidate: Run
+    given: bool = True
+    """Whether the user supplied the sample."""
+    origin: "Trial | None" = None
+    """A trial on which the sides agreed, if this one is a variation of it or the next step of decoding."""
+
+    @property
+    def sample(self) -> Values:
+        return self.reference.sample
 
     @property
     def is_variation(self) -> bool:
@@ -145,6 +177,11 @@ class Trial:
     def runs(self) -> tuple[Run, Run]:
         return self.reference, self.candidate
 
+    @property
+    def graph_runs(self) -> list[GraphRun]:
+        """The runs whose graphs can be cut up and run again."""
+        return [run.fragments for run in self.runs if run.fragments]
+
     def has_failed(self) -> bool:
         """Whether a side gives no answer."""
         return any(run.failure for run in self.runs)
@@ -152,45 +189,11 @@ class Trial:
     def other(self, run: Run) -> Run:
         return self.candidate if run.role == "reference" else self.reference
 
-    @property
-    def graph_runs(self) -> list[GraphRun]:
-        return [run for run in self.runs if isinstance(run, GraphRun)]
-
-    def run_both(self) -> None:
-        """At the same time, since loading a model keeps only one core busy."""
-        progress.say("running both sides")
-        if self.reference.side is self.candidate.side:
-            self.reference.outcome()
-            return
-        done: Future[object] = Future()
-
-        def run_candidate() -> None:
-            try:
-                done.set_result(self.candidate.outcome())
-            except Exception as error:
-                done.set_exception(error)
-
-        # A daemon, so that Ctrl-C does not wait for a side that hangs.
-        Thread(target=run_candidate, daemon=True).start()
-        self.reference.outcome()
-        done.result()
-
-    def of(self, pair: Pair) -> "Trial":
-        """The same sample on other sides."""
-        return Trial(pair, self.sample, given=self.given)
-
     def with_side(self, role: Role, side: Side, like: Run | None = None) -> "Trial":
-        """The same sample with one side changed. The other keeps what it has run.
-
-        The new side has the names of the one that it replaces, or those of `like`.
-        """
-        trial = copy.copy(self)
+        """Run the sample with one side changed, which has the names of the one that it replaces or those of `like`."""
         named = like or getattr(self, role)
-        setattr(trial, role, run_of(role, side, self.sample, named.inputs, named.names))
-        trial.pair = replace(self.pair, reference=trial.reference.side, candidate=trial.candidate.side)
-        return trial
-
-
-def run_of(role: Role, side: Side, sample: Values, inputs: dict[str, str], names: dict[str, str]) -> Run:
-    kind = GraphRun if isinstance(side, OnnxSide) else ModuleRun if isinstance(side, ModuleSide) else Run
-    return kind(role, side, sample, inputs, names)
+        run = side.run_as(role, self.sample, named.inputs, named.names)
+        ours, theirs = (run if each.role == role else each for each in self.runs)
+        return replace(
+            self, pair=replace(self.pair, reference=ours.side, candidate=theirs.side), reference=ours, candidate=theirs
+        )

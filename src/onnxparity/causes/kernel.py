@@ -5,69 +5,111 @@ from typing import cast
 
 import numpy as np
 
-from onnxparity.causes.finding import finding_in
+from onnxparity.causes.explanation import Explanation, of_failing_node, of_region
+from onnxparity.causes.problem import Problem
 from onnxparity.errors import RunError
-from onnxparity.findings import Cause, Finding
+from onnxparity.findings import Cause
 from onnxparity.graph.node import Node
 from onnxparity.graph.validity import specified_shape
-from onnxparity.localize.region import Region
+from onnxparity.localize.region import Fragment, Region, first_failing_node
+from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.declared import DeclaredPrecision
 from onnxparity.noise.distance import plainly_close
 from onnxparity.noise.measure import measure
 from onnxparity.repair.cures import reconfigured
+from onnxparity.report import advice, details, evidence
+from onnxparity.sides.engine import Engine
+from onnxparity.sides.onnx_side import on_another_runtime
 from onnxparity.tensors.values import holds_floats
-from onnxparity.wording import listing
+from onnxparity.verdict.experiments import Experiments
 
 
-def explain(region: Region) -> Finding | None:
+def in_trial(problem: Problem) -> list[Explanation]:
+    return [saturation(problem.experiments)] if problem.excuse and problem.excuse.kind == "saturation" else []
+
+
+def saturation(experiments: Experiments) -> Explanation:
+    """Explain a difference that goes once the quantized side's integer products are exact."""
+    run, regions = experiments.noise().quantized_run(), experiments.regions()
+    assert run and regions and run.engine.runtime.exact_integers
+    pieces = [region.subject.graph for region in regions.replayed.saturated]
+    nodes = [node for piece in pieces for node in piece.nodes if "MatMul" in node.op or "Conv" in node.op]
+    cure = reconfigured(run.role, methodcaller("with_options", **run.engine.runtime.exact_integers))
+    shown = evidence.saturation(run.engine.describe(), nodes)
+    return Explanation("runtime-kernel", shown, advice.UNSATURATE, {run.role: nodes[:1]}, run.role, cures=[cure])
+
+
+def in_region(region: Region, problem: Problem) -> Explanation | None:
     base, subject = region.base, region.subject
+    if not base.can_run:
+        return _on_another_runtime(region)
     if base.engine.computes_like(subject.engine):
         return None
-    for part, other_result in ((subject, region.expected), (base, region.actual)):
-        engine = part.engine
-        for remedy in engine.runtime.remedies(engine.options):
-            if region.is_cured(part.result(engine.with_options(**remedy.options)), instead_of=other_result):
-                finding = finding_in(region, cast(Cause, remedy.cause), remedy.explanation, remedy.advice)
-                finding.at_fault = part.run.role
-                finding.cures = [reconfigured(part.run.role, methodcaller("with_options", **remedy.options))]
-                return finding
+    if found := _by_setting(region):
+        return found
     if not region.is_cured(subject.result(base.engine)):
         return None
-
     if _only_lacks_float64(region):
-        summary = f"{subject.engine.describe()} computes float64 in float32."
-        finding = finding_in(region, "precision", summary, "use a runtime with float64 kernels, or compare in float32")
-        finding.at_fault = subject.run.role
-        return finding
-    nodes = [_first_to_differ(region)] if len(subject.graph.nodes) > 1 else list(subject.graph.nodes)
+        shown = evidence.no_float64_kernel(subject.engine.describe())
+        return of_region(region, "precision", shown, advice.USE_FLOAT64_KERNELS, at_fault=subject.run.role)
+    nodes = [_first_to_differ(region)] if subject.graph.nodes else []
     if isinstance(region.actual, RunError):
-        summary = f"{listing(nodes)} runs on {base.engine.describe()}, and not on {subject.engine.describe()}."
+        shown = evidence.runs_elsewhere(nodes, base.engine.describe(), subject.engine.describe())
     else:
-        summary = (
-            f"{listing(nodes)} gives different answers on {listing(part.engine.describe() for part in region.by_role)}."
-        )
-    finding = finding_in(region, "runtime-kernel", summary, only=nodes)
-    _blame_by_shape(region, finding)
-    return finding
+        shown = evidence.kernels_differ(nodes, [part.engine.describe() for part in region.by_role])
+    return _blamed_by_shape(region, of_region(region, "runtime-kernel", shown, only=nodes))
+
+
+def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
+    """A crash is the kernel's if another runtime runs the node."""
+    if found or not (failing := first_failing_node(problem.crashed)):
+        return found
+    (node, alone), other = failing, _other_engine(failing[1])
+    shown = evidence.runs_elsewhere([node], other.describe(), alone.engine.describe())
+    return [] if isinstance(alone.result(other), RunError) else [of_failing_node(alone, "runtime-kernel", shown)]
+
+
+def _other_engine(part: Fragment) -> Engine:
+    assert part.run.fragments
+    return on_another_runtime(part.run.fragments.side).engine
+
+
+def _on_another_runtime(region: Region) -> Explanation | None:
+    """An export is right if another runtime gets its source's result from it."""
+    subject, other = region.subject, _other_engine(region.subject)
+    result = subject.result(other)
+    # A piece that does not run gives no measure of its rounding.
+    is_right = not isinstance(result, RunError) and Allowance.assumed({"": region.expected}).admits({"": result})
+    if not (is_right if isinstance(region.actual, RunError) else region.is_cured(result)):
+        return None
+    shown = evidence.export_agrees_elsewhere(other.describe(), subject.engine.describe())
+    return of_region(region, "runtime-kernel", shown)
+
+
+def _by_setting(region: Region) -> Explanation | None:
+    """Try the settings that each runtime suggests, such as TF32 off. Each names its own cause."""
+    for part, other_result in ((region.subject, region.expected), (region.base, region.actual)):
+        engine, role = part.engine, part.run.role
+        for remedy in engine.runtime.remedies(engine.options):
+            if region.is_cured(part.result(engine.with_options(**remedy.options)), instead_of=other_result):
+                shown = evidence.runtime_setting(remedy.options, remedy.explanation)
+                cures = [reconfigured(role, methodcaller("with_options", **remedy.options))]
+                return of_region(region, cast(Cause, remedy.cause), shown, remedy.advice, at_fault=role, cures=cures)
+    return None
 
 
 def _only_lacks_float64(region: Region) -> bool:
     """Whether the subject's float64 results are all float32 numbers, and right to that precision."""
     actual, float32 = region.actual, np.dtype(np.float32)
-    if (
-        not holds_floats(actual)
-        or actual.dtype != np.float64
-        or not np.array_equal(actual, actual.astype(float32), equal_nan=True)
-    ):
+    if not holds_floats(actual) or actual.dtype != np.float64:
         return False
-    base = region.base
-    return measure(base.engine, base.graph, base.run.trace.values, DeclaredPrecision(float32)).admits(
-        {base.output: actual}
-    )
+    base, is_narrow = region.base, np.array_equal(actual, actual.astype(float32), equal_nan=True)
+    precision = DeclaredPrecision(float32)
+    return is_narrow and measure(base.engine, base.graph, region.values, precision).admits({base.output: actual})
 
 
 def _first_to_differ(region: Region) -> Node:
-    """Nodes that work on constants alone are replayed with their reader, and one of them may be the one."""
+    """Find the node. Those that work on constants alone are replayed with their reader, and may be the one."""
     subject = region.subject
     for node in subject.graph.nodes[:-1]:
         piece = subject.edited(subject.graph.cut(node.outputs[:1]))
@@ -77,14 +119,12 @@ def _first_to_differ(region: Region) -> Node:
     return subject.graph.nodes[-1]
 
 
-def _blame_by_shape(region: Region, finding: Finding) -> None:
-    """No runtime is an oracle for values, but the specification fixes shapes."""
+def _blamed_by_shape(region: Region, found: Explanation) -> Explanation:
+    """Say which side is wrong, if the shapes differ. No runtime is an oracle, but the specification fixes shapes."""
     shapes = [getattr(value, "shape", None) for value in (region.expected, region.actual)]
-    if None in shapes or shapes[0] == shapes[1]:
-        return
-    specified = specified_shape(region.subject.graph, region.subject.feeds)
-    if specified in shapes:
-        finding.at_fault = (region.subject if specified == shapes[0] else region.base).run.role
-        finding.details.append(
-            f"The specification gives the shape {list(specified or ())}, so the {finding.at_fault} is wrong."
-        )
+    if None not in shapes and shapes[0] != shapes[1]:
+        specified = specified_shape(region.subject.graph, region.subject.feeds)
+        if specified in shapes:
+            found.at_fault = role = (region.subject if specified == shapes[0] else region.base).run.role
+            found.details.append(details.wrong_shape(role, specified or ()))
+    return found

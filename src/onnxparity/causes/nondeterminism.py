@@ -1,34 +1,31 @@
 """One side differs from itself."""
 
-from onnxparity.causes.finding import failure_of, finding_at
+from onnxparity.causes.explanation import Explanation
+from onnxparity.causes.problem import Problem
 from onnxparity.errors import RunError
-from onnxparity.findings import Finding, Fix
+from onnxparity.findings import Statement
 from onnxparity.graph.node import Node
 from onnxparity.noise.distance import plainly_close
-from onnxparity.sides.pytorch.run import ModuleRun
-from onnxparity.sides.run import GraphRun, Run
+from onnxparity.report import details, evidence
+from onnxparity.sides.base import Run
+from onnxparity.sides.onnx_side import GraphRun
 from onnxparity.tensors.values import flatten
 from onnxparity.verdict.experiments import second_answer
 
 
-def explain(run: Run) -> Finding:
-    """For a side that was seen not to repeat its answer."""
-    summary = f"The {run.role} gave two answers to one input, further apart than rounding explains."
-    if isinstance(error := second_answer(run), RunError):
-        summary = f"On an input that it had just answered, {failure_of(run.role, error)}."
-    if isinstance(run, ModuleRun):
-        summary += " Its buffers, attributes and seeds were restored in between, so it keeps state somewhere else."
-        return Finding(
-            "hidden-state",
-            summary,
-            at_fault=run.role,
-            fix=Fix("pass the state in as an input, and return it as an output"),
-        )
-    finding = finding_at(
-        "nondeterminism", summary, {run.role: _first_to_vary(run) if isinstance(run, GraphRun) else []}
-    )
-    finding.at_fault = run.role
-    return finding
+def in_trial(problem: Problem) -> list[Explanation]:
+    run = problem.judgement.unsteady
+    if not (run and (shown := unrepeated(run))):
+        return []
+    nodes = _first_to_vary(run.fragments) if run.fragments else []
+    return [Explanation("nondeterminism", shown, nodes={run.role: nodes}, at_fault=run.role)]
+
+
+def unrepeated(run: Run) -> Statement | None:
+    """Say how a side failed to repeat its answer, if it did."""
+    if isinstance(again := second_answer(run), RunError):
+        return evidence.fails_when_repeated(details.failure_of(run.role, again))
+    return None if again is None else evidence.two_answers(run.role)
 
 
 def _first_to_vary(run: GraphRun) -> list[Node]:

@@ -1,28 +1,47 @@
 """The difference goes when the runtime's optimizations are off."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from operator import methodcaller
 
-from onnxparity.causes.finding import finding_at
-from onnxparity.causes.located import Located, Site
+from onnxparity.causes.explanation import Explanation
 from onnxparity.causes.picture import boxes
+from onnxparity.causes.problem import Problem
+from onnxparity.causes.site import Site
 from onnxparity.errors import RunError
-from onnxparity.findings import Fix, Picture, other_role
+from onnxparity.findings import ROLES, Picture, other_role
 from onnxparity.graph.draws import random_nodes
 from onnxparity.localize.optimizer import Windows, guilty_passes, optimizes, unoptimized_outputs, without_passes
 from onnxparity.localize.region import Fragment
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.declared import quantized_nodes
 from onnxparity.repair.cures import reconfigured
-from onnxparity.sides.onnx_side import Engine
-from onnxparity.sides.run import GraphRun
-from onnxparity.sides.stand_ins import on_another_runtime
-from onnxparity.wording import listing
+from onnxparity.report import details, evidence
+from onnxparity.sides.engine import Engine
+from onnxparity.sides.onnx_side import GraphRun, on_another_runtime
 
 
-def explain(run: GraphRun, *allowances: Callable[[], Allowance]) -> list[tuple[Located, Fragment | None]]:
-    """A finding for each pass that breaks the run, with the smallest piece of the graph that it breaks."""
+def in_trial(problem: Problem) -> list[Explanation]:
+    """Explain a crash. With the same optimizer on both sides, the plain model may still run."""
+    if not (run := problem.crashed.fragments if problem.crashed else None):
+        return []
+    if not problem.trial.other(run).failure:
+        return _explanations(problem, run, problem.experiments.noise().declared)
+    plain = unoptimized_outputs(run)
+    return [] if isinstance(plain, RunError) else _explanations(problem, run, lambda: Allowance.assumed(plain))
+
+
+def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
+    """Add each optimizer's faults, which replay cannot see. Beside other faults, only those that a window confirms."""
+    for run in problem.trial.graph_runs if problem.is_beyond_rounding else ():
+        own = _explanations(problem, run, problem.experiments.noise().declared, problem.experiments.noise().of_both)
+        found = found + [each for each in own if each.labels or not found]
+    return found
+
+
+def _explanations(problem: Problem, run: GraphRun, *allowances: Callable[[], Allowance]) -> list[Explanation]:
+    """Explain each pass that breaks the run, with the smallest piece of the graph that it breaks."""
     if not optimizes(run.engine) or random_nodes(run.graph) or isinstance(plain := unoptimized_outputs(run), RunError):
         return []
     for allowance in allowances:  # the wider ones cost more to measure
@@ -41,23 +60,27 @@ def explain(run: GraphRun, *allowances: Callable[[], Allowance]) -> list[tuple[L
     if not found and run.engine.runtime.as_written is None:
         return []  # running the nodes apart changed more than the optimizer, so it is no evidence by itself
     # If the graph agrees once its choices and quantizers are held, one of them only made rounding visible.
-    if not found and run.failure is None and (quantized_nodes(run.graph) or Windows(run).holds_any):
+    if (
+        not found
+        and run.failure is None
+        and (quantized_nodes(run.graph) or Windows(run, run.unfused_trace().values).holds_any)
+    ):
         return []
     passes = list(dict.fromkeys(name for _, names in found for name in names))
     if not (passes and is_cured(without_passes(run.engine, passes))):
         # The whole model offers fusions that a window does not.
         passes = guilty_passes(run.engine, run.graph, run.feeds, is_cured)
         found = [(part, passes) for part, _ in found] or [(None, passes)]
-    findings = [(_finding(run, part, names), part) for part, names in found]
-    if advice := run.engine.runtime.advice(passes):
-        for finding, _ in findings:
-            engine = without_passes(run.engine, passes) if passes else run.engine.unoptimized()
-            finding.fix, finding.cures = Fix(advice), [reconfigured(run.role, methodcaller("with_engine", engine))]
-    return findings
+    explanations = [_explanation(problem, run, part, names) for part, names in found]
+    if fix := run.engine.runtime.advice(passes):
+        engine = without_passes(run.engine, passes) if passes else run.engine.unoptimized()
+        for each in explanations:
+            each.fix, each.cures = fix, [reconfigured(run.role, methodcaller("with_engine", engine))]
+    return explanations
 
 
 def _in_windows(run: GraphRun, is_cured: Callable[[Engine], bool]) -> Iterator[tuple[Fragment, list[str]]]:
-    windows = Windows(run)
+    windows = Windows(run, run.unfused_trace().values)
     blamed: list[str] = []
     for part in windows.faulty():
         if blamed and windows.agrees(part, without_passes(run.engine, blamed)):
@@ -69,20 +92,16 @@ def _in_windows(run: GraphRun, is_cured: Callable[[Engine], bool]) -> Iterator[t
             return
 
 
-def _finding(run: GraphRun, part: Fragment | None, passes: list[str]) -> Located:
-    nodes = part.graph.nodes if part else ()
-    deed = "breaks" if run.failure else "changes the result of"
-    summary = f"The optimizer of {run.engine.describe()} {deed} {'these nodes' if nodes else 'the model'}."
-    remedy = (
-        f"{listing(passes)} off" if passes else "it off" if run.engine.runtime.as_written else "each node run alone"
-    )
-    summary += f" With {remedy}, {'the model runs' if run.failure else 'the difference goes'}."
-    finding = finding_at("runtime-optimization", summary, {run.role: nodes})
-    finding.passes, finding.at_fault = passes, run.role
-    if part:
-        witness = on_another_runtime(run.side).engine if run.engine.runtime.as_written is None else run.engine
-        finding.site = Site.of(part, {other_role(run.role): witness.unoptimized(), run.role: run.engine})
-        finding.picture = Picture(**{run.role: boxes(part, [node.label for node in nodes])})  # type: ignore[arg-type]
-    if run.failure:
-        finding.details.append(f"The runtime's message: {run.failure}.")
-    return finding
+def _explanation(problem: Problem, run: GraphRun, part: Fragment | None, passes: list[str]) -> Explanation:
+    nodes, has_switch = part.graph.nodes if part else (), run.engine.runtime.as_written is not None
+    shown = evidence.optimizer_at_fault(run.engine.describe(), passes, bool(run.failure), bool(nodes), has_switch)
+    found = Explanation("runtime-optimization", shown, nodes={run.role: nodes}, at_fault=run.role, passes=passes)
+    found.details += [details.runtime_message(run.failure)] if run.failure else []
+    if not part:
+        return found
+    witness = run.engine if has_switch else on_another_runtime(run.side).engine
+    found.site = Site.of(part, {other_role(run.role): witness.unoptimized(), run.role: run.engine})
+    found.picture = Picture(boxes(part, nodes)) if run.role == "reference" else Picture([], boxes(part, nodes))
+    ours, theirs = ((part, run.engine if role == run.role else run.engine.unoptimized()) for role in ROLES)
+    inner = problem.explanation_inside(ours, theirs)
+    return replace(inner, passes=passes, fix=None, cures=[]) if inner else found

@@ -1,22 +1,28 @@
 """What a page needs to draw a finding: the nodes on each side, and where in the tensor the results differ."""
 
-from collections.abc import Container
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from onnxparity.findings import Box, ErrorMap
+from onnxparity.findings import Box, ErrorMap, Picture, Role
 from onnxparity.graph.node import Node
-from onnxparity.localize.region import Fragment
-from onnxparity.sides.pytorch.run import ModuleRun
+from onnxparity.localize.region import Fragment, Region
 from onnxparity.tensors.values import Array, Spec, is_text, widened
 
 _MOST_BOXES = 16
 _MOST_CELLS = (32, 64)
 
 
-def boxes(part: Fragment, blamed: Container[str]) -> list[Box]:
-    """Of a large piece, the nodes around the first that is blamed."""
-    nodes = part.graph.nodes
+def picture_of(region: Region, blamed: Mapping[Role, Sequence[Node]], beyond: Array | None = None) -> Picture:
+    """Draw both sides of a region. `beyond` marks the elements that rounding does not explain."""
+    ours, theirs = (boxes(part, blamed.get(part.run.role, ())) for part in region.by_role)
+    drawn = None if beyond is None else error_map(region.expected, np.asarray(region.actual), beyond)
+    return Picture(ours, theirs, drawn)
+
+
+def boxes(part: Fragment, named: Iterable[Node]) -> list[Box]:
+    """Draw a piece; of a large one, the nodes around the first that is named."""
+    nodes, blamed = part.graph.nodes, {node.label for node in named}
     first = next((index for index, node in enumerate(nodes) if node.label in blamed), len(nodes))
     start = max(min(first - _MOST_BOXES // 4, len(nodes) - _MOST_BOXES), 0)
     nodes = nodes[start : start + _MOST_BOXES]
@@ -27,7 +33,7 @@ def boxes(part: Fragment, blamed: Container[str]) -> list[Box]:
     place |= {name: index for index, node in enumerate(nodes, len(inputs)) for name in node.outputs}
     return [Box(name, str(Spec.of(part.feeds[name])), kind="input") for name in inputs] + [
         Box(
-            _name(part, node),
+            source.module if (source := part.run.source_of(node)) else node.label,
             node.op,
             [place[name] for name in node.reads if name in place],
             "blamed" if node.label in blamed or not part.can_run else "node",
@@ -36,12 +42,8 @@ def boxes(part: Fragment, blamed: Container[str]) -> list[Box]:
     ]
 
 
-def _name(part: Fragment, node: Node) -> str:
-    return part.run.operation_of(node).module if isinstance(part.run, ModuleRun) else node.label
-
-
 def error_map(expected: Array, actual: Array, beyond: Array) -> ErrorMap | None:
-    """Along the two axes on which the error varies most. `beyond` marks the elements that rounding does not explain."""
+    """Map the error along the two axes on which it varies most."""
     if not expected.size or expected.shape != actual.shape or is_text(expected.dtype) or not beyond.any():
         return None
     with np.errstate(all="ignore"):

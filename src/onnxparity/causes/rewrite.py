@@ -1,16 +1,26 @@
 """The two files compute different functions here, whichever runtime runs them."""
 
-from onnxparity.causes.finding import changes_in, finding_in, restore
-from onnxparity.findings import Finding
+from onnxparity.causes.explanation import Explanation, of_region, restore
+from onnxparity.causes.problem import Problem
+from onnxparity.localize.naming import misshaping_node, nodes_to_name
 from onnxparity.localize.region import Region
+from onnxparity.report import differences, evidence
+from onnxparity.wording import one_line
+
+_MOST_CHANGES = 4
 
 
-def explain(region: Region) -> Finding | None:
-    engine = region.base.engine
+def in_region(region: Region, problem: Problem) -> Explanation | None:
+    base, subject = region.base, region.subject
+    if not base.can_run or base.graph.nodes == subject.graph.nodes:
+        return None
     # On one runtime, the base's nodes must give the base's value and the subject's must not.
-    if not region.admits(region.base.result()) or region.admits(region.subject.result(engine)):
+    if not region.admits(base.result()) or region.admits(subject.result(base.engine)):
         return None
-    if region.base.graph.nodes == region.subject.graph.nodes:
-        return None
-    summary = changes_in(region) or "The two files compute different functions here."
-    return finding_in(region, "graph-rewrite", summary, restore(region))
+    named = {node for part in region.by_role for node in nodes_to_name(region, part)}
+    changes = [change.what for change in region.changes if named.intersection(change.nodes)]
+    if node := misshaping_node(region):
+        sizes = one_line(subject.trace().values[node.outputs[0]].tolist(), 80)
+        changes.insert(0, differences.other_sizes(node, sizes, base.run.role))
+    shown = evidence.files_differ(changes[:_MOST_CHANGES], len(changes[_MOST_CHANGES:]))
+    return of_region(region, "graph-rewrite", shown, restore(region))

@@ -5,24 +5,40 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from onnxparity.causes.located import Located
+from onnxparity.causes.explanation import Explanation
+from onnxparity.causes.problem import Problem
 from onnxparity.errors import RunError
-from onnxparity.findings import Finding, Fix
 from onnxparity.graph.edit import renamed
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.distance import identical, norm_of_difference
 from onnxparity.policy import MOST
 from onnxparity.repair.cures import GraphCure
-from onnxparity.sides.run import GraphRun, Run
+from onnxparity.report import advice, evidence
+from onnxparity.sides.base import Run
 from onnxparity.tensors.values import Spec, Values
 from onnxparity.trial import Pair, Trial
-from onnxparity.wording import listing
 
 _MOST_ORDERS = 24
 
 
-def outputs(trial: Trial, allowance: Allowance) -> Finding | None:
-    """`allowance` is around the reference's outputs."""
+def in_trial(problem: Problem) -> list[Explanation]:
+    return list(filter(None, [outputs(problem.trial, _allowance(problem))])) if problem.is_beyond_rounding else []
+
+
+def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
+    """Try the inputs last: between two graphs, one node with its operands swapped is better told as that."""
+    named = [len(each.nodes.get("candidate", ())) for each in found]
+    if not problem.is_beyond_rounding or (len(problem.trial.graph_runs) == 2 and named == [1]):
+        return found
+    return list(filter(None, [inputs(problem.trial, _allowance(problem))])) or found
+
+
+def _allowance(problem: Problem) -> Allowance:
+    return problem.experiments.noise().declared().centred_on(problem.trial.reference.outputs)
+
+
+def outputs(trial: Trial, allowance: Allowance) -> Explanation | None:
+    """Try the candidate's outputs in another order. `allowance` is around the reference's."""
     given = trial.candidate.outputs
     wrong = [name for name in given if name in allowance.expected and not allowance.only([name]).admits(given)]
     found = {
@@ -34,17 +50,17 @@ def outputs(trial: Trial, allowance: Allowance) -> Finding | None:
     moves = {name: other for name, other in found.items() if other}
     if not _is_cured(trial, allowance, given | {name: given[other] for name, other in moves.items()}):
         return None
-    return _finding(trial, "output", {name: trial.candidate.names[other] for name, other in moves.items()})
+    return _explanation(trial, "output", {name: trial.candidate.names[other] for name, other in moves.items()})
 
 
-def inputs(trial: Trial, allowance: Allowance) -> Finding | None:
-    """`allowance` is around the reference's outputs."""
+def inputs(trial: Trial, allowance: Allowance) -> Explanation | None:
+    """Try the candidate's inputs in other orders. `allowance` is around the reference's outputs."""
     run = trial.candidate
     for moves in itertools.islice(_reorderings(run), _MOST_ORDERS):
         feeds = run.feeds | {run.inputs[target]: run.feeds[run.inputs[name]] for name, target in moves.items()}
         try:
             if not identical(feeds, run.feeds) and _is_cured(trial, allowance, run.compared(run.side.run(feeds))):
-                return _finding(trial, "input", {name: run.inputs[target] for name, target in moves.items()})
+                return _explanation(trial, "input", {name: run.inputs[target] for name, target in moves.items()})
         except RunError:
             continue
     return None
@@ -58,7 +74,7 @@ def _is_cured(trial: Trial, allowance: Allowance, outputs: Values) -> bool:
 
 
 def _reorderings(run: Run) -> Iterator[dict[str, str]]:
-    """Among inputs of one shape and type, swaps first."""
+    """Give the permutations among inputs of one shape and type, swaps first."""
     feeds: Values = {name: run.feeds[own] for name, own in run.inputs.items()}
     for size in (2, 3, 4):
         for names in itertools.combinations(feeds, size):
@@ -67,7 +83,7 @@ def _reorderings(run: Run) -> Iterator[dict[str, str]]:
                 yield from (moves for moves in orders if all(name != target for name, target in moves.items()))
 
 
-def _finding(trial: Trial, kind: str, moves: dict[str, str]) -> Finding:
+def _explanation(trial: Trial, kind: str, moves: dict[str, str]) -> Explanation:
     """`moves` gives the candidate's name for the reference's, as it should be."""
     paired = getattr(trial.pair, f"{kind}s")
 
@@ -75,12 +91,5 @@ def _finding(trial: Trial, kind: str, moves: dict[str, str]) -> Finding:
         return replace(pair, **{f"{kind}s": paired | moves})
 
     renaming = GraphCure("candidate", partial(renamed, names={own: paired[name] for name, own in moves.items()}))
-    places = listing(f'the reference\'s "{name}" is the candidate\'s "{own}"' for name, own in moves.items())
-    flags = " ".join(f"--map {name}={own}" for name, own in moves.items())
-    advice = f"list {kind}_names in the model's own order, as exporters assign them by position; or use {flags}"
-    return Located(
-        "names-swapped",
-        f"The {kind}s have traded places: {places}. Paired so, the sides agree.",
-        fix=Fix(advice),
-        cures=[renaming if isinstance(trial.candidate, GraphRun) else paired_anew],
-    )
+    shown, cure = evidence.names_traded(kind, moves), renaming if trial.candidate.fragments else paired_anew
+    return Explanation("names-swapped", shown, advice.pair_names(kind, moves), cures=[cure])

@@ -1,1 +1,1 @@
-"""The ways in which one side can disagree with itself."""
+"""Tests of one side by itself: validity, other sizes, finite values, and a Triton configuration."""

@@ -8,14 +8,16 @@ from typing import Any
 
 from google.protobuf import text_format
 
+from onnxparity.causes.explanation import Explanation
 from onnxparity.errors import UsageError
-from onnxparity.findings import Finding, Fix
+from onnxparity.findings import Statement
+from onnxparity.report import advice, evidence
 from onnxparity.sides.base import Side
 from onnxparity.sides.serving.messages import CONFIG_TYPES, message
 from onnxparity.sides.serving.protocol import DATATYPES
 from onnxparity.tensors.read import check_readable
 from onnxparity.tensors.values import Spec
-from onnxparity.wording import one_line, quoted
+from onnxparity.wording import one_line
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,8 @@ class TritonConfig:
     def read(cls, path: Path) -> "TritonConfig":
         check_readable(path)
         try:
-            return cls(
-                path,
-                text_format.Parse(
-                    _with_colons(path.read_text("utf-8-sig")), message("Config")(), allow_unknown_field=True
-                ),
-            )
+            text = _with_colons(path.read_text("utf-8-sig"))
+            return cls(path, text_format.Parse(text, message("Config")(), allow_unknown_field=True))
         except (text_format.ParseError, UnicodeDecodeError) as error:
             raise UsageError(f"cannot read {path} as a Triton configuration: {one_line(error)}") from error
 
@@ -40,44 +38,39 @@ class TritonConfig:
     def batches(self) -> bool:
         return self.config.max_batch_size > 0
 
-    def findings(self, side: Side) -> list[Finding]:
-        problems = [
-            *self._entries("input", self.config.input, side.inputs),
-            *self._entries("output", self.config.output, side.outputs),
-        ]
+    def explanations(self, side: Side) -> list[Explanation]:
+        """Explain each way in which the configuration does not fit the model."""
+        return [Explanation("invalid-model", shown, fix) for shown, fix in self._misfits(side)]
+
+    def _misfits(self, side: Side) -> Iterator[tuple[Statement, str]]:
+        yield from self._in_entries("input", self.config.input, side.inputs)
+        yield from self._in_entries("output", self.config.output, side.outputs)
         listed = {entry.name for entry in self.config.input}
         # With no inputs at all, Triton fills them in from the model.
         if listed and (missing := [name for name in side.inputs if name not in listed]):
-            problems.append((f"it does not list the input {quoted(missing)}", "list every input of the model"))
+            yield evidence.config_lacks_inputs(str(self.path), missing), advice.LIST_EVERY_INPUT
         for name, spec in (side.inputs | side.outputs).items():
             if self.batches and spec.shape is not None and (not spec.shape or isinstance(spec.shape[0], int)):
-                problem = f'max_batch_size is set, but "{name}" is {spec}, with no dynamic first axis'
-                problems.append((problem, "export with a dynamic batch axis, or set max_batch_size: 0"))
+                yield evidence.config_cannot_batch(str(self.path), name, str(spec)), advice.BATCH_OR_NOT
                 break
-        return [Finding("invalid-model", f"In {self.path}, {problem}.", fix=Fix(fix)) for problem, fix in problems]
 
-    def _entries(self, kind: str, entries: Any, declared: dict[str, Spec]) -> Iterator[tuple[str, str]]:
+    def _in_entries(self, kind: str, entries: Any, declared: dict[str, Spec]) -> Iterator[tuple[Statement, str]]:
+        path = str(self.path)
         for entry in entries:
             if (spec := declared.get(entry.name)) is None:
-                yield f'the {kind} "{entry.name}" is not in the model', f"name one of {quoted(declared)}"
+                yield evidence.config_unknown_name(path, kind, entry.name), advice.name_one_of(declared)
                 continue
-            wanted = next(
-                (name.replace("BYTES", "STRING") for name, dtype in DATATYPES.items() if dtype == spec.dtype), None
-            )
-            if wanted and entry.data_type != CONFIG_TYPES.index(wanted):
-                yield (
-                    f'the data_type of "{entry.name}" does not match the model\'s {spec}',
-                    f"write data_type: TYPE_{wanted}",
-                )
-            dims = list(entry.reshape.shape if entry.HasField("reshape") else entry.dims)
+            types = (name.replace("BYTES", "STRING") for name, dtype in DATATYPES.items() if dtype == spec.dtype)
+            if (wanted := next(types, None)) and entry.data_type != CONFIG_TYPES.index(wanted):
+                yield evidence.config_other_type(path, entry.name, str(spec)), advice.write_type(wanted)
             if spec.shape is None:
                 continue
+            dims = list(entry.reshape.shape if entry.HasField("reshape") else entry.dims)
             own = [size if isinstance(size, int) else -1 for size in spec.shape[self.batches :]]
             if len(dims) != len(own) or any(size not in (-1, dim) for size, dim in zip(own, dims, strict=True)):
-                hint = ", which leave out the batch axis" * self.batches
                 yield (
-                    f'"{entry.name}" has dims {dims}{hint}, but is {spec}',
-                    f"write dims: {own}" if own else "write dims: [1] and reshape: { shape: [] }",
+                    evidence.config_other_dims(path, entry.name, dims, self.batches, str(spec)),
+                    advice.write_dims(own),
                 )
 
 

@@ -14,7 +14,7 @@ from onnxparity.errors import UsageError
 from onnxparity.files import check_distinct, check_writable, write_text
 from onnxparity.findings import DumpReport, Report, SweepReport
 from onnxparity.options import CommandOptions, path_of
-from onnxparity.report import terminal
+from onnxparity.report import note, terminal
 from onnxparity.sides.serving.address import without_credentials
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class Delivery:
         try:
             path = save_sample(result.failing_input, self._options.save_input, [*self._read, *result._files])
         except UsageError as error:
-            result.notes.append(f"The input was not saved: {error}. --save-input FILE chooses another place.")
+            result.notes.append(note.input_not_saved(error))
             return
         result.trigger.path = str(path)
         result.trigger.command = shlex.join(["onnxparity", *_replayed(result.command), "--inputs", str(path)])

@@ -1,4 +1,4 @@
-"""What was edited between two small graphs, in the words that a user would look for in a model viewer."""
+"""What was edited between two small graphs."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,19 +9,21 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from onnxparity.findings import Statement
 from onnxparity.graph.likeness import Likeness, is_narrowed, only_retypes, origin, setting_likeness
 from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
-from onnxparity.tensors.pattern import relation
+from onnxparity.report import differences
+from onnxparity.tensors.pattern import relation, rounded
 from onnxparity.tensors.values import Array, Spec, is_float, is_text, rounding_step, same_bits, widened
-from onnxparity.wording import listing, one_line, quoted
+from onnxparity.wording import one_line
 
 _SHOWN_WHOLE = 8
 
 
 @dataclass(frozen=True)
 class Change:
-    text: str
+    what: Statement
     before: tuple[Node, ...]
     after: tuple[Node, ...]
     constants: tuple[str, str] | None = None
@@ -63,17 +65,15 @@ def changes(before: Graph, after: Graph, inputs: Mapping[str, str]) -> list[Chan
         if one in before.constants and other in after.constants:
             arrays = before.constants[one].array(), after.constants[other].array()
             if difference := constant_difference(*arrays):
-                found.append(Change(f'The constant "{other}" {difference}.', (), (), (one, other)))
+                found.append(Change(differences.constant_changed(other, None, difference), (), (), (one, other)))
     return found
 
 
-def _replacement(before: Graph, gone: tuple[Node, ...], come: tuple[Node, ...]) -> str:
-    if gone and come:
-        return f"{listing(gone)} became {listing(come)}."
-    if gone and all(node.outputs[0] not in before.variable for node in gone):
-        return f"{listing(gone)} became a constant."
-    nodes = gone or come
-    return f"{listing(nodes)} {'is' if len(nodes) == 1 else 'are'} {'gone' if gone else 'new'}."
+def _replacement(before: Graph, gone: tuple[Node, ...], come: tuple[Node, ...]) -> Statement:
+    if come:
+        return differences.nodes_replaced(gone, come) if gone else differences.nodes_new(come)
+    is_folded = all(node.outputs[0] not in before.variable for node in gone)
+    return differences.nodes_folded(gone) if is_folded else differences.nodes_gone(gone)
 
 
 def _settings(before: Graph, after: Graph, first: Node, second: Node) -> Iterator[Change]:
@@ -83,18 +83,11 @@ def _settings(before: Graph, after: Graph, first: Node, second: Node) -> Iterato
     names = old.keys() | new.keys()
     if len({schema and schema.since_version for schema in schemas}) > 1:
         names = first.attributes.keys() | second.attributes.keys()  # not the defaults that only one version has
-        yield Change(
-            f"{second} is read under opset {versions[1]}, not {versions[0]}.", (first,), (second,), structural=True
-        )
+        yield Change(differences.opset_changed(second, *versions), (first,), (second,), structural=True)
     for name in sorted(names):
         if name not in old or name not in new or setting_likeness(name, old[name], new[name]) is Likeness.UNLIKE:
-            yield Change(f"{second} {_setting_change(name, old.get(name), new.get(name))}.", (first,), (second,))
-
-
-def _setting_change(name: str, old: Any, new: Any) -> str:
-    if old is None or new is None:
-        return f"gains {name}={_shown(new)}" if old is None else f"loses {name}={_shown(old)}"
-    return f"has {name}={_shown(new)}, not {_shown(old)}"
+            values = (None if each.get(name) is None else _shown(each[name]) for each in (old, new))
+            yield Change(differences.attribute_changed(second, name, *values), (first,), (second,))
 
 
 def _operands(
@@ -106,29 +99,25 @@ def _operands(
         if one in before.constants and other in after.constants:
             arrays = before.constants[one].array(), after.constants[other].array()
             if difference := constant_difference(*arrays):
-                yield Change(f'The constant "{other}" of {second} {difference}.', (first,), (second,), (one, other))
+                yield Change(differences.constant_changed(other, second, difference), (first,), (second,), (one, other))
     old_places = ["constant" if name in before.constants else name for name in old]
     new_places = ["constant" if name in after.constants else same_value.get(name) for name in new]
     if None not in new_places and old_places != new_places and len(old) == len(new):
         if sorted(old_places) == sorted(map(str, new_places)):
-            yield Change(f"{second} has its operands in another order.", (first,), (second,))
+            yield Change(differences.operands_reordered(second), (first,), (second,))
         elif all(name in before.inputs or name in before.constants for name in old):
-            yield Change(
-                f"{second} reads the reference's {quoted(map(str, new_places))}, not {quoted(old_places)}.",
-                (first,),
-                (second,),
-                structural=True,
-            )
+            what = differences.operands_changed(second, old_places, map(str, new_places))
+            yield Change(what, (first,), (second,), structural=True)
 
 
-def constant_difference(old: Array, new: Array) -> str | None:
-    """None if the two are equal but for ordinary rounding to a narrower type."""
+def constant_difference(old: Array, new: Array) -> Statement | None:
+    """Say how a constant changed; None if the two are equal but for ordinary rounding to a narrower type."""
     if same_bits(old, new) or _only_rounded(old, new) or _only_rounded(new, old):
         return None
     if max(old.size, new.size) <= _SHOWN_WHOLE // (2 if is_float(old.dtype) else 1):
-        return f"is {_shown(new)}, not {_shown(old)}"
+        return differences.other_value(_shown(old), _shown(new))
     if old.shape != new.shape or is_text(old.dtype) or is_text(new.dtype):
-        return f"is {Spec.of(new)}, not {Spec.of(old)}"
+        return differences.other_value(str(Spec.of(old)), str(Spec.of(new)))
     one, other = widened(old), widened(new)
     step = max(rounding_step(array.dtype) if is_float(array.dtype) else 0 for array in (old, new))
     with np.errstate(invalid="ignore"):
@@ -140,11 +129,9 @@ def constant_difference(old: Array, new: Array) -> str | None:
     places = np.argwhere(differs)
     if len(places) == 1:
         place = tuple(places[0])
-        return f"differs in one element, {list(map(int, place))}: {other[place]:.6g}, not {one[place]:.6g}"
-    return (
-        relation(one, other, step)
-        or f"differs in {len(places):,} of {old.size:,} elements, by up to {np.abs(other - one).max():.3g}"
-    )
+        return differences.one_element(places[0], rounded(one[place], 6), rounded(other[place], 6))
+    largest = rounded(np.abs(other - one).max(), 3)
+    return relation(one, other, step) or differences.many_elements(len(places), old.size, largest)
 
 
 def _only_rounded(wide: Array, narrow: Array) -> bool:

@@ -12,6 +12,7 @@ from onnxparity.graph.load import ELSEWHERE, copy_of
 from onnxparity.graph.model import Graph, in_order, spec_of
 from onnxparity.graph.node import Node, all_nodes, bodies, label_of, schema_of
 from onnxparity.graph.serialize import to_proto
+from onnxparity.report.statement import Text
 from onnxparity.tensors.values import Dim, Values
 from onnxparity.wording import one_line
 
@@ -28,7 +29,7 @@ Harmless = Literal["unsorted-nodes", "stale-inner-shape", "stale-output-shape"]
 
 @dataclass(frozen=True)
 class Violation:
-    message: str
+    message: Text
     nodes: tuple[Node, ...]
     harmless: tuple[Harmless, ...] = ()
     """If not empty, all that is wrong: with these put right, which changes no computation, the checker passes."""

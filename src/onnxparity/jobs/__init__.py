@@ -1,1 +1,1 @@
-"""What the commands do, each told as a short story that calls the floors below."""
+"""One file for each command, and for what follows a verdict: `--fix`, `--repro` and the result."""

@@ -8,9 +8,8 @@ from onnxparity.jobs.result import Result, result_of
 from onnxparity.options import Options, with_keywords_of
 from onnxparity.pipeline import Comparison, Plan
 from onnxparity.scenarios.decoding import Decoder
-from onnxparity.scenarios.generate import Hints
 from onnxparity.scenarios.load import files_of
-from onnxparity.scenarios.samples import Request, Samples
+from onnxparity.scenarios.samples import Request, tie_together
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.serving.address import Access
 from onnxparity.sides.workspace import Workspace
@@ -28,13 +27,11 @@ def compare(reference: object, candidate: object, inputs: object = None, **keywo
     options = Options.of("compare", keywords)
     tolerance, known = Tolerance.of(options.atol, options.rtol), Accepted(options.accept)
     follow_up, access = FollowUp.of(options), Access.of(options.headers, options.ca_cert)
-    chosen = [options.outputs] if isinstance(options.outputs, str) else options.outputs
-    hints, feedback, steps = Hints.of(options.dims, options.shapes, options.ranges), options.feedback, options.steps
-    request = Request(inputs, hints, options.seed, options.map or {}, chosen)
+    request, feedback, steps = Request.of(inputs, options), options.feedback, options.steps
     with Workspace(options.timeout, options.memory) as workspace:
         ours, theirs = open_sides(workspace, reference, candidate, trust=options.trust, access=access)
         follow_up.check([*ours.files, *theirs.files, *files_of(inputs), *known.files])
-        samples = Samples(ours, theirs, request, []).prepare()
+        samples = tie_together(ours, theirs, request)
         if options.fix:
             samples.hold()
         decoder = Decoder(samples.pair, feedback or {}, steps) if feedback or steps > 1 else None

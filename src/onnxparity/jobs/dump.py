@@ -18,12 +18,11 @@ from onnxparity.jobs.result import versions
 from onnxparity.limits import MAX_PASSES
 from onnxparity.localize.inside import passes_through
 from onnxparity.options import Options, path_of, with_keywords_of
-from onnxparity.report import table
+from onnxparity.report import note, table
 from onnxparity.report.saved import json_of
-from onnxparity.scenarios.generate import Hints
 from onnxparity.scenarios.load import files_of
-from onnxparity.scenarios.samples import Request, Samples
-from onnxparity.sides.onnx_side import Engine, OnnxSide
+from onnxparity.scenarios.samples import Request, tie_together
+from onnxparity.sides.engine import Engine
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.trace import trace
 from onnxparity.sides.workspace import Workspace
@@ -56,22 +55,19 @@ def dump(side: object, inputs: object = None, **keywords: Any) -> Dump:
     """
     options = Options.of("dump", keywords)
     path, names, ops = path_of(options.output), options.names, options.ops
-    hints = Hints.of(options.dims, options.shapes, options.ranges)
-    notes: list[str] = []
     with Workspace(options.timeout, options.memory) as workspace:
-        (subject,) = open_sides(workspace, side)
-        if not isinstance(subject, OnnxSide):
-            raise UsageError(f"{subject.name} shows no inner values: dump takes an ONNX model")
+        (opened,) = open_sides(workspace, side)
+        if not (subject := opened.fragments):
+            raise UsageError(f"{opened.name} shows no inner values: dump takes an ONNX model")
         if not is_wired(subject.model.skeleton, subject.graph):
             raise UsageError(f"{subject.name} defines a value twice or not at all: `onnxparity check` says where")
         if path:
             check_format(path)
             check_writable(path, [*subject.files, *files_of(inputs)])
-        samples = Samples(subject, subject, Request(inputs, hints, options.seed), notes)
-        trials = samples.trials()
-        feeds = next(trials).candidate.feeds
-        if next(trials, None):
-            notes.append("The inputs hold several samples; this is the first.")
+        samples = tie_together(subject, subject, Request.of(inputs, options), as_written=True)
+        notes, values = samples.notes, samples.values()
+        feeds = next(values)
+        notes += [note.FIRST_SAMPLE_DUMPED] * (next(values, None) is not None)
         collector = _Collector(subject.engine, _Filter(_listed(names), _listed(ops)), notes)
         if not collector.filter:
             collector.keep(feeds, "input")  # which makes the file a recording that can be compared by itself
@@ -125,9 +121,7 @@ class _Collector:
         traced = trace(self.engine, graph, feeds, past_failures=True)
         for node, error in traced.failures.items():
             if node not in traced.blocked.values():
-                self.notes.append(
-                    f"{node} cannot run on its own ({error}), so its value comes from the optimized model."
-                )
+                self.notes.append(note.dumped_fused(node, error))
         wanted = set(graph.inner_values) | set(graph.outputs)
         for node in graph.nodes:
             if node.op in operators.CONTROL_FLOW and all(
@@ -136,7 +130,7 @@ class _Collector:
                 for step in passes_through(self.engine, graph, node, traced.values):
                     self.collect(step.body, step.feeds, suffix if step.index is None else f"{suffix}/{step.index}")
                     if step.index == MAX_PASSES - 1:
-                        self.notes.append(f"Inside {node}, only the first {MAX_PASSES} passes are dumped.")
+                        self.notes.append(note.loop_cut_short(node, MAX_PASSES))
             for name in node.outputs:
                 if name not in wanted or not self.filter.keeps(name, node.op):
                     continue

@@ -1,13 +1,10 @@
 """What comes after the verdict, while the sides are still open: figures, a reproduction, a fix, a page."""
 
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-from onnxparity.causes.located import plain
+from onnxparity.causes.problem import Diagnosis
 from onnxparity.checks.values import float16_overflow
-from onnxparity.diagnose.diagnosis import Diagnosis
-from onnxparity.diagnose.trial import diagnose
 from onnxparity.errors import UsageError
 from onnxparity.files import check_distinct, check_writable, write_text
 from onnxparity.findings import Written
@@ -18,7 +15,7 @@ from onnxparity.localize.replay_result import profile
 from onnxparity.options import Options, path_of
 from onnxparity.pipeline import Comparison
 from onnxparity.quality.ranking import precision_of, reduced_kind
-from onnxparity.sides.run import GraphRun
+from onnxparity.report import written
 from onnxparity.sides.workspace import Workspace
 from onnxparity.verdict.experiments import Experiments
 
@@ -39,7 +36,7 @@ class FollowUp:
         return cls(path_of(options.html), path_of(options.repro), path_of(options.fix), options.random_weights)
 
     def check(self, read: list[Path], *others: Path) -> None:
-        """Before the work starts, so that none of it is lost."""
+        """Refuse a file that cannot be written. Call it before the work starts, so that none of that is lost."""
         reproductions = files_of_reproductions(self.repro) if self.repro else []
         check_distinct(self.html, self.repro, self.fix, *others, *reproductions)
         if self.html:
@@ -50,34 +47,33 @@ class FollowUp:
             check_folder(self.repro, read)
 
     def complete(self, result: Result, comparison: Comparison, diagnosis: Diagnosis, workspace: Workspace) -> None:
+        """Add to the result what the user asked for, and write the files."""
         kind = reduced_kind(comparison.samples.pair) if comparison.tally.accuracies() else None
-        trial = diagnosis.trial or comparison.first
-        replayed = diagnosis.replayed
+        trial, replayed = diagnosis.trial or getattr(comparison, "first", None), diagnosis.replayed
         if replayed is None and trial and (kind or self.html) and result.verdict not in ("invalid", "inconclusive"):
-            replayed = Experiments(trial).replay_result()
+            replayed = Experiments(trial).replayed()
         if kind:
             result.precision = precision_of(kind, comparison.tally, replayed.replayer if replayed else None)
-        if kind == "float16" and diagnosis.agrees and trial and isinstance(trial.candidate, GraphRun):
-            float16_overflow(trial.candidate, result.notes)  # which a CPU hides
+        if kind == "float16" and diagnosis.agrees and trial and trial.candidate.fragments:
+            float16_overflow(trial.candidate.fragments, result.notes)  # which a CPU hides
         if replayed:
             result.profile = profile(replayed.replayer, replayed.readings, carried=self.html is not None)
         if self.fix and result.command == "check":
-            result.fix = Written(
-                "No model was written: a repair takes a reference, as in `compare`. The findings say what to change."
-            )
+            result.fix = Written(written.no_model(written.NEEDS_A_REFERENCE))
         elif self.fix:
             from onnxparity.jobs.fix import write_fix
 
             result.fix = write_fix(comparison, diagnosis, self.fix)
-        if self.repro and trial and diagnosis.findings:
+            result.findings = [each.finding() for each in diagnosis.explanations]
+        if self.repro and trial and diagnosis.explanations:
             from onnxparity.jobs.repro import Reproducer
 
             seed = comparison.samples.request.seed if self.random_weights else None
-            tolerance = comparison.plan.tolerance
-            reproducer = Reproducer(trial, partial(diagnose, tolerance=tolerance), tolerance, workspace, seed)
-            result.repro = reproducer.write(diagnosis.findings, self.repro)
+            reproducer = Reproducer(trial, comparison.plan.tolerance, workspace, seed)
+            result.repro = reproducer.write(
+                list(zip(diagnosis.explanations, result.findings, strict=False)), self.repro
+            )
         elif self.repro:
-            result.repro = Written("No reproduction was written: there is no finding.")
-        result.findings = list(map(plain, result.findings))
+            result.repro = Written(written.NO_FINDING)
         if self.html:
             write_text(self.html, result.to_html())

@@ -4,10 +4,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from onnxparity.diagnose.diagnosis import Diagnosis
-from onnxparity.diagnose.validity import invalid_finding
+from onnxparity.causes.explanation import Explanation, record_verification
+from onnxparity.causes.invalid_model import of_violation
+from onnxparity.causes.problem import Diagnosis
 from onnxparity.errors import RunError, UsageError
-from onnxparity.findings import Finding, Fix, Optimization
+from onnxparity.findings import Optimization
 from onnxparity.graph.load import Model
 from onnxparity.graph.saving import check_model_writable, write_model
 from onnxparity.jobs.follow_up import FollowUp
@@ -17,52 +18,53 @@ from onnxparity.localize.bisect import minimal
 from onnxparity.optimizers.optimizer import Optimizer
 from onnxparity.options import Options
 from onnxparity.pipeline import Comparison, Plan
-from onnxparity.repair.cures import record_verification
-from onnxparity.scenarios.generate import Hints
+from onnxparity.report import advice, evidence, headlines, note
 from onnxparity.scenarios.load import files_of
-from onnxparity.scenarios.samples import Request, Samples
-from onnxparity.sides.onnx_side import Engine, OnnxSide
+from onnxparity.scenarios.samples import Request, Samples, tie_together
+from onnxparity.sides.engine import Engine
+from onnxparity.sides.onnx_side import OnnxSide
 from onnxparity.sides.opening import open_sides, parse
 from onnxparity.sides.runtimes.reference import Reference
 from onnxparity.sides.workspace import Workspace
 from onnxparity.trial import Trial
 from onnxparity.verdict.tolerance import Tolerance
-from onnxparity.wording import listing, quoted
 
 
 def optimize(model: str, tool: str, output: Path, inputs: object, options: Options) -> Result:
-    """The verdict is on the model that was written. The findings are the faults of the passes that were left out."""
-    request = Request(inputs, Hints.of(options.dims, options.shapes, options.ranges), options.seed)
+    """Optimize a model. The verdict is on the one that was written; the findings, on the passes that were left out."""
+    request = Request.of(inputs, options)
     search, budget, tolerance = options.search, options.budget, Tolerance.of(options.atol, options.rtol)
     follow_up = FollowUp.of(options)
     with Workspace(options.timeout, options.memory) as workspace:
-        (original,) = open_sides(workspace, model)
-        if not isinstance(original, OnnxSide):
-            raise UsageError(f"{original.name} cannot be optimized: optimize takes an ONNX model")
+        (opened,) = open_sides(workspace, model)
+        if not (original := opened.fragments):
+            raise UsageError(f"{opened.name} cannot be optimized: optimize takes an ONNX model")
         read = [*original.files, *files_of(request.inputs)]
         check_model_writable(output, read)
         follow_up.check(read, output)
         optimizer = Optimizer(tool, original.model, workspace)
         samples = _on_a_runtime_that_runs_it(original, request, can_change=parse(model).runtime is None)
-        attempts = _Attempts(optimizer, Comparison(samples.prepare(), Plan(search, budget, tolerance)))
+        attempts = _Attempts(optimizer, Comparison(samples.of(samples.as_given), Plan(search, budget, tolerance)))
         if (violation := original.violation()) and not violation.harmless:
-            finding = invalid_finding("reference", violation)
-            last = _Attempt(attempts.base, Diagnosis("invalid", [finding], headline="the original is invalid"))
+            invalid = Diagnosis(
+                "invalid", [of_violation("reference", violation)], headline=headlines.ORIGINAL_IS_INVALID
+            )
+            last = _Attempt(attempts.base, invalid)
         else:
             last = attempts.until_safe()
 
         first = attempts.failed[0] if attempts.failed else last
-        findings = [finding for attempt in attempts.failed for finding in attempt.diagnosis.findings]
-        record_verification(findings, passed=last.diagnosis.agrees)
-        result = result_of(last.comparison, replace(last.diagnosis, findings=findings or last.diagnosis.findings))
+        found = [each for attempt in attempts.failed for each in attempt.diagnosis.explanations]
+        record_verification(found, passed=last.diagnosis.agrees)
+        result = result_of(last.comparison, replace(last.diagnosis, explanations=found or last.diagnosis.explanations))
         stages = list(dict.fromkeys(map(_stage, attempts.skipped)))
         result.optimization = Optimization(tool, stages, len(original.model.skeleton.graph.node))
         if last.diagnosis.agrees and last.model:
             files = write_model(last.model, output, external=len(original.files) > 1)
-            result.notes += [f"Its weights are in {file}." for file in files[1:]]
+            result.notes += map(note.weights_file, files[1:])
             result.optimization.path, result.optimization.nodes_after = str(output), len(last.model.skeleton.graph.node)
         result.command, result.reference, result.candidate = "optimize", original.name, str(output)
-        result.summary = _told(result.optimization, attempts.skipped, result.summary)
+        result.summary = headlines.optimized(result.optimization, [*map(_named, attempts.skipped)], result.summary)
         result.versions = {name: text for name, text in result.versions.items() if name != _NAME} | {
             tool: optimizer.version
         }
@@ -74,10 +76,10 @@ _NAME = "the optimized model"
 
 
 def _on_a_runtime_that_runs_it(side: OnnxSide, request: Request, *, can_change: bool) -> Samples:
-    samples = Samples(side, side, request, [])
+    samples = tie_together(side, side, request, as_written=True)
     samples.hold()
     if (failure := _failure(samples)) and can_change:
-        samples.notes.append(f"ONNX Runtime does not run the original ({failure}), so both models ran on @reference.")
+        samples.notes.append(note.ran_on_reference(failure))
         side = side.with_engine(Engine(Reference(), {}, side.engine.workspace))
         side.path = side.engine.workspace.staged(side.model)
         samples = samples.of(replace(samples.as_given, reference=side, candidate=side))
@@ -109,27 +111,27 @@ class _Attempts:
     failed: list[_Attempt] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        original = self.base.samples.as_given.reference
-        assert isinstance(original, OnnxSide)
+        original = self.base.samples.as_given.reference.fragments
+        assert original
         self._original, self._engine = original, original.engine.in_new_worker()
 
     def until_safe(self) -> _Attempt:
-        """With the passes that break one input out of the way, another input may show a further one."""
+        """Leave passes out until the model agrees. With one input mended, another may show a further pass."""
         while not (attempt := self._attempt(self.skipped, None)).diagnosis.agrees:
             if attempt.diagnosis.verdict == "inconclusive" or len(self.failed) == MAX_REPAIRS:
                 break
             self.failed.append(attempt)
             if not (guilty := self._guilty(attempt.diagnosis.trial or next(self.base.samples.trials()))):
-                attempt.diagnosis.notes.append("It fails even with every pass that has a name left out.")
+                attempt.diagnosis.notes.append(note.NO_PASS_IS_GUILTY)
                 break
             self.skipped += guilty
-            for finding in attempt.diagnosis.findings:
-                finding.passes, finding.at_fault = list(dict.fromkeys(map(_stage, guilty))), "candidate"
-                finding.fix = Fix(f"run {self.optimizer.tool} without {listing(map(_named, guilty))}")
+            for each in attempt.diagnosis.explanations:
+                each.passes, each.at_fault = list(dict.fromkeys(map(_stage, guilty))), "candidate"
+                each.fix = advice.leave_out_passes(self.optimizer.tool, map(_named, guilty))
         return attempt
 
     def _guilty(self, trial: Trial) -> list[str]:
-        """It starts from all passes left out, since with one out another may make the same mistake."""
+        """Find the fewest passes to leave out. It starts from all, since with one out another may err alike."""
 
         def cures(passes: Sequence[str]) -> bool:
             attempt = self._attempt([*self.skipped, *passes], trial)
@@ -144,17 +146,15 @@ class _Attempts:
         try:
             model = self.optimizer.without(skipped)
         except RunError as error:
-            finding = Finding("unexplained", f"{self.optimizer.version} {error.how}: {error}.")
-            return _Attempt(self.base, Diagnosis("crashed", [finding], headline="the optimizer gives no model"))
+            found = Explanation("unexplained", evidence.optimizer_fails(self.optimizer.version, error.how, str(error)))
+            return _Attempt(self.base, Diagnosis("crashed", [found], headline=headlines.OPTIMIZER_FAILS))
         if model.graph.outputs != self._original.graph.outputs:
-            finding = Finding("graph-rewrite", f"The outputs are now {quoted(model.graph.outputs)}.")
-            return _Attempt(self.base, Diagnosis("different", [finding], headline="the optimizer changes the outputs"))
-        pair = self.base.samples.paired_with(OnnxSide(_NAME, model, model.files[0], self._engine))
-        if only is None:
-            comparison = self.base.of(pair)
-        else:
-            comparison = self.base.of(pair, search="none", explains=False)
-            comparison.samples = comparison.samples.only(only.sample)
+            found = Explanation("graph-rewrite", evidence.outputs_changed(model.graph.outputs))
+            return _Attempt(self.base, Diagnosis("different", [found], headline=headlines.OUTPUTS_CHANGED))
+        comparison = self.base.of(self.base.samples.paired_with(OnnxSide(_NAME, model, model.files[0], self._engine)))
+        if only:
+            plan = replace(comparison.plan, search="none", explains=False)
+            comparison = Comparison(comparison.samples.only(only.sample), plan)
         return _Attempt(comparison, comparison.run(), model)
 
 
@@ -164,13 +164,3 @@ def _stage(name: str) -> str:
 
 def _named(name: str) -> str:
     return name.replace("/", " on ")
-
-
-def _told(optimization: Optimization, skipped: list[str], outcome: str) -> str:
-    if optimization.nodes_after is None:
-        return f"no model was written: {outcome}"
-    saved = optimization.nodes_before - optimization.nodes_after
-    change = f"{-saved:,} more" if saved < 0 else f"{saved:,} saved"
-    sizes = f"{optimization.nodes_before:,} nodes became {optimization.nodes_after:,} ({change})"
-    passes = f"without {listing(map(_named, skipped))}" if skipped else "with all its passes"
-    return f"wrote {optimization.path}: {sizes}, by {optimization.tool} {passes}"

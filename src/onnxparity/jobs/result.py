@@ -6,14 +6,13 @@ from importlib.metadata import version
 from pathlib import Path
 
 import onnxparity
-from onnxparity.diagnose.diagnosis import Diagnosis
+from onnxparity.causes.problem import Diagnosis
 from onnxparity.findings import Report, Trigger
 from onnxparity.graph.unreached import unreached_constants
 from onnxparity.pipeline import Comparison
-from onnxparity.report import terminal
+from onnxparity.report import note, terminal
 from onnxparity.report.saved import json_of
 from onnxparity.sides.base import Side
-from onnxparity.sides.onnx_side import OnnxSide
 from onnxparity.tensors.values import Values
 from onnxparity.trial import Pair
 
@@ -52,45 +51,35 @@ class Result(Report):
     __repr__ = __str__
 
 
-def result_of(comparison: Comparison, diagnosis: Diagnosis) -> Result:
+def result_of(comparison: Comparison, diagnosis: Diagnosis, *, one_model: bool = False) -> Result:
+    """Put a diagnosis into words. `one_model` is for `check`, whose two sides are one."""
     samples, trial = comparison.samples, diagnosis.trial
-    sides = [samples.as_given.reference, samples.as_given.candidate]
+    sides = samples.as_given.sides
     comparison.coverage.regions_agreeing = diagnosis.replayed.agreeing if diagnosis.replayed else None
     notes = diagnosis.notes + (_unreached(samples.as_given) if diagnosis.agrees else []) + samples.notes
     return Result(
         verdict=diagnosis.verdict,
-        summary=diagnosis.summary,
-        findings=diagnosis.findings,
+        summary=diagnosis.summary(one_model=one_model),
+        findings=[each.finding(one_model=one_model) for each in diagnosis.explanations],
         outputs=diagnosis.outputs,
         notes=list(dict.fromkeys(notes)),
         coverage=comparison.coverage,
         reference=sides[0].name,
         candidate=sides[1].name,
-        trigger=Trigger(diagnosis.trigger) if diagnosis.trigger and diagnosis.findings else None,
+        trigger=Trigger(diagnosis.trigger) if diagnosis.trigger and diagnosis.explanations else None,
         versions=versions(sides),
         _files=tuple(file for side in sides for file in side.files),
-        failing_input=trial.sample if trial and diagnosis.findings else None,
+        failing_input=trial.sample if trial and diagnosis.explanations else None,
     )
 
 
 def _unreached(pair: Pair) -> list[str]:
     """Notes on the constants in which two files differ, though they agreed on every input."""
-    reference, candidate = pair.reference, pair.candidate
-    if not (isinstance(reference, OnnxSide) and isinstance(candidate, OnnxSide)) or reference.graph is candidate.graph:
+    reference, candidate = (side.fragments for side in pair.sides)
+    if not (reference and candidate) or reference.graph is candidate.graph:
         return []
-    notes = []
-    for found in unreached_constants(reference.graph, candidate.graph, pair.outputs)[:_MOST_UNREACHED]:
-        what = f'{"attribute" if found.is_attribute else "constant"} "{found.name}"' + (
-            f" of {found.node}" if found.node else ""
-        )
-        place = (
-            f" in {found.count:,} of {found.candidate.size:,} elements, first at {list(found.place)}"
-            if found.place
-            else ""
-        )
-        values = " against ".join(f"{array[found.place]!s}" for array in (found.reference, found.candidate))
-        notes.append(f"The files differ in the {what}{place} ({values}), which no input that was tried brought out.")
-    return notes
+    found = unreached_constants(reference.graph, candidate.graph, pair.outputs)
+    return list(map(note.unreached_constant, found[:_MOST_UNREACHED]))
 
 
 def versions(sides: Iterable[Side]) -> dict[str, str]:

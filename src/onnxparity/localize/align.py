@@ -5,10 +5,11 @@ again. If none does for long, there is a fault, and one pending value is repaire
 """
 
 from onnxparity import progress
-from onnxparity.localize.alignment import Alignment
+from onnxparity.localize.alignment import Alignment, Link, LinkKind, can_feed
 from onnxparity.localize.pairing import Pairing
 from onnxparity.localize.resync import Resync
-from onnxparity.sides.run import GraphRun, TracedRun
+from onnxparity.sides.base import TracedRun
+from onnxparity.sides.onnx_side import GraphRun
 
 _PATIENCE = 14
 """How long a chain of pending values may grow before a fault is assumed. Rewrites that undo each other,
@@ -16,7 +17,15 @@ such as a scale moved across a MatMul, must end within it."""
 
 
 def align(base: TracedRun, subject: GraphRun) -> Alignment:
-    pairing = Pairing(base, subject)
+    """Pair the subject's values with the base's, running the nodes that have no structural match."""
+    values = base.unfused_trace().values
+    if base.shared_names:
+        dtypes = {name: getattr(subject.trace().values.get(name), "dtype", None) for name in values}
+        names = (name for name in values if name in base.shared_names)
+        return Alignment(
+            {name: Link(name, dtypes[name], LinkKind.ALIKE, can_feed(values[name], dtypes[name])) for name in names}
+        )
+    pairing = Pairing(base, subject, values)
     resync = Resync(pairing)
     graph, state = subject.graph, pairing.start()
     index = 0

@@ -21,8 +21,10 @@ def clips(region: Region) -> bool:
         return False
     if not (holds_floats(expected) and holds_floats(actual) and expected.shape == actual.shape):
         return False
-    opened = opened_grids(subject.graph, subject.values, subject.run.graph)
-    clipping = [grid for grid, wider in opened.items() if share_clipped(grid, subject.values[grid.tensor], wider)]
+    opened = opened_grids(subject.graph, subject.trace().values, subject.run.graph)
+    clipping = [
+        grid for grid, wider in opened.items() if share_clipped(grid, subject.trace().values[grid.tensor], wider)
+    ]
     free = subject.edited(unrounded(subject.graph, opened.values())).result() if clipping else None
     if not holds_floats(free) or free.shape != actual.shape:
         return False

@@ -7,7 +7,7 @@ import numpy as np
 from onnxparity.errors import RunError
 from onnxparity.graph.edit import intercepted
 from onnxparity.localize.align import align
-from onnxparity.localize.alignment import Alignment, Cuts, Link, LinkKind, can_feed
+from onnxparity.localize.alignment import Alignment, Cuts
 from onnxparity.localize.bisect import shortest_prefix
 from onnxparity.localize.naming import misshaping_node
 from onnxparity.localize.region import Region
@@ -16,12 +16,9 @@ from onnxparity.localize.replay_result import ReplayResult, replay_regions
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.distance import norm_of_difference
 from onnxparity.noise.model import NoiseModel
-from onnxparity.policy import ACCOUNTS_FOR, CLEAR, LIMIT
-from onnxparity.sides.pytorch.blame import reaches_an_output
-from onnxparity.sides.pytorch.run import ModuleRun
-from onnxparity.sides.recording import Recording
-from onnxparity.sides.run import GraphRun, Run
-from onnxparity.sides.trace import Tensors, Trace
+from onnxparity.policy import ACCOUNTS_FOR, CLEAR, LIMIT, MOST
+from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.sides.trace import Tensors
 from onnxparity.tensors.values import Value, Values, cast, holds_floats, widened
 from onnxparity.trial import Trial
 
@@ -50,50 +47,28 @@ class Localization:
 
 
 def localize(trial: Trial, noise: NoiseModel) -> Localization | None:
-    """None unless both sides show inner values. Raises `RunError` if a module's cannot be recorded."""
-    if not trial.graph_runs:
+    """Replay one side's regions on the other's inner values, whatever kinds of side they are.
+
+    None unless one can run pieces and the other can be traced. Raises `RunError` if tracing that one fails.
+    """
+    subject = noise.subject.fragments or noise.base.fragments
+    base = trial.other(subject).traced(subject) if subject else None
+    if not (subject and base):
         return None
-    graph = trial.graph_runs[0]
-    other = trial.other(graph)
-    if isinstance(noise.base, GraphRun) and isinstance(noise.subject, GraphRun):
-        base, subject = noise.base, noise.subject
-        found = replay_regions(
-            base, subject, align(base, subject), trust_matches=base.engine.computes_like(subject.engine)
-        )
-    elif isinstance(other, ModuleRun) and not other.failure:
-        found = replay_regions(other, graph, align(other, graph), trust_matches=False)
-    elif isinstance(other.side, Recording) and not graph.failure and other.side.inner.keys() & graph.graph.producer:
-        found = _against_dump(trial, graph, other, other.side.inner)
-    else:
-        return None
+    is_same_runtime = base.fragments is not None and base.fragments.engine.computes_like(subject.engine)
+    replayed = replay_regions(base, subject, align(base, subject), trust_matches=is_same_runtime)
 
-    def reaches(fault: Fault) -> bool:
-        base, subject = found.replayer.base, found.replayer.subject
-        if isinstance(base, ModuleRun):
-            observed = None if subject.failure else base.outputs
-            return reaches_an_output(fault.region, found.replayer, noise.declared(), observed)
-        allowance = noise.declared().centred_on(trial.other(subject).outputs)
-        return matters(fault, allowance, None if subject.failure else subject.outputs)
+    def reaches_an_output(fault: Fault) -> bool:
+        if base.fragments:
+            return _moves_the_base(fault, base.fragments, noise.declared().centred_on(base.outputs), subject)
+        return _moves_the_subject(fault.region, replayed.replayer, noise.declared())
 
-    suspects = grouped(found.suspects)
-    faults = list(filter(reaches, suspects))
-    return Localization(found, faults, [fault for fault in suspects if fault not in faults])
+    suspects = _grouped(replayed.suspects)
+    faults = list(filter(reaches_an_output, suspects))
+    return Localization(replayed, faults, [fault for fault in suspects if fault not in faults])
 
 
-def _against_dump(trial: Trial, live: GraphRun, recorded: Run, inner: Values) -> ReplayResult:
-    """A dump shares the model's names, so it stands in as the trace of a second copy, with no need to align."""
-    values = {name: value for name, value in inner.items() if name in live.graph.producer}
-    values |= {own: recorded.outputs[name] for name, own in live.names.items()}
-    copy = GraphRun(recorded.role, live.side, trial.sample, live.inputs, live.names)
-    copy.trace = Trace(live.glance.values | values)
-    links = Alignment()
-    for name, value in (live.feeds | values).items():
-        dtype = getattr(live.glance.values.get(name), "dtype", None)
-        links[name] = Link(name, dtype, LinkKind.ALIKE, can_feed(value, dtype))
-    return replay_regions(copy, live, links, trust_matches=False)
-
-
-def grouped(suspects: list[Region]) -> list[Fault]:
+def _grouped(suspects: list[Region]) -> list[Fault]:
     faults: dict[object, Fault] = {}
     for region in suspects:
         edits = frozenset(change.key for change in region.changes)
@@ -104,14 +79,14 @@ def grouped(suspects: list[Region]) -> list[Fault]:
     return list(dict.fromkeys(faults.values()))
 
 
-def matters(fault: Fault, allowance: Allowance, observed: Values | None) -> bool:
-    """Whether the fault's error, and nothing else, put into the base's graph moves an output.
-
-    `allowance` is around the base's outputs. `observed` is what the subject gave, if it gave anything.
-    """
-    base = fault.region.base.run
-    assert isinstance(base, GraphRun)
-    clean = base.compared(base.trace.values) if set(base.names.values()) <= base.trace.values.keys() else base.outputs
+def _moves_the_base(fault: Fault, base: GraphRun, allowance: Allowance, subject: GraphRun) -> bool:
+    """Whether the fault's error, and nothing else, put into the base's graph moves an output."""
+    observed = None if subject.failure else subject.outputs
+    clean = (
+        base.compared(base.unfused_trace().values)
+        if set(base.names.values()) <= base.unfused_trace().values.keys()
+        else base.outputs
+    )
     try:
         moved = _with_error_of(fault, base)
     except RunError:
@@ -139,7 +114,7 @@ def _with_error_of(fault: Fault, base: GraphRun) -> Values:
         if holds_floats(actual) and holds_floats(region.expected):
             actual = cast(actual, region.expected.dtype)
             if actual.shape == region.expected.shape:  # the rest is honest rounding, which may well reach an output
-                actual = np.where(region.allowance.beyond(region.base.output, region.actual), actual, region.expected)
+                actual = np.where(region.allowance().beyond(region.base.output, region.actual), actual, region.expected)
         if (error := additive_error(region.expected, actual)) is not None and len(fault.regions) > 1:
             errors[region.base.output] = error  # added, so that a later region does not wipe out an earlier one's
         else:
@@ -147,7 +122,7 @@ def _with_error_of(fault: Fault, base: GraphRun) -> Values:
     stale = {name for node in base.graph.downstream([*replaced, *errors]) for name in node.outputs} | (
         errors.keys() & base.graph.producer.keys()
     )
-    known = {name: value for name, value in base.trace.values.items() if name not in stale} | replaced
+    known = {name: value for name, value in base.unfused_trace().values.items() if name not in stale} | replaced
     if wanted := [name for name in base.names.values() if name not in known]:
         tail = intercepted(
             base.graph.cut(wanted, Tensors(known)), {name: [("Add", f"{name}~error")] for name in errors}
@@ -190,3 +165,32 @@ def last_needed_splice(replayer: Replayer, allowance: Allowance) -> Region:
 
     target = shortest_prefix(replayer.targets(), lambda targets: cures(list(targets)))[-1]
     return replayer.region(*next(replayer.results([target])))
+
+
+def _moves_the_subject(region: Region, replayer: Replayer, allowance: Allowance) -> bool:
+    """The same for a base that cannot run: whether the subject's outputs move when the region's own result goes in."""
+    observed = None if replayer.subject.failure else replayer.base.outputs
+    if isinstance(region.actual, RunError):
+        return True
+    subject, output = replayer.subject, region.subject.output
+    stale = {name for node in subject.graph.downstream([output]) for name in node.outputs}
+    cuts = Alignment({name: link for name, link in replayer.links.items() if name not in stale})
+    wanted = [name for name in subject.names.values() if name in stale]
+    if output not in Cuts(cuts) or output in subject.names.values():
+        return True
+    tail = subject.graph.cut(wanted, Cuts(cuts))
+    feeds = cuts.feeds(tail.inputs, replayer.values, subject.feeds)
+    try:
+        right, wrong = (
+            {name: result[own] for name, own in subject.names.items() if own in result}
+            for result in (
+                subject.engine.unoptimized().run(tail, each) for each in (feeds, feeds | {output: region.actual})
+            )
+        )
+    except RunError:
+        return True
+    if observed is None:  # a later node that fails is what matters, if anything
+        return False
+    effect, whole = norm_of_difference(right, wrong), norm_of_difference(subject.outputs, observed)
+    is_telling = not allowance.admits(observed) and allowance.centred_on(right).score(wrong) > CLEAR
+    return is_telling or any(effect[name] > MOST * whole[name] > 0 for name in effect)

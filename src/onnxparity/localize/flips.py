@@ -14,7 +14,7 @@ from onnxparity.localize.replay import Replayer, Target
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.declared import DeclaredPrecision, is_quantized_alone, narrower_type
 from onnxparity.noise.measure import choices_of, measure
-from onnxparity.sides.run import GraphRun
+from onnxparity.sides.onnx_side import GraphRun
 from onnxparity.tensors.values import Values, cast, holds_floats, same_bits
 
 _MOST_REGIONS_BEHIND = 6
@@ -36,7 +36,7 @@ def tied_nodes(region: Region) -> list[Node]:
     if node := _picks_equal_values(region):
         return [node]
     part = region.base if region.base.can_run else region.subject
-    values = part.run.trace.values if part is region.base else part.values
+    values = region.values if part is region.base else part.trace().values
     choices = [node for node in part.graph.nodes if choices_of(part.graph, node, values)]
     edited = {node for change in region.changes for node in change.nodes} if region.base.can_run else set()
     if not choices or edited.intersection(choices) or isinstance(region.actual, RunError):
@@ -46,7 +46,7 @@ def tied_nodes(region: Region) -> list[Node]:
     free = measure(part.engine, part.graph, values, precision).centred_on(
         {output: region.expected}, {output: part.output}
     )
-    return choices if region.allowance.joined(free).admits({output: region.actual}) else []
+    return choices if region.allowance().joined(free).admits({output: region.actual}) else []
 
 
 def _picks_equal_values(region: Region) -> Node | None:
@@ -60,7 +60,7 @@ def _picks_equal_values(region: Region) -> Node | None:
         for each in indices
     ):
         return None
-    settings, scores = subject.graph.settings(node), subject.values.get(node.inputs[0])
+    settings, scores = subject.graph.settings(node), subject.trace().values.get(node.inputs[0])
     if not isinstance(scores, np.ndarray) or (node.op == "TopK" and subject.output == node.outputs[0]):
         return None
     try:
@@ -79,8 +79,8 @@ def _picks_equal_values(region: Region) -> Node | None:
 
 def first_flip(replayer: Replayer, allowance: Allowance) -> Flip | None:
     """The first flip, if holding the subject to the base's choices brings the outputs into agreement."""
-    base, subject, links = replayer.base, replayer.subject, replayer.links
-    if not isinstance(base, GraphRun):
+    base, subject, links = replayer.base.fragments, replayer.subject, replayer.links
+    if base is None:
         return _first_flip_from_recorded(replayer, allowance)
     choices = {name for node in base.graph.nodes for name in choices_of(base.graph, node, replayer.values)}
     pairs = {
@@ -120,7 +120,7 @@ def first_flip(replayer: Replayer, allowance: Allowance) -> Flip | None:
 
 def _first_flip_from_recorded(replayer: Replayer, allowance: Allowance) -> Flip | None:
     """The same for a base that cannot be run in pieces. Its regions agree, so what differs was flipped."""
-    graph, values = replayer.subject.graph, replayer.subject.glance.values
+    graph, values = replayer.subject.graph, replayer.subject.trace().values
     choices = [name for node in graph.nodes for name in choices_of(graph, node, values) if name in replayer.links]
     targets = [(name, replayer.links[name].base) for name in choices]
     for own, theirs in targets:
@@ -163,9 +163,9 @@ def _operands_agree(base: GraphRun, subject: GraphRun, first: Node, second: Node
     names = {name: own for name, own in names.items() if holds_floats(theirs[name])}
     expected, actual = {name: theirs[name] for name in names}, {name: ours[own] for name, own in names.items()}
     precision = DeclaredPrecision(narrower_type(subject.graph, than=base.graph))
-    allowance = measure(base.engine, base.graph.cut(names), base.trace.values, precision).centred_on(expected)
+    allowance = measure(base.engine, base.graph.cut(names), base.unfused_trace().values, precision).centred_on(expected)
     if not allowance.admits(actual):
         precision = DeclaredPrecision(quantized=is_quantized_alone(subject.graph, base.graph))
-        own = measure(subject.engine, subject.graph.cut(names.values()), subject.glance.values, precision)
+        own = measure(subject.engine, subject.graph.cut(names.values()), subject.trace().values, precision)
         allowance = allowance.joined(own.centred_on(expected, names))
     return allowance.admits_overall(actual)

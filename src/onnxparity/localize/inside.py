@@ -10,7 +10,8 @@ from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
 from onnxparity.localize.region import Fragment
 from onnxparity.localize.value_index import distance
-from onnxparity.sides.onnx_side import Engine, OnnxSide
+from onnxparity.sides.engine import Engine
+from onnxparity.sides.onnx_side import OnnxSide
 from onnxparity.tensors.values import Spec, Values
 from onnxparity.trial import Pair, Trial
 
@@ -49,7 +50,7 @@ def inner_trials(
             _same_inputs(step, their_first, len(our_node.attributes[step.attribute].input)),
             dict(zip(step.body.outputs, their_body.outputs, strict=True)),
         )
-        yield f"{step} of {their_node}", Trial(pair, step.feeds, given=given)
+        yield f"{step} of {their_node}", pair.run(step.feeds, given=given)
 
 
 def _same_inputs(ours: Pass, theirs: Pass, declared: int) -> dict[str, str]:
@@ -63,8 +64,8 @@ def _same_inputs(ours: Pass, theirs: Pass, declared: int) -> dict[str, str]:
 
 
 def _side(part: Fragment, engine: Engine, body: Graph, feeds: Values) -> OnnxSide:
-    assert isinstance(part.run.side, OnnxSide)
-    side = part.run.side.with_graph(body).with_engine(engine)
+    assert part.run.fragments
+    side = part.run.fragments.side.with_graph(body).with_engine(engine)
     side.inputs = {name: Spec.of(feeds[name]) for name in body.inputs}
     side.outputs = dict.fromkeys(body.outputs, Spec())
     return side

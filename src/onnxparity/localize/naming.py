@@ -33,7 +33,7 @@ def misshaping_node(region: Region) -> Node | None:
     if not (isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray)) or ours.shape == theirs.shape:
         return None
     nodes = _wrong_shape_node(region)
-    return next((node for node in nodes if region.subject.values[node.outputs[0]].ndim <= 1), None)
+    return next((node for node in nodes if region.subject.trace().values[node.outputs[0]].ndim <= 1), None)
 
 
 def _size_nodes(part: Fragment) -> list[Node]:
@@ -53,10 +53,10 @@ def _wrong_shape_node(region: Region) -> list[Node]:
     base, subject = region.base, region.subject
     if not base.can_run:  # a module keeps its shapes in Python
         return []
-    known: list[Value] = [base.run.trace.values.get(name) for name in base.graph.readers.keys() - base.run.graph.data]
+    known: list[Value] = [region.values.get(name) for name in base.graph.readers.keys() - base.run.graph.data]
     known += [constant.array() for constant in small_constants(base.graph).values()]
     for node in reversed(_size_nodes(subject)):
-        value = subject.values.get(node.outputs[0])
+        value = subject.trace().values.get(node.outputs[0])
         if isinstance(value, np.ndarray) and not any(np.array_equal(value, other) for other in known):
             return [node]
     return []

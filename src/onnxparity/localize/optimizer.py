@@ -17,8 +17,9 @@ from onnxparity.localize.region import Fragment
 from onnxparity.noise.declared import DeclaredPrecision
 from onnxparity.noise.distance import plainly_close
 from onnxparity.noise.measure import choices_of, measure
-from onnxparity.sides.onnx_side import Engine
-from onnxparity.sides.run import GraphRun
+from onnxparity.report import note
+from onnxparity.sides.engine import Engine
+from onnxparity.sides.onnx_side import GraphRun
 from onnxparity.sides.trace import Tensors
 from onnxparity.tensors.values import Values, flatten
 
@@ -28,7 +29,7 @@ _MOST_WINDOWS = 4
 def unoptimized_outputs(run: GraphRun) -> Values | RunError:
     """The run's outputs with the optimizer off."""
     if run.engine.runtime.as_written is None:
-        return next(iter(run.trace.failures.values()), None) or run.compared(run.trace.values)
+        return next(iter(run.unfused_trace().failures.values()), None) or run.compared(run.unfused_trace().values)
     try:
         return run.compared(run.side.run_once(run.engine.unoptimized(), run.feeds))
     except RunError as error:
@@ -40,10 +41,12 @@ def optimizes(engine: Engine) -> bool:
 
 
 class Windows:
-    def __init__(self, run: GraphRun) -> None:
+    """Stretches of a graph that are run with the optimizer on, on the values of the unoptimized run."""
+
+    def __init__(self, run: GraphRun, values: Values) -> None:
         self._run = run
         self._graph = run.graph
-        self._values = run.trace.values
+        self._values = values
         # A choice or a quantizer turns rounding into a jump, so both are fed the values of the clean run.
         self._held = {
             name
@@ -152,8 +155,7 @@ def unknown_passes(run: GraphRun) -> list[str]:
     names = list(filter(None, run.engine.options.get("disable", "").split(",")))
     known = _known_passes(run.engine.with_options(disable=""), run.graph, run.feeds) if names else []
     return [
-        f"{run.engine.describe()} lists no pass {name}, and ignores names that it does not know."
-        + "".join(f" Did you mean {guess}?" for guess in get_close_matches(name, known, 1))
+        note.unknown_pass(run.engine.describe(), name, get_close_matches(name, known, 1))
         for name in names
         if name not in known
     ]

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from onnxparity import policy
 from onnxparity.errors import RunError
 from onnxparity.graph import ops
 from onnxparity.graph.likeness import Likeness, only_retypes, origin
@@ -16,13 +17,10 @@ from onnxparity.localize.structure import StructuralMatcher
 from onnxparity.localize.value_index import ValueIndex, distance
 from onnxparity.noise.declared import is_quantized_alone, narrowest_type, quantized_nodes
 from onnxparity.policy import MOST
-from onnxparity.sides.run import GraphRun, TracedRun
+from onnxparity.sides.base import TracedRun
+from onnxparity.sides.onnx_side import GraphRun
 from onnxparity.tensors.values import DType, Value, Values, holds_floats, rounding_step
 
-# Distances within which two values are taken for partners. Replay then decides whether they really agree.
-_LEAST_TOLERANCE = 2e-5
-_SAME_OPERATOR_TOLERANCE = 0.05
-_QUANTIZED_TOLERANCE = 0.25
 _NEARBY = 96
 _NEAR_PLACES = 12
 """How many values after its inputs are looked at for a quantized piece, which has a few operators at most."""
@@ -49,9 +47,9 @@ class State:
 
 
 class Pairing:
-    def __init__(self, base: TracedRun, subject: GraphRun) -> None:
+    def __init__(self, base: TracedRun, subject: GraphRun, values: Values) -> None:
         self.base, self.subject = base.graph, subject.graph
-        self.values = base.trace.values
+        self.values = values
         self.matcher = StructuralMatcher(self.base, self.subject)
         self.goals = {
             origin(self.subject, subject.names[name])[0]: origin(self.base, theirs)[0]
@@ -63,7 +61,7 @@ class Pairing:
         self._index = ValueIndex(self.values, filter(self.can_be_partner, self.values))
         self._is_quantized_alone = is_quantized_alone(self.subject, self.base)
         step = max(rounding_step(narrowest_type(graph)) for graph in (self.base, self.subject))
-        self._tolerance = max(_LEAST_TOLERANCE, 4 * step)
+        self._tolerance = max(policy.SAME_VALUE, 4 * step)
 
     def start(self) -> State:
         links = Alignment()
@@ -121,11 +119,11 @@ class Pairing:
         fragment = self.subject.cut(names, Cuts(state.links, state.pending))
         results = self._evaluate(fragment, state)
         is_quantized = self._is_quantized_alone and quantized_nodes(self.subject.cut(names, Cuts(state.links))) > 0
-        tolerance = _QUANTIZED_TOLERANCE if is_quantized else self._tolerance
+        tolerance = policy.SAME_BUT_QUANTIZED if is_quantized else self._tolerance
         edited = self.beside(node, state, same_operator=True)
         for name in names:
             nearby = partial(self._nearby, name, state)
-            nearest = self._index.nearest(results.get(name), max(tolerance, _SAME_OPERATOR_TOLERANCE), nearby)
+            nearest = self._index.nearest(results.get(name), max(tolerance, policy.SAME_OPERATOR), nearby)
             matches = [other for other, gap in nearest.items() if gap <= tolerance or other in edited]
             if name not in self.goals and not is_quantized:
                 # Nodes that only give an earlier value back may be meant to do more, so they stay pending.
@@ -162,7 +160,7 @@ class Pairing:
             return []
         # A piece that only quantizes and dequantizes stands for its input, however much it clips.
         is_copy = ops.ON_INTEGERS.issuperset(wanted)
-        is_near = gaps[best] < _QUANTIZED_TOLERANCE and min(nearest.values(), default=np.inf) >= MOST * gaps[best]
+        is_near = gaps[best] < policy.SAME_BUT_QUANTIZED and min(nearest.values(), default=np.inf) >= MOST * gaps[best]
         return [best] if is_copy or is_near else []
 
     def _operators_between(self, sources: set[str], name: str) -> list[str] | None:

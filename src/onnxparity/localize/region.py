@@ -11,13 +11,15 @@ from onnxparity.findings import Gap
 from onnxparity.graph.changes import Change, changes
 from onnxparity.graph.constant import Constant
 from onnxparity.graph.model import Graph
+from onnxparity.graph.node import Node
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.declared import DeclaredPrecision, exported_precision, is_quantized_alone, narrower_type
 from onnxparity.noise.measure import least_quantization_noise, measure
+from onnxparity.once import once
 from onnxparity.policy import DRAWS_TO_CONFIRM
-from onnxparity.sides.onnx_side import Engine
-from onnxparity.sides.run import GraphRun, TracedRun
-from onnxparity.sides.trace import Trace, trace
+from onnxparity.sides.base import Run, Trace, TracedRun
+from onnxparity.sides.engine import Engine
+from onnxparity.sides.trace import Tensors, trace
 from onnxparity.tensors.values import Value, Values, holds_floats
 
 
@@ -35,13 +37,13 @@ class Fragment:
 
     @property
     def can_run(self) -> bool:
-        """A piece of a module's recorded call cannot."""
-        return isinstance(self.run, GraphRun)
+        """Whether its side can run a piece by itself. A recorded call of a module cannot."""
+        return self.run.fragments is not None
 
     @property
     def engine(self) -> Engine:
-        assert isinstance(self.run, GraphRun)
-        return self.run.engine
+        assert self.run.fragments
+        return self.run.fragments.engine
 
     def result(self, engine: Engine | None = None) -> Value | RunError:
         try:
@@ -52,13 +54,10 @@ class Fragment:
     def edited(self, graph: Graph) -> "Fragment":
         return replace(self, graph=graph)
 
-    @cached_property
+    @once
     def trace(self) -> Trace:
+        """Run the piece, and get its inner values."""
         return trace(self.engine, self.graph, self.feeds)
-
-    @property
-    def values(self) -> Values:
-        return self.trace.values
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,10 +68,12 @@ class Region:
     """The base's name for each input of the subject's piece."""
     actual: Value | RunError
     """What the subject's piece gives on the base's values."""
+    values: Values
+    """All the base's inner values."""
 
     @property
     def expected(self) -> Value:
-        return self.base.run.trace.values[self.base.output]
+        return self.values[self.base.output]
 
     @property
     def by_role(self) -> tuple[Fragment, Fragment]:
@@ -97,7 +98,7 @@ class Region:
         found = changes(reference, candidate, {})
         return bool(found) and not any(change.structural for change in found)
 
-    @cached_property
+    @once
     def allowance(self) -> Allowance:
         """One piece's rounding and, if that falls short, the other's too. The likelier to suffice is measured first."""
         allowance = Allowance.around({self.base.output: self.expected})
@@ -126,22 +127,26 @@ class Region:
         narrow = narrower_type(other.graph, than=part.graph) or (
             None if other.can_run else exported_precision(part.graph)
         )
-        values = part.run.trace.values if part is self.base else part.values
+        values = self.values if part is self.base else part.trace().values
         is_quantized = is_quantized_alone(part.graph, other.graph)
         own = measure(part.engine, part.graph, values, DeclaredPrecision(narrow, is_quantized), draws)
         # Within one region, a grid's noise does not depend on the size of the element.
         own = own.levelled() if is_quantized else own
         return own.centred_on({self.base.output: self.expected}, {self.base.output: part.output})
 
-    @cached_property
+    @once
     def score(self) -> float:
-        return math.inf if isinstance(self.actual, RunError) else self.allowance.score({self.base.output: self.actual})
+        return (
+            math.inf if isinstance(self.actual, RunError) else self.allowance().score({self.base.output: self.actual})
+        )
 
     def admits(self, result: Value | RunError, instead_of: Value | RunError = None) -> bool:
         """Whether a result is within rounding of the base's value, or of another in its place."""
         if isinstance(result, RunError) or isinstance(instead_of, RunError):
             return False
-        allowance = self.allowance if instead_of is None else self.allowance.centred_on({self.base.output: instead_of})
+        allowance = (
+            self.allowance() if instead_of is None else self.allowance().centred_on({self.base.output: instead_of})
+        )
         return allowance.admits({self.base.output: result})
 
     def is_cured(self, result: Value | RunError, instead_of: Value | RunError = None) -> bool:
@@ -150,16 +155,25 @@ class Region:
             return self.admits(result, instead_of)
         name, right = self.base.output, self.expected if instead_of is None else instead_of
         wrong = self.expected if right is self.actual else self.actual
-        return self.allowance.centred_on({name: right}).is_cured({name: wrong}, {name: result})
+        return self.allowance().centred_on({name: right}).is_cured({name: wrong}, {name: result})
 
-    @cached_property
+    @once
     def gap(self) -> Gap | None:
         if isinstance(self.actual, RunError):
             return None
         ours, theirs = self.results_by_role
-        gaps = self.allowance.centred_on({self.base.output: ours}).gaps({self.base.output: theirs})
+        gaps = self.allowance().centred_on({self.base.output: ours}).gaps({self.base.output: theirs})
         return replace(min(gaps, key=lambda gap: gap.agrees), name=self.by_role[1].output)
 
 
 def small_constants(graph: Graph) -> dict[str, Constant]:
     return {name: constant for name, constant in graph.used_constants.items() if constant.size <= 8}
+
+
+def first_failing_node(run: Run | None) -> tuple[Node, Fragment] | None:
+    """Find the first node of a run's graph that does not run by itself, and cut it out."""
+    if not (run and run.fragments and (traced := run.fragments.unfused_trace()).failures):
+        return None
+    node = next(iter(traced.failures))
+    alone = run.fragments.graph.cut(node.outputs[:1], Tensors(traced.values))
+    return node, Fragment(run.fragments, alone, traced.values)

@@ -12,8 +12,9 @@ from onnxparity.localize.region import Fragment, Region
 from onnxparity.noise.declared import narrowest_type
 from onnxparity.noise.distance import identical, plainly_close
 from onnxparity.policy import LIMIT
-from onnxparity.sides.run import GraphRun, TracedRun
-from onnxparity.tensors.values import Value, rounding_step
+from onnxparity.sides.base import TracedRun
+from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.tensors.values import Value, Values, rounding_step
 
 _BATCH_BYTES = 1 << 26
 _BATCH_SIZE = 64
@@ -23,17 +24,20 @@ Target = tuple[str, str]
 
 
 class Replayer:
-    def __init__(self, base: TracedRun, subject: GraphRun, links: Alignment) -> None:
+    def __init__(self, base: TracedRun, subject: GraphRun, links: Alignment, values: Values) -> None:
         self.base = base
         self.subject = subject
         self.links = links
-        self.values = base.trace.values
+        self.values = values
+        """The base's inner values."""
         self._base_cuts = {link.base for link in links.values() if link.is_cut}
         self.step = max(rounding_step(narrowest_type(run.graph)) for run in (base, subject))
 
     def relinked(self, name: str, link: Link | None) -> "Replayer":
         links = {other: link if other == name else old for other, old in self.links.items()}
-        return Replayer(self.base, self.subject, Alignment({other: kept for other, kept in links.items() if kept}))
+        return Replayer(
+            self.base, self.subject, Alignment({other: kept for other, kept in links.items() if kept}), self.values
+        )
 
     def targets(self) -> list[Target]:
         """In the subject's order."""
@@ -88,12 +92,16 @@ class Replayer:
         else:
             piece = graph.cut([theirs], self._base_cuts)
         return Region(
-            Fragment(self.base, piece, {name: self.values.get(name) for name in piece.inputs}), subject, sources, actual
+            Fragment(self.base, piece, {name: self.values.get(name) for name in piece.inputs}),
+            subject,
+            sources,
+            actual,
+            self.values,
         )
 
     def suspect(self, target: Target, actual: Value | RunError) -> Region | None:
         region = self.doubtful(target, actual)
-        return region if region and region.score > LIMIT else None
+        return region if region and region.score() > LIMIT else None
 
     def doubtful(self, target: Target, actual: Value | RunError) -> Region | None:
         """The region, unless it agrees so plainly that its allowance need not be measured."""

@@ -16,7 +16,8 @@ from onnxparity.localize.region import Region
 from onnxparity.localize.replay import Replayer, Target
 from onnxparity.noise.distance import plain_tolerance, relative_error
 from onnxparity.policy import LIMIT
-from onnxparity.sides.run import GraphRun, TracedRun
+from onnxparity.sides.base import TracedRun
+from onnxparity.sides.onnx_side import GraphRun
 from onnxparity.tensors.values import Value, sample
 
 _GUESSED = (LinkKind.VALUE, LinkKind.RESYNC)
@@ -34,13 +35,13 @@ class Reading:
     def of(cls, replayer: Replayer, target: Target, actual: Value | RunError, measured: Region | None) -> "Reading":
         """`measured` is the region, if it was too far off to be passed at a glance."""
         expected, floor = replayer.values[target[1]], plain_tolerance(replayer.step)
-        if measured is None or measured.score == 0:
+        if measured is None or measured.score() == 0:
             return cls(error := _sampled_error(expected, actual), max(floor, error))
-        if measured.score <= LIMIT:
+        if measured.score() <= LIMIT:
             error = _sampled_error(expected, actual)
-            return cls(error, error * LIMIT / measured.score or floor)
+            return cls(error, error * LIMIT / measured.score() or floor)
         error = math.inf if isinstance(actual, RunError) else relative_error({"": expected}, {"": actual})
-        return cls(error, error * LIMIT / measured.score if measured.score < math.inf else floor, agrees=False)
+        return cls(error, error * LIMIT / measured.score() if measured.score() < math.inf else floor, agrees=False)
 
 
 @dataclass
@@ -60,7 +61,7 @@ class ReplayResult:
 
 def replay_regions(base: TracedRun, subject: GraphRun, links: Alignment, *, trust_matches: bool) -> ReplayResult:
     """With `trust_matches`, a region that is the same on both sides is not run."""
-    replayer = Replayer(base, subject, links)
+    replayer = Replayer(base, subject, links, base.unfused_trace().values)
     targets = replayer.targets()
     doubtful = [target for target in targets if not (trust_matches and replayer.is_same(target))]
     suspects: dict[Target, Region] = {}
@@ -74,7 +75,7 @@ def replay_regions(base: TracedRun, subject: GraphRun, links: Alignment, *, trus
         region = replayer.doubtful(target, actual)
         readings[target] = Reading.of(replayer, target, actual, region)
         unread.remove(target)
-        if region and region.score > LIMIT:
+        if region and region.score() > LIMIT:
             if clips(region):
                 clipped.append(region)
             elif saturates(region):
@@ -133,7 +134,7 @@ def _without_false_cut(replayer: Replayer, target: Target, suspects: dict[Target
 
 def _further_on(link: Link, reader: Region) -> Iterator[Link]:
     """The same link, to each of the first values of its shape that the reader's base computes from it."""
-    values, piece = reader.base.run.trace.values, reader.base.graph
+    values, piece = reader.values, reader.base.graph
     names = [node.outputs[0] for node in piece.downstream([link.base]) if node.outputs[0] != reader.base.output]
     shape = values[link.base].shape
     return (replace(link, base=name) for name in names[:4] if getattr(values.get(name), "shape", None) == shape)
@@ -165,7 +166,7 @@ def profile(replayer: Replayer, readings: dict[Target, Reading], *, carried: boo
         max(targets[start : start + stride], key=lambda target: readings[target].error / readings[target].allowance)
         for start in range(0, len(targets), stride)
     }
-    free = replayer.subject.glance.values if carried else {}
+    free = replayer.subject.trace().values if carried else {}
     return [
         Point(
             whole.place_of(own),

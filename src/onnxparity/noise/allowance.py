@@ -8,6 +8,7 @@ import numpy as np
 from onnxparity.findings import Gap
 from onnxparity.noise.distance import length_of_difference
 from onnxparity.policy import ASSUMED_NOISE, LIMIT, MOST, ON_A_BOUNDARY, OVERALL, PEAK
+from onnxparity.report import differences
 from onnxparity.tensors.values import (
     Array,
     DType,
@@ -186,7 +187,7 @@ class Allowance:
         actual = flatten(values)
         gaps = [self._gap(name, actual[name]) for name in self.expected if name in actual]
         lone = [name for name in self.expected if name not in actual] + _extra_items(self.expected, actual)
-        return gaps + [Gap(name, False, None, None, 0, 0, "exists on one side only") for name in lone[:1]]
+        return gaps + [Gap(name, False, None, None, 0, 0, differences.ONE_SIDED) for name in lone[:1]]
 
     def _gap(self, name: str, actual: Array) -> Gap:
         expected = self.expected[name]
@@ -196,12 +197,12 @@ class Allowance:
         gap = Gap(name, _score(excess) <= LIMIT, None, None, int((excess > LIMIT).sum()), expected.size)
         if expected.shape != actual.shape or is_text(expected.dtype) or is_text(actual.dtype):
             same = expected.shape == actual.shape and is_text(expected.dtype) == is_text(actual.dtype)
-            return replace(gap, mismatch=None if same else f"is {Spec.of(actual)}, not {Spec.of(expected)}")
+            return replace(gap, mismatch=None if same else differences.other_spec(Spec.of(expected), Spec.of(actual)))
         with np.errstate(all="ignore"):
             error = np.asarray(np.abs(precise(actual) - precise(expected)))
         finite = np.isfinite(error)
         if (odd := int((~finite & (excess > LIMIT)).sum())) > 0:
-            gap.mismatch = f"has a NaN or an infinity on one side only, in {odd:,} of {expected.size:,} values"
+            gap.non_finite, gap.mismatch = odd, differences.stray_values(odd, expected.size)
         counted = finite if gap.agrees else finite & (excess > LIMIT)
         if counted.any():
             worst = int(np.where(counted, error, -1).argmax())

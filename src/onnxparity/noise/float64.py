@@ -6,10 +6,10 @@ from onnxparity import progress
 from onnxparity.errors import RunError
 from onnxparity.graph.edit import widened_to
 from onnxparity.graph.model import Graph
-from onnxparity.sides.onnx_side import Engine
+from onnxparity.sides.engine import Engine
+from onnxparity.sides.onnx_side import built_in_engine
 from onnxparity.sides.runtimes.ort import OnnxRuntime
 from onnxparity.sides.runtimes.reference import Reference
-from onnxparity.sides.stand_ins import built_in_engine
 from onnxparity.sides.trace import Tensors
 from onnxparity.tensors.values import DType, Values, cast, holds_floats
 

@@ -20,7 +20,7 @@ from onnxparity.graph.serialize import type_with_free_sizes
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.declared import DeclaredPrecision, narrowest_type
 from onnxparity.noise.perturbation import Perturbation, is_masked, perturbations_of
-from onnxparity.sides.onnx_side import Engine
+from onnxparity.sides.engine import Engine
 from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.values import (
     Array,

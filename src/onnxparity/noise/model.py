@@ -16,9 +16,8 @@ from onnxparity.noise.declared import (
 )
 from onnxparity.noise.measure import measure
 from onnxparity.once import once
-from onnxparity.sides.pytorch.run import ModuleRun
-from onnxparity.sides.run import GraphRun, Run
-from onnxparity.sides.runtimes.ort import OnnxRuntime
+from onnxparity.sides.base import Run
+from onnxparity.sides.onnx_side import GraphRun
 from onnxparity.tensors.values import DType
 from onnxparity.trial import Trial
 
@@ -26,14 +25,14 @@ from onnxparity.trial import Trial
 def noise_model(trial: Trial) -> "NoiseModel":
     """Choose the side to measure on: one whose graph can be traced whole, if there is one."""
     working = sorted((run for run in trial.graph_runs if run.failure is None), key=_preference)
-    whole = next((run for run in working if not run.glance.failures), None)
+    whole = next((run for run in working if not run.trace().failures), None)
     base = whole or next(iter(working), None) or next(run for run in trial.runs if run.failure is None)
     return NoiseModel(base, trial.other(base))
 
 
 def _preference(run: GraphRun) -> tuple[object, ...]:
     """The finer graph; then the runtime that runs small graphs fastest; then the reference."""
-    return precision_rank(run.graph), not isinstance(run.engine.runtime, OnnxRuntime), run.role != "reference"
+    return precision_rank(run.graph), not run.engine.is_quick_to_open, run.role != "reference"
 
 
 @dataclass
@@ -51,13 +50,13 @@ class NoiseModel:
     @once
     def declared(self) -> Allowance:
         """With the narrower types and the quantization that only the subject declares."""
-        base, subject = self.base, self.subject
-        if isinstance(base, GraphRun) and isinstance(subject, ModuleRun):
-            narrow = subject.side.narrow or exported_precision(base.graph)
+        base, subject = self.base.fragments, self.subject.fragments
+        if base and self.subject.side.is_source:
+            narrow = self.subject.side.narrow or exported_precision(base.graph)
             precision = DeclaredPrecision(narrow, quantized_nodes(base.graph) > 0)
             own = self.of_base()
             return own if precision == DeclaredPrecision() else own.joined(self._measured(base, precision))
-        if not (isinstance(base, GraphRun) and isinstance(subject, GraphRun)):
+        if not (base and subject):
             return self.of_base()
         # A narrow type earns nothing for an output that does not pass through it.
         by_type: dict[DType | None, list[str]] = defaultdict(list)
@@ -92,11 +91,9 @@ class NoiseModel:
     @once
     def quantized_run(self) -> GraphRun | None:
         """The side that is quantized where the other is not."""
-        for run, other in ((self.subject, self.base), (self.base, self.subject)):
-            is_float = isinstance(other, ModuleRun) or (
-                isinstance(other, GraphRun) and not quantized_nodes(other.graph)
-            )
-            if isinstance(run, GraphRun) and is_float and quantized_nodes(run.graph):
+        for run, other in ((self.subject.fragments, self.base), (self.base.fragments, self.subject)):
+            is_float = not quantized_nodes(other.fragments.graph) if other.fragments else other.side.is_source
+            if run and is_float and quantized_nodes(run.graph):
                 return run
         return None
 
@@ -107,14 +104,14 @@ class NoiseModel:
 
     def is_reduced(self) -> bool:
         """Whether one side declares a coarser precision than the other."""
-        ranks = [precision_rank(run.graph) for run in (self.base, self.subject) if isinstance(run, GraphRun)]
+        ranks = [precision_rank(run.graph) for run in (self.base.fragments, self.subject.fragments) if run]
         return len(set(ranks)) > 1 if len(ranks) == 2 else any(rank > FLOAT32_RANK for rank in ranks)
 
-    def _measured(self, run: Run, precision: DeclaredPrecision, names: list[str] | None = None) -> Allowance:
-        if not isinstance(run, GraphRun) or run.glance.failures:
+    def _measured(self, side: Run, precision: DeclaredPrecision, names: list[str] | None = None) -> Allowance:
+        if not (run := side.fragments) or run.trace().failures:
             return Allowance.assumed(self.base.outputs)
         graph = run.graph if names is None else run.graph.cut(run.names[name] for name in names)
-        return measure(run.engine, graph, run.glance.values, precision).centred_on(self.base.outputs, run.names)
+        return measure(run.engine, graph, run.trace().values, precision).centred_on(self.base.outputs, run.names)
 
 
 def _cone(run: GraphRun, output: str) -> Graph:

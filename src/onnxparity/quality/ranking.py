@@ -23,8 +23,6 @@ from onnxparity.localize.replay import Replayer, Target
 from onnxparity.noise.declared import narrowest_type, precision_rank, quantized_nodes
 from onnxparity.noise.distance import norm_of_difference
 from onnxparity.quality.accuracy import Tally
-from onnxparity.sides.onnx_side import OnnxSide
-from onnxparity.sides.run import GraphRun
 from onnxparity.tensors.values import Values, holds_floats
 from onnxparity.trial import Pair
 
@@ -43,8 +41,8 @@ class Stretch:
 
 def shares(replayer: Replayer, runs: int) -> list[Stretch]:
     """Largest first, from at most `runs` runs of the base."""
-    base = replayer.base
-    assert isinstance(base, GraphRun)
+    base = replayer.base.fragments
+    assert base
     targets = list({target[1]: target for target in replayer.targets() if _rounds(replayer, target)}.values())
     if not targets:
         return []
@@ -112,10 +110,10 @@ def _squared_effect(clean: Values, moved: Values) -> float:
 
 def reduced_kind(pair: Pair) -> str | None:
     """How the candidate rounds more than the reference, if it does."""
-    reference, candidate = pair.reference, pair.candidate
-    if not isinstance(candidate, OnnxSide):
+    reference, candidate = pair.reference.fragments, pair.candidate.fragments
+    if candidate is None:
         return None
-    if isinstance(reference, OnnxSide) and precision_rank(reference.graph) >= precision_rank(candidate.graph):
+    if reference and precision_rank(reference.graph) >= precision_rank(candidate.graph):
         return None
     if quantized_nodes(candidate.graph):
         return "quantized"
@@ -124,7 +122,7 @@ def reduced_kind(pair: Pair) -> str | None:
 
 
 def can_rank(replayer: Replayer) -> bool:
-    return replayer.subject.role == "candidate" and isinstance(replayer.base, GraphRun) and not replayer.subject.failure
+    return replayer.subject.role == "candidate" and bool(replayer.base.fragments) and not replayer.subject.failure
 
 
 def precision_of(kind: str, tally: Tally, replayer: Replayer | None) -> Precision:

@@ -19,14 +19,15 @@ from onnxparity.localize.region import Region
 from onnxparity.localize.replay import Replayer
 from onnxparity.noise.declared import quantized_nodes
 from onnxparity.quality.accuracy import Tally
-from onnxparity.quality.ranking import shares
+from onnxparity.quality.ranking import Stretch, shares
 from onnxparity.repair.edits import splice
+from onnxparity.report import advice, written
 from onnxparity.scenarios.samples import Samples
 from onnxparity.sides.base import Side
 from onnxparity.tensors.values import Values
 from onnxparity.trial import Trial
 from onnxparity.verdict.tolerance import Tolerance
-from onnxparity.wording import count, listing, sentences
+from onnxparity.wording import count, sentences
 
 _RUNS = 96
 _MOST_TO_PRUNE = 12
@@ -57,10 +58,12 @@ class Step:
 
 
 class Widening:
-    def __init__(self, replayer: Replayer) -> None:
+    """The steps that make a candidate's regions wider, ordered by the error that they remove for their bytes."""
+
+    def __init__(self, replayer: Replayer, stretches: list[Stretch]) -> None:
         self._replayer = replayer
         steps, self.regions = [], 0
-        for stretch in shares(replayer, _RUNS):
+        for stretch in stretches:
             regions = tuple(replayer.region(target, None) for target in stretch.targets)
             self.regions += len(regions)
             exact = self._step(regions, stretch.share, by_channel=False)
@@ -147,25 +150,34 @@ class Met:
     account: str
 
 
+@dataclass
 class Rescue:
-    def __init__(self, tolerance: Tolerance | None, samples: Samples, trial: Trial, replayer: Replayer) -> None:
-        self._tolerance = tolerance
-        self._replayer = replayer
-        self._own = list(samples.trials()) if trial.given else [trial]
-        alike = (Trial(samples.pair, sample, given=False) for sample in samples.variations(trial.sample).alike())
-        self._fresh = [each for each in islice(alike, _FRESH) if not any(run.failure for run in each.runs)]
+    tolerance: Tolerance | None
+    replayer: Replayer
+    own: list[Trial]
+    """The user's samples, on which the target must be met."""
+    fresh: list[Trial]
+    """Generated ones like them, on which it is met if that costs few bytes."""
 
-    def __str__(self) -> str:
-        return str(self._tolerance or "a sixth of its error")
+    @classmethod
+    def run_on(cls, tolerance: Tolerance | None, samples: Samples, trial: Trial, replayer: Replayer) -> "Rescue":
+        """Run both sides on the samples that a rescue is measured by."""
+        own = list(samples.trials()) if trial.given else [trial]
+        alike = (samples.pair.run(sample, given=False) for sample in samples.variations(trial.sample).alike())
+        return cls(tolerance, replayer, own, [each for each in islice(alike, _FRESH) if not each.has_failed()])
+
+    @property
+    def target(self) -> str:
+        return str(self.tolerance or written.DEFAULT_TARGET)
 
     def met(self, original: Side) -> Met | None:
-        """`original` is the candidate before any repair, which the gain is told against."""
-        widening = Widening(self._replayer)
-        most = _MOST_GROWTH * self._replayer.subject.graph.weight_bytes + _SMALL_BYTES
-        found = self._meeting(widening, self._own + self._fresh)
+        """Widen the fewest regions that meet the target. The gain is told against `original`, the unrepaired side."""
+        widening = Widening(self.replayer, shares(self.replayer, _RUNS))
+        most = _MOST_GROWTH * self.replayer.subject.graph.weight_bytes + _SMALL_BYTES
+        found = self._meeting(widening, self.own + self.fresh)
         if found is None or found[0].weight_bytes > most:
             roomy = widening.longest(lambda graph: graph.weight_bytes <= most)
-            found = roomy if roomy and not self._miss(roomy[0], self._own) else self._meeting(widening, self._own)
+            found = roomy if roomy and not self._miss(roomy[0], self.own) else self._meeting(widening, self.own)
         return self._told(*found, widening.regions, original) if found else None
 
     def _meeting(self, widening: Widening, trials: list[Trial]) -> tuple[Graph, list[Step]] | None:
@@ -180,13 +192,13 @@ class Rescue:
         return found
 
     def _results(self, graph: Graph, trials: list[Trial]) -> Iterator[tuple[Trial, Values]]:
-        runs = self._replayer.subject.engine.run_each(graph, (trial.candidate.feeds for trial in trials))
-        return zip(trials, map(self._replayer.subject.compared, runs), strict=True)
+        runs = self.replayer.subject.engine.run_each(graph, (trial.candidate.feeds for trial in trials))
+        return zip(trials, map(self.replayer.subject.compared, runs), strict=True)
 
     def _misses(self, trial: Trial, result: Values) -> bool:
         expected = trial.reference.outputs
-        if self._tolerance:
-            return self._tolerance.is_exceeded(expected, result)
+        if self.tolerance:
+            return self.tolerance.is_exceeded(expected, result)
         return _error([(expected, result)]) > _CUT * _error([(expected, trial.candidate.outputs)])
 
     def _miss(self, graph: Graph, trials: list[Trial]) -> Trial | None:
@@ -196,24 +208,19 @@ class Rescue:
             return trials[0]
 
     def _told(self, graph: Graph, steps: list[Step], regions: int, original: Side) -> Met:
-        unmet = sum(self._misses(*outcome) for outcome in self._results(graph, self._fresh))
-        results = list(self._results(graph, self._own))
+        unmet = sum(self._misses(*outcome) for outcome in self._results(graph, self.fresh))
+        results = list(self._results(graph, self.own))
         before = _error(
-            [(trial.reference.outputs, trial.with_side("candidate", original).candidate.outputs) for trial in self._own]
+            [(trial.reference.outputs, trial.with_side("candidate", original).candidate.outputs) for trial in self.own]
         )
         after = _error([(trial.reference.outputs, result) for trial, result in results])
         weights = graph.used_constants.values()
         narrow = sum(each.nbytes for each in weights if each.dtype.itemsize < 4) / (graph.weight_bytes or 1)
         widened = [region for step in steps for region in step.regions]
         small = sum(len(step.regions) for step in steps if step.by_channel)
-        account = sentences(
-            f"To meet {self}, it computes {len(widened):,} of its {count(regions, 'rounding region')} in float32.",
-            small and f"In {small:,} of those the weights stay int8, with a scale for each channel.",
-            f"The relative L2 error goes from {before:.2g} to {after:.2g}; {narrow:.0%} of weight bytes stay narrow.",
-            unmet and f"On {unmet} of {len(self._fresh)} generated inputs it misses that, short of a far larger model.",
-        )
-        nodes = [node for region in widened for node in _name_of(region)]
-        return Met(graph, f"keep {listing(nodes)} in float32", account)
+        told = written.widened(self.target, len(widened), regions, small)
+        account = sentences(told, written.gain(before, after, narrow, unmet, len(self.fresh)))
+        return Met(graph, advice.keep_wide(node for region in widened for node in _name_of(region)), account)
 
 
 def _name_of(region: Region) -> list[Node]:

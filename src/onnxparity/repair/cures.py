@@ -1,9 +1,9 @@
-"""The changes that a finding's fix stands for, and the one place that calls a fix verified."""
+"""The changes that a finding's fix stands for."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from onnxparity.findings import Finding, Role
+from onnxparity.findings import Role
 from onnxparity.graph.edit import Edit, applied
 from onnxparity.graph.load import copy_of
 from onnxparity.graph.model import Graph
@@ -26,7 +26,7 @@ Cure = GraphCure | Callable[[Pair], Pair]
 
 def reconfigured(role: Role, change: Callable[..., Side]) -> Cure:
     """A cure that puts `change(side)` in a side's place."""
-    return lambda pair: pair.with_side(role, change(getattr(pair, role)))
+    return lambda pair: pair.with_side(role, change(pair.by_role[role]))
 
 
 def cured(pair: Pair, cures: Iterable[Cure], *, is_invalid: bool = False) -> Pair | None:
@@ -38,7 +38,7 @@ def cured(pair: Pair, cures: Iterable[Cure], *, is_invalid: bool = False) -> Pai
         else:
             pair = cure(pair)
     for role, own in edits.items():
-        if (graph := applied(getattr(pair, role).graph, own)) is None:
+        if (graph := applied(_graph_side(pair, role).graph, own)) is None:
             return None
         pair = with_graph(pair, role, graph, is_invalid=is_invalid)
     return pair
@@ -46,13 +46,12 @@ def cured(pair: Pair, cures: Iterable[Cure], *, is_invalid: bool = False) -> Pai
 
 def with_graph(pair: Pair, role: Role, graph: Graph, *, is_invalid: bool = False) -> Pair:
     """The pair with one side's graph edited, and saved and loaded again, as a user would get it."""
-    side, reference = getattr(pair, role), pair.reference
-    assert isinstance(side, OnnxSide)
+    side, reference = _graph_side(pair, role), pair.reference.fragments
     model = side.model
     if is_invalid:  # its declared shapes may be the very thing that is wrong with it
         model = replace(model, skeleton=copy_of(model.skeleton))
         del model.skeleton.graph.value_info[:]
-        if role == "candidate" and isinstance(reference, OnnxSide):
+        if role == "candidate" and reference:
             declared = {
                 own: reference.graph.declared[name]
                 for name, own in pair.outputs.items()
@@ -62,8 +61,7 @@ def with_graph(pair: Pair, role: Role, graph: Graph, *, is_invalid: bool = False
     return pair.with_side(role, side.reloaded(model, graph))
 
 
-def record_verification(findings: Iterable[Finding], *, passed: bool) -> None:
-    """`passed` says whether the whole model, with the fixes of all these findings applied, was run and passed."""
-    for finding in findings:
-        if finding.fix:
-            finding.fix = replace(finding.fix, verified=passed)
+def _graph_side(pair: Pair, role: Role) -> OnnxSide:
+    side = pair.by_role[role].fragments
+    assert side
+    return side

@@ -13,6 +13,7 @@ from onnxparity.graph.node import Node
 from onnxparity.graph.splice import fits_opsets, spliced, under_opsets
 from onnxparity.localize.alignment import Alignment
 from onnxparity.localize.region import Fragment, Region
+from onnxparity.report import advice
 from onnxparity.tensors.values import DType, Value
 
 # The attributes that later opsets added to choose among behaviours that an earlier one had only one of.
@@ -33,7 +34,7 @@ def splice(region: Region, links: Alignment, into: Role) -> Edit | None:
     else:
         host, donor, result = region.base, region.subject, region.actual
         counterparts = region.sources
-        dtypes = {name: _dtype(host.run.trace.values[name]) for name in (*counterparts.values(), host.output)}
+        dtypes = {name: _dtype(region.values[name]) for name in (*counterparts.values(), host.output)}
     graft = _fit_for(host, donor, region, result)
     if graft is None or not counterparts.keys() >= set(graft.inputs):
         return None
@@ -64,13 +65,13 @@ def _cast_needed(have: DType | None, want: DType | None) -> DType | None:
 
 
 def retuned(region: Region) -> tuple[str, Edit] | None:
-    """The change in words, and as an edit to the candidate."""
+    """Find an attribute whose other value cures the region. Gives the advice, and the edit to the candidate."""
     candidate = region.by_role[1]
     for node in candidate.graph.nodes:
         for name, value in _guesses(candidate, node):
             edit = partial(_with_setting, node=node, name=name, value=value)
             if region.is_cured(candidate.edited(edit(candidate.graph)).result(), instead_of=region.results_by_role[0]):
-                return f"set {name}={value} on {node}", edit
+                return advice.set_attribute(node, name, value), edit
     return None
 
 

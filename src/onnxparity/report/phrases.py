@@ -8,14 +8,13 @@ from onnxparity.findings import (
     Coverage,
     Finding,
     Gap,
-    Reason,
     Report,
     Row,
     SetAside,
     Share,
     SweepReport,
 )
-from onnxparity.report.headline import share_of_spread
+from onnxparity.report.headlines import REASONS, share_of_spread
 from onnxparity.wording import count, listing, one_line, printable, quoted
 
 _LONG_NAME = 48
@@ -23,16 +22,6 @@ _MERGING = {
     "seen": "The server merged requests that were sent at once.",
     "not seen": "The server merged none of the requests that were sent at once, so its batcher was not tested.",
     "unknown": "The server does not say whether it merged requests, so its batcher may not have been tested.",
-}
-REASONS: dict[Reason, str] = {
-    "rejected": "the reference's model does not take it",
-    "blank": "every output is empty or all NaN",
-    "clipped": "it drives a value outside its calibrated range",
-    "swamped": "rounding alone swamps an output",
-    "masked": "the sides differ only in wholly masked rows, where a narrow type clamps the mask",
-    "tolerance": "rounding alone takes the outputs past your tolerance",
-    "dropout": "a Dropout is in training mode: turn it off",
-    "too many regions": "more regions differ than are examined, though none of those reaches an output",
 }
 _BASES: dict[Basis | None, str] = {
     "assumed": "rounding could not be measured, and a fixed allowance explains the error",
@@ -43,11 +32,6 @@ _BASES: dict[Basis | None, str] = {
     "noisy reference": "the reference's own rounding is as large as the error, so the regions decided",
     "no signal": "it is zero but for rounding, and so no evidence",
 }
-
-
-def nothing_left(set_aside: list[SetAside]) -> str:
-    reasons = listing(dict.fromkeys(REASONS[each.reason] for each in set_aside), last="or")
-    return f"too few inputs gave a verdict, as {reasons}: pass --inputs like the real ones, or use --dim and --range"
 
 
 def together(report: SweepReport) -> Iterator[str]:

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 from onnxparity.errors import UsageError
+from onnxparity.report import note
 from onnxparity.tensors.read import positional_name
 from onnxparity.tensors.values import Array, DType, Spec, Value, Values, cast, is_float, is_text, signature, type_name
 from onnxparity.wording import quoted
@@ -67,9 +68,9 @@ def _fitted(name: str, value: Value, spec: Spec, notes: list[str]) -> Value:
     if spec.dtype is None or value.dtype == spec.dtype:
         return value
     converted = _converted(name, value, spec.dtype)
-    note = f'Input "{name}" was cast from {type_name(value.dtype)} to {type_name(spec.dtype)}.'
-    if note not in notes and not is_text(spec.dtype):
-        notes.append(note)
+    if not is_text(spec.dtype):
+        told = note.input_cast(name, type_name(value.dtype), type_name(spec.dtype))
+        notes += [told] * (told not in notes)
     return converted
 
 

@@ -35,7 +35,7 @@ class Decoder:
     def later_steps(self, first: Trial) -> Iterator[Trial]:
         trial = first
         for step in range(2, self._steps + 1):
-            trial = Trial(first.pair, self._next_sample(trial), given=first.given, origin=trial)
+            trial = first.pair.run(self._next_sample(trial), given=first.given, origin=trial)
             if failure := trial.reference.failure:
                 raise UsageError(f"the reference rejects step {step}, so this feedback does not suit it: {failure}")
             yield trial

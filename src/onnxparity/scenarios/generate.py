@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -26,10 +25,6 @@ class Hints:
     dims: Mapping[str, int] = field(default_factory=dict)
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, *mappings: Mapping[str, Any] | None) -> "Hints":
-        return cls(*(mapping or {} for mapping in mappings))
 
     def check(self, specs: dict[str, Spec]) -> None:
         if unknown := [name for name in (*self.shapes, *self.ranges) if name not in specs]:

@@ -7,8 +7,11 @@ from itertools import chain, islice
 from typing import Literal
 
 from onnxparity.errors import UsageError
+from onnxparity.findings import Coverage
 from onnxparity.limits import MAX_HELD_BYTES, MAX_VERIFIED_BYTES
 from onnxparity.noise.declared import quantized_nodes
+from onnxparity.options import Options
+from onnxparity.report import note
 from onnxparity.scenarios.bind import bind
 from onnxparity.scenarios.generate import Hints, generate
 from onnxparity.scenarios.load import load_samples
@@ -16,11 +19,7 @@ from onnxparity.scenarios.randomness import with_same_draws
 from onnxparity.scenarios.roles import Roles
 from onnxparity.scenarios.vary import Variations
 from onnxparity.sides.base import Side
-from onnxparity.sides.onnx_side import OnnxSide
-from onnxparity.sides.pytorch.run import ModuleRun
-from onnxparity.sides.pytorch.side import ModuleSide
-from onnxparity.sides.recording import Recording
-from onnxparity.tensors.values import Spec, Values
+from onnxparity.tensors.values import Values
 from onnxparity.trial import Pair, Trial, pair_inputs, pair_outputs, unchanged
 
 _BYTES_OF_A_DICT = 1024
@@ -37,6 +36,12 @@ class Request:
     names: Mapping[str, str] = field(default_factory=dict)
     outputs: Sequence[str] = ()
 
+    @classmethod
+    def of(cls, inputs: object, options: Options) -> "Request":
+        hints = Hints(options.dims or {}, options.shapes or {}, options.ranges or {})
+        chosen = [options.outputs] if isinstance(options.outputs, str) else options.outputs
+        return cls(inputs, hints, options.seed, options.map or {}, chosen)
+
     def __post_init__(self) -> None:
         if not 0 <= self.seed < 2**63:
             raise UsageError("the seed should be a whole number, zero or more")
@@ -44,52 +49,122 @@ class Request:
             raise UsageError("--dim and --shape refine generated inputs, so they do not go with --inputs")
 
 
+def tie_together(reference: Side, candidate: Side, request: Request, *, as_written: bool = False) -> "Samples":
+    """Read the first sample, and pair the sides' inputs and outputs. A side that declares no outputs is run for that.
+
+    Unless `as_written`, the sides are made comparable, as `Samples.pair` says.
+    """
+    samples = Samples(Pair(reference, candidate, {}, {}), request)
+    samples.read_first()
+    samples.pair_inputs()
+    samples.pair_outputs()
+    samples.as_given = samples.pair
+    return samples if as_written else samples.of(samples.pair, unread=True)
+
+
 class Samples:
-    def __init__(self, reference: Side, candidate: Side, request: Request, notes: list[str]) -> None:
+    """The samples of one comparison, bound to its pair of sides."""
+
+    def __init__(self, pair: Pair, request: Request) -> None:
         self.request = request
-        self.notes = notes
-        sides = (reference, candidate)
-        self.recordings = [side for side in sides if isinstance(side, Recording)]
-        self._modules = [side for side in sides if isinstance(side, ModuleSide)]
-        declared = next((side.inputs for side in sides if not isinstance(side, ModuleSide | Recording)), {})
-        self._head, self._rest = self._supplied(sides, declared)
-        for module in self._modules:
-            module.meet(declared, next(iter(self._head), None))
-        self.pair = Pair(reference, candidate, {}, {})
-        self._meet_recordings()
-        self.pair = replace(self.pair, inputs=pair_inputs(reference, candidate, request.names, notes))
-        request.hints.check(self.pair.wanted)
-        self.roles = Roles()
-        for side, names in ((reference, unchanged(reference.inputs)), (candidate, self.pair.inputs)):
-            if isinstance(side, OnnxSide):
-                self.roles.learn(side.graph, names)
-        if self._modules:
-            self._learn_outputs()
-        self.pair = replace(
-            self.pair, outputs=pair_outputs(reference, candidate, request.names, request.outputs, notes)
-        )
-        self.as_given = self.pair
-        """The pair before `prepare`."""
+        self.as_given = pair
+        self.pair = pair
+        """The sides as they are compared: with QOperator nodes spelled out, and with the same random numbers."""
         self.obstacle: str | None = None
         """Why the sides cannot be given the same random numbers."""
-        self._recorded_trial: Trial | None = None
-        self._held_bytes = 0
-        self._limit = MAX_VERIFIED_BYTES
+        self.roles = Roles()
+        self.notes: list[str] = []
+        self.coverage = Coverage(self.source, request.seed)
+        """What was tried."""
+        self._held: list[Values] = []
+        self._rest: Iterator[Values] = iter(())
+        self._held_bytes, self._limit = 0, MAX_VERIFIED_BYTES
+        self._latest: Values | None = None
 
-    def prepare(self) -> "Samples":
-        """Make the sides comparable: spell out QOperator nodes that only one has, and give both the same draws."""
-        pair = self.as_given
-        quantized = [
-            side
-            for side in (pair.reference, pair.candidate)
-            if isinstance(side, OnnxSide) and quantized_nodes(side.graph)
-        ]
+    @property
+    def recordings(self) -> list[Side]:
+        return [side for side in self.pair.sides if side.is_recorded]
+
+    @property
+    def source(self) -> Literal["given", "generated", "recorded"]:
+        return "given" if self.request.inputs is not None else "recorded" if self.recordings else "generated"
+
+    def read_first(self) -> None:
+        """Get the first sample, which a side that declares no inputs needs to see."""
+        declared = next((side.inputs for side in self.pair.sides if not (side.is_source or side.is_recorded)), {})
+        if self.request.inputs is not None:
+            self._rest = load_samples(self.request.inputs, declared)
+            self._held = list(islice(self._rest, 1))
+            if not self._held:
+                raise UsageError("the inputs hold no sample")
+        elif self.recordings:
+            self._meet(self.recordings)
+            holding = [side for side in self.recordings if side.recorded_inputs() or not side.inputs]
+            if not holding:
+                name = self.recordings[0].name
+                raise UsageError(f"{name} does not hold the inputs that it was recorded on: pass them with --inputs")
+            self._held = [holding[0].recorded_inputs()]
+        elif not declared and any(side.is_source for side in self.pair.sides):
+            raise UsageError("a module does not declare the shapes of its inputs: pass them with --inputs")
+
+    def _meet(self, sides: Sequence[Side]) -> None:
+        reference, candidate = self.pair.sides
+        for side in sides:
+            side.meet(candidate if side is reference else reference, next(iter(self._held), None))
+
+    def pair_inputs(self) -> None:
+        """Settle which input of one side is which of the other, and learn from the graphs what values suit them."""
+        reference, candidate = self.pair.sides
+        self._meet(sorted(self.pair.sides, key=lambda side: side.is_recorded))
+        self.pair = replace(self.pair, inputs=pair_inputs(reference, candidate, self.request.names, self.notes))
+        self.request.hints.check(self.pair.wanted)
+        for side, names in ((reference, unchanged(reference.inputs)), (candidate, self.pair.inputs)):
+            if side.fragments:
+                self.roles.learn(side.fragments.graph, names)
+
+    def pair_outputs(self) -> None:
+        """Settle the same for the outputs. Those of a source are known only once it has run."""
+        (reference, candidate), names = self.pair.sides, self.request.names
+        if sources := [role for role, side in self.pair.by_role.items() if side.is_source]:
+            sample = next(self.values())
+            for run in (self.pair.run_side(role, sample) for role in sources):
+                if run.failure:
+                    advice = " that was generated; pass --inputs" if self.source == "generated" else ""
+                    told = run.failure.frames or run.failure
+                    raise UsageError(f"{run.side.name} {run.failure.how} on the input{advice}:\n{told}")
+            self._meet(self.recordings)
+            paired, by_hand = pair_outputs(reference, candidate, names, (), []), {*names, *names.values()}
+            for side, theirs in ((reference, paired), (candidate, {own: name for name, own in paired.items()})):
+                nameless = [own for own in theirs if own.startswith("arr_") and own not in by_hand]
+                side.name_outputs({own: theirs[own] for own in nameless})
+        outputs = pair_outputs(reference, candidate, names, self.request.outputs, self.notes)
+        self.pair = replace(self.pair, outputs=outputs)
+
+    def of(self, pair: Pair, seed: int | None = None, *, unread: bool = False) -> "Samples":
+        """The held samples, and with `unread` the others too, for these sides."""
+        other = copy.copy(self)
+        other.request = replace(self.request, seed=self.request.seed if seed is None else seed)
+        other.as_given, other.notes, other._rest = pair, list(self.notes), self._rest if unread else iter(())
+        other.coverage = Coverage(self.source, other.request.seed)
+        graphs = {role: side.fragments for role, side in pair.by_role.items() if side.fragments}
+        quantized = [role for role, side in graphs.items() if quantized_nodes(side.graph)]
         if len(quantized) == 1 and not self.recordings:
-            pair = pair.with_side(
-                "reference" if quantized[0] is pair.reference else "candidate", quantized[0].in_qdq_form()
-            )
-        self.pair, self.obstacle = with_same_draws(pair, self.request.seed, self.notes)
-        return self
+            pair = pair.with_side(quantized[0], graphs[quantized[0]].in_qdq_form())
+        other.pair, other.obstacle = with_same_draws(pair, other.request.seed, other.notes)
+        return other
+
+    def only(self, sample: Values) -> "Samples":
+        """One sample in place of these, for the same sides."""
+        other = copy.copy(self)
+        other.request = replace(self.request, inputs=sample, hints=Hints())
+        other.notes, other._held, other._rest = [], [sample], iter(())
+        other.coverage = Coverage("given", self.request.seed)
+        return other
+
+    def paired_with(self, candidate: Side) -> Pair:
+        """The reference with another candidate that has the same outputs."""
+        reference = self.as_given.reference
+        return Pair(reference, candidate, pair_inputs(reference, candidate, self.request.names, []), self.pair.outputs)
 
     def hold(self, limit: int = MAX_HELD_BYTES) -> None:
         """Read on and keep the samples, up to `limit` bytes, so that they can be gone through again."""
@@ -100,125 +175,60 @@ class Samples:
     def _unread(self) -> Iterator[Values]:
         for values in self._rest:
             if self._held_bytes < self._limit:
-                self._head.append(values)
+                self._held.append(values)
                 self._held_bytes += sum(getattr(value, "nbytes", 0) for value in values.values()) + _BYTES_OF_A_DICT
             yield values
 
     def is_new(self, trial: Trial) -> bool:
         """Whether the trial's input may be none of the held samples."""
-        return (
-            trial.origin is not None
-            or self._held_bytes >= self._limit
-            or (self.source != "generated" and not trial.given)
-        )
-
-    def of(self, pair: Pair, seed: int | None = None) -> "Samples":
-        """The held samples, for other sides."""
-        other = copy.copy(self)
-        other.request = replace(self.request, seed=self.request.seed if seed is None else seed)
-        other.as_given, other.notes, other._rest = pair, list(self.notes), iter(())
-        return other.prepare()
-
-    def only(self, sample: Values) -> "Samples":
-        """One sample in place of these, for the same sides."""
-        other = copy.copy(self)
-        other.request = replace(self.request, inputs=sample, hints=Hints())
-        other.notes, other._head, other._rest = [], [sample], iter(())
-        return other
-
-    def paired_with(self, candidate: Side) -> Pair:
-        """The reference with another candidate that has the same outputs."""
-        reference = self.as_given.reference
-        return Pair(reference, candidate, pair_inputs(reference, candidate, self.request.names, []), self.pair.outputs)
-
-    @property
-    def source(self) -> Literal["given", "generated", "recorded"]:
-        return "given" if self.request.inputs is not None else "recorded" if self.recordings else "generated"
+        is_made_up = trial.origin is not None or (self.source != "generated" and not trial.given)
+        return is_made_up or self._held_bytes >= self._limit
 
     def trials(self) -> Iterator[Trial]:
+        """Run both sides on each sample in turn."""
         if self.source == "generated":
             yield self._generated()
+        elif self._latest:  # a recording cannot go back
+            yield self.pair.run(self._latest)
+        else:
+            for index, sample in enumerate(self.values()):
+                self._latest = sample if self.recordings else None
+                yield self.pair.run(sample, at_once=index == 0)
+
+    def values(self) -> Iterator[Values]:
+        """Each sample, under the reference's names. The sides are run only to find one that can be generated."""
+        if self.source == "generated":
+            yield self._generated().sample
             return
-        supplied = chain(list(self._head), self._unread())
-        if self._recorded_trial:  # a recording cannot go back
-            yield self._recorded_trial.of(self.pair)
-            return
-        yield self._remembered(Trial(self.pair, self.bound(next(supplied))))
-        while all(recording.advance() for recording in self.recordings):
-            recorded = (each.recorded_inputs for each in self.recordings if each.recorded_inputs)
+        supplied = chain(list(self._held), self._unread())
+        yield self.bound(next(supplied))
+        while all(side.advance() for side in self.recordings):
+            recorded = filter(None, (side.recorded_inputs() for side in self.recordings))
             if (values := next(recorded if self.source == "recorded" else supplied, None)) is None:
                 if self.recordings:
-                    self.notes.append("There are more recorded outputs than inputs; the rest were not compared.")
+                    self.notes.append(note.SPARE_RECORDINGS)
                 return
-            yield self._remembered(Trial(self.pair, self.bound(values)))
+            yield self.bound(values)
         if next(supplied, None) is not None:
-            self.notes.append("There are more inputs than recorded outputs; the rest were not compared.")
-
-    def _remembered(self, trial: Trial) -> Trial:
-        self._recorded_trial = trial if self.recordings else None
-        return trial
+            self.notes.append(note.SPARE_INPUTS)
 
     def variations(self, sample: Values) -> Variations:
         return Variations(sample, self.pair.wanted, self.roles, self.request.hints, self.request.seed)
 
-    def _supplied(self, sides: tuple[Side, Side], declared: dict[str, Spec]) -> tuple[list[Values], Iterator[Values]]:
-        """The first sample, which a module needs to see early, and the others."""
-        if self.request.inputs is not None:
-            rest = load_samples(self.request.inputs, declared)
-            if not (head := list(islice(rest, 1))):
-                raise UsageError("the inputs hold no sample")
-            return head, rest
-        for side, other in (sides, sides[::-1]):
-            if isinstance(side, Recording):
-                side.meet(other)
-                if side.recorded_inputs or not other.inputs:
-                    return [side.recorded_inputs], iter(())
-        if self.recordings:
-            raise UsageError(
-                f"{self.recordings[0].name} does not hold the inputs that it was recorded on: pass them with --inputs"
-            )
-        if self._modules and not declared:
-            raise UsageError("a module does not declare the shapes of its inputs: pass them with --inputs")
-        return [], iter(())
-
-    def _meet_recordings(self) -> None:
-        for recording in self.recordings:
-            recording.meet(self.pair.candidate if recording is self.pair.reference else self.pair.reference)
-
-    def _learn_outputs(self) -> None:
-        """A module's outputs are known only once it has run."""
-        trial = self._generated() if self.source == "generated" else Trial(self.pair, self.bound(self._head[0]))
-        for run in trial.runs:
-            if isinstance(run, ModuleRun) and run.failure:
-                advice = "" if trial.given else " that was generated; pass --inputs"
-                raise UsageError(
-                    f"{run.side.name} {run.failure.how} on the input{advice}:\n{run.failure.frames or run.failure}"
-                )
-        self._meet_recordings()
-        reference, candidate = self.pair.reference, self.pair.candidate
-        paired = pair_outputs(reference, candidate, self.request.names, (), [])
-        for side, names in ((reference, paired), (candidate, {own: name for name, own in paired.items()})):
-            if isinstance(side, ModuleSide):
-                by_hand = {*self.request.names, *self.request.names.values()}
-                side.name_outputs(
-                    {own: name for own, name in names.items() if own.startswith("arr_") and own not in by_hand}
-                )
-
     def bound(self, values: Values) -> Values:
+        """A user's sample under the reference's names, in the types that suit both sides."""
         wanted = self.pair.wanted
-        for module in self._modules:
-            values = module.adopt(values)
+        for side in self.pair.sides:
+            values = side.adopt(values)
         ours = {own: name for name, own in self.pair.inputs.items() if own not in wanted and name not in values}
         return bind({ours.get(name, name): value for name, value in values.items()}, wanted, self.notes)
 
     def _generated(self) -> Trial:
-        """The first attempt that both sides accept; or else the first that the reference does; or else the first."""
+        """Run the first attempt that both sides accept, or else the first that the reference does, or the first."""
         fallback = None
         for sample in generate(self.pair.wanted, self.roles, self.request.hints, self.request.seed):
-            trial = Trial(self.pair, bind(sample, self.pair.wanted, self.notes), given=False)
-            trial.run_both()
-            errors = [run.failure for run in trial.runs]
-            if not any(error and error.how == "raised" and not error.loading for error in errors):
+            trial = self.pair.run(bind(sample, self.pair.wanted, self.notes), given=False, at_once=True)
+            if not any(run.failure and run.failure.is_refusal for run in trial.runs):
                 return trial
             if fallback is None or (fallback.reference.failure and not trial.reference.failure):
                 fallback = trial

@@ -4,18 +4,17 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Literal
 
 import numpy as np
 
 from onnxparity import progress
 from onnxparity.findings import Coverage
+from onnxparity.options import Depth
+from onnxparity.report import note
 from onnxparity.scenarios.vary import Variation, Variations
-from onnxparity.sides.pytorch.run import ModuleRun
+from onnxparity.sides.base import Run, Side
 from onnxparity.tensors.values import Values, flatten, is_float, widened
 from onnxparity.trial import Trial
-
-Depth = Literal["none", "quick", "thorough"]
 
 _MOST_INPUTS = {"none": 0, "quick": 40, "thorough": 100}
 _SECONDS = {"none": 0.0, "quick": 60.0, "thorough": 240.0}
@@ -34,34 +33,33 @@ class Search:
         budget = _SECONDS[self.depth] if self.seconds is None else self.seconds
         deadline = self._deadline = self._deadline or time.monotonic() + budget
         for run in first.runs:
-            if isinstance(run, ModuleRun):  # the only kind of side that can remember
-                for earlier in _earlier_calls(run, variations):
-                    second = Variation("a second call", first.sample)
-                    self.coverage.variations.append(second.description)
-                    yield second, first.with_side(run.role, run.side.under(earlier_calls=(earlier,)))
+            for side in _after_earlier_calls(run, variations):
+                second = Variation("a second call", first.sample)
+                self.coverage.variations.append(second.description)
+                yield second, first.with_side(run.role, side)
         was_sound = _is_free_of_nan(first.reference.outputs)
         for variation in islice(
             variations.thorough() if self.depth == "thorough" else variations.quick(), _MOST_INPUTS[self.depth]
         ):
             if time.monotonic() > deadline:
-                self.notes.append(f"The input search stopped at its budget of {budget:g} s; --budget sets it.")
+                self.notes.append(note.search_stopped(budget))
                 return
             progress.say(f"searching: {variation.description}")
-            trial = Trial(first.pair, variation.sample, given=False, origin=first)
-            if trial.reference.failure or (
-                was_sound and not variation.extreme and not _is_free_of_nan(trial.reference.outputs)
-            ):
+            run = first.pair.run_side("reference", variation.sample)
+            if run.failure or (was_sound and not variation.extreme and not _is_free_of_nan(run.outputs)):
                 self.coverage.discarded += 1
                 continue
             self.coverage.variations.append(variation.description)
-            yield variation, trial
+            yield variation, Trial(first.pair, run, first.pair.run_side("candidate", run.sample), False, first)
 
 
-def _earlier_calls(run: ModuleRun, variations: Variations) -> list[Values]:
-    """A cache shows only after a call on other values, or of another size."""
+def _after_earlier_calls(run: Run, variations: Variations) -> list[Side]:
+    """The side after each of a few calls, if it can remember. A cache shows only after other values or sizes."""
+    if run.side.after(run.feeds) is None:
+        return []
     samples = [*islice(variations.other_rows(), 1, 2), *(each.sample for each in islice(variations.sizes(), 1))]
-    runs = [ModuleRun(run.role, run.side, sample, run.inputs, run.names) for sample in samples]
-    return [other.feeds for other in runs if other.failure is None] or [run.feeds]
+    calls = [other.feeds for other in map(run.rerun, samples) if other.failure is None] or [run.feeds]
+    return list(filter(None, map(run.side.after, calls)))
 
 
 def _is_free_of_nan(outputs: Values) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxparity.causes.located import Piece, Site
+from onnxparity.causes.site import Piece, Site
 from onnxparity.errors import RunError
 from onnxparity.graph.constant import Constant
 from onnxparity.graph.likeness import origin

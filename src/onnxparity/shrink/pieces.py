@@ -4,42 +4,30 @@ from dataclasses import replace
 
 import onnx
 
-from onnxparity.causes.located import Located, Piece
+from onnxparity.causes.explanation import Explanation
+from onnxparity.causes.site import Piece
 from onnxparity.graph.edit import renamed
 from onnxparity.graph.node import all_nodes
 from onnxparity.graph.serialize import to_proto, type_with_free_sizes
-from onnxparity.shrink.calls import engine_call, feeds_text
-from onnxparity.shrink.script import Reproduction
+from onnxparity.report import written
+from onnxparity.shrink.script import Reproduction, feeds_text
 from onnxparity.shrink.smallest import Shrinker
 from onnxparity.shrink.symptom import sighting_at
 from onnxparity.tensors.values import Array, Values
-from onnxparity.wording import listing
 
 
-def of_pieces(finding: Located, seed: int | None) -> Reproduction | None:
-    """With a seed, the weights are replaced by random ones."""
-    site = finding.site
-    checked = (
-        site is not None
-        and len(site.pieces) == 1
-        and finding.cause == "invalid-model"
-        and finding.at_fault != "unknown"
-    )
-    if site is None or not (sighting := sighting_at(site, checked=checked)):
+def of_pieces(fault: Explanation, seed: int | None) -> Reproduction | None:
+    """Shrink the fault's site. With a seed, the weights are replaced by random ones."""
+    site, is_invalid = fault.site, fault.cause == "invalid-model" and fault.at_fault != "unknown"
+    if site is None or not (sighting := sighting_at(site, checked=is_invalid and len(site.pieces) == 1)):
         return None
-    shrinker = Shrinker(site, sighting, {*finding.reference_nodes, *finding.candidate_nodes})
-    remarks = []
-    if seed is not None:
-        kept = shrinker.disguise(seed)
-        remarks.append(
-            f"Not random, and so still yours: {listing(kept, 20)}." if kept else "The weights and inputs are random."
-        )
+    shrinker = Shrinker(site, sighting, fault.labels)
+    remarks = [] if seed is None else [written.randomized(shrinker.disguise(seed))]
     shrinker.shrink()
     site, sighting = shrinker.site, shrinker.sighting
     pieces = {role: _with_shared_names(piece) for role, piece in site.pieces.items()}
     calls = {
-        role: engine_call(
-            piece.engine,
+        role: piece.engine.script(
             f'str(HERE / "{role}.onnx")',
             feeds_text({name: piece.wiring[name] for name in piece.graph.inputs}, site.inputs),
             sighting.output,

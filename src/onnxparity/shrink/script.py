@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -16,24 +17,13 @@ import onnxparity
 from onnxparity.findings import Finding, Role
 from onnxparity.limits import BUILD_TIMEOUT
 from onnxparity.shrink.symptom import Sighting
-from onnxparity.tensors.values import Values, is_text, precise
+from onnxparity.sides.base import Call
+from onnxparity.tensors.values import DType, Values, is_text, precise
 from onnxparity.tensors.write import write_arrays
 from onnxparity.wording import printable
 
 _VALUES_SHOWN = 6
-
-
-@dataclass(frozen=True)
-class Call:
-    """One side, as the script runs it."""
-
-    code: str
-    """Lines that compute `result` from the dict `inputs`."""
-    version: str
-    python: str | None = None
-    """The interpreter of another environment."""
-    path: str | None = None
-    """An expression for its model's file."""
+Wiring = Mapping[str, tuple[str, DType]]
 
 
 @dataclass
@@ -70,19 +60,17 @@ class Reproduction:
         for name in ("repro.py", "report.md"):
             (folder / name).write_text(_templates().get_template(f"{name}.jinja").render(context), encoding="utf-8")
 
-
-def shows_the_fault(folder: Path, environment: dict[str, str]) -> bool:
-    try:
-        done = subprocess.run(
-            [sys.executable, "-B", folder / "repro.py"],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            env=os.environ | environment,
-            timeout=BUILD_TIMEOUT,
-        )
-    except subprocess.TimeoutExpired:
-        return False
-    return done.returncode == 1 and b"The fault is there." in done.stdout
+    def shows_the_fault(self, folder: Path) -> bool:
+        """Run the script that was written."""
+        command = [sys.executable, "-B", str(folder / "repro.py")]
+        environment = os.environ | {
+            name: text for call in self.calls.values() for name, text in call.environment.items()
+        }
+        try:
+            done = subprocess.run(command, input=b"", capture_output=True, env=environment, timeout=BUILD_TIMEOUT)
+        except subprocess.TimeoutExpired:
+            return False
+        return done.returncode == 1 and b"The fault is there." in done.stdout
 
 
 @cache
@@ -135,3 +123,11 @@ def _worst_values(sighting: Sighting) -> list[str]:
         index = np.unravel_index(flat, expected.shape)
         rows.append(f"{[*map(int, index)]!s:<19} {expected[index]!s:<17} {actual[index]!s}")
     return rows
+
+
+def feeds_text(wiring: Wiring, inputs: Values) -> str:
+    def item(key: str, dtype: DType) -> str:
+        wanted = "object" if is_text(dtype) else None if dtype == inputs[key].dtype else repr(dtype.name)
+        return f"inputs[{key!r}]" + (f".astype({wanted})" if wanted else "")
+
+    return "{" + ", ".join(f"{name!r}: {item(*source)}" for name, source in wiring.items()) + "}"

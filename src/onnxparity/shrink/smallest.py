@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from onnxparity import progress
-from onnxparity.causes.located import Site
+from onnxparity.causes.site import Site
 from onnxparity.limits import MAX_SHRINK_SECONDS
 from onnxparity.shrink.nodes import with_fewer_nodes
 from onnxparity.shrink.symptom import Sighting, sighting_at

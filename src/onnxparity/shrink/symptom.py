@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from onnxparity.causes.located import Piece, Site
+from onnxparity.causes.site import Piece, Site
 from onnxparity.errors import RunError
 from onnxparity.findings import Role
 from onnxparity.graph.serialize import to_proto
@@ -13,6 +13,7 @@ from onnxparity.graph.validity import violation_in
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.declared import DeclaredPrecision, is_quantized_alone, narrower_type
 from onnxparity.noise.measure import measure
+from onnxparity.report.statement import say
 from onnxparity.sides.trace import trace
 from onnxparity.tensors.values import Array, Values, is_float, same_bits, widened
 
@@ -51,7 +52,7 @@ def sighting_at(site: Site, *, checked: bool = False) -> Sighting | None:
     for role, piece in site.pieces.items():
         feeds = piece.feeds(site.inputs)
         if checked and (violation := violation_in(to_proto(piece.graph, feeds, typed_outputs=True))):
-            return Sighting(Symptom("invalid", role, violation.message))
+            return Sighting(Symptom("invalid", role, say(violation.message)))
         try:
             results[role] = list(piece.engine.run(piece.graph, feeds).values())
         except RunError as error:

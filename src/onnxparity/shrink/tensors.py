@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from onnxparity.causes.located import Site
+from onnxparity.causes.site import Site
 from onnxparity.graph import ops
 from onnxparity.graph.constant import Constant
 from onnxparity.graph.edit import with_constants

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
-from onnxparity.causes.located import Site
+from onnxparity.causes.site import Site
 from onnxparity.graph.constant import Constant
 from onnxparity.graph.edit import with_constants
 from onnxparity.graph.likeness import is_narrowed

@@ -1,9 +1,56 @@
-"""What every side can do."""
+"""What a side can do. The rest of the package asks a side or its run for a capability, and never for its class.
+
+Every side can `run`. The other capabilities are absent unless a kind of side overrides them:
+
+- `fragments`: it has an ONNX graph, any piece of which it can run on given values. That allows replay.
+- `Run.traced`: it shows its inner values, their dataflow, and perhaps where in the source each comes from.
+- `after` and `reseeded`: it can be run after an earlier call, and with other random numbers.
+- `batcher`: it merges the requests of several callers.
+- `script`: it can be written out as Python that needs no onnxparity.
+"""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
 
-from onnxparity.tensors.values import Spec, Values
+import numpy as np
+
+from onnxparity.errors import RunError
+from onnxparity.findings import Role
+from onnxparity.graph.model import Graph
+from onnxparity.graph.node import Node
+from onnxparity.once import once
+from onnxparity.tensors.values import DType, Spec, Value, Values, cast
+
+if TYPE_CHECKING:
+    from onnxparity.localize.region import Region
+    from onnxparity.sides.onnx_side import GraphRun, OnnxSide
+
+
+class Batcher(Protocol):
+    max_batch_size: int
+    """The most rows that one request may hold; 0 for no limit."""
+
+    def run_at_once(self, requests: list[Values]) -> tuple[list[Values], bool | None]:
+        """Send the requests together. Gives the answers, and whether any were merged; None if that is unknown."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One side, as a reproduction's script runs it."""
+
+    code: str
+    """Lines that compute `result` from the dict `inputs`."""
+    version: str
+    python: str | None = None
+    """The interpreter of another environment."""
+    path: str | None = None
+    """An expression for its model's file."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    """The variables that it needs, such as credentials, which are never written to a file."""
 
 
 class Side(ABC):
@@ -13,10 +60,176 @@ class Side(ABC):
     outputs: dict[str, Spec]
     files: tuple[Path, ...] = ()
     """What it was read from, which no output may overwrite."""
+    is_source = False
+    """Whether it is a program that graphs are made from. It declares no types or shapes, and is not quantized."""
+    is_recorded = False
+    """Whether it only repeats what was computed earlier, and so takes no new input."""
+    narrow: DType | None = None
+    """A float type narrower than float32 that it computes in, where no graph says so."""
+    batcher: Batcher | None = None
 
     @abstractmethod
     def run(self, feeds: Values) -> Values:
         """Run it exactly as its user would. Raises `RunError` if there is no answer."""
 
+    def run_as(self, role: Role, sample: Values, inputs: dict[str, str], names: dict[str, str]) -> "Run":
+        """Run it on a sample, given its own names for the inputs and the compared outputs. A failure is kept too."""
+        feeds = {own: _typed(sample[name], self.inputs[own]) for name, own in inputs.items()}
+        return self.run_class()(role, self, sample, inputs, names, feeds, _attempt(self, feeds, names))
+
+    def run_class(self) -> type["Run"]:
+        """The kind of run that offers this side's capabilities."""
+        return Run
+
     def version(self) -> str | None:
+        """What runs it, for reports."""
         return None
+
+    @property
+    def fragments(self) -> "OnnxSide | None":
+        """The side as one that can run any piece of its graph."""
+        return None
+
+    def after(self, earlier: Values) -> "Side | None":
+        """The side as it is after a call on these feeds; None if it cannot remember."""
+        return None
+
+    def reseeded(self) -> "Side | None":
+        """The side with other random numbers, if every run of it gets the same seed."""
+        return None
+
+    def script(self, run: "Run", output: str, text_of: Callable[[Values], str]) -> Call | None:
+        """Code that repeats a run and picks one output. `text_of` stores feeds, and gives an expression for them."""
+        return None
+
+    # A side that does not declare its inputs and outputs learns them from the other side and from the samples.
+
+    def meet(self, other: "Side", sample: Values | None) -> None:  # noqa: B027
+        """Settle `inputs`, given the other side and the first sample, if there is one yet."""
+
+    def adopt(self, sample: Values) -> Values:
+        """A user's sample under the names of `inputs`."""
+        return sample
+
+    def name_outputs(self, names: dict[str, str]) -> None:  # noqa: B027
+        """Give nameless outputs the names that the other side has for them."""
+
+    def recorded_inputs(self) -> Values:
+        """The inputs that its present answer was recorded on, if it holds them."""
+        return {}
+
+    def advance(self) -> bool:
+        """Go on to the next sample. False if it has no answer to one."""
+        return True
+
+
+@dataclass(eq=False)
+class Run:
+    """One side's answer to one sample."""
+
+    role: Role
+    side: Side
+    sample: Values
+    inputs: dict[str, str]
+    """The side's own name for each input that it takes."""
+    names: dict[str, str]
+    """The side's own name for each output that is compared."""
+    feeds: Values
+    """The sample, under the side's names and in its types."""
+    outcome: Values | RunError
+
+    @property
+    def failure(self) -> RunError | None:
+        return self.outcome if isinstance(self.outcome, RunError) else None
+
+    @property
+    def outputs(self) -> Values:
+        """The compared outputs, under the reference's names. Raises the failure, if there was one."""
+        if isinstance(self.outcome, RunError):
+            raise self.outcome
+        return self.outcome
+
+    def compared(self, values: Values) -> Values:
+        """Pick the compared outputs from values under the side's own names."""
+        return {name: values[own] for name, own in self.names.items()}
+
+    @once
+    def second_outcome(self) -> Values | RunError:
+        """Ask the side the same again."""
+        return _attempt(self.side, self.feeds, self.names)
+
+    def rerun(self, sample: Values | None = None, side: Side | None = None) -> "Run":
+        """Run again, on another sample or with another side of the same names."""
+        return (side or self.side).run_as(self.role, self.sample if sample is None else sample, self.inputs, self.names)
+
+    @property
+    def fragments(self) -> "GraphRun | None":
+        """The run as one whose graph can be cut up and run again."""
+        return None
+
+    def traced(self, other: "Run") -> "TracedRun | None":
+        """Get the run's inner values. `other` lends its dataflow to a side that has values and no graph."""
+        return None
+
+
+@dataclass
+class Trace:
+    """The inner values of a run."""
+
+    values: Values
+    """The feeds too."""
+    failures: dict[Node, RunError] = field(default_factory=dict)
+    """The nodes that do not run by themselves, in order."""
+    blocked: dict[str, Node] = field(default_factory=dict)
+    """The values that could not be had, each with the failed node that is the reason."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """A place in the program that a side is."""
+
+    module: str
+    module_class: str
+    line: str | None
+    """As `path:line`."""
+
+
+class TracedRun(Run, ABC):
+    """A run that can be looked into."""
+
+    shared_names: frozenset[str] = frozenset()
+    """Where its graph is the other side's, the values that it has of its own. They pair by name."""
+
+    @cached_property
+    @abstractmethod
+    def graph(self) -> Graph:
+        """The dataflow of the compared outputs."""
+
+    @abstractmethod
+    def unfused_trace(self) -> Trace:
+        """Get the inner values, with each node computed as it is written."""
+
+    @cached_property
+    def value_names(self) -> dict[str, str]:
+        """The graph's name for each output that is compared."""
+        return self.names
+
+    def source_of(self, node: Node) -> Source | None:
+        """Where in the program a node comes from."""
+        return None
+
+    def source_at_fault(self, region: "Region") -> Source | None:
+        """Find the part of the program that a region's error comes from."""
+        return None
+
+
+def _attempt(side: Side, feeds: Values, names: dict[str, str]) -> Values | RunError:
+    try:
+        values = side.run(feeds)
+    except RunError as error:
+        return error
+    return {name: values[own] for name, own in names.items()}
+
+
+def _typed(value: Value, spec: Spec) -> Value:
+    return cast(value, spec.dtype) if isinstance(value, np.ndarray) and spec.dtype is not None else value

@@ -1,140 +1,25 @@
 """An ONNX model on a runtime: the one kind of side that can run any graph, and so show its inner values."""
 
 import copy
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from onnxparity.errors import RunError, UsageError
+from onnxparity.errors import UsageError
 from onnxparity.graph.load import Model, load_model
 from onnxparity.graph.model import Graph
 from onnxparity.graph.quantization import in_qdq_form
 from onnxparity.graph.saving import with_graph
-from onnxparity.graph.serialize import output_names, to_proto
 from onnxparity.graph.validity import Violation, violation_in
 from onnxparity.once import once
-from onnxparity.sides.base import Side
-from onnxparity.sides.process import MissingPackageError
-from onnxparity.sides.runtimes import Options, Runtime
+from onnxparity.sides.base import Call, Run, Side, Trace, TracedRun
+from onnxparity.sides.engine import HEAVY_BYTES, Engine, picked
+from onnxparity.sides.runtimes import Runtime
+from onnxparity.sides.runtimes.ort import OnnxRuntime
+from onnxparity.sides.runtimes.reference import Reference
+from onnxparity.sides.trace import trace
 from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.values import Values
-
-_HEAVY_BYTES = 1 << 28
-
-
-class Engine:
-    """A runtime with its options, in a worker of its own."""
-
-    def __init__(self, runtime: Runtime, options: Options, workspace: Workspace) -> None:
-        self.runtime = runtime
-        self.options = options
-        self.workspace = workspace
-        factory = f"{type(runtime).__module__}:{type(runtime).__name__}"
-        self._worker = workspace.worker(factory, options.get("python"), reusable=not _marks_its_process(options))
-        self._open: dict[str, object] = {}
-
-    def with_options(self, **changes: str) -> "Engine":
-        """The same worker under other options."""
-        other = copy.copy(self)
-        other.options = self.options | changes
-        return other
-
-    def in_new_worker(self) -> "Engine":
-        return Engine(self.runtime, self.options, self.workspace)
-
-    def unoptimized(self) -> "Engine":
-        """With optimizations off, as far as the runtime allows."""
-        return self.with_options(**(self.runtime.as_written or {}))
-
-    def computes_like(self, other: "Engine") -> bool:
-        """Whether one node on one input is sure to give the same answer on both."""
-        return type(self.runtime) is type(other.runtime) and self._kernel_options() == other._kernel_options()
-
-    def _kernel_options(self) -> Options:
-        return {key: value for key, value in self.unoptimized().options.items() if key != "disable"}
-
-    def version(self) -> str:
-        try:
-            return self._call("version")
-        except RunError as error:
-            raise UsageError(f"the runtime does not start: {error}") from error
-
-    def describe(self) -> str:
-        where = [self.options[key] for key in ("provider", "device") if key in self.options]
-        return " on ".join([self.version(), *where])
-
-    def passes(self, graph: Graph, feeds: Values) -> list[str]:
-        with self._written(graph, feeds) as path:
-            return self._call("passes", path=str(path), options=self.options)
-
-    def run_file(self, path: Path, feeds: Values, key: str = "file") -> Values:
-        """The session stays open for the next input under this key."""
-        state = (self._worker.generation, path, self.options)
-        if self._open.get(key) != state:
-            self._open.pop(key, None)
-            self._call("open", key=key, path=str(path), options=self.options)
-            self._open[key] = state
-        return self._call("run", key=key, feeds=feeds)
-
-    def run(self, graph: Graph, feeds: Values) -> Values:
-        (results,) = self.run_each(graph, [feeds])
-        return results
-
-    def run_each(self, graph: Graph, samples: Iterable[Values], path: Path | None = None) -> Iterator[Values]:
-        """One session for several inputs of one shape. Run nothing else on this worker until it is exhausted.
-
-        `path` is a file that holds the graph already.
-        """
-        names = {name: name for name in graph.outputs} if path else output_names(graph)
-        is_heavy = graph.weight_bytes > _HEAVY_BYTES
-        options = self.options | self.runtime.frugal if is_heavy else self.options
-        for index, feeds in enumerate(samples):
-            if index == 0:
-                with nullcontext(path) if path else self._written(graph, feeds) as opened:
-                    self._call("open", key="fragment", path=str(opened), options=options)
-            results = self._call("run", key="fragment", feeds={name: feeds[name] for name in graph.inputs})
-            yield _picked(results, names)
-        if is_heavy:
-            self._call("close", key="fragment")
-
-    def save(self, graph: Graph, feeds: Values) -> Path:
-        path = self.workspace.new_path(".onnx")
-        path.write_bytes(to_proto(graph, feeds, self.workspace.place).SerializeToString())
-        return path
-
-    @contextmanager
-    def _written(self, graph: Graph, feeds: Values) -> Iterator[Path]:
-        path = self.save(graph, feeds)
-        try:
-            yield path
-        finally:
-            path.unlink(missing_ok=True)
-
-    def _call(self, method: str, **arguments: Any) -> Any:
-        try:
-            return self._worker.call(method, **arguments)
-        except MissingPackageError as error:
-            where = f" in the environment of {self.options['python']}" if "python" in self.options else ""
-            raise UsageError(
-                f"it needs {error.package}, which is not installed{where}: {self.runtime.install}"
-            ) from error
-
-
-def _marks_its_process(options: Options) -> bool:
-    """Whether something outlasts the sessions, so that the worker suits no other job.
-
-    An operator library stays loaded. Of ONNX Runtime's settings, the first session fixes some for the process, such as
-    flushing denormals. An accelerator's context keeps its memory, and its errors.
-    """
-    on_cpu = all(options.get(key, "cpu").lower().startswith("cpu") for key in ("provider", "device"))
-    return "library" in options or "config" in options or not on_cpu
-
-
-def _picked(results: Values, names: dict[str, str]) -> Values:
-    if missing := [name for name, serialized in names.items() if serialized not in results]:
-        raise RunError(f"the runtime did not return {missing[0]!r}")
-    return {name: results[serialized] for name, serialized in names.items()}
 
 
 class OnnxSide(Side):
@@ -158,14 +43,25 @@ class OnnxSide(Side):
         try:
             if self.path is None:
                 return self.engine.run(self.graph, feeds)
-            return _picked(self.engine.run_file(self.path, feeds), {name: name for name in self.outputs})
+            return picked(self.engine.run_file(self.path, feeds), {name: name for name in self.outputs})
         except UsageError as error:
             raise UsageError(f"{self.name}: {error}") from error
 
+    def run_class(self) -> type[Run]:
+        return GraphRun
+
+    @property
+    def fragments(self) -> "OnnxSide":
+        return self
+
+    def script(self, run: Run, output: str, text_of: Callable[[Values], str]) -> Call:
+        path = repr(str(self.file)) if self.file else f'str(HERE / "{run.role}.onnx")'
+        return self.engine.script(path, text_of(run.feeds), list(self.outputs).index(output))
+
     def run_once(self, engine: Engine, feeds: Values) -> Values:
         """Under other options, while its own session stays open."""
-        if self.path and self.graph.weight_bytes <= _HEAVY_BYTES:
-            return _picked(engine.run_file(self.path, feeds, "other"), {name: name for name in self.outputs})
+        if self.path and self.graph.weight_bytes <= HEAVY_BYTES:
+            return picked(engine.run_file(self.path, feeds, "other"), {name: name for name in self.outputs})
         (results,) = engine.run_each(self.graph, [feeds], self.path)
         return results
 
@@ -204,3 +100,61 @@ class OnnxSide(Side):
         other = copy.copy(self)
         other.engine, other.name = engine, name or self.name
         return other
+
+
+class GraphRun(TracedRun):
+    """A run whose graph can be cut up and run again."""
+
+    side: OnnxSide
+
+    @property
+    def engine(self) -> Engine:
+        return self.side.engine
+
+    @property
+    def fragments(self) -> "GraphRun":
+        return self
+
+    def traced(self, other: Run) -> "GraphRun":
+        return self
+
+    @cached_property
+    def graph(self) -> Graph:
+        return self.side.graph.cut(self.names.values())
+
+    @once
+    def trace(self) -> Trace:
+        """Get the inner values from one run. A runtime that always optimizes may have fused their nodes."""
+        return trace(self.engine, self.graph, self.feeds)
+
+    @once
+    def unfused_trace(self) -> Trace:
+        is_fused = self.engine.runtime.as_written is None
+        return trace(self.engine, self.graph, self.feeds, apart=True) if is_fused else self.trace()
+
+
+class NodeByNode(OnnxSide):
+    """For a runtime whose optimizer cannot be turned off: it finds nothing to fuse in a graph of one node."""
+
+    def run(self, feeds: Values) -> Values:
+        traced = trace(self.engine, self.graph, feeds, apart=True)
+        for error in traced.failures.values():
+            raise error
+        return {name: traced.values[name] for name in self.graph.outputs}
+
+
+def unoptimized_side(side: OnnxSide) -> OnnxSide:
+    """In a worker of its own, so that both sessions stay open."""
+    kind = NodeByNode if side.engine.runtime.as_written is None else OnnxSide
+    return kind(side.name, side.model, side.path, side.engine.unoptimized().in_new_worker())
+
+
+def on_another_runtime(side: OnnxSide) -> OnnxSide:
+    """For a second opinion, from one of the two runtimes that are always installed."""
+    runtime = Reference if isinstance(side.engine.runtime, OnnxRuntime) else OnnxRuntime
+    return side.with_graph(side.graph).with_engine(built_in_engine(runtime, side.engine.workspace))
+
+
+def built_in_engine(runtime: type[Runtime], workspace: Workspace) -> Engine:
+    """The job's one worker for second opinions from this runtime, with its optimizations off."""
+    return workspace.once(runtime.__name__, lambda: Engine(runtime(), {}, workspace).unoptimized())

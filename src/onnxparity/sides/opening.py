@@ -14,7 +14,8 @@ from onnxparity.errors import UsageError
 from onnxparity.graph.load import load_model, model_from
 from onnxparity.scripts import SCRIPT
 from onnxparity.sides.base import Side
-from onnxparity.sides.onnx_side import Engine, OnnxSide
+from onnxparity.sides.engine import Engine
+from onnxparity.sides.onnx_side import OnnxSide
 from onnxparity.sides.pytorch.side import PROBE, InWorker, Live, ModuleSide, Origin
 from onnxparity.sides.recording import Recording
 from onnxparity.sides.runtimes import Options, Runtime
@@ -88,7 +89,7 @@ def _begin(program: object, workspace: Workspace, trust: bool, access: Access) -
 def _live_module(program: object) -> ModuleSide:
     if not any(kind.__name__ in ("Module", "ExportedProgram") for kind in type(program).__mro__):
         raise UsageError(f"a side is a path, a string or a model, not {type(program).__name__}")
-    return ModuleSide(f"<{type(program).__name__}>", Live(program))
+    return ModuleSide.build(f"<{type(program).__name__}>", Live(program))
 
 
 def _module_in_worker(name: str, text: SideText, workspace: Workspace, trust: bool) -> Callable[[], Side]:
@@ -106,7 +107,7 @@ def _module_in_worker(name: str, text: SideText, workspace: Workspace, trust: bo
         )
     origin = Origin(path, request.get("function"), _options(text, Runtime()).get("python"))
     worker = workspace.worker(PROBE, origin.python)
-    return partial(ModuleSide, name, InWorker(name, worker, path=str(path), **request), origin)
+    return partial(ModuleSide.build, name, InWorker(name, worker, path=str(path), **request), origin)
 
 
 def is_recording(path: Path) -> bool:

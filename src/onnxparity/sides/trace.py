@@ -1,7 +1,7 @@
 """Every inner value of a graph, even where asking for all of them at once brings the runtime down."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,22 +9,13 @@ from onnxparity import progress
 from onnxparity.errors import RunError
 from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
-from onnxparity.sides.onnx_side import Engine
+from onnxparity.sides.base import Trace
+from onnxparity.sides.engine import Engine
 from onnxparity.sides.workspace import Metered
 from onnxparity.tensors.values import Values
 
 _FIRST_WINDOW = 32
 _GROWTH = 4
-
-
-@dataclass
-class Trace:
-    values: Values
-    """The feeds too."""
-    failures: dict[Node, RunError] = field(default_factory=dict)
-    """The nodes that do not run by themselves, in order."""
-    blocked: dict[str, Node] = field(default_factory=dict)
-    """The values that could not be had, each with the failed node that is the reason."""
 
 
 class Tensors:

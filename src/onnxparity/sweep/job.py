@@ -17,7 +17,7 @@ from onnxparity.errors import UsageError
 from onnxparity.files import check_distinct, check_writable, replacing
 from onnxparity.findings import Row, SweepReport
 from onnxparity.options import CommandOptions, Options
-from onnxparity.report import junit
+from onnxparity.report import junit, note
 from onnxparity.scenarios.load import save_sample
 from onnxparity.sides.serving.address import without_credentials
 from onnxparity.sweep.executors import Executor, executor
@@ -25,7 +25,6 @@ from onnxparity.sweep.items import DataSet, Item, Pairs
 from onnxparity.sweep.judging import Plan, judge_pair, judge_sample
 from onnxparity.sweep.results import Journal, Totals
 from onnxparity.verdict.tolerance import Tolerance
-from onnxparity.wording import count
 
 
 def sweep(items: DataSet | Pairs, options: CommandOptions, start_log: Callable[[], None]) -> SweepReport:
@@ -52,7 +51,7 @@ def sweep(items: DataSet | Pairs, options: CommandOptions, start_log: Callable[[
                 raise journal.refusal(f"{row.name} has changed since")
             totals.add(row, item)
         if report.total:
-            report.notes.append(f"{count(report.total, items.unit)} came from an earlier run.")
+            report.notes.append(note.resumed(report.total, items.unit))
         last: list[Row] = []
         for item, row in _judged(_until_failure(waiting, last), running, plan, items.unit == "sample"):
             row = replace(row, sweep=identity, index=report.total, name=item.name, digest=item.digest)

@@ -6,14 +6,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from onnxparity import pipeline
-from onnxparity.causes.located import plain
 from onnxparity.errors import UsageError
 from onnxparity.findings import Finding, Row, largest_error
 from onnxparity.jobs.compare import compare
 from onnxparity.noise.distance import relative_error
 from onnxparity.options import Options
-from onnxparity.scenarios.generate import Hints
-from onnxparity.scenarios.samples import Request, Samples
+from onnxparity.scenarios.samples import Request, Samples, tie_together
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.process import stop_idle_workers
 from onnxparity.sides.serving.address import Access
@@ -94,28 +92,26 @@ class _Bench:
     def row(self, sample: Values) -> Row:
         options = self.plan.options
         if self._samples is None:
-            request = Request(sample, Hints(), options.seed, options.map or {}, options.outputs)
-            self._samples = Samples(self._sides[0], self._sides[1], request, []).prepare()
+            self._samples = tie_together(self._sides[0], self._sides[1], Request.of(sample, options))
         plan = pipeline.Plan("none", tolerance=Tolerance.of(options.atol, options.rtol))
         one = pipeline.Comparison(self._samples.only(sample), replace(plan, is_one_of_many=True))
         diagnosis = one.run()
         one.verify(diagnosis)
         trial = one.first
-        assert trial
         error = math.inf if trial.has_failed() else relative_error(trial.reference.outputs, trial.candidate.outputs)
         return Row(
             verdict=diagnosis.verdict,
-            summary="the same bits" if diagnosis.verdict == "identical" else diagnosis.summary,
+            summary="the same bits" if diagnosis.verdict == "identical" else diagnosis.summary(),
             error=_number(error),
             diagnosed=True,
-            findings=_stored(diagnosis.findings),
+            findings=_stored([each.finding() for each in diagnosis.explanations]),
             signals=one.pooled,
             is_set_aside=bool(one.coverage.set_aside),
         )
 
 
 def _stored(findings: list[Finding]) -> list[Finding]:
-    return [replace(plain(finding), picture=None) for finding in findings]
+    return [replace(finding, picture=None) for finding in findings]
 
 
 def _number(error: float) -> float | None:

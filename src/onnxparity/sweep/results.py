@@ -13,6 +13,7 @@ from onnxparity import progress
 from onnxparity.errors import UsageError
 from onnxparity.findings import SCHEMA, Finding, Group, Row, SweepReport, worst_verdict
 from onnxparity.limits import MAX_GROUPS
+from onnxparity.report import format1, note
 from onnxparity.signals import Signal
 from onnxparity.sweep.items import Item
 from onnxparity.verdict.judge import judge_together
@@ -98,7 +99,9 @@ class Totals:
 
     def _key(self, finding: Finding) -> object:
         if self.report.unit == "sample":
-            return finding.identity
+            # A resumed sweep may begin with rows of the first release, whose groups the new rows then join.
+            old = format1.identity(finding)
+            return old if finding.key is None or old in self._groups else finding.identity
         # Different models share no names.
         return (
             finding.cause,
@@ -124,12 +127,9 @@ class Totals:
         self.report.outputs = together.outputs
         self.report.verdict = worst_verdict(self._counted | {together.verdict} if together.outputs else self._counted)
         if self._passed_unmeasured:
-            rows = count(self._passed_unmeasured, "row")
-            self.report.notes.append(
-                f"{rows} passed under an earlier release's laxer rules: --restart judges them again."
-            )
+            self.report.notes.append(note.passed_laxly(self._passed_unmeasured))
         if self._ungrouped:
-            self.report.notes.append(f"{count(self._ungrouped, 'finding')} fell outside the first {MAX_GROUPS} groups.")
+            self.report.notes.append(note.ungrouped(self._ungrouped, MAX_GROUPS))
         return [item for _, item in ranked]
 
 

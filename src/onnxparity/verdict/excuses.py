@@ -17,9 +17,8 @@ from onnxparity.localize.region import Region
 from onnxparity.noise.declared import quantized_nodes
 from onnxparity.noise.distance import identical
 from onnxparity.noise.measure import choices_of
-from onnxparity.sides.run import GraphRun
+from onnxparity.sides.onnx_side import GraphRun, built_in_engine
 from onnxparity.sides.runtimes.ort import OnnxRuntime
-from onnxparity.sides.stand_ins import built_in_engine
 from onnxparity.signals import Signal
 from onnxparity.tensors.spread import signal_of
 from onnxparity.tensors.values import Values, holds_floats, is_float
@@ -40,7 +39,7 @@ def excuse(experiments: Experiments) -> Excuse | None:
     """For a trial with an output beyond its allowance, or with a region at fault."""
     noise, regions = experiments.noise(), experiments.regions()
     if regions is None:
-        can_flip = isinstance(noise.base, GraphRun) and noise.with_flips().admits(noise.subject.outputs)
+        can_flip = noise.base.fragments and noise.with_flips().admits(noise.subject.outputs)
         return _shared_grid(experiments) or (Excuse("tie") if can_flip else None)
     faulty = [region for fault in regions.faults for region in fault.regions]
     if faulty and all(map(tied_nodes, faulty)):
@@ -81,7 +80,7 @@ def _saturation(experiments: Experiments, regions: Localization) -> Excuse | Non
     if allowance.admits_overall(exact):
         return Excuse("saturation", exact)
     excused = regions.replayed.clipped + regions.replayed.saturated
-    is_clipping = regions.replayed.clipped and allowance.centred_on(run.compared(run.glance.values)).admits_overall(
+    is_clipping = regions.replayed.clipped and allowance.centred_on(run.compared(run.trace().values)).admits_overall(
         exact
     )
     return Excuse("clipping", held) if is_clipping and (held := _without(experiments, regions, excused)) else None
@@ -122,12 +121,12 @@ def ruined_operands(experiments: Experiments, regions: Localization) -> dict[Nod
     """The subject's nodes that make an operand of a choice whose signal is lost. A label drawn from that is no tie."""
     replayer, subject = regions.replayer, regions.replayer.subject
     ceiling = policy.QUANTIZED_CEILING if experiments.noise().quantized_run() else policy.FLOAT_CEILING
-    chooser = replayer.base if isinstance(replayer.base, GraphRun) else subject
-    choices = [node for node in chooser.graph.nodes if choices_of(chooser.graph, node, chooser.glance.values)]
+    chooser = replayer.base.fragments or subject
+    choices = [node for node in chooser.graph.nodes if choices_of(chooser.graph, node, chooser.trace().values)]
     operands = {name for node in choices for name in node.inputs}
     ruined = {}
     for own, link in replayer.links.items():
-        expected, actual = replayer.values.get(link.base), subject.glance.values.get(own)
+        expected, actual = replayer.values.get(link.base), subject.trace().values.get(own)
         is_operand = (own if chooser is subject else link.base) in operands and own in subject.graph.producer
         if is_operand and holds_floats(expected) and holds_floats(actual) and expected.shape == actual.shape:
             ruined[subject.graph.producer[own]] = signal_of(expected, actual, experiments.trial.sample)
@@ -141,7 +140,9 @@ def _shared_grid(experiments: Experiments) -> Excuse | None:
         return None
     if not noise.with_shared_grids().admits(noise.subject.outputs):
         return None
-    is_optimizer_at_fault = any(optimizes(run.engine) and next(Windows(run).faulty(), None) for run in runs)
+    is_optimizer_at_fault = any(
+        optimizes(run.engine) and next(Windows(run, run.unfused_trace().values).faulty(), None) for run in runs
+    )
     return None if is_optimizer_at_fault else Excuse("shared grid")
 
 
@@ -166,15 +167,15 @@ def is_invalid_input(trial: Trial) -> bool:
 
     Runtimes differ in what they check, and the specification is silent on invalid inputs.
     """
-    run = trial.reference
-    if not isinstance(run, GraphRun) or run.failure:
+    run = trial.reference.fragments
+    if run is None or run.failure:
         return False
     if any(_window_does_not_fit(run, node) for node in run.graph.nodes):
         return True
     try:
         built_in_engine(OnnxRuntime, run.engine.workspace).run(run.graph, run.feeds)
     except RunError as error:
-        return error.how == "raised" and not error.loading
+        return error.is_refusal
     return False
 
 
@@ -182,7 +183,7 @@ def _window_does_not_fit(run: GraphRun, node: Node) -> bool:
     kernel = node.attributes.get("kernel_shape")
     if not kernel or "Transpose" in node.op or b"SAME" in node.attributes.get("auto_pad", b""):
         return False
-    shape = getattr(run.glance.values.get(node.inputs[0]), "shape", ())
+    shape = getattr(run.trace().values.get(node.inputs[0]), "shape", ())
     reach = (np.array(kernel) - 1) * node.attributes.get("dilations", 1) + 1
     padding = np.reshape(node.attributes.get("pads", [0] * 2 * len(kernel)), (2, -1)).sum(axis=0)
     return len(shape) == len(kernel) + 2 and bool((shape[2:] + padding < reach).any())

@@ -15,7 +15,7 @@ from onnxparity.noise.measure import sampled
 from onnxparity.noise.model import NoiseModel, noise_model
 from onnxparity.once import once
 from onnxparity.policy import LAST_BITS
-from onnxparity.sides.run import GraphRun, Run
+from onnxparity.sides.base import Run
 from onnxparity.signals import Signal
 from onnxparity.tensors.spread import signal_of
 from onnxparity.tensors.values import Array, Values, flatten, is_float
@@ -40,24 +40,25 @@ class Experiments:
     @once
     def regions(self) -> Localization | None:
         """Each region's replay; None where a side shows no inner values."""
+        if all(run.failure for run in self.trial.runs):
+            return None
         try:
             self.localized = localize(self.trial, self.noise())
         except RunError as error:
             self.trace_failure = error
         return self.localized
 
-    def replay_result(self) -> ReplayResult | None:
-        """The regions' readings, for a trial whose verdict may have needed none."""
-        regions = None if all(run.failure for run in self.trial.runs) else self.regions()
-        return regions.replayed if regions else None
+    def replayed(self) -> ReplayResult | None:
+        """Get every region's own error, for the figures and the chart."""
+        return regions.replayed if (regions := self.regions()) else None
 
     @once
     def truth(self) -> Values | None:
         """The base's outputs in float64; None if there is no such run, or if it is beyond the base's rounding."""
-        base = self.noise().base
-        if not isinstance(base, GraphRun) or base.glance.failures:
+        base = self.noise().base.fragments
+        if base is None or base.trace().failures:
             return None
-        values = in_float64(base.engine, base.graph, base.glance.values)
+        values = in_float64(base.engine, base.graph, base.trace().values)
         # The evaluators that have float64 kernels get a few operators wrong.
         return base.compared(values) if values and self.noise().of_base().admits(base.compared(values)) else None
 
@@ -75,8 +76,8 @@ class Experiments:
 
         That run is a second, correct rounding, and costs far less than tracing and perturbing the graph.
         """
-        run = self.trial.reference
-        if not isinstance(run, GraphRun) or run.engine.runtime.as_written is None or not optimizes(run.engine):
+        run = self.trial.reference.fragments
+        if run is None or run.engine.runtime.as_written is None or not optimizes(run.engine):
             return None
         if (
             run.graph.weight_bytes < _COSTLY_BYTES
@@ -100,12 +101,18 @@ def second_answer(run: Run) -> Values | RunError | None:
 
     A side that is in training mode gives None: that is the better name for it, and its draws are held in measuring.
     """
-    if isinstance(run, GraphRun):
-        remedies = run.engine.runtime.remedies(run.engine.options)
+    graph = run.fragments.graph if run.fragments else None
+    if run.fragments and graph:
+        remedies = run.fragments.engine.runtime.remedies(run.fragments.engine.options)
         is_converted = any(remedy.cause == "training-mode" for remedy in remedies)
-        if random_nodes(run.graph) or (is_converted and any(node.op == "Dropout" for node in run.graph.nodes)):
+        if random_nodes(graph) or (is_converted and any(node.op == "Dropout" for node in graph.nodes)):
             return None
     # Rounding cannot be measured on a side that may not hold still.
-    allowance = Allowance.assumed(run.outputs, narrowest_type(run.graph) if isinstance(run, GraphRun) else None)
+    allowance = Allowance.assumed(run.outputs, narrowest_type(graph) if graph else run.side.narrow)
     again = run.second_outcome()
     return again if isinstance(again, RunError) or not allowance.admits(again) else None
+
+
+def answers_differently(run: Run, other: Run) -> bool:
+    """Whether one side under two conditions gives answers that are further apart than rounding is assumed to go."""
+    return not (run.failure or other.failure or Allowance.assumed(run.outputs, run.side.narrow).admits(other.outputs))

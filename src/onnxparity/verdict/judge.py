@@ -13,11 +13,11 @@ from onnxparity import policy
 from onnxparity.findings import Basis, Gap, Reason, Verdict
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.distance import identical
-from onnxparity.sides.run import GraphRun, Run
+from onnxparity.sides.base import Run
 from onnxparity.signals import Signal
 from onnxparity.tensors.values import Values, flatten, is_float, widened
 from onnxparity.verdict.excuses import Excuse, excuse, is_invalid_input
-from onnxparity.verdict.experiments import Experiments, second_answer
+from onnxparity.verdict.experiments import Experiments, answers_differently, second_answer
 from onnxparity.verdict.survival import arbitrate, erased_outputs
 from onnxparity.verdict.tolerance import Tolerance
 
@@ -48,13 +48,9 @@ class Judgement:
 def judge(experiments: Experiments, tolerance: Tolerance | None = None) -> Judgement:
     """Give the verdict on one trial. A tolerance takes the place of both conditions."""
     trial = experiments.trial
-    if failures := [run.failure for run in trial.runs if run.failure]:
-        is_refusal = all(failure.how == "raised" and not failure.loading for failure in failures)
-        return (
-            _set_aside("rejected")
-            if is_refusal and not trial.given and is_invalid_input(trial)
-            else Judgement("crashed")
-        )
+    if trial.has_failed():
+        is_refused = not trial.given and all(run.failure.is_refusal for run in trial.runs if run.failure)
+        return _set_aside("rejected") if is_refused and is_invalid_input(trial) else Judgement("crashed")
     expected, actual = trial.reference.outputs, trial.candidate.outputs
     if identical(expected, actual):
         gaps = _gaps(experiments, Allowance.around(expected), "bits")
@@ -80,6 +76,14 @@ def judge_together(outputs: list[Gap], pooled: Mapping[str, Signal]) -> Judgemen
 
 def _ruined(gap: Gap) -> Gap:
     return replace(gap, agrees=False, basis=None, allowance=None, is_ruined=True)
+
+
+def judge_repeatability(run: Run) -> Judgement:
+    """Give the verdict on one side against itself: asked again and, if every run gets one seed, with another."""
+    reseeded = run.side.reseeded()
+    if second_answer(run) is not None or (reseeded and answers_differently(run, run.rerun(side=reseeded))):
+        return Judgement("different", unsteady=run)
+    return Judgement("equivalent")
 
 
 def _by_tolerance(experiments: Experiments, tolerance: Tolerance) -> Judgement:
@@ -109,7 +113,7 @@ def _by_rounding(experiments: Experiments) -> Judgement:
     # A side that does not hold still would spoil every measurement.
     if not Allowance.assumed(expected).admits(actual):
         for run in (run for run in trial.runs if second_answer(run) is not None):
-            if isinstance(run, GraphRun) and any(node.op == "Dropout" and node.inputs[2:] for node in run.graph.nodes):
+            if run.fragments and any(node.op == "Dropout" and node.inputs[2:] for node in run.fragments.graph.nodes):
                 return Judgement("inconclusive", reason="dropout")  # which an input has switched on
             return Judgement("different", _gaps(experiments, Allowance.around(expected), "rounding"), unsteady=run)
 

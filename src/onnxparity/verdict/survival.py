@@ -11,7 +11,7 @@ from onnxparity.graph.model import Graph
 from onnxparity.graph.quantization import Grid, grids, unrounded
 from onnxparity.noise.declared import FLOAT32_RANK, DeclaredPrecision, narrowest_type, precision_rank
 from onnxparity.noise.measure import measure
-from onnxparity.sides.run import GraphRun
+from onnxparity.sides.onnx_side import GraphRun
 from onnxparity.sides.trace import trace
 from onnxparity.signals import Signal
 from onnxparity.tensors.spread import signal_of, spread_of
@@ -29,7 +29,7 @@ def arbitrate(experiments: Experiments, name: str, signal: Signal) -> Arbitratio
     smaller = min(signal.noise, signal.spread)
     if measured * policy.AS_NOISY * policy.LIMIT < smaller:
         return "ruined"
-    if isinstance(noise.base, GraphRun) and narrowest_type(noise.base.graph) == np.float64:
+    if noise.base.fragments and narrowest_type(noise.base.fragments.graph) == np.float64:
         return "noisy reference" if measured * policy.AS_NOISY >= smaller else "ruined"  # nothing is finer to ask
     if (truth := experiments.truth()) is None:
         return "unknown"
@@ -51,10 +51,9 @@ def _is_truth_for_reference(experiments: Experiments) -> bool:
     If the reference is the coarser, the sides were only named the other way round. If the graph is, its rounded
     weights would count as the reference's error.
     """
-    base, reference = experiments.noise().base, experiments.trial.reference
-    assert isinstance(base, GraphRun)
-    rank = precision_rank(reference.graph) if isinstance(reference, GraphRun) else FLOAT32_RANK
-    return rank == precision_rank(base.graph)
+    base, reference = experiments.noise().base.fragments, experiments.trial.reference.fragments
+    assert base
+    return precision_rank(base.graph) == (precision_rank(reference.graph) if reference else FLOAT32_RANK)
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ class Erased:
 def erased_outputs(experiments: Experiments) -> Erased | None:
     """The outputs that are ruined in part, once the grids that erase a tensor no longer count as rounding."""
     run = experiments.noise().quantized_run()
-    if run is None or not (erasures := _erasures(run.graph, run.glance.values)):
+    if run is None or not (erasures := _erasures(run.graph, run.trace().values)):
         return None
     graph = unrounded(run.graph, {erasure.grid for erasure in erasures})
     traced = trace(run.engine, graph, run.feeds)

@@ -51,8 +51,3 @@ class Tolerance:
             beyond = error > self.atol + self.rtol * np.abs(one)
         gap.differing, gap.agrees, gap.max_error = int(beyond.sum()), not beyond.any(), float(error.max())
         gap.allowance = self.atol + self.rtol * float(np.nan_to_num(np.abs(one.flat[int(error.argmax())])))
-
-    def headline(self, gaps: list[Gap]) -> str:
-        worst = max(gaps, key=lambda gap: (not gap.agrees, gap.max_error or 0))
-        amount = worst.mismatch or f"is off by up to {worst.max_error or 0:.4g}"
-        return f'output "{worst.name}" {amount}, {"within" if worst.agrees else "beyond"} {self}'

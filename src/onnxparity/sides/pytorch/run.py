@@ -1,17 +1,23 @@
 """A module's run as a graph of PyTorch operations, so that it can be aligned with an ONNX graph like any other."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from onnx import helper
 
 from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
-from onnxparity.sides.pytorch.side import ModuleSide
-from onnxparity.sides.run import TracedRun
-from onnxparity.sides.trace import Trace
+from onnxparity.once import once
+from onnxparity.sides.base import Run, Source, Trace, TracedRun
+
+if TYPE_CHECKING:
+    from onnxparity.localize.region import Region
+    from onnxparity.sides.pytorch.causes.blame import Blame
+    from onnxparity.sides.pytorch.side import ModuleSide
 
 _WEIGHT = "weight:"
 
@@ -35,25 +41,57 @@ class Operation:
         return [name.removeprefix(_WEIGHT) for name in self.reads if name.startswith(_WEIGHT)]
 
 
-class ModuleRun(TracedRun):
-    side: ModuleSide
+class Outline:
+    """What one call of a module did, without its values."""
 
-    @cached_property
-    def _recording(self) -> dict[str, Any]:
-        return self.side.record(self.feeds, "values")
+    def __init__(self, recording: dict[str, Any]) -> None:
+        self.operations = [Operation(index, **entry) for index, entry in enumerate(recording["operations"])]
+        self.modules_called: list[str] = recording["called"]
 
-    @cached_property
-    def _outline(self) -> dict[str, Any]:
-        """A recording without the values, unless they have been recorded anyway."""
-        return vars(self).get("_recording") or self.side.record(self.feeds, "operations")
 
-    @cached_property
-    def operations(self) -> list[Operation]:
-        return [Operation(index, **entry) for index, entry in enumerate(self._outline["operations"])]
+class ModuleRun(Run):
+    side: "ModuleSide"
 
-    @property
-    def modules_called(self) -> list[str]:
-        return self._outline["called"]
+    def traced(self, other: Run) -> "ModuleTrace | None":
+        return None if self.failure else self.record()
+
+    @once
+    def record(self) -> "ModuleTrace":
+        """Call the module again, and keep each operation and its result. Raises `RunError` if that fails."""
+        return ModuleTrace(self, self.side.record(self.feeds, "values"))
+
+    @once
+    def outline(self) -> Outline:
+        """Call the module again, and keep only its operations."""
+        return Outline(self.side.record(self.feeds, "operations"))
+
+    def under(self, **conditions: Any) -> "ModuleRun":
+        """Run the module on the same sample under other conditions."""
+        run = self.rerun(side=self.side.under(**conditions))
+        assert isinstance(run, ModuleRun)
+        return run
+
+    def source_in(self, module: str, line: str | None = None) -> Source:
+        """A line of a submodule, by default that of its definition."""
+        submodule = self.side.submodules[module]
+        line = line or submodule.definition
+        return Source(module, submodule.class_name, line and line.removeprefix(f"{Path.cwd()}{os.sep}"))
+
+
+def module_runs(runs: Iterable[Run | None]) -> list[ModuleRun]:
+    return [run for run in runs if isinstance(run, ModuleRun)]
+
+
+class ModuleTrace(ModuleRun, TracedRun, Outline):
+    def __init__(self, run: ModuleRun, recording: dict[str, Any]) -> None:
+        Run.__init__(self, run.role, run.side, run.sample, run.inputs, run.names, run.feeds, run.outcome)
+        Outline.__init__(self, recording)
+        self._recording = recording
+        self.values = recording["values"]
+        self.blames: dict[Region, Blame] = {}
+
+    def unfused_trace(self) -> Trace:
+        return Trace(self.values)
 
     @cached_property
     def value_names(self) -> dict[str, str]:
@@ -61,12 +99,8 @@ class ModuleRun(TracedRun):
         return {name: recorded[own] for name, own in self.names.items() if own in recorded}
 
     @cached_property
-    def trace(self) -> Trace:
-        return Trace(self._recording["values"])
-
-    @cached_property
     def graph(self) -> Graph:
-        dtypes = {name: value.dtype for name, value in self.trace.values.items()}
+        dtypes = {name: value.dtype for name, value in self.values.items()}
         nodes = tuple(
             Node(helper.make_node(each.name, each.reads, each.outputs, str(each.index), domain="torch"))
             for each in self.operations
@@ -79,5 +113,13 @@ class ModuleRun(TracedRun):
         return self.operations[int(node.label)]
 
     def modules_returning(self, name: str) -> list[str]:
-        """Innermost first."""
+        """The submodules that return a value, innermost first."""
         return self._recording["returns"].get(name, [])
+
+    def source_of(self, node: Node) -> Source:
+        return self.source_in(self.operation_of(node).module, self.operation_of(node).source)
+
+    def source_at_fault(self, region: "Region") -> Source:
+        from onnxparity.sides.pytorch.causes.blame import blame  # which stands on the layers above the sides
+
+        return blame(region, self).source_in(self)

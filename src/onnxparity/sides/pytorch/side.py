@@ -14,10 +14,11 @@ from onnxparity.errors import RunError, UsageError
 from onnxparity.limits import BUILD_TIMEOUT
 from onnxparity.scripts import UsersCodeError
 from onnxparity.sides import arguments
-from onnxparity.sides.base import Side
+from onnxparity.sides.base import Call, Run, Side
 from onnxparity.sides.process import MissingPackageError, Worker
+from onnxparity.sides.pytorch.run import ModuleRun
 from onnxparity.tensors.read import positional_name
-from onnxparity.tensors.values import DType, Spec, Values
+from onnxparity.tensors.values import Spec, Values
 from onnxparity.wording import one_line
 
 PROBE = "onnxparity.sides.pytorch.probe:Probe"
@@ -103,25 +104,39 @@ class _Binding:
 class ModuleSide(Side):
     """Every run starts from the module's first state, so that runs can be compared."""
 
-    def __init__(self, name: str, connection: Connection, origin: Origin | None = None) -> None:
+    is_source = True
+
+    def __init__(self, name: str, connection: Connection, description: dict[str, Any], origin: Origin | None) -> None:
         self.name = name
         self.origin = origin
         self.files = (origin.file,) if origin else ()
         self.conditions = Conditions()
         self._connection = connection
         self._binding = _Binding()
-        description = connection.call("describe")
         self._parameters = [arguments.Parameter(*entry) for entry in description["parameters"]]
         self.submodules = {path: Submodule(*entry) for path, entry in description["modules"].items()}
-        self.narrow: DType | None = next(
-            (np.dtype(name) for name in ("bfloat16", "float16") if name in description["types"]), None
-        )
+        self.narrow = next((np.dtype(name) for name in ("bfloat16", "float16") if name in description["types"]), None)
         self.inputs = {each.name: Spec() for each in self._parameters if each.is_required and not each.is_variadic}
         self.outputs = {}
         self._theirs: dict[str, Spec] = {}
 
-    def meet(self, theirs: dict[str, Spec], sample: Values | None) -> None:
+    @classmethod
+    def build(cls, name: str, connection: Connection, origin: Origin | None = None) -> "ModuleSide":
+        """Have the module built, and learn its parameters and submodules."""
+        return cls(name, connection, connection.call("describe"), origin)
+
+    def run_class(self) -> type[Run]:
+        return ModuleRun
+
+    def after(self, earlier: Values) -> "ModuleSide":
+        return self.under(earlier_calls=(earlier,))
+
+    def reseeded(self) -> "ModuleSide":
+        return self.under(seed=self.conditions.seed + 1)
+
+    def meet(self, other: Side, sample: Values | None) -> None:
         """A module declares no inputs, so they are those of the user's sample, or else those of the other side."""
+        theirs = {} if other.is_source or other.is_recorded else other.inputs
         given = self._named(sample or {}, theirs)
         names = list(given or theirs)
         if given.keys() <= theirs.keys():
@@ -145,7 +160,6 @@ class ModuleSide(Side):
         self._theirs = theirs
 
     def adopt(self, sample: Values) -> Values:
-        """A user's sample under the names of `inputs`."""
         return {
             name: value for name, value in self._named(sample, self._theirs).items() if name not in self._binding.fixed
         }
@@ -164,7 +178,6 @@ class ModuleSide(Side):
         }
 
     def name_outputs(self, names: dict[str, str]) -> None:
-        """Give nameless outputs the names that the other side has for them."""
         self._binding.output_names = names
         self.outputs = {names.get(name, name): spec for name, spec in self.outputs.items()}
 
@@ -205,7 +218,22 @@ class ModuleSide(Side):
             for name, path in binding.places.items()
         ]
 
-    def call_text(self, nested: Callable[[list[tuple[arguments.Path, str]], bool], str]) -> list[tuple[str, str]]:
+    def script(self, run: Run, output: str, text_of: Callable[[Values], str]) -> Call | None:
+        if self.origin is None:  # a live module cannot be built again
+            return None
+        file, function = self.origin.file.absolute(), self.origin.function
+        build = f"module = torch.export.load({str(file)!r}).module()"
+        if function:
+            build = f"sys.path.insert(0, {str(file.parent)!r})\nmodule = runpy.run_path({str(file)!r})[{function!r}]()"
+        code = _MODULE.format(
+            build=build,
+            calls=", ".join(map(text_of, (*self.conditions.earlier_calls, run.feeds))),
+            arguments=", ".join(f"{name}={text}" if name else text for name, text in self._argument_texts()),
+            output=list(self.outputs).index(output),
+        )
+        return Call(code if function else code.removeprefix("import runpy\n\n"), self.version(), self.origin.python)
+
+    def _argument_texts(self) -> list[tuple[str, str]]:
         """Each argument's keyword, if it needs one, and its text, for a script whose tensors are in a dict `given`."""
         binding = self._binding
         items: dict[str | int, list[tuple[arguments.Path, str]]] = {}
@@ -216,7 +244,7 @@ class ModuleSide(Side):
         leading = takewhile(lambda each: each.name in items and each.kind.startswith("POSITIONAL"), self._parameters)
         positional = [each.name for each in leading]
         return [
-            ("" if key in positional or isinstance(key, int) else key, nested(group, key in caches))
+            ("" if key in positional or isinstance(key, int) else key, _nested_text(group, key in caches))
             for key, group in sorted(
                 items.items(), key=lambda item: (item[0] not in positional, isinstance(item[0], str))
             )
@@ -227,3 +255,34 @@ class ModuleSide(Side):
 
     def version(self) -> str:
         return self._connection.call("version")
+
+
+_MODULE = """\
+import runpy
+
+import torch
+
+
+def leaves(value):
+    if isinstance(value, (torch.Tensor, bool, int, float)):
+        return [torch.as_tensor(value)]
+    items = value.values() if hasattr(value, "values") else value if hasattr(value, "__iter__") else ()
+    return [leaf for item in items for leaf in leaves(item)]
+
+{build}
+with torch.no_grad():
+    for feeds in [{calls}]:
+        given = {{name: torch.from_numpy(array.copy()) for name, array in feeds.items()}}
+        output = leaves(module({arguments}))[{output}]
+result = (output.float() if output.dtype == torch.bfloat16 else output).cpu().numpy()"""
+
+
+def _nested_text(items: list[tuple[arguments.Path, str]], is_cache: bool) -> str:
+    if not items[0][0]:
+        return items[0][1]
+    keys = dict.fromkeys(path[0] for path, _ in items)
+    texts = {key: _nested_text([(path[1:], text) for path, text in items if path[0] == key], False) for key in keys}
+    if not all(str(key).isdecimal() for key in keys):
+        return "{" + ", ".join(f"{key!r}: {text}" for key, text in texts.items()) + "}"
+    layers = f"({''.join(f'{texts[key]}, ' for key in sorted(keys, key=int))})"
+    return f"__import__('transformers').DynamicCache({layers})" if is_cache else layers

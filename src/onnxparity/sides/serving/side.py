@@ -1,14 +1,17 @@
 """A served model as a side."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 
 from onnxparity.errors import UsageError
 from onnxparity.limits import MAX_CONCURRENT_REQUESTS
-from onnxparity.sides.base import Side
-from onnxparity.sides.serving.address import Address
+from onnxparity.sides.base import Call, Run, Side
+from onnxparity.sides.serving.address import HEADERS_VARIABLE, Address
 from onnxparity.sides.serving.protocol import DATATYPES, TensorInfo, Transport, refusal
+from onnxparity.sides.serving.script import server_call
 from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.values import Spec, Values
 
@@ -17,6 +20,7 @@ class ServerSide(Side):
     def __init__(self, address: Address, workspace: Workspace) -> None:
         self.name = address.name
         self.address = address
+        self.batcher = self
         self._transport = _transport(address, workspace.timeout)
         workspace.callback(self._transport.close)
         self._description = self._transport.describe()
@@ -54,6 +58,12 @@ class ServerSide(Side):
             return answers, None
         successes, executions = (now - then for now, then in zip(after, before, strict=True))
         return answers, 0 < executions < successes
+
+    def script(self, run: Run, output: str, text_of: Callable[[Values], str]) -> Call:
+        headers = "\n".join(f"{name}: {value}" for name, value in self.address.headers.items())
+        return replace(
+            server_call(self, text_of(run.feeds), run.feeds, output), environment={HEADERS_VARIABLE: headers}
+        )
 
     def _infer(self, feeds: Values) -> Values:
         outputs = self._transport.infer(feeds)

@@ -7,12 +7,10 @@ import numpy as np
 
 from onnxparity.errors import UsageError
 from onnxparity.noise.distance import identical
+from onnxparity.options import BatchAxis
 from onnxparity.scenarios.generate import is_batch_name
 from onnxparity.tensors.values import Array, Spec, Values
 from onnxparity.wording import quoted
-
-BatchAxis = int | str | Mapping[str, int] | None
-"""A position in every input, the name of an axis, or a position for each input that has one."""
 
 
 @dataclass(frozen=True)

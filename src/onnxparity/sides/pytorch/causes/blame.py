@@ -3,21 +3,17 @@
 import ast
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import product, takewhile
+from itertools import product, takewhile, zip_longest
 
 import numpy as np
 
-from onnxparity.errors import RunError
 from onnxparity.graph import ops
 from onnxparity.graph.node import Node
-from onnxparity.localize.alignment import Alignment, Cuts
 from onnxparity.localize.region import Fragment, Region
-from onnxparity.localize.replay import Replayer
-from onnxparity.noise.allowance import Allowance
-from onnxparity.noise.distance import norm_of_difference
-from onnxparity.policy import CLEAR, MOST
-from onnxparity.sides.pytorch.run import ModuleRun, Operation
-from onnxparity.tensors.values import Array, Values, cast, holds_floats, precise, rounding_step
+from onnxparity.noise.distance import plainly_close
+from onnxparity.sides.base import Source
+from onnxparity.sides.pytorch.run import ModuleRun, ModuleTrace, Operation
+from onnxparity.tensors.values import Array, cast, holds_floats, precise, rounding_step
 
 # These change no number, so they are never the ones at fault while a region has others.
 REARRANGING = ops.names("""
@@ -32,9 +28,9 @@ class Blame:
     is_missing: bool = False
     """Whether the graph has nothing for these operations."""
 
-    @property
-    def source(self) -> str | None:
-        return next((operation.source for operation in reversed(self.operations) if operation.source), None)
+    def source_in(self, run: ModuleRun) -> Source:
+        lines = (operation.source for operation in reversed(self.operations) if operation.source)
+        return run.source_in(self.module, next(lines, None))
 
 
 def common_module(paths: list[str]) -> str:
@@ -46,7 +42,14 @@ def is_within(path: str, module: str) -> bool:
     return not module or f"{path}.".startswith(f"{module}.")
 
 
-def blame(region: Region, run: ModuleRun) -> Blame:
+def blame(region: Region, run: ModuleTrace) -> Blame:
+    """Find the operations that a region's error comes from. That takes runs, so the answer is kept."""
+    if region not in run.blames:
+        run.blames[region] = _blame(region, run)
+    return run.blames[region]
+
+
+def _blame(region: Region, run: ModuleTrace) -> Blame:
     nodes = main_path(region)
     if not nodes:  # the graph goes on where the module has stopped
         returning = run.modules_returning(region.base.output)
@@ -57,7 +60,7 @@ def blame(region: Region, run: ModuleRun) -> Blame:
         return replace(_blame_of(skipped, run), is_missing=True)
     if branch := _side_branch(region, nodes):
         return _blame_of(branch, run)
-    if region.gap and region.gap.max_error is None and (reshapes := _other_rank(region, nodes)):
+    if (gap := region.gap()) and gap.max_error is None and (reshapes := _other_rank(region, nodes)):
         return _blame_of(reshapes, run)
     if between := _skipped_inside_fold(region, nodes):
         return replace(_blame_of(between, run), is_missing=True)
@@ -66,7 +69,7 @@ def blame(region: Region, run: ModuleRun) -> Blame:
     return _blame_of(nodes, run)
 
 
-def _blame_of(nodes: list[Node], run: ModuleRun) -> Blame:
+def _blame_of(nodes: list[Node], run: ModuleTrace) -> Blame:
     operations = [run.operation_of(node) for node in nodes]
     operations = [operation for operation in operations if operation.name not in REARRANGING] or operations
     return Blame(common_module([operation.module for operation in operations]), operations)
@@ -89,16 +92,13 @@ def scope_of(node: Node) -> str | None:
 
 def _skipped(region: Region) -> list[Node]:
     """The first operations, if the graph's piece is right on what they give: then it merely leaves them out."""
-    subject, values = region.subject, region.base.run.trace.values
+    subject, values = region.subject, region.values
     nodes = [node for node in region.base.graph.nodes if node.outputs[0] in region.base.run.graph.data]
     for node in [node for node in nodes if node.op not in REARRANGING][:24]:
-        value = values.get(node.outputs[0])
+        if not isinstance(value := values.get(node.outputs[0]), np.ndarray):
+            continue
         for own, fed in subject.feeds.items():
-            if (
-                isinstance(value, np.ndarray)
-                and getattr(fed, "shape", None) == value.shape
-                and own in subject.run.graph.data
-            ):
+            if getattr(fed, "shape", None) == value.shape and own in subject.run.graph.data:
                 moved = replace(subject, feeds=subject.feeds | {own: cast(value, fed.dtype)})
                 if region.admits(moved.result()):
                     before = region.base.graph.cut(node.outputs[:1]).position
@@ -108,7 +108,7 @@ def _skipped(region: Region) -> list[Node]:
 
 def _other_rank(region: Region, nodes: list[Node]) -> list[Node]:
     """Where the results differ in rank, the first operation that changed it."""
-    values = region.base.run.trace.values
+    values = region.values
     if _rank(region.actual) == _rank(region.expected):
         return []
     return [
@@ -122,7 +122,7 @@ def _rank(value: object) -> int | None:
 
 def _side_branch(region: Region, main: list[Node]) -> list[Node]:
     """Operations off the main path, such as a position embedding, if the graph is right once given their result."""
-    piece, subject, values = region.base.graph, region.subject, region.base.run.trace.values
+    piece, subject, values = region.base.graph, region.subject, region.values
     joining = [
         name for node in main for name in node.reads if name in piece.producer and piece.producer[name] not in main
     ]
@@ -130,7 +130,7 @@ def _side_branch(region: Region, main: list[Node]) -> list[Node]:
     fixed = [name for node in subject.graph.nodes if node.outputs[0] in data for name in node.reads if name not in data]
     for name, own in product(dict.fromkeys(joining), dict.fromkeys(fixed)):
         constant = subject.graph.constants.get(own)
-        ours, theirs = values.get(name), constant.array() if constant else subject.values.get(own)
+        ours, theirs = values.get(name), constant.array() if constant else subject.trace().values.get(own)
         if holds_floats(ours) and holds_floats(theirs) and ours.size == theirs.size > 1:
             fed = subject.feeds | {own: cast(ours, theirs.dtype).reshape(theirs.shape)}
             if region.admits(Fragment(subject.run, subject.graph.cut([subject.output], fed), fed).result()):
@@ -150,17 +150,13 @@ class Fold:
     """With `scale`, what the normalization does to each channel."""
 
 
-def folded(region: Region, run: ModuleRun) -> Fold | None:
+def folded(region: Region, run: ModuleTrace) -> Fold | None:
     """If the graph's result is the layer's own, scaled and shifted by channel, the layer's weights are right."""
     nodes = [node for node in main_path(region) if node.op not in REARRANGING]
-    if (
-        len(nodes) != 2
-        or nodes[1].op != "batch_norm"
-        or not run.operation_of(nodes[0]).weights
-        or not holds_floats(region.actual)
-    ):
+    is_fold = len(nodes) == 2 and nodes[1].op == "batch_norm" and run.operation_of(nodes[0]).weights
+    if not is_fold or not holds_floats(region.actual):
         return None
-    inner = run.trace.values[nodes[0].outputs[0]]
+    inner = run.unfused_trace().values[nodes[0].outputs[0]]
     if not inner.shape == region.actual.shape == region.expected.shape:
         return None
     scale, shift, _ = _fit(inner, region.expected)
@@ -178,7 +174,7 @@ def _skipped_inside_fold(region: Region, nodes: list[Node]) -> list[Node]:
     """Operations between a layer and its normalization, if the graph's result is just the layer's own, rescaled."""
     if len(nodes) < 3 or nodes[-1].op != "batch_norm" or not holds_floats(region.actual):
         return []
-    inner = region.base.run.trace.values.get(nodes[0].outputs[0])
+    inner = region.values.get(nodes[0].outputs[0])
     if not holds_floats(inner) or not inner.shape == region.actual.shape == region.expected.shape:
         return []
     ours, theirs = (_fit(inner, result)[2] for result in (region.expected, region.actual))
@@ -194,32 +190,17 @@ def _fit(inner: Array, outer: Array) -> tuple[Array, Array, float]:
         return scale, y.mean(1) - scale * x.mean(1), float(np.linalg.norm(dy - scale[:, None] * dx))
 
 
-def reaches_an_output(region: Region, replayer: Replayer, allowance: Allowance, observed: Values | None) -> bool:
-    """Whether the graph's outputs move when the region's own result takes the place of the module's.
-
-    `allowance` is around the graph's outputs, and `observed` is what the module gave.
-    """
-    if isinstance(region.actual, RunError):
-        return True
-    subject, output = replayer.subject, region.subject.output
-    stale = {name for node in subject.graph.downstream([output]) for name in node.outputs}
-    cuts = Alignment({name: link for name, link in replayer.links.items() if name not in stale})
-    wanted = [name for name in subject.names.values() if name in stale]
-    if output not in Cuts(cuts) or output in subject.names.values():
-        return True
-    tail = subject.graph.cut(wanted, Cuts(cuts))
-    feeds = cuts.feeds(tail.inputs, replayer.values, subject.feeds)
-    try:
-        right, wrong = (
-            {name: result[own] for name, own in subject.names.items() if own in result}
-            for result in (
-                subject.engine.unoptimized().run(tail, each) for each in (feeds, feeds | {output: region.actual})
-            )
-        )
-    except RunError:
-        return True
-    if observed is None:  # a later node that fails is what matters, if anything
-        return False
-    effect, whole = norm_of_difference(right, wrong), norm_of_difference(subject.outputs, observed)
-    is_telling = not allowance.admits(observed) and allowance.centred_on(right).score(wrong) > CLEAR
-    return is_telling or any(effect[name] > MOST * whole[name] > 0 for name in effect)
+def first_to_differ(run: ModuleRun, other: ModuleRun) -> Blame:
+    """Find the first operation whose result another run of the module does not have in the same submodule."""
+    ours, theirs = run.record(), other.record()
+    results: dict[tuple[str, str], list[list[str]]] = {}
+    for operation in theirs.operations:
+        results.setdefault((operation.module, operation.name), []).append(operation.outputs)
+    for operation in ours.operations:
+        counterparts = results.get((operation.module, operation.name))
+        for name, same in zip_longest(operation.outputs, counterparts.pop(0) if counterparts else []):
+            # What no output needs, such as a count of batches, is not where the answers part.
+            is_needed = name in ours.graph.producer and name in ours.values
+            if is_needed and not (same and plainly_close(ours.values[name], theirs.values[same])):
+                return Blame(operation.module, [operation])
+    return Blame("", [])

@@ -4,17 +4,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from onnxparity.causes.finding import finding_in
+from onnxparity.causes.explanation import Explanation, of_region
+from onnxparity.causes.problem import Problem
 from onnxparity.errors import RunError
-from onnxparity.findings import Finding
 from onnxparity.graph.changes import constant_difference
 from onnxparity.graph.constant import Constant
 from onnxparity.graph.edit import with_constants
 from onnxparity.localize.region import Region
-from onnxparity.sides.pytorch.blame import Fold, folded
-from onnxparity.sides.pytorch.run import ModuleRun
+from onnxparity.report import advice, differences, evidence
+from onnxparity.sides.pytorch.causes.blame import Fold, folded
+from onnxparity.sides.pytorch.run import ModuleTrace
 from onnxparity.tensors.values import Array, cast, is_float, precise
-from onnxparity.wording import quoted
 
 Weights = dict[str, Array]
 
@@ -22,7 +22,9 @@ _GATES = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2), "rnn_tanh": (0,), "rnn_relu": 
 """PyTorch's gates, in ONNX's order."""
 
 
-def explain(region: Region, run: ModuleRun) -> Finding | None:
+def in_region(region: Region, problem: Problem) -> Explanation | None:
+    if not isinstance(run := region.base.run, ModuleTrace):
+        return None
     graph = region.subject.graph
     theirs = {name: constant.array() for name, constant in graph.used_constants.items() if is_float(constant.dtype)}
     if not theirs or isinstance(region.actual, RunError):
@@ -33,24 +35,22 @@ def explain(region: Region, run: ModuleRun) -> Finding | None:
         if not region.is_cured(region.subject.edited(with_constants(graph, constants)).result()):
             continue
         if fold:
-            told = [f"The graph's weights are not those of {quoted(run.operation_of(fold.guilty).weights, 2)}, folded."]
+            changes = [differences.folded_weights_changed(run.operation_of(fold.guilty).weights)]
         else:
-            differences = {own: constant_difference(array, theirs[name]) for name, (own, array) in pairs.items()}
-            told = [f'The graph\'s copy of "{own}" {words}.' for own, words in differences.items() if words]
-        summary = " ".join([*told[:3], "With the module's weights, the nodes agree."])
-        return finding_in(
-            region, "weights-differ", summary, "export this very module, with its checkpoint loaded strictly"
-        )
+            hows = {own: constant_difference(array, theirs[name]) for name, (own, array) in pairs.items()}
+            changes = [differences.exported_weight_changed(own, how) for own, how in hows.items() if how]
+        shown = evidence.exported_weights_differ(changes[:3])
+        return of_region(region, "weights-differ", shown, advice.EXPORT_THIS_MODULE)
     return None
 
 
-def _as_exported(region: Region, run: ModuleRun) -> Weights:
+def _as_exported(region: Region, run: ModuleTrace) -> Weights:
     weights: Weights = {}
     for operation in map(run.operation_of, region.base.graph.nodes):
         if not operation.weights:
             continue
         if operation.name == "_weight_norm":  # the export holds the product
-            weights[operation.weights[0]] = run.trace.values[operation.outputs[0]]
+            weights[operation.weights[0]] = run.unfused_trace().values[operation.outputs[0]]
         elif operation.name in _GATES:
             weights |= _recurrent(run.side.weights(operation.weights), _GATES[operation.name])
         else:
@@ -58,7 +58,7 @@ def _as_exported(region: Region, run: ModuleRun) -> Weights:
     return weights
 
 
-def _folded(fold: Fold, run: ModuleRun) -> Weights:
+def _folded(fold: Fold, run: ModuleTrace) -> Weights:
     (name, kernel), *bias = run.side.weights(run.operation_of(fold.layer).weights).items()
     scale = fold.scale.reshape(-1, *[1] * (kernel.ndim - 1 - ("transpose" in fold.layer.op)))
     if kernel.shape[-scale.ndim] != fold.scale.size:  # a grouped transposed convolution

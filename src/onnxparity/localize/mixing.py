@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxparity.checks.rows import batch_axis_between
 from onnxparity.graph.edit import is_training
 from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
+from onnxparity.report.evidence import Mixing
+from onnxparity.scenarios.rows import batch_axis_between
 from onnxparity.tensors.values import Array, Values, holds_floats, rounding_step, typical_magnitude, widened
 
 
@@ -65,22 +66,14 @@ def _moved(before: Array, after: object) -> Array:
     )
 
 
-def advice_for(graph: Graph, node: Node) -> tuple[str, str]:
-    """What the node does to the batch, and what to change."""
+def mixing_of(graph: Graph, node: Node) -> Mixing | None:
+    """Say how a node mixes rows, as far as its operator tells."""
     if node.op in ("GRU", "LSTM", "RNN"):
-        return (
-            "It reads the batch axis as time.",
-            f"build the {node.op} with batch_first=True, or transpose its input to (time, batch, features)",
-        )
+        return "time"
     if is_training(graph, node):
-        return "It is in training mode, and uses the batch's statistics.", "call .eval() before the export"
+        return "training"
     if node.op.startswith("DynamicQuantize"):
-        return "It takes one scale from the whole batch.", "quantize statically, or serve the model one row at a time"
+        return "scale"
     if node.op.startswith("Reduce") or node.op in ("Softmax", "LogSoftmax", "CumSum", "TopK", "ArgMax", "ArgMin"):
-        return "Its axes include the batch axis.", "give it axes that leave the batch axis out"
-    if node.op in ("Reshape", "Transpose", "Flatten"):
-        return (
-            "It moves elements from one row to another.",
-            "transpose where the code reshapes, or keep the batch axis whole",
-        )
-    return "", "keep the batch axis apart in this node; for attention, check batch_first"
+        return "axes"
+    return "layout" if node.op in ("Reshape", "Transpose", "Flatten") else None

@@ -6,37 +6,84 @@ another value out of a tensor, passes another number, or meets another size wher
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
+from weakref import WeakKeyDictionary
 
-from onnxparity.causes.finding import finding_in
-from onnxparity.findings import Finding
-from onnxparity.localize.region import Region
-from onnxparity.sides.pytorch.blame import REARRANGING, Blame, common_module, is_within
-from onnxparity.sides.pytorch.run import ModuleRun, Operation
+from onnxparity.causes.explanation import Explanation, of_region
+from onnxparity.causes.problem import Problem
+from onnxparity.findings import Statement
+from onnxparity.graph.model import Graph
+from onnxparity.localize.region import Region, small_constants
+from onnxparity.noise.allowance import Allowance
+from onnxparity.report import advice, evidence
+from onnxparity.scenarios.axes import dynamic_axes, resized
+from onnxparity.scenarios.generate import Hints
+from onnxparity.scenarios.roles import Roles
+from onnxparity.scenarios.vary import Variations
+from onnxparity.sides.pytorch.causes.blame import REARRANGING, Blame, blame, common_module, is_within
+from onnxparity.sides.pytorch.run import ModuleRun, ModuleTrace, Operation, Outline, module_runs
+from onnxparity.tensors.values import Values
+from onnxparity.trial import Trial
 
-_USE_SHAPE = "take the size from tensor.shape without int() or len(), or export with dynamo=True and dynamic_shapes"
+_MOST_TRIES = 16
 
-Evidence = tuple[str, str, Blame]
+_Sign = tuple[Statement, str, Blame]
 """What changed, the fix, and where."""
 
 
-def explain(region: Region, place: Blame, run: ModuleRun, agreeing: ModuleRun) -> tuple[Finding, Blame] | None:
-    contrast = _Contrast(region, place, run, agreeing)
+def in_region(region: Region, problem: Problem) -> Explanation | None:
+    if not isinstance(run := region.base.run, ModuleTrace) or not (agreeing := _agreeing(region, problem.trial)):
+        return None
+    contrast = _Contrast(region, blame(region, run), run, agreeing.outline())
     experiments = [contrast.other_path, contrast.other_readout]
     # On inputs of one shape, sizes that differ come from the data, and so may a mistranslation's error.
     if any(value.shape != agreeing.feeds[name].shape for name, value in run.feeds.items()):
         experiments += [contrast.other_number, contrast.other_size]
     for experiment in experiments:
-        for summary, fix, where in experiment():
-            return finding_in(region, "frozen-by-tracing", summary, fix), where
+        for shown, fix, place in experiment():
+            return of_region(region, "frozen-by-tracing", shown, fix, source=place.source_in(run))
     return None
+
+
+_agreeing_runs: WeakKeyDictionary[Trial, ModuleRun | None] = WeakKeyDictionary()
+"""Kept for the trial's other regions, since each try runs both sides."""
+
+
+def _agreeing(region: Region, trial: Trial) -> ModuleRun | None:
+    """Find the module's run on an input on which the sides agree."""
+    if trial not in _agreeing_runs:
+        tries = (trial.pair.run(sample, given=False) for sample in islice(_guesses(region, trial), _MOST_TRIES))
+        found = trial.origin or next(filter(_agrees, tries), None)
+        _agreeing_runs[trial] = module_runs(found.runs)[0] if found else None
+    return _agreeing_runs[trial]
+
+
+def _guesses(region: Region, trial: Trial) -> Iterator[Values]:
+    """Guess at the example that the model was exported with: first by the sizes that the graph holds."""
+    sample, wanted = trial.sample, trial.pair.wanted
+    sizes = {size for size in _small_integers(region.subject.graph) if 1 < size <= 4096}
+    for axis in dynamic_axes(wanted, sample):
+        yield from (resized(sample, axis, size) for size in sorted(sizes - {axis.size})[:4])
+    yield from (variation.sample for variation in Variations(sample, wanted, Roles(), Hints(), 0).gentler())
+
+
+def _small_integers(graph: Graph) -> set[int]:
+    integers = [constant for constant in small_constants(graph).values() if constant.dtype.kind == "i"]
+    return {int(number) for constant in integers for number in constant.array().flat}
+
+
+def _agrees(trial: Trial) -> bool:
+    return not trial.has_failed() and Allowance.assumed(trial.reference.outputs).admits(trial.candidate.outputs)
 
 
 @dataclass
 class _Contrast:
+    """The module's call on the failing input, beside its call on one that agrees."""
+
     region: Region
     place: Blame
-    run: ModuleRun
-    agreeing: ModuleRun
+    run: ModuleTrace
+    agreeing: Outline
 
     def __post_init__(self) -> None:
         piece, whole = self.region.base.graph, self.run.graph
@@ -46,6 +93,7 @@ class _Contrast:
         readers = [self.run.operation_of(node) for node in whole.readers.get(self.region.base.output, ())]
         self.end = max((operation.index for operation in (*self.own, *readers[:1])), default=len(self.run.operations))
         self.scope = common_module([operation.module for operation in self.own] or [self.place.module])
+        self.wider = common_module([self.scope, self.source.module if self.source else ""])
 
     def within(self, scope: str) -> list[list[Operation]]:
         return [
@@ -56,17 +104,11 @@ class _Contrast:
         pairs = zip(*self.within(self.scope), strict=False)
         return ((one, other) for one, other in pairs if one.name == other.name and one.index <= self.end)
 
-    def other_path(self) -> Iterator[Evidence]:
+    def other_path(self) -> Iterator[_Sign]:
         # The fork may lie just before the region, as when a loop ends early and the graph goes on.
-        wider = common_module([self.scope, self.source.module if self.source else ""])
-        for scope, start in ((wider, self.source.index if self.source else 0), (self.scope, 0)):
+        for scope, start in ((self.wider, self.source.index if self.source else 0), (self.scope, 0)):
             if (fork := self.fork(*self.within(scope))) and start <= fork.operations[0].index <= self.end:
-                summary = "The module takes another path here than on an input that agrees. The graph has only one."
-                yield (
-                    summary,
-                    "replace the Python branch or loop by torch.where or torch.cond, or script the module",
-                    fork,
-                )
+                yield evidence.other_path(), advice.TRACEABLE_BRANCH, fork
 
     def fork(self, ours: list[Operation], theirs: list[Operation]) -> Blame | None:
         """Where the two calls stop doing the same things to the same values."""
@@ -101,51 +143,36 @@ class _Contrast:
                 return Blame(module, [next((each for each in nearby if is_within(each.module, module)), nearby[0])])
         return None
 
-    def other_readout(self) -> Iterator[Evidence]:
+    def other_readout(self) -> Iterator[_Sign]:
         first = min((operation.index for operation in self.place.operations), default=self.end)
         for one, other in self.counterparts():
             is_near = one.module == self.place.module or (
                 is_within(one.module, self.place.module) and one.index > first
             )
             if one.readout != other.readout and is_near:
-                summary = (
-                    f"The module reads a tensor with {one.name.strip('_')}, and the graph keeps the example's value."
-                )
-                yield summary, "keep the value in a tensor, and use detach() for data", Blame(one.module, [one])
+                yield evidence.frozen_value(one.name.strip("_")), advice.KEEP_THE_TENSOR, Blame(one.module, [one])
 
-    def other_number(self) -> Iterator[Evidence]:
+    def other_number(self) -> Iterator[_Sign]:
         for one, other in self.counterparts():
             # The sizes that a view is given change with any input, and are usually exported as they should be.
             if one in self.own and one.name not in REARRANGING and repr(one.numbers) != repr(other.numbers):
-                summary = f"{one.name} is given {one.numbers} here, and {other.numbers} on an input that agrees."
-                yield summary, _USE_SHAPE, Blame(one.module, [one])
+                shown = evidence.frozen_argument(one.name, one.numbers, other.numbers)
+                yield shown, advice.USE_SHAPE, Blame(one.module, [one])
 
-    def other_size(self) -> Iterator[Evidence]:
-        constants = self.region.subject.graph.used_constants.values()
-        small = [constant for constant in constants if constant.dtype.kind == "i" and constant.size <= 8]
-        held = {int(number) for constant in small for number in constant.array().flat}
-        held.update(size for constant in constants for size in constant.shape)
-        if self.region.gap and not self.region.gap.mismatch:  # a 1 is in any graph, so it takes a wrong shape to count
+    def other_size(self) -> Iterator[_Sign]:
+        graph, gap = self.region.subject.graph, self.region.gap()
+        held = _small_integers(graph) | {size for constant in graph.used_constants.values() for size in constant.shape}
+        if gap and not gap.mismatch:  # a 1 is in any graph, so it takes a wrong shape to count
             held.discard(1)
         touched = {name for operation in self.place.operations for name in (*operation.reads, *operation.outputs)}
-        for one, other in zip(
-            *self.within(common_module([self.scope, self.source.module if self.source else ""])), strict=False
-        ):
+        for one, other in zip(*self.within(self.wider), strict=False):
             for shapes in zip(other.shapes, one.shapes, strict=False) if touched.intersection(one.outputs) else ():
                 was_rank, rank = map(len, shapes)
                 if rank != was_rank:
-                    summary = f"The result of {one.name} has rank {rank} here, and the graph is built for {was_rank}."
-                    yield (
-                        summary,
-                        "name the axes to remove, so that a size of 1 keeps its axis",
-                        Blame(one.module, [one]),
-                    )
+                    yield evidence.frozen_rank(one.name, rank, was_rank), advice.NAME_THE_AXES, Blame(one.module, [one])
                 for was, now in zip(*shapes, strict=False):
                     if was != now and was in held:
-                        summary = (
-                            f"A size of {was} is a constant of the graph, where the module has {now} on this input."
-                        )
-                        yield summary, _USE_SHAPE, self.place
+                        yield evidence.frozen_size(now, was), advice.USE_SHAPE, self.place
 
 
 def _kind(operation: Operation) -> tuple[str, str, int]:

@@ -1,15 +1,13 @@
-"""A finding with what it takes to act on it. That needs the runs to be open, so none of it reaches a report."""
+"""What it takes to reproduce a fault: small graphs with their inputs, or a second batch."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 
 import numpy as np
 
-from onnxparity.findings import Finding, Role
-from onnxparity.graph.edit import Edit
+from onnxparity.findings import Role
 from onnxparity.graph.model import Graph
 from onnxparity.localize.region import Fragment, Region
-from onnxparity.repair.cures import Cure, GraphCure
-from onnxparity.sides.onnx_side import Engine
+from onnxparity.sides.engine import Engine
 from onnxparity.tensors.values import DType, Values, cast
 
 
@@ -51,9 +49,7 @@ class Site:
             if not all(isinstance(value, np.ndarray) for value in part.feeds.values()):
                 return None
             shared = {name: region.sources.get(name, name) if part is region.subject else name for name in part.feeds}
-            inputs |= {
-                theirs: region.base.run.trace.values.get(theirs, part.feeds[name]) for name, theirs in shared.items()
-            }
+            inputs |= {theirs: region.values.get(theirs, part.feeds[name]) for name, theirs in shared.items()}
             wiring = {name: (theirs, part.feeds[name].dtype) for name, theirs in shared.items()}
             pieces[part.run.role] = Piece(part.engine.unoptimized(), part.graph, wiring)
         return cls(pieces, inputs)
@@ -68,24 +64,3 @@ class OtherBatch:
     axis: int
     places: dict[int, int]
     """Where rows of the first batch are in this one."""
-
-
-@dataclass
-class Located(Finding):
-    site: Site | None = None
-    other_batch: OtherBatch | None = None
-    cures: list[Cure] = field(default_factory=list)
-    """The changes that its fix stands for."""
-
-    @property
-    def edits(self) -> list[Edit]:
-        """Those of them that `--fix` can write: the edits to the candidate's graph."""
-        return [cure.edit for cure in self.cures if isinstance(cure, GraphCure) and cure.role == "candidate"]
-
-
-def plain(finding: Finding) -> Finding:
-    return Finding(**{entry.name: getattr(finding, entry.name) for entry in fields(Finding)})
-
-
-def located(finding: Finding) -> Located:
-    return finding if isinstance(finding, Located) else Located(**vars(finding))

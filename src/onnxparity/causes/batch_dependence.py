@@ -1,0 +1,221 @@
+"""Whether a row's answer depends on the other rows: alone, in a batch, in another order, beside other neighbours."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from onnxparity import policy
+from onnxparity.causes.explanation import Explanation
+from onnxparity.causes.problem import Problem
+from onnxparity.causes.site import OtherBatch
+from onnxparity.errors import RunError
+from onnxparity.findings import Gap, other_role
+from onnxparity.graph import ops
+from onnxparity.graph.node import Node
+from onnxparity.limits import MAX_CONCURRENT_REQUESTS
+from onnxparity.localize.mixing import first_mixing_node, mixing_of
+from onnxparity.noise.allowance import Allowance
+from onnxparity.noise.declared import DeclaredPrecision
+from onnxparity.noise.distance import relative_error
+from onnxparity.noise.measure import choices_of, measure
+from onnxparity.options import BatchAxis
+from onnxparity.report import advice, details, evidence, headlines, note
+from onnxparity.report.evidence import Batching
+from onnxparity.scenarios.rows import Rows, batch_axis_between
+from onnxparity.scenarios.samples import Samples
+from onnxparity.sides.base import Batcher, Run
+from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.tensors.values import Values, flatten, is_float
+from onnxparity.trial import Trial
+from onnxparity.verdict.experiments import Experiments
+from onnxparity.verdict.judge import judge
+
+_SIZE = 3
+"""The smallest batch in which a row has a neighbour on each side, and reversing leaves one in place."""
+_ROUNDS_AT_ONCE = 3
+"""Whether requests meet in a server's queue is partly luck."""
+
+_Experiment = tuple[Batching, dict[int, int], Values, Values]
+"""What was changed; where rows of the first batch now are; the inputs; and the outputs."""
+
+
+def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
+    """Explain a server that differs from the other side in a batch, and not on one row at a time."""
+    trial, samples = problem.trial, problem.samples
+    servers = [run for run in trial.runs if run.side.batcher]
+    if found or not (servers and samples and problem.is_beyond_rounding and _rows_agree_alone(problem)):
+        return found
+    mixing = next(filter(None, (batch_dependence(samples, trial, run) for run in servers)), None)
+    if mixing and mixing.at_fault != "unknown":
+        mixing.details.append(details.rows_agree_alone(other_role(mixing.at_fault)))
+    return [mixing] if mixing else []
+
+
+def _rows_agree_alone(problem: Problem) -> bool:
+    trial = problem.trial
+    if not (rows := Rows.of(trial.pair.wanted, trial.sample, None)) or rows.count(trial.sample) < 2:
+        return False
+    singles = (rows.joined([row], trial.sample) for row in rows.distinct([trial.sample], 8))
+    return all(
+        judge(Experiments(trial.pair.run(each, given=trial.given)), problem.tolerance).passes for each in singles
+    )
+
+
+def batch_dependence(samples: Samples, trial: Trial, run: Run, chosen: BatchAxis = None) -> Explanation | None:
+    """Test one side of a trial for rows that mix. A note says if that cannot be done."""
+    specs = {name: run.side.inputs[own] for name, own in run.inputs.items()}
+    if run.fragments and run.fragments.side.path is None:
+        samples.notes.append(note.FIXED_DRAWS)
+    elif rows := Rows.of(specs, trial.sample, chosen) or Rows.of(trial.pair.wanted, trial.sample, chosen):
+        return _BatchCheck(samples, trial, run, rows).run()
+    elif any(spec.shape is None or not all(isinstance(dim, int) for dim in spec.shape) for spec in specs.values()):
+        samples.notes.append(note.NO_BATCH_AXIS)
+    return None
+
+
+class _BatchCheck:
+    def __init__(self, samples: Samples, trial: Trial, run: Run, rows: Rows) -> None:
+        self._trial, self._run, self._rows = trial, run, rows
+        self._notes, self._coverage = samples.notes, samples.coverage
+        name, axis = next(iter(rows.axes.items()))
+        declared = run.side.inputs[run.inputs[name]].shape
+        self._is_fixed_size = declared is not None and isinstance(declared[axis], int)
+        limit = run.side.batcher.max_batch_size if run.side.batcher else 0
+        self._size = rows.count(trial.sample) if self._is_fixed_size else min(_SIZE, limit or _SIZE)
+        others = samples.variations(trial.sample).other_rows()
+        self._pool = rows.distinct([trial.sample, *others], 2 * max(self._size, _SIZE))
+        """Different rows to make batches of."""
+
+    def _on(self, rows: list[Values], run: Run | None = None) -> Run:
+        return (run or self._run).rerun(self._rows.joined(rows, self._trial.sample))
+
+    def _taken(self, *indices: int) -> list[Values]:
+        return [self._pool[index % len(self._pool)] for index in indices]
+
+    def run(self) -> Explanation | None:
+        """Run a batch, and then the same rows in other company."""
+        self._pool = [row for row in self._pool if self._is_fixed_size or self._on([row]).failure is None]
+        if len(self._pool) < 2 or self._size < 2:
+            self._notes.append(note.NO_TWO_ROWS)
+            return None
+        batch = self._on(self._taken(*range(self._size)))
+        if batch.failure:
+            self._notes.append(note.batch_fails(self._size, batch.failure.how))
+            return None
+        axes = self._output_axes(batch)
+        if skipped := [name for name in flatten(batch.outputs) if name not in axes]:
+            self._notes.append(note.unbatched_outputs(skipped))
+        if not axes:
+            return None
+        self._coverage.checks.append("batch independence")
+        allowance, found = _allowance(batch).only(axes), None
+        for how, places, sample, outputs in self._experiments():
+            gap = self._worst_gap(allowance, axes, places, outputs, same_size=how in ("neighbours", "order"))
+            found = found or (gap and (how, gap, OtherBatch(sample, gap.name, axes[gap.name], places)))
+            if found and not self._run.side.batcher:  # a server is still asked whether it merges
+                break
+        self._notes += [note.MAYBE_A_BATCH] * bool(found and not self._rows.is_certain)
+        return self._explanation(batch.sample, *found) if found and self._rows.is_certain else None
+
+    def _output_axes(self, batch: Run) -> dict[str, int]:
+        outputs = flatten(batch.outputs)
+        if self._is_fixed_size:
+            axis = next(iter(self._rows.axes.values()))
+            return {name: axis for name, array in outputs.items() if array.shape[axis : axis + 1] == (self._size,)}
+        alone = flatten(self._on(self._pool[:1]).outputs)
+        axes = {
+            name: batch_axis_between(outputs[name], alone[name], (self._size, 1)) for name in outputs if name in alone
+        }
+        return {name: axis for name, axis in axes.items() if axis is not None}
+
+    def _experiments(self) -> Iterator[_Experiment]:
+        size = self._size
+        batches: list[tuple[Batching, dict[int, int], list[Values]]] = [
+            ("neighbours", {0: 0}, self._taken(0, *range(size, 2 * size - 1))),
+            ("order", {row: size - 1 - row for row in range(size)}, self._taken(*reversed(range(size)))),
+        ]
+        batches += [] if self._is_fixed_size else [("alone", {row: 0}, self._taken(row)) for row in range(size)]
+        for how, places, rows in batches:
+            if (run := self._on(rows)).failure is None:
+                yield how, places, run.sample, flatten(run.outputs)
+        if self._run.side.batcher and not self._is_fixed_size:
+            yield from self._at_once(self._run.side.batcher)
+
+    def _at_once(self, server: Batcher) -> Iterator[_Experiment]:
+        alone = [self._on(self._taken(row)) for row in range(self._size)]
+        rows = [index % self._size for index in range(MAX_CONCURRENT_REQUESTS)]
+        for _ in range(_ROUNDS_AT_ONCE):
+            try:
+                answers, merged = server.run_at_once([alone[row].feeds for row in rows])
+            except RunError as error:
+                self._notes.append(note.concurrent_requests_fail(error))
+                return
+            self._coverage.merging = "unknown" if merged is None else "seen" if merged else "not seen"
+            for row, answer in zip(rows, answers, strict=True):
+                yield "at once", {row: 0}, alone[row].sample, flatten(self._run.compared(answer))
+            if merged is not False:
+                return
+
+    def _worst_gap(
+        self, allowance: Allowance, axes: dict[str, int], places: dict[int, int], outputs: Values, *, same_size: bool
+    ) -> Gap | None:
+        for name, axis in axes.items():
+            expected = allowance.expected[name]
+            shapes = [
+                np.delete(each.shape, axis).tolist() for each in (expected, outputs.get(name)) if each is not None
+            ]
+            if shapes[1:] != shapes[:1]:
+                continue  # padded to the longest row, or of a size that depends on the data
+            actual = expected.copy()
+            np.moveaxis(actual, axis, 0)[list(places)] = np.moveaxis(outputs[name], axis, 0)[list(places.values())]
+            (gap,) = allowance.only([name]).gaps({name: actual})
+            # Another batch size may choose other kernels. If rounding was not measured, only a gross error counts.
+            is_gross = (
+                relative_error({name: expected}, {name: actual}) > policy.GROSS
+                if is_float(expected.dtype)
+                else gap.differing > policy.GROSS_SHARE * gap.size
+            )
+            if not gap.agrees and (same_size or is_gross or (allowance.measured and is_float(expected.dtype))):
+                return gap
+        return None
+
+    def _explanation(self, sample: Values, how: Batching, gap: Gap, other: OtherBatch) -> Explanation:
+        # The place shows in the side's own graph, or in the file that a server serves.
+        graph_run = self._run.fragments or next(iter(self._trial.graph_runs), None)
+        node = self._mixing_node(graph_run, gap.name) if graph_run else None
+        mixing = mixing_of(graph_run.graph, node) if graph_run and node else None
+        return Explanation(
+            "batch-dependence",
+            evidence.rows_mix(gap.name, gap.max_error, how, node, mixing),
+            advice.unmix(node.op, mixing) if node else advice.KEEP_ROWS_APART,
+            {graph_run.role: [node]} if graph_run and node else {},
+            self._run.role,
+            details=[details.SERVER_MERGES] * (self._coverage.merging == "seen"),
+            gap=gap,
+            headline=headlines.DEPENDS_ON_ROWS,
+            trigger=("a batch of different rows", self._trial.pair.run(sample, given=False)),
+            other_batch=other,
+        )
+
+    def _mixing_node(self, run: GraphRun, output: str) -> Node | None:
+        size = self._size
+        batches = {
+            "batch": self._taken(*range(size)),
+            "first": self._taken(0),
+            "other neighbours": self._taken(0, *range(size, 2 * size - 1)),
+            "another first": self._taken(2 * size - 1, *range(1, size)),
+        }
+        runs = {key: self._on(rows, run).fragments for key, rows in batches.items()}
+        traces = {key: each.trace().values for key, each in runs.items() if each}
+        return first_mixing_node(run.graph, run.names.get(output, output), traces, size)
+
+
+def _allowance(batch: Run) -> Allowance:
+    if not (run := batch.fragments) or run.trace().failures:
+        return Allowance.assumed(batch.outputs, batch.side.narrow)
+    graph, values = run.graph, run.trace().values
+    measured = measure(run.engine, graph, values, DeclaredPrecision())
+    # Rounding that another batch size brings can flip a choice or a quantizer, which the measure leaves out.
+    can_jump = any(node.op in ops.QUANTIZED or choices_of(graph, node, values) for node in graph.nodes)
+    return replace(measured.centred_on(run.outputs, run.names), measured=measured.measured and not can_jump)

@@ -1,0 +1,143 @@
+"""From a verdict to its explanations, by asking the causes in turn. No answer, or lack of one, changes the verdict."""
+
+import logging
+from dataclasses import replace
+
+from onnxparity import progress
+from onnxparity.causes import kernel, tie, unexplained
+from onnxparity.causes.explanation import Explanation, restore, role_to_repair
+from onnxparity.causes.problem import Diagnosis, Problem
+from onnxparity.causes.registry import CAUSES
+from onnxparity.limits import MAX_SUSPECTS
+from onnxparity.localize.alignment import Alignment
+from onnxparity.localize.faults import Fault
+from onnxparity.localize.naming import nodes_to_name
+from onnxparity.localize.region import Region
+from onnxparity.noise.declared import precision_rank
+from onnxparity.repair.cures import GraphCure
+from onnxparity.repair.edits import retuned, splice
+from onnxparity.report import advice, details, headlines, note
+from onnxparity.scenarios.samples import Samples
+from onnxparity.trial import Trial
+from onnxparity.verdict.experiments import Experiments
+from onnxparity.verdict.judge import Judgement, judge
+from onnxparity.verdict.tolerance import Tolerance
+
+_log = logging.getLogger(__name__)
+
+_CURED_BY_SPLICING = ("graph-rewrite", "weights-differ", "training-mode", "precision", "tie")
+
+
+def diagnose(trial: Trial, tolerance: Tolerance | None = None) -> Diagnosis:
+    """Judge a trial, and explain the verdict."""
+    experiments = Experiments(trial)
+    return explain(experiments, judge(experiments, tolerance), tolerance)
+
+
+def explain(
+    experiments: Experiments, judgement: Judgement, tolerance: Tolerance | None = None, samples: Samples | None = None
+) -> Diagnosis:
+    """Give a verdict its notes and, if it is a failure, at least one explanation."""
+    problem, verdict = Problem(experiments, judgement, diagnose, _in_region, tolerance, samples), judgement.verdict
+    found = _explanations(problem) if verdict in ("different", "crashed") else []
+    diagnosis = Diagnosis(verdict, found, judgement.outputs, _notes(problem), trial=problem.trial)
+    diagnosis.is_rounding = judgement.is_rounding
+    diagnosis.replayed = experiments.localized.replayed if experiments.localized else None
+    if (run := problem.crashed) and run.failure:
+        diagnosis.headline = diagnosis.headline or headlines.crash(run.role, run.failure.how, run.failure.loading)
+    elif tolerance and verdict in ("equivalent", "different"):
+        diagnosis.headline = diagnosis.headline or headlines.against_tolerance(judgement.outputs, tolerance)
+    return diagnosis
+
+
+def _explanations(problem: Problem) -> list[Explanation]:
+    """Ask about the whole trial, then about each region at fault, and then about what is left."""
+    progress.say("finding the cause")
+    for hypothesis in CAUSES:
+        if hypothesis.in_trial and (found := hypothesis.in_trial(problem)):
+            _log.debug("%s explains the whole difference", hypothesis.cause)
+            return found
+    found = _in_regions(problem)
+    for hypothesis in CAUSES:
+        found = hypothesis.in_the_end(problem, found) if hypothesis.in_the_end else found
+    _log.debug("the causes are %s", [each.cause for each in found])
+    return found
+
+
+def _in_regions(problem: Problem) -> list[Explanation]:
+    """Give one explanation for each independent fault."""
+    if not (regions := problem.experiments.regions()):
+        return []
+    groups: dict[object, list[Explanation]] = {}
+    for fault in regions.faults:
+        found = _in_fault(fault, regions.replayer.links, problem)
+        # A module that is called twice is one fault, and so is a runtime's setting, however many nodes it spoils.
+        is_setting = found.cause in ("precision", "training-mode")
+        key = found.source or (repr(found.evidence) if is_setting else fault)
+        groups.setdefault((found.cause, key), []).append(found)
+    for first, *repeats in groups.values():
+        first.cures += [cure for each in repeats for cure in each.cures]
+        first.details += [details.later_regions(len(repeats))] * bool(repeats and not first.source)
+    return [group[0] for group in groups.values()]
+
+
+def _in_fault(fault: Fault, links: Alignment, problem: Problem) -> Explanation:
+    region = fault.region
+    if any(side.is_recorded for side in problem.trial.pair.sides):  # on which no experiment can be made
+        return unexplained.in_recording(region)
+    found = _in_region(region, problem)
+    if not region.base.can_run:
+        return found
+    ours, theirs = ((part, part.engine.unoptimized()) for part in region.by_role)
+    if found.cause != "tie" and (inner := problem.explanation_inside(ours, theirs)):
+        found = replace(inner, cures=found.cures)  # an edit to the body's graph would not fit the whole
+    readers = {node for other in fault.regions[1:] for node in other.subject.graph.nodes[-1:]}
+    if others := readers.difference(region.subject.graph.nodes):
+        found.details.append(details.other_readers(len(others)))
+    if not found.cures and found.cause in _CURED_BY_SPLICING:
+        _add_splices(found, fault, links)
+    return found
+
+
+def _in_region(region: Region, problem: Problem) -> Explanation:
+    for hypothesis in CAUSES:
+        if hypothesis.in_region:
+            found = hypothesis.in_region(region, problem)
+            _log.debug("%s at %s: %s", hypothesis.cause, region.subject.output, "confirmed" if found else "no")
+            if found:
+                return replace(found, source=found.source or region.base.run.source_at_fault(region))
+    raise AssertionError("`unexplained` takes any region")
+
+
+def _add_splices(found: Explanation, fault: Fault, links: Alignment) -> None:
+    """Cure a fault with the other side's nodes or, where they do not fit, with another attribute."""
+    region = fault.region
+    is_retyped = precision_rank(region.base.graph) != precision_rank(region.subject.graph)
+    if not (region.changes or is_retyped or found.cause == "graph-rewrite"):
+        return  # the files are alike here, so the cure is a runtime's setting, or there is none
+    role = "reference" if (found.cause, found.at_fault) == ("precision", "reference") else role_to_repair(region)
+    edits = [splice(each, links, role) for each in fault.regions]
+    if None not in edits:
+        found.fix = advice.round_alike(restore(region)) if found.cause == "tie" else found.fix
+        found.cures = [GraphCure(role, edit) for edit in edits if edit]
+    elif role == "candidate" and (setting := retuned(region)):
+        found.fix, found.cures = setting[0], [GraphCure(role, setting[1])]
+
+
+def _notes(problem: Problem) -> list[str]:
+    experiments, judgement, regions = problem.experiments, problem.judgement, problem.experiments.localized
+    notes = [note.ALLOWANCE_ASSUMED] * any(gap.basis == "assumed" for gap in judgement.outputs)
+    if experiments.trace_failure:
+        notes.append(note.not_traced(experiments.trace_failure))
+    if regions and not regions.replayed.complete:
+        notes.append(note.too_many_regions(MAX_SUSPECTS))
+    if regions and regions.harmless:
+        harmless = [fault.region for fault in regions.harmless]
+        named = [nodes_to_name(region, region.subject) or region.base.graph.nodes for region in harmless]
+        notes.append(note.harmless_regions([node for nodes in named for node in nodes[-1:]]))
+    if judgement.passes and regions and regions.replayed.saturated:
+        notes.append(note.slight_saturation(kernel.saturation(experiments).evidence))
+    if judgement.passes and judgement.excuse and judgement.excuse.kind == "tie":
+        ties = tie.in_trial(problem) or _in_regions(problem)
+        notes += [note.harmless_tie(each.evidence, problem.trial.given) for each in ties]
+    return notes

@@ -1,0 +1,103 @@
+"""What a cause is asked about, and what is known once all have answered."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from onnxparity.causes.explanation import Explanation
+from onnxparity.findings import Gap, Verdict
+from onnxparity.localize.inside import inner_trials
+from onnxparity.localize.region import Fragment, Region
+from onnxparity.localize.replay_result import ReplayResult
+from onnxparity.report import details, headlines
+from onnxparity.report.statement import ONE_MODEL, Text, say
+from onnxparity.scenarios.samples import Samples
+from onnxparity.sides.base import Run
+from onnxparity.sides.engine import Engine
+from onnxparity.trial import Trial
+from onnxparity.verdict.excuses import Excuse
+from onnxparity.verdict.experiments import Experiments
+from onnxparity.verdict.judge import Judgement
+from onnxparity.verdict.tolerance import Tolerance
+
+
+@dataclass
+class Diagnosis:
+    """A verdict with its explanations."""
+
+    verdict: Verdict
+    explanations: list[Explanation] = field(default_factory=list)
+    outputs: list[Gap] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    headline: Text | None = None
+    """The report's first line, where the outputs' errors do not tell the story."""
+    replayed: ReplayResult | None = None
+    trial: Trial | None = None
+    """The one on which the faults show."""
+    trigger: str | None = None
+    """What its input is, if the user did not supply it."""
+    is_rounding: bool = False
+    """Whether rounding alone fails the outputs, by the ceiling or by the user's tolerance."""
+
+    def __post_init__(self) -> None:
+        for first in self.explanations[:1]:
+            self.headline = self.headline or first.headline
+            self.trigger, self.trial = first.trigger or (self.trigger, self.trial)
+
+    @property
+    def agrees(self) -> bool:
+        return self.verdict in ("identical", "equivalent")
+
+    def summary(self, *, one_model: bool = False) -> str:
+        """Write the report's first line."""
+        return say(self.headline, ONE_MODEL if one_model else None) or headlines.of_outputs(self.verdict, self.outputs)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A trial that was judged, with the experiments that were made on it so far."""
+
+    experiments: Experiments
+    judgement: Judgement
+    diagnose: Callable[[Trial], Diagnosis]
+    """Diagnoses another trial, for a cause that changes a side and asks what is left."""
+    explain_region: Callable[[Region, "Problem"], Explanation]
+    """Asks every cause about a region that replay did not find at fault."""
+    tolerance: Tolerance | None = None
+    samples: Samples | None = None
+    """Where the trial's sample came from; None for a trial that a cause made."""
+
+    @property
+    def trial(self) -> Trial:
+        return self.experiments.trial
+
+    @property
+    def failing(self) -> list[str]:
+        """The outputs that do not pass."""
+        return [gap.name for gap in self.judgement.outputs if not gap.agrees]
+
+    @property
+    def is_beyond_rounding(self) -> bool:
+        """Whether an output fails, and the judge has not already seen why."""
+        judgement = self.judgement
+        return bool(self.failing) and not (judgement.is_rounding or judgement.excuse or judgement.unsteady)
+
+    @property
+    def excuse(self) -> Excuse | None:
+        """The tie or the saturation that the judge found to be the whole difference."""
+        return None if self.judgement.is_rounding else self.judgement.excuse
+
+    @property
+    def crashed(self) -> Run | None:
+        """The run that gave no answer; the candidate's if both did."""
+        return next((run for run in reversed(self.trial.runs) if run.failure), None)
+
+    def explanation_inside(
+        self, reference: tuple[Fragment, Engine], candidate: tuple[Fragment, Engine]
+    ) -> Explanation | None:
+        """Follow a fault into the bodies of the two pieces' If, Loop or Scan, if they have one."""
+        for place, trial in inner_trials(reference, candidate, given=self.trial.given):
+            if all(run.failure for run in trial.runs):
+                break
+            for found in self.diagnose(trial).explanations:
+                return replace(found, details=[*found.details, details.in_body(place)])
+        return None

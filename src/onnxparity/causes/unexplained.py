@@ -1,0 +1,83 @@
+"""No experiment confirmed a cause, so only the place is told, as closely as it is known."""
+
+from dataclasses import replace
+
+from onnxparity.causes.explanation import Explanation, of_failing_node, of_region
+from onnxparity.causes.problem import Problem
+from onnxparity.errors import UsageError
+from onnxparity.localize.divergence import first_divergence
+from onnxparity.localize.faults import last_needed_splice
+from onnxparity.localize.naming import FEW_NODES, nodes_to_name
+from onnxparity.localize.optimizer import unoptimized_outputs
+from onnxparity.localize.region import Region, first_failing_node
+from onnxparity.localize.replay import Replayer
+from onnxparity.report import details, evidence
+from onnxparity.sides.base import Run
+from onnxparity.sides.onnx_side import GraphRun, on_another_runtime
+
+
+def in_trial(problem: Problem) -> list[Explanation]:
+    is_rounding = problem.tolerance and problem.judgement.is_rounding
+    return [Explanation("unexplained", evidence.rounding_exceeds_tolerance())] if is_rounding else []
+
+
+def in_region(region: Region, problem: Problem) -> Explanation:
+    return of_region(region, "unexplained", evidence.region_differs())
+
+
+def in_recording(region: Region) -> Explanation:
+    return of_region(region, "unexplained", evidence.recorded_region_differs())
+
+
+def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
+    if found:
+        return found
+    if problem.crashed:
+        return [_of_crash(problem, problem.crashed)]
+    if any(side.is_recorded for side in problem.trial.pair.sides) and problem.experiments.regions():
+        return [Explanation("unexplained", evidence.recorded_values_follow())]
+    if regions := problem.experiments.regions():
+        return [_magnified(problem, regions.replayer)]
+    base = problem.experiments.noise().base.fragments
+    return _behind_outputs(problem, base) if base else [_without_graphs(problem)]
+
+
+def _of_crash(problem: Problem, run: Run) -> Explanation:
+    """Name the first node that does not run. An input that the model itself refuses is the user's mistake."""
+    assert run.failure
+    is_refused = all(each.failure and each.failure.is_refusal for each in problem.trial.runs)
+    if is_refused and not (run.fragments and isinstance(unoptimized_outputs(run.fragments), dict)):
+        hint = "" if problem.trial.given else " that was generated: pass --inputs, or use --dim, --shape and --range"
+        raise UsageError(f"the model rejects the input{hint}\n  {problem.trial.reference.failure}")
+    if failing := first_failing_node(run):
+        return of_failing_node(failing[1], "unexplained", evidence.node_fails(failing[0]))
+    return Explanation("unexplained", evidence.side_fails(details.failure_of(run.role, run.failure)))
+
+
+def _magnified(problem: Problem, replayer: Replayer) -> Explanation:
+    """Where no region seems to be at fault, find the place from which the base's values bring the outputs into line."""
+    region = last_needed_splice(replayer, problem.experiments.noise().of_both().centred_on(replayer.base.outputs))
+    if not region.admits(region.actual):
+        return problem.explain_region(region, problem)
+    shown = evidence.rounding_magnified(nodes_to_name(region, region.subject))
+    return of_region(region, "unexplained", shown, source=replayer.base.source_at_fault(region))
+
+
+def _behind_outputs(problem: Problem, base: GraphRun) -> list[Explanation]:
+    """The other side shows only outputs. If another runtime gives the same, its inner values stand in."""
+    opaque = problem.trial.other(base)
+    stand_in = problem.trial.with_side(opaque.role, on_another_runtime(base.side), like=base)
+    witness, allowance = stand_in.other(base), problem.experiments.noise().declared().centred_on(opaque.outputs)
+    is_alike = witness.failure is None and allowance.is_cured(base.outputs, witness.outputs)
+    if is_alike and (found := problem.diagnose(stand_in).explanations):
+        told = details.stood_in(witness.side.version(), opaque.role)
+        return [replace(each, cures=[], details=[*each.details, told]) for each in found]
+    nodes = base.graph.nodes if len(base.graph.nodes) <= FEW_NODES else ()
+    return [Explanation("unexplained", evidence.no_inner_values(opaque.role, bool(nodes)), nodes={base.role: nodes})]
+
+
+def _without_graphs(problem: Problem) -> Explanation:
+    if not (found := first_divergence(problem.trial)):
+        return Explanation("unexplained", evidence.no_graph())
+    run, node = found
+    return Explanation("unexplained", evidence.first_divergence(run.role, node.op), source=run.source_of(node))

@@ -1,0 +1,108 @@
+"""The lines under a finding's summary. Those that name a side are statements, as `check` has other words for it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from onnxparity.errors import RunError
+from onnxparity.findings import Role, Statement
+from onnxparity.report.statement import Text, say, statement
+from onnxparity.wording import count, listing, quoted
+
+
+@statement
+def failure(role: str, how: str, loading: bool, message: str) -> str:
+    return f"the {role} {how}{' while loading' * loading}: {message}"
+
+
+def failure_of(role: str, error: RunError) -> Statement:
+    return failure(role, error.how, error.loading, str(error))
+
+
+@statement
+def region_fails(failure: Text) -> str:
+    return f"On the same input, {failure}."
+
+
+@statement
+def fails_alone(failure: Text) -> str:
+    return f"Alone, {failure}."
+
+
+@statement
+def region_mismatch(role: Role, mismatch: str) -> str:
+    return f"On the same input, the {role}'s result {mismatch}."
+
+
+@statement
+def region_error(
+    role: Role, differing: int, size: int, largest: float | None, where: str | None, law: Text | None
+) -> str:
+    remarks = [f"{differing:,} of {size:,} values differ", largest and f"by up to {largest:.2g}", where]
+    told = ", ".join(str(remark) for remark in remarks if remark)
+    return f"On the same input, {told}." + (f" The {role}'s result {law}." if law else "")
+
+
+@statement
+def wrong_shape(role: Role, specified: Sequence[object]) -> str:
+    return f"The specification gives the shape {specified}, so the {role} is wrong."
+
+
+@statement
+def stood_in(runtime: str | None, role: Role) -> str:
+    return f"{runtime} agrees with the {role}, and stood in for it."
+
+
+@statement
+def where_they_part(summary: Text) -> str:
+    return f"Where the models part: {summary}"
+
+
+def fails_with(variation: str, error: RunError) -> str:
+    return f"With {variation}, {say(failure_of('model', error))}."
+
+
+def runtime_message(error: RunError) -> str:
+    return f"The runtime's message: {error}."
+
+
+def in_functions(names: Iterable[str]) -> str:
+    return f"Inside the local function {quoted(names)}."
+
+
+def in_body(place: str) -> str:
+    return f"Inside {place}."
+
+
+def other_readers(number: int) -> str:
+    return f"The same change also reaches {count(number, 'other node')}."
+
+
+def later_regions(number: int) -> str:
+    return f"The same holds for {count(number, 'later region')}."
+
+
+def grids_unrounded(others: int, outputs: Iterable[str]) -> str:
+    grids = f"that grid and {others:,} like it" if others else "that grid"
+    return f"With {grids} left unrounded, most of the error in {quoted(outputs)} goes."
+
+
+def activations_unrounded(outputs: Iterable[str]) -> str:
+    return f"With no activation rounded, most of the error in {quoted(outputs)} goes."
+
+
+def region_held(share: float) -> str:
+    return f"With the same result on both sides here, {share:.0%} of the error goes."
+
+
+def against_float64(errors: Mapping[Role, float]) -> str:
+    told = listing(f"the {role} by {amount:.2g}" for role, amount in errors.items())
+    return f"Against float64, this region is off in {told}."
+
+
+def rows_agree_alone(other: Role) -> str:
+    return f"One row at a time, it agrees with the {other}."
+
+
+ACTIVATIONS_UNCLIPPED = "With no activation clipped or rounded, most of the error goes."
+SERVER_MERGES = "The server merges requests, so one caller's data reaches another's answer."
+COMPARED_TRIMMED = "Trimming the node's unused outputs makes the model valid, so it was compared that way."
+AGREES_THOUGH_INVALID = "Run in spite of that, the sides agree on this input."

@@ -1,0 +1,134 @@
+"""The one line that answers "whether"."""
+
+from collections.abc import Collection, Iterable
+from decimal import Decimal
+from pathlib import Path
+
+from onnxparity.findings import Gap, Optimization, Reason, Role, SetAside, Verdict
+from onnxparity.policy import FLOAT_CEILING
+from onnxparity.report.statement import NodeName, Nodes, statement
+from onnxparity.wording import listing, quoted
+
+REASONS: dict[Reason, str] = {
+    "rejected": "the reference's model does not take it",
+    "blank": "every output is empty or all NaN",
+    "clipped": "it drives a value outside its calibrated range",
+    "swamped": "rounding alone swamps an output",
+    "masked": "the sides differ only in wholly masked rows, where a narrow type clamps the mask",
+    "tolerance": "rounding alone takes the outputs past your tolerance",
+    "dropout": "a Dropout is in training mode: turn it off",
+    "too many regions": "more regions differ than are examined, though none of those reaches an output",
+}
+
+
+def of_outputs(verdict: Verdict, outputs: list[Gap]) -> str:
+    """Tell of the output that matters most to the verdict."""
+    if verdict == "identical" or not outputs:
+        return "the same bits on every input tried"
+    if ruined := [gap for gap in outputs if gap.is_ruined]:
+        worst = max(ruined, key=lambda gap: gap.error_to_spread or 0)
+        is_in_part = worst.error_to_spread is not None and worst.error_to_spread <= FLOAT_CEILING
+        deed = "erases part of" if is_in_part else "ruins"
+        return f'rounding {deed} output "{worst.name}", which is {share_of_spread(worst)}'
+    if verdict == "equivalent":
+        if noisy := [gap for gap in outputs if gap.basis == "noisy reference"]:
+            return f'every region agrees; output "{noisy[0].name}" is no evidence, as rounding swamps the reference'
+        # Outputs that a harmless tie changed are told of in a note.
+        rounded = [gap for gap in outputs if gap.agrees and gap.max_error]
+        if not rounded and not all(gap.agrees for gap in outputs):
+            return "the outputs differ only as the note says"
+        outputs = rounded or outputs
+    worst = max(outputs, key=lambda gap: (not gap.agrees, gap.mismatch is not None, gap.max_error or 0))
+    subject = f'output "{worst.name}"'
+    if worst.mismatch:
+        return f"{subject} {worst.mismatch}"
+    if not worst.max_error:
+        return (
+            f"{subject} differs in {worst.differing:,} of {worst.size:,} values"
+            if worst.differing
+            else "equal, but for their types"
+        )
+    if verdict == "equivalent":
+        cause = worst.basis if worst.basis in ("clipping", "saturation") else "rounding"
+        return f"{subject} is off by up to {worst.max_error:.2g}, which {cause} explains"
+    if worst.agrees or worst.allowance is None:
+        return f"{subject} is off by up to {worst.max_error:.2g}"
+    return f"{subject} is off by up to {worst.max_error:.2g}; rounding explains {worst.allowance:.2g}"
+
+
+def share_of_spread(gap: Gap) -> str:
+    if gap.error_to_spread is None:
+        return "not zero, as the reference's is"
+    return f"off by {Decimal(f'{100 * gap.error_to_spread:.2g}'):,f}% of its spread"
+
+
+# Where the outputs' errors do not tell the story.
+
+DEPENDS_ON_CALLS = "the answer to one input depends on the calls before it"
+DEPENDS_ON_ROWS = "a row's answer depends on the other rows of its batch"
+NOT_REPEATED = "the model does not repeat its own answer"
+ONLY_RUNS_FUSED = "the model runs only because an optimizer removes a broken node"
+ORIGINAL_IS_INVALID = "the original is invalid"
+OPTIMIZER_FAILS = "the optimizer gives no model"
+OUTPUTS_CHANGED = "the optimizer changes the outputs"
+
+
+@statement
+def crash(role: Role, how: str, loading: bool) -> str:
+    return f"the {role} {how} {'while loading' if loading else 'on an input that it should accept'}"
+
+
+def invalid(subjects: Collection[str]) -> str:
+    return f"the {' and the '.join(subjects)} break{'s' * (len(subjects) == 1)} the ONNX specification"
+
+
+def config_does_not_fit(path: Path) -> str:
+    return f"{path} does not fit the model"
+
+
+def fails_with(variation: str) -> str:
+    return f"the model fails with {variation}"
+
+
+def at_step(step: int, summary: str) -> str:
+    return f"the sides part at step {step}: {summary}"
+
+
+def no_verdict(description: str, reason: Reason) -> str:
+    return f"on {description}, {REASONS[reason]}"
+
+
+def nothing_left(set_aside: list[SetAside]) -> str:
+    reasons = listing(dict.fromkeys(REASONS[each.reason] for each in set_aside), last="or")
+    return f"too few inputs gave a verdict, as {reasons}: pass --inputs like the real ones, or use --dim and --range"
+
+
+def against_tolerance(gaps: list[Gap], tolerance: object) -> str:
+    worst = max(gaps, key=lambda gap: (not gap.agrees, gap.max_error or 0))
+    amount = worst.mismatch or f"is off by up to {worst.max_error or 0:.4g}"
+    return f'output "{worst.name}" {amount}, {"within" if worst.agrees else "beyond"} {tolerance}'
+
+
+def random_by_design(nodes: Nodes, is_one_sided: bool) -> str:
+    reason = "its draws cannot be fixed (that takes opset 11, the main graph, and no Multinomial)"
+    reason = "the other side cannot be given the same draws" if is_one_sided else reason
+    return f"{listing(nodes)} draws random numbers, and {reason}. Make the noise an input of the model to settle it"
+
+
+def not_finite(outputs: Iterable[str], is_nan: bool, node: "NodeName | None" = None, source: str | None = None) -> str:
+    origin = f", born at {node}" if node else f', which comes from the input "{source}"' if source else ""
+    return f"output {quoted(outputs)} holds {'a NaN' if is_nan else 'an infinity'}{origin}"
+
+
+def agrees_with_itself(remark: str | None) -> str:
+    return "the model agrees with itself" + (f", but {remark}" if remark else "")
+
+
+def optimized(optimization: Optimization, skipped: list[str], outcome: str) -> str:
+    if optimization.nodes_after is None:
+        return f"no model was written: {outcome}"
+    saved = optimization.nodes_before - optimization.nodes_after
+    change = f"{-saved:,} more" if saved < 0 else f"{saved:,} saved"
+    sizes = f"{optimization.nodes_before:,} nodes became {optimization.nodes_after:,} ({change})"
+    passes = f"without {listing(skipped)}" if skipped else "with all its passes"
+    return f"wrote {optimization.path}: {sizes}, by {optimization.tool} {passes}"

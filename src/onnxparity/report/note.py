@@ -1,0 +1,189 @@
+"""What is worth knowing and fails nothing."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from onnxparity.findings import Role, Statement
+from onnxparity.report.advice import UNSATURATE
+from onnxparity.report.statement import NodeName, Nodes, say
+from onnxparity.wording import count, listing, quoted
+
+if TYPE_CHECKING:
+    from onnxparity.graph.unreached import ConstantDifference
+
+
+# Inputs and outputs
+
+SPARE_RECORDINGS = "There are more recorded outputs than inputs; the rest were not compared."
+SPARE_INPUTS = "There are more inputs than recorded outputs; the rest were not compared."
+SERVER_IS_OPAQUE = "A server shows no inner values, so only its outputs were compared."
+
+
+def input_cast(name: str, given: str, wanted: str) -> str:
+    return f'Input "{name}" was cast from {given} to {wanted}.'
+
+
+def unpaired_outputs(names: Iterable[str], role: str) -> str:
+    return f"Not compared: {quoted(names)}, which only the {role} gives. --map a=b pairs outputs."
+
+
+def paired_by_position(kind: str, pairs: Mapping[str, str]) -> str:
+    told = listing(f'"{name}" with "{own}"' for name, own in pairs.items())
+    return f"Paired {kind}s by position, as their names differ: {told}."
+
+
+def same_draws(nodes: Sequence[NodeName]) -> str:
+    return (
+        f"{listing(nodes)} {'is' if len(nodes) == 1 else 'are'} random by design; every run was given the same draws."
+    )
+
+
+def search_stopped(seconds: float) -> str:
+    return f"The input search stopped at its budget of {seconds:g} s; --budget sets it."
+
+
+def first_failing_sample(number: int) -> str:
+    return f"The sides part on sample {number}; those before it agree."
+
+
+def input_not_saved(reason: Exception) -> str:
+    return f"The input was not saved: {reason}. --save-input FILE chooses another place."
+
+
+def unseen_findings(report: Path, number: int) -> str:
+    return f"{report} has {count(number, 'finding')} that did not show in this run."
+
+
+# Validity
+
+_CURES = {
+    "unsorted-nodes": "its nodes are out of order; sort them, as onnx_ir's graph.sort() does",
+    "stale-inner-shape": "it declares a wrong shape for an inner value; clear graph.value_info",
+    "stale-output-shape": "it declares a wrong size for an output; correct it, or leave it open",
+}
+
+
+def harmless_violations(role: Role, kinds: Iterable[str]) -> str:
+    cures = ". And ".join(_CURES[kind] for kind in kinds)
+    return f"The {role} breaks the ONNX specification, though its runtime takes it: {cures}."
+
+
+def unknown_operators(operators: Iterable[str]) -> str:
+    return f"The checker does not know {listing(operators)}; it checked the other nodes."
+
+
+def unknown_pass(runtime: str, name: str, guesses: Iterable[str]) -> str:
+    hint = "".join(f" Did you mean {guess}?" for guess in guesses)
+    return f"{runtime} lists no pass {name}, and ignores names that it does not know.{hint}"
+
+
+# Rounding and regions
+
+ALLOWANCE_ASSUMED = "Rounding could not be measured on a graph, so about 1e-4 of each output's scale is allowed."
+
+
+def not_traced(error: Exception) -> str:
+    return f"The module's inner values could not be recorded: {error}."
+
+
+def too_many_regions(most: int) -> str:
+    return f"The comparison stopped after {most} regions that differ; there may be more."
+
+
+def harmless_regions(nodes: Sequence[NodeName]) -> str:
+    subject = f"{listing(nodes, 3)} {'differs' if len(nodes) == 1 else 'differ'}"
+    return f"{subject} beyond rounding, but on this input that reaches no output."
+
+
+def slight_saturation(shown: Statement) -> str:
+    return f"{say(shown)} The outputs survive it; to be rid of it, {UNSATURATE}."
+
+
+def harmless_tie(shown: Statement, is_given: bool) -> str:
+    return say(shown) if is_given else f"On a generated input: {say(shown)}"
+
+
+def inaccurate_operator(role: Role, nodes: Nodes, error: float, other_error: float) -> str:
+    errors = f"against float64 it is off by {error:.2g}, and the other side by {other_error:.2g}"
+    return f"The {role} computes {listing(nodes, 3)} far less accurately: {errors}. The outputs survive it."
+
+
+def hidden_overflow(shown: Statement, fix: str) -> str:
+    return f"Warning: {say(shown)} A CPU may hide that by computing in float32, and a GPU will not: {fix}."
+
+
+def unreached_constant(found: "ConstantDifference") -> str:
+    what = f'{"attribute" if found.is_attribute else "constant"} "{found.name}"' + f" of {found.node}" * bool(
+        found.node
+    )
+    if found.place:
+        what += f" in {found.count:,} of {found.candidate.size:,} elements, first at {list(found.place)}"
+    values = " against ".join(f"{array[found.place]!s}" for array in (found.reference, found.candidate))
+    return f"The files differ in the {what} ({values}), which no input that was tried brought out."
+
+
+# Sizes and batches
+
+FIXED_DRAWS = "Batch independence was not checked, as the fixed draws would not move with their rows."
+NO_BATCH_AXIS = "Batch independence was not checked, as no axis is named as a batch: --batch-axis names one."
+NO_TWO_ROWS = "Batch independence was not checked: no batch of two different rows could be made."
+MAYBE_A_BATCH = "Rows mix along the first axis. If that is a batch axis, --batch-axis makes this a finding."
+
+
+def batch_fails(size: int, how: str) -> str:
+    return f"Batch independence was not checked: a batch of {size} {how}."
+
+
+def unbatched_outputs(names: Iterable[str]) -> str:
+    return f"Not checked for batch independence, having no batch axis: {quoted(names)}."
+
+
+def concurrent_requests_fail(error: Exception) -> str:
+    return f"Requests sent at once failed, though each works alone: {error}."
+
+
+def size_set_by_weight(variation: str, node: NodeName) -> str:
+    return f"With {variation}, the model fails at {node}, where a weight's shape sets the size."
+
+
+def some_sizes_fail(variation: str, node: "NodeName | None") -> str:
+    return f"With {variation}, the model fails{f' at {node}' if node else ''}, though it works at other sizes."
+
+
+def axes_are_tied(axis: str) -> str:
+    return f'The axis "{axis}" works only at the size of other axes, which the model names differently.'
+
+
+# dump, optimize and sweep
+
+FIRST_SAMPLE_DUMPED = "The inputs hold several samples; this is the first."
+NO_PASS_IS_GUILTY = "It fails even with every pass that has a name left out."
+
+
+def dumped_fused(node: NodeName, error: Exception) -> str:
+    return f"{node} cannot run on its own ({error}), so its value comes from the optimized model."
+
+
+def loop_cut_short(node: NodeName, most: int) -> str:
+    return f"Inside {node}, only the first {most} passes are dumped."
+
+
+def ran_on_reference(error: Exception) -> str:
+    return f"ONNX Runtime does not run the original ({error}), so both models ran on @reference."
+
+
+def weights_file(path: Path) -> str:
+    return f"Its weights are in {path}."
+
+
+def resumed(number: int, unit: str) -> str:
+    return f"{count(number, unit)} came from an earlier run."
+
+
+def passed_laxly(rows: int) -> str:
+    return f"{count(rows, 'row')} passed under an earlier release's laxer rules: --restart judges them again."
+
+
+def ungrouped(findings: int, groups: int) -> str:
+    return f"{count(findings, 'finding')} fell outside the first {groups} groups."

@@ -1,0 +1,143 @@
+"""A runtime in its worker, which runs any graph that it is given."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from onnxparity.errors import RunError, UsageError
+from onnxparity.graph.model import Graph
+from onnxparity.graph.serialize import output_names, to_proto
+from onnxparity.sides.base import Call
+from onnxparity.sides.process import MissingPackageError
+from onnxparity.sides.runtimes import Options, Runtime
+from onnxparity.sides.runtimes.ort import OnnxRuntime
+from onnxparity.sides.workspace import Workspace
+from onnxparity.tensors.values import Values
+
+HEAVY_BYTES = 1 << 28
+
+
+class Engine:
+    """A runtime with its options, in a worker of its own."""
+
+    def __init__(self, runtime: Runtime, options: Options, workspace: Workspace) -> None:
+        self.runtime = runtime
+        self.options = options
+        self.workspace = workspace
+        factory = f"{type(runtime).__module__}:{type(runtime).__name__}"
+        self._worker = workspace.worker(factory, options.get("python"), reusable=not _marks_its_process(options))
+        self._open: dict[str, object] = {}
+
+    def with_options(self, **changes: str) -> "Engine":
+        """The same worker under other options."""
+        other = copy.copy(self)
+        other.options = self.options | changes
+        return other
+
+    def in_new_worker(self) -> "Engine":
+        return Engine(self.runtime, self.options, self.workspace)
+
+    def unoptimized(self) -> "Engine":
+        """With optimizations off, as far as the runtime allows."""
+        return self.with_options(**(self.runtime.as_written or {}))
+
+    @property
+    def is_quick_to_open(self) -> bool:
+        """Whether a session for a small graph costs next to nothing, as on ONNX Runtime."""
+        return isinstance(self.runtime, OnnxRuntime)
+
+    def computes_like(self, other: "Engine") -> bool:
+        """Whether one node on one input is sure to give the same answer on both."""
+        return type(self.runtime) is type(other.runtime) and self._kernel_options() == other._kernel_options()
+
+    def _kernel_options(self) -> Options:
+        return {key: value for key, value in self.unoptimized().options.items() if key != "disable"}
+
+    def version(self) -> str:
+        try:
+            return self._call("version")
+        except RunError as error:
+            raise UsageError(f"the runtime does not start: {error}") from error
+
+    def describe(self) -> str:
+        where = [self.options[key] for key in ("provider", "device") if key in self.options]
+        return " on ".join([self.version(), *where])
+
+    def passes(self, graph: Graph, feeds: Values) -> list[str]:
+        with self._written(graph, feeds) as path:
+            return self._call("passes", path=str(path), options=self.options)
+
+    def run_file(self, path: Path, feeds: Values, key: str = "file") -> Values:
+        """The session stays open for the next input under this key."""
+        state = (self._worker.generation, path, self.options)
+        if self._open.get(key) != state:
+            self._open.pop(key, None)
+            self._call("open", key=key, path=str(path), options=self.options)
+            self._open[key] = state
+        return self._call("run", key=key, feeds=feeds)
+
+    def run(self, graph: Graph, feeds: Values) -> Values:
+        (results,) = self.run_each(graph, [feeds])
+        return results
+
+    def run_each(self, graph: Graph, samples: Iterable[Values], path: Path | None = None) -> Iterator[Values]:
+        """One session for several inputs of one shape. Run nothing else on this worker until it is exhausted.
+
+        `path` is a file that holds the graph already.
+        """
+        names = {name: name for name in graph.outputs} if path else output_names(graph)
+        is_heavy = graph.weight_bytes > HEAVY_BYTES
+        options = self.options | self.runtime.frugal if is_heavy else self.options
+        for index, feeds in enumerate(samples):
+            if index == 0:
+                with nullcontext(path) if path else self._written(graph, feeds) as opened:
+                    self._call("open", key="fragment", path=str(opened), options=options)
+            results = self._call("run", key="fragment", feeds={name: feeds[name] for name in graph.inputs})
+            yield picked(results, names)
+        if is_heavy:
+            self._call("close", key="fragment")
+
+    def script(self, path: str, feeds: str, output: int) -> Call:
+        """Code that runs a model on this engine, given expressions for its file and its feeds."""
+        code = f"path = {path}\nfeeds = {feeds}\n{self.runtime.script(self.options)}\nresult = outputs[{output}]"
+        return Call(code, self.describe(), self.options.get("python"), path)
+
+    def save(self, graph: Graph, feeds: Values) -> Path:
+        path = self.workspace.new_path(".onnx")
+        path.write_bytes(to_proto(graph, feeds, self.workspace.place).SerializeToString())
+        return path
+
+    @contextmanager
+    def _written(self, graph: Graph, feeds: Values) -> Iterator[Path]:
+        path = self.save(graph, feeds)
+        try:
+            yield path
+        finally:
+            path.unlink(missing_ok=True)
+
+    def _call(self, method: str, **arguments: Any) -> Any:
+        try:
+            return self._worker.call(method, **arguments)
+        except MissingPackageError as error:
+            where = f" in the environment of {self.options['python']}" if "python" in self.options else ""
+            raise UsageError(
+                f"it needs {error.package}, which is not installed{where}: {self.runtime.install}"
+            ) from error
+
+
+def _marks_its_process(options: Options) -> bool:
+    """Whether something outlasts the sessions, so that the worker suits no other job.
+
+    An operator library stays loaded. Of ONNX Runtime's settings, the first session fixes some for the process, such as
+    flushing denormals. An accelerator's context keeps its memory, and its errors.
+    """
+    on_cpu = all(options.get(key, "cpu").lower().startswith("cpu") for key in ("provider", "device"))
+    return "library" in options or "config" in options or not on_cpu
+
+
+def picked(results: Values, names: dict[str, str]) -> Values:
+    if missing := [name for name, serialized in names.items() if serialized not in results]:
+        raise RunError(f"the runtime did not return {missing[0]!r}")
+    return {name: results[serialized] for name, serialized in names.items()}

@@ -1,0 +1,1 @@
+"""The causes that take a PyTorch module to test. `causes.registry` lists them among the others."""

@@ -1,0 +1,28 @@
+"""A module's answer depends on the calls before it."""
+
+from dataclasses import replace
+
+from onnxparity.causes.explanation import Explanation
+from onnxparity.causes.nondeterminism import unrepeated
+from onnxparity.causes.problem import Problem
+from onnxparity.findings import Statement
+from onnxparity.report import advice, evidence, headlines
+from onnxparity.sides.pytorch.causes.blame import Blame, first_to_differ
+from onnxparity.sides.pytorch.run import ModuleRun, module_runs
+from onnxparity.verdict.experiments import answers_differently
+
+
+def in_trial(problem: Problem) -> list[Explanation]:
+    for run in module_runs(problem.trial.runs):
+        fresh = run.under(earlier_calls=()) if run.side.conditions.earlier_calls else None
+        if fresh and (run.failure or answers_differently(fresh, run)):
+            found = _explanation(run, evidence.remembers_calls())
+            place = Blame("", []) if run.failure else first_to_differ(run, fresh)
+            return [replace(found, source=place.source_in(run), headline=headlines.DEPENDS_ON_CALLS)]
+    # Every run starts from the module's first state, so one that does not repeat itself keeps state outside that.
+    signs = ((run, unrepeated(run)) for run in module_runs([problem.judgement.unsteady]))
+    return [_explanation(run, evidence.state_elsewhere(sign)) for run, sign in signs if sign]
+
+
+def _explanation(run: ModuleRun, shown: Statement) -> Explanation:
+    return Explanation("hidden-state", shown, advice.PASS_THE_STATE, at_fault=run.role)

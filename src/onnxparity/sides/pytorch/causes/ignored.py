@@ -1,0 +1,38 @@
+"""The module responds to an input, and the graph does not."""
+
+import numpy as np
+
+from onnxparity.causes.explanation import Explanation, of_region
+from onnxparity.causes.problem import Problem
+from onnxparity.localize.region import Region
+from onnxparity.noise.distance import identical
+from onnxparity.report import advice, evidence
+from onnxparity.sides.pytorch.run import ModuleTrace
+from onnxparity.tensors.values import Array, cast, is_float, same_bits
+from onnxparity.verdict.experiments import answers_differently
+
+
+def in_region(region: Region, problem: Problem) -> Explanation | None:
+    module, graph = region.base.run, region.subject.run
+    for name, own in module.inputs.items() if isinstance(module, ModuleTrace) and not graph.failure else ():
+        # Only the region that is the first to use the input is about it.
+        if own not in region.base.graph.inputs or own in region.sources.values():
+            continue
+        changed = module.sample | {name: _another(module.sample[name])}
+        ours, theirs = module.rerun(changed), graph.rerun(changed)
+        if answers_differently(module, ours) and not theirs.failure and identical(graph.outputs, theirs.outputs):
+            fix = advice.OWN_TENSORS if name in graph.inputs else advice.use_through_torch(name)
+            return of_region(region, "input-ignored", evidence.input_ignored(name, name in graph.inputs), fix)
+    return None
+
+
+def _another(array: Array) -> Array:
+    """Other values of the same kind, which the module is likely to accept."""
+    moved = np.roll(array, 1)
+    if not same_bits(moved, array):
+        return np.asarray(moved)
+    changed = array.copy()
+    changed.reshape(-1)[::2] = (
+        cast(array.reshape(-1)[::2] + 0.5, array.dtype) if is_float(array.dtype) else array.reshape(-1)[::2] == 0
+    )
+    return changed

@@ -1,0 +1,40 @@
+"""A module is in training mode, and the difference goes, or shrinks, in eval mode."""
+
+from operator import methodcaller
+
+from onnxparity.causes.explanation import Explanation
+from onnxparity.causes.problem import Problem
+from onnxparity.findings import Statement
+from onnxparity.noise.distance import relative_error
+from onnxparity.repair.cures import reconfigured
+from onnxparity.report import advice, evidence
+from onnxparity.sides.base import Source
+from onnxparity.sides.pytorch.causes.blame import first_to_differ
+from onnxparity.sides.pytorch.run import ModuleRun, module_runs
+from onnxparity.verdict.experiments import answers_differently
+
+
+def in_trial(problem: Problem) -> list[Explanation]:
+    for run in module_runs(problem.trial.runs) if problem.is_beyond_rounding else ():
+        if not (evaluated := in_eval_mode(run)):
+            continue
+        theirs, others = problem.trial.other(run).outputs, []
+        if not problem.experiments.noise().declared().centred_on(theirs).is_cured(run.outputs, evaluated.outputs):
+            if relative_error(theirs, evaluated.outputs) >= relative_error(theirs, run.outputs):
+                continue
+            others = problem.diagnose(problem.trial.with_side(run.role, evaluated.side)).explanations
+        shown = evidence.module_in_training_mode(len(evaluated.side.conditions.evaluate), not others)
+        return [cured_by_eval(evaluated, shown, first_to_differ(run, evaluated).source_in(run)), *others]
+    return []
+
+
+def in_eval_mode(run: ModuleRun) -> ModuleRun | None:
+    """Run the module in eval mode, if that changes its answer."""
+    training = tuple(path for path, submodule in run.side.submodules.items() if submodule.is_training)
+    other = run.under(evaluate=training) if training and not run.side.conditions.evaluate else None
+    return other if other and answers_differently(run, other) else None
+
+
+def cured_by_eval(evaluated: ModuleRun, shown: Statement, source: Source) -> Explanation:
+    cure = reconfigured(evaluated.role, methodcaller("under", evaluate=evaluated.side.conditions.evaluate))
+    return Explanation("training-mode", shown, advice.CALL_EVAL, at_fault=evaluated.role, source=source, cures=[cure])

@@ -1,0 +1,32 @@
+"""A module gives another answer with another seed. If dropout draws the numbers, that is training mode."""
+
+from dataclasses import replace
+
+from onnxparity.causes.explanation import Explanation
+from onnxparity.causes.problem import Problem
+from onnxparity.report import advice, evidence
+from onnxparity.sides.pytorch.causes.blame import first_to_differ
+from onnxparity.sides.pytorch.causes.module_mode import cured_by_eval, in_eval_mode
+from onnxparity.sides.pytorch.run import ModuleRun, module_runs
+from onnxparity.verdict.experiments import answers_differently
+
+
+def in_trial(problem: Problem) -> list[Explanation]:
+    for run in module_runs(problem.trial.runs if problem.is_beyond_rounding else [problem.judgement.unsteady]):
+        if not (other := _reseeded(run)):
+            continue
+        place = first_to_differ(run, other)
+        if not any("dropout" in operation.name for operation in place.operations):
+            found = Explanation("nondeterminism", evidence.draws_random_numbers(), advice.PASS_THE_NOISE)
+        elif (evaluated := in_eval_mode(run)) and not _reseeded(evaluated):
+            found = cured_by_eval(evaluated, evidence.dropout_is_on(), place.source_in(run))
+        else:
+            found = Explanation("training-mode", evidence.dropout_is_on(), advice.PASS_TRAINING)
+        return [replace(found, at_fault=run.role, source=place.source_in(run))]
+    return []
+
+
+def _reseeded(run: ModuleRun) -> ModuleRun | None:
+    """Run the module with another seed, if that changes its answer."""
+    other = run.under(seed=run.side.conditions.seed + 1)
+    return other if answers_differently(run, other) else None
