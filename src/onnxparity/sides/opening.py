@@ -16,7 +16,9 @@ from onnxparity.scripts import SCRIPT
 from onnxparity.sides.base import Side
 from onnxparity.sides.engine import Engine
 from onnxparity.sides.onnx_side import OnnxSide
-from onnxparity.sides.pytorch.side import PROBE, InWorker, Live, ModuleSide, Origin
+from onnxparity.sides.python.probe import is_runnable
+from onnxparity.sides.python.side import BUILDER, Connection, FunctionSide, InWorker, Live, Origin
+from onnxparity.sides.pytorch.side import ModuleSide
 from onnxparity.sides.recording import Recording
 from onnxparity.sides.runtimes import Options, Runtime
 from onnxparity.sides.runtimes.converters import Onnx2PyTorch, Onnx2Torch
@@ -67,8 +69,8 @@ def open_sides(
 
 
 def _begin(program: object, workspace: Workspace, trust: bool, access: Access) -> Callable[[], Side]:
-    if any(kind.__module__.startswith("torch.") for kind in type(program).__mro__):
-        return partial(_live_module, program)
+    if is_runnable(program):
+        return partial(_python_side, f"<{getattr(program, '__name__', type(program).__name__)}>", Live(program))
     if not isinstance(program, str | os.PathLike):
         return partial(_live, _as_proto(program), _engine(SideText(""), workspace))
     name = os.fspath(program)
@@ -77,7 +79,7 @@ def _begin(program: object, workspace: Workspace, trust: bool, access: Access) -
     text = parse(name)
     path = Path(text.program)
     if SCRIPT.fullmatch(text.program) or path.suffix == ".pt2":
-        return _module_in_worker(name, text, workspace, trust)
+        return _python_in_worker(name, text, workspace, trust)
     if is_recording(path):
         if text.runtime:
             raise UsageError(f"{path} is a recording, which no runtime runs: leave out @{text.runtime}")
@@ -86,15 +88,15 @@ def _begin(program: object, workspace: Workspace, trust: bool, access: Access) -
     return partial(_from_file, name, path, engine)
 
 
-def _live_module(program: object) -> ModuleSide:
-    if not any(kind.__name__ in ("Module", "ExportedProgram") for kind in type(program).__mro__):
-        raise UsageError(f"a side is a path, a string or a model, not {type(program).__name__}")
-    return ModuleSide.build(f"<{type(program).__name__}>", Live(program))
+def _python_side(name: str, connection: Connection, origin: Origin | None = None) -> Side:
+    """Have the object built, and learn what it is."""
+    description = connection.call("describe")
+    return (ModuleSide if "modules" in description else FunctionSide)(name, connection, description, origin)
 
 
-def _module_in_worker(name: str, text: SideText, workspace: Workspace, trust: bool) -> Callable[[], Side]:
+def _python_in_worker(name: str, text: SideText, workspace: Workspace, trust: bool) -> Callable[[], Side]:
     if text.runtime not in (None, "torch"):
-        raise UsageError(f"{text.program} runs on PyTorch, not on @{text.runtime}")
+        raise UsageError(f"{text.program} runs in Python, not on @{text.runtime}")
     path = file_of(text)
     check_readable(path)
     if script := SCRIPT.fullmatch(text.program):
@@ -106,8 +108,8 @@ def _module_in_worker(name: str, text: SideText, workspace: Workspace, trust: bo
             f"{path} holds pickles, which can run any code when loaded: pass --trust if you trust the file"
         )
     origin = Origin(path, request.get("function"), _options(text, Runtime()).get("python"))
-    worker = workspace.worker(PROBE, origin.python)
-    return partial(ModuleSide.build, name, InWorker(name, worker, path=str(path), **request), origin)
+    worker = workspace.worker(BUILDER, origin.python)
+    return partial(_python_side, name, InWorker(name, worker, path=str(path), **request), origin)
 
 
 def is_recording(path: Path) -> bool:
@@ -142,7 +144,7 @@ def _as_proto(program: Any) -> onnx.ModelProto:
                 tensor.ClearField("external_data")
                 tensor.ClearField("data_location")
         return copy
-    raise UsageError(f"a side is a path, a string or a model, not {type(program).__name__}")
+    raise UsageError(f"a side is a path, a string, a model or a function, not {type(program).__name__}")
 
 
 def _live(proto: onnx.ModelProto, engine: Engine) -> OnnxSide:

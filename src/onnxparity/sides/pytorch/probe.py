@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 from typing import Any, Iterator
 
 import numpy as np
@@ -12,43 +10,27 @@ import torch
 from torch.utils import _pytree as pytree
 
 from onnxparity.errors import UsageError
-from onnxparity.scripts import UsersCodeError, load_function, users_error
+from onnxparity.scripts import UsersCodeError
+from onnxparity.sides.python.probe import Argument, called_with, named, parameters_of
 from onnxparity.sides.pytorch.recorder import Recorder, definition_of
 from onnxparity.sides.pytorch.state import preserved
-from onnxparity.sides.pytorch.structure import called_with, leaves, to_array, to_tensor
-
-Argument = Any
-"""A name, a path into the arguments, a value, and whether it is passed as a tensor."""
+from onnxparity.sides.pytorch.structure import leaves, to_array, to_tensor
 
 
-class Probe:
-    def __init__(self) -> None:
-        self._module = torch.nn.Module()
-        self._program: Any = None
+def load_program(path: str) -> Any:
+    try:
+        return torch.export.load(path)
+    except Exception as error:
+        raise UsageError(f"it is not a program saved by torch.export.save: {error}") from error
+
+
+class ModuleProbe:
+    def __init__(self, program: Any) -> None:
+        self._program: Any = program if isinstance(program, torch.export.ExportedProgram) else None
+        self._module = program if self._program is None else _unflattened(program)
 
     def version(self) -> str:
         return f"torch {torch.__version__}"
-
-    def build(self, path: str, function: str) -> None:
-        builder = load_function(Path(path), function)
-        with users_error(Path(path)):
-            built = builder()
-        if not isinstance(built, (torch.nn.Module, torch.export.ExportedProgram)):
-            raise UsageError(f"{function}() returned {type(built).__name__}, not an nn.Module")
-        self.adopt(built)
-
-    def load(self, path: str) -> None:
-        try:
-            program = torch.export.load(path)
-        except Exception as error:
-            raise UsageError(f"it is not a program saved by torch.export.save: {error}") from error
-        self.adopt(program)
-
-    def adopt(self, program: Any) -> None:
-        self._module = program
-        if isinstance(program, torch.export.ExportedProgram):
-            self._program = program
-            self._module = _unflattened(program)
 
     def describe(self) -> dict[str, Any]:
         modules = self._module.named_modules()
@@ -74,10 +56,7 @@ class Probe:
         if isinstance(self._module, torch.jit.ScriptModule):
             arguments = self._module._c._get_method("forward").schema.arguments[1:]
             return [[each.name, "POSITIONAL_OR_KEYWORD", not each.has_default_value(), "tensors"] for each in arguments]
-        return [
-            [name, each.kind.name, each.default is each.empty, _takes(each)]
-            for name, each in inspect.signature(self._module.forward).parameters.items()
-        ]
+        return parameters_of(self._module.forward)
 
     def _layout(self) -> Any:
         spec = self._program.call_spec.in_spec
@@ -101,7 +80,7 @@ class Probe:
                 self._call_module(arguments, None)
             recorder = Recorder(self._module, keep_values=record == "values") if record else None
             result = self._call_module(calls[-1], recorder)
-            outputs = dict(_named(result))
+            outputs = named(leaves(result))
             answer: dict[str, Any] = {
                 "outputs": {
                     name: to_array(leaf) if torch.is_tensor(leaf) else np.array(leaf) for name, leaf in outputs.items()
@@ -169,20 +148,3 @@ def _unflattened(program: Any) -> torch.nn.Module:
 
 def _class_of(module: torch.nn.Module) -> str:
     return str(getattr(module, "_ty", None) or type(module).__name__).rpartition(".")[2]
-
-
-def _takes(parameter: inspect.Parameter) -> str:
-    annotation = str(parameter.annotation)
-    if "Cache" in annotation:
-        return "cache"
-    is_number = any(word in annotation for word in ("bool", "int", "float")) and "Tensor" not in annotation
-    return "number" if is_number or isinstance(parameter.default, (bool, int, float)) else "tensors"
-
-
-def _named(result: Any) -> list[tuple[str, Any]]:
-    """A dict's keys name its outputs. The items of a tuple have no names, and are called as `np.savez` would."""
-    found = list(leaves(result))
-    return [
-        (f"arr_{index}" if not path or path[0].isdecimal() else ".".join(path), leaf)
-        for index, (path, leaf) in enumerate(found)
-    ]

@@ -1,67 +1,16 @@
-"""A PyTorch module as a side."""
+"""A PyTorch module as a side: a function that can also be traced, seeded, and put back into its first state."""
 
 import copy
-import re
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from itertools import takewhile
-from pathlib import Path
-from typing import Any, Protocol
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from onnxparity.errors import RunError, UsageError
-from onnxparity.limits import BUILD_TIMEOUT
-from onnxparity.scripts import UsersCodeError
-from onnxparity.sides import arguments
-from onnxparity.sides.base import Call, Run, Side
-from onnxparity.sides.process import MissingPackageError, Worker
+from onnxparity.sides.base import Call, Run
+from onnxparity.sides.python.side import Connection, FunctionSide, Origin
 from onnxparity.sides.pytorch.run import ModuleRun
-from onnxparity.tensors.read import positional_name
-from onnxparity.tensors.values import Spec, Values
-from onnxparity.wording import one_line
-
-PROBE = "onnxparity.sides.pytorch.probe:Probe"
-_POSITIONAL = re.compile(r"arr_(\d+)(.*)")
-
-
-class Connection(Protocol):
-    def call(self, method: str, /, **arguments: Any) -> Any: ...
-
-
-class Live:
-    """A module in the caller's process, which need not be picklable."""
-
-    def __init__(self, module: object) -> None:
-        from onnxparity.sides.pytorch.probe import Probe
-
-        self._probe = Probe()
-        self._probe.adopt(module)
-
-    def call(self, method: str, /, **arguments: Any) -> Any:
-        try:
-            return getattr(self._probe, method)(**arguments)
-        except UsersCodeError as error:
-            raise RunError(one_line(error), frames=error.frames) from error
-
-
-class InWorker:
-    """A module that a worker builds, and builds again after it dies."""
-
-    def __init__(self, name: str, worker: Worker, method: str, **arguments: str) -> None:
-        self._name, self._worker, self._request = name, worker, (method, arguments)
-        self._built_in: int | None = None
-
-    def call(self, method: str, /, **arguments: Any) -> Any:
-        if self._built_in != self._worker.generation:
-            try:
-                self._worker.call(self._request[0], BUILD_TIMEOUT, **self._request[1])
-            except MissingPackageError as error:
-                raise UsageError(f'{self._name} needs {error.package}: pip install "onnxparity[torch]"') from error
-            except (RunError, UsageError) as error:
-                raise UsageError(f"{self._name}: {error}") from error
-            self._built_in = self._worker.generation
-        return self._worker.call(method, **arguments)
+from onnxparity.tensors.values import Values
 
 
 @dataclass(frozen=True)
@@ -83,47 +32,16 @@ class Conditions:
     """Whether PyTorch's transformer layers may take their fused inference path."""
 
 
-@dataclass(frozen=True)
-class Origin:
-    file: Path
-    function: str | None
-    """None for a saved program."""
-    python: str | None
-
-
-@dataclass
-class _Binding:
-    places: dict[str, arguments.Path] = field(default_factory=dict)
-    fixed: Values = field(default_factory=dict)
-    """Arguments that are no tensors, and that the other side does not take. The search leaves them alone."""
-    numbers: set[str] = field(default_factory=set)
-    """Inputs that the other side takes as tensors, and the module as Python numbers."""
-    output_names: dict[str, str] = field(default_factory=dict)
-
-
-class ModuleSide(Side):
+class ModuleSide(FunctionSide):
     """Every run starts from the module's first state, so that runs can be compared."""
 
-    is_source = True
+    noun = "module"
 
     def __init__(self, name: str, connection: Connection, description: dict[str, Any], origin: Origin | None) -> None:
-        self.name = name
-        self.origin = origin
-        self.files = (origin.file,) if origin else ()
+        super().__init__(name, connection, description, origin)
         self.conditions = Conditions()
-        self._connection = connection
-        self._binding = _Binding()
-        self._parameters = [arguments.Parameter(*entry) for entry in description["parameters"]]
         self.submodules = {path: Submodule(*entry) for path, entry in description["modules"].items()}
         self.narrow = next((np.dtype(name) for name in ("bfloat16", "float16") if name in description["types"]), None)
-        self.inputs = {each.name: Spec() for each in self._parameters if each.is_required and not each.is_variadic}
-        self.outputs = {}
-        self._theirs: dict[str, Spec] = {}
-
-    @classmethod
-    def build(cls, name: str, connection: Connection, origin: Origin | None = None) -> "ModuleSide":
-        """Have the module built, and learn its parameters and submodules."""
-        return cls(name, connection, connection.call("describe"), origin)
 
     def run_class(self) -> type[Run]:
         return ModuleRun
@@ -134,65 +52,13 @@ class ModuleSide(Side):
     def reseeded(self) -> "ModuleSide":
         return self.under(seed=self.conditions.seed + 1)
 
-    def meet(self, other: Side, sample: Values | None) -> None:
-        """A module declares no inputs, so they are those of the user's sample, or else those of the other side."""
-        theirs = {} if other.is_source or other.is_recorded else other.inputs
-        given = self._named(sample or {}, theirs)
-        names = list(given or theirs)
-        if given.keys() <= theirs.keys():
-            names = list(theirs)
-        elif theirs.keys() <= given.keys() and not all(arguments.by_name(name, self._parameters) for name in theirs):
-            # Those that go by position must keep the other side's order.
-            in_order = iter(theirs)
-            names = [next(in_order) if name in theirs else name for name in given]
-        binding = self._binding
-        binding.places = arguments.place(names, self._parameters)
-        for name, path in binding.places.items():
-            is_number = any(each.takes == "number" for each in self._parameters if (each.name,) == path)
-            value = given[name] if name in given else np.empty(() if theirs[name].shape == () else (1,))
-            if isinstance(value, np.ndarray) and not (is_number and value.ndim == 0):
-                continue
-            if name in theirs and value is not None:
-                binding.numbers.add(name)
-            else:
-                binding.fixed[name] = value.item() if isinstance(value, np.ndarray) else value
-        self.inputs = {name: Spec() for name in binding.places if name not in binding.fixed}
-        self._theirs = theirs
-
-    def adopt(self, sample: Values) -> Values:
-        return {
-            name: value for name, value in self._named(sample, self._theirs).items() if name not in self._binding.fixed
-        }
-
-    def _named(self, sample: Values, theirs: dict[str, Spec]) -> Values:
-        names = [each.name for each in self._parameters if each.kind.startswith("POSITIONAL")]
-        if len(names) < len(sample) == len(theirs) and list(sample) == [*map(positional_name, range(len(sample)))]:
-            names = list(theirs)
-
-        def renamed(match: re.Match[str]) -> str:
-            return names[int(match[1])] + match[2] if int(match[1]) < len(names) else match[0]
-
-        return {
-            _POSITIONAL.sub(renamed, name, 1) if name.startswith("arr_") else name: value
-            for name, value in sample.items()
-        }
-
-    def name_outputs(self, names: dict[str, str]) -> None:
-        self._binding.output_names = names
-        self.outputs = {names.get(name, name): spec for name, spec in self.outputs.items()}
-
     def under(self, **changes: Any) -> "ModuleSide":
         other = copy.copy(self)
         other.conditions = replace(self.conditions, **changes)
         return other
 
-    def run(self, feeds: Values) -> Values:
-        outputs = self.record(feeds, None)["outputs"]
-        if not self.outputs:
-            self.outputs = {name: Spec(value.dtype) for name, value in outputs.items()}
-        if missing := [name for name in self.outputs if name not in outputs]:
-            raise RunError(f'on this input it does not return "{missing[0]}"')
-        return outputs
+    def _call(self, feeds: Values) -> Values:
+        return self.record(feeds, None)["outputs"]
 
     def record(self, feeds: Values, detail: str | None) -> dict[str, Any]:
         calls = [self._arguments(each) for each in (*self.conditions.earlier_calls, feeds)]
@@ -204,57 +70,13 @@ class ModuleSide(Side):
             fast_path=self.conditions.fast_path,
             record=detail,
         )
-        for key in answer.keys() & {"outputs", "names"}:
-            answer[key] = {self._binding.output_names.get(name, name): item for name, item in answer[key].items()}
-        return answer
-
-    def _arguments(self, feeds: Values) -> list[list[Any]]:
-        binding = self._binding
-        values = binding.fixed | {
-            name: value.item() if name in binding.numbers else value for name, value in feeds.items()
-        }
-        return [
-            [name, list(path), values[name], isinstance(values[name], np.ndarray)]
-            for name, path in binding.places.items()
-        ]
+        return answer | {key: self._renamed(answer[key]) for key in answer.keys() & {"outputs", "names"}}
 
     def script(self, run: Run, output: str, text_of: Callable[[Values], str]) -> Call | None:
-        if self.origin is None:  # a live module cannot be built again
-            return None
-        file, function = self.origin.file.absolute(), self.origin.function
-        build = f"module = torch.export.load({str(file)!r}).module()"
-        if function:
-            build = f"sys.path.insert(0, {str(file.parent)!r})\nmodule = runpy.run_path({str(file)!r})[{function!r}]()"
-        code = _MODULE.format(
-            build=build,
-            calls=", ".join(map(text_of, (*self.conditions.earlier_calls, run.feeds))),
-            arguments=", ".join(f"{name}={text}" if name else text for name, text in self._argument_texts()),
-            output=list(self.outputs).index(output),
-        )
-        return Call(code if function else code.removeprefix("import runpy\n\n"), self.version(), self.origin.python)
-
-    def _argument_texts(self) -> list[tuple[str, str]]:
-        """Each argument's keyword, if it needs one, and its text, for a script whose tensors are in a dict `given`."""
-        binding = self._binding
-        items: dict[str | int, list[tuple[arguments.Path, str]]] = {}
-        for name, path in binding.places.items():
-            text = repr(binding.fixed[name]) if name in binding.fixed else f"given[{name!r}]"
-            items.setdefault(path[0], []).append((path[1:], text + ".item()" * (name in binding.numbers)))
-        caches = [each.name for each in self._parameters if each.takes == "cache"]
-        leading = takewhile(lambda each: each.name in items and each.kind.startswith("POSITIONAL"), self._parameters)
-        positional = [each.name for each in leading]
-        return [
-            ("" if key in positional or isinstance(key, int) else key, _nested_text(group, key in caches))
-            for key, group in sorted(
-                items.items(), key=lambda item: (item[0] not in positional, isinstance(item[0], str))
-            )
-        ]
+        return self._script(_MODULE, ", ".join(map(text_of, (*self.conditions.earlier_calls, run.feeds))), output)
 
     def weights(self, names: list[str]) -> Values:
         return self._connection.call("weights", names=names)
-
-    def version(self) -> str:
-        return self._connection.call("version")
 
 
 _MODULE = """\
@@ -275,14 +97,3 @@ with torch.no_grad():
         given = {{name: torch.from_numpy(array.copy()) for name, array in feeds.items()}}
         output = leaves(module({arguments}))[{output}]
 result = (output.float() if output.dtype == torch.bfloat16 else output).cpu().numpy()"""
-
-
-def _nested_text(items: list[tuple[arguments.Path, str]], is_cache: bool) -> str:
-    if not items[0][0]:
-        return items[0][1]
-    keys = dict.fromkeys(path[0] for path, _ in items)
-    texts = {key: _nested_text([(path[1:], text) for path, text in items if path[0] == key], False) for key in keys}
-    if not all(str(key).isdecimal() for key in keys):
-        return "{" + ", ".join(f"{key!r}: {text}" for key, text in texts.items()) + "}"
-    layers = f"({''.join(f'{texts[key]}, ' for key in sorted(keys, key=int))})"
-    return f"__import__('transformers').DynamicCache({layers})" if is_cache else layers

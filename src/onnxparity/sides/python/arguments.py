@@ -1,4 +1,4 @@
-"""Which named input goes where among the arguments of a module's `forward`."""
+"""Which named input goes where among the arguments of a function, or of a module's `forward`."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -44,8 +44,8 @@ def by_name(name: str, parameters: Sequence[Parameter]) -> Path | None:
     return None
 
 
-def place(names: Iterable[str], parameters: Sequence[Parameter]) -> dict[str, Path]:
-    """By name, and then by position."""
+def place(names: Iterable[str], parameters: Sequence[Parameter], noun: str) -> dict[str, Path]:
+    """Place each input by its name, or else by its position. `noun` is what an error calls the side."""
     found = {name: by_name(name, parameters) for name in names}
     # `x_1` beside `x`, or `input.1` alone, is an exporter's way to make a name unique, and no item of a container.
     for name, path in found.items():
@@ -66,9 +66,9 @@ def place(names: Iterable[str], parameters: Sequence[Parameter]) -> dict[str, Pa
         elif "VAR_KEYWORD" in kinds and name.isidentifier():
             places[name] = (name,)
         else:
-            takes = listing((parameter.name for parameter in parameters), 20)
+            takes = listing((parameter.name for parameter in parameters), 20) if parameters else "none"
             raise UsageError(
-                f'the module takes no input "{name}": forward takes {takes}. '
+                f'the {noun} takes no input "{name}": it takes {takes}. '
                 "For the items of a tuple argument, give --inputs under names such as state.0 and state.1"
             )
     filled = {path[0] for path in places.values()}
@@ -76,7 +76,7 @@ def place(names: Iterable[str], parameters: Sequence[Parameter]) -> dict[str, Pa
         each.name for each in parameters if each.is_required and not each.is_variadic and each.name not in filled
     ]:
         raise UsageError(
-            f"the module needs {quoted(missing)}, which the other side does not take: give it with --inputs"
+            f"the {noun} needs {quoted(missing)}, which the other side does not take: give it with --inputs"
         )
     order: dict[str | int, int] = {parameter.name: index for index, parameter in enumerate(parameters)}
     return dict(sorted(places.items(), key=lambda item: order.get(item[1][0], len(order))))

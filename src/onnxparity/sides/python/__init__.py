@@ -1,0 +1,1 @@
+"""A Python function as a side. A PyTorch module is such a side, with more capabilities."""

@@ -1,0 +1,227 @@
+"""A Python function of arrays as a side. It shows nothing but its outputs."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from onnxparity.errors import RunError, UsageError
+from onnxparity.limits import BUILD_TIMEOUT
+from onnxparity.scripts import UsersCodeError
+from onnxparity.sides.base import Call, Run, Side
+from onnxparity.sides.process import MissingPackageError, Worker
+from onnxparity.sides.python import arguments
+from onnxparity.sides.python.probe import probe_of
+from onnxparity.tensors.read import positional_name
+from onnxparity.tensors.values import Spec, Values
+from onnxparity.wording import one_line
+
+BUILDER = "onnxparity.sides.python.probe:Builder"
+_POSITIONAL = re.compile(r"arr_(\d+)(.*)")
+
+
+class Connection(Protocol):
+    def call(self, method: str, /, **arguments: Any) -> Any: ...
+
+
+class Live:
+    """An object in the caller's process, which need not be picklable."""
+
+    def __init__(self, program: object) -> None:
+        self._probe = probe_of(program)
+
+    def call(self, method: str, /, **arguments: Any) -> Any:
+        try:
+            return getattr(self._probe, method)(**arguments)
+        except UsersCodeError as error:
+            raise RunError(one_line(error), frames=error.frames) from error
+
+
+class InWorker:
+    """An object that a worker builds, and builds again after it dies."""
+
+    def __init__(self, name: str, worker: Worker, method: str, **arguments: str) -> None:
+        self._name, self._worker, self._request = name, worker, (method, arguments)
+        self._built_in: int | None = None
+
+    def call(self, method: str, /, **arguments: Any) -> Any:
+        if self._built_in != self._worker.generation:
+            try:
+                self._worker.call(self._request[0], BUILD_TIMEOUT, **self._request[1])
+            except MissingPackageError as error:
+                raise UsageError(f'{self._name} needs {error.package}: pip install "onnxparity[torch]"') from error
+            except (RunError, UsageError) as error:
+                raise UsageError(f"{self._name}: {error}") from error
+            self._built_in = self._worker.generation
+        return self._worker.call(method, **arguments)
+
+
+@dataclass(frozen=True)
+class Origin:
+    file: Path
+    function: str | None
+    """None for a saved program."""
+    python: str | None
+
+
+@dataclass
+class _Binding:
+    places: dict[str, arguments.Path] = field(default_factory=dict)
+    fixed: Values = field(default_factory=dict)
+    """Arguments that are no tensors, and that the other side does not take. The search leaves them alone."""
+    numbers: set[str] = field(default_factory=set)
+    """Inputs that the other side takes as tensors, and this one as Python numbers."""
+    output_names: dict[str, str] = field(default_factory=dict)
+
+
+class FunctionSide(Side):
+    is_source = True
+    noun = "function"
+
+    def __init__(self, name: str, connection: Connection, description: dict[str, Any], origin: Origin | None) -> None:
+        self.name = name
+        self.origin = origin
+        self.files = (origin.file,) if origin else ()
+        self._connection = connection
+        self._binding = _Binding()
+        self._parameters = [arguments.Parameter(*entry) for entry in description["parameters"]]
+        self.inputs = {each.name: Spec() for each in self._parameters if each.is_required and not each.is_variadic}
+        self.outputs = {}
+        self._theirs: dict[str, Spec] = {}
+
+    def meet(self, other: Side, sample: Values | None) -> None:
+        """Take the inputs of the user's sample, or else those of the other side."""
+        theirs = {} if other.is_source or other.is_recorded else other.inputs
+        given = self._named(sample or {}, theirs)
+        names = list(given or theirs)
+        if given.keys() <= theirs.keys():
+            names = list(theirs)
+        elif theirs.keys() <= given.keys() and not all(arguments.by_name(name, self._parameters) for name in theirs):
+            # Those that go by position must keep the other side's order.
+            in_order = iter(theirs)
+            names = [next(in_order) if name in theirs else name for name in given]
+        binding = self._binding
+        binding.places = arguments.place(names, self._parameters, self.noun)
+        for name, path in binding.places.items():
+            is_number = any(each.takes == "number" for each in self._parameters if (each.name,) == path)
+            value = given[name] if name in given else np.empty(() if theirs[name].shape == () else (1,))
+            if isinstance(value, np.ndarray) and not (is_number and value.ndim == 0):
+                continue
+            if name in theirs and value is not None:
+                binding.numbers.add(name)
+            else:
+                binding.fixed[name] = value.item() if isinstance(value, np.ndarray) else value
+        self.inputs = {name: Spec() for name in binding.places if name not in binding.fixed}
+        self._theirs = theirs
+
+    def adopt(self, sample: Values) -> Values:
+        return {
+            name: value for name, value in self._named(sample, self._theirs).items() if name not in self._binding.fixed
+        }
+
+    def _named(self, sample: Values, theirs: dict[str, Spec]) -> Values:
+        names = [each.name for each in self._parameters if each.kind.startswith("POSITIONAL")]
+        if len(names) < len(sample) == len(theirs) and list(sample) == [*map(positional_name, range(len(sample)))]:
+            names = list(theirs)
+
+        def renamed(match: re.Match[str]) -> str:
+            return names[int(match[1])] + match[2] if int(match[1]) < len(names) else match[0]
+
+        return {
+            _POSITIONAL.sub(renamed, name, 1) if name.startswith("arr_") else name: value
+            for name, value in sample.items()
+        }
+
+    def name_outputs(self, names: dict[str, str]) -> None:
+        self._binding.output_names = names
+        self.outputs = {names.get(name, name): spec for name, spec in self.outputs.items()}
+
+    def run(self, feeds: Values) -> Values:
+        outputs = self._call(feeds)
+        if not self.outputs:
+            self.outputs = {name: Spec(value.dtype) for name, value in outputs.items()}
+        if missing := [name for name in self.outputs if name not in outputs]:
+            raise RunError(f'on this input it does not return "{missing[0]}"')
+        return outputs
+
+    def _call(self, feeds: Values) -> Values:
+        return self._renamed(self._connection.call("run", arguments=self._arguments(feeds)))
+
+    def _renamed(self, outputs: dict[str, Any]) -> dict[str, Any]:
+        return {self._binding.output_names.get(name, name): item for name, item in outputs.items()}
+
+    def _arguments(self, feeds: Values) -> list[list[Any]]:
+        binding = self._binding
+        values = binding.fixed | {
+            name: value.item() if name in binding.numbers else value for name, value in feeds.items()
+        }
+        return [
+            [name, list(path), values[name], isinstance(values[name], np.ndarray)]
+            for name, path in binding.places.items()
+        ]
+
+    def script(self, run: Run, output: str, text_of: Callable[[Values], str]) -> Call | None:
+        return self._script(_FUNCTION, text_of(run.feeds), output)
+
+    def _script(self, template: str, calls: str, output: str) -> Call | None:
+        if self.origin is None:  # a live object cannot be built again
+            return None
+        file, function = self.origin.file.absolute(), self.origin.function
+        build = f"module = torch.export.load({str(file)!r}).module()"
+        if function:
+            path = f"sys.path.insert(0, {str(file.parent)!r})"
+            build = f"{path}\n{self.noun} = runpy.run_path({str(file)!r})[{function!r}]()"
+        listed = ", ".join(f"{name}={text}" if name else text for name, text in self._argument_texts())
+        code = template.format(build=build, calls=calls, arguments=listed, output=list(self.outputs).index(output))
+        return Call(code if function else code.removeprefix("import runpy\n\n"), self.version(), self.origin.python)
+
+    def _argument_texts(self) -> list[tuple[str, str]]:
+        """Each argument's keyword, if it needs one, and its text, for a script whose tensors are in a dict `given`."""
+        binding = self._binding
+        items: dict[str | int, list[tuple[arguments.Path, str]]] = {}
+        for name, path in binding.places.items():
+            text = repr(binding.fixed[name]) if name in binding.fixed else f"given[{name!r}]"
+            items.setdefault(path[0], []).append((path[1:], text + ".item()" * (name in binding.numbers)))
+        caches = [each.name for each in self._parameters if each.takes == "cache"]
+        leading = takewhile(lambda each: each.name in items and each.kind.startswith("POSITIONAL"), self._parameters)
+        positional = [each.name for each in leading]
+        return [
+            ("" if key in positional or isinstance(key, int) else key, _nested_text(group, key in caches))
+            for key, group in sorted(
+                items.items(), key=lambda item: (item[0] not in positional, isinstance(item[0], str))
+            )
+        ]
+
+    def version(self) -> str:
+        return self._connection.call("version")
+
+
+_FUNCTION = """\
+import runpy
+
+
+def leaves(value):
+    if hasattr(value, "__array__") or not isinstance(value, (dict, list, tuple)):
+        return [] if value is None else [np.array(value)]
+    found = [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in leaves(item)]
+    is_one_array = isinstance(value, list) and not any(getattr(item, "ndim", 0) for item in value)
+    return [np.array(value)] if is_one_array else found
+
+{build}
+given = {{name: array.copy() for name, array in {calls}.items()}}
+result = leaves(function({arguments}))[{output}]"""
+
+
+def _nested_text(items: list[tuple[arguments.Path, str]], is_cache: bool) -> str:
+    if not items[0][0]:
+        return items[0][1]
+    keys = dict.fromkeys(path[0] for path, _ in items)
+    texts = {key: _nested_text([(path[1:], text) for path, text in items if path[0] == key], False) for key in keys}
+    if not all(str(key).isdecimal() for key in keys):
+        return "{" + ", ".join(f"{key!r}: {text}" for key, text in texts.items()) + "}"
+    layers = f"({''.join(f'{texts[key]}, ' for key in sorted(keys, key=int))})"
+    return f"__import__('transformers').DynamicCache({layers})" if is_cache else layers
