@@ -7,7 +7,6 @@ failure ends the comparison. `Comparison.verify` then applies the fixes, and com
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, get_args
@@ -209,12 +208,15 @@ class Comparison:
             return
         progress.say("verifying the fix")
         _log.debug("comparing again, with the fixes applied")
-        with suppress(UsageError):  # a cured model that does not load is not verified
+        try:
             self.samples.hold(MAX_VERIFIED_BYTES)
             if pair := cured(self.samples.pair, chain(*cures), is_invalid=diagnosis.verdict == "invalid"):
                 again, failed = self.of(pair, explains=False), [diagnosis.trial] * self.samples.is_new(diagnosis.trial)
                 outcome = procedure(again) if procedure else again.run(failed)
+                _log.debug("with the fixes: %s", outcome.verdict)
                 record_verification(diagnosis.explanations, passed=outcome.agrees)
+        except UsageError as error:
+            _log.debug("the fixed model cannot be compared, so nothing is verified: %s", error)
 
     def of(self, pair: Pair, seed: int | None = None, **changes: Any) -> "Comparison":
         """Make a new comparison of other sides, on the samples that are held, with `changes` to the plan."""

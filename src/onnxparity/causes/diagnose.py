@@ -54,9 +54,11 @@ def _explanations(problem: Problem) -> list[Explanation]:
     """Ask about the whole trial, then about each region at fault, and then about what is left."""
     progress.say("finding the cause")
     for hypothesis in CAUSES:
-        if hypothesis.in_trial and (found := hypothesis.in_trial(problem)):
-            _log.debug("%s explains the whole difference", hypothesis.cause)
-            return found
+        if hypothesis.in_trial:
+            found = hypothesis.in_trial(problem)
+            _log.debug("%s as the whole difference: %s", hypothesis.cause, "confirmed" if found else "no")
+            if found:
+                return found
     found = _in_regions(problem)
     for hypothesis in CAUSES:
         found = hypothesis.in_the_end(problem, found) if hypothesis.in_the_end else found

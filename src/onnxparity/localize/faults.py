@@ -1,5 +1,6 @@
 """From a trial to the regions at fault: those beyond their own rounding whose error reaches an output."""
 
+import logging
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +22,8 @@ from onnxparity.sides.onnx_side import GraphRun
 from onnxparity.sides.trace import Tensors
 from onnxparity.tensors.values import Value, Values, cast, holds_floats, widened
 from onnxparity.trial import Trial
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -65,6 +68,9 @@ def localize(trial: Trial, noise: NoiseModel) -> Localization | None:
 
     suspects = _grouped(replayed.suspects)
     faults = list(filter(reaches_an_output, suspects))
+    _log.debug("replayed the %s: %d regions agree", subject.role, replayed.agreeing)
+    for fault in suspects:
+        _log.debug("%s differs, and reaches %s output", fault.region.subject.output, "an" if fault in faults else "no")
     return Localization(replayed, faults, [fault for fault in suspects if fault not in faults])
 
 

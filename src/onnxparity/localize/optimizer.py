@@ -4,6 +4,7 @@ Exposing a value blocks the fusions across it, so such a fault vanishes when it 
 ever smaller windows of the graph are run with the optimizer on, until no node can go.
 """
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
@@ -22,6 +23,9 @@ from onnxparity.sides.engine import Engine
 from onnxparity.sides.onnx_side import GraphRun
 from onnxparity.sides.trace import Tensors
 from onnxparity.tensors.values import Values, flatten
+from onnxparity.wording import listing
+
+_log = logging.getLogger(__name__)
 
 _MOST_WINDOWS = 4
 
@@ -137,7 +141,9 @@ def guilty_passes(engine: Engine, graph: Graph, feeds: Values, is_cured: Callabl
     passes = _known_passes(engine, graph, feeds)
 
     def cures(subset: Sequence[str]) -> bool:
-        return is_cured(without_passes(engine, subset))
+        is_right = is_cured(without_passes(engine, subset))
+        _log.debug("with %s off: %s", listing(subset), "cured" if is_right else "still wrong")
+        return is_right
 
     return minimal(passes, cures) if passes and cures(passes) else []
 

@@ -1,5 +1,6 @@
 """Measuring rounding: run a graph with its values perturbed as rounding might, and see how far the outputs move."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -33,6 +34,9 @@ from onnxparity.tensors.values import (
     is_integer,
     widened,
 )
+from onnxparity.wording import listing
+
+_log = logging.getLogger(__name__)
 
 _WORTH_TELLING = 50
 _OCTAVES = 2200  # those of float64, from its subnormals up
@@ -49,6 +53,7 @@ def measure(engine: Engine, graph: Graph, values: Values, precision: DeclaredPre
     smallest = min((array.size for array in expected.values()), default=0)
     usual = next(count for least, count in policy.DRAWS if smallest >= least)
     draws = draws or (policy.DRAWS_FOR_FLIPS if precision.choices else usual)
+    _log.debug("measuring the rounding of %s: %d nodes, %d draws", listing(graph.outputs), len(graph.nodes), draws)
     squares: dict[str, Array] = {}
     try:
         for centre, perturbed in (

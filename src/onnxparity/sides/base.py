@@ -9,6 +9,7 @@ Every side can `run`. The other capabilities are absent unless a kind of side ov
 - `script`: it can be written out as Python that needs no onnxparity.
 """
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -24,6 +25,8 @@ from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
 from onnxparity.once import once
 from onnxparity.tensors.values import DType, Spec, Value, Values, cast
+
+_log = logging.getLogger(__name__)
 
 if TYPE_CHECKING:
     from onnxparity.localize.region import Region
@@ -227,6 +230,7 @@ def _attempt(side: Side, feeds: Values, names: dict[str, str]) -> Values | RunEr
     try:
         values = side.run(feeds)
     except RunError as error:
+        _log.debug("%s gives no answer: %s", side.name, error)
         return error
     return {name: values[own] for name, own in names.items()}
 

@@ -1,6 +1,7 @@
 """The caller's handle on a worker, which starts it again after it dies and keeps it warm for the next job."""
 
 import atexit
+import logging
 import os
 import shutil
 import signal
@@ -19,6 +20,8 @@ from onnxparity.errors import RunError, UsageError
 from onnxparity.limits import NO_SPINNING
 from onnxparity.sides.wire import Channel
 from onnxparity.wording import one_line
+
+_log = logging.getLogger(__name__)
 
 # Loads this package alone. Putting its parent on the path would bring our runtimes into another environment.
 _BOOTSTRAP = """
@@ -222,7 +225,14 @@ class Worker:
         return process
 
     def call(self, method: str, patience: float = 0, /, **arguments: Any) -> Any:
-        """`patience` gives this one request more seconds than a run gets."""
+        """Make a request. `patience` gives it more seconds than a run gets."""
+        try:
+            return self._answer(method, patience, arguments)
+        except RunError as error:  # most are the outcome of an experiment, and reach no report
+            _log.debug("%s %s in %s: %s", self._launch.factory.partition(":")[2], error.how, method, error)
+            raise
+
+    def _answer(self, method: str, patience: float, arguments: dict[str, Any]) -> Any:
         if self._closed:
             raise RunError("the worker was stopped", how="died")
         loading = method != "run"

@@ -4,6 +4,7 @@
 explains much, outputs alone are weak evidence, so each region must be within its own rounding too.
 """
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -20,6 +21,8 @@ from onnxparity.verdict.excuses import Excuse, excuse, is_invalid_input
 from onnxparity.verdict.experiments import Experiments, answers_differently, second_answer
 from onnxparity.verdict.survival import arbitrate, erased_outputs
 from onnxparity.verdict.tolerance import Tolerance
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,7 @@ def _by_rounding(experiments: Experiments) -> Judgement:
     noise = experiments.noise()
     allowance, observed = noise.declared(), noise.subject.outputs
     score = allowance.score(observed)
+    _log.debug("the outputs score %.3g against rounding; the worst error is %.2g of its spread", score, worst)
     is_wide = worst > policy.WIDE or (noise.is_reduced() and not trial.is_variation)
     regions = experiments.regions() if score > policy.CLEAR or is_wide else None
     has_faults = bool(regions and regions.faults)
@@ -138,6 +142,7 @@ def _excused(experiments: Experiments, gaps: list[Gap], found: Excuse | None) ->
     """The verdict where an output or a region is beyond rounding."""
     trial, subject = experiments.trial, experiments.noise().subject
     different = Judgement("different", gaps, excuse=found)
+    _log.debug("beyond rounding; excuse: %s", found.kind if found else "none")
     if found is None:
         return different
     beyond = [gap for gap in gaps if not gap.agrees]
@@ -180,6 +185,7 @@ def _by_signal(experiments: Experiments, explained: Judgement, observed: Values)
         is_quantized = name in quantized or name.rpartition("/")[0] in quantized
         ceiling = policy.QUANTIZED_CEILING if is_quantized or is_shared else policy.FLOAT_CEILING
         state = arbitrate(experiments, name, signal) if signal.error_to_spread > ceiling else None
+        _log.debug("%s: error over spread %.2g, ceiling %g: %s", name, signal.error_to_spread, ceiling, state or "ok")
         if state == "beyond":
             gaps[name] = replace(gaps[name], agrees=False, basis=None, allowance=None)
             return Judgement("different", list(gaps.values()))
