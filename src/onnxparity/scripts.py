@@ -53,11 +53,8 @@ def users_error(path: Path) -> Iterator[None]:
 
 def users_frames(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
-    shown = [
-        frame
-        for frame in frames
-        if not frame.filename.startswith((_PACKAGE, "<frozen")) and not _is_library(frame.filename)
-    ]
+    outside = [frame for frame in frames if not frame.filename.startswith((_PACKAGE, "<frozen"))]
+    shown = [frame for frame in outside if not _is_library(frame.filename)]
     return "".join([*traceback.format_list(shown), *traceback.format_exception_only(error)]).rstrip()
 
 

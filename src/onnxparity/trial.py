@@ -137,9 +137,8 @@ def _compatible(first: Spec, second: Spec) -> bool:
     if first.shape is None or second.shape is None:
         return True
     fixed = [(one, other) for one, other in zip(first.shape, second.shape, strict=False) if isinstance(one, int)]
-    return len(first.shape) == len(second.shape) and all(
-        one == other or not isinstance(other, int) for one, other in fixed
-    )
+    fit = all(one == other or not isinstance(other, int) for one, other in fixed)
+    return fit and len(first.shape) == len(second.shape)
 
 
 def _stricter(first: Spec, second: Spec) -> Spec:
@@ -194,6 +193,5 @@ class Trial:
         named = like or getattr(self, role)
         run = side.run_as(role, self.sample, named.inputs, named.names)
         ours, theirs = (run if each.role == role else each for each in self.runs)
-        return replace(
-            self, pair=replace(self.pair, reference=ours.side, candidate=theirs.side), reference=ours, candidate=theirs
-        )
+        pair = replace(self.pair, reference=ours.side, candidate=theirs.side)
+        return replace(self, pair=pair, reference=ours, candidate=theirs)

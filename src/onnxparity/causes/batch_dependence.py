@@ -11,8 +11,7 @@ from onnxparity.causes.problem import Problem
 from onnxparity.causes.site import OtherBatch
 from onnxparity.errors import RunError
 from onnxparity.findings import Gap, other_role
-from onnxparity.graph import ops
-from onnxparity.graph.node import Node
+from onnxparity.graph import Node, ops
 from onnxparity.limits import MAX_CONCURRENT_REQUESTS
 from onnxparity.localize.mixing import first_mixing_node, mixing_of
 from onnxparity.noise.allowance import Allowance
@@ -57,9 +56,8 @@ def _rows_agree_alone(problem: Problem) -> bool:
     if not (rows := Rows.of(trial.pair.wanted, trial.sample, None)) or rows.count(trial.sample) < 2:
         return False
     singles = (rows.joined([row], trial.sample) for row in rows.distinct([trial.sample], 8))
-    return all(
-        judge(Experiments(trial.pair.run(each, given=trial.given)), problem.tolerance).passes for each in singles
-    )
+    trials = (trial.pair.run(each, given=trial.given) for each in singles)
+    return all(judge(Experiments(each), problem.tolerance).passes for each in trials)
 
 
 def batch_dependence(samples: Samples, trial: Trial, run: Run, chosen: BatchAxis = None) -> Explanation | None:
@@ -124,9 +122,8 @@ class _BatchCheck:
             axis = next(iter(self._rows.axes.values()))
             return {name: axis for name, array in outputs.items() if array.shape[axis : axis + 1] == (self._size,)}
         alone = flatten(self._on(self._pool[:1]).outputs)
-        axes = {
-            name: batch_axis_between(outputs[name], alone[name], (self._size, 1)) for name in outputs if name in alone
-        }
+        shared = [name for name in outputs if name in alone]
+        axes = {name: batch_axis_between(outputs[name], alone[name], (self._size, 1)) for name in shared}
         return {name: axis for name, axis in axes.items() if axis is not None}
 
     def _experiments(self) -> Iterator[_Experiment]:
@@ -171,11 +168,10 @@ class _BatchCheck:
             np.moveaxis(actual, axis, 0)[list(places)] = np.moveaxis(outputs[name], axis, 0)[list(places.values())]
             (gap,) = allowance.only([name]).gaps({name: actual})
             # Another batch size may choose other kernels. If rounding was not measured, only a gross error counts.
-            is_gross = (
-                relative_error({name: expected}, {name: actual}) > policy.GROSS
-                if is_float(expected.dtype)
-                else gap.differing > policy.GROSS_SHARE * gap.size
-            )
+            if is_float(expected.dtype):
+                is_gross = relative_error({name: expected}, {name: actual}) > policy.GROSS
+            else:
+                is_gross = gap.differing > policy.GROSS_SHARE * gap.size
             if not gap.agrees and (same_size or is_gross or (allowance.measured and is_float(expected.dtype))):
                 return gap
         return None

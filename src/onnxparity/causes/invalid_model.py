@@ -7,7 +7,7 @@ from onnxparity.causes.problem import Problem
 from onnxparity.causes.site import Site
 from onnxparity.errors import UsageError
 from onnxparity.findings import Role
-from onnxparity.graph.node import Node
+from onnxparity.graph import Node
 from onnxparity.graph.serialize import type_with_free_sizes
 from onnxparity.graph.validity import Violation, unknown_operators
 from onnxparity.localize.region import Fragment, first_failing_node

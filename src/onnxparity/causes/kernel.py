@@ -9,7 +9,7 @@ from onnxparity.causes.explanation import Explanation, of_failing_node, of_regio
 from onnxparity.causes.problem import Problem
 from onnxparity.errors import RunError
 from onnxparity.findings import Cause
-from onnxparity.graph.node import Node
+from onnxparity.graph import Node
 from onnxparity.graph.validity import specified_shape
 from onnxparity.localize.region import Fragment, Region, first_failing_node
 from onnxparity.noise.allowance import Allowance

@@ -4,7 +4,7 @@ from onnxparity.causes.explanation import Explanation
 from onnxparity.causes.problem import Problem
 from onnxparity.errors import RunError
 from onnxparity.findings import Statement
-from onnxparity.graph.node import Node
+from onnxparity.graph import Node
 from onnxparity.noise.distance import plainly_close
 from onnxparity.report import details, evidence
 from onnxparity.sides.base import Run

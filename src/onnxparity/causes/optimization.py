@@ -60,11 +60,8 @@ def _explanations(problem: Problem, run: GraphRun, *allowances: Callable[[], All
     if not found and run.engine.runtime.as_written is None:
         return []  # running the nodes apart changed more than the optimizer, so it is no evidence by itself
     # If the graph agrees once its choices and quantizers are held, one of them only made rounding visible.
-    if (
-        not found
-        and run.failure is None
-        and (quantized_nodes(run.graph) or Windows(run, run.unfused_trace().values).holds_any)
-    ):
+    is_unplaced = not found and run.failure is None
+    if is_unplaced and (quantized_nodes(run.graph) or Windows(run, run.unfused_trace().values).holds_any):
         return []
     passes = list(dict.fromkeys(name for _, names in found for name in names))
     if not (passes and is_cured(without_passes(run.engine, passes))):

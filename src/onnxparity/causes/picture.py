@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from onnxparity.findings import Box, ErrorMap, Picture, Role
-from onnxparity.graph.node import Node
+from onnxparity.graph import Node
 from onnxparity.localize.region import Fragment, Region
 from onnxparity.tensors.values import Array, Spec, is_text, widened
 
@@ -31,15 +31,12 @@ def boxes(part: Fragment, named: Iterable[Node]) -> list[Box]:
     inputs = [name for name in reads if name in part.feeds and name not in made][:3]
     place = {name: index for index, name in enumerate(inputs)}
     place |= {name: index for index, node in enumerate(nodes, len(inputs)) for name in node.outputs}
-    return [Box(name, str(Spec.of(part.feeds[name])), kind="input") for name in inputs] + [
-        Box(
-            source.module if (source := part.run.source_of(node)) else node.label,
-            node.op,
-            [place[name] for name in node.reads if name in place],
-            "blamed" if node.label in blamed or not part.can_run else "node",
-        )
-        for node in nodes
-    ]
+    drawn = [Box(name, str(Spec.of(part.feeds[name])), kind="input") for name in inputs]
+    for node in nodes:
+        title = source.module if (source := part.run.source_of(node)) else node.label
+        sources = [place[name] for name in node.reads if name in place]
+        drawn.append(Box(title, node.op, sources, "blamed" if node.label in blamed or not part.can_run else "node"))
+    return drawn
 
 
 def error_map(expected: Array, actual: Array, beyond: Array) -> ErrorMap | None:
@@ -49,9 +46,8 @@ def error_map(expected: Array, actual: Array, beyond: Array) -> ErrorMap | None:
     with np.errstate(all="ignore"):
         error = np.where(beyond, np.abs(widened(actual) - widened(expected)), 0)
     largest = error.max(initial=0, where=np.isfinite(error)) or 1
-    levels = np.where(beyond, np.clip(np.ceil(9 * np.nan_to_num(error / largest, nan=1, posinf=1)), 1, 9), 0).astype(
-        np.uint8
-    )
+    shares = np.nan_to_num(error / largest, nan=1, posinf=1)
+    levels = np.where(beyond, np.clip(np.ceil(9 * shares), 1, 9), 0).astype(np.uint8)
 
     def others(*kept: int) -> tuple[int, ...]:
         return tuple(axis for axis in range(levels.ndim) if axis not in kept)

@@ -29,12 +29,10 @@ def _too_narrow(region: Region, narrow: DType) -> Explanation | None:
     """Run the region in float32, and then with the constants that the narrow type has lost as well."""
     base, subject = region.base, region.subject
     unrounded = {own: region.values[theirs] for own, theirs in region.sources.items()}
-    feeds = {
-        name: cast(value, np.dtype(np.float32))
-        if holds_floats(value) and subject.feeds[name].itemsize <= 4
-        else subject.feeds[name]
-        for name, value in (subject.feeds | unrounded).items()
-    }
+    feeds = dict(subject.feeds)
+    for name, value in (subject.feeds | unrounded).items():
+        if holds_floats(value) and subject.feeds[name].itemsize <= 4:
+            feeds[name] = cast(value, np.dtype(np.float32))
     wide = replace(subject, graph=in_float32(subject.graph), feeds=feeds)
     fix = advice.keep_wide(nodes_to_name(region, subject), narrow.name)
     if region.is_cured(wide.result()):

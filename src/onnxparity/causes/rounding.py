@@ -10,7 +10,7 @@ from onnxparity.causes.picture import picture_of
 from onnxparity.causes.problem import Problem
 from onnxparity.errors import RunError
 from onnxparity.findings import ROLES, Role, Statement
-from onnxparity.graph.model import Graph
+from onnxparity.graph import Graph
 from onnxparity.graph.quantization import Grid, grids, unrounded
 from onnxparity.localize.bisect import minimal, shortest_prefix
 from onnxparity.localize.clipping import opened_grids, share_clipped
@@ -75,9 +75,8 @@ class _Error:
     def in_outputs(cls, experiments: Experiments, run: GraphRun, names: Sequence[str]) -> "_Error":
         shapes = {name: array.shape for name, array in flatten(run.outputs).items() if name in names}
         sample = experiments.trial.sample
-        return cls(
-            experiments, run, {name: np.broadcast_to(~padding(shape, sample), shape) for name, shape in shapes.items()}
-        )
+        counted = {name: np.broadcast_to(~padding(shape, sample), shape) for name, shape in shapes.items()}
+        return cls(experiments, run, counted)
 
     def of(self, outputs: Values) -> float:
         """Measure it in other outputs. The first output's error stands for all, as their scales may differ."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxparity.findings import Role
-from onnxparity.graph.model import Graph
+from onnxparity.graph import Graph
 from onnxparity.localize.region import Fragment, Region
 from onnxparity.sides.engine import Engine
 from onnxparity.tensors.values import DType, Values, cast

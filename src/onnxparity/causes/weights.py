@@ -4,7 +4,7 @@ from itertools import product
 
 from onnxparity.causes.explanation import Explanation, of_region
 from onnxparity.causes.problem import Problem
-from onnxparity.graph.constant import Constant
+from onnxparity.graph import Constant
 from onnxparity.graph.edit import with_constants
 from onnxparity.localize.region import Region
 from onnxparity.report import advice, evidence
@@ -19,10 +19,8 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
     pairs = dict(change.constants[::-1] for change in edits if change.constants)
     if not pairs:
         return _dequantized(region)
-    originals = {
-        own: Constant.of(cast(reference.graph.constants[theirs].array(), candidate.graph.constants[own].dtype))
-        for own, theirs in pairs.items()
-    }
+    right, wrong = reference.graph.constants, candidate.graph.constants
+    originals = {own: Constant.of(cast(right[theirs].array(), wrong[own].dtype)) for own, theirs in pairs.items()}
     result = candidate.edited(with_constants(candidate.graph, originals)).result()
     if not region.is_cured(result, instead_of=region.results_by_role[0]):
         return None

@@ -5,8 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from onnxparity.causes.explanation import Explanation
-from onnxparity.graph.model import Graph
-from onnxparity.graph.node import Node
+from onnxparity.graph import Graph, Node
 from onnxparity.localize.region import first_failing_node
 from onnxparity.report import advice, details, evidence, headlines, note
 from onnxparity.scenarios.axes import Axis, dynamic_axes, resized

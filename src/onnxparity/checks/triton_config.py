@@ -68,10 +68,8 @@ class TritonConfig:
             dims = list(entry.reshape.shape if entry.HasField("reshape") else entry.dims)
             own = [size if isinstance(size, int) else -1 for size in spec.shape[self.batches :]]
             if len(dims) != len(own) or any(size not in (-1, dim) for size, dim in zip(own, dims, strict=True)):
-                yield (
-                    evidence.config_other_dims(path, entry.name, dims, self.batches, str(spec)),
-                    advice.write_dims(own),
-                )
+                shown = evidence.config_other_dims(path, entry.name, dims, self.batches, str(spec))
+                yield shown, advice.write_dims(own)
 
 
 def _with_colons(text: str) -> str:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from onnxparity.causes.explanation import Explanation
+from onnxparity.graph import Node
 from onnxparity.graph.edit import in_float32
 from onnxparity.graph.likeness import float_types
-from onnxparity.graph.node import Node
 from onnxparity.report import advice, evidence, headlines, note
 from onnxparity.sides.base import Run
 from onnxparity.sides.onnx_side import GraphRun
@@ -52,11 +52,8 @@ def float16_overflow(run: GraphRun, notes: list[str]) -> Explanation | None:
         return None
     feeds = {name: widened(value) if holds_floats(value) else value for name, value in run.feeds.items()}
     wide = trace(run.engine, in_float32(graph), feeds).values
-    peaks = {
-        name: _peak(value)
-        for name, value in wide.items()
-        if name in graph.producer and graph.dtypes.get(name) == _FLOAT16 and holds_floats(value)
-    }
+    narrow = [name for name in graph.producer if graph.dtypes.get(name) == _FLOAT16]
+    peaks = {name: _peak(wide[name]) for name in narrow if holds_floats(wide.get(name))}
     overflowing: list[Node] = [graph.producer[name] for name in graph.producer if peaks.get(name, 0) > _LARGEST]
     if not overflowing:
         return None

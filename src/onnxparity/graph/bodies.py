@@ -30,9 +30,8 @@ def body_of(graph: Graph, node: Node, attribute: str) -> Graph:
     """Its inputs are those that it declares, and then the outer values that it uses."""
     body = graph_from(node.attributes[attribute], graph)
     used = body.readers.keys() | body.outputs
-    captured = [
-        name for name in node.reads if name in used and name not in (*body.constants, *body.producer, *body.inputs)
-    ]
+    own = {*body.constants, *body.producer, *body.inputs}
+    captured = [name for name in node.reads if name in used and name not in own]
     # What a body declares holds for one pass at most, so the feeds give the types.
     return replace(body, inputs=(*body.inputs, *captured), declared={})
 

@@ -45,7 +45,7 @@ def changes(before: Graph, after: Graph, inputs: Mapping[str, str]) -> list[Chan
     """`inputs` gives, for each input of `after`, the input of `before` that holds the same value."""
     old, new = ([node for node in graph.nodes if not only_retypes(graph, node)] for graph in (before, after))
     same_value = dict(inputs)
-    found = []
+    found: list[Change] = []
     # Where both sides have several nodes of one type, a name that they share tells which is which.
     shared = {(node.op, node.label) for node in old} & {(node.op, node.label) for node in new}
     keys = [[(node.op, (node.op, node.label) in shared and node.label) for node in nodes] for nodes in (old, new)]
@@ -54,10 +54,8 @@ def changes(before: Graph, after: Graph, inputs: Mapping[str, str]) -> list[Chan
         gone, come = tuple(old[old_start:old_end]), tuple(new[new_start:new_end])
         if tag == "equal":
             for first, second in zip(gone, come, strict=True):
-                found += [
-                    *_settings(before, after, first, second),
-                    *_operands(before, after, first, second, same_value),
-                ]
+                found += _settings(before, after, first, second)
+                found += _operands(before, after, first, second, same_value)
                 same_value |= dict(zip(second.outputs, first.outputs, strict=False))
         else:
             found.append(Change(_replacement(before, gone, come), gone, come, structural=True))

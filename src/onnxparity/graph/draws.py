@@ -21,11 +21,8 @@ _FIRST_OPSET_WITH_RANGE = 11
 def random_nodes(graph: Graph) -> list[Node]:
     """The nodes that draw random numbers, in subgraphs too."""
     inner = [Node(proto) for node in graph.nodes for proto in list(all_nodes([node.proto]))[1:]]
-    return [
-        node
-        for node in (*graph.nodes, *inner)
-        if node.op in ops.RANDOM or (node.op == "Dropout" and is_training(graph, node))
-    ]
+    nodes = (*graph.nodes, *inner)
+    return [node for node in nodes if node.op in ops.RANDOM or (node.op == "Dropout" and is_training(graph, node))]
 
 
 def has_fixed_draws(graph: Graph) -> bool:

@@ -33,13 +33,9 @@ def renamed(graph: Graph, names: Mapping[str, str]) -> Graph:
         kept = {name: item for name, item in mapping.items() if name not in names}
         return kept | {new: mapping[name] for name, new in names.items() if name in mapping}
 
-    return replace(
-        graph,
-        nodes=tuple(node.renamed(names, names) for node in graph.nodes),
-        constants=keyed({name: each for name, each in graph.constants.items() if name in graph.used_constants}),
-        declared=keyed(graph.declared),
-        dtypes=keyed(graph.dtypes),
-    )
+    nodes = tuple(node.renamed(names, names) for node in graph.nodes)
+    constants = keyed({name: each for name, each in graph.constants.items() if name in graph.used_constants})
+    return replace(graph, nodes=nodes, constants=constants, declared=keyed(graph.declared), dtypes=keyed(graph.dtypes))
 
 
 def intercepted(graph: Graph, steps: Mapping[str, Sequence[tuple[str, str]]]) -> Graph:
@@ -53,9 +49,8 @@ def intercepted(graph: Graph, steps: Mapping[str, Sequence[tuple[str, str]]]) ->
     for name, chain in steps.items():
         stages = [raw.get(name, name), *(f"{name}~{index}" for index in range(1, len(chain)))]
         stages.append(changed_inputs.get(name, name))
-        nodes += [
-            Node.make(op, [stages[index], operand], stages[index + 1]) for index, (op, operand) in enumerate(chain)
-        ]
+        for index, (op, operand) in enumerate(chain):
+            nodes.append(Node.make(op, [stages[index], operand], stages[index + 1]))
     return graph.rebuilt(nodes, inputs={operand: None for chain in steps.values() for _, operand in chain})
 
 
@@ -126,10 +121,7 @@ def widened_to(graph: Graph, wide: DType) -> Graph:
                         value.type.tensor_type.elem_type = code
         return node if copy == node.proto else Node(copy, node.label)
 
-    constants = {
-        name: constant.derived(np.asarray, wide)
-        for name, constant in graph.used_constants.items()
-        if is_narrower(constant.dtype)
-    }
+    used = graph.used_constants
+    constants = {name: used[name].derived(np.asarray, wide) for name in used if is_narrower(used[name].dtype)}
     dtypes = {name: wide if is_narrower(dtype) else dtype for name, dtype in graph.dtypes.items()}
     return replace(graph.rebuilt(map(widened, graph.nodes), constants), dtypes=dtypes)

@@ -67,9 +67,8 @@ def setting_likeness(name: str, first: Any, second: Any) -> Likeness:
         return array_likeness(numpy_helper.to_array(first), numpy_helper.to_array(second))
     if first == second:
         return Likeness.SAME
-    if isinstance(first, onnx.GraphProto) or (
-        name == "to" and is_float(dtype_of(first)) and is_float(dtype_of(second))
-    ):
+    is_other_float = name == "to" and is_float(dtype_of(first)) and is_float(dtype_of(second))
+    if is_other_float or isinstance(first, onnx.GraphProto):
         return Likeness.ALIKE
     return Likeness.UNLIKE
 
@@ -84,9 +83,8 @@ class Resemblance:
 
     @cached_property
     def _same_opsets(self) -> bool:
-        return all(
-            self.candidate.opsets.get(domain, version) == version for domain, version in self.reference.opsets.items()
-        )
+        theirs = self.candidate.opsets
+        return all(theirs.get(domain, version) == version for domain, version in self.reference.opsets.items())
 
     def of_operators(self, first: Node, second: Node) -> Likeness:
         """Operator, version and attributes, whatever the inputs."""

@@ -111,9 +111,8 @@ def graph_from(proto: onnx.GraphProto, outer: Graph) -> Graph:
             constants[node.outputs[0]] = _constant_of(node)
         else:
             nodes.append(node)
-    constants = {**outer.constants} | {
-        name: constant for name, constant in constants.items() if not constant.tensor.external_data
-    }
+    inline = {name: constant for name, constant in constants.items() if not constant.tensor.external_data}
+    constants = {**outer.constants, **inline}
     graph = replace(
         outer,
         nodes=in_order(nodes),
@@ -151,9 +150,8 @@ def _external_data(tensor: onnx.TensorProto, model: Path) -> tuple[Path, int, in
     location = fields.get("location", "")
     file = (model.parent / location).resolve()
     # In a Hugging Face cache, the model and its data are both links into one folder of blobs.
-    if Path(location).is_absolute() or not any(
-        file.is_relative_to(folder) for folder in (model.parent.resolve(), model.resolve().parent)
-    ):
+    folders = model.parent.resolve(), model.resolve().parent
+    if Path(location).is_absolute() or not any(map(file.is_relative_to, folders)):
         raise UsageError(f'{model}: the data of "{tensor.name}" lies outside the model\'s folder, at {location}')
     if not file.is_file():
         raise UsageError(f"{model} keeps its weights in {model.parent / location}, which is missing")

@@ -147,15 +147,8 @@ class Graph:
         """The values that are the fewest steps after one, however far off in the order: all of one step, or none."""
         found, step = {name: None}, [name]
         while step and len(found) < most:
-            step = list(
-                {
-                    each: None
-                    for value in step
-                    for node in self.readers.get(value, ())
-                    for each in node.outputs
-                    if each not in found
-                }
-            )
+            readers = (node for value in step for node in self.readers.get(value, ()))
+            step = list(dict.fromkeys(each for node in readers for each in node.outputs if each not in found))
             found |= dict.fromkeys(step)
         return list(found)
 
@@ -164,12 +157,8 @@ class Graph:
     ) -> "Graph":
         """This graph with other nodes, in any order, and perhaps more constants and inputs. Dead nodes go."""
         all_inputs = (*self.inputs, *inputs)
-        graph = replace(
-            self,
-            nodes=in_order(nodes, set(all_inputs)),
-            constants={**self.constants, **constants} if constants else self.constants,
-            inputs=all_inputs,
-        )
+        constants = {**self.constants, **constants} if constants else self.constants
+        graph = replace(self, nodes=in_order(nodes, set(all_inputs)), constants=constants, inputs=all_inputs)
         return replace(graph, nodes=graph.cut(self.outputs).nodes)
 
 

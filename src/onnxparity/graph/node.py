@@ -53,9 +53,8 @@ class Node:
             kept = [attribute for attribute in self.proto.attribute if attribute.name not in attributes]
             del proto.attribute[:]
             proto.attribute.extend(kept)
-            proto.attribute.extend(
-                helper.make_attribute(name, value) for name, value in attributes.items() if value is not None
-            )
+            given = {name: value for name, value in attributes.items() if value is not None}
+            proto.attribute.extend(helper.make_attribute(name, value) for name, value in given.items())
         return Node(proto, self.label)
 
     def renamed(self, reads: Mapping[str, str], outputs: Mapping[str, str]) -> "Node":

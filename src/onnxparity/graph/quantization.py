@@ -53,12 +53,10 @@ def _spelled_out(graph: Graph, node: Node, constants: dict[str, Constant]) -> li
 
     output = node.outputs[0]
     by_channel = {"axis": 0 if op == "Conv" or settings.get("transB") else -1}
-    nodes = [
-        Node.make(
-            "DequantizeLinear", triple, f"{output}_operand{slot}", **by_channel if scale and scale.size > 1 else {}
-        )
-        for slot, (triple, scale) in enumerate(zip(triples, scales, strict=True))
-    ]
+    nodes = []
+    for slot, (triple, scale) in enumerate(zip(triples, scales, strict=True)):
+        axis = by_channel if scale and scale.size > 1 else {}
+        nodes.append(Node.make("DequantizeLinear", triple, f"{output}_operand{slot}", **axis))
     operands = [*condition, *(each.outputs[0] for each in nodes)]
     if bias:
         first, second = (scale.array() for scale in scales if scale)
@@ -77,9 +75,8 @@ def float_operators(piece: Graph) -> list[str]:
     """
     silent = ops.names("Cast Clip DequantizeLinear DynamicQuantizeLinear Identity QuantizeLinear Relu")
     nodes = [node for node in piece.nodes if node.outputs[0] in piece.data and node.op not in silent]
-    found = [node.op for node in nodes] + [
-        "Add" for node in nodes if node.op in ("Conv", "Gemm") and any(node.inputs[2:])
-    ]
+    biases = ["Add" for node in nodes if node.op in ("Conv", "Gemm") and any(node.inputs[2:])]
+    found = [node.op for node in nodes] + biases
     for op in [op for op in found if op in _INTEGER_PRODUCTS]:
         if found.count("Mul") < 2:  # one multiplies the two scales, and one applies them
             break
@@ -175,10 +172,8 @@ class _FloatChain:
                 Node.make("Div", [clipped, node.inputs[1]], integers),
             ]
         else:
-            nodes = [
-                node.renamed({}, {integers: f"{integers}~rounded"}),
-                Node.make("Div", [grid.tensor, node.outputs[1]], integers),
-            ]
+            rounding = node.renamed({}, {integers: f"{integers}~rounded"})
+            nodes = [rounding, Node.make("Div", [grid.tensor, node.outputs[1]], integers)]
         self.replaced = {node: nodes}
 
     def _number(self, name: str, number: float) -> str:
@@ -190,9 +185,8 @@ class _FloatChain:
     def follow(self, name: str) -> bool:
         """Rewrite the readers of a value that now holds floats. False if one cannot be."""
         readers = self._graph.readers.get(name, ())
-        return name not in self._graph.outputs and all(
-            node.inputs[0] == name and self._rewrite(node, name) for node in readers
-        )
+        rewritten = (node.inputs[0] == name and self._rewrite(node, name) for node in readers)
+        return name not in self._graph.outputs and all(rewritten)
 
     def _rewrite(self, node: Node, name: str) -> bool:
         output = node.outputs[0]
@@ -200,10 +194,8 @@ class _FloatChain:
             return all(map(self.follow, node.outputs))
         if node.op == "DequantizeLinear" and self._stored and (theirs := _scale_and_zero(self._graph, node)):
             shift = self._number(f"{output}~shift", self._stored[1].item() - theirs[1].item())
-            self.replaced[node] = [
-                Node.make("Add", [name, shift], f"{output}~steps"),
-                Node.make("Mul", [f"{output}~steps", node.inputs[1]], output),
-            ]
+            steps = Node.make("Add", [name, shift], f"{output}~steps")
+            self.replaced[node] = [steps, Node.make("Mul", [steps.outputs[0], node.inputs[1]], output)]
         elif node.op in _INTEGER_PRODUCTS and not self._stored and len(node.inputs) == 4:
             if node.op == "ConvInteger" and getattr(self._graph.constants.get(node.inputs[3]), "size", 0) != 1:
                 return False

@@ -42,16 +42,13 @@ def with_graph(model: Model, graph: Graph) -> Model:
 
     docs = {value.name: value.doc_string or None for value in (*old.input, *old.output)}
     for values, names in ((new.input, graph.inputs), (new.output, graph.outputs)):
-        values.extend(
-            onnx.ValueInfoProto(name=name, type=graph.declared[name], doc_string=docs[name]) for name in names
-        )
+        for name in names:
+            values.add(name=name, type=graph.declared[name], doc_string=docs[name])
     # An initializer that is listed as an input stays one. Before IR 4, all had to be.
     listed = {value.name for value in old.input}
-    new.input.extend(
-        helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
-        for tensor in new.initializer
-        if tensor.name in listed or proto.ir_version < 4
-    )
+    for tensor in new.initializer:
+        if tensor.name in listed or proto.ir_version < 4:
+            new.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
     # A faulty rewrite may have left wrong shapes on whatever follows it.
     edited = [name for node in graph.nodes if node not in model.graph.position for name in node.outputs]
     stale = {*edited, *(name for node in graph.downstream(edited) for name in node.outputs)}

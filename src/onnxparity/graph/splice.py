@@ -38,9 +38,8 @@ def spliced(
     # A graft that the host lacks altogether reads the very value that it replaces.
     displaced = {name: f"{name}{_NEW}itself"}
     sources = {value: (displaced.get(source, source), dtype) for value, (source, dtype) in sources.items()}
-    names = _names_in_host(host, graft, name) | {
-        value: source for value, (source, dtype) in sources.items() if dtype is None
-    }
+    uncast = {value: source for value, (source, dtype) in sources.items() if dtype is None}
+    names = _names_in_host(host, graft, name) | uncast
     casts = [_cast(source, names[value], dtype) for value, (source, dtype) in sources.items() if dtype is not None]
     (result,) = graft.outputs
     if target_type is not None:
@@ -75,18 +74,12 @@ def _without_doubles(graph: Graph, graft: Graph) -> Graph:
         for one, other in combinations([node for node in graph.nodes if node.label == label], 2):
             slots = list(zip(one.proto.output, other.proto.output, strict=False))
             is_same = (one.op, one.reads, len(one.outputs)) == (other.op, other.reads, len(other.outputs))
-            if (
-                is_same
-                and one.proto.attribute == other.proto.attribute
-                and all(_NEW in a + b or a == b for a, b in slots)
-            ):
+            is_one_new = all(_NEW in a + b or a == b for a, b in slots)
+            if is_same and is_one_new and one.proto.attribute == other.proto.attribute:
                 kept = [b if _NEW in a else a for a, b in slots]
                 names = {name: stays for slot, stays in zip(slots, kept, strict=True) for name in slot}
-                nodes = (
-                    one.edited(outputs=kept) if node is one else node.renamed(names, {})
-                    for node in graph.nodes
-                    if node is not other
-                )
+                merged, rest = one.edited(outputs=kept), (node for node in graph.nodes if node is not other)
+                nodes = (merged if node is one else node.renamed(names, {}) for node in rest)
                 return _without_doubles(graph.rebuilt(nodes), graft)
     return graph
 
@@ -134,10 +127,8 @@ def _without_round_trips(graph: Graph, casts: Sequence[Node]) -> Graph:
     """Two widened regions that meet must not pass their value through the narrow type. One cast of a pair is new."""
     shortcuts = {}
     for new in casts:
-        pairs = [
-            (graph.producer.get(new.inputs[0]), new),
-            *((new, node) for node in graph.readers.get(new.outputs[0], ())),
-        ]
+        readers = graph.readers.get(new.outputs[0], ())
+        pairs = [(graph.producer.get(new.inputs[0]), new), *((new, node) for node in readers)]
         for down, up in pairs:
             if down and down.op == up.op == "Cast" and is_narrow(dtype_of(down.attributes["to"])):
                 wide = graph.dtypes.get(down.inputs[0])
@@ -146,12 +137,8 @@ def _without_round_trips(graph: Graph, casts: Sequence[Node]) -> Graph:
     if not shortcuts:
         return graph
     # What nothing reads any more goes; an output keeps its name through a copy.
-    return graph.rebuilt(
-        Node.make("Identity", [shortcuts[node.outputs[0]]], node.outputs[0])
-        if node.outputs[0] in shortcuts
-        else node.renamed(shortcuts, {})
-        for node in graph.nodes
-    )
+    copies = {name: Node.make("Identity", [source], name) for name, source in shortcuts.items()}
+    return graph.rebuilt(copies.get(node.outputs[0]) or node.renamed(shortcuts, {}) for node in graph.nodes)
 
 
 def fits_opsets(graph: Graph, opsets: Mapping[str, int]) -> bool:
@@ -174,9 +161,8 @@ def _means_the_same(before: Graph, after: Graph, node: Node) -> bool:
     if old is None or new is None:
         return old is new
     same_inputs = [entry.name for entry in old.inputs] == [entry.name for entry in new.inputs]
-    return (
-        same_inputs and before.settings(node) == after.settings(node) and node.attributes.keys() <= set(new.attributes)
-    )
+    knows_attributes = node.attributes.keys() <= set(new.attributes)
+    return same_inputs and knows_attributes and before.settings(node) == after.settings(node)
 
 
 def _cast(source: str, result: str, dtype: DType) -> Node:

@@ -101,11 +101,8 @@ class _Step:
 def _stands_alone(change: _Change, changes: list[_Change], walk: "_Walk") -> bool:
     """Whether no other change on the way to the same output could undo this one."""
     taken = dict(change.scope.branches)
-    others = (
-        other
-        for other in changes
-        if other.key != change.key and all(taken.get(node, branch) == branch for node, branch in other.scope.branches)
-    )
+    beside = (each for each in changes if all(taken.get(node, way) == way for node, way in each.scope.branches))
+    others = (other for other in beside if other.key != change.key)
     # A bound that moved can be undone only after it, or by an earlier bound that was merged into it.
     if change.bounds and not any((node := _producer(value)) and node.op in ops.EXACT for value in change.bounds):
         later = {other.key for other in others if not other.bounds}
@@ -266,9 +263,8 @@ def _is_converted(wide: Array, other: Array) -> bool:
     if wide.dtype != other.dtype:
         return is_narrowed(wide, other)
     narrower = (np.dtype(each) for each in (np.float32, np.float16, ml_dtypes.bfloat16))
-    return any(
-        same_bits(cast(cast(wide, dtype), wide.dtype), other) for dtype in narrower if dtype.itemsize < wide.itemsize
-    )
+    round_trips = (cast(cast(wide, dtype), wide.dtype) for dtype in narrower if dtype.itemsize < wide.itemsize)
+    return any(same_bits(each, other) for each in round_trips)
 
 
 def _is_on_a_grid(one: Array, other: Array) -> bool:

@@ -47,9 +47,8 @@ def violation_in_graph(graph: Graph) -> Violation | None:
 def specified_shape(graph: Graph, feeds: Values) -> tuple[Dim, ...] | None:
     """The shape that ONNX's own inference gives the graph's first output, for these inputs."""
     try:
-        model = onnx.shape_inference.infer_shapes(
-            to_proto(replace(graph, declared={}), feeds, _elsewhere), strict_mode=True
-        )
+        undeclared = to_proto(replace(graph, declared={}), feeds, _elsewhere)
+        model = onnx.shape_inference.infer_shapes(undeclared, strict_mode=True)
     except onnx.shape_inference.InferenceError:
         return None
     return spec_of(model.graph.output[0].type).shape

@@ -53,9 +53,8 @@ def check(side: object, inputs: object = None, **keywords: Any) -> Result:
         follow_up.check([*subject.files, *files_of(inputs), *known.files, *([config.path] if config else [])])
         graphs = subject.fragments
         plain = unoptimized_side(graphs) if graphs and optimizes(graphs.engine) else subject
-        comparison = Comparison(
-            tie_together(plain, subject, request), Plan(options.search, options.budget, known=known)
-        )
+        samples = tie_together(plain, subject, request)
+        comparison = Comparison(samples, Plan(options.search, options.budget, known=known))
         diagnosis = _checked(comparison, config, batch_axis)
         comparison.verify(diagnosis, partial(_checked, config=config, batch_axis=batch_axis))
         result = result_of(comparison, diagnosis, one_model=True)

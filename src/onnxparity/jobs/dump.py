@@ -11,8 +11,8 @@ import numpy as np
 from onnxparity.errors import UsageError
 from onnxparity.files import check_writable
 from onnxparity.findings import DumpReport, ValueSummary
+from onnxparity.graph import Graph
 from onnxparity.graph import ops as operators
-from onnxparity.graph.model import Graph
 from onnxparity.graph.validity import is_wired
 from onnxparity.jobs.result import versions
 from onnxparity.limits import MAX_PASSES
@@ -102,9 +102,8 @@ class _Filter:
         return bool(self.names or self.ops)
 
     def keeps(self, name: str, op: str) -> bool:
-        return (
-            not self or op in self.ops or any(name == pattern or fnmatchcase(name, pattern) for pattern in self.names)
-        )
+        is_named = any(name == pattern or fnmatchcase(name, pattern) for pattern in self.names)
+        return not self or op in self.ops or is_named
 
 
 @dataclass
@@ -124,9 +123,7 @@ class _Collector:
                 self.notes.append(note.dumped_fused(node, error))
         wanted = set(graph.inner_values) | set(graph.outputs)
         for node in graph.nodes:
-            if node.op in operators.CONTROL_FLOW and all(
-                name in traced.values for name in node.reads if name in graph.variable
-            ):
+            if node.op in operators.CONTROL_FLOW and traced.values.keys() >= graph.variable.intersection(node.reads):
                 for step in passes_through(self.engine, graph, node, traced.values):
                     self.collect(step.body, step.feeds, suffix if step.index is None else f"{suffix}/{step.index}")
                     if step.index == MAX_PASSES - 1:

@@ -6,10 +6,10 @@ from onnxparity import progress
 from onnxparity.causes.explanation import record_verification
 from onnxparity.causes.problem import Diagnosis
 from onnxparity.findings import Written
+from onnxparity.graph import Graph
 from onnxparity.graph.draws import has_fixed_draws
 from onnxparity.graph.edit import Edit, applied
 from onnxparity.graph.load import Model
-from onnxparity.graph.model import Graph
 from onnxparity.graph.saving import write_model
 from onnxparity.limits import MAX_REPAIRS
 from onnxparity.pipeline import Comparison
@@ -71,9 +71,8 @@ class _Fixer:
             if has_fixed_draws(graph):
                 raise _NoFixError(written.REGION_IS_RANDOM)
             progress.say("verifying the repaired model")
-            pair = with_graph(
-                comparison.samples.as_given, "candidate", graph, is_invalid=diagnosis.verdict == "invalid"
-            )
+            is_invalid = diagnosis.verdict == "invalid"
+            pair = with_graph(comparison.samples.as_given, "candidate", graph, is_invalid=is_invalid)
             tried = 0
             for each in (seed, seed + 1):  # the user's own comparison, and one on fresh inputs
                 comparison = self._original.of(pair, each, **search)

@@ -70,9 +70,8 @@ class FollowUp:
 
             seed = comparison.samples.request.seed if self.random_weights else None
             reproducer = Reproducer(trial, comparison.plan.tolerance, workspace, seed)
-            result.repro = reproducer.write(
-                list(zip(diagnosis.explanations, result.findings, strict=False)), self.repro
-            )
+            faults = list(zip(diagnosis.explanations, result.findings, strict=False))
+            result.repro = reproducer.write(faults, self.repro)
         elif self.repro:
             result.repro = Written(written.NO_FINDING)
         if self.html:

@@ -46,9 +46,8 @@ def optimize(model: str, tool: str, output: Path, inputs: object, options: Optio
         samples = _on_a_runtime_that_runs_it(original, request, can_change=parse(model).runtime is None)
         attempts = _Attempts(optimizer, Comparison(samples.of(samples.as_given), Plan(search, budget, tolerance)))
         if (violation := original.violation()) and not violation.harmless:
-            invalid = Diagnosis(
-                "invalid", [of_violation("reference", violation)], headline=headlines.ORIGINAL_IS_INVALID
-            )
+            refusal = of_violation("reference", violation)
+            invalid = Diagnosis("invalid", [refusal], headline=headlines.ORIGINAL_IS_INVALID)
             last = _Attempt(attempts.base, invalid)
         else:
             last = attempts.until_safe()
@@ -65,9 +64,8 @@ def optimize(model: str, tool: str, output: Path, inputs: object, options: Optio
             result.optimization.path, result.optimization.nodes_after = str(output), len(last.model.skeleton.graph.node)
         result.command, result.reference, result.candidate = "optimize", original.name, str(output)
         result.summary = headlines.optimized(result.optimization, [*map(_named, attempts.skipped)], result.summary)
-        result.versions = {name: text for name, text in result.versions.items() if name != _NAME} | {
-            tool: optimizer.version
-        }
+        result.versions.pop(_NAME, None)
+        result.versions[tool] = optimizer.version
         follow_up.complete(result, first.comparison, first.diagnosis, workspace)
     return result
 

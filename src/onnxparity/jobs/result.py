@@ -84,6 +84,5 @@ def _unreached(pair: Pair) -> list[str]:
 
 def versions(sides: Iterable[Side]) -> dict[str, str]:
     runtimes = {side.name: side.version() for side in sides}
-    return {"onnxparity": onnxparity.__version__, "onnx": version("onnx")} | {
-        name: text for name, text in runtimes.items() if text
-    }
+    known = {name: text for name, text in runtimes.items() if text}
+    return {"onnxparity": onnxparity.__version__, "onnx": version("onnx")} | known

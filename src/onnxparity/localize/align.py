@@ -22,9 +22,8 @@ def align(base: TracedRun, subject: GraphRun) -> Alignment:
     if base.shared_names:
         dtypes = {name: getattr(subject.trace().values.get(name), "dtype", None) for name in values}
         names = (name for name in values if name in base.shared_names)
-        return Alignment(
-            {name: Link(name, dtypes[name], LinkKind.ALIKE, can_feed(values[name], dtypes[name])) for name in names}
-        )
+        links = {name: Link(name, dtypes[name], LinkKind.ALIKE, can_feed(values[name], dtypes[name])) for name in names}
+        return Alignment(links)
     pairing = Pairing(base, subject, values)
     resync = Resync(pairing)
     graph, state = subject.graph, pairing.start()

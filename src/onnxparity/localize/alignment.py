@@ -47,6 +47,9 @@ class Alignment(dict[str, Link]):
     def partner(self, name: str) -> str | None:
         return self[name].base if name in self else None
 
+    def partners(self, names: Iterable[str]) -> list[str]:
+        return [self[name].base for name in names if name in self]
+
     def feeds(self, names: Iterable[str], base_values: Values, own: Values) -> Values:
         """The base's values under the subject's names and types; `own` has those that the base lacks."""
         return {

@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxparity import policy
 from onnxparity.errors import RunError
-from onnxparity.graph.model import Graph
+from onnxparity.graph import Graph
 from onnxparity.graph.quantization import Grid, grids, unrounded
 from onnxparity.localize.region import Region
 from onnxparity.noise.declared import is_quantized_alone, quantized_nodes
@@ -22,9 +22,7 @@ def clips(region: Region) -> bool:
     if not (holds_floats(expected) and holds_floats(actual) and expected.shape == actual.shape):
         return False
     opened = opened_grids(subject.graph, subject.trace().values, subject.run.graph)
-    clipping = [
-        grid for grid, wider in opened.items() if share_clipped(grid, subject.trace().values[grid.tensor], wider)
-    ]
+    clipping = any(share_clipped(grid, subject.trace().values[grid.tensor], wider) for grid, wider in opened.items())
     free = subject.edited(unrounded(subject.graph, opened.values())).result() if clipping else None
     if not holds_floats(free) or free.shape != actual.shape:
         return False
@@ -40,11 +38,7 @@ def saturates(region: Region) -> bool:
     """
     subject = region.subject
     exact = subject.engine.runtime.exact_integers
-    if (
-        exact is None
-        or not is_quantized_alone(subject.graph, region.base.graph)
-        or not has_signed_weights(subject.graph)
-    ):
+    if not (exact and is_quantized_alone(subject.graph, region.base.graph) and has_signed_weights(subject.graph)):
         return False
     try:
         return region.is_cured(subject.engine.with_options(**exact).run(subject.graph, subject.feeds)[subject.output])

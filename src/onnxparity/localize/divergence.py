@@ -1,7 +1,7 @@
 """Where two sides part if neither can run a piece of itself: the first value that does, while all it reads agrees."""
 
 from onnxparity.errors import RunError
-from onnxparity.graph.node import Node
+from onnxparity.graph import Node
 from onnxparity.localize.value_index import ValueIndex
 from onnxparity.noise.allowance import Allowance
 from onnxparity.policy import SAME_OPERATOR

@@ -88,11 +88,8 @@ def _grouped(suspects: list[Region]) -> list[Fault]:
 def _moves_the_base(fault: Fault, base: GraphRun, allowance: Allowance, subject: GraphRun) -> bool:
     """Whether the fault's error, and nothing else, put into the base's graph moves an output."""
     observed = None if subject.failure else subject.outputs
-    clean = (
-        base.compared(base.unfused_trace().values)
-        if set(base.names.values()) <= base.unfused_trace().values.keys()
-        else base.outputs
-    )
+    traced = base.unfused_trace().values
+    clean = base.compared(traced) if set(base.names.values()) <= traced.keys() else base.outputs
     try:
         moved = _with_error_of(fault, base)
     except RunError:
@@ -125,28 +122,22 @@ def _with_error_of(fault: Fault, base: GraphRun) -> Values:
             errors[region.base.output] = error  # added, so that a later region does not wipe out an earlier one's
         else:
             replaced[region.base.output] = actual
-    stale = {name for node in base.graph.downstream([*replaced, *errors]) for name in node.outputs} | (
-        errors.keys() & base.graph.producer.keys()
-    )
+    stale = {name for node in base.graph.downstream([*replaced, *errors]) for name in node.outputs}
+    stale |= errors.keys() & base.graph.producer.keys()
     known = {name: value for name, value in base.unfused_trace().values.items() if name not in stale} | replaced
     if wanted := [name for name in base.names.values() if name not in known]:
-        tail = intercepted(
-            base.graph.cut(wanted, Tensors(known)), {name: [("Add", f"{name}~error")] for name in errors}
-        )
+        additions = {name: [("Add", f"{name}~error")] for name in errors}
+        tail = intercepted(base.graph.cut(wanted, Tensors(known)), additions)
         known |= base.engine.unoptimized().run(tail, known | {f"{name}~error": error for name, error in errors.items()})
     return base.compared(known)
 
 
 def additive_error(expected: Value, actual: Value) -> Value:
-    if (
-        holds_floats(expected)
-        and holds_floats(actual)
-        and expected.shape == actual.shape
-        and np.isfinite(expected).all()
-    ):
-        with np.errstate(over="ignore"):
-            return cast(np.asarray(widened(actual) - widened(expected)), expected.dtype)
-    return None
+    are_alike = holds_floats(expected) and holds_floats(actual) and expected.shape == actual.shape
+    if not (are_alike and np.isfinite(expected).all()):
+        return None
+    with np.errstate(over="ignore"):
+        return cast(np.asarray(widened(actual) - widened(expected)), expected.dtype)
 
 
 def with_values_spliced(replayer: Replayer, targets: list[Target]) -> Values:
@@ -187,12 +178,8 @@ def _moves_the_subject(region: Region, replayer: Replayer, allowance: Allowance)
     tail = subject.graph.cut(wanted, Cuts(cuts))
     feeds = cuts.feeds(tail.inputs, replayer.values, subject.feeds)
     try:
-        right, wrong = (
-            {name: result[own] for name, own in subject.names.items() if own in result}
-            for result in (
-                subject.engine.unoptimized().run(tail, each) for each in (feeds, feeds | {output: region.actual})
-            )
-        )
+        runs = (subject.engine.unoptimized().run(tail, each) for each in (feeds, feeds | {output: region.actual}))
+        right, wrong = ({name: run[own] for name, own in subject.names.items() if own in run} for run in runs)
     except RunError:
         return True
     if observed is None:  # a later node that fails is what matters, if anything

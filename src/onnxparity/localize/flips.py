@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxparity.errors import RunError
+from onnxparity.graph import Node
 from onnxparity.graph.likeness import origin
-from onnxparity.graph.node import Node
 from onnxparity.localize.alignment import Alignment
 from onnxparity.localize.faults import with_values_spliced
 from onnxparity.localize.region import Region
@@ -43,9 +43,8 @@ def tied_nodes(region: Region) -> list[Node]:
         return []
     precision = DeclaredPrecision(narrower_type(region.subject.graph, than=part.graph), choices=True)
     output = region.base.output
-    free = measure(part.engine, part.graph, values, precision).centred_on(
-        {output: region.expected}, {output: part.output}
-    )
+    measured = measure(part.engine, part.graph, values, precision)
+    free = measured.centred_on({output: region.expected}, {output: part.output})
     return choices if region.allowance().joined(free).admits({output: region.actual}) else []
 
 
@@ -55,23 +54,15 @@ def _picks_equal_values(region: Region) -> Node | None:
     node = subject.graph.producer.get(subject.output)
     if node is None or node.op not in ("TopK", "ArgMax", "ArgMin") or (region.base.can_run and region.changes):
         return None
-    if not all(
-        isinstance(each, np.ndarray) and each.dtype.kind == "i" and each.shape == region.expected.shape
-        for each in indices
-    ):
+    are_indices = all(isinstance(each, np.ndarray) and each.dtype.kind == "i" for each in indices)
+    if not are_indices or indices[0].shape != indices[1].shape:
         return None
     settings, scores = subject.graph.settings(node), subject.trace().values.get(node.inputs[0])
     if not isinstance(scores, np.ndarray) or (node.op == "TopK" and subject.output == node.outputs[0]):
         return None
     try:
-        picked = [
-            np.take_along_axis(
-                scores,
-                each if settings.get("keepdims", 1) else np.expand_dims(each, settings["axis"]),
-                settings["axis"],
-            )
-            for each in indices
-        ]
+        places = [each if settings.get("keepdims", 1) else np.expand_dims(each, settings["axis"]) for each in indices]
+        picked = [np.take_along_axis(scores, each, settings["axis"]) for each in places]
     except IndexError:
         return None
     return node if same_bits(*picked) else None
@@ -83,11 +74,8 @@ def first_flip(replayer: Replayer, allowance: Allowance) -> Flip | None:
     if base is None:
         return _first_flip_from_recorded(replayer, allowance)
     choices = {name for node in base.graph.nodes for name in choices_of(base.graph, node, replayer.values)}
-    pairs = {
-        own: link.base
-        for own, link in links.items()
-        if link.base in choices and link.is_cut and own in subject.graph.producer
-    }
+    cuts = {own: link.base for own, link in links.items() if link.is_cut and own in subject.graph.producer}
+    pairs = {own: name for own, name in cuts.items() if name in choices}
     if not pairs:
         return None
     try:
@@ -108,14 +96,8 @@ def first_flip(replayer: Replayer, allowance: Allowance) -> Flip | None:
     mine, other = ours[own], theirs[pairs[own]]
     count = int((mine != other).sum()) if mine.shape == other.shape else other.size
     target = own, pairs[own]
-    return Flip(
-        base.graph.producer[pairs[own]],
-        subject.graph.producer[own],
-        count,
-        other.size,
-        target,
-        subject.compared(outputs),
-    )
+    choosers = base.graph.producer[pairs[own]], subject.graph.producer[own]
+    return Flip(*choosers, count, other.size, target, subject.compared(outputs))
 
 
 def _first_flip_from_recorded(replayer: Replayer, allowance: Allowance) -> Flip | None:
@@ -137,9 +119,8 @@ def region_behind(flip: Flip, replayer: Replayer) -> Region | None:
     """The choice, with as many regions before it as it takes for their rounding to flip it."""
     for _ in range(_MOST_REGIONS_BEHIND):
         region = replayer.region(*next(replayer.results([flip.target])))
-        if isinstance(region.actual, np.ndarray) and not same_bits(
-            cast(region.actual, region.expected.dtype), region.expected
-        ):
+        actual, expected = region.actual, region.expected
+        if isinstance(actual, np.ndarray) and not same_bits(cast(actual, expected.dtype), expected):
             return region
         for name in region.sources.keys() & replayer.subject.graph.producer.keys():
             replayer = replayer.relinked(name, None)

@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from onnxparity.errors import RunError
-from onnxparity.graph import ops
+from onnxparity.graph import Graph, Node, ops
 from onnxparity.graph.bodies import Pass, body_of, passes
-from onnxparity.graph.model import Graph
-from onnxparity.graph.node import Node
 from onnxparity.localize.region import Fragment
 from onnxparity.localize.value_index import distance
 from onnxparity.sides.engine import Engine

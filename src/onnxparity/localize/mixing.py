@@ -4,9 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from onnxparity.graph import Graph, Node
 from onnxparity.graph.edit import is_training
-from onnxparity.graph.model import Graph
-from onnxparity.graph.node import Node
 from onnxparity.report.evidence import Mixing
 from onnxparity.scenarios.rows import batch_axis_between
 from onnxparity.tensors.values import Array, Values, holds_floats, rounding_step, typical_magnitude, widened
@@ -28,11 +27,8 @@ def first_mixing_node(graph: Graph, output: str, traces: dict[str, Values], size
     def is_misplaced(name: str) -> bool:
         alone = traces["first"].get(name)
         if not isinstance(alone, np.ndarray) or (axis := batch_axis_between(batch[name], alone, (size, 1))) is None:
-            return (
-                not isinstance(alone, np.ndarray)
-                or alone.shape != batch[name].shape
-                or bool(_moved(alone, batch[name]).any())
-            )
+            is_same_shape = isinstance(alone, np.ndarray) and alone.shape == batch[name].shape
+            return not is_same_shape or bool(_moved(np.asarray(alone), batch[name]).any())
         return bool(_moved(alone, np.take(batch[name], [0], axis)).any())
 
     return _origin(graph, output, batch, mixes) or _origin(graph, output, batch, is_misplaced)
@@ -42,14 +38,8 @@ def _origin(graph: Graph, name: str, values: Values, is_spoiled: Callable[[str],
     """Followed back from the output, since rows that mix and part again, as in a softmax's maximum, do no harm."""
     node = None
     reads = [name]
-    while spoiled := [
-        read
-        for read in reads
-        if read in graph.producer
-        and read in graph.data
-        and isinstance(values.get(read), np.ndarray)
-        and is_spoiled(read)
-    ]:
+    arrays = {each for each in graph.producer if each in graph.data and isinstance(values.get(each), np.ndarray)}
+    while spoiled := [read for read in reads if read in arrays and is_spoiled(read)]:
         node = min((graph.producer[read] for read in spoiled), key=graph.position.__getitem__)
         reads = list(node.reads)
     return node
@@ -61,9 +51,8 @@ def _moved(before: Array, after: object) -> Array:
     if not holds_floats(before):
         return np.asarray(before != after)
     tolerance = max(1e-4, 4 * rounding_step(before.dtype))
-    return np.asarray(
-        ~np.isclose(widened(after), widened(before), tolerance, tolerance * typical_magnitude(before), equal_nan=True)
-    )
+    floor = tolerance * typical_magnitude(before)
+    return np.asarray(~np.isclose(widened(after), widened(before), tolerance, floor, equal_nan=True))
 
 
 def mixing_of(graph: Graph, node: Node) -> Mixing | None:

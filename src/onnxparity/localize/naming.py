@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from onnxparity.graph import Node
 from onnxparity.graph.likeness import only_retypes
-from onnxparity.graph.node import Node
 from onnxparity.localize.region import Fragment, Region, small_constants
 from onnxparity.tensors.values import Value
 
@@ -38,9 +38,7 @@ def misshaping_node(region: Region) -> Node | None:
 
 def _size_nodes(part: Fragment) -> list[Node]:
     graph = part.run.graph
-    return [
-        node for node in part.graph.nodes if node.outputs[0] in graph.variable and node.outputs[0] not in graph.data
-    ]
+    return [node for node in part.graph.nodes if (name := node.outputs[0]) in graph.variable and name not in graph.data]
 
 
 def _is_plumbing(part: Fragment, node: Node) -> bool:

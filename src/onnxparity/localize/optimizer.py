@@ -10,9 +10,7 @@ from contextlib import suppress
 from difflib import get_close_matches
 
 from onnxparity.errors import RunError
-from onnxparity.graph import ops
-from onnxparity.graph.model import Graph
-from onnxparity.graph.node import Node
+from onnxparity.graph import Graph, Node, ops
 from onnxparity.localize.bisect import minimal, shortest_prefix
 from onnxparity.localize.region import Fragment
 from onnxparity.noise.declared import DeclaredPrecision
@@ -52,12 +50,8 @@ class Windows:
         self._graph = run.graph
         self._values = values
         # A choice or a quantizer turns rounding into a jump, so both are fed the values of the clean run.
-        self._held = {
-            name
-            for node in self._graph.nodes
-            for name in self._jumps(node)
-            if name in self._graph.producer and name in Tensors(self._values)
-        }
+        jumps = {name for node in self._graph.nodes for name in self._jumps(node)}
+        self._held = {name for name in jumps if name in self._graph.producer and name in Tensors(self._values)}
 
     @property
     def holds_any(self) -> bool:
@@ -84,23 +78,12 @@ class Windows:
 
     def part(self, nodes: Sequence[Node]) -> Fragment:
         inside, graph = set(nodes), self._graph
-        made = [
-            name
-            for node in sorted(nodes, key=graph.position.__getitem__)
-            for name in node.outputs
-            if name in self._values
-        ]
-        leaving = [
-            name
-            for name in made
-            if name in graph.outputs or name in self._held or not inside.issuperset(graph.readers[name])
-        ]
-        given = {
-            name
-            for node in nodes
-            for name in node.reads
-            if name in Tensors(self._values) and (name in self._held or graph.producer.get(name) not in inside)
-        }
+        ordered = sorted(nodes, key=graph.position.__getitem__)
+        made = [name for node in ordered for name in node.outputs if name in self._values]
+        kept = self._held.union(graph.outputs)
+        leaving = [name for name in made if name in kept or not inside.issuperset(graph.readers[name])]
+        read = {name for node in nodes for name in node.reads if name in Tensors(self._values)}
+        given = {name for name in read if name in self._held or graph.producer.get(name) not in inside}
         window = graph.cut(leaving, given)
         return Fragment(self._run, window, {name: self._values[name] for name in window.inputs})
 
@@ -160,8 +143,5 @@ def unknown_passes(run: GraphRun) -> list[str]:
     """Notes on the names under `disable` that the runtime would ignore without a word."""
     names = list(filter(None, run.engine.options.get("disable", "").split(",")))
     known = _known_passes(run.engine.with_options(disable=""), run.graph, run.feeds) if names else []
-    return [
-        note.unknown_pass(run.engine.describe(), name, get_close_matches(name, known, 1))
-        for name in names
-        if name not in known
-    ]
+    unknown = [name for name in names if name not in known]
+    return [note.unknown_pass(run.engine.describe(), name, get_close_matches(name, known, 1)) for name in unknown]

@@ -7,10 +7,8 @@ import numpy as np
 
 from onnxparity import policy
 from onnxparity.errors import RunError
-from onnxparity.graph import ops
+from onnxparity.graph import Graph, Node, ops
 from onnxparity.graph.likeness import Likeness, only_retypes, origin
-from onnxparity.graph.model import Graph
-from onnxparity.graph.node import Node
 from onnxparity.graph.quantization import awaits_bias, float_operators
 from onnxparity.localize.alignment import Alignment, Cuts, Link, LinkKind, can_feed
 from onnxparity.localize.structure import StructuralMatcher
@@ -99,11 +97,8 @@ class Pairing:
 
     def _link_matched(self, node: Node, peer: Node, likeness: Likeness, names: list[str], state: State) -> None:
         sources = [state.links[origin(self.subject, name)[0]] for name in node.reads if name in self.subject.variable]
-        retyped = {
-            self.values[link.base].dtype: link.dtype
-            for link in sources
-            if holds_floats(self.values.get(link.base)) and link.dtype != self.values[link.base].dtype
-        }
+        floats = [(value.dtype, link.dtype) for link in sources if holds_floats(value := self.values.get(link.base))]
+        retyped: dict[object, DType | None] = {theirs: own for theirs, own in floats if own != theirs}
         has_same_inputs = not retyped and all(link.is_cut or link.kind is LinkKind.SAME for link in sources)
         for name, theirs in zip(node.proto.output, peer.proto.output, strict=False):
             if name not in names or theirs not in self.values:
@@ -171,15 +166,10 @@ class Pairing:
         return float_operators(piece) if sources == self.base.data.intersection(piece.inputs) else None
 
     def _nearby(self, name: str, state: State) -> list[str]:
-        sources = [
-            state.links[source].base for source in self.subject.cut([name], state.links).inputs if source in state.links
-        ]
+        sources = state.links.partners(self.subject.cut([name], state.links).inputs)
         latest = sorted((each for each in sources if each in self.base.data), key=self.base.place_of)[-1:]
-        return [
-            *sources,
-            self.goals.get(name, ""),
-            *(each for source in latest for each in self.base.following(source, _NEARBY)),
-        ]
+        later = [each for source in latest for each in self.base.following(source, _NEARBY)]
+        return [*sources, self.goals.get(name, ""), *later]
 
     def _evaluate(self, fragment: Graph, state: State) -> Values:
         if any(name in state.pending and state.pending[name] is None for name in fragment.readers):
@@ -192,7 +182,7 @@ class Pairing:
 
     def _likeliest(self, name: str, matches: list[str], edited: set[str], fragment: Graph, state: State) -> str:
         """Among equal values, the one that stands where the subject's does."""
-        sources = [state.links[source].base for source in fragment.inputs if source in state.links]
+        sources = state.links.partners(fragment.inputs)
         start = max(map(self.base.place_of, sources), default=-1)
 
         def rank(other: str) -> tuple[bool, bool, bool, int]:

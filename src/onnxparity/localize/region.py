@@ -8,10 +8,8 @@ import numpy as np
 
 from onnxparity.errors import RunError
 from onnxparity.findings import Gap
+from onnxparity.graph import Constant, Graph, Node
 from onnxparity.graph.changes import Change, changes
-from onnxparity.graph.constant import Constant
-from onnxparity.graph.model import Graph
-from onnxparity.graph.node import Node
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.declared import DeclaredPrecision, exported_precision, is_quantized_alone, narrower_type
 from onnxparity.noise.measure import least_quantization_noise, measure
@@ -108,9 +106,8 @@ class Region:
         tries = [(*pair, 0) for pair in parts]
         if is_quantized_alone(self.subject.graph, self.base.graph):
             if holds_floats(self.actual) and holds_floats(self.expected):
-                level = least_quantization_noise(
-                    self.subject.engine, self.subject.graph, self.subject.feeds, self.actual
-                )
+                subject = self.subject
+                level = least_quantization_noise(subject.engine, subject.graph, subject.feeds, self.actual)
                 noise = np.broadcast_to(np.float32(level), self.expected.shape)
                 allowance = replace(allowance, noise={self.base.output: noise})
                 if allowance.admits({self.base.output: self.actual}):
@@ -124,9 +121,8 @@ class Region:
 
     def _rounding_of(self, part: Fragment, other: Fragment, draws: int = 0) -> Allowance:
         """One piece's rounding, at the other's precision if that is the coarser, around the base's result."""
-        narrow = narrower_type(other.graph, than=part.graph) or (
-            None if other.can_run else exported_precision(part.graph)
-        )
+        exported = None if other.can_run else exported_precision(part.graph)
+        narrow = narrower_type(other.graph, than=part.graph) or exported
         values = self.values if part is self.base else part.trace().values
         is_quantized = is_quantized_alone(part.graph, other.graph)
         own = measure(part.engine, part.graph, values, DeclaredPrecision(narrow, is_quantized), draws)
@@ -136,17 +132,15 @@ class Region:
 
     @once
     def score(self) -> float:
-        return (
-            math.inf if isinstance(self.actual, RunError) else self.allowance().score({self.base.output: self.actual})
-        )
+        actual = self.actual
+        return math.inf if isinstance(actual, RunError) else self.allowance().score({self.base.output: actual})
 
     def admits(self, result: Value | RunError, instead_of: Value | RunError = None) -> bool:
         """Whether a result is within rounding of the base's value, or of another in its place."""
         if isinstance(result, RunError) or isinstance(instead_of, RunError):
             return False
-        allowance = (
-            self.allowance() if instead_of is None else self.allowance().centred_on({self.base.output: instead_of})
-        )
+        own = self.allowance()
+        allowance = own if instead_of is None else own.centred_on({self.base.output: instead_of})
         return allowance.admits({self.base.output: result})
 
     def is_cured(self, result: Value | RunError, instead_of: Value | RunError = None) -> bool:

@@ -35,9 +35,8 @@ class Replayer:
 
     def relinked(self, name: str, link: Link | None) -> "Replayer":
         links = {other: link if other == name else old for other, old in self.links.items()}
-        return Replayer(
-            self.base, self.subject, Alignment({other: kept for other, kept in links.items() if kept}), self.values
-        )
+        kept = Alignment({other: each for other, each in links.items() if each})
+        return Replayer(self.base, self.subject, kept, self.values)
 
     def targets(self) -> list[Target]:
         """In the subject's order."""
@@ -91,13 +90,8 @@ class Replayer:
             piece = replace(graph, nodes=(), inputs=(theirs,), outputs=(theirs,))
         else:
             piece = graph.cut([theirs], self._base_cuts)
-        return Region(
-            Fragment(self.base, piece, {name: self.values.get(name) for name in piece.inputs}),
-            subject,
-            sources,
-            actual,
-            self.values,
-        )
+        base = Fragment(self.base, piece, {name: self.values.get(name) for name in piece.inputs})
+        return Region(base, subject, sources, actual, self.values)
 
     def suspect(self, target: Target, actual: Value | RunError) -> Region | None:
         region = self.doubtful(target, actual)
@@ -108,11 +102,8 @@ class Replayer:
         expected = self.values[target[1]]
         if not isinstance(actual, RunError) and identical({"": expected}, {"": actual}):
             return None
-        is_close = (
-            isinstance(actual, np.ndarray)
-            and isinstance(expected, np.ndarray)
-            and plainly_close(expected, actual, self.step)
-        )
+        are_arrays = isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray)
+        is_close = are_arrays and plainly_close(expected, np.asarray(actual), self.step)
         link = self.links.get(origin(self.subject.graph, target[0])[0])
         if is_close and link and link.kind is LinkKind.SAME:
             return None

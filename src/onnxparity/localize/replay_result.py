@@ -88,15 +88,9 @@ def replay_regions(base: TracedRun, subject: GraphRun, links: Alignment, *, trus
         replayer = _without_false_cut(replayer, target, suspects)
     readings = {target: each for target, each in readings.items() if target not in unread and each.agrees}
     readings |= {target: Reading.of(replayer, target, region.actual, region) for target, region in suspects.items()}
-    return ReplayResult(
-        replayer,
-        [suspects[target] for target in replayer.targets() if target in suspects],
-        checked - len(suspects) - len(clipped) - len(saturated),
-        not unread,
-        readings,
-        clipped,
-        saturated,
-    )
+    ordered = [suspects[target] for target in replayer.targets() if target in suspects]
+    agreeing = checked - len(suspects) - len(clipped) - len(saturated)
+    return ReplayResult(replayer, ordered, agreeing, not unread, readings, clipped, saturated)
 
 
 def _without_false_cut(replayer: Replayer, target: Target, suspects: dict[Target, Region]) -> Replayer:
@@ -114,9 +108,8 @@ def _without_false_cut(replayer: Replayer, target: Target, suspects: dict[Target
         later = [suspects[reader] for reader in readers if reader in suspects]
         tries: list[tuple[Link | None, float]] = [(None, error / 4)]
         if name == target[0] and later:
-            tries += [
-                (link, _error(later[0].expected, later[0].actual) / 4) for link in _further_on(links[name], later[0])
-            ]
+            later_error = _error(later[0].expected, later[0].actual)
+            tries += [(link, later_error / 4) for link in _further_on(links[name], later[0])]
         for link, bound in tries:
             changed = replayer.relinked(name, link)
             results = changed.results(readers)

@@ -70,9 +70,8 @@ class Resync:
         edited = self._pairing.beside(node, state, same_operator=True) | self._pairing.but_for_sizes(node, state)
         guesses = [other for other in options if other in edited or _same_shape(own, self._values[other])]
         if long_shots:
-            guesses = [
-                other for other in options if (other in options[:3] or other in neighbours) and other not in guesses
-            ]
+            near = {*options[:3], *neighbours}.difference(guesses)
+            guesses = [other for other in options if other in near]
 
         def rank(other: str) -> tuple[float, bool, bool]:
             gap = distance(self._values[other], own)
@@ -83,18 +82,11 @@ class Resync:
 
     def _free_values_ahead(self, name: str, state: State, neighbours: set[str]) -> list[str]:
         inputs = self._subject.cut([name], state.links).inputs
-        sources = [
-            state.links[source].base for source in inputs if source in state.links and source in self._subject.data
-        ]
+        sources = state.links.partners(source for source in inputs if source in self._subject.data)
         start = max(map(self._base.place_of, sources), default=-1)
-        free = (
-            other
-            for node in self._base.downstream(sources)
-            for other in node.outputs
-            if other not in state.links.taken
-            and isinstance(self._values.get(other), np.ndarray)
-            and self._pairing.can_be_partner(other)
-        )
+        ahead = (other for node in self._base.downstream(sources) for other in node.outputs)
+        arrays = (other for other in ahead if isinstance(self._values.get(other), np.ndarray))
+        free = (other for other in arrays if other not in state.links.taken and self._pairing.can_be_partner(other))
         return [other for other in islice(free, _HORIZON) if other in neighbours or self._base.place_of(other) > start]
 
     def _support(self, name: str, before: State, after: State) -> int:

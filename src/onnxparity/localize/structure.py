@@ -3,9 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable
 
+from onnxparity.graph import Graph, Node
 from onnxparity.graph.likeness import Likeness, Resemblance, only_retypes, origin
-from onnxparity.graph.model import Graph
-from onnxparity.graph.node import Node
 
 Operands = tuple[str | None, ...]
 """For each value that a node reads, the base's name for it, or None if it depends on no input."""
@@ -26,12 +25,9 @@ class StructuralMatcher:
                 operands = self._base_operands(node)
                 peers = self._by_operands[frozenset(operands) - {None}]
                 earlier = (peer for peer in peers if self._base_operands(peer) == operands)
-                if copy := next(
-                    (peer for peer in earlier if _likeness(own, peer, node, operands) is Likeness.SAME), None
-                ):
-                    self._first_copy |= {
-                        name: self._canonical(first) for name, first in zip(node.outputs, copy.outputs, strict=False)
-                    }
+                copies = (peer for peer in earlier if _likeness(own, peer, node, operands) is Likeness.SAME)
+                if copy := next(copies, None):
+                    self._first_copy.update(zip(node.outputs, [*map(self._canonical, copy.outputs)], strict=False))
                 peers.append(node)
                 self._by_data[tuple(self._canonical(name) for name in node.reads if name in base.data)].append(node)
 
@@ -50,11 +46,8 @@ class StructuralMatcher:
         operands = self._subject_operands(node, partner)
         best = None
         for peer in sorted(self.neighbours(node, partner), key=lambda peer: peer.label != node.label):
-            if (
-                operands is not None
-                and self._base_operands(peer) == operands
-                and len(peer.proto.output) >= len(node.proto.output)
-            ):
+            has_all_outputs = len(peer.proto.output) >= len(node.proto.output)
+            if operands is not None and has_all_outputs and self._base_operands(peer) == operands:
                 likeness = _likeness(self._resemblance, peer, node, operands)
                 if likeness is Likeness.SAME:
                     return peer, likeness

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from typing import TypeGuard
 
 import numpy as np
 
@@ -27,7 +28,7 @@ class ValueIndex:
 
         Where very many have that shape, only those `nearby` are looked at, which keeps the cost linear.
         """
-        if not isinstance(value, np.ndarray) or not _is_numeric(value) or not (rows := self._rows.get(_kind(value))):
+        if not _is_numeric(value) or not (rows := self._rows.get(_kind(value))):
             return {}
         if _kind(value) not in self._sketches:
             self._sketches[_kind(value)] = np.stack([sketch(self._values[name], _SKETCH) for name in rows])
@@ -37,26 +38,18 @@ class ValueIndex:
         rough = distances(self._sketches[_kind(value)][[rows[name] for name in names]], sketch(value, _SKETCH))
         if rough.min() > within:
             return {}
-        rivals = [
-            names[index] for index in np.argsort(rough, kind="stable")[:32] if rough[index] <= 2 * rough.min() + 1e-7
-        ]
+        closest = np.argsort(rough, kind="stable")[:32]
+        rivals = [names[index] for index in closest if rough[index] <= 2 * rough.min() + 1e-7]
         if len(rivals) == 1:
             return {rivals[0]: float(rough.min())}
         # Values that differ in a few elements only, as before and after a scatter, have the same sketch.
-        fine = distances(
-            np.stack([sketch(self._values[name], _CLOSER_LOOK) for name in rivals]), sketch(value, _CLOSER_LOOK)
-        )
-        return {
-            name: float(distance) for name, distance in zip(rivals, fine, strict=True) if distance <= 1.05 * fine.min()
-        }
+        sketches = np.stack([sketch(self._values[name], _CLOSER_LOOK) for name in rivals])
+        fine = distances(sketches, sketch(value, _CLOSER_LOOK))
+        return {name: float(gap) for name, gap in zip(rivals, fine, strict=True) if gap <= 1.05 * fine.min()}
 
 
 def distance(first: object, second: object) -> float:
-    if not (
-        isinstance(first, np.ndarray) and isinstance(second, np.ndarray) and _is_numeric(first) and _is_numeric(second)
-    ):
-        return np.inf
-    if _kind(first) != _kind(second):
+    if not (_is_numeric(first) and _is_numeric(second)) or _kind(first) != _kind(second):
         return np.inf
     one, other = sketch(first, _SKETCH), sketch(second, _SKETCH)
     # Both ways, since everything is near on the scale of a value with huge outliers.
@@ -75,7 +68,7 @@ def sketch(array: Array, size: int) -> Array:
     return cast(sample(array, size), np.dtype(np.float64))
 
 
-def _is_numeric(value: object) -> bool:
+def _is_numeric(value: object) -> TypeGuard[Array]:
     return isinstance(value, np.ndarray) and value.size > 0 and not is_text(value.dtype) and value.dtype.kind != "c"
 
 

@@ -59,11 +59,8 @@ class Allowance:
         """The same allowance around other values. `names` gives the present name for each of theirs."""
         expected = flatten(values)
         present = {path: _renamed(path, names or {}) for path in expected}
-        noise = {
-            path: self.noise[own]
-            for path, own in present.items()
-            if own in self.noise and self.noise[own].shape == expected[path].shape
-        }
+        noises = {path: self.noise[own] for path, own in present.items() if own in self.noise}
+        noise = {path: array for path, array in noises.items() if array.shape == expected[path].shape}
         stepped = frozenset(path for path, own in present.items() if own in self.stepped)
         narrow = {path: self.narrow[own] for path, own in present.items() if own in self.narrow}
         return replace(self, expected=expected, noise=noise, stepped=stepped, narrow=narrow)
@@ -75,9 +72,7 @@ class Allowance:
 
     def levelled(self) -> "Allowance":
         """With no element of a value allowed less than the root mean square of all."""
-        levels = {
-            name: np.sqrt(np.square(precise(array)).sum() / (array.size or 1)) for name, array in self.noise.items()
-        }
+        levels = {name: np.sqrt(np.square(precise(each)).sum() / (each.size or 1)) for name, each in self.noise.items()}
         return replace(self, noise={name: np.maximum(array, levels[name]) for name, array in self.noise.items()})
 
     def only(self, names: Iterable[str]) -> "Allowance":
@@ -208,9 +203,8 @@ class Allowance:
             worst = int(np.where(counted, error, -1).argmax())
             gap.max_error = float(error.flat[worst])
             if name in self.noise and is_float(expected.dtype) and is_float(actual.dtype):
-                gap.allowance = (
-                    LIMIT * (PEAK if gap.agrees else 1) * float(np.asarray(self._unit(name, actual)).flat[worst])
-                )
+                unit = float(np.asarray(self._unit(name, actual)).flat[worst])
+                gap.allowance = LIMIT * (PEAK if gap.agrees else 1) * unit
         return gap
 
 
@@ -232,8 +226,5 @@ def _renamed(path: str, names: dict[str, str]) -> str:
 def _extra_items(expected: dict[str, Array], actual: dict[str, Array]) -> list[str]:
     """The items by which a sequence is longer than expected."""
     sequences = {name.rpartition("/")[0] for name in expected if name.endswith("/0")}
-    return [
-        name
-        for name in actual
-        if name not in expected and name.rpartition("/")[0] in sequences and name.rpartition("/")[2].isdecimal()
-    ]
+    extra = {name: name.rpartition("/") for name in actual if name not in expected}
+    return [name for name, (sequence, _, index) in extra.items() if sequence in sequences and index.isdecimal()]

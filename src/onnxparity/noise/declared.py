@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxparity.graph import ops
+from onnxparity.graph import Graph, ops
 from onnxparity.graph.likeness import float_types
-from onnxparity.graph.model import Graph
 from onnxparity.tensors.values import DType, rounding_step
 
 FLOAT32_RANK = (False, rounding_step(np.dtype(np.float32)))

@@ -62,9 +62,8 @@ def _relative_error(expected: Array, actual: Array) -> float:
     one, other = widened(expected), widened(actual)
     with np.errstate(all="ignore"):
         error = np.abs(other - one) / (np.abs(one) + typical_magnitude(expected))
-    error = np.nan_to_num(
-        np.where((one == other) | (np.isnan(one) & np.isnan(other)), 0, error), nan=np.inf, posinf=np.inf
-    )
+    same = (one == other) | (np.isnan(one) & np.isnan(other))
+    error = np.nan_to_num(np.where(same, 0, error), nan=np.inf, posinf=np.inf)
     peak = float(error.max())
     return peak if peak > 1e9 else max(float(np.linalg.norm(error.reshape(-1)) / np.sqrt(error.size)), peak / 10)
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from onnxparity import progress
 from onnxparity.errors import RunError
+from onnxparity.graph import Graph
 from onnxparity.graph.edit import widened_to
-from onnxparity.graph.model import Graph
 from onnxparity.sides.engine import Engine
 from onnxparity.sides.onnx_side import built_in_engine
 from onnxparity.sides.runtimes.ort import OnnxRuntime

@@ -11,12 +11,9 @@ import numpy as np
 
 from onnxparity import policy, progress
 from onnxparity.errors import RunError
-from onnxparity.graph import ops
-from onnxparity.graph.constant import Constant
+from onnxparity.graph import Constant, Graph, Node, ops
 from onnxparity.graph.draws import random_nodes
 from onnxparity.graph.edit import intercepted
-from onnxparity.graph.model import Graph
-from onnxparity.graph.node import Node
 from onnxparity.graph.serialize import type_with_free_sizes
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.declared import DeclaredPrecision, narrowest_type
@@ -56,21 +53,19 @@ def measure(engine: Engine, graph: Graph, values: Values, precision: DeclaredPre
     _log.debug("measuring the rounding of %s: %d nodes, %d draws", listing(graph.outputs), len(graph.nodes), draws)
     squares: dict[str, Array] = {}
     try:
-        for centre, perturbed in (
-            map(flatten, runs) for runs in _perturbed_outputs(engine, graph, values, precision, draws)
-        ):
+        for runs in _perturbed_outputs(engine, graph, values, precision, draws):
+            centre, perturbed = map(flatten, runs)
             for name in expected.keys() & centre.keys() & perturbed.keys():
                 if expected[name].shape == centre[name].shape == perturbed[name].shape:
                     squares[name] = squares.get(name, 0) + _squared_error(centre[name], perturbed[name])
     except RunError:
         return Allowance.assumed(expected, precision.narrow or narrowest_type(graph))
-    noise = {
-        name: _pooled(expected[name], total / draws)
-        if is_float(expected[name].dtype) and not precision.choices
-        else np.sqrt(total / draws)
-        for name, total in squares.items()
-        if is_float(expected[name].dtype) or expected[name].dtype.kind == "c" or precision.choices
-    }
+    noise = {}
+    for name, total in squares.items():
+        if precision.choices or expected[name].dtype.kind == "c":
+            noise[name] = np.sqrt(total / draws)
+        elif is_float(expected[name].dtype):
+            noise[name] = _pooled(expected[name], total / draws)
     stepped = [name for name in graph.outputs if name in graph.producer and _is_quantized(graph, name)]
     narrow = dict.fromkeys(expected, precision.narrow) if precision.narrow else {}
     return Allowance(expected, noise, frozenset(stepped), narrow)
@@ -137,9 +132,8 @@ def _pooled(expected: Array, variance: Array) -> Array:
     counts = np.bincount(octaves[~zeros], minlength=_OCTAVES) if not zeros.all() else np.full(_OCTAVES, zeros.size)
     shared = np.bincount(octaves, np.reshape(variance, -1), _OCTAVES) / np.maximum(counts, 1)
     with np.errstate(over="ignore"):
-        return cast(np.sqrt(np.maximum(np.reshape(variance, -1), shared[octaves])), numbers.dtype).reshape(
-            expected.shape
-        )
+        pooled = np.maximum(np.reshape(variance, -1), shared[octaves])
+        return cast(np.sqrt(pooled), numbers.dtype).reshape(expected.shape)
 
 
 def _perturbed_outputs(
@@ -149,18 +143,14 @@ def _perturbed_outputs(
     held: set[str] = set()
     if not precision.choices:
         graph, values = _with_trees_held(graph, values)
-        held.update(
-            name for node in graph.nodes if node.op not in ops.TREES for name in choices_of(graph, node, values)
-        )
+        choosers = (node for node in graph.nodes if node.op not in ops.TREES)
+        held.update(name for node in choosers for name in choices_of(graph, node, values))
     held.update(name for node in random_nodes(graph) for name in node.outputs if name in values)
     if not (outputs := [name for name in graph.outputs if name not in held]):
         return
     loose = graph.cut(outputs, held)
-    perturbations = {
-        name: found
-        for name in (*loose.inputs, *loose.producer)
-        if name not in held and not name.endswith(_HELD) and (found := perturbations_of(loose, name, values, precision))
-    }
+    free = [name for name in (*loose.inputs, *loose.producer) if name not in held and not name.endswith(_HELD)]
+    perturbations = {name: found for name in free if (found := perturbations_of(loose, name, values, precision))}
     weights = _quantized_weights(loose) if precision.quantized else {}
     if not perturbations and not precision.quantized:
         return
@@ -174,10 +164,7 @@ def _perturbed_outputs(
 
     def feeds(draw: int) -> Values:
         """Draw 0 has no noise. A weight's error is the same for every row, so each draw needs weights of its own."""
-        drawn = {
-            noise: perturbation.draw(values[name], draw > 0, workspace, rng)
-            for noise, (name, perturbation) in noises.items()
-        }
+        drawn = {noise: each.draw(values[name], draw > 0, workspace, rng) for noise, (name, each) in noises.items()}
         drawn |= dithered_weights(loose, draw, workspace) if weights else {}
         return {name: values[name] for name in loose.inputs} | drawn
 
@@ -209,29 +196,22 @@ def _wiring(
     steps: dict[str, list[tuple[str, str]]] = defaultdict(list)
     noises, alike = {}, defaultdict[object, list[str]](list)
     for name, perturbation in ((name, perturbation) for name, found in perturbations.items() for perturbation in found):
-        earlier = alike[
-            perturbation.op,
-            perturbation.level,
-            perturbation.drifts,
-            Spec.of(values[name]),
-            is_masked(values[name]) and name,
-        ]
+        kind = perturbation.op, perturbation.level, perturbation.drifts, Spec.of(values[name])
+        earlier = alike[(*kind, is_masked(values[name]) and name)]
         if len(earlier) < _MOST_ALIKE:
             earlier.append(f"{name}~{perturbation.op}")
             noises[earlier[-1]] = name, perturbation
             steps[name].append((perturbation.op, earlier[-1]))
         else:
-            steps[name].append(
-                (_INVERSE[perturbation.op] if rng.integers(2) else perturbation.op, earlier[rng.integers(len(earlier))])
-            )
+            op = _INVERSE[perturbation.op] if rng.integers(2) else perturbation.op
+            steps[name].append((op, earlier[rng.integers(len(earlier))]))
     return steps, noises
 
 
 def choices_of(graph: Graph, node: Node, values: Values) -> list[str]:
     """The node's outputs that can jump when a float that it reads moves by a hair."""
-    if node.op not in ops.CHOICES or not any(
-        name in graph.data and holds_floats(values.get(name)) for name in node.inputs
-    ):
+    float_data = (name in graph.data and holds_floats(values.get(name)) for name in node.inputs)
+    if node.op not in ops.CHOICES or not any(float_data):
         return []
     tensors = [name for name in node.outputs if isinstance(values.get(name), np.ndarray)]
     return [name for name in tensors if node.op in ops.JUMPING_FLOATS or not holds_floats(values[name])]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import reduce
 
-from onnxparity.graph.model import Graph
+from onnxparity.graph import Graph
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.declared import (
     FLOAT32_RANK,

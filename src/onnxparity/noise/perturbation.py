@@ -7,9 +7,7 @@ from functools import cache
 import numpy as np
 
 from onnxparity import policy
-from onnxparity.graph import ops
-from onnxparity.graph.model import Graph
-from onnxparity.graph.node import Node
+from onnxparity.graph import Graph, Node, ops
 from onnxparity.noise.declared import DeclaredPrecision
 from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.values import (
@@ -176,9 +174,8 @@ def _grid_step(graph: Graph, name: str, producer: Node | None, values: Values) -
     for node in [*nodes, *([producer] if producer and producer.op == "DequantizeLinear" else [])]:
         if node.op.startswith("Dynamic"):
             return float(max(values[name].max(), 0) - min(values[name].min(), 0)) / 255
-        scale = (
-            graph.constants[node.inputs[1]].array() if node.inputs[1] in graph.constants else values.get(node.inputs[1])
-        )
+        constant = graph.constants.get(node.inputs[1])
+        scale = constant.array() if constant else values.get(node.inputs[1])
         if scale is not None:
             return float(np.abs(scale).max())
     return 0.0

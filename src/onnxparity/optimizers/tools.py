@@ -28,12 +28,8 @@ class OnnxScript:
     )
 
     def passes(self, ops: list[str]) -> list[str]:
-        return [
-            *self._STAGES,
-            self._FOLDING,
-            *(f"{self._FOLDING}/{op}" for op in ops),
-            *dict.fromkeys(self._rules().values()),
-        ]
+        folds, rules = [f"{self._FOLDING}/{op}" for op in ops], dict.fromkeys(self._rules().values())
+        return [*self._STAGES, self._FOLDING, *folds, *rules]
 
     def _rules(self) -> dict[Any, str]:
         """Some default rules have no name, but are copies of public ones that have, with their operands commuted."""
@@ -64,9 +60,8 @@ class OnnxScript:
         with ExitStack() as patches:
             patches.enter_context(mock.patch.object(rewriter, "_DEFAULT_REWRITE_RULES", rules or list(self._rules())))
             for stage in idle:
-                patches.enter_context(
-                    mock.patch.object(stage, "call", lambda _, model: onnx_ir.passes.PassResult(model, False))
-                )
+                patch = mock.patch.object(stage, "call", lambda _, model: onnx_ir.passes.PassResult(model, False))
+                patches.enter_context(patch)
             optimizer.optimize_ir(
                 model, should_fold=lambda node: False if f"{self._FOLDING}/{node.op_type}" in skipped else None
             )

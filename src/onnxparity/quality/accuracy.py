@@ -33,6 +33,11 @@ class _Sums:
             self.actual += float(other @ other)
             self.product += float(one @ other)
 
+    def accuracy(self, name: str) -> Accuracy:
+        relative_l2 = _ratio(math.sqrt(self.error), math.sqrt(self.expected))
+        cosine = _ratio(self.product, math.sqrt(self.expected * self.actual))
+        return Accuracy(name, _ratio(self.peak, 1), relative_l2, cosine, _ratio(self.same_top, self.rows))
+
 
 class Tally:
     def __init__(self) -> None:
@@ -41,12 +46,8 @@ class Tally:
     def add(self, reference: Values, candidate: Values) -> None:
         actual = flatten(candidate)
         for name, array in flatten(reference).items():
-            if (
-                name in actual
-                and array.shape == actual[name].shape
-                and not is_text(array.dtype)
-                and array.dtype.kind != "c"
-            ):
+            is_real = not is_text(array.dtype) and array.dtype.kind != "c"
+            if is_real and name in actual and array.shape == actual[name].shape:
                 self._sums[name].add(precise(array), precise(actual[name]))
 
     def worst_l2(self) -> float:
@@ -54,16 +55,7 @@ class Tally:
         return max(errors, default=0.0)
 
     def accuracies(self) -> list[Accuracy]:
-        return [
-            Accuracy(
-                name,
-                _ratio(sums.peak, 1),
-                _ratio(math.sqrt(sums.error), math.sqrt(sums.expected)),
-                _ratio(sums.product, math.sqrt(sums.expected * sums.actual)),
-                _ratio(sums.same_top, sums.rows),
-            )
-            for name, sums in self._sums.items()
-        ]
+        return [sums.accuracy(name) for name, sums in self._sums.items()]
 
 
 def _ratio(part: float, whole: float) -> float | None:

@@ -46,13 +46,11 @@ def shares(replayer: Replayer, runs: int) -> list[Stretch]:
     targets = list({target[1]: target for target in replayer.targets() if _rounds(replayer, target)}.values())
     if not targets:
         return []
-    zeros = {
-        f"{name}~error": np.zeros((1,) * replayer.values[name].ndim, replayer.values[name].dtype) for _, name in targets
-    }
+    values = {name: replayer.values[name] for _, name in targets}
+    zeros = {f"{name}~error": np.zeros((1,) * value.ndim, value.dtype) for name, value in values.items()}
     graph = intercepted(base.graph, {name: [("Add", f"{name}~error")] for _, name in targets})
-    graph = replace(
-        graph, declared={**graph.declared, **{name: type_with_free_sizes(zero) for name, zero in zeros.items()}}
-    )
+    declared = {name: type_with_free_sizes(zero) for name, zero in zeros.items()}
+    graph = replace(graph, declared={**graph.declared, **declared})
 
     first = len(targets) if len(targets) <= runs else runs * 2 // 5
     waiting = [targets[len(targets) * index // first : len(targets) * (index + 1) // first] for index in range(first)]
@@ -88,9 +86,8 @@ def _rounds(replayer: Replayer, target: Target) -> bool:
         return False
     piece = graph.cut([own], Cuts(replayer.links))
     # Moving data does not round it, though a table that is looked up may have been rounded.
-    return any(node.op not in ops.EXACT and not only_retypes(graph, node) for node in piece.nodes) or any(
-        constant.is_large for constant in piece.used_constants.values()
-    )
+    computes = any(node.op not in ops.EXACT and not only_retypes(graph, node) for node in piece.nodes)
+    return computes or any(constant.is_large for constant in piece.used_constants.values())
 
 
 def _errors(replayer: Replayer, targets: list[Target]) -> Values:
@@ -103,9 +100,8 @@ def _squared_effect(clean: Values, moved: Values) -> float:
     floats = {name: value for name, value in clean.items() if holds_floats(value)} or clean
     sizes = norm_of_difference(floats, {name: np.zeros_like(value) for name, value in floats.items()})
     lengths = norm_of_difference(floats, moved)
-    return sum(
-        min(length / sizes[name] if 0 < sizes[name] < np.inf else length, 1e6) ** 2 for name, length in lengths.items()
-    )
+    relative = (length / sizes[name] if 0 < sizes[name] < np.inf else length for name, length in lengths.items())
+    return sum(min(each, 1e6) ** 2 for each in relative)
 
 
 def reduced_kind(pair: Pair) -> str | None:
@@ -127,15 +123,13 @@ def can_rank(replayer: Replayer) -> bool:
 
 def precision_of(kind: str, tally: Tally, replayer: Replayer | None) -> Precision:
     ranked = shares(replayer, _RUNS) if replayer and can_rank(replayer) else []
-    return Precision(
-        kind, tally.accuracies(), [_share(each, replayer) for each in ranked[:_MOST_SHOWN] if replayer and each.share]
-    )
+    shown = [_share(each, replayer) for each in ranked[:_MOST_SHOWN] if replayer and each.share]
+    return Precision(kind, tally.accuracies(), shown)
 
 
 def _share(stretch: Stretch, replayer: Replayer) -> Share:
     """A stretch goes by its first and last region."""
     regions = [replayer.region(target, None) for target in dict.fromkeys([stretch.targets[0], stretch.targets[-1]])]
-    ours, theirs = (
-        [node.label for region in regions for node in nodes_to_name(region, region.by_role[side])] for side in (0, 1)
-    )
+    named = ([node for region in regions for node in nodes_to_name(region, region.by_role[side])] for side in (0, 1))
+    ours, theirs = ([node.label for node in nodes] for nodes in named)
     return Share(round(stretch.share, 4), len(stretch.targets), ours, theirs)

@@ -9,10 +9,8 @@ import numpy as np
 
 from onnxparity import progress
 from onnxparity.errors import RunError
-from onnxparity.graph.constant import Constant
+from onnxparity.graph import Constant, Graph, Node
 from onnxparity.graph.edit import Edit, applied
-from onnxparity.graph.model import Graph
-from onnxparity.graph.node import Node
 from onnxparity.localize.bisect import minimal, shortest_prefix
 from onnxparity.localize.naming import nodes_to_name
 from onnxparity.localize.region import Region
@@ -132,11 +130,8 @@ def _with_int8_weights(graph: Graph) -> Graph:
             peaks = (np.abs(weights).max(tuple({*range(weights.ndim)} - {axis}), keepdims=True) for axis in (0, 1))
             scale = np.maximum(min(peaks, key=lambda peak: np.square(peak).mean()) / 127, np.finfo(np.float32).tiny)
             grid, unit, scales, steps, wide = (f"{name}_{part}" for part in ("int8", "unit", "scales", "steps", "wide"))
-            constants |= {
-                grid: Constant.of(np.round(weights / scale).astype(np.int8)),
-                unit: Constant.of(np.float32(1)),
-                scales: Constant.of(scale),
-            }
+            constants[grid] = Constant.of(np.round(weights / scale).astype(np.int8))
+            constants[unit], constants[scales] = Constant.of(np.float32(1)), Constant.of(scale)
             nodes = [node.renamed({name: wide}, {}) for node in nodes]
             # DequantizeLinear takes a scale for each channel only from opset 13 on.
             nodes += [Node.make("DequantizeLinear", [grid, unit], steps), Node.make("Mul", [steps, scales], wide)]
@@ -210,9 +205,8 @@ class Rescue:
     def _told(self, graph: Graph, steps: list[Step], regions: int, original: Side) -> Met:
         unmet = sum(self._misses(*outcome) for outcome in self._results(graph, self.fresh))
         results = list(self._results(graph, self.own))
-        before = _error(
-            [(trial.reference.outputs, trial.with_side("candidate", original).candidate.outputs) for trial in self.own]
-        )
+        unrepaired = [trial.with_side("candidate", original) for trial in self.own]
+        before = _error([(trial.reference.outputs, trial.candidate.outputs) for trial in unrepaired])
         after = _error([(trial.reference.outputs, result) for trial, result in results])
         weights = graph.used_constants.values()
         narrow = sum(each.nbytes for each in weights if each.dtype.itemsize < 4) / (graph.weight_bytes or 1)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from onnxparity.findings import Role
+from onnxparity.graph import Graph
 from onnxparity.graph.edit import Edit, applied
 from onnxparity.graph.load import copy_of
-from onnxparity.graph.model import Graph
 from onnxparity.sides.base import Side
 from onnxparity.sides.onnx_side import OnnxSide
 from onnxparity.trial import Pair

@@ -7,9 +7,8 @@ import numpy as np
 
 from onnxparity.errors import RunError
 from onnxparity.findings import Role
+from onnxparity.graph import Graph, Node
 from onnxparity.graph.edit import Edit
-from onnxparity.graph.model import Graph
-from onnxparity.graph.node import Node
 from onnxparity.graph.splice import fits_opsets, spliced, under_opsets
 from onnxparity.localize.alignment import Alignment
 from onnxparity.localize.region import Fragment, Region
@@ -38,10 +37,8 @@ def splice(region: Region, links: Alignment, into: Role) -> Edit | None:
     graft = _fit_for(host, donor, region, result)
     if graft is None or not counterparts.keys() >= set(graft.inputs):
         return None
-    sources = {
-        name: (counterparts[name], _cast_needed(dtypes[counterparts[name]], _dtype(donor.feeds[name])))
-        for name in graft.inputs
-    }
+    casts = {name: _cast_needed(dtypes[counterparts[name]], _dtype(donor.feeds[name])) for name in graft.inputs}
+    sources = {name: (counterparts[name], dtype) for name, dtype in casts.items()}
     wanted = dtypes.get(host.output, host.graph.spec(host.output).dtype)
     return partial(spliced, graft=graft, sources=sources, target=(host.output, _cast_needed(_dtype(result), wanted)))
 
@@ -88,6 +85,5 @@ def _guesses(part: Fragment, node: Node) -> Iterator[tuple[str, object]]:
 
 
 def _with_setting(graph: Graph, node: Node, name: str, value: object) -> Graph:
-    return graph.rebuilt(
-        each.edited(None, None, **{name: value}) if each.outputs == node.outputs else each for each in graph.nodes
-    )
+    nodes = (each.edited(None, None, **{name: value}) if each.outputs == node.outputs else each for each in graph.nodes)
+    return graph.rebuilt(nodes)

@@ -248,9 +248,7 @@ def frozen_size(here: int, exported: int) -> str:
 
 @statement
 def operations_missing(operations: Iterable[str]) -> str:
-    return (
-        f"The graph has nothing for the module's {listing(operations)}. Given their result, the nodes after them agree."
-    )
+    return f"The graph has nothing for the module's {listing(operations)}. Given their result, the later nodes agree."
 
 
 @statement

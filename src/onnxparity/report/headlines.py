@@ -43,11 +43,8 @@ def of_outputs(verdict: Verdict, outputs: list[Gap]) -> str:
     if worst.mismatch:
         return f"{subject} {worst.mismatch}"
     if not worst.max_error:
-        return (
-            f"{subject} differs in {worst.differing:,} of {worst.size:,} values"
-            if worst.differing
-            else "equal, but for their types"
-        )
+        differing = f"{subject} differs in {worst.differing:,} of {worst.size:,} values"
+        return differing if worst.differing else "equal, but for their types"
     if verdict == "equivalent":
         cause = worst.basis if worst.basis in ("clipping", "saturation") else "rounding"
         return f"{subject} is off by up to {worst.max_error:.2g}, which {cause} explains"

@@ -23,9 +23,8 @@ def lines(report: SweepReport, rows: Iterable[Row]) -> Iterator[str]:
         case = Element("testcase", classname=f"onnxparity.{report.unit}s", name=printable(row.name))
         code = 2 if row.verdict == "error" else EXIT_CODES[row.verdict]
         if code:
-            outcome = SubElement(
-                case, "failure" if code == 1 else "error", type=row.verdict, message=phrases.reason(row)
-            )
+            tag = "failure" if code == 1 else "error"
+            outcome = SubElement(case, tag, type=row.verdict, message=phrases.reason(row))
             told = [line for each in row.findings for line in (phrases.heading(each), *phrases.story(each))]
             outcome.text = "\n".join(map(printable, told))
         yield tostring(case, "unicode") + "\n"

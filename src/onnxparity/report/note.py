@@ -34,9 +34,7 @@ def paired_by_position(kind: str, pairs: Mapping[str, str]) -> str:
 
 
 def same_draws(nodes: Sequence[NodeName]) -> str:
-    return (
-        f"{listing(nodes)} {'is' if len(nodes) == 1 else 'are'} random by design; every run was given the same draws."
-    )
+    return f"{listing(nodes)} {'are' if nodes[1:] else 'is'} random by design; every run was given the same draws."
 
 
 def search_stopped(seconds: float) -> str:
@@ -114,9 +112,8 @@ def hidden_overflow(shown: Statement, fix: str) -> str:
 
 
 def unreached_constant(found: "ConstantDifference") -> str:
-    what = f'{"attribute" if found.is_attribute else "constant"} "{found.name}"' + f" of {found.node}" * bool(
-        found.node
-    )
+    what = f'{"attribute" if found.is_attribute else "constant"} "{found.name}"'
+    what += f" of {found.node}" if found.node else ""
     if found.place:
         what += f" in {found.count:,} of {found.candidate.size:,} elements, first at {list(found.place)}"
     values = " against ".join(f"{array[found.place]!s}" for array in (found.reference, found.candidate))

@@ -36,9 +36,8 @@ _BASES: dict[Basis | None, str] = {
 
 def together(report: SweepReport) -> Iterator[str]:
     for gap in report.outputs:
-        outcome = (
-            "its signal survives" if gap.agrees else "quantization ruins it; `compare` on these samples says where"
-        )
+        ruined = "quantization ruins it; `compare` on these samples says where"
+        outcome = "its signal survives" if gap.agrees else ruined
         yield f'Over all samples, "{gap.name}" is {share_of_spread(gap)}: {outcome}.'
 
 
@@ -134,9 +133,8 @@ def story(finding: Finding) -> Iterator[str]:
         lines.append(f"Fix, {'verified' if finding.fix.verified else 'not verified'}: {finding.fix.summary}.")
     # The finding's title has the whole names, so its sentences need only their ends.
     labels = {*finding.reference_nodes, *finding.candidate_nodes}
-    ends = {
-        label: "/".join(label.split("/")[-2:]) for label in labels if len(label) > _LONG_NAME and label.count("/") > 2
-    }
+    long = [label for label in labels if len(label) > _LONG_NAME and label.count("/") > 2]
+    ends = {label: "/".join(label.split("/")[-2:]) for label in long}
     for line in lines:
         for label in sorted(ends, key=len, reverse=True) if len(set(ends.values())) == len(ends) else ():
             line = line.replace(f" {label}", f" .../{ends[label]}")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias
 from onnxparity.findings import Statement
 
 if TYPE_CHECKING:
-    from onnxparity.graph.node import Node
+    from onnxparity.graph import Node
 
 Facts = ParamSpec("Facts")
 Sentences = Mapping[str, Callable[..., str]]

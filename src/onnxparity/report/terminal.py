@@ -42,33 +42,21 @@ class _Page:
         yield [*titles[_FINDINGS_IN_FULL:], *_more(len(report.findings) - len(findings), "   ")]
         yield self._precision(report.precision) if report.precision else ()
         yield self._notes(report.notes)
-        yield [
-            *map(self._wrapped, phrases.closing(report)),
-            *_replay(report.trigger.command if report.trigger else None),
-        ]
+        replay = _replay(report.trigger.command if report.trigger else None)
+        yield [*map(self._wrapped, phrases.closing(report)), *replay]
         yield [self._wrapped(each.summary) for each in (report.repro, report.fix) if each]
 
     def of_sweep(self, report: SweepReport) -> Iterator[Iterable[str]]:
         counts = listing(f"{number:,} {each}" for each, number in report.verdicts.items())
-        yield [
-            self._verdict(str(report.verdict), f"of {count(report.total, report.unit)}: {counts}", phrases.mood(report))
-        ]
+        summary = f"of {count(report.total, report.unit)}: {counts}"
+        yield [self._verdict(str(report.verdict), summary, phrases.mood(report))]
         yield map(self._wrapped, phrases.together(report))
-        rows = [
-            (
-                str(number),
-                f"{group.count:,}",
-                "-" if group.error is None else f"{group.error:.2g}",
-                group.worst,
-                phrases.heading(group.finding),
-            )
-            for number, group in enumerate(report.groups, 1)
-        ]
-        yield (
-            columns([("", f"{report.unit}s", _ERRORS[report.unit], "the worst", "finding"), *rows], right=(1, 2))
-            if rows
-            else ()
-        )
+        rows = []
+        for number, group in enumerate(report.groups, 1):
+            error = "-" if group.error is None else f"{group.error:.2g}"
+            rows.append((str(number), f"{group.count:,}", error, group.worst, phrases.heading(group.finding)))
+        heads = "", f"{report.unit}s", _ERRORS[report.unit], "the worst", "finding"
+        yield columns([heads, *rows], right=(1, 2)) if rows else ()
         for number, group in enumerate(report.groups[:_FINDINGS_IN_FULL], 1):
             told = [f"On {group.worst}, {group.summary}.", *phrases.story(group.finding)]
             yield [self._title(number, group.finding, False), *self._indented(told), *_replay(group.command, "   ")]
@@ -76,14 +64,8 @@ class _Page:
         yield self._notes(report.notes)
 
     def _wrapped(self, text: str, first: str = "", rest: str = "") -> str:
-        return textwrap.fill(
-            printable(text),
-            self.width,
-            initial_indent=first,
-            subsequent_indent=rest,
-            break_on_hyphens=False,
-            break_long_words=False,
-        )
+        wrapper = textwrap.TextWrapper(self.width, first, rest, break_on_hyphens=False, break_long_words=False)
+        return wrapper.fill(printable(text))
 
     def _indented(self, lines: Iterable[str]) -> list[str]:
         return [self._wrapped(line, "   ", "   ") for line in lines]
@@ -97,10 +79,8 @@ class _Page:
         return title.replace(finding.cause, self.style(finding.cause, "strong"), 1)
 
     def _notes(self, notes: list[str]) -> list[str]:
-        return [
-            *(self._wrapped(note, "Note: ", " " * 6) for note in notes[:_MOST_NOTES]),
-            *_more(len(notes) - _MOST_NOTES, " " * 6),
-        ]
+        shown = [self._wrapped(note, "Note: ", " " * 6) for note in notes[:_MOST_NOTES]]
+        return [*shown, *_more(len(notes) - _MOST_NOTES, " " * 6)]
 
     def _precision(self, precision: Precision) -> Iterator[str]:
         yield f"The candidate is {precision.kind}:"

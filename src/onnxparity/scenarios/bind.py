@@ -20,9 +20,8 @@ def bind(given: Values, wanted: dict[str, Spec], notes: list[str]) -> Values:
         return {name: _fitted(name, named.get(name), spec, notes) for name, spec in wanted.items()}
     except UsageError as error:
         have = {name: Spec.of(value) for name, value in given.items()}
-        raise UsageError(
-            f"{error}\n  the model wants: {signature(wanted)}\n  you gave:        {signature(have)}"
-        ) from None
+        both = f"  the model wants: {signature(wanted)}\n  you gave:        {signature(have)}"
+        raise UsageError(f"{error}\n{both}") from None
 
 
 def _by_name(given: Values, wanted: dict[str, Spec]) -> Values:

@@ -65,9 +65,9 @@ def _advanced(name: str, array: Array, outputs: Values) -> Array:
     if name.endswith("input_ids"):
         scores = next((value for output, value in outputs.items() if "logits" in output and holds_floats(value)), None)
         is_greedy = scores is not None and scores.ndim == array.ndim + 1
-        return (
-            cast(scores[..., -1:, :].argmax(-1), array.dtype) if scores is not None and is_greedy else array[..., -1:]
-        )
+        if scores is not None and is_greedy:
+            return cast(scores[..., -1:, :].argmax(-1), array.dtype)
+        return array[..., -1:]
     if name.endswith("attention_mask"):
         return np.concatenate([array, np.ones_like(array[..., :1])], axis=-1)
     if name in ("position_ids", "cache_position"):

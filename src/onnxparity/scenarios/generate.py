@@ -112,11 +112,8 @@ def _shapes(specs: dict[str, Spec], roles: Roles, hints: Hints, guess: _Guess) -
         dim = shape[axis]
         return dim if isinstance(dim, int) else axis_size(dim, sizes) if dim else default(name, axis, len(shape))
 
-    if unknown := [
-        name
-        for name, spec in specs.items()
-        if spec.shape is None and name not in hints.shapes and spec.kind == "tensor"
-    ]:
+    shapeless = [name for name, spec in specs.items() if spec.shape is None and spec.kind == "tensor"]
+    if unknown := [name for name in shapeless if name not in hints.shapes]:
         raise UsageError(f"the model does not give the rank of {quoted(unknown)}: pass --shape or --inputs")
     declared = {name: (guess.length,) if spec.shape is None else spec.shape for name, spec in specs.items()}
     return {

@@ -46,11 +46,8 @@ class Keys:
         if len(self.sides) != 2:
             return [[], [], []]
         one, other = self.sides.values()
-        return [
-            [key for key in one if key not in other],
-            [key for key in other if key not in one],
-            [key for key in one if key in other and one[key] != other[key]],
-        ]
+        changed = [key for key in one if key in other and one[key] != other[key]]
+        return [[key for key in one if key not in other], [key for key in other if key not in one], changed]
 
     def union(self) -> list[Key]:
         return list({key: None for listed in self.sides.values() for key in listed})
@@ -137,9 +134,8 @@ def _moved(graph: Graph, node: Node, numbers: Array, rank: int, operands: int) -
         return graph.constants[node.inputs[slot]].array() if is_input else node.attributes.get(attribute, default)
 
     is_last = node.attributes.get("axis", 0) in (-1, rank - 1)
-    if node.op in ("Cast", "CastLike", "Identity") or (
-        node.op == "Concat" and is_last and operands == len(node.inputs)
-    ):
+    joins_columns = node.op == "Concat" and is_last and operands == len(node.inputs)
+    if joins_columns or node.op in ("Cast", "CastLike", "Identity"):
         return [_Origins(numbers, rank)]
     if node.op == "ArrayFeatureExtractor":
         return [_Origins(numbers[argument(1, "").ravel()], max(rank, 2))]

@@ -26,11 +26,8 @@ def load_samples(source: Any, wanted: dict[str, Spec]) -> Iterator[Values]:
     elif isinstance(source, Mapping | tuple) or hasattr(source, "shape"):
         yield _sample(source, wanted)
     elif isinstance(source, Iterable) or hasattr(source, "__getitem__"):  # as Polygraphy's DataLoader has
-        items = (
-            source
-            if not isinstance(source, list) or all(isinstance(item, Mapping | tuple) for item in source)
-            else [tuple(source)]
-        )
+        is_one = isinstance(source, list) and not all(isinstance(item, Mapping | tuple) for item in source)
+        items = [tuple(source)] if is_one else source
         yield from (_sample(item, wanted) for item in items)
     else:
         raise UsageError(
@@ -51,9 +48,8 @@ def would_be_read(path: Path, source: str) -> bool:
     script = SCRIPT.fullmatch(source)
     place, written = Path(script[1] if script else source).resolve(), path.resolve()
     is_new_sample = place in written.parents and written.suffix.lower() in READERS and not is_test_data(place)
-    return (
-        written == place or is_new_sample or (written.exists() and written.suffix == ".pb" and place in written.parents)
-    )
+    is_test_data_file = written.exists() and written.suffix == ".pb" and place in written.parents
+    return written == place or is_new_sample or is_test_data_file
 
 
 def save_sample(sample: Values, path: Path | None, read: Iterable[Path]) -> Path:
@@ -91,9 +87,8 @@ def _in_file(path: Path, wanted: dict[str, Spec]) -> list[tuple[str, Values]]:
 
 def _in_folder(folder: Path, wanted: dict[str, Spec]) -> Iterator[tuple[str, Values | UsageError]]:
     # Names that start with a dot, and __MACOSX, are what macOS and editors leave behind.
-    names = sorted(
-        (entry.name for entry in folder.iterdir() if not entry.name.startswith((".", "__"))), key=natural_order
-    )
+    visible = (entry.name for entry in folder.iterdir() if not entry.name.startswith((".", "__")))
+    names = sorted(visible, key=natural_order)
     files = [name for name in names if Path(name).suffix.lower() in READERS]
     if files and all(name.endswith(".npy") and name.removesuffix(".npy") in wanted for name in files):
         yield str(folder), {Path(name).stem: read_samples(folder / name)[0][positional_name(0)] for name in files}
@@ -110,9 +105,8 @@ def _in_folder(folder: Path, wanted: dict[str, Spec]) -> Iterator[tuple[str, Val
 
 def _sample(item: Any, wanted: dict[str, Spec]) -> Values:
     if not isinstance(item, Mapping):
-        item = {
-            positional_name(index): value for index, value in enumerate(item if isinstance(item, tuple) else [item])
-        }
+        values = item if isinstance(item, tuple) else (item,)
+        item = {positional_name(index): value for index, value in enumerate(values)}
     return dict(entry for name, value in item.items() for entry in _entries(str(name), value, wanted.get(name, Spec())))
 
 
@@ -137,9 +131,8 @@ def _array(name: str, value: Any) -> Array:
     """A copy, since a loader may fill one buffer again for each sample."""
     if type(value).__module__.startswith("torch"):
         value = value.detach().cpu()
-        return (
-            np.array(value.float()).astype("bfloat16") if str(value.dtype) == "torch.bfloat16" else value.numpy().copy()
-        )
+        is_bfloat16 = str(value.dtype) == "torch.bfloat16"
+        return np.array(value.float()).astype("bfloat16") if is_bfloat16 else value.numpy().copy()
     try:
         return np.array(value)
     except (ValueError, TypeError) as error:

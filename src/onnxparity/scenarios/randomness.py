@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import replace
 
+from onnxparity.graph import Node
 from onnxparity.graph.draws import random_nodes, with_fixed_draws
-from onnxparity.graph.node import Node
 from onnxparity.report import headlines, note
 from onnxparity.sides.base import Side
 from onnxparity.trial import Pair

@@ -5,10 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxparity.graph import ops
-from onnxparity.graph.constant import Constant
+from onnxparity.graph import Constant, Graph, ops
 from onnxparity.graph.load import graph_from
-from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node, bodies
 from onnxparity.scenarios.calibrated import CalibratedRange, calibrated_ranges
 from onnxparity.scenarios.keys import Columns, Keys, listed_keys

@@ -37,9 +37,8 @@ class Rows:
             axes = {name: index for name, (index, _) in named.items()}
             if chosen is None:
                 return cls(axes, any("batch" in str(dim).lower() for _, dim in named.values())) if axes else None
-        if not axes or any(
-            not -len(shapes.get(name, ())) <= axis < len(shapes.get(name, ())) for name, axis in axes.items()
-        ):
+        ranks = {name: len(shapes.get(name, ())) for name in axes}
+        if not axes or any(not -ranks[name] <= axis < ranks[name] for name, axis in axes.items()):
             raise UsageError(f"--batch-axis names no axis of the inputs {quoted(specs)}")
         if len({shapes[name][axis] for name, axis in axes.items()}) > 1:
             raise UsageError(f"the batch axes of {quoted(axes)} differ in size")

@@ -38,9 +38,8 @@ class Search:
                 self.coverage.variations.append(second.description)
                 yield second, first.with_side(run.role, side)
         was_sound = _is_free_of_nan(first.reference.outputs)
-        for variation in islice(
-            variations.thorough() if self.depth == "thorough" else variations.quick(), _MOST_INPUTS[self.depth]
-        ):
+        wanted = variations.thorough() if self.depth == "thorough" else variations.quick()
+        for variation in islice(wanted, _MOST_INPUTS[self.depth]):
             if time.monotonic() > deadline:
                 self.notes.append(note.search_stopped(budget))
                 return

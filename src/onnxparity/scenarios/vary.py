@@ -65,11 +65,8 @@ class Variations:
         self._floats = [name for name in numbers if name not in self._flags and is_float(numbers[name].dtype)]
         self._integers = [name for name in numbers if name not in (*self._flags, *self._floats)]
         self._texts = [name for name, array in arrays.items() if is_text(array.dtype)]
-        self._calibrated = {
-            name: roles.calibrated[name]
-            for name in self._floats + self._integers
-            if name in roles.calibrated and name not in hints.ranges and name not in self._limits
-        }
+        unbounded = [name for name in self._floats + self._integers if name not in (*hints.ranges, *self._limits)]
+        self._calibrated = {name: roles.calibrated[name] for name in unbounded if name in roles.calibrated}
         # Masks are often compared with a constant too, and stay masks.
         self._keys = {
             name: listed
@@ -90,9 +87,8 @@ class Variations:
         yield from self._changed("left padding", self._flags, self._left_padded)
         yield from self._changed("exact zeros", self._floats, self._sprinkled(0, share=0.5))
         yield from self._changed("repeated integers", self._integers, self._repeated)
-        yield from self._changed(
-            "the rows in which two tables differ", self._integers + self._flags, self._at_changed_rows
-        )
+        indices = self._integers + self._flags
+        yield from self._changed("the rows in which two tables differ", indices, self._at_changed_rows)
         yield from self._other_sizes()
         yield from self._changed("values a tenth as large", self._floats, self._scaled(0.1))
         yield from self._changed("values 10 times as large", self._floats, self._scaled(10))
@@ -123,9 +119,8 @@ class Variations:
         again = {name: self._redrawn(name, self._sample[name]) for name in self._integers}
         again |= {name: self._scaled(scale)(name, self._sample[name]) for name in self._floats}
         changing = [name for name in self._flags if self._rng.random() < masks]
-        return self._sample | self._typed(
-            again | {name: self._other_mask(name, self._sample[name]) for name in changing}
-        )
+        others = {name: self._other_mask(name, self._sample[name]) for name in changing}
+        return self._sample | self._typed(again | others)
 
     def gentler(self) -> Iterator[Variation]:
         """Inputs more like the small, quiet example that a model is usually exported with."""
@@ -150,9 +145,8 @@ class Variations:
             sample = self._filled(tiled.sample)
             yield replace(tiled, sample=sample)
             # Integers may have to keep a form, as offsets do. If the reference rejects them, the size is still tried.
-            if tiled.axis not in copied and any(
-                not same_bits(sample[name], tiled.sample[name]) for name in self._integers
-            ):
+            are_alike = (same_bits(sample[name], tiled.sample[name]) for name in self._integers)
+            if tiled.axis not in copied and not all(are_alike):
                 copied.add(tiled.axis)
                 yield replace(tiled, description=f"{tiled.description}, in copies")
 
@@ -227,9 +221,7 @@ class Variations:
 
     def _usual(self, changed: dict[str, Array]) -> Values:
         """The changes as the model expects its inputs: inside calibrated ranges, and with listed keys."""
-        inside = {
-            name: self._inside(name, array) for name, array in changed.items() if not self._saturates(name, array)
-        }
+        inside = {name: self._inside(name, each) for name, each in changed.items() if not self._saturates(name, each)}
         return {name: self._listed_only(name, array) for name, array in self._typed(inside).items()}
 
     def thorough(self) -> Iterator[Variation]:
@@ -274,10 +266,8 @@ class Variations:
             yield Variation(description, self._sample | changed, extreme=extreme)
 
     def _typed(self, changed: dict[str, Array]) -> Values:
-        within = {
-            name: np.clip(array, *self._ranges[name]) if name in self._ranges else array
-            for name, array in changed.items()
-        }
+        ranges = self._ranges
+        within = {name: np.clip(each, *ranges[name]) if name in ranges else each for name, each in changed.items()}
         return {name: cast(np.asarray(array), self._sample[name].dtype) for name, array in within.items()}
 
     def _redrawn(self, name: str, array: Array) -> Array:
@@ -374,14 +364,10 @@ def _is_whole(array: Array) -> bool:
 
 def _is_mask(name: str, array: Array) -> bool:
     """Only 0 and 1. A float input of all zeros or all ones is more often a placeholder, unless its name says mask."""
-    values = (
-        set(np.unique(widened(array)[..., None][:4096]).tolist()) if array.min() >= 0 and array.max() <= 1 else None
-    )
-    return (
-        values is not None
-        and values <= {0, 1}
-        and (len(values) == 2 or not is_float(array.dtype) or "mask" in name.lower())
-    )
+    if not (array.min() >= 0 and array.max() <= 1):
+        return False
+    values = set(np.unique(widened(array)[..., None][:4096]).tolist())
+    return values <= {0, 1} and (len(values) == 2 or not is_float(array.dtype) or "mask" in name.lower())
 
 
 def _with_a_one_in_each_row(mask: Array) -> Array:

@@ -8,9 +8,8 @@ import numpy as np
 
 from onnxparity.causes.site import Piece, Site
 from onnxparity.errors import RunError
-from onnxparity.graph.constant import Constant
+from onnxparity.graph import Constant, Graph
 from onnxparity.graph.likeness import origin
-from onnxparity.graph.model import Graph
 from onnxparity.noise.distance import plainly_close
 from onnxparity.shrink.symptom import values_in
 from onnxparity.tensors.values import cast, holds_floats
@@ -30,9 +29,7 @@ def _tainted(graph: Graph, blamed: Container[str]) -> set[str]:
 
 
 def _with_graphs(site: Site, graphs: list[Graph]) -> Site:
-    pieces = {
-        role: replace(piece, graph=graph) for (role, piece), graph in zip(site.pieces.items(), graphs, strict=True)
-    }
+    pieces = {role: replace(site.pieces[role], graph=graph) for role, graph in zip(site.pieces, graphs, strict=True)}
     used = {piece.wiring[name][0] for piece in pieces.values() for name in piece.graph.inputs}
     return Site(pieces, {name: value for name, value in site.inputs.items() if name in used})
 
@@ -69,11 +66,8 @@ def _ending_earlier(site: Site, blamed: Container[str]) -> Iterator[Site]:
             return
         if ends != [graph.outputs[0] for graph in graphs]:
             yield _with_graphs(site, [graph.cut([name]) for graph, name in zip(graphs, ends, strict=True)])
-        operands = [
-            pair
-            for pair in zip(ours.inputs, theirs.inputs, strict=False)
-            if pair[0] in tainted[0] or pair[1] in tainted[1]
-        ]
+        pairs = zip(ours.inputs, theirs.inputs, strict=False)
+        operands = [pair for pair in pairs if pair[0] in tainted[0] or pair[1] in tainted[1]]
         if ours.op != theirs.op or ours.label in blamed or theirs.label in blamed or not operands:
             return
         ends = list(operands[0])
@@ -87,9 +81,8 @@ def _starting_later(site: Site, blamed: Container[str]) -> Iterator[Site]:
         names = (own, other)
         if all(name in piece.graph.inputs for name, piece in zip(names, pieces, strict=True)):
             continue
-        if plainly_close(
-            ours[own], theirs[other] if holds_floats(theirs[other]) else cast(theirs[other], ours[own].dtype)
-        ):
+        retyped = theirs[other] if holds_floats(theirs[other]) else cast(theirs[other], ours[own].dtype)
+        if plainly_close(ours[own], retyped):
             shared = pieces[0].wiring[own][0] if own in pieces[0].graph.inputs else own
             rewired = {
                 role: replace(piece, wiring=piece.wiring | {name: (shared, values[name].dtype)})
@@ -101,8 +94,6 @@ def _starting_later(site: Site, blamed: Container[str]) -> Iterator[Site]:
 
 def _untainted_values(piece: Piece, site: Site, blamed: Container[str]) -> dict[str, np.ndarray]:
     hidden = _tainted(piece.graph, blamed).union(piece.graph.outputs)
-    return {
-        name: value
-        for name, value in values_in(piece, site).items()
-        if name in piece.graph.data and name not in hidden and isinstance(value, np.ndarray) and value.dtype != object
-    }
+    data = {name: value for name, value in values_in(piece, site).items() if name in piece.graph.data}
+    arrays = {name: value for name, value in data.items() if isinstance(value, np.ndarray) and value.dtype != object}
+    return {name: value for name, value in arrays.items() if name not in hidden}

@@ -26,17 +26,11 @@ def of_pieces(fault: Explanation, seed: int | None) -> Reproduction | None:
     shrinker.shrink()
     site, sighting = shrinker.site, shrinker.sighting
     pieces = {role: _with_shared_names(piece) for role, piece in site.pieces.items()}
-    calls = {
-        role: piece.engine.script(
-            f'str(HERE / "{role}.onnx")',
-            feeds_text({name: piece.wiring[name] for name in piece.graph.inputs}, site.inputs),
-            sighting.output,
-        )
-        for role, piece in pieces.items()
-    }
-    models = {
-        role: _model(piece, site.inputs, sighting.output, sighting.results.get(role)) for role, piece in pieces.items()
-    }
+    calls, models = {}, {}
+    for role, piece in pieces.items():
+        feeds = feeds_text({name: piece.wiring[name] for name in piece.graph.inputs}, site.inputs)
+        calls[role] = piece.engine.script(f'str(HERE / "{role}.onnx")', feeds, sighting.output)
+        models[role] = _model(piece, site.inputs, sighting.output, sighting.results.get(role))
     timeout = next(iter(pieces.values())).engine.workspace.timeout
     return Reproduction(calls, site.inputs, sighting, timeout, models, remarks=remarks)
 
@@ -46,15 +40,11 @@ def _with_shared_names(piece: Piece) -> Piece:
     graph = piece.graph
     names = {name: piece.wiring[name][0] for name in graph.inputs}
     inner = {name for node in all_nodes(node.proto for node in graph.nodes) for name in node.output}
-    if len(set(names.values())) < len(names) or not inner.union(graph.used_constants).isdisjoint(
-        (*names, *names.values())
-    ):
+    is_taken = not inner.union(graph.used_constants).isdisjoint((*names, *names.values()))
+    if is_taken or len(set(names.values())) < len(names):
         return piece
-    graph = replace(
-        renamed(graph, names),
-        inputs=tuple(names.values()),
-        outputs=tuple(names.get(name, name) for name in graph.outputs),
-    )
+    outputs = tuple(names.get(name, name) for name in graph.outputs)
+    graph = replace(renamed(graph, names), inputs=tuple(names.values()), outputs=outputs)
     return replace(piece, graph=graph, wiring={shared: piece.wiring[name] for name, shared in names.items()})
 
 

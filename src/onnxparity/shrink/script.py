@@ -63,9 +63,7 @@ class Reproduction:
     def shows_the_fault(self, folder: Path) -> bool:
         """Run the script that was written."""
         command = [sys.executable, "-B", str(folder / "repro.py")]
-        environment = os.environ | {
-            name: text for call in self.calls.values() for name, text in call.environment.items()
-        }
+        environment = os.environ | dict(each for call in self.calls.values() for each in call.environment.items())
         try:
             done = subprocess.run(command, input=b"", capture_output=True, env=environment, timeout=BUILD_TIMEOUT)
         except subprocess.TimeoutExpired:

@@ -43,14 +43,10 @@ class Shrinker:
         weights = shared_weights(self.site)
         if not self._take_first([with_random_weights(self.site, weights, rng)]):
             weights = [each for each in weights if self._take_first([with_random_weights(self.site, [each], rng)])]
-        kept = [
-            name
-            for index, piece in enumerate(self.site.pieces.values())
-            for name in [
-                *(f'"{name}"' for name in weights_of(piece.graph) if name not in [each[index] for each in weights]),
-                *holders_of_weights(piece.graph),
-            ]
-        ]
+        kept = []
+        for index, piece in enumerate(self.site.pieces.values()):
+            kept += [f'"{name}"' for name in weights_of(piece.graph) if name not in [each[index] for each in weights]]
+            kept += holders_of_weights(piece.graph)
         if not self._take_first(with_random_inputs(self.site, rng)):
             kept += [f'the input "{name}"' for name, value in self.site.inputs.items() if holds_floats(value)]
         kept += [f'the input "{name}"' for name, value in self.site.inputs.items() if not holds_floats(value)]

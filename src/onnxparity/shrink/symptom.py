@@ -39,9 +39,8 @@ class Sighting:
         if allowance.only([name]).admits({name: actual}):
             return None
         expected = allowance.expected[name]
-        symptom = Symptom(
-            "shape" if expected.shape != actual.shape else "nan" if _has_stray(expected, actual) else "values"
-        )
+        is_reshaped = expected.shape != actual.shape
+        symptom = Symptom("shape" if is_reshaped else "nan" if _has_stray(expected, actual) else "values")
         return cls(symptom, output, {"reference": expected, "candidate": actual}, allowance.tolerance(name, actual))
 
 
@@ -72,9 +71,8 @@ def _allowance(site: Site, index: int, expected: Array) -> Allowance:
     allowance = Allowance.around({"": expected})
     pieces = list(site.pieces.values())
     for piece, other in (pieces, pieces[::-1]):
-        precision = DeclaredPrecision(
-            narrower_type(other.graph, than=piece.graph), is_quantized_alone(piece.graph, other.graph)
-        )
+        narrow = narrower_type(other.graph, than=piece.graph)
+        precision = DeclaredPrecision(narrow, is_quantized_alone(piece.graph, other.graph))
         own = measure(piece.engine, piece.graph, values_in(piece, site), precision)
         allowance = allowance.joined(own.centred_on({"": expected}, {"": piece.graph.outputs[index]}))
     return allowance

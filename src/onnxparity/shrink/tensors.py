@@ -8,8 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from onnxparity.causes.site import Site
-from onnxparity.graph import ops
-from onnxparity.graph.constant import Constant
+from onnxparity.graph import Constant, ops
 from onnxparity.graph.edit import with_constants
 from onnxparity.graph.likeness import only_retypes
 from onnxparity.tensors.values import Array, cast, holds_floats, same_bits, widened
@@ -32,9 +31,8 @@ def with_smaller_tensors(site: Site) -> Iterator[Site]:
     for length, of_inputs, of_weights in _axes(site):
         half = (length + 1) // 2
         for window in [*(slice(size) for size in (1, 2, 4) if size < half), slice(half), slice(-half, None)]:
-            smaller = replace(
-                site, inputs={name: _cut(each, of_inputs, length, window) for name, each in site.inputs.items()}
-            )
+            inputs = {name: _cut(each, of_inputs, length, window) for name, each in site.inputs.items()}
+            smaller = replace(site, inputs=inputs)
             if of_weights != "none":
                 smaller = _with_weights(smaller, partial(_cut, axes=of_weights, length=length, window=window), length)
             if _size(smaller) < _size(site):
@@ -44,9 +42,8 @@ def with_smaller_tensors(site: Site) -> Iterator[Site]:
 def _axes(site: Site) -> Iterator[_Axis]:
     """All of one length together, the longest first; failing that, by position."""
     shapes = [each.shape for piece in site.pieces.values() for each in piece.graph.used_constants.values()]
-    in_weights = (
-        {length for shape in shapes for length in shape if length > _SHORT} if is_one_structure(site) else set()
-    )
+    long = {length for shape in shapes for length in shape if length > _SHORT}
+    in_weights = long if is_one_structure(site) else set()
     places = {(axis, length) for value in site.inputs.values() for axis, length in enumerate(value.shape) if length > 1}
     in_inputs = [length for _, length in places]
     for length in sorted(in_weights.union(in_inputs), reverse=True):
@@ -67,13 +64,10 @@ def _size(site: Site) -> int:
 
 def is_one_structure(site: Site) -> bool:
     """Otherwise a weight may be laid out differently on each side, and a like change to both would part them."""
-    outlines = [
-        (
-            [node.op for node in graph.nodes if not only_retypes(graph, node)],
-            sorted(constant.shape for constant in graph.used_constants.values() if constant.size > 1),
-        )
-        for graph in (piece.graph for piece in site.pieces.values())
-    ]
+    outlines = []
+    for graph in (piece.graph for piece in site.pieces.values()):
+        shapes = sorted(constant.shape for constant in graph.used_constants.values() if constant.size > 1)
+        outlines.append(([node.op for node in graph.nodes if not only_retypes(graph, node)], shapes))
     return outlines[0] == outlines[-1]
 
 
@@ -85,20 +79,16 @@ def _cut(array: Array, axes: Axes, length: int, window: slice) -> Array:
 def _with_weights(site: Site, cut: Callable[[Array], Array], length: int) -> Site:
     pieces = {}
     for role, piece in site.pieces.items():
-        shorter = {
-            name: Constant.of(cut(each.array()))
-            for name, each in piece.graph.used_constants.items()
-            if length in each.shape
-        }
+        used = piece.graph.used_constants
+        shorter = {name: Constant.of(cut(each.array())) for name, each in used.items() if length in each.shape}
         pieces[role] = replace(piece, graph=with_constants(piece.graph, shorter))
     return replace(site, pieces=pieces)
 
 
 def with_plainer_values(site: Site) -> Iterator[Site]:
     # Rounding makes equal values, on which two runtimes may rightly choose differently.
-    if any(
-        node.op in ops.CHOICES - {"Cast", "MaxPool"} for piece in site.pieces.values() for node in piece.graph.nodes
-    ):
+    present = {node.op for piece in site.pieces.values() for node in piece.graph.nodes}
+    if present & (ops.CHOICES - {"Cast", "MaxPool"}):
         return
     for decimals in (1, 2):
         with np.errstate(over="ignore"):

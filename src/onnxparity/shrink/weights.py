@@ -7,10 +7,9 @@ import numpy as np
 import onnx
 
 from onnxparity.causes.site import Site
-from onnxparity.graph.constant import Constant
+from onnxparity.graph import Constant, Graph
 from onnxparity.graph.edit import with_constants
 from onnxparity.graph.likeness import is_narrowed
-from onnxparity.graph.model import Graph
 from onnxparity.graph.node import all_nodes
 from onnxparity.shrink.tensors import is_one_structure
 from onnxparity.tensors.values import Array, cast, holds_floats, is_float, is_integer, precise, same_bits
@@ -22,11 +21,7 @@ _MOST_SETTINGS = 16
 def weights_of(graph: Graph) -> dict[str, Constant]:
     """Learned numbers, as against scalars, shapes and other settings."""
     settings = {name for node in graph.nodes if node.op in _SETTINGS_READERS for name in node.inputs[1:]}
-    return {
-        name: constant
-        for name, constant in graph.used_constants.items()
-        if _is_weight(constant) and name not in settings
-    }
+    return {name: each for name, each in graph.used_constants.items() if _is_weight(each) and name not in settings}
 
 
 def _is_weight(constant: Constant) -> bool:
@@ -42,11 +37,8 @@ def holders_of_weights(graph: Graph) -> list[str]:
         is_list = len(attribute.floats) > 1 or len(attribute.strings) > 1 or len(attribute.ints) > _MOST_SETTINGS
         return is_list or any(_is_weight(Constant(tensor)) for tensor in tensors)
 
-    return [
-        repr(node)
-        for node in graph.nodes
-        if any(holds(each) for inner in all_nodes([node.proto]) for each in inner.attribute)
-    ]
+    attributes = {node: [each for inner in all_nodes([node.proto]) for each in inner.attribute] for node in graph.nodes}
+    return [repr(node) for node in graph.nodes if any(map(holds, attributes[node]))]
 
 
 def shared_weights(site: Site) -> list[list[str]]:
@@ -83,11 +75,8 @@ def with_random_weights(site: Site, weights: list[list[str]], rng: np.random.Gen
 def with_random_inputs(site: Site, rng: np.random.Generator) -> Iterator[Site]:
     """Inner values come from the user's weights and data too."""
     for _ in range(3):
-        yield replace(
-            site,
-            inputs=site.inputs
-            | {name: _like(value, rng) for name, value in site.inputs.items() if holds_floats(value)},
-        )
+        redrawn = {name: _like(value, rng) for name, value in site.inputs.items() if holds_floats(value)}
+        yield replace(site, inputs=site.inputs | redrawn)
 
 
 def _like(array: Array, rng: np.random.Generator) -> Array:

@@ -73,12 +73,8 @@ def _sighting(trial: Trial, fault: Explanation, tolerance: Tolerance | None) -> 
             continue
         if tolerance and tolerance.is_exceeded({name: expected[name]}, actual):
             results: dict[Role, np.ndarray] = {"reference": expected[name], "candidate": actual[name]}
-            return Sighting(
-                Symptom("values"),
-                index,
-                results,
-                tolerance.atol + tolerance.rtol * np.abs(np.nan_to_num(precise(expected[name]))),
-            )
+            allowed = tolerance.atol + tolerance.rtol * np.abs(np.nan_to_num(precise(expected[name])))
+            return Sighting(Symptom("values"), index, results, allowed)
         if sighting := Sighting.of(allowance, name, actual[name], index):
             return sighting
         # Rounding that ruins an output is within the allowance, so the ceiling has to tell.

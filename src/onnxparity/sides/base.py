@@ -21,8 +21,7 @@ import numpy as np
 
 from onnxparity.errors import RunError
 from onnxparity.findings import Role
-from onnxparity.graph.model import Graph
-from onnxparity.graph.node import Node
+from onnxparity.graph import Graph, Node
 from onnxparity.once import once
 from onnxparity.tensors.values import DType, Spec, Value, Values, cast
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxparity.errors import RunError, UsageError
-from onnxparity.graph.model import Graph
+from onnxparity.graph import Graph
 from onnxparity.graph.serialize import output_names, to_proto
 from onnxparity.sides.base import Call
 from onnxparity.sides.process import MissingPackageError
@@ -122,9 +122,8 @@ class Engine:
             return self._worker.call(method, **arguments)
         except MissingPackageError as error:
             where = f" in the environment of {self.options['python']}" if "python" in self.options else ""
-            raise UsageError(
-                f"it needs {error.package}, which is not installed{where}: {self.runtime.install}"
-            ) from error
+            missing = f"it needs {error.package}, which is not installed{where}"
+            raise UsageError(f"{missing}: {self.runtime.install}") from error
 
 
 def _marks_its_process(options: Options) -> bool:

@@ -6,8 +6,8 @@ from functools import cached_property
 from pathlib import Path
 
 from onnxparity.errors import UsageError
+from onnxparity.graph import Graph
 from onnxparity.graph.load import Model, load_model
-from onnxparity.graph.model import Graph
 from onnxparity.graph.quantization import in_qdq_form
 from onnxparity.graph.saving import with_graph
 from onnxparity.graph.validity import Violation, violation_in

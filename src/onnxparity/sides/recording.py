@@ -59,15 +59,13 @@ class Recording(Side):
             return False
         self._inputs = {name: value for name, value in values.items() if name in self.inputs}
         # If it holds any output by name, the rest are inner values; otherwise all may be outputs under other names.
-        answers = [name for name in values if name in self._theirs] or [
-            name for name in values if name not in self.inputs
-        ]
+        answers = [name for name in values if name in self._theirs]
+        answers = answers or [name for name in values if name not in self.inputs]
         if self.outputs and self.outputs.keys() != set(answers):
             raise UsageError(f"the samples of {self.path} do not all hold the same outputs")
         self._answer = {name: values[name] for name in answers}
-        self.inner = {
-            name: value for name, value in values.items() if name not in self._answer and name not in self.inputs
-        }
+        outer = {*self._answer, *self.inputs}
+        self.inner = {name: value for name, value in values.items() if name not in outer}
         return True
 
 

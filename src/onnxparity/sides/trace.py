@@ -7,8 +7,7 @@ import numpy as np
 
 from onnxparity import progress
 from onnxparity.errors import RunError
-from onnxparity.graph.model import Graph
-from onnxparity.graph.node import Node
+from onnxparity.graph import Graph, Node
 from onnxparity.sides.base import Trace
 from onnxparity.sides.engine import Engine
 from onnxparity.sides.workspace import Metered

@@ -139,12 +139,8 @@ def _encode(value: Any, place: Any) -> Any:
             return {"strings": words, "shape": array.shape}
         return {"type": _name_of(array.dtype), "width": array.itemsize, "shape": array.shape, "at": place(array)}
     if isinstance(value, dict):
-        return {
-            "map": [
-                [key.item() if isinstance(key, np.generic) else key, _encode(item, place)]
-                for key, item in value.items()
-            ]
-        }
+        keys = [key.item() if isinstance(key, np.generic) else key for key in value]
+        return {"map": [[key, _encode(item, place)] for key, item in zip(keys, value.values())]}
     if isinstance(value, (list, tuple)):
         return [_encode(item, place) for item in value]
     return value

@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 
 from onnxparity.errors import UsageError
-from onnxparity.graph.constant import Constant
+from onnxparity.graph import Constant
 from onnxparity.graph.load import Model
 from onnxparity.limits import DEFAULT_MEMORY, DEFAULT_TIMEOUT
 from onnxparity.sides.process import Worker
@@ -83,12 +83,9 @@ class WeightStore:
         self._lock = threading.Lock()
 
     def place(self, constant: Constant) -> onnx.TensorProto:
-        if (
-            constant.external
-            and constant.external[0].parent == self._path.parent
-            and not constant.external[1] % _ALIGNMENT
-        ):
-            return constant.stub(constant.external[0].name, *constant.external[1:])
+        external = constant.external
+        if external and external[0].parent == self._path.parent and not external[1] % _ALIGNMENT:
+            return constant.stub(external[0].name, *external[1:])
         with self._lock:
             if constant not in self._placed:
                 data = constant.data()
@@ -107,9 +104,8 @@ class WeightStore:
                 offsets.append(file.tell())
                 file.write(data.data)
         except OSError as error:
-            raise UsageError(
-                f"cannot write to {self._path.parent.parent}: {error.strerror}. TMPDIR names another folder"
-            ) from error
+            folder = self._path.parent.parent
+            raise UsageError(f"cannot write to {folder}: {error.strerror}. TMPDIR names another folder") from error
         return offsets[-1]
 
 

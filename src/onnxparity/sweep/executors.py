@@ -96,11 +96,8 @@ def _on_dask(address: str, timeout: float) -> Iterator[Executor]:
             progress.say("waiting for a worker")
             client.wait_for_workers(1, timeout)
             releases = client.run(version, "onnxparity", on_error="return")
-            if others := [
-                worker
-                for worker, found in releases.items()
-                if found != version("onnxparity") and not isinstance(found, OSError)
-            ]:
+            reached = {worker: found for worker, found in releases.items() if not isinstance(found, OSError)}
+            if others := [worker for worker, found in reached.items() if found != version("onnxparity")]:
                 raise UsageError(f"install onnxparity {version('onnxparity')} on the worker {others[0]}")
             threads = sum(client.nthreads().values())
             yield Executor(lambda *call: partial(result, client.submit(*call, pure=False)), 4 * threads)

@@ -44,9 +44,8 @@ class DataSet:
             if not is_url(side) and is_recording(Path(parse(side).program)):
                 raise UsageError(f"{side} is a recording, which cannot be run: `compare` goes through its samples")
         models = [_model_of(side) for side in (reference, candidate)]
-        self._declared: dict[str, Spec] = next(
-            ({name: model.graph.spec(name) for name in model.graph.inputs} for model in models if model), {}
-        )
+        declared = ({name: model.graph.spec(name) for name in model.graph.inputs} for model in models if model)
+        self._declared: dict[str, Spec] = next(declared, {})
         self.files = [file for side, model in zip(self._sides, models, strict=True) for file in _files(side, model)]
         self.digest = _digest(self._sides, self.files)
 
@@ -74,9 +73,8 @@ class Pairs:
         # Spreadsheets separate with semicolons where the comma is a decimal sign. The first line has no other.
         delimiter = max(",;\t", key=text.partition("\n")[0].count)
         try:
-            header, *lines = csv.reader(
-                io.StringIO(text or "\n"), delimiter=delimiter, skipinitialspace=True, strict=True
-            )
+            file = io.StringIO(text or "\n")
+            header, *lines = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
         except csv.Error as error:
             raise UsageError(f"cannot read {path} as CSV: {error}") from error
         columns = [name.strip().lower() for name in header]
@@ -105,9 +103,8 @@ class Pairs:
             raise UsageError(f"{path} lists no pair")
 
     def is_read(self, path: Path) -> bool:
-        return path.exists() and _is_among(
-            path, [self._path, *(file for item in self._items for file in _files_of(item))]
-        )
+        listed = (file for item in self._items for file in _files_of(item))
+        return path.exists() and _is_among(path, [self._path, *listed])
 
     def __iter__(self) -> Iterator[Item]:
         return (replace(item, digest=_digest(item.sides, _files_of(item))) for item in self._items)
@@ -150,9 +147,8 @@ def _digest(sides: tuple[str, str], files: list[Path]) -> str:
     digest = hashlib.sha256()
     for side in sides:
         text = SideText(without_credentials(side)) if is_url(side) else parse(side)
-        digest.update(
-            repr((text.program if is_url(side) else Path(text.program).name, text.runtime, text.options)).encode()
-        )
+        program = text.program if is_url(side) else Path(text.program).name
+        digest.update(repr((program, text.runtime, text.options)).encode())
     for file in files:
         with suppress(OSError), file.open("rb") as opened:
             digest.update(hashlib.file_digest(opened, "sha256").digest())

@@ -34,13 +34,8 @@ def judge_pair(plan: Plan, item: Item) -> Row:
     except UsageError as error:
         return Row(verdict="error", summary=str(error))
     worst = largest_error(result.outputs) if result.outputs else math.inf
-    return Row(
-        verdict=result.verdict,
-        summary=result.summary,
-        error=_number(worst),
-        findings=_stored(result.findings),
-        signals={},
-    )
+    findings = _stored(result.findings)
+    return Row(verdict=result.verdict, summary=result.summary, error=_number(worst), findings=findings, signals={})
 
 
 def judge_sample(plan: Plan, item: Item) -> Row:

@@ -103,11 +103,8 @@ class Totals:
             old = format1.identity(finding)
             return old if finding.key is None or old in self._groups else finding.identity
         # Different models share no names.
-        return (
-            finding.cause,
-            finding.module_class,
-            *map(tuple, (finding.passes, finding.reference_ops, finding.candidate_ops)),
-        )
+        lists = finding.passes, finding.reference_ops, finding.candidate_ops
+        return finding.cause, finding.module_class, *map(tuple, lists)
 
     def _join(self, key: object, new: Group, item: Item) -> None:
         if key in self._groups:

@@ -28,16 +28,14 @@ def relation(expected: Array, actual: Array, step: float) -> Statement | None:
     if not actual.any():
         return differences.all_zeros()
     if one.any() and explains(one * (factor := float(one @ other / (one @ one)))):
-        return differences.scaled(
-            -1 if abs(factor + 1) < 1e-3 else rounded(factor, 6 if abs(factor - 1) > 1e-5 else 12)
-        )
+        digits = 6 if abs(factor - 1) > 1e-5 else 12
+        return differences.scaled(-1 if abs(factor + 1) < 1e-3 else rounded(factor, digits))
     if explains(one + (shift := float(np.mean(other - one)))):
         return differences.shifted(rounded(shift, 4))
     if expected.ndim <= _MOST_RANK:
         for first, second in itertools.combinations(range(expected.ndim), 2):
-            if expected.shape[first] == expected.shape[second] and explains(
-                sample(expected.swapaxes(first, second), 4096)
-            ):
+            is_square = expected.shape[first] == expected.shape[second]
+            if is_square and explains(sample(expected.swapaxes(first, second), 4096)):
                 return differences.transposed(first, second)
         for axis in range(expected.ndim):
             if explains(sample(np.flip(expected, axis), 4096)):
@@ -46,30 +44,30 @@ def relation(expected: Array, actual: Array, step: float) -> Statement | None:
 
 
 def whereabouts(wrong: Array) -> str | None:
-    """Where the true elements of a mask lie, if that has a name."""
+    """Say where the true elements of a mask lie, if that has a name."""
     if wrong.all() or not wrong.any():
         return None
     if wrong.sum() == 1:
         return differences.at_element(np.argwhere(wrong)[0].tolist())
     axes = range(wrong.ndim)
     hit = [np.flatnonzero(wrong.any(axis=tuple(other for other in axes if other != axis))) for axis in axes]
-    confined = {
-        axis: hit[axis]
-        for axis in axes
-        if len(hit[axis]) <= min(3, wrong.shape[axis] // 2) and wrong.sum() > 3 * len(hit[axis])
-    }
-    if confined:
+    few = {axis: hit[axis] for axis in axes if len(hit[axis]) <= min(3, wrong.shape[axis] // 2)}
+    confined = {axis: indices for axis, indices in few.items() if wrong.sum() > 3 * len(indices)}
+    # Several channels that are wrong only at their edges are better told as that. One row or column is not.
+    if confined and (max(confined) > 1 or all(len(each) == 1 for each in confined.values()) or not _on_border(wrong)):
         return differences.at_indices(confined)
     for axis in axes:
         first, last = hit[axis][[0, -1]]
         if 3 < len(hit[axis]) == last - first + 1 <= wrong.shape[axis] // 2:
             return differences.in_range(first, last, axis)
-    if wrong.ndim >= 3 and wrong.sum() > 8:
-        for width in (1, 2, 3):
-            inside = wrong[(slice(None), slice(None), *[slice(width, -width)] * (wrong.ndim - 2))]
-            if inside.size >= wrong.size / 5 and not inside.any():
-                return differences.ON_THE_BORDER
-    return None
+    return differences.ON_THE_BORDER if _on_border(wrong) else None
+
+
+def _on_border(wrong: Array) -> bool:
+    """Whether an image is right but for a narrow frame."""
+    insides = (wrong[:, :, *[slice(width, -width)] * (wrong.ndim - 2)] for width in (1, 2, 3))
+    is_image = wrong.ndim >= 3 and wrong.sum() > 8
+    return bool(is_image and any(inside.size >= wrong.size / 5 and not inside.any() for inside in insides))
 
 
 def rounded(number: float, digits: int) -> float:

@@ -7,8 +7,8 @@ import numpy as np
 
 from onnxparity import policy
 from onnxparity.errors import RunError
+from onnxparity.graph import Node
 from onnxparity.graph.likeness import is_narrowed
-from onnxparity.graph.node import Node
 from onnxparity.localize.clipping import has_signed_weights
 from onnxparity.localize.faults import Localization, with_values_spliced
 from onnxparity.localize.flips import Flip, first_flip, tied_nodes
@@ -80,9 +80,8 @@ def _saturation(experiments: Experiments, regions: Localization) -> Excuse | Non
     if allowance.admits_overall(exact):
         return Excuse("saturation", exact)
     excused = regions.replayed.clipped + regions.replayed.saturated
-    is_clipping = regions.replayed.clipped and allowance.centred_on(run.compared(run.trace().values)).admits_overall(
-        exact
-    )
+    traced = allowance.centred_on(run.compared(run.trace().values)) if regions.replayed.clipped else None
+    is_clipping = traced and traced.admits_overall(exact)
     return Excuse("clipping", held) if is_clipping and (held := _without(experiments, regions, excused)) else None
 
 
@@ -140,9 +139,8 @@ def _shared_grid(experiments: Experiments) -> Excuse | None:
         return None
     if not noise.with_shared_grids().admits(noise.subject.outputs):
         return None
-    is_optimizer_at_fault = any(
-        optimizes(run.engine) and next(Windows(run, run.unfused_trace().values).faulty(), None) for run in runs
-    )
+    windows = (Windows(run, run.unfused_trace().values) for run in runs if optimizes(run.engine))
+    is_optimizer_at_fault = any(next(each.faulty(), None) for each in windows)
     return None if is_optimizer_at_fault else Excuse("shared grid")
 
 
@@ -154,11 +152,8 @@ def _is_clamped_mask(region: Region) -> bool:
     reference, candidate = (part.graph.constants for part in region.by_role)
     edits = [change.constants for change in region.changes if not change.structural]
     arrays = [(reference[edit[0]].array(), candidate[edit[1]].array()) for edit in edits if edit]
-    is_mask = [
-        is_narrowed(one, other) or is_narrowed(other, one)
-        for one, other in arrays
-        if is_float(one.dtype) and (one < -policy.SENTINEL_SIZE).all()
-    ]
+    masks = [(one, other) for one, other in arrays if is_float(one.dtype) and (one < -policy.SENTINEL_SIZE).all()]
+    is_mask = [is_narrowed(one, other) or is_narrowed(other, one) for one, other in masks]
     return len(is_mask) == len(edits) > 0 and all(is_mask)
 
 

@@ -79,10 +79,8 @@ class Experiments:
         run = self.trial.reference.fragments
         if run is None or run.engine.runtime.as_written is None or not optimizes(run.engine):
             return None
-        if (
-            run.graph.weight_bytes < _COSTLY_BYTES
-            or relative_error(run.outputs, self.trial.candidate.outputs) > LAST_BITS
-        ):
+        is_costly = run.graph.weight_bytes >= _COSTLY_BYTES
+        if not is_costly or relative_error(run.outputs, self.trial.candidate.outputs) > LAST_BITS:
             return None
         try:
             plain = run.compared(run.side.run_once(run.engine.unoptimized(), run.feeds))

@@ -228,7 +228,5 @@ def _annotated(experiments: Experiments, gaps: list[Gap], basis: Basis) -> list[
 
 def _says_something(outputs: Values) -> bool:
     """Any two models agree on outputs that are empty, or all NaN."""
-    return any(
-        array.size and not (is_float(array.dtype) and np.isnan(widened(array)).all())
-        for array in flatten(outputs).values()
-    )
+    arrays = [array for array in flatten(outputs).values() if array.size]
+    return not all(is_float(array.dtype) and np.isnan(widened(array)).all() for array in arrays)

@@ -6,8 +6,7 @@ from typing import Literal
 import numpy as np
 
 from onnxparity import policy
-from onnxparity.graph import ops
-from onnxparity.graph.model import Graph
+from onnxparity.graph import Graph, ops
 from onnxparity.graph.quantization import Grid, grids, unrounded
 from onnxparity.noise.declared import FLOAT32_RANK, DeclaredPrecision, narrowest_type, precision_rank
 from onnxparity.noise.measure import measure
@@ -84,9 +83,8 @@ def erased_outputs(experiments: Experiments) -> Erased | None:
     if traced.failures:
         return None
     right, actual = experiments.trial.other(run).outputs, flatten(run.outputs)
-    allowance = measure(run.engine, graph, traced.values, DeclaredPrecision(quantized=True)).centred_on(
-        right, run.names
-    )
+    measured = measure(run.engine, graph, traced.values, DeclaredPrecision(quantized=True))
+    allowance = measured.centred_on(right, run.names)
     lost = {}
     for name, expected in allowance.expected.items():
         if holds_floats(expected) and holds_floats(actual.get(name)) and not allowance.only([name]).admits(actual):
@@ -103,9 +101,8 @@ def _is_ruined(expected: Array, actual: Array) -> bool:
 def _erasures(graph: Graph, values: Values) -> list[Erasure]:
     found = []
     for grid in grids(graph, values):
-        spreads = {
-            name: spread_of(values[name]) for name in _parts(graph, grid.tensor) if holds_floats(values.get(name))
-        }
+        parts = [name for name in _parts(graph, grid.tensor) if holds_floats(values.get(name))]
+        spreads = {name: spread_of(values[name]) for name in parts}
         found += [Erasure(grid, name, spread) for name, spread in spreads.items() if 0 < spread < grid.step][:1]
     return found
 

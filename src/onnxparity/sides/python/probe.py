@@ -156,9 +156,8 @@ def _cache(layers: tuple[Any, ...]) -> Any:
     import transformers
 
     if len(layers[0]) == 4:
-        return transformers.EncoderDecoderCache(
-            _cache(tuple(layer[:2] for layer in layers)), _cache(tuple(layer[2:] for layer in layers))
-        )
+        own, cross = tuple(layer[:2] for layer in layers), tuple(layer[2:] for layer in layers)
+        return transformers.EncoderDecoderCache(_cache(own), _cache(cross))
     cache = transformers.DynamicCache()
     for index, (keys, values) in enumerate(layers):
         cache.update(keys, values, index)

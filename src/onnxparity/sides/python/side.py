@@ -21,7 +21,7 @@ from onnxparity.tensors.values import Spec, Values
 from onnxparity.wording import one_line
 
 BUILDER = "onnxparity.sides.python.probe:Builder"
-_POSITIONAL = re.compile(r"arr_(\d+)(.*)")
+_POSITIONAL = re.compile(r"^arr_(\d+)(.*)")
 
 
 class Connection(Protocol):
@@ -119,9 +119,8 @@ class FunctionSide(Side):
         self._theirs = theirs
 
     def adopt(self, sample: Values) -> Values:
-        return {
-            name: value for name, value in self._named(sample, self._theirs).items() if name not in self._binding.fixed
-        }
+        named = self._named(sample, self._theirs)
+        return {name: value for name, value in named.items() if name not in self._binding.fixed}
 
     def _named(self, sample: Values, theirs: dict[str, Spec]) -> Values:
         names = [each.name for each in self._parameters if each.kind.startswith("POSITIONAL")]
@@ -131,10 +130,7 @@ class FunctionSide(Side):
         def renamed(match: re.Match[str]) -> str:
             return names[int(match[1])] + match[2] if int(match[1]) < len(names) else match[0]
 
-        return {
-            _POSITIONAL.sub(renamed, name, 1) if name.startswith("arr_") else name: value
-            for name, value in sample.items()
-        }
+        return {_POSITIONAL.sub(renamed, name, 1): value for name, value in sample.items()}
 
     def name_outputs(self, names: dict[str, str]) -> None:
         self._binding.output_names = names
@@ -156,13 +152,9 @@ class FunctionSide(Side):
 
     def _arguments(self, feeds: Values) -> list[list[Any]]:
         binding = self._binding
-        values = binding.fixed | {
-            name: value.item() if name in binding.numbers else value for name, value in feeds.items()
-        }
-        return [
-            [name, list(path), values[name], isinstance(values[name], np.ndarray)]
-            for name, path in binding.places.items()
-        ]
+        values = binding.fixed | feeds | {name: feeds[name].item() for name in binding.numbers & feeds.keys()}
+        places = binding.places.items()
+        return [[name, list(path), values[name], isinstance(values[name], np.ndarray)] for name, path in places]
 
     def script(self, run: Run, output: str, text_of: Callable[[Values], str]) -> Call | None:
         return self._script(_FUNCTION, text_of(run.feeds), output)
@@ -189,12 +181,9 @@ class FunctionSide(Side):
         caches = [each.name for each in self._parameters if each.takes == "cache"]
         leading = takewhile(lambda each: each.name in items and each.kind.startswith("POSITIONAL"), self._parameters)
         positional = [each.name for each in leading]
-        return [
-            ("" if key in positional or isinstance(key, int) else key, _nested_text(group, key in caches))
-            for key, group in sorted(
-                items.items(), key=lambda item: (item[0] not in positional, isinstance(item[0], str))
-            )
-        ]
+        keys = sorted(items, key=lambda key: (key not in positional, isinstance(key, str)))
+        texts = {key: _nested_text(items[key], key in caches) for key in keys}
+        return [("" if key in positional or isinstance(key, int) else key, text) for key, text in texts.items()]
 
     def version(self) -> str:
         return self._connection.call("version")

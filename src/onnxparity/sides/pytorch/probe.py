@@ -34,13 +34,9 @@ class ModuleProbe:
 
     def describe(self) -> dict[str, Any]:
         modules = self._module.named_modules()
-        return {
-            "parameters": self._parameters(),
-            "modules": {
-                path: [_class_of(module), definition_of(module), self._is_training(module)] for path, module in modules
-            },
-            "types": sorted({str(weight.dtype).rpartition(".")[2] for weight in self._module.parameters()}),
-        }
+        described = {path: [_class_of(each), definition_of(each), self._is_training(each)] for path, each in modules}
+        types = sorted({str(weight.dtype).rpartition(".")[2] for weight in self._module.parameters()})
+        return {"parameters": self._parameters(), "modules": described, "types": types}
 
     def _is_training(self, module: torch.nn.Module) -> bool:
         return module.training and self._program is None  # a program's mode was fixed when it was exported
@@ -49,9 +45,8 @@ class ModuleProbe:
         """Each one's name, its kind, whether it is required, and what it takes."""
         if self._program is not None:
             args, kwargs = self._layout()
-            names = self._program.module_call_graph[0].signature.forward_arg_names or [
-                f"arg{index}" for index in range(len(args))
-            ]
+            numbered = [f"arg{index}" for index in range(len(args))]
+            names = self._program.module_call_graph[0].signature.forward_arg_names or numbered
             return [[name, "POSITIONAL_OR_KEYWORD", True, "tensors"] for name in dict.fromkeys([*names, *kwargs])]
         if isinstance(self._module, torch.jit.ScriptModule):
             arguments = self._module._c._get_method("forward").schema.arguments[1:]
@@ -81,21 +76,12 @@ class ModuleProbe:
             recorder = Recorder(self._module, keep_values=record == "values") if record else None
             result = self._call_module(calls[-1], recorder)
             outputs = named(leaves(result))
-            answer: dict[str, Any] = {
-                "outputs": {
-                    name: to_array(leaf) if torch.is_tensor(leaf) else np.array(leaf) for name, leaf in outputs.items()
-                }
-            }
+            tensors = {name: leaf for name, leaf in outputs.items() if torch.is_tensor(leaf)}
+            arrays = {name: to_array(leaf) if name in tensors else np.array(leaf) for name, leaf in outputs.items()}
+            answer: dict[str, Any] = {"outputs": arrays}
             if recorder:
-                answer["names"] = {
-                    name: recorder.name_output(leaf) for name, leaf in outputs.items() if torch.is_tensor(leaf)
-                }
-                answer.update(
-                    operations=recorder.operations,
-                    values=recorder.values,
-                    returns=recorder.returns,
-                    called=recorder.called,
-                )
+                answer["names"] = {name: recorder.name_output(leaf) for name, leaf in tensors.items()}
+                answer.update((key, getattr(recorder, key)) for key in ("operations", "values", "returns", "called"))
             return answer
 
     def _call_module(self, arguments: list[Argument], recorder: Recorder | None) -> Any:
@@ -105,9 +91,8 @@ class ModuleProbe:
             if recorder and is_tensor:
                 recorder.name_input(name, values[-1][1])
         try:
-            args, kwargs = (
-                called_with(self._parameters(), values) if self._program is None else self._as_exported(values)
-            )
+            is_module = self._program is None
+            args, kwargs = called_with(self._parameters(), values) if is_module else self._as_exported(values)
             with recorder.recording() if recorder else nullcontext():
                 return self._module(*args, **kwargs)
         except (Exception, SystemExit) as error:

@@ -104,9 +104,8 @@ class Recorder(TorchFunctionMode):
             if name == "data":  # a tracer keeps what it holds as a constant
                 operation["readout"] = repr(result.reshape(-1)[:16].tolist())
         elif name in _READOUTS:
-            self._add(name, reads, [])["readout"] = repr(result.tolist() if hasattr(result, "tolist") else result)[
-                :2000
-            ]
+            readout = repr(result.tolist() if hasattr(result, "tolist") else result)
+            self._add(name, reads, [])["readout"] = readout[:2000]
         return result
 
     def _add(self, name: str, reads: list[str], results: list[torch.Tensor], like: Any = None) -> dict[str, Any]:
@@ -141,11 +140,8 @@ class Recorder(TorchFunctionMode):
             # It came from numpy, TorchScript or an attribute, so what it depends on can only be guessed.
             latest = [operation["outputs"] or operation["reads"] for operation in self.operations[-1:]]
             is_attribute = any(tensor is value for module in self._root.modules() for value in vars(module).values())
-            self._add(
-                "untracked",
-                [] if is_attribute else next(iter(latest), self._scopes[-1][1] if self._scopes else []),
-                [tensor],
-            )
+            sources = [] if is_attribute else next(iter(latest), self._scopes[-1][1] if self._scopes else [])
+            self._add("untracked", sources, [tensor])
         elif state != self._state_of(tensor):
             index = self._last_write.get(_storage(tensor))
             write = None if index is None else self.operations[index]

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnx import helper
 
-from onnxparity.graph.model import Graph
-from onnxparity.graph.node import Node
+from onnxparity.graph import Graph, Node
 from onnxparity.once import once
 from onnxparity.sides.base import Run, Source, Trace, TracedRun
 

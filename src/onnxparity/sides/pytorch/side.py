@@ -62,14 +62,9 @@ class ModuleSide(FunctionSide):
 
     def record(self, feeds: Values, detail: str | None) -> dict[str, Any]:
         calls = [self._arguments(each) for each in (*self.conditions.earlier_calls, feeds)]
-        answer = self._connection.call(
-            "run",
-            calls=calls,
-            evaluate=list(self.conditions.evaluate),
-            seed=self.conditions.seed,
-            fast_path=self.conditions.fast_path,
-            record=detail,
-        )
+        evaluate, seed, fast_path = list(self.conditions.evaluate), self.conditions.seed, self.conditions.fast_path
+        request = {"calls": calls, "evaluate": evaluate, "seed": seed, "fast_path": fast_path, "record": detail}
+        answer = self._connection.call("run", **request)
         return answer | {key: self._renamed(answer[key]) for key in answer.keys() & {"outputs", "names"}}
 
     def script(self, run: Run, output: str, text_of: Callable[[Values], str]) -> Call | None:

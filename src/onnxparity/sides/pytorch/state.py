@@ -22,19 +22,12 @@ def preserved(root: torch.nn.Module, seed: int) -> Iterator[None]:
     values = [value for own in attributes for value in own.values()]
     containers = [(value, copy.copy(value)) for value in values if isinstance(value, (dict, list, set))]
     tensors = [*root.buffers(), *(value for value in values if isinstance(value, torch.Tensor))]
-    tensors += [
-        module.weight
-        for module in modules
-        if getattr(module, "max_norm", None) and isinstance(module, torch.nn.Embedding)
-    ]
-    contents = [
-        (tensor, tensor.detach().clone()) for tensor in tensors if not tensor.is_meta and not tensor.is_inference()
-    ]
+    tensors += [each.weight for each in modules if isinstance(each, torch.nn.Embedding) and each.max_norm]
+    contents = [(each, each.detach().clone()) for each in tensors if not each.is_meta and not each.is_inference()]
     generators = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(
-            range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-        ), torch.no_grad():
+        devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+        with torch.random.fork_rng(devices), torch.no_grad():
             torch.default_generator.manual_seed(seed)
             if torch.cuda.is_initialized():
                 torch.cuda.manual_seed_all(seed)

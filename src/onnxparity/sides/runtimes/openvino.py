@@ -54,9 +54,8 @@ class OpenVino(Runtime):
         if options.get("precision", "f32") == "f32":
             return []
         explanation = f"OpenVINO computes in {options['precision']}, though the file does not ask for it."
-        return [
-            Remedy("precision", {"precision": "f32"}, explanation, 'compile with {"INFERENCE_PRECISION_HINT": "f32"}')
-        ]
+        advice = 'compile with {"INFERENCE_PRECISION_HINT": "f32"}'
+        return [Remedy("precision", {"precision": "f32"}, explanation, advice)]
 
 
 def _fed(port: Any, feeds: dict[str, Any]) -> Any:

@@ -114,17 +114,14 @@ class OnnxRuntime(Runtime):
             "settings = onnxruntime.SessionOptions()",
         ]
         if "opt" in options:
-            lines.append(
-                f"settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.{_LEVELS[options['opt']]}"
-            )
+            level = _LEVELS[options["opt"]]
+            lines.append(f"settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.{level}")
         if "threads" in options:
             lines.append(f"settings.intra_op_num_threads = {int(options['threads'])}")
         for key, _, value in (entry.partition(":") for entry in _items(options, "config")):
             lines.append(f"settings.add_session_config_entry({key!r}, {value!r})")
-        lines += [
-            f"settings.register_custom_ops_library({str(Path(each).resolve())!r})"
-            for each in _items(options, "library")
-        ]
+        for library in _items(options, "library"):
+            lines.append(f"settings.register_custom_ops_library({str(Path(library).resolve())!r})")
         wanted = options.get("provider", "cpu").lower().replace("executionprovider", "") + "executionprovider"
         found = f"next(name for name in onnxruntime.get_available_providers() if name.lower() == {wanted!r})"
         lines.append(f"provider = {found}" if "provider" in options else 'provider = "CPUExecutionProvider"')
@@ -238,10 +235,8 @@ def _run(session: Any, feeds: dict[str, Any]) -> dict[str, Any]:
     ordinary = [name for name, narrow in outputs.items() if not narrow]
     results = dict(zip(ordinary, session.run(ordinary, feeds) if ordinary else ()))
     if special := {name: narrow for name, narrow in outputs.items() if narrow}:
-        wrapped = {
-            name: value if name in packed else onnxruntime.OrtValue.ortvalue_from_numpy(value)
-            for name, value in feeds.items()
-        }
+        wrap = onnxruntime.OrtValue.ortvalue_from_numpy
+        wrapped = {name: value if name in packed else wrap(value) for name, value in feeds.items()}
         for (name, narrow), value in zip(special.items(), session.run_with_ort_values(list(special), wrapped)):
             results[name] = _unpack(value, narrow[0], narrow[2])
     return {name: results[name] for name in outputs}

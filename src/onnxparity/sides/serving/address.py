@@ -73,7 +73,7 @@ class Address:
         if parts.username:
             headers["Authorization"] = f"Basic {base64.b64encode(':'.join(login).encode()).decode()}"
         if not all(
-            _HEADER_NAME.fullmatch(key) and value.isascii() and value.isprintable() for key, value in headers.items()
+            _HEADER_NAME.fullmatch(key) and text.isascii() and text.isprintable() for key, text in headers.items()
         ):
             raise UsageError("a header holds a character that cannot be sent")
         if access.ca_cert and not access.ca_cert.is_file():

@@ -66,9 +66,8 @@ class Http:
         reply = self._send(self._model)
         if reply.status != 200:
             is_unready = any(words in reply.error.lower() for words in ("not ready", "no available", "unavailable"))
-            raise refusal(
-                self._address, "unready" if is_unready else "unknown" if reply.status < 500 else "busy", reply.error
-            )
+            kind = "unready" if is_unready else "unknown" if reply.status < 500 else "busy"
+            raise refusal(self._address, kind, reply.error)
         if (ready := self._send(f"{self._model}/ready", patient=False)).status in (400, 503):
             raise refusal(self._address, "unready", ready.error)
         server, config = self._optional(self._root), self._optional(f"{self._model}/config")
@@ -120,9 +119,8 @@ class Http:
     def _optional(self, url: str) -> dict[str, Any]:
         """An endpoint that only some servers have, or let everyone see."""
         with suppress(ValueError, UsageError):
-            if (reply := self._send(url, patient=False)).status == 200 and isinstance(
-                found := json.loads(reply.body), dict
-            ):
+            reply = self._send(url, patient=False)
+            if reply.status == 200 and isinstance(found := json.loads(reply.body), dict):
                 return found
         return {}
 

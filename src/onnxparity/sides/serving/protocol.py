@@ -82,9 +82,8 @@ def from_bytes(info: TensorInfo, data: bytes) -> Array:
     if info.datatype != "BYTES":
         dtype = DATATYPES[info.datatype]
         if len(data) != (wanted := math.prod(info.shape) * dtype.itemsize):
-            raise BadReplyError(
-                f'"{info.name}" has {len(data):,} bytes, where its shape {list(info.shape)} takes {wanted:,}'
-            )
+            shape = list(info.shape)
+            raise BadReplyError(f'"{info.name}" has {len(data):,} bytes, where its shape {shape} takes {wanted:,}')
         return np.frombuffer(data, dtype).reshape(info.shape)
     words, end = [], 0
     while end + _LENGTH.size <= len(data):
@@ -101,9 +100,8 @@ def from_items(info: TensorInfo, items: Any) -> Array:
         items = [item.decode(errors="backslashreplace") if isinstance(item, bytes) else item for item in items]
     array = np.array(items, DATATYPES[info.datatype])
     if array.size != math.prod(info.shape):
-        raise BadReplyError(
-            f'"{info.name}" has {array.size:,} elements, which does not fit its shape {list(info.shape)}'
-        )
+        shape = list(info.shape)
+        raise BadReplyError(f'"{info.name}" has {array.size:,} elements, which does not fit its shape {shape}')
     return array.reshape(info.shape)
 
 

@@ -68,9 +68,8 @@ class Grpc:
         reply = self._optional("ModelStatistics", message("ModelName")(**self._model), "StatisticsResponse")
         if reply is None:
             return None
-        return sum(each.requests.success.count for each in reply.versions), sum(
-            each.executions for each in reply.versions
-        )
+        requests = sum(each.requests.success.count for each in reply.versions)
+        return requests, sum(each.executions for each in reply.versions)
 
     def infer(self, feeds: Values) -> Values:
         request = message("InferRequest")(**self._model, raw=map(to_bytes, feeds.values()))
@@ -79,16 +78,10 @@ class Grpc:
         reply = self._call("ModelInfer", request, "InferResponse")
         try:
             if reply.raw:
-                return {
-                    tensor.name: from_bytes(_info(tensor), data)
-                    for tensor, data in zip(reply.outputs, reply.raw, strict=True)
-                }
-            return {
-                tensor.name: from_items(
-                    _info(tensor), [item for _, items in tensor.contents.ListFields() for item in items]
-                )
-                for tensor in reply.outputs
-            }
+                tensors = zip(reply.outputs, reply.raw, strict=True)
+                return {tensor.name: from_bytes(_info(tensor), data) for tensor, data in tensors}
+            items = [[item for _, field in each.contents.ListFields() for item in field] for each in reply.outputs]
+            return {each.name: from_items(_info(each), own) for each, own in zip(reply.outputs, items, strict=True)}
         except (BadReplyError, ValueError, OverflowError) as error:
             raise refusal(self._address, "malformed", error) from None
 
@@ -100,9 +93,8 @@ class Grpc:
             return None
 
     def _call(self, method: str, request: Any, reply_type: str) -> Any:
-        stub = self._channel.unary_unary(
-            f"/inference.GRPCInferenceService/{method}", type(request).SerializeToString, message(reply_type).FromString
-        )
+        path = f"/inference.GRPCInferenceService/{method}"
+        stub = self._channel.unary_unary(path, type(request).SerializeToString, message(reply_type).FromString)
         headers = [(name.lower(), value) for name, value in self._address.headers.items()]
         pauses = list(RETRY_PAUSES)
         while True:

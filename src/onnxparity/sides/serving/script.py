@@ -69,10 +69,8 @@ def server_call(side: "ServerSide", feeds: str, arrays: Values, output: str) -> 
         return Call(_HTTP.format(connection=connection, route=f"{address.route}/infer", **shared), side.version())
     trusted = f"Path({authority!r}).read_bytes()" if authority else ""
     credentials = f"grpc.ssl_channel_credentials({trusted}), " if address.scheme == "grpcs" else ""
-    channel = (
-        f"{'' if credentials else 'in'}secure_channel({address.host!r}, {credentials}[('grpc.enable_http_proxy', 0)])"
-    )
-    code = _GRPC.format(
-        descriptor=descriptor_bytes(), model=address.model, version=address.version, channel=channel, **shared
-    )
+    opening = "secure_channel" if credentials else "insecure_channel"
+    channel = f"{opening}({address.host!r}, {credentials}[('grpc.enable_http_proxy', 0)])"
+    place = {"model": address.model, "version": address.version, "channel": channel}
+    code = _GRPC.format(descriptor=descriptor_bytes(), **place, **shared)
     return Call(code, side.version())

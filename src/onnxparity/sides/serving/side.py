@@ -42,10 +42,8 @@ class ServerSide(Side):
         limit, rows = self.max_batch_size, len(next(iter(feeds.values()))) if self.max_batch_size else 0
         if rows <= limit:
             return self._infer(feeds)
-        parts = [
-            self._infer({name: array[start : start + limit] for name, array in feeds.items()})
-            for start in range(0, rows, limit)
-        ]
+        windows = [slice(start, start + limit) for start in range(0, rows, limit)]
+        parts = [self._infer({name: array[window] for name, array in feeds.items()}) for window in windows]
         return {name: np.concatenate([part[name] for part in parts]) for name in self.outputs}
 
     def run_at_once(self, requests: list[Values]) -> tuple[list[Values], bool | None]:
@@ -61,9 +59,8 @@ class ServerSide(Side):
 
     def script(self, run: Run, output: str, text_of: Callable[[Values], str]) -> Call:
         headers = "\n".join(f"{name}: {value}" for name, value in self.address.headers.items())
-        return replace(
-            server_call(self, text_of(run.feeds), run.feeds, output), environment={HEADERS_VARIABLE: headers}
-        )
+        call = server_call(self, text_of(run.feeds), run.feeds, output)
+        return replace(call, environment={HEADERS_VARIABLE: headers})
 
     def _infer(self, feeds: Values) -> Values:
         outputs = self._transport.infer(feeds)

@@ -7,8 +7,7 @@ from itertools import product, takewhile, zip_longest
 
 import numpy as np
 
-from onnxparity.graph import ops
-from onnxparity.graph.node import Node
+from onnxparity.graph import Node, ops
 from onnxparity.localize.region import Fragment, Region
 from onnxparity.noise.distance import plainly_close
 from onnxparity.sides.base import Source
@@ -111,9 +110,8 @@ def _other_rank(region: Region, nodes: list[Node]) -> list[Node]:
     values = region.values
     if _rank(region.actual) == _rank(region.expected):
         return []
-    return [
-        node for node in nodes if node.reads and _rank(values.get(node.reads[0])) != _rank(values.get(node.outputs[0]))
-    ][:1]
+    reading = (node for node in nodes if node.reads)
+    return [node for node in reading if _rank(values.get(node.reads[0])) != _rank(values.get(node.outputs[0]))][:1]
 
 
 def _rank(value: object) -> int | None:
@@ -123,9 +121,8 @@ def _rank(value: object) -> int | None:
 def _side_branch(region: Region, main: list[Node]) -> list[Node]:
     """Operations off the main path, such as a position embedding, if the graph is right once given their result."""
     piece, subject, values = region.base.graph, region.subject, region.values
-    joining = [
-        name for node in main for name in node.reads if name in piece.producer and piece.producer[name] not in main
-    ]
+    read = [name for node in main for name in node.reads]
+    joining = [name for name in read if name in piece.producer and piece.producer[name] not in main]
     data = subject.run.graph.data
     fixed = [name for node in subject.graph.nodes if node.outputs[0] in data for name in node.reads if name not in data]
     for name, own in product(dict.fromkeys(joining), dict.fromkeys(fixed)):
@@ -164,9 +161,8 @@ def folded(region: Region, run: ModuleTrace) -> Fold | None:
     error = float(np.linalg.norm(precise(region.actual) - precise(region.expected)))
     noise = 8 * rounding_step(region.actual.dtype) * float(np.linalg.norm(precise(region.actual)))
     # A layer that was scaled as a whole passes that test too, but leaves the shift alone.
-    shifted = float(np.linalg.norm(their_shift - shift)) * np.sqrt(inner.size / shift.size) > max(
-        error / 1000, noise / 8
-    )
+    moved = float(np.linalg.norm(their_shift - shift)) * np.sqrt(inner.size / shift.size)
+    shifted = moved > max(error / 1000, noise / 8)
     return Fold(nodes[0], nodes[1] if residual < max(error / 20, noise) and shifted else nodes[0], scale, shift)
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from onnxparity.causes.explanation import Explanation, of_region
 from onnxparity.causes.problem import Problem
 from onnxparity.errors import RunError
+from onnxparity.graph import Constant
 from onnxparity.graph.changes import constant_difference
-from onnxparity.graph.constant import Constant
 from onnxparity.graph.edit import with_constants
 from onnxparity.localize.region import Region
 from onnxparity.report import advice, differences, evidence
@@ -69,9 +69,8 @@ def _folded(fold: Fold, run: ModuleTrace) -> Weights:
 def _recurrent(weights: Weights, gates: tuple[int, ...]) -> Weights:
     """ONNX orders the gates differently, joins the two biases, and stacks the directions."""
     own = {name: array for name, array in weights.items() if "_ih_" in name or "_hh_" in name}
-    joined = {
-        name: np.concatenate([np.split(array, len(gates))[gate] for gate in gates]) for name, array in own.items()
-    }
+    parts = {name: np.split(array, len(gates)) for name, array in own.items()}
+    joined = {name: np.concatenate([parts[name][gate] for gate in gates]) for name in own}
     for name in [name for name in joined if "bias_ih" in name]:
         joined[name] = np.concatenate([joined[name], joined.pop(name.replace("bias_ih", "bias_hh"))])
     forward = [name for name in joined if not name.endswith("_reverse")]

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from onnxparity.causes.explanation import Explanation, of_region
 from onnxparity.causes.problem import Problem
 from onnxparity.findings import Statement
-from onnxparity.graph.model import Graph
+from onnxparity.graph import Graph
 from onnxparity.localize.region import Region, small_constants
 from onnxparity.noise.allowance import Allowance
 from onnxparity.report import advice, evidence
@@ -96,9 +96,8 @@ class _Contrast:
         self.wider = common_module([self.scope, self.source.module if self.source else ""])
 
     def within(self, scope: str) -> list[list[Operation]]:
-        return [
-            [each for each in side.operations if is_within(each.module, scope)] for side in (self.run, self.agreeing)
-        ]
+        runs = self.run, self.agreeing
+        return [[each for each in run.operations if is_within(each.module, scope)] for run in runs]
 
     def counterparts(self) -> Iterator[tuple[Operation, Operation]]:
         pairs = zip(*self.within(self.scope), strict=False)
@@ -146,9 +145,8 @@ class _Contrast:
     def other_readout(self) -> Iterator[_Sign]:
         first = min((operation.index for operation in self.place.operations), default=self.end)
         for one, other in self.counterparts():
-            is_near = one.module == self.place.module or (
-                is_within(one.module, self.place.module) and one.index > first
-            )
+            is_later_inside = is_within(one.module, self.place.module) and one.index > first
+            is_near = one.module == self.place.module or is_later_inside
             if one.readout != other.readout and is_near:
                 yield evidence.frozen_value(one.name.strip("_")), advice.KEEP_THE_TENSOR, Blame(one.module, [one])
 

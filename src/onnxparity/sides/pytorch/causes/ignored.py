@@ -32,7 +32,6 @@ def _another(array: Array) -> Array:
     if not same_bits(moved, array):
         return np.asarray(moved)
     changed = array.copy()
-    changed.reshape(-1)[::2] = (
-        cast(array.reshape(-1)[::2] + 0.5, array.dtype) if is_float(array.dtype) else array.reshape(-1)[::2] == 0
-    )
+    half = array.reshape(-1)[::2]
+    changed.reshape(-1)[::2] = cast(half + 0.5, array.dtype) if is_float(array.dtype) else half == 0
     return changed
