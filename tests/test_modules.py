@@ -348,3 +348,12 @@ def test_operations_that_the_graph_lacks_between_two_folded_modules():
     path = exported(module, X)
     module.mid.conv.register_forward_hook(lambda _, __, result: result + torch.tanh(result))
     assert only_finding(compare(module, path, X), "export-mistranslation").module == "mid.conv"
+
+
+def test_two_modules_part_at_the_first_value_that_differs():
+    def stack(middle):
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(8, 8), middle, nn.Linear(8, 8), nn.Tanh()).eval()
+
+    finding = only_finding(compare(stack(nn.GELU()), stack(nn.SiLU()), (normal(4, 8),)), "unexplained")
+    assert (finding.module, finding.module_class) == ("1", "SiLU")

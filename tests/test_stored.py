@@ -5,9 +5,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, run
+from helpers import ROOT, case, run
 
+from onnxparity.cli.commands import app
 from onnxparity.report.saved import json_of, read_report
+from onnxparity.report.statement import SENTENCES
 
 FORMATS = sorted((ROOT / "tests/stored").iterdir())
 REPORTS = [path for folder in FORMATS for path in sorted(folder.glob("*.json"))]
@@ -37,3 +39,35 @@ def test_a_sweep_goes_on_and_a_finding_is_still_known(folder):
     assert "4 different" in run("sweep", *sides, "--inputs", "data.py", "--jsonl", "rows.jsonl").text
     assert Path("rows.jsonl").read_text().startswith(half_done)
     assert run("compare", *sides, "--accept", "compare.json").code == 0
+
+
+def accepts(arguments, report):
+    return not app([*arguments, "--accept", str(report)], standalone_mode=False)
+
+
+def reword(monkeypatch):
+    for kind in SENTENCES:
+        monkeypatch.setitem(SENTENCES, kind, lambda **facts: "In other words.")
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("tests/stored/*/cases/*.json")), ids=lambda path: path.stem)
+def test_the_findings_of_a_case_are_known_in_any_wording(path, monkeypatch):
+    arguments = case(path.stem)["args"]
+    app([*arguments, "--json", "today.json"], standalone_mode=False)
+    reword(monkeypatch)
+    assert accepts(arguments, path) and accepts(arguments, "today.json")
+
+
+@pytest.mark.quick
+def test_a_stored_report_accepts_no_other_fault():
+    arguments = case("onnxscript_epsilon_dropped")["args"]
+    assert not accepts(arguments, ROOT / "tests/stored/1/cases/onnxscript_fold_softmax_opset11.json")
+    arguments = case("onnxoptimizer_squeeze_negative_axes")["args"]
+    assert not accepts(arguments, ROOT / "tests/stored/1/cases/onnxscript_same_pad_dilation.json")
+
+
+@pytest.mark.parametrize("name", ["traced_loop_count", "train_mode_dropout"])
+def test_a_fault_has_one_key_on_every_input(name):
+    arguments = case(name)["args"]
+    app([*arguments, "--json", "today.json"], standalone_mode=False)
+    assert accepts(arguments, "today.json")

@@ -6,7 +6,7 @@ from pathlib import Path
 from onnxparity import policy
 from onnxparity.causes.problem import Diagnosis
 from onnxparity.errors import UsageError
-from onnxparity.findings import Report, largest_error
+from onnxparity.findings import Finding, Report, largest_error
 from onnxparity.report import format1, note
 from onnxparity.report.saved import read_report
 
@@ -18,19 +18,24 @@ class Accepted:
         if not isinstance(report, Report):
             raise UsageError(f"{path} holds no findings: --accept takes a report of compare or check")
         self._report = report
-        self._known = {each.key or format1.identity(each) for each in report.findings}
-        self._unseen = set(self._known)
+        self._unseen = set(range(len(report.findings)))
 
     def accepts(self, diagnosis: Diagnosis) -> bool:
         """Mark the explanations that are known, and say whether there is no other."""
+        if not self._report.findings:
+            return False
         # A finding with no place could stand for any fault, so its size has to tell.
         is_variation, before = diagnosis.trial and diagnosis.trial.is_variation, largest_error(self._report.outputs)
         has_grown = not is_variation and largest_error(diagnosis.outputs) > policy.ACCEPTED_GROWTH * before
         for each in diagnosis.explanations:
-            matches = self._known.intersection([each.key, format1.identity(each.finding())])
+            matches = self._places_of(each.finding())
             each.is_accepted = bool(matches and (each.labels or each.source or not has_grown))
             self._unseen -= matches
         return bool(diagnosis.explanations) and all(each.is_accepted for each in diagnosis.explanations)
+
+    def _places_of(self, found: Finding) -> set[int]:
+        known = enumerate(self._report.findings)
+        return {at for at, old in known if (old.key == found.key if old.key else format1.is_same_fault(old, found))}
 
     def notes(self) -> list[str]:
         return [note.unseen_findings(self.files[0], len(self._unseen))] if self._unseen else []

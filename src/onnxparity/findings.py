@@ -70,6 +70,16 @@ class Statement:
     kind: str
     facts: dict[str, Any]
 
+    def __post_init__(self) -> None:
+        self.facts.update({name: _revived(fact) for name, fact in self.facts.items()})
+
+
+def _revived(fact: Any) -> Any:
+    """Make an inner statement one again, where it was read back from JSON as a dict."""
+    if isinstance(fact, dict) and fact.keys() == {"kind", "facts"} and isinstance(fact["facts"], dict):
+        return Statement(**fact)
+    return list(map(_revived, fact)) if isinstance(fact, list) else fact
+
 
 @dataclass
 class Fix:

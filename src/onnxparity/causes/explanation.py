@@ -1,6 +1,7 @@
 """A confirmed cause with what it takes to act on it, and the finding that a report makes of it."""
 
 import hashlib
+import linecache
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -73,6 +74,10 @@ class Explanation:
             # One input may have the region cut wider than another, so nodes that the evidence names stand for it.
             if any(msgspec.json.encode(str(node)) in msgspec.json.encode(what) for node in self.all_nodes):
                 place = None
+        elif self.cause == "frozen-by-tracing" and self.source and self.source.line:
+            # The graph parts at another node on each input. The line's text lasts while the code around it changes.
+            path, _, number = self.source.line.rpartition(":")
+            place = linecache.getline(path, int(number)).strip()
         identity = msgspec.json.encode([self.cause, self.source and self.source.module, place, what], order="sorted")
         return hashlib.sha256(identity).hexdigest()[:16]
 

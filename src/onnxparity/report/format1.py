@@ -60,3 +60,11 @@ def identity(finding: Finding) -> tuple[object, ...] | None:
     except KeyError:
         return None
     return finding.cause, summary, finding.module, nodes if nodes.isdisjoint(summary.split()) else None
+
+
+def is_same_fault(stored: Finding, found: Finding) -> bool:
+    # That release stopped at a wrong declared shape. The checker now goes on, to the node that the shape breaks.
+    is_stale_shape = stored.cause == found.cause == "invalid-model" and "Inferred shape and existing" in stored.summary
+    nodes = {*stored.reference_nodes, *stored.candidate_nodes}
+    is_further_on = is_stale_shape and bool(nodes) and nodes < {*found.reference_nodes, *found.candidate_nodes}
+    return is_further_on or identity(stored) == identity(found)

@@ -15,13 +15,18 @@ from onnxparity.verdict.experiments import answers_differently
 def in_trial(problem: Problem) -> list[Explanation]:
     for run in module_runs(problem.trial.runs):
         fresh = run.under(earlier_calls=()) if run.side.conditions.earlier_calls else None
-        if fresh and (run.failure or answers_differently(fresh, run)):
+        if fresh and (run.failure or _is_remembered(fresh, run)):
             found = _explanation(run, evidence.remembers_calls())
             place = Blame("", []) if run.failure else first_to_differ(run, fresh)
             return [replace(found, source=place.source_in(run), headline=headlines.DEPENDS_ON_CALLS)]
     # Every run starts from the module's first state, so one that does not repeat itself keeps state outside that.
     signs = ((run, unrepeated(run)) for run in module_runs([problem.judgement.unsteady]))
     return [_explanation(run, evidence.state_elsewhere(sign)) for run, sign in signs if sign]
+
+
+def _is_remembered(fresh: ModuleRun, later: ModuleRun) -> bool:
+    """An earlier call also uses up random numbers, which is no state of the module's."""
+    return answers_differently(fresh, later) and not answers_differently(fresh, fresh.under(seed=1))
 
 
 def _explanation(run: ModuleRun, shown: Statement) -> Explanation:
