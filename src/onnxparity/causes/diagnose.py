@@ -25,7 +25,7 @@ from onnxparity.verdict.tolerance import Tolerance
 
 _log = logging.getLogger(__name__)
 
-_CURED_BY_SPLICING = ("graph-rewrite", "weights-differ", "training-mode", "precision", "tie")
+CURED_BY_SPLICING = ("graph-rewrite", "weights-differ", "training-mode", "precision", "tie")
 
 
 def diagnose(trial: Trial, tolerance: Tolerance | None = None) -> Diagnosis:
@@ -96,7 +96,7 @@ def _in_fault(fault: Fault, links: Alignment, problem: Problem) -> Explanation:
     readers = {node for other in fault.regions[1:] for node in other.subject.graph.nodes[-1:]}
     if others := readers.difference(region.subject.graph.nodes):
         found.details.append(details.other_readers(len(others)))
-    if not found.cures and found.cause in _CURED_BY_SPLICING:
+    if not found.cures and found.cause in CURED_BY_SPLICING:
         _add_splices(found, fault, links)
     return found
 
