@@ -37,6 +37,8 @@ def test_case(path):
     if "each_of" in expect:
         assert len(findings) == len(expect["each_of"])
         assert all(map(names, findings, expect["each_of"])), findings
+    if "mentions" in expect:
+        assert all(word in findings[0]["summary"] for word in expect["mentions"]), findings
     if "module" in expect:
         assert f"{findings[0]['module']}.".startswith(f"{expect['module']}."), findings
     if "passes" in expect:

@@ -12,6 +12,9 @@ MAX_HELD_BYTES = 1 << 30
 MAX_REPLY_BYTES = 1 << 30
 MAX_CONCURRENT_REQUESTS = 8
 MAX_SUBGRAPH_DEPTH = 16
+MAX_INLINED_NODES = 200_000
+MAX_INLINED_BYTES = 1 << 30
+"""What a model's local functions may expand to."""
 MAX_PASSES = 64
 """Of a loop, that are looked into."""
 MAX_SUSPECTS = 24

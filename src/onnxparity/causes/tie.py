@@ -4,7 +4,7 @@ from onnxparity.causes.explanation import Explanation, of_region, restore
 from onnxparity.causes.picture import picture_of
 from onnxparity.causes.problem import Problem
 from onnxparity.causes.site import Site
-from onnxparity.localize.flips import Flip, region_behind, tied_nodes
+from onnxparity.localize.flips import Flip, breakers_of_order, region_behind, tied_nodes
 from onnxparity.localize.region import Region
 from onnxparity.localize.replay import Replayer
 from onnxparity.repair.cures import GraphCure
@@ -25,6 +25,9 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
     if not (nodes := tied_nodes(region)):
         return None
     only = nodes if len(nodes) == 1 and not region.changes else ()
+    if len(roles := breakers_of_order(region)) == 1:
+        shown = evidence.tie_order_broken(roles[0], nodes[0])
+        return of_region(region, "tie", shown, advice.ROBUST_CHOICE, only, at_fault=roles[0])
     return of_region(region, "tie", evidence.tied_values(nodes), advice.ROBUST_CHOICE, only)
 
 

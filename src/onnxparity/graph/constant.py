@@ -46,9 +46,9 @@ class Constant:
 
     def data(self) -> Array:
         """The bytes, as ONNX lays them out."""
-        if self.external and self.size:
+        if self.external:
             path, offset, length = self.external
-            return np.memmap(path, np.uint8, "r", offset, (length,))
+            return np.memmap(path, np.uint8, "r", offset, (length,)) if length else np.empty(0, np.uint8)
         tensor = self.tensor if self.tensor.HasField("raw_data") else numpy_helper.from_array(self.array())
         return np.frombuffer(tensor.raw_data, np.uint8)
 

@@ -1,20 +1,22 @@
 """From a file to a `Graph`, with a clear refusal for whatever is not a whole ONNX model."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
-import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from onnxparity.errors import UsageError
 from onnxparity.graph.constant import Constant
+from onnxparity.graph.functions import inlined
 from onnxparity.graph.model import Graph, dtype_of, in_order
-from onnxparity.graph.node import FUNCTION_KEY, LABEL_KEY, Node, all_nodes, bodies, label_of
+from onnxparity.graph.node import Node, all_nodes, bodies
 from onnxparity.graph.skim import skimmed
 from onnxparity.limits import MAX_SUBGRAPH_DEPTH
 from onnxparity.tensors.read import check_readable
@@ -34,6 +36,21 @@ class Model:
     weights: dict[str, Constant]
     files: tuple[Path, ...]
     """The model's own, and then those of its external data."""
+    lacks_lengths: bool = False
+    """Whether some external data does not state its length, which is optional."""
+
+    @property
+    def defaults(self) -> dict[str, Constant]:
+        """The initializers that are inputs too, and so may be fed. Before IR 4, that was no way to say so."""
+        listed = [value.name for value in self.skeleton.graph.input] if self.skeleton.ir_version >= 4 else []
+        return {name: self.graph.constants[name] for name in listed if name in self.graph.constants}
+
+    def with_fed(self, names: Container[str]) -> "Model":
+        """Turn those of the defaults that are named into inputs."""
+        if not (fed := [name for name in self.defaults if name in names]):
+            return self
+        constants = {name: each for name, each in self.graph.constants.items() if name not in fed}
+        return replace(self, graph=replace(self.graph, inputs=(*self.graph.inputs, *fed), constants=constants))
 
     def as_written(self, place: Callable[[Constant], onnx.TensorProto]) -> onnx.ModelProto:
         """The skeleton with its weights back, wherever `place` puts them."""
@@ -79,12 +96,13 @@ def model_from(proto: onnx.ModelProto, path: Path, left_out: Mapping[int, tuple[
         raise UsageError(f"{path} is damaged: a name in it is not UTF-8 text")
 
     weights = {}
-    files = {path: None}
+    files, lacks_lengths = {path: None}, False
     for index, (name, tensor) in enumerate(_tensors(proto)):
         if dtype_of(tensor.data_type) is None:
             raise UsageError(f'{path}: "{tensor.name}" has element type {tensor.data_type}, unknown to this onnx')
         external = _external_data(tensor, path) if tensor.data_location == onnx.TensorProto.EXTERNAL else None
         files |= dict.fromkeys(external[:1] if external else ())
+        lacks_lengths |= bool(external) and all(entry.key != "length" for entry in tensor.external_data)
         if left_out and index in left_out:
             external = external or (path.absolute(), *left_out[index])
         constant = Constant(tensor, external)
@@ -95,10 +113,10 @@ def model_from(proto: onnx.ModelProto, path: Path, left_out: Mapping[int, tuple[
             _overwrite(tensor, _copy(constant.inline()))
     # A message never gives memory back, so the skeleton starts afresh.
     skeleton = copy_of(proto)
-    flat = _inlined(skeleton)
+    flat = inlined(skeleton, path)
     opsets = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in flat.opset_import}
     outer = Graph((), (), (), weights, opsets or {"": 1}, flat.ir_version, dtypes=_inferred_types(flat))
-    return Model(graph_from(flat.graph, outer), skeleton, weights, tuple(files))
+    return Model(graph_from(flat.graph, outer), skeleton, weights, tuple(files), lacks_lengths)
 
 
 def graph_from(proto: onnx.GraphProto, outer: Graph) -> Graph:
@@ -111,15 +129,17 @@ def graph_from(proto: onnx.GraphProto, outer: Graph) -> Graph:
             constants[node.outputs[0]] = _constant_of(node)
         else:
             nodes.append(node)
-    inline = {name: constant for name, constant in constants.items() if not constant.tensor.external_data}
-    constants = {**outer.constants, **inline}
+    inputs = tuple(value.name for value in proto.input if value.name not in constants)
+    # A body's input hides an outer value of the same name.
+    visible = {name: constant for name, constant in outer.constants.items() if name not in inputs}
     graph = replace(
         outer,
         nodes=in_order(nodes),
-        inputs=tuple(value.name for value in proto.input if value.name not in constants),
+        inputs=inputs,
         outputs=tuple(value.name for value in proto.output),
-        constants=constants,
+        constants=visible | {name: each for name, each in constants.items() if not each.tensor.external_data},
         declared={value.name: value.type for value in (*proto.output, *proto.input)},
+        dtypes={**outer.dtypes, **_types_of(proto.input)},
     )
     return replace(graph, nodes=graph.cut(graph.outputs).nodes)
 
@@ -128,14 +148,21 @@ def _tensors(model: onnx.ModelProto) -> Iterator[tuple[str | None, onnx.TensorPr
     """Every tensor in the file, the initializers first, with its name if it is a constant of the main graph."""
     for tensor in model.graph.initializer:
         yield tensor.name, tensor
+    sparse = list(model.graph.sparse_initializer)
+    attributes: list[tuple[str | None, onnx.AttributeProto]] = []
+    attributes += [(None, each) for function in model.functions for each in function.attribute_proto]
     for top in (*model.graph.node, *(node for function in model.functions for node in function.node)):
         for node in all_nodes([top]):
             named = node is top and node.op_type == "Constant" and not model.functions and node.output
-            for attribute in node.attribute:
-                if attribute.HasField("t"):
-                    yield node.output[0] if named else None, attribute.t
+            attributes += [(node.output[0] if named else None, each) for each in node.attribute]
             for body in bodies(node):
                 yield from ((None, tensor) for tensor in body.initializer)
+                sparse += body.sparse_initializer
+    for name, attribute in attributes:
+        yield from [(name, attribute.t)] * attribute.HasField("t")
+        yield from ((None, tensor) for tensor in attribute.tensors)
+        sparse += [*attribute.sparse_tensors, *[attribute.sparse_tensor] * attribute.HasField("sparse_tensor")]
+    yield from ((None, tensor) for each in sparse for tensor in (each.values, each.indices))
 
 
 def _names(model: onnx.ModelProto) -> Iterator[str | bytes]:
@@ -155,14 +182,25 @@ def _external_data(tensor: onnx.TensorProto, model: Path) -> tuple[Path, int, in
         raise UsageError(f'{model}: the data of "{tensor.name}" lies outside the model\'s folder, at {location}')
     if not file.is_file():
         raise UsageError(f"{model} keeps its weights in {model.parent / location}, which is missing")
-    check_readable(file)
     if not all(fields.get(key, "0").isdecimal() for key in ("offset", "length")):
         raise UsageError(f'{model} is damaged: the offset or length of "{tensor.name}" is not a whole number')
-    offset, size = int(fields.get("offset", 0)), file.stat().st_size
-    length = int(fields.get("length", 0)) or size - offset
+    offset, size, length = int(fields.get("offset", 0)), file.stat().st_size, _stored_bytes(tensor)
+    if length:
+        check_readable(file)
+    if int(fields.get("length", 0)) not in (0, length):
+        raise UsageError(f'{model} is damaged: "{tensor.name}" takes {length:,} bytes, not {int(fields["length"]):,}')
     if length < 0 or offset + length > size:
         raise UsageError(f'{model.parent / location} is cut short: "{tensor.name}" ends past its {size:,} bytes')
     return file, offset, length
+
+
+def _stored_bytes(tensor: onnx.TensorProto) -> int:
+    """Compute the length of a tensor's data. Types of under 8 bits are packed."""
+    dtype = Constant(tensor).dtype
+    bits = 8 * dtype.itemsize
+    if dtype.type.__module__ == "ml_dtypes":
+        bits = (ml_dtypes.iinfo if "int" in dtype.name else ml_dtypes.finfo)(dtype).bits
+    return -(-math.prod(tensor.dims) * bits // 8)
 
 
 def _copy(tensor: onnx.TensorProto) -> onnx.TensorProto:
@@ -180,27 +218,15 @@ def _depth(graph: onnx.GraphProto) -> int:
     return max((1 + _depth(body) for node in graph.node for body in bodies(node)), default=0)
 
 
-def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
-    if not model.functions:
-        return model
-    marked = copy_of(model)
-    for function in marked.functions:
-        for node in all_nodes(function.node):  # the inliner renames nodes, and findings need the user's names
-            node.metadata_props.add(key=LABEL_KEY, value=label_of(node))
-            node.metadata_props.add(key=FUNCTION_KEY, value=function.name)
-        imported = {entry.domain for entry in marked.opset_import}
-        marked.opset_import.extend(entry for entry in function.opset_import if entry.domain not in imported)
-    try:
-        return onnx.inliner.inline_local_functions(marked, convert_version=True)
-    except (onnx.checker.ValidationError, RuntimeError):
-        return model  # the validity check says what is wrong with its functions
-
-
 def _inferred_types(model: onnx.ModelProto) -> dict[str, DType]:
     with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError):
         model = onnx.shape_inference.infer_shapes(model)
     graphs = [model.graph, *(body for node in all_nodes(model.graph.node) for body in bodies(node))]
-    values = [value for graph in graphs for value in (*graph.input, *graph.value_info, *graph.output)]
+    # The outer graphs come last, so that a body's input does not retype the outer value that it hides.
+    return _types_of(value for graph in graphs[::-1] for value in (*graph.input, *graph.value_info, *graph.output))
+
+
+def _types_of(values: Iterable[onnx.ValueInfoProto]) -> dict[str, DType]:
     return {value.name: dtype for value in values if (dtype := dtype_of(value.type.tensor_type.elem_type)) is not None}
 
 
@@ -214,7 +240,10 @@ def _constant_of(node: Node) -> Constant:
 
 
 def _dense(sparse: onnx.SparseTensorProto) -> Constant:
-    values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
-    dense = np.zeros(sparse.dims, values.dtype)
-    dense.reshape(-1)[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
+    try:
+        values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+        dense = np.zeros(sparse.dims, values.dtype)
+        np.put(dense, indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape), values)
+    except (ValueError, IndexError, TypeError, MemoryError) as error:
+        raise UsageError(f'the sparse tensor "{sparse.values.name}" cannot be read: {error}') from error
     return Constant.of(dense)

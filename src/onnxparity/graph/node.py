@@ -62,9 +62,7 @@ class Node:
             return self
         proto = self._copy()
         proto.output[:] = [outputs.get(name, name) for name in proto.output]
-        outer = {name: reads[name] for name in self.reads if name in reads}
-        for node in all_nodes([proto]):
-            node.input[:] = [outer.get(name, name) for name in node.input]
+        _rename_reads(proto, {name: reads[name] for name in self.reads if name in reads})
         return Node(proto, self.label)
 
     def _copy(self) -> onnx.NodeProto:
@@ -98,6 +96,15 @@ def all_nodes(protos: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
         yield proto
         for body in bodies(proto):
             yield from all_nodes(body.node)
+
+
+def _rename_reads(proto: onnx.NodeProto, names: Mapping[str, str]) -> None:
+    """Rename what a node reads, in its bodies too, but for the names that a body's own inputs hide."""
+    proto.input[:] = [names.get(name, name) for name in proto.input]
+    for body in bodies(proto):
+        own = {value.name for value in (*body.input, *body.initializer)}
+        for node in body.node:
+            _rename_reads(node, {name: new for name, new in names.items() if name not in own})
 
 
 def _captured(body: onnx.GraphProto) -> list[str]:

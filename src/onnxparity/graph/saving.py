@@ -49,11 +49,14 @@ def with_graph(model: Model, graph: Graph) -> Model:
     for tensor in new.initializer:
         if tensor.name in listed or proto.ir_version < 4:
             new.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+    # So does the default of an input that was fed.
+    new.initializer.extend(tensor for tensor in old.initializer if tensor.name in graph.inputs)
     # A faulty rewrite may have left wrong shapes on whatever follows it.
     edited = [name for node in graph.nodes if node not in model.graph.position for name in node.outputs]
     stale = {*edited, *(name for node in graph.downstream(edited) for name in node.outputs)}
     new.value_info.extend(value for value in old.value_info if value.name in graph.producer and value.name not in stale)
     weights = {name: constant for name, constant in graph.used_constants.items() if constant.is_large}
+    weights |= {name: weight for name, weight in model.weights.items() if name in graph.inputs}
     return replace(model, graph=graph, skeleton=proto, weights=weights)
 
 

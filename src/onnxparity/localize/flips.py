@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxparity.errors import RunError
+from onnxparity.findings import Role
 from onnxparity.graph import Node
 from onnxparity.graph.likeness import origin
 from onnxparity.localize.alignment import Alignment
@@ -15,7 +16,7 @@ from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.declared import DeclaredPrecision, is_quantized_alone, narrower_type
 from onnxparity.noise.measure import choices_of, measure
 from onnxparity.sides.onnx_side import GraphRun
-from onnxparity.tensors.values import Values, cast, holds_floats, same_bits
+from onnxparity.tensors.values import Array, Values, cast, holds_floats, same_bits
 
 _MOST_REGIONS_BEHIND = 6
 
@@ -150,3 +151,27 @@ def _operands_agree(base: GraphRun, subject: GraphRun, first: Node, second: Node
         own = measure(subject.engine, subject.graph.cut(names.values()), subject.trace().values, precision)
         allowance = allowance.joined(own.centred_on(expected, names))
     return allowance.admits_overall(actual)
+
+
+def breakers_of_order(region: Region) -> list[Role]:
+    """Find the graphs that pick among equal values in another order than ONNX specifies: the lower index first."""
+    if not (node := _picks_equal_values(region)):
+        return []
+    settings, scores = region.subject.graph.settings(node), region.subject.trace().values[node.inputs[0]]
+    axis, length = settings["axis"], scores.shape[settings["axis"]]
+    # Ranks, as negating would overflow integers.
+    ranks = np.unique(scores, return_inverse=True)[1].reshape(scores.shape)
+    ranks = -ranks if settings.get("largest", node.op == "ArgMax") else ranks
+    if settings.get("select_last_index"):
+        order = length - 1 - np.argsort(np.flip(ranks, axis), axis, kind="stable")
+    else:
+        order = np.argsort(ranks, axis, kind="stable")
+
+    def is_specified(indices: Array) -> bool:
+        indices = indices if settings.get("keepdims", 1) else np.expand_dims(indices, axis)
+        right = np.take(order, range(indices.shape[axis]), axis)
+        both = (right, indices) if settings.get("sorted", 1) else (np.sort(right, axis), np.sort(indices, axis))
+        return np.array_equal(*both)
+
+    results = zip(region.by_role, region.results_by_role, strict=True)
+    return [part.run.role for part, indices in results if part.can_run and not is_specified(indices)]

@@ -188,6 +188,11 @@ def tied_values(nodes: Nodes) -> str:
 
 
 @statement
+def tie_order_broken(role: Role, node: NodeName) -> str:
+    return f"{node} chooses among equal values, and the {role} does not keep to the order that ONNX specifies for them."
+
+
+@statement
 def flipped_choices(node: NodeName, flipped: int, size: int) -> str:
     return (
         f"The values that {node} reads agree within rounding, but {flipped:,} of its {size:,} choices sit on the edge "

@@ -164,6 +164,7 @@ class Samples:
     def paired_with(self, candidate: Side) -> Pair:
         """The reference with another candidate that has the same outputs."""
         reference = self.as_given.reference
+        candidate.meet(reference, None)
         return Pair(reference, candidate, pair_inputs(reference, candidate, self.request.names, []), self.pair.outputs)
 
     def hold(self, limit: int = MAX_HELD_BYTES) -> None:

@@ -25,14 +25,27 @@ from onnxparity.tensors.values import Values
 class OnnxSide(Side):
     def __init__(self, name: str, model: Model, path: Path | None, engine: Engine) -> None:
         self.name = name
-        self.model = model
-        self.graph = model.graph
         self.engine = engine
         self.files = model.files
-        self.inputs = {name: model.graph.spec(name) for name in model.graph.inputs}
-        self.outputs = {name: model.graph.spec(name) for name in model.graph.outputs}
+        self._take(model)
+        self._defaults: Values = {}
         self.path = path
         """What the runtime opens; None once the graph is no longer the file's."""
+
+    def _take(self, model: Model) -> None:
+        self.model, self.graph = model, model.graph
+        self.inputs = {name: model.graph.spec(name) for name in model.graph.inputs}
+        self.outputs = {name: model.graph.spec(name) for name in model.graph.outputs}
+
+    def meet(self, other: Side, sample: Values | None) -> None:
+        """Treat an input with a default as a weight, unless the sample or the other side has it."""
+        names = {*(sample or ()), *other.inputs}
+        if fed := {name: default.array() for name, default in self.model.defaults.items() if name in names}:
+            self._defaults |= fed
+            self._take(self.model.with_fed(fed))
+
+    def adopt(self, sample: Values) -> Values:
+        return sample | {name: default for name, default in self._defaults.items() if name not in sample}
 
     @property
     def file(self) -> Path | None:
@@ -86,7 +99,7 @@ class OnnxSide(Side):
     def reloaded(self, model: Model, graph: Graph) -> "OnnxSide":
         """This side with the file that `model` gives when it is saved with an edited graph."""
         path = self.engine.workspace.staged(with_graph(model, graph))
-        return OnnxSide(self.name, load_model(path), path, self.engine)
+        return OnnxSide(self.name, load_model(path).with_fed(self.inputs), path, self.engine)
 
     @once
     def violation(self) -> Violation | None:

@@ -18,7 +18,7 @@ from onnx import numpy_helper
 
 from onnxparity.errors import UsageError
 from onnxparity.tensors.values import Array, Spec, Value, Values
-from onnxparity.tensors.write import METADATA_KEY, SAFETENSORS_TYPES, restored
+from onnxparity.tensors.write import METADATA_KEY, SAFETENSORS_TYPES, name_of_member, restored
 from onnxparity.wording import listing, one_line
 
 _DAMAGE = (ValueError, KeyError, TypeError, EOFError, RecursionError, zlib.error, zipfile.BadZipFile, DecodeError)
@@ -51,6 +51,8 @@ def read_samples(path: Path) -> list[Values]:
         raise UsageError(f"cannot tell the format of {path}: its name should end in {listing(READERS, last='or')}")
     try:
         return reader(path)
+    except (MemoryError, OverflowError) as error:
+        raise UsageError(f"cannot read {path}: it is damaged, or its arrays are too large for memory") from error
     except (*_DAMAGE, safetensors.SafetensorError) as error:
         raise UsageError(f"cannot read {path} as {path.suffix}: {_reason(error)}") from error
 
@@ -63,7 +65,8 @@ def _reason(error: Exception) -> str:
 
 def _npz(path: Path) -> list[Values]:
     with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-        return [{name: restored(archive[name]) for name in archive.files}]
+        members = zipfile.ZipFile(file).infolist()
+        return [{name_of_member(member): restored(archive[member.filename]) for member in members}]
 
 
 def _npy(path: Path) -> list[Values]:

@@ -1,11 +1,13 @@
 """Writing arrays to .npz and .safetensors, in every type that ONNX has."""
 
 import json
+import re
 import struct
 import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from urllib.parse import quote
 
 import ml_dtypes  # noqa: F401  (teaches numpy the names of the narrow types)
 import numpy as np
@@ -14,6 +16,9 @@ from onnxparity.errors import UsageError
 from onnxparity.files import replacing
 from onnxparity.tensors.values import Array, is_text
 
+# A leading slash stays: exporters put one in most names, users look values up by it, and unzip drops it.
+_UNSAFE_NAME = re.compile(r"(^|/)\.\./|^[A-Za-z]:/|[\\\x00-\x1f]")
+_TRUE_NAME = b"onnxparity.name="
 METADATA_KEY = "onnxparity.types"
 SAFETENSORS_TYPES = {
     "BOOL": "bool",
@@ -70,8 +75,22 @@ def _npz(path: Path, arrays: Mapping[str, Array]) -> None:
     # np.savez takes names as keywords, so it cannot store a value called "file".
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+            with archive.open(_member(name), "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, portable(array), allow_pickle=False)
+
+
+def _member(name: str) -> zipfile.ZipInfo:
+    """Name an archive's member after a value. A name that could climb out of a folder is kept in its comment."""
+    if not _UNSAFE_NAME.search(name):
+        return zipfile.ZipInfo(f"{name}.npy")
+    member = zipfile.ZipInfo(f"{quote(name, safe='')}.npy")
+    member.comment = _TRUE_NAME + name.encode()
+    return member
+
+
+def name_of_member(member: zipfile.ZipInfo) -> str:
+    is_escaped = member.comment.startswith(_TRUE_NAME)
+    return member.comment.removeprefix(_TRUE_NAME).decode() if is_escaped else member.filename.removesuffix(".npy")
 
 
 def _safetensors(path: Path, arrays: Mapping[str, Array]) -> None:

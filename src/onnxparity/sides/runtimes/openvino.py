@@ -9,6 +9,8 @@ import numpy as np
 from onnxparity.errors import UsageError
 from onnxparity.sides.runtimes import Options, Remedy, Runtime, Session
 
+_CHOOSERS = ("AUTO", "HETERO", "MULTI", "BATCH")
+
 
 class OpenVino(Runtime):
     options: ClassVar[dict[str, tuple[str, ...] | None]] = {"device": None, "precision": ("f32", "f16", "bf16")}
@@ -27,8 +29,12 @@ class OpenVino(Runtime):
 
         self._core = self._core or openvino.Core()
         device = options.get("device", "CPU").upper()
-        if device != "CPU" and device not in self._core.available_devices:
-            raise UsageError(f"OpenVINO has no device {device!r}, only {', '.join(self._core.available_devices)}")
+        # AUTO, HETERO and the like choose among the devices after their colon, or among all.
+        chooser, _, listed = device.partition(":")
+        for name in filter(None, listed.split(",") if chooser in _CHOOSERS else [device] * (device != "CPU")):
+            known = self._core.available_devices
+            if name.lstrip("-").partition("(")[0] not in (*known, *(each.partition(".")[0] for each in known)):
+                raise UsageError(f"OpenVINO has no device {name!r}, only {', '.join(known)} and AUTO")
         # Left alone, it picks bfloat16 on the CPUs that have it.
         config = {"INFERENCE_PRECISION_HINT": options.get("precision", "f32")}
         model = self._core.read_model(path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import io
 import os
 import re
 import tempfile
@@ -61,6 +62,7 @@ class OnnxRuntime(Runtime):
     options: ClassVar[dict[str, tuple[str, ...] | None]] = {
         "opt": tuple(_LEVELS),
         "provider": None,
+        "provider_option": None,
         "disable": None,
         "threads": None,
         "library": None,
@@ -89,18 +91,10 @@ class OnnxRuntime(Runtime):
         return run
 
     def passes(self, path: str, options: Options) -> list[str]:
-        # Only the log tells which transformers a release has, and it goes straight to file descriptor 2.
-        with tempfile.TemporaryFile() as log:
-            stderr = os.dup(2)
-            os.dup2(log.fileno(), 2)
-            try:
-                with suppress(Exception):  # a pass that raises is among those logged so far
-                    _open(path, options, log_level=1)
-            finally:
-                os.dup2(stderr, 2)
-                os.close(stderr)
-            log.seek(0)
-            logged = re.findall(r"GraphTransformer (\S+) modified", log.read().decode(errors="replace"))
+        # Only the log tells which transformers a release has. A pass that raises is among those logged so far.
+        with _captured_log() as log, suppress(Exception):
+            _session(path, options, log_level=1)
+        logged = re.findall(r"GraphTransformer (\S+) modified", log.getvalue())
         return list(dict.fromkeys([*logged, *_REWRITE_RULES]))
 
     def advice(self, passes: list[str]) -> str:
@@ -118,16 +112,17 @@ class OnnxRuntime(Runtime):
             lines.append(f"settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.{level}")
         if "threads" in options:
             lines.append(f"settings.intra_op_num_threads = {int(options['threads'])}")
-        for key, _, value in (entry.partition(":") for entry in _items(options, "config")):
+        for key, value in _entries(options, "config").items():
             lines.append(f"settings.add_session_config_entry({key!r}, {value!r})")
         for library in _items(options, "library"):
             lines.append(f"settings.register_custom_ops_library({str(Path(library).resolve())!r})")
-        wanted = options.get("provider", "cpu").lower().replace("executionprovider", "") + "executionprovider"
-        found = f"next(name for name in onnxruntime.get_available_providers() if name.lower() == {wanted!r})"
-        lines.append(f"provider = {found}" if "provider" in options else 'provider = "CPUExecutionProvider"')
-        provider = f"(provider, {{'use_tf32': {options['tf32']!r}}})" if "tf32" in options else "provider"
+        if not _is_cpu(options):
+            lines.append('getattr(onnxruntime, "preload_dlls", lambda: None)()')
+        lines.append("available = {name.lower(): name for name in onnxruntime.get_available_providers()}")
+        providers = ", ".join(f"(available[{name!r}], {tuning!r})" for name, tuning in _providers(options))
         disabled = f", disabled_optimizers={_items(options, 'disable')!r}" if "disable" in options else ""
-        lines.append(f"outputs = onnxruntime.InferenceSession(path, settings, [{provider}]{disabled}).run(None, feeds)")
+        lines.append(f"session = onnxruntime.InferenceSession(path, settings, [{providers}]{disabled})")
+        lines.append("outputs = session.run(None, feeds)")
         return "\n".join(lines)
 
     def remedies(self, options: Options) -> list[Remedy]:
@@ -141,6 +136,46 @@ def _items(options: Options, key: str) -> list[str]:
     return list(filter(None, options.get(key, "").split(",")))
 
 
+def _entries(options: Options, key: str) -> dict[str, str]:
+    if bare := [entry for entry in _items(options, key) if ":" not in entry]:
+        raise UsageError(f"{key}={bare[0]} should be KEY:VALUE")
+    return dict(entry.split(":", 1) for entry in _items(options, key))
+
+
+def _providers(options: Options) -> list[tuple[str, dict[str, str]]]:
+    """List the providers by their full names in lower case, each with its options."""
+    wanted = options.get("provider", "cpu").lower().replace("executionprovider", "")
+    # TensorRT takes only part of a graph. Without CUDA behind it, the rest would run on the CPU.
+    names = [wanted, "cuda"] if wanted == "tensorrt" else [wanted]
+    tunings: dict[str, dict[str, str]] = {name: {} for name in names}
+    tunings[wanted] = _entries(options, "provider_option")
+    if "tf32" in options and "cuda" in tunings:
+        tunings["cuda"]["use_tf32"] = options["tf32"]
+    if "device_id" in tunings[wanted] and "cuda" in tunings:
+        tunings["cuda"]["device_id"] = tunings[wanted]["device_id"]
+    return [(f"{name}executionprovider", tuning) for name, tuning in tunings.items()]
+
+
+def _is_cpu(options: Options) -> bool:
+    return options.get("provider", "cpu").lower().startswith("cpu")
+
+
+@contextmanager
+def _captured_log() -> Iterator[io.StringIO]:
+    """Collect ONNX Runtime's log, which goes straight to file descriptor 2. The text is there once the block ends."""
+    text = io.StringIO()
+    with tempfile.TemporaryFile() as log:
+        stderr = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            yield text
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
+            log.seek(0)
+            text.write(log.read().replace(b"\0", b"").decode(errors="replace"))  # on Windows it is UTF-16
+
+
 @contextmanager
 def _plain_errors() -> Iterator[None]:
     try:
@@ -151,18 +186,40 @@ def _plain_errors() -> Iterator[None]:
         raise RuntimeError(_CLUTTER.sub("", str(error))) from error
 
 
-def _open(path: str, options: Options, log_level: int = 4) -> Any:
+def _open(path: str, options: Options) -> Any:
+    """Open a session, and refuse one whose provider did not start. ONNX Runtime only logs why."""
+    import onnxruntime
+
+    if _is_cpu(options):
+        return _session(path, options)
+    wanted, failure = _provider(_providers(options)[0][0]), None
+    with _captured_log() as log:
+        if wanted.startswith(("CUDA", "Tensorrt")) and hasattr(onnxruntime, "preload_dlls"):
+            onnxruntime.preload_dlls()  # finds the CUDA libraries that pip installed
+        try:
+            session = _session(path, options)
+        except RuntimeError as error:  # a model's faults raise ONNX Runtime's own types, and a provider's this
+            failure = str(error)
+    if failure or session.get_providers()[0] != wanted:
+        reasons = (
+            [failure] if failure else re.findall(r"\[[EW]:onnxruntime[^\]]*\] (.*?)(?:\x1b.*)?$", log.getvalue(), re.M)
+        )
+        reason = " ".join(_CLUTTER.sub("", " ".join(reasons)).split()) or "ONNX Runtime gives no reason"
+        raise UsageError(f"{wanted} did not start: {reason}")
+    return session
+
+
+def _session(path: str, options: Options, log_level: int = 4) -> Any:
     import onnxruntime
 
     settings = _settings(options)
     settings.log_severity_level = log_level
-    provider = _provider(options.get("provider", "cpu"))
-    tuning = {"use_tf32": options["tf32"]} if "tf32" in options and provider.startswith("CUDA") else {}
+    providers = [(_provider(name), tuning) for name, tuning in _providers(options)]
     try:
         session = onnxruntime.InferenceSession(
             path,
             settings,
-            providers=[(provider, tuning)],
+            providers=providers,
             disabled_optimizers=set(_items(options, "disable")),
             enable_fallback=0,
         )
@@ -174,8 +231,6 @@ def _open(path: str, options: Options, log_level: int = 4) -> Any:
             ) from error
         raise
     session.disable_fallback()
-    if session.get_providers()[0] != provider:
-        raise UsageError(f"{provider} did not start, and ONNX Runtime would have run on the CPU without saying so")
     return session
 
 
@@ -194,10 +249,7 @@ def _settings(options: Options) -> Any:
         settings.enable_cpu_mem_arena = False
     if "exact_integers" in options:
         settings.add_session_config_entry("session.x64quantprecision", "1")
-    for entry in _items(options, "config"):
-        key, colon, value = entry.partition(":")
-        if not colon:
-            raise UsageError(f"config={entry} should be KEY:VALUE")
+    for key, value in _entries(options, "config").items():
         settings.add_session_config_entry(key, value)
     for library in _items(options, "library"):
         try:
@@ -212,9 +264,11 @@ def _provider(wanted: str) -> str:
 
     available: list[str] = onnxruntime.get_available_providers()
     for name in available:
-        if name.lower() in (wanted.lower(), f"{wanted.lower()}executionprovider"):
+        if name.lower() == wanted:
             return name
-    raise UsageError(f"this onnxruntime has no provider {wanted!r}, only {', '.join(available)}")
+    raise UsageError(
+        f"this onnxruntime has no provider {wanted[: -len('executionprovider')]!r}, only {', '.join(available)}"
+    )
 
 
 def _narrow(declared: str) -> tuple[str, int, int] | None:
@@ -224,7 +278,8 @@ def _narrow(declared: str) -> tuple[str, int, int] | None:
 def _run(session: Any, feeds: dict[str, Any]) -> dict[str, Any]:
     import onnxruntime
 
-    inputs = {entry.name: _narrow(entry.type) for entry in session.get_inputs()}
+    fed = [*session.get_inputs(), *(entry for entry in session.get_overridable_initializers() if entry.name in feeds)]
+    inputs = {entry.name: _narrow(entry.type) for entry in fed}
     outputs = {entry.name: _narrow(entry.type) for entry in session.get_outputs()}
     # An OrtValue only points at its array, so the packed arrays must live until the run is over.
     packed = {name: _pack(feeds[name], narrow[2]) for name, narrow in inputs.items() if narrow}
@@ -235,11 +290,35 @@ def _run(session: Any, feeds: dict[str, Any]) -> dict[str, Any]:
     ordinary = [name for name, narrow in outputs.items() if not narrow]
     results = dict(zip(ordinary, session.run(ordinary, feeds) if ordinary else ()))
     if special := {name: narrow for name, narrow in outputs.items() if narrow}:
-        wrap = onnxruntime.OrtValue.ortvalue_from_numpy
-        wrapped = {name: value if name in packed else wrap(value) for name, value in feeds.items()}
+        wrapped = {name: value if name in packed else _ort_value(value) for name, value in feeds.items()}
         for (name, narrow), value in zip(special.items(), session.run_with_ort_values(list(special), wrapped)):
             results[name] = _unpack(value, narrow[0], narrow[2])
     return {name: results[name] for name in outputs}
+
+
+def _ort_value(array: Any) -> Any:
+    """Wrap an array. Python cannot make an OrtValue of strings, so a model that holds them is run to get one."""
+    import onnxruntime
+
+    if array.dtype.kind not in "OUS":
+        return onnxruntime.OrtValue.ortvalue_from_numpy(array)
+    texts = [_field(6, each if isinstance(each, bytes) else str(each).encode()) for each in array.flat]
+    dims = b"".join(map(_varint, array.shape))
+    # The numbers are those of onnx.proto, as a worker's environment need not have onnx.
+    tensor = _field(1, dims) + b"\x10\x08" + b"".join(texts) + _field(8, b"held")
+    node = _field(1, b"held") + _field(2, b"texts") + _field(4, b"Identity")
+    graph = _field(1, node) + _field(5, tensor) + _field(12, _field(1, b"texts"))
+    model = b"\x08\x07" + _field(7, graph) + _field(8, b"\x10\x0d")  # IR 7, opset 13
+    session = onnxruntime.InferenceSession(model, _settings({"opt": "none", "threads": "1"}), ["CPUExecutionProvider"])
+    return session.run_with_ort_values(["texts"], {})[0]
+
+
+def _field(number: int, content: bytes) -> bytes:
+    return _varint(number << 3 | 2) + _varint(len(content)) + content
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
 
 
 def _pack(array: Any, bits: int) -> Any:
