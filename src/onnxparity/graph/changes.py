@@ -19,10 +19,13 @@ from onnxparity.tensors.values import Array, Spec, is_float, is_text, rounding_s
 from onnxparity.wording import one_line
 
 _SHOWN_WHOLE = 8
+"""A constant of up to this many integers, or half as many floats, is printed whole. More would not fit a sentence."""
 
 
 @dataclass(frozen=True)
 class Change:
+    """One difference between two graphs, with the nodes that it touches in each."""
+
     what: Statement
     before: tuple[Node, ...]
     after: tuple[Node, ...]
@@ -42,7 +45,10 @@ class Change:
 
 
 def changes(before: Graph, after: Graph, inputs: Mapping[str, str]) -> list[Change]:
-    """`inputs` gives, for each input of `after`, the input of `before` that holds the same value."""
+    """List the differences in nodes, attributes and constants between two small graphs.
+
+    `inputs` maps each input of `after` to the input of `before` that holds the same value.
+    """
     old, new = ([node for node in graph.nodes if not only_retypes(graph, node)] for graph in (before, after))
     same_value = dict(inputs)
     found: list[Change] = []
@@ -135,8 +141,9 @@ def constant_difference(old: Array, new: Array) -> Statement | None:
 def _only_rounded(wide: Array, narrow: Array) -> bool:
     if not is_narrowed(wide, narrow):
         return False
-    # Some of a large tensor's elements always underflow, and rarely matter. A lone epsilon does.
+    # A few of a large tensor's elements always underflow, and rarely matter, so 1% may be lost. A lone epsilon may not.
     with np.errstate(invalid="ignore"):
+        # An element is lost if it moved by over 5%, far more than rounding to float16 or bfloat16 moves it.
         lost = ~np.isclose(widened(narrow), widened(wide), rtol=0.05, atol=0)
     return bool(lost.mean() < 0.01)
 

@@ -16,10 +16,11 @@ from onnxparity.tensors.values import Array
 
 _POOL = 65521  # a prime, so that the draws repeat in step with no axis
 _FIRST_OPSET_WITH_RANGE = 11
+"""The nodes that replace a random one need Range, which earlier opsets lack."""
 
 
 def random_nodes(graph: Graph) -> list[Node]:
-    """The nodes that draw random numbers, in subgraphs too."""
+    """Find the nodes that draw random numbers, in subgraphs too."""
     inner = [Node(proto) for node in graph.nodes for proto in list(all_nodes([node.proto]))[1:]]
     nodes = (*graph.nodes, *inner)
     return [node for node in nodes if node.op in ops.RANDOM or (node.op == "Dropout" and is_training(graph, node))]
@@ -30,7 +31,10 @@ def has_fixed_draws(graph: Graph) -> bool:
 
 
 def with_fixed_draws(graph: Graph, seed: int, stream: Callable[[Node], str]) -> Graph:
-    """Nodes of one `stream` get the same numbers. Those that cannot be replaced stay as they are."""
+    """Replace the graph's random nodes by fixed draws, where that can be done.
+
+    Nodes to which `stream` gives the same name get the same numbers.
+    """
     nodes = list(graph.nodes)
     constants: dict[str, Constant] = {}
     for node in random_nodes(graph):

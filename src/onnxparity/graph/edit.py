@@ -16,10 +16,11 @@ from onnxparity.tensors.values import DType, is_float
 _FLOAT32 = np.dtype(np.float32)
 
 Edit = Callable[[Graph], Graph | None]
-"""Gives None where it cannot be done."""
+"""A function that gives the edited graph, or None if the edit cannot be made."""
 
 
 def applied(graph: Graph, edits: Iterable[Edit]) -> Graph | None:
+    """Apply the edits in turn; None if one cannot be made."""
     edited: Graph | None = graph
     for edit in edits:
         edited = edited and edit(edited)
@@ -27,7 +28,7 @@ def applied(graph: Graph, edits: Iterable[Edit]) -> Graph | None:
 
 
 def renamed(graph: Graph, names: Mapping[str, str]) -> Graph:
-    """Values under other names, which may trade places. The lists of inputs and outputs keep their order of names."""
+    """Rename values, which may trade names. The graph's lists of inputs and outputs stay as they are."""
 
     def keyed(mapping: Mapping[str, Any]) -> dict[str, Any]:
         kept = {name: item for name, item in mapping.items() if name not in names}
@@ -72,6 +73,7 @@ def without_unused_outputs(graph: Graph, labels: Iterable[str]) -> Graph:
 
 
 def is_training(graph: Graph, node: Node) -> bool:
+    """Say whether the node is a BatchNormalization or a Dropout that is fixed in training mode."""
     if node.op == "BatchNormalization":
         # Before opset 14 there is no attribute, and further outputs ask for training mode.
         return bool(node.attributes.get("training_mode", graph.opsets[""] < 14 and len(node.outputs) > 1))
@@ -81,6 +83,8 @@ def is_training(graph: Graph, node: Node) -> bool:
 
 
 def in_inference_mode(graph: Graph) -> Graph:
+    """Switch every node that is in training mode to inference mode."""
+
     def switched(node: Node) -> Node:
         if node.op == "Dropout":
             return node.edited(inputs=node.inputs[:2])
@@ -98,7 +102,7 @@ def in_float32(graph: Graph) -> Graph:
 
 
 def widened_to(graph: Graph, wide: DType) -> Graph:
-    """The same nodes with every narrower float type made `wide`, in subgraphs too. Feeds must be widened to match."""
+    """Make every narrower float type `wide`, in subgraphs too. The caller must widen the feeds to match."""
     code = helper.np_dtype_to_tensor_dtype(wide)
 
     def is_narrower(dtype: DType | None) -> bool:

@@ -18,6 +18,8 @@ _CLAMP_FLOOR = 1e4
 
 
 class Likeness(IntEnum):
+    """How closely two nodes or constants match. The greater is the closer."""
+
     UNLIKE = 0
     ALIKE = 1
     """Plays the same part, but must be run to be trusted."""
@@ -25,7 +27,7 @@ class Likeness(IntEnum):
 
 
 def only_retypes(graph: Graph, node: Node) -> bool:
-    """Whether the node passes its input on, at most in another float type."""
+    """Say whether the node only passes its input on, at most in another float type."""
     if node.op == "Cast" and isinstance(to := node.attributes.get("to"), int):
         constant = graph.constants.get(node.inputs[0])
         return is_float(dtype_of(to)) and is_float(constant.dtype if constant else graph.dtypes.get(node.inputs[0]))
@@ -33,7 +35,7 @@ def only_retypes(graph: Graph, node: Node) -> bool:
 
 
 def origin(graph: Graph, name: str) -> tuple[str, tuple[int, ...]]:
-    """The value that `name` is a copy of, and the types that it was cast to on the way."""
+    """Follow a value back through copies and float casts. Give its source, and the types that it was cast to."""
     casts: tuple[int, ...] = ()
     while name not in graph.inputs and (node := graph.producer.get(name)) and only_retypes(graph, node):
         name, casts = node.inputs[0], (*casts, *node.attributes.values())
@@ -41,7 +43,7 @@ def origin(graph: Graph, name: str) -> tuple[str, tuple[int, ...]]:
 
 
 def is_narrowed(wide: Array, narrow: Array) -> bool:
-    """Whether `narrow` is what a conversion to its type makes of `wide`: rounded, or clamped at either end."""
+    """Say whether `narrow` is what a conversion to its type makes of `wide`: rounded, or clamped at either end."""
     if wide.shape != narrow.shape or not (is_float(wide.dtype) and is_float(narrow.dtype)):
         return False
     if narrow.itemsize >= wide.itemsize:
@@ -54,8 +56,10 @@ def is_narrowed(wide: Array, narrow: Array) -> bool:
 
 
 def array_likeness(first: Array, second: Array) -> Likeness:
+    """Compare two arrays. They are ALIKE if a sample of their elements is equal, or differs only by narrowing."""
     if first.shape != second.shape:
         return Likeness.UNLIKE
+    # A sample of 256 keeps this cheap for large weights. ALIKE is checked by a run, and SAME compares every bit.
     one, other = sample(first, 256), sample(second, 256)
     if same_bits(one, other):
         return Likeness.SAME if same_bits(first, second) else Likeness.ALIKE
@@ -63,6 +67,7 @@ def array_likeness(first: Array, second: Array) -> Likeness:
 
 
 def setting_likeness(name: str, first: Any, second: Any) -> Likeness:
+    """Compare two values of the attribute `name`."""
     if isinstance(first, onnx.TensorProto) and isinstance(second, onnx.TensorProto):
         return array_likeness(numpy_helper.to_array(first), numpy_helper.to_array(second))
     if first == second:
@@ -87,7 +92,7 @@ class Resemblance:
         return all(theirs.get(domain, version) == version for domain, version in self.reference.opsets.items())
 
     def of_operators(self, first: Node, second: Node) -> Likeness:
-        """Operator, version and attributes, whatever the inputs."""
+        """Compare two nodes' operators, versions and attributes, whatever values they read."""
         if (first.domain, first.op, len(first.inputs)) != (second.domain, second.op, len(second.inputs)):
             return Likeness.UNLIKE
         if self._same_opsets and first.proto.attribute == second.proto.attribute:
@@ -101,7 +106,7 @@ class Resemblance:
         return min([ceiling, *(setting_likeness(name, one[name], other[name]) for name in one)])
 
     def of_fixed_values(self, first: str, second: str) -> Likeness:
-        """Two constants, or two values computed from constants alone."""
+        """Compare two constants, or two values that are computed from constants alone."""
         if (first, second) not in self._constants:
             self._constants[first, second] = self._compare_fixed(first, second)
         return self._constants[first, second]
@@ -126,7 +131,7 @@ def constant_likeness(first: Constant, second: Constant) -> Likeness:
 
 
 def float_types(graph: Graph) -> set[DType]:
-    """The float types that the graph is known to compute or store values in."""
+    """Give the float types that the graph is known to compute or store values in."""
     dtypes = {graph.dtypes.get(name) for name in (*graph.inputs, *graph.producer)}
     dtypes.update(constant.dtype for constant in graph.used_constants.values())
     dtypes.update(dtype_of(node.attributes.get("to", 0)) for node in graph.nodes if node.op == "Cast")

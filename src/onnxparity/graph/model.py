@@ -17,7 +17,7 @@ from onnxparity.tensors.values import DType, Spec
 
 
 class _Names(tuple[str, ...]):
-    """A graph that is perturbed or exposed has thousands of inputs or outputs, and is asked about each."""
+    """A tuple with a fast `in`, since a perturbed or exposed graph has thousands of inputs or outputs."""
 
     @cached_property
     def _members(self) -> frozenset[str]:
@@ -29,6 +29,8 @@ class _Names(tuple[str, ...]):
 
 @dataclass(frozen=True, eq=False)
 class Graph:
+    """An ONNX graph or a fragment of one, with cached lookups of its structure."""
+
     nodes: tuple[Node, ...]
     """In an order that they can run in."""
     inputs: tuple[str, ...]
@@ -100,7 +102,7 @@ class Graph:
         return [name for name in self.producer if name in self.variable and name in used]
 
     def place_of(self, name: str) -> int:
-        """The position of the node that makes a value; -1 for an input or a constant."""
+        """Give the position of the node that makes a value; -1 for an input or a constant."""
         return self.position[self.producer[name]] if name in self.producer else -1
 
     def spec(self, name: str) -> Spec:
@@ -110,13 +112,13 @@ class Graph:
         return schema_of(node.op, node.domain, self.opsets.get(node.domain, 1))
 
     def settings(self, node: Node) -> dict[str, Any]:
-        """The node's attributes, with the defaults that it leaves unsaid."""
+        """Give the node's attributes, with the defaults of those that it does not set."""
         schema = self.schema(node)
         defaults = [entry.default_value for entry in schema.attributes.values()] if schema else []
         return {entry.name: helper.get_attribute_value(entry) for entry in defaults if entry.type} | node.attributes
 
     def cut(self, outputs: Iterable[str], given: Container[str] = ()) -> "Graph":
-        """The least that computes `outputs`, where any value in `given` can be fed instead of computed."""
+        """Cut out the smallest fragment that computes `outputs`, where values in `given` are fed and not computed."""
         outputs = tuple(dict.fromkeys(outputs))
         nodes = {self.producer[name] for name in outputs if name in self.producer}
         fed = dict.fromkeys(name for name in outputs if name not in self.producer and name not in self.constants)
@@ -132,7 +134,7 @@ class Graph:
         return replace(self, nodes=ordered, inputs=tuple(fed), outputs=outputs)
 
     def downstream(self, names: Iterable[str]) -> Iterator[Node]:
-        """The nodes that depend on any of `names`, in order. Costs only as much as the caller consumes."""
+        """Yield the nodes that depend on any of `names`, in order. The walk goes only as far as the caller reads."""
         seen = {self.position[node] for name in names for node in self.readers.get(name, ())}
         queue = sorted(seen)
         while queue:
@@ -144,7 +146,10 @@ class Graph:
                     heapq.heappush(queue, index)
 
     def following(self, name: str, most: int) -> list[str]:
-        """The values that are the fewest steps after one, however far off in the order: all of one step, or none."""
+        """List a value and those that depend on it, breadth first, until there are at least `most`.
+
+        Each level is taken whole, however far off in the graph's order its nodes lie.
+        """
         found, step = {name: None}, [name]
         while step and len(found) < most:
             readers = (node for value in step for node in self.readers.get(value, ()))
@@ -155,7 +160,7 @@ class Graph:
     def rebuilt(
         self, nodes: Iterable[Node], constants: Mapping[str, Constant] | None = None, inputs: Iterable[str] = ()
     ) -> "Graph":
-        """This graph with other nodes, in any order, and perhaps more constants and inputs. Dead nodes go."""
+        """Give this graph with other nodes, in any order, and any further constants and inputs. Dead nodes go."""
         all_inputs = (*self.inputs, *inputs)
         constants = {**self.constants, **constants} if constants else self.constants
         graph = replace(self, nodes=in_order(nodes, set(all_inputs)), constants=constants, inputs=all_inputs)
@@ -163,7 +168,7 @@ class Graph:
 
 
 def in_order(nodes: Iterable[Node], inputs: Container[str] = ()) -> tuple[Node, ...]:
-    """A topological order that keeps the given one where it can. Nodes on a cycle are left out."""
+    """Sort nodes topologically, keeping the given order where possible. Nodes on a cycle are left out."""
     listed = list(nodes)
     made = {name for node in listed for name in node.outputs if name not in inputs}
     missing = [{name for name in node.reads if name in made} for node in listed]
@@ -188,6 +193,7 @@ def dtype_of(code: int) -> DType | None:
 
 
 def spec_of(declared: onnx.TypeProto) -> Spec:
+    """Convert an ONNX type to a `Spec`."""
     kind = (declared.WhichOneof("value") or "tensor_type").removesuffix("_type")
     if kind in ("sequence", "optional"):
         return replace(spec_of(getattr(declared, f"{kind}_type").elem_type), kind=kind)

@@ -12,7 +12,7 @@ FUNCTION_KEY = "onnxparity.function"
 
 
 class Node:
-    """Never changed once made, so graphs and their fragments share nodes, and compare them by identity."""
+    """An immutable node. Graphs and their fragments share nodes, and compare them by identity."""
 
     def __init__(self, proto: onnx.NodeProto, label: str | None = None) -> None:
         self.proto = proto
@@ -43,7 +43,7 @@ class Node:
     def edited(
         self, inputs: Iterable[str] | None = None, outputs: Iterable[str] | None = None, **attributes: Any
     ) -> "Node":
-        """A copy with other inputs, outputs or attributes. An attribute given as None is removed."""
+        """Give a copy with other inputs, outputs or attributes. An attribute given as None is removed."""
         proto = self._copy()
         if inputs is not None:
             proto.input[:] = list(inputs)
@@ -58,6 +58,7 @@ class Node:
         return Node(proto, self.label)
 
     def renamed(self, reads: Mapping[str, str], outputs: Mapping[str, str]) -> "Node":
+        """Give the node with the values that it reads, in its subgraphs too, and its outputs renamed."""
         if not any(name in reads for name in self.reads) and not any(name in outputs for name in self.outputs):
             return self
         proto = self._copy()
@@ -84,6 +85,7 @@ def schema_of(op: str, domain: str, version: int) -> onnx.defs.OpSchema | None:
 
 
 def bodies(proto: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    """Yield the node's own subgraphs."""
     for attribute in proto.attribute:
         if attribute.HasField("g"):
             yield attribute.g
@@ -91,7 +93,7 @@ def bodies(proto: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
 
 
 def all_nodes(protos: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """These nodes and the ones in their subgraphs, at any depth."""
+    """Yield these nodes and those in their subgraphs, at any depth."""
     for proto in protos:
         yield proto
         for body in bodies(proto):
@@ -108,6 +110,7 @@ def _rename_reads(proto: onnx.NodeProto, names: Mapping[str, str]) -> None:
 
 
 def _captured(body: onnx.GraphProto) -> list[str]:
+    """List the outer values that a subgraph reads."""
     own = {value.name for value in (*body.input, *body.initializer)}
     own.update(name for node in body.node for name in node.output)
     read = [name for node in body.node for name in Node(node).reads] + [value.name for value in body.output]

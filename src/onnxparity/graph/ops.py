@@ -16,7 +16,7 @@ REARRANGING = names("""
 """)
 
 RESHAPING = names("Flatten Identity Reshape Squeeze Transpose Unsqueeze")
-"""Those of them that keep every element."""
+"""The rearranging operators that keep every element."""
 
 CHOICES = names("""
     ArgMax ArgMin Binarizer Cast Ceil Equal Floor Greater GreaterOrEqual Hardmax Less LessOrEqual LinearClassifier
@@ -52,7 +52,7 @@ BOUNDED_ERROR = CLASSIFIERS | names("""
 """Operators that runtimes approximate to an absolute error, which is large beside a result near zero."""
 
 SHIFTED_EXPONENTIALS = names("Mish Softplus")
-"""Those of them that may be computed as x + log(1 + exp(-x)), which rounds as x does however small the result."""
+"""The approximated operators that may be computed as x + log(1 + exp(-x)), which rounds as x does, however small."""
 
 _SUMMING = CLASSIFIERS | names("GRU LSTM RNN LogSoftmax ReduceLogSumExp SoftmaxCrossEntropyLoss")
 

@@ -23,7 +23,7 @@ _INTEGER_PRODUCTS = {"MatMulInteger": "MatMul", "ConvInteger": "Conv"}
 
 
 def in_qdq_form(graph: Graph) -> Graph:
-    """The graph with each QOperator node spelled out as it is specified: dequantize, compute in floats, quantize.
+    """Spell out each QOperator node as it is specified: dequantize, compute in floats, quantize.
 
     Its inner values are then floats, like those of the model that it was made from.
     """
@@ -35,13 +35,15 @@ def in_qdq_form(graph: Graph) -> Graph:
 
 
 def _spelled_out(graph: Graph, node: Node, constants: dict[str, Constant]) -> list[Node]:
-    """No nodes if it is no QOperator, or one that has no float twin. New constants go into `constants`."""
+    """Give the nodes that spell out a QOperator; none if it is not one, or cannot be. Adds to `constants`."""
     op, names, settings = _FLOAT_TWINS.get(node.op), list(node.inputs), dict(node.attributes)
     if op is None or settings.pop("channels_last", 0):
         return []
+    # Softmax changed the meaning of its axis in opset 13.
     if op == "Softmax" and (settings.pop("opset", 13) < 13) != (graph.opsets[""] < 13):
         return []
     condition = [names.pop(0)] if op == "Where" else []
+    # These are the bias's positions among the inputs of QLinearConv and QGemm.
     bias = names.pop({"Conv": 8, "Gemm": 6}[op]) if len(names) > {"Conv": 8, "Gemm": 6}.get(op, len(names)) else ""
     if op == "Concat":
         names = names[2:] + names[:2]
@@ -69,7 +71,7 @@ def _spelled_out(graph: Graph, node: Node, constants: dict[str, Constant]) -> li
 
 
 def float_operators(piece: Graph) -> list[str]:
-    """What a piece does to its data, in a form that is the same before and after it is quantized.
+    """List the operators that a piece applies to its data, in a form that quantizing the piece does not change.
 
     A quantizer's range takes the place of a Relu or a Clip, so these do not count.
     """
@@ -87,7 +89,7 @@ def float_operators(piece: Graph) -> list[str]:
 
 
 def awaits_bias(graph: Graph, name: str) -> bool:
-    """Whether a value is the rescaled result of an integer product, to which the next node adds a bias."""
+    """Say whether a value is the rescaled result of an integer product, to which the next node adds a bias."""
     readers = graph.readers.get(name, [])
     if [node.op for node in readers] != ["Add"] or graph.data.issuperset(readers[0].inputs):
         return False
@@ -117,7 +119,7 @@ class Grid:
 
 
 def grids(graph: Graph, values: Values) -> Iterator[Grid]:
-    """The grids of the graph's activations, but for those with a scale for each channel. `values` come from a run."""
+    """Yield the grids of the graph's activations, except those with a scale per channel. `values` are from a run."""
     for node in graph.nodes:
         if node.op not in ("QuantizeLinear", "DynamicQuantizeLinear") or node.inputs[0] not in graph.data:
             continue
@@ -133,7 +135,7 @@ def grids(graph: Graph, values: Values) -> Iterator[Grid]:
 
 
 def _scale_and_zero(graph: Graph, node: Node) -> tuple[Array, Array] | None:
-    """Those of a QuantizeLinear or a DequantizeLinear, if each is one constant number."""
+    """Give the scale and zero point of a QuantizeLinear or a DequantizeLinear, if each is one constant number."""
     given = [graph.constants.get(name) for name in node.inputs[1:] if name]
     arrays = [constant.array().reshape(()) for constant in given if constant and constant.size == 1]
     if len(arrays) < len(given) or node.attributes.get("output_dtype"):
@@ -142,7 +144,7 @@ def _scale_and_zero(graph: Graph, node: Node) -> tuple[Array, Array] | None:
 
 
 def unrounded(graph: Graph, ranges: Collection[Grid]) -> Graph:
-    """The graph with these quantizers passing floats on, which they only clip to the range given.
+    """Make these quantizers pass floats on without rounding, and only clip them to the range given.
 
     A quantizer stays as it is if something reads its integers that cannot take floats.
     """

@@ -13,13 +13,15 @@ from google.protobuf.message import DecodeError
 from onnxparity.graph.constant import LARGE_BYTES
 
 _DELIMITED = 2
+"""Protobuf's wire type for a field that starts with its length."""
 _FIXED_SIZES = {1: 8, 5: 4}
+"""The bytes that a field takes, for each of protobuf's wire types of fixed size."""
 # The tags of ModelProto.graph, GraphProto.initializer and TensorProto.raw_data.
 _GRAPH, _INITIALIZER, _RAW_DATA = (number << 3 | _DELIMITED for number in (7, 5, 9))
 
 
 def skimmed(path: Path) -> tuple[onnx.ModelProto, dict[int, tuple[int, int]]]:
-    """The model, and the offset and length of the data left out of each initializer, by its position."""
+    """Read a model without its large weights. Also give the offset and length of each, by initializer position."""
     model, left_out = onnx.ModelProto(), {}
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         rest, graphs = _split(data, (0, len(data)), _GRAPH)
@@ -36,7 +38,7 @@ def skimmed(path: Path) -> tuple[onnx.ModelProto, dict[int, tuple[int, int]]]:
 
 
 def _split(data: mmap.mmap, span: tuple[int, int], wanted: int) -> tuple[bytes, list[tuple[int, int]]]:
-    """A message without the fields of one tag, and where their contents lie."""
+    """Give a message without the fields of one tag, and the spans of those fields' contents."""
     kept, found, start = [], [], span[0]
     for tag, head, content, end in _fields(data, *span):
         if tag == wanted:
@@ -47,6 +49,7 @@ def _split(data: mmap.mmap, span: tuple[int, int], wanted: int) -> tuple[bytes, 
 
 
 def _fields(data: mmap.mmap, head: int, limit: int) -> Iterator[tuple[int, int, int, int]]:
+    """Yield each field's tag, and the offsets of its start, its content and its end."""
     while head < limit:
         tag, content = _varint(data, head, limit)
         kind = tag & 7
@@ -55,6 +58,7 @@ def _fields(data: mmap.mmap, head: int, limit: int) -> Iterator[tuple[int, int, 
             end = content + size
         else:
             end = _varint(data, content, limit)[1] if kind == 0 else content + _FIXED_SIZES.get(kind, limit)
+        # A tag below 8 would have the field number 0, which protobuf forbids.
         if end > limit or tag < 8:
             raise DecodeError("not a field")
         yield tag, head, content, end
@@ -62,6 +66,7 @@ def _fields(data: mmap.mmap, head: int, limit: int) -> Iterator[tuple[int, int, 
 
 
 def _varint(data: mmap.mmap, start: int, limit: int) -> tuple[int, int]:
+    """Read a varint, which has 10 bytes at most. Give its value and the offset after it."""
     value = 0
     for index, byte in enumerate(data[start : min(start + 10, limit)]):
         value |= (byte & 0x7F) << 7 * index

@@ -24,7 +24,7 @@ _NEW = "~for~"
 def spliced(
     host: Graph, graft: Graph, sources: Mapping[str, tuple[str, DType | None]], target: tuple[str, DType | None]
 ) -> Graph | None:
-    """`host` with one value computed by `graft`, a fragment of another graph; None if it cannot be done.
+    """Make `host` compute one value by `graft`, a fragment of another graph; None if that cannot be done.
 
     `sources` gives the host's value for each of the graft's inputs, and `target` the value to replace.
     Each comes with the type to cast to on the way, if one is needed. The graft must fit the host's opsets.
@@ -62,14 +62,14 @@ def spliced(
 
 
 def _names_in_host(host: Graph, graft: Graph, target: str) -> dict[str, str]:
-    """New ones, but for the weights that an earlier graft has brought."""
+    """Give the graft's values new names. A weight that the host already has keeps the host's name."""
     present = {constant: name for name, constant in host.used_constants.items()}
     names = {name: f"{name}{_NEW}{target}" for name in (*graft.inputs, *graft.producer, *graft.used_constants)}
     return names | {name: present[constant] for name, constant in graft.used_constants.items() if constant in present}
 
 
 def _without_doubles(graph: Graph, graft: Graph) -> Graph:
-    """A node with several outputs comes with the graft of each, and is needed once."""
+    """Merge the copies of a node with several outputs, which the graft for each output brings along."""
     for label in {node.label for node in graft.nodes if len(node.outputs) > 1}:
         for one, other in combinations([node for node in graph.nodes if node.label == label], 2):
             slots = list(zip(one.proto.output, other.proto.output, strict=False))
@@ -85,7 +85,7 @@ def _without_doubles(graph: Graph, graft: Graph) -> Graph:
 
 
 def _with_sizes_and_casts_shared(graph: Graph) -> Graph:
-    """A graft needs none that the host or an earlier graft has.
+    """Drop a graft's size computations and casts where the host or an earlier graft has the same.
 
     An exporter works out sizes anew for each node. And where a norm reads two casts of one value, ONNX Runtime's
     fusion leaves a graph that it cannot load.
@@ -111,7 +111,7 @@ def _with_sizes_and_casts_shared(graph: Graph) -> Graph:
 
 
 def with_plain_names(graph: Graph) -> Graph:
-    """A new value's suffix can go once the value that it replaced has."""
+    """Take the suffix off each spliced value whose plain name is free again."""
     taken = {*graph.inputs, *graph.used_constants}
     taken.update(name for node in all_nodes(node.proto for node in graph.nodes) for name in node.output)
     names = {}
@@ -124,7 +124,10 @@ def with_plain_names(graph: Graph) -> Graph:
 
 
 def _without_round_trips(graph: Graph, casts: Sequence[Node]) -> Graph:
-    """Two widened regions that meet must not pass their value through the narrow type. One cast of a pair is new."""
+    """Bypass each cast to a narrow type and straight back, where one of the pair is among the new `casts`.
+
+    Two widened regions that meet must not pass their value through the narrow type.
+    """
     shortcuts = {}
     for new in casts:
         readers = graph.readers.get(new.outputs[0], ())
@@ -142,12 +145,13 @@ def _without_round_trips(graph: Graph, casts: Sequence[Node]) -> Graph:
 
 
 def fits_opsets(graph: Graph, opsets: Mapping[str, int]) -> bool:
+    """Say whether every node means the same under other opsets."""
     moved = replace(graph, opsets={**graph.opsets, **opsets})
     return all(_means_the_same(graph, moved, node) for node in graph.nodes)
 
 
 def under_opsets(graph: Graph, feeds: Values, opsets: Mapping[str, int]) -> Graph | None:
-    """The graph through ONNX's version converter; None where that refuses."""
+    """Convert the graph to other opsets with ONNX's version converter; None if it refuses."""
     try:
         proto = onnx.shape_inference.infer_shapes(to_proto(graph, feeds))
         return model_from(onnx.version_converter.convert_version(proto, opsets[""]), Path("piece")).graph
@@ -156,7 +160,7 @@ def under_opsets(graph: Graph, feeds: Values, opsets: Mapping[str, int]) -> Grap
 
 
 def _means_the_same(before: Graph, after: Graph, node: Node) -> bool:
-    """Whether the node can be read under another opset. Most new versions of an operator only admit more types."""
+    """Say whether the node means the same under another opset. Most new versions only admit more types."""
     old, new = before.schema(node), after.schema(node)
     if old is None or new is None:
         return old is new

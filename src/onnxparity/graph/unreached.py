@@ -29,6 +29,8 @@ _ON_INTEGER_DATA = ops.names("Add Clip Div Equal Greater GreaterOrEqual Less Les
 
 @dataclass(frozen=True)
 class ConstantDifference:
+    """A constant or an attribute whose values differ between the two graphs."""
+
     name: str
     """The candidate's name for the constant, or the name of the attribute."""
     node: Node | None
@@ -45,7 +47,7 @@ class ConstantDifference:
 def unreached_constants(
     reference: Graph, candidate: Graph, outputs: Mapping[str, str] | None = None
 ) -> list[ConstantDifference]:
-    """The constants that change an output for some input, as far as the graphs' structure can tell.
+    """Find the constants that change an output for some input, as far as the graphs' structure can tell.
 
     Both graphs are walked back from their outputs for as long as their nodes agree, so inner names do not matter.
     `outputs` maps the reference's outputs to the candidate's; by default they pair by name, or else by position.
@@ -99,7 +101,7 @@ class _Step:
 
 
 def _stands_alone(change: _Change, changes: list[_Change], walk: "_Walk") -> bool:
-    """Whether no other change on the way to the same output could undo this one."""
+    """Say whether no other change on the way to the same output could undo this one."""
     taken = dict(change.scope.branches)
     beside = (each for each in changes if all(taken.get(node, way) == way for node, way in each.scope.branches))
     others = (other for other in beside if other.key != change.key)
@@ -111,7 +113,7 @@ def _stands_alone(change: _Change, changes: list[_Change], walk: "_Walk") -> boo
 
 
 def _resolved(scope: _Scope, name: str) -> _Value:
-    """Where a value is defined, looking through copies, float casts and the walls of bodies."""
+    """Find where a value is defined, looking through copies and float casts, and into enclosing graphs."""
     graph = scope.graph
     name = origin(graph, name)[0]
     is_own = name in graph.producer or name in graph.inputs or name in graph.constants
@@ -123,7 +125,7 @@ def _producer(value: _Value) -> Node | None:
 
 
 class _Walk:
-    """Remembers its steps, since outputs share most of their nodes."""
+    """A walk back through both graphs at once. It caches its steps, since outputs share most of their nodes."""
 
     def __init__(self) -> None:
         self._step = cache(self._compare)
@@ -131,6 +133,7 @@ class _Walk:
         self._same = cache(lambda one, other: _same_values(one.array(), other.array()))
 
     def changes_behind(self, start: _Pair) -> list[_Change]:
+        """List the changes on the way to a pair of values, roughly from the inputs on."""
         changes, seen, waiting = [], {start}, [start]
         while waiting:
             step = self._step(waiting.pop())
@@ -224,7 +227,7 @@ def _of_settings(scope: _Scope, node: Node, name: str, old: Any, new: Any) -> It
 
 
 def _data_in(node: Node, value: Any) -> Array | None:
-    """An attribute's values, unless it holds axes, sizes or a mode."""
+    """Give an attribute's values as an array; None if it holds axes, sizes or a mode."""
     if isinstance(value, onnx.TensorProto):
         return numpy_helper.to_array(value)
     first = value[0] if isinstance(value, list) and value else value
@@ -243,7 +246,7 @@ def _same_values(one: Array, other: Array) -> bool:
 
 
 def _differing(one: Array, other: Array) -> Iterator[Array]:
-    """Chunk by chunk, which elements differ by more than a conversion to a narrower float type."""
+    """Yield, chunk by chunk, which elements differ by more than a conversion to a narrower float type."""
     one, other = one.reshape(-1), other.reshape(-1)
     for start in range(0, one.size, _CHUNK):
         old, new = one[start : start + _CHUNK], other[start : start + _CHUNK]
@@ -259,7 +262,7 @@ def _differing(one: Array, other: Array) -> Iterator[Array]:
 
 
 def _is_converted(wide: Array, other: Array) -> bool:
-    """Whether `other` is `wide` in a narrower type, even if it was then widened again."""
+    """Say whether `other` is `wide` rounded to a narrower type, even if it was then widened again."""
     if wide.dtype != other.dtype:
         return is_narrowed(wide, other)
     narrower = (np.dtype(each) for each in (np.float32, np.float16, ml_dtypes.bfloat16))
@@ -268,7 +271,8 @@ def _is_converted(wide: Array, other: Array) -> bool:
 
 
 def _is_on_a_grid(one: Array, other: Array) -> bool:
-    """Whether a weight was quantized to 8 bits and stored as floats again: most elements move, by under a step."""
+    """Say whether a weight was quantized to 8 bits and stored as floats again: most elements move, by under a step."""
+    # With fewer than 16 elements, a small edit could pass for quantization by chance.
     if not (is_float(one.dtype) and is_float(other.dtype)) or one.size < 16:
         return False
     old, new = precise(sample(one, _GRID_SAMPLE)), precise(sample(other, _GRID_SAMPLE))

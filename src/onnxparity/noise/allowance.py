@@ -30,6 +30,8 @@ from onnxparity.tensors.values import (
 
 @dataclass(frozen=True)
 class Allowance:
+    """Expected values, and how far rounding may move each of their elements."""
+
     expected: dict[str, Array]
     noise: dict[str, Array] = field(default_factory=dict)
     """How far each element moved when the graph was perturbed. Without it, only a value's own rounding is allowed."""
@@ -41,11 +43,12 @@ class Allowance:
 
     @classmethod
     def around(cls, values: Values) -> "Allowance":
+        """Allow only for the rounding of the values themselves."""
         return cls(flatten(values))
 
     @classmethod
     def assumed(cls, values: Values, narrow: DType | None = None) -> "Allowance":
-        """For where there is no graph to measure: what deep models are seen to need, with room to spare."""
+        """Assume an allowance where there is no graph to measure: what deep models need, with room to spare."""
         expected = flatten(values)
         noise = {
             name: max(ASSUMED_NOISE, rounding_step(array.dtype), rounding_step(narrow or array.dtype))
@@ -56,7 +59,7 @@ class Allowance:
         return cls(expected, noise, narrow=dict.fromkeys(expected, narrow) if narrow else {}, measured=False)
 
     def centred_on(self, values: Values, names: dict[str, str] | None = None) -> "Allowance":
-        """The same allowance around other values. `names` gives the present name for each of theirs."""
+        """Move the allowance to other values. `names` maps their names to the present ones."""
         expected = flatten(values)
         present = {path: _renamed(path, names or {}) for path in expected}
         noises = {path: self.noise[own] for path, own in present.items() if own in self.noise}
@@ -66,12 +69,12 @@ class Allowance:
         return replace(self, expected=expected, noise=noise, stepped=stepped, narrow=narrow)
 
     def joined(self, other: "Allowance") -> "Allowance":
-        """Whichever is wider, at each element."""
+        """Take the wider of two allowances at each element."""
         noise = self.noise | {name: np.maximum(array, self.noise.get(name, 0)) for name, array in other.noise.items()}
         return replace(self, noise=noise, stepped=self.stepped | other.stepped, narrow=other.narrow | self.narrow)
 
     def levelled(self) -> "Allowance":
-        """With no element of a value allowed less than the root mean square of all."""
+        """Raise each element's noise to at least the root mean square of its value's noise."""
         levels = {name: np.sqrt(np.square(precise(each)).sum() / (each.size or 1)) for name, each in self.noise.items()}
         return replace(self, noise={name: np.maximum(array, levels[name]) for name, array in self.noise.items()})
 
@@ -79,7 +82,7 @@ class Allowance:
         return replace(self, expected={name: self.expected[name] for name in names})
 
     def score(self, values: Values) -> float:
-        """The error in units of rounding: the worse of its root mean square and its peak, over all values."""
+        """Give the error in units of rounding, by its root mean square or its peak, for the worst of the values."""
         actual = flatten(values)
         if not self.expected.keys() <= actual.keys() or _extra_items(self.expected, actual):
             return np.inf
@@ -89,7 +92,7 @@ class Allowance:
         return self.score(values) <= LIMIT
 
     def admits_overall(self, values: Values) -> bool:
-        """Whether each value is admitted, or has no more error in all than was measured in all.
+        """Say whether each value is admitted, or has no more error in all than was measured in all.
 
         Behind a steep function, a few draws do not show which elements rounding hits hardest, but they show how hard.
         """
@@ -107,7 +110,7 @@ class Allowance:
         return True
 
     def is_cured(self, before: Values, after: Values) -> bool:
-        """Whether an experiment that turned `before` into `after` removed the error, and most of it at that.
+        """Say whether an experiment that turned `before` into `after` made it pass, and removed most of the error.
 
         Under a wide allowance it is easy to pass, so passing alone says little about a cause.
         """
@@ -127,13 +130,14 @@ class Allowance:
         return True
 
     def excess(self, name: str, actual: Array) -> Array:
-        """Each element's error in units of its rounding; infinite where no rounding could explain it."""
+        """Give each element's error in units of its rounding; infinite where no rounding could explain it."""
         expected = self.expected[name]
         if expected.shape != actual.shape or is_text(expected.dtype) != is_text(actual.dtype):
             return np.array(0.0 if expected.size == actual.size == 0 else np.inf)
         if expected.dtype.kind == "c" or (is_float(expected.dtype) and is_float(actual.dtype)):
             return self._float_excess(name, expected, actual)
         differs = np.asarray(expected != actual)
+        # Two values may always lie on a boundary, since the share comes to nothing in a small tensor.
         if name in self.stepped and differs.sum() <= max(2, ON_A_BOUNDARY * differs.size):
             differs = np.abs(widened(expected) - widened(actual)) > 1
         elif name in self.noise:
@@ -149,6 +153,7 @@ class Allowance:
         return excess
 
     def _unit(self, name: str, actual: Array) -> Array:
+        """Give each element's unit of rounding: its measured noise, half a step of its own, and room for underflow."""
         expected = self.expected[name]
         dtypes = [
             np.empty(0, array.dtype).real.dtype if array.dtype.kind == "c" else array.dtype
@@ -157,7 +162,7 @@ class Allowance:
         coarsest = max([*dtypes, self.narrow.get(name, dtypes[0])], key=rounding_step)
         step, size = rounding_step(coarsest), np.abs(widened(expected))
         # Small elements may underflow, as long as they are small beside the others. A weight that underflows errs by
-        # more, once multiplied, so the floor reaches up to the normal numbers where the tensor's scale allows.
+        # more, once multiplied, so this room reaches up to the normal numbers where the tensor's scale allows.
         smallest = float_range(coarsest)[0]
         underflow = max(
             min(smallest, step * float(size.max(initial=0, where=np.isfinite(size)))),
@@ -167,18 +172,20 @@ class Allowance:
         return self.noise.get(name, 0) + (step / 2) * size + max(underflow, flushed)
 
     def tolerance(self, name: str, actual: Array) -> Array | None:
-        """A bound on each element's error that `actual`, which is not admitted, breaks. None where equality is due."""
+        """Give a bound on each element's error that `actual`, which is not admitted, breaks; None for equality."""
         expected = self.expected[name]
         if expected.shape != actual.shape or not (is_float(expected.dtype) and is_float(actual.dtype)):
             return None
+        # At half the peak, `actual` breaks the bound clearly. The clip keeps it within the range that the verdict uses.
         units = np.clip(float(self.excess(name, actual).max()) / 2, 0.99 * LIMIT, LIMIT * PEAK)
         return np.nan_to_num(precise(np.asarray(self._unit(name, actual))) * units, nan=0, posinf=0)
 
     def beyond(self, name: str, actual: Array) -> Array:
-        """Which elements rounding does not explain."""
+        """Mark the elements whose error rounding does not explain."""
         return np.asarray(self.excess(name, actual) > LIMIT)
 
     def gaps(self, values: Values) -> list[Gap]:
+        """Give a gap for each expected value, and one for the first value that only one side has."""
         actual = flatten(values)
         gaps = [self._gap(name, actual[name]) for name in self.expected if name in actual]
         lone = [name for name in self.expected if name not in actual] + _extra_items(self.expected, actual)
@@ -212,11 +219,12 @@ def _score(excess: Array) -> float:
     if not excess.size:
         return 0.0
     peak = float(excess.max())
+    # Past 1e9 the score is far over any limit, and the squares could overflow.
     return peak / PEAK if peak > 1e9 else max(peak / PEAK, float(np.sqrt(np.mean(np.square(excess)))))
 
 
 def _renamed(path: str, names: dict[str, str]) -> str:
-    """A flattened name, such as `s/0`, with its value's name replaced."""
+    """Rename the value in a flattened name such as `s/0`."""
     for name in names if path not in names else [path]:
         if path == name or path.startswith(f"{name}/"):
             return names[name] + path[len(name) :]
@@ -224,7 +232,7 @@ def _renamed(path: str, names: dict[str, str]) -> str:
 
 
 def _extra_items(expected: dict[str, Array], actual: dict[str, Array]) -> list[str]:
-    """The items by which a sequence is longer than expected."""
+    """List the items by which a sequence is longer than expected."""
     sequences = {name.rpartition("/")[0] for name in expected if name.endswith("/0")}
     extra = {name: name.rpartition("/") for name in actual if name not in expected}
     return [name for name, (sequence, _, index) in extra.items() if sequence in sequences and index.isdecimal()]

@@ -25,18 +25,23 @@ class DeclaredPrecision:
 
 
 def narrowest_type(graph: Graph) -> DType:
+    """Give the coarsest float type that the graph computes in; float32 if it has none."""
     # float8 and float4 are storage for quantized values; nothing computes in them.
     computing = [dtype for dtype in float_types(graph) if dtype.itemsize > 1]
     return max(computing, key=rounding_step, default=np.dtype(np.float32))
 
 
 def narrower_type(graph: Graph, than: Graph) -> DType | None:
+    """Give the graph's narrowest type if that is coarser than any in `than`."""
     dtype = narrowest_type(graph)
     return dtype if rounding_step(dtype) > rounding_step(narrowest_type(than)) else None
 
 
 def exported_precision(graph: Graph) -> DType | None:
-    """Attributes are float32 whatever the tensors are, and exporters write a module's Python numbers so too."""
+    """Give float32 for a float64 graph, whose exporter may have written the module's Python numbers in float32.
+
+    Attributes are float32 whatever the tensors are.
+    """
     return np.dtype(np.float32) if np.dtype(np.float64) in float_types(graph) else None
 
 
@@ -45,9 +50,10 @@ def quantized_nodes(graph: Graph) -> int:
 
 
 def is_quantized_alone(graph: Graph, other: Graph) -> bool:
-    """Quantization that both declare earns nothing, however differently they spell it."""
+    """Say whether only `graph` is quantized. Quantization that both declare earns nothing, however it is spelled."""
     return quantized_nodes(graph) > 0 and quantized_nodes(other) == 0
 
 
 def precision_rank(graph: Graph) -> tuple[bool, float]:
+    """Give a key that sorts graphs from the finest precision to the coarsest."""
     return quantized_nodes(graph) > 0, rounding_step(narrowest_type(graph))

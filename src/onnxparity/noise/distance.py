@@ -23,12 +23,16 @@ def identical(first: Values, second: Values) -> bool:
 
 
 def plain_tolerance(step: float) -> float:
-    """A narrow type's step is large, and its faults hide just above it, so it gets only one."""
+    """Give the relative error up to which values are plainly close, for a type with this rounding step.
+
+    A narrow type's step is large, and its faults hide just above it, so it gets only one.
+    """
+    # 1e-5 lies between the steps of float32 and float16.
     return step * (policy.PLAIN_STEPS if step < 1e-5 else 1)
 
 
 def plainly_close(expected: Array, actual: Array, step: float = 0.0) -> bool:
-    """Whether every element is within a few rounding steps of the tensor's own scale.
+    """Say whether every element is within a few rounding steps of the tensor's own scale.
 
     Small elements must be roughly right in relative terms too, since a Log or a Div may read them.
     """
@@ -41,13 +45,14 @@ def plainly_close(expected: Array, actual: Array, step: float = 0.0) -> bool:
     with np.errstate(all="ignore"):
         size = np.abs(widened(expected))
         error = np.abs(widened(actual) - widened(expected))
+        # The tensor's typical magnitude is added, since a small element may be what is left of a sum of larger ones.
         if not (error <= tolerance * (size + 2 * typical_magnitude(expected))).all():
             return False
         return bool(np.count_nonzero(error > 0.25 * size) <= policy.PLAIN_STRAYS * size.size)
 
 
 def relative_error(expected: Values, actual: Values) -> float:
-    """The worst, over all values, of the error's root mean square and a tenth of its peak, beside the value's scale."""
+    """Give the worst value's error relative to its scale: the root mean square or a tenth of the peak, if larger."""
     one, other = flatten(expected), flatten(actual)
     if one.keys() != other.keys():
         return np.inf
@@ -65,17 +70,18 @@ def _relative_error(expected: Array, actual: Array) -> float:
     same = (one == other) | (np.isnan(one) & np.isnan(other))
     error = np.nan_to_num(np.where(same, 0, error), nan=np.inf, posinf=np.inf)
     peak = float(error.max())
+    # Past 1e9 the squares could overflow. A tenth of the peak keeps one wrong element of many from vanishing.
     return peak if peak > 1e9 else max(float(np.linalg.norm(error.reshape(-1)) / np.sqrt(error.size)), peak / 10)
 
 
 def norm_of_difference(first: Values, second: Values) -> dict[str, float]:
-    """For each value, the length of the difference, where a mismatch that is no number counts as infinite."""
+    """Give the length of each value's difference. A mismatch that is no number counts as infinite."""
     one, other = flatten(first), flatten(second)
     return {name: length_of_difference(array, other[name]) if name in other else np.inf for name, array in one.items()}
 
 
 def length_of_difference(first: Array, second: Array) -> float:
-    """The Euclidean length of the difference; infinite for another shape, or a NaN on one side."""
+    """Give the Euclidean length of the difference; infinite for another shape, or a NaN on one side."""
     if first.shape != second.shape:
         return np.inf
     if is_text(first.dtype) or is_text(second.dtype) or first.dtype.kind == "c":

@@ -17,7 +17,7 @@ _FLOAT64 = np.dtype(np.float64)
 
 
 def in_float64(engine: Engine, graph: Graph, values: Values) -> Values | None:
-    """The graph's outputs; None if some node runs nowhere. `values` holds its inputs, and gives each value's type.
+    """Compute the graph's outputs in float64; None if a node runs nowhere. `values` has its inputs, and all types.
 
     No runtime has float64 kernels for all operators. So each node goes to the first that takes it, and one that
     none takes stays on `engine` in its own types.

@@ -36,14 +36,16 @@ from onnxparity.wording import listing
 _log = logging.getLogger(__name__)
 
 _WORTH_TELLING = 50
+"""A graph of more nodes than this gets a progress message. Smaller ones, such as regions, are soon done."""
 _OCTAVES = 2200  # those of float64, from its subnormals up
 _MOST_ALIKE = 128
+"""How many like values get a noise input of their own. More slow the runtime, and fewer make the noise less random."""
 _HELD = "~held"
 _INVERSE = {"Mul": "Div", "Add": "Sub"}
 
 
 def measure(engine: Engine, graph: Graph, values: Values, precision: DeclaredPrecision, draws: int = 0) -> Allowance:
-    """The allowance of the graph's outputs, given its inputs and inner values from a clean run."""
+    """Measure the allowance of the graph's outputs, given its inputs and inner values from a clean run."""
     expected = flatten({name: values[name] for name in graph.outputs if name in values})
     if len(graph.nodes) > _WORTH_TELLING:
         progress.say("measuring rounding")
@@ -72,7 +74,7 @@ def measure(engine: Engine, graph: Graph, values: Values, precision: DeclaredPre
 
 
 def least_quantization_noise(engine: Engine, graph: Graph, feeds: Values, result: Array) -> float:
-    """A level of noise that a quantized piece has at least: from one draw of its weights, or from its last grid.
+    """Estimate the least noise that a quantized piece has, from one draw of its weights or from its last grid.
 
     Most regions are within that, and it takes no trace and one run at most.
     """
@@ -93,7 +95,7 @@ def least_quantization_noise(engine: Engine, graph: Graph, feeds: Values, result
 
 
 def sampled(values: Values, again: Values) -> Allowance:
-    """From one other rounding of the same computation, which must itself be close."""
+    """Estimate an allowance from one other rounding of the same computation, which must itself be close."""
     expected, other = flatten(values), flatten(again)
     floats = [name for name, array in expected.items() if is_float(array.dtype)]
     noise = {name: _pooled(expected[name], _squared_error(expected[name], other[name])) for name in floats}
@@ -117,7 +119,9 @@ def _squared_error(expected: Array, perturbed: Array) -> Array:
 
 
 def _pooled(expected: Array, variance: Array) -> Array:
-    """A few draws say little about one element, so each also gets the noise of the elements of its magnitude.
+    """Give each element its own noise or, if larger, the mean noise of the elements of its magnitude.
+
+    A few draws say little about one element.
 
     Pooling over the whole tensor would let a mask of -3e38 excuse its neighbours, and a probability
     of 0.9 excuse one of 1e-9 that a Log reads next.
@@ -139,7 +143,7 @@ def _pooled(expected: Array, variance: Array) -> Array:
 def _perturbed_outputs(
     engine: Engine, graph: Graph, values: Values, precision: DeclaredPrecision, draws: int
 ) -> Iterator[tuple[Values, Values]]:
-    """The outputs without and with each draw of noise, less the held ones. `values` come from a clean run."""
+    """Yield the outputs without and with each draw of noise, except held ones. `values` come from a clean run."""
     held: set[str] = set()
     if not precision.choices:
         graph, values = _with_trees_held(graph, values)
@@ -163,7 +167,10 @@ def _perturbed_outputs(
     rng, workspace = np.random.default_rng(0), engine.workspace
 
     def feeds(draw: int) -> Values:
-        """Draw 0 has no noise. A weight's error is the same for every row, so each draw needs weights of its own."""
+        """Give the feeds for one draw, of which draw 0 has no noise.
+
+        A weight's error is the same for every row, so each draw needs weights of its own.
+        """
         drawn = {noise: each.draw(values[name], draw > 0, workspace, rng) for noise, (name, each) in noises.items()}
         drawn |= dithered_weights(loose, draw, workspace) if weights else {}
         return {name: values[name] for name in loose.inputs} | drawn
@@ -176,7 +183,7 @@ def _perturbed_outputs(
 
 
 def _with_trees_held(graph: Graph, values: Values) -> tuple[Graph, Values]:
-    """Each ensemble reads a clean copy of its features, so that it picks the same leaves and their sum still rounds."""
+    """Feed each tree ensemble clean features, so that it picks the same leaves and only their sum rounds."""
     copies = {node.inputs[0]: node.inputs[0] + _HELD for node in graph.nodes if node.op in ops.TREES}
     if not (copies := {name: copy for name, copy in copies.items() if name in values}):
         return graph, values
@@ -187,7 +194,7 @@ def _with_trees_held(graph: Graph, values: Values) -> tuple[Graph, Values]:
 def _wiring(
     perturbations: dict[str, list[Perturbation]], values: Values
 ) -> tuple[dict[str, list[tuple[str, str]]], dict[str, tuple[str, Perturbation]]]:
-    """The steps that each value takes, and for each input of noise, the value and perturbation that it is drawn for.
+    """Plan the noise: the steps that each value takes, and each noise input's value and perturbation.
 
     Runtimes slow down with thousands of inputs. So past a point, like values share their noise, each with a sign of
     its own so that it does not add up.
@@ -209,7 +216,7 @@ def _wiring(
 
 
 def choices_of(graph: Graph, node: Node, values: Values) -> list[str]:
-    """The node's outputs that can jump when a float that it reads moves by a hair."""
+    """List the node's outputs that can jump when a float that it reads moves very slightly."""
     float_data = (name in graph.data and holds_floats(values.get(name)) for name in node.inputs)
     if node.op not in ops.CHOICES or not any(float_data):
         return []
@@ -218,7 +225,7 @@ def choices_of(graph: Graph, node: Node, values: Values) -> list[str]:
 
 
 def dithered_weights(graph: Graph, draw: int, workspace: Workspace) -> Values:
-    """The graph's quantized weights as they might also have been rounded. Each draw is made once for all inputs."""
+    """Give the graph's quantized weights as they might also have been rounded. A draw is made once for all inputs."""
     drawn = {}
     for name, bits in _quantized_weights(graph).items():
         weight = graph.constants[name]
@@ -228,7 +235,7 @@ def dithered_weights(graph: Graph, draw: int, workspace: Workspace) -> Values:
 
 
 def _quantized_weights(graph: Graph) -> dict[str, int]:
-    """Their names, with the bits that one weight takes of a byte."""
+    """Find the quantized weights, and give the bits that one element of each takes of a byte."""
     packed = [node for node in graph.nodes if node.op == "MatMulNBits"]
     zero_points = {name for node in graph.nodes if node.op.endswith("uantizeLinear") for name in node.inputs[1:]}
     zero_points.update(name for node in packed for name in node.inputs[2:])
@@ -243,7 +250,7 @@ def _quantized_weights(graph: Graph) -> dict[str, int]:
 
 
 def _dithered(weight: Constant, bits: int, seed: list[int]) -> Array:
-    """Quantized weights, flat, with a third of them moved by one step: twice the error that quantizing them made."""
+    """Move a third of the quantized weights by one step, which is twice the error of quantizing. The result is flat."""
     shifts = np.arange(0, 8, bits, dtype=np.int16)
     grid = weight.array().astype(np.int16).reshape(-1, 1)
     grid = grid >> shifts & (1 << bits) - 1 if bits < 8 else grid

@@ -31,7 +31,7 @@ def noise_model(trial: Trial) -> "NoiseModel":
 
 
 def _preference(run: GraphRun) -> tuple[object, ...]:
-    """The finer graph; then the runtime that runs small graphs fastest; then the reference."""
+    """Rank a run for measuring: the finer graph, then the runtime that is quick on small graphs, then the reference."""
     return precision_rank(run.graph), not run.engine.is_quick_to_open, run.role != "reference"
 
 
@@ -44,12 +44,12 @@ class NoiseModel:
 
     @once
     def of_base(self) -> Allowance:
-        """The base's own rounding."""
+        """Measure the base's own rounding."""
         return self._measured(self.base, DeclaredPrecision())
 
     @once
     def declared(self) -> Allowance:
-        """With the narrower types and the quantization that only the subject declares."""
+        """Measure the base's rounding, with the narrower types and the quantization that only the subject declares."""
         base, subject = self.base.fragments, self.subject.fragments
         if base and self.subject.side.is_source:
             narrow = self.subject.side.narrow or exported_precision(base.graph)
@@ -71,26 +71,26 @@ class NoiseModel:
 
     @once
     def of_subject(self) -> Allowance:
-        """The subject's own rounding."""
+        """Measure the subject's own rounding."""
         return self._measured(self.subject, DeclaredPrecision())
 
     @once
     def of_both(self) -> Allowance:
-        """The declared and the subject's own, which cancellation in a rewritten region can make the larger."""
+        """Join the declared rounding and the subject's own, which cancellation in a rewrite can make larger."""
         can_add = self.subject.failure is None and self.of_subject().measured
         return self.declared().joined(self.of_subject()) if can_add else self.declared()
 
     def with_flips(self) -> Allowance:
-        """With discrete choices free to flip."""
+        """Widen the declared allowance by letting discrete choices flip."""
         return self.declared().joined(self._measured(self.base, DeclaredPrecision(choices=True)))
 
     def with_shared_grids(self) -> Allowance:
-        """With a step of each grid, though both sides declare it."""
+        """Widen both sides' allowance by a step of each grid, though both declare it."""
         return self.of_both().joined(self._measured(self.base, DeclaredPrecision(quantized=True)))
 
     @once
     def quantized_run(self) -> GraphRun | None:
-        """The side that is quantized where the other is not."""
+        """Find the side that is quantized where the other is not."""
         for run, other in ((self.subject.fragments, self.base), (self.base.fragments, self.subject)):
             is_float = not quantized_nodes(other.fragments.graph) if other.fragments else other.side.is_source
             if run and is_float and quantized_nodes(run.graph):
@@ -98,12 +98,12 @@ class NoiseModel:
         return None
 
     def quantized_outputs(self) -> list[str]:
-        """The outputs that pass through that side's quantization."""
+        """List the outputs that pass through quantization which only one side has."""
         run = self.quantized_run()
         return [name for name in run.names if quantized_nodes(_cone(run, name))] if run else []
 
     def is_reduced(self) -> bool:
-        """Whether one side declares a coarser precision than the other."""
+        """Say whether one side declares a coarser precision than the other."""
         ranks = [precision_rank(run.graph) for run in (self.base.fragments, self.subject.fragments) if run]
         return len(set(ranks)) > 1 if len(ranks) == 2 else any(rank > FLOAT32_RANK for rank in ranks)
 
@@ -115,4 +115,5 @@ class NoiseModel:
 
 
 def _cone(run: GraphRun, output: str) -> Graph:
+    """Cut out the part of the graph that one output depends on."""
     return run.graph.cut([run.names[output]]) if len(run.names) > 1 else run.graph

@@ -32,6 +32,8 @@ _TRANSFORMS = ("DFT", "STFT")
 
 @dataclass(frozen=True)
 class Perturbation:
+    """The noise that one value is multiplied by, or that is added to it."""
+
     op: str
     """Mul for a relative error, Add for an absolute one."""
     size: float
@@ -45,11 +47,13 @@ class Perturbation:
 
     @property
     def level(self) -> float:
-        """One of few sizes, so that values share their pools."""
+        """The size, rounded to a power of √2 so that values share their pools of noise."""
         return 2 ** (round(2 * math.log2(self.size)) / 2)
 
     def draw(self, like: Array, is_on: bool, workspace: Workspace, rng: np.random.Generator) -> Array:
+        """Draw noise of the shape and type of `like`; with `is_on` false, an operand that changes nothing."""
         size = is_on * self.level
+        # A small value takes from a short pool, which is cheaper to make.
         period = _SHORT_PERIOD if like.size <= _SHORT_PERIOD // 4 and not self.drifts else _PERIOD
         length = 1 << (like.size + period).bit_length()
         drifts = self.drifts and size > 0
@@ -66,19 +70,23 @@ class Perturbation:
 
 
 def is_masked(array: Array) -> bool:
+    """Say whether an array holds a mask that swallows what is added to it. A sample caps the cost."""
     return bool((widened(sample(array, 1024)) < policy.ABSORBING).any())
 
 
 @cache
 def _pattern(drifts: bool) -> Array:
+    """Make one period of noise with a root mean square of about 1."""
     rng = np.random.default_rng(1)
     pattern = rng.uniform(-1, 1, _PERIOD) * math.sqrt(3)
+    # The runs have prime lengths, a factor of about 8 apart, so that sums of many lengths meet a drift.
     for run in (61, 509, 4093, 32749) if drifts else ():
         pattern += np.repeat(rng.choice([-0.4, 0.4], _PERIOD // run + 1), run)[:_PERIOD]
     return pattern
 
 
 def perturbations_of(graph: Graph, name: str, values: Values, precision: DeclaredPrecision) -> list[Perturbation]:
+    """Choose the noise for one value; none if it is exact, or if no node next to it rounds."""
     value = values.get(name)
     if name not in graph.data or not holds_floats(value) or value.dtype.name not in _PERTURBED_TYPES or not value.size:
         return []
@@ -106,7 +114,7 @@ def perturbations_of(graph: Graph, name: str, values: Values, precision: Declare
 
 
 def _scale_of_error(node: Node, values: Values) -> float:
-    """What an approximated function's absolute error is one rounding step of."""
+    """Give the magnitude of which an approximated function's absolute error is one rounding step."""
     operand = values.get(node.inputs[0])
     if node.op not in ops.SHIFTED_EXPONENTIALS or not holds_floats(operand):
         return 1.0
@@ -121,7 +129,7 @@ def _rounds(node: Node, values: Values) -> bool:
 
 
 def _is_exact(array: Array) -> bool:
-    """Whether it holds short numbers such as masks and counts, on which arithmetic does not round.
+    """Say whether an array holds short numbers such as masks and counts, on which arithmetic does not round.
 
     Perturbing the 1 in `(1 - mask) * -3e38` would excuse anything.
     """
@@ -131,16 +139,17 @@ def _is_exact(array: Array) -> bool:
 
 
 def _growth(graph: Graph, node: Node, values: Values) -> float:
-    """The node's error in rounding steps. A sum of n terms, taken in sequence, strays by about 0.15 √n of them."""
+    """Estimate the node's error in rounding steps. A sum of n terms, taken in sequence, strays by about 0.15 √n."""
     if node.op in ops.ARITHMETIC or node.op in ops.EXACT:
         return 1.0
     if node.op in ops.APPROXIMATED:
         return 2.0
+    # √n / 4 leaves a margin over that, and no such node is taken to be better than an approximated function.
     return max(2.0, math.sqrt(_terms(graph, node, values)) / 4)
 
 
 def _terms(graph: Graph, node: Node, values: Values) -> float:
-    """About how many numbers are added up for one element of the node's output."""
+    """Estimate how many numbers are added up for one element of the node's output."""
 
     def shape(name: str) -> tuple[int, ...]:
         value = graph.constants[name] if name in graph.constants else values.get(name)
@@ -169,7 +178,7 @@ def _terms(graph: Graph, node: Node, values: Values) -> float:
 
 
 def _grid_step(graph: Graph, name: str, producer: Node | None, values: Values) -> float:
-    """The step of the integer grid that the value is about to be put on, or has just been taken from."""
+    """Give the step of the integer grid that the value is about to be put on, or has just been taken from."""
     nodes = [node for node in graph.readers.get(name, ()) if node.op in ops.QUANTIZERS and node.inputs[0] == name]
     for node in [*nodes, *([producer] if producer and producer.op == "DequantizeLinear" else [])]:
         if node.op.startswith("Dynamic"):

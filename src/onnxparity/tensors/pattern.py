@@ -9,10 +9,12 @@ from onnxparity.report import differences
 from onnxparity.tensors.values import Array, sample
 
 _MOST_RANK = 5
+"""The highest rank at which swapped and flipped axes are looked for. It caps the cost of trying each pair."""
 
 
 def relation(expected: Array, actual: Array, step: float) -> Statement | None:
     """Find a simple law that turns `expected` into `actual`. Both have one shape."""
+    # Fewer elements would fit some law by chance. The sample below caps the cost.
     if expected.size < 4:
         return None
     one, other = (sample(array, 4096).astype(np.float64) for array in (expected, actual))
@@ -28,6 +30,7 @@ def relation(expected: Array, actual: Array, step: float) -> Statement | None:
     if not actual.any():
         return differences.all_zeros()
     if one.any() and explains(one * (factor := float(one @ other / (one @ one)))):
+        # Six digits would show a factor this near 1 as 1, or nearly so.
         digits = 6 if abs(factor - 1) > 1e-5 else 12
         return differences.scaled(-1 if abs(factor + 1) < 1e-3 else rounded(factor, digits))
     if explains(one + (shift := float(np.mean(other - one)))):
@@ -51,6 +54,7 @@ def whereabouts(wrong: Array) -> str | None:
         return differences.at_element(np.argwhere(wrong)[0].tolist())
     axes = range(wrong.ndim)
     hit = [np.flatnonzero(wrong.any(axis=tuple(other for other in axes if other != axis))) for axis in axes]
+    # Up to three indices are listed, if each holds over three wrong elements: a few strays always lie at a few indices.
     few = {axis: hit[axis] for axis in axes if len(hit[axis]) <= min(3, wrong.shape[axis] // 2)}
     confined = {axis: indices for axis, indices in few.items() if wrong.sum() > 3 * len(indices)}
     # Several channels that are wrong only at their edges are better told as that. One row or column is not.
@@ -64,8 +68,9 @@ def whereabouts(wrong: Array) -> str | None:
 
 
 def _on_border(wrong: Array) -> bool:
-    """Whether an image is right but for a narrow frame."""
+    """Say whether an image is right but for a frame of up to three elements, as wrong padding leaves it."""
     insides = (wrong[:, :, *[slice(width, -width)] * (wrong.ndim - 2)] for width in (1, 2, 3))
+    # A few wrong elements, or a frame that takes up nearly all of the image, would fit by chance.
     is_image = wrong.ndim >= 3 and wrong.sum() > 8
     return bool(is_image and any(inside.size >= wrong.size / 5 and not inside.any() for inside in insides))
 

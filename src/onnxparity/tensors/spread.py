@@ -11,7 +11,7 @@ _ENOUGH = 1 << 15
 
 
 def signal_of(expected: Array, actual: Array, inputs: Values | None = None) -> Signal:
-    """Without sentinels, without what is not finite, and without the positions that a mask in `inputs` turns off."""
+    """Measure the signal and the error, leaving out sentinels, what is not finite, and what a mask turns off."""
     one, other = precise(expected), precise(actual)
     kept = np.isfinite(one) & np.isfinite(other) & ~padding(expected.shape, inputs or {})
     one, other = one[kept], other[kept]
@@ -23,11 +23,12 @@ def signal_of(expected: Array, actual: Array, inputs: Values | None = None) -> S
 
 
 def spread_of(array: Array) -> float:
+    """Estimate an array's spread from a sample of its elements."""
     return signal_of(part := sample(array, _ENOUGH), part).spread
 
 
 def padding(shape: tuple[int, ...], inputs: Values) -> Array:
-    """Which positions of a value of this shape an input mask turns off. The result broadcasts to the shape."""
+    """Mark the positions of a value of this shape that an input mask turns off. The result broadcasts to the shape."""
     for name, mask in inputs.items():
         if "mask" not in name.lower() or not isinstance(mask, np.ndarray) or mask.ndim != 2 or is_text(mask.dtype):
             continue
