@@ -9,9 +9,12 @@ import numpy as np
 from onnxparity.tensors.values import DType, Value, Values, cast, float_range, is_float, sample, widened
 
 _UNDERFLOWING_SHARE = 0.002
+"""The share of a value's elements that may underflow at a cut. A large tensor always has a few that are near zero."""
 
 
 class LinkKind(Enum):
+    """How a pair of values was found."""
+
     SAME = auto()
     """The same node on the same values: on one runtime, there is nothing to check."""
     ALIKE = auto()
@@ -24,6 +27,8 @@ class LinkKind(Enum):
 
 @dataclass(frozen=True)
 class Link:
+    """The base's partner of one of the subject's values."""
+
     base: str
     dtype: DType | None
     """The subject's type for the value."""
@@ -33,7 +38,7 @@ class Link:
 
 
 class Alignment(dict[str, Link]):
-    """By the subject's name."""
+    """The links between two graphs, by the subject's name for each value."""
 
     def __init__(self, links: Mapping[str, Link] | None = None) -> None:
         super().__init__(links or {})
@@ -51,7 +56,7 @@ class Alignment(dict[str, Link]):
         return [self[name].base for name in names if name in self]
 
     def feeds(self, names: Iterable[str], base_values: Values, own: Values) -> Values:
-        """The base's values under the subject's names and types; `own` has those that the base lacks."""
+        """Give the base's values under the subject's names and types. Those in `own` are taken from there instead."""
         return {
             name: own[name] if name in own else _converted(base_values[self[name].base], self[name].dtype)
             for name in names
@@ -71,7 +76,7 @@ class Cuts:
 
 
 def can_feed(value: Value, dtype: DType | None) -> bool:
-    """Whether a value survives being put into the subject's type.
+    """Say whether a value survives conversion to the subject's type.
 
     A region does not end at one that overflows or underflows, but goes on until the values fit again.
     So it fails only if the loss matters, and passes on a runtime that keeps the value wide in between.
@@ -84,6 +89,7 @@ def can_feed(value: Value, dtype: DType | None) -> bool:
     numbers = widened(value)
     if max(numbers.max(), -numbers.min()) > largest and (np.isfinite(numbers) & (np.abs(numbers) > largest)).any():
         return False
+    # The sample caps the cost. Within 16 times the type's smallest number, an element keeps four bits at most.
     sizes = np.abs(sample(numbers, 8192))
     return bool(np.mean((sizes > 0) & (sizes < 16 * smallest)) <= _UNDERFLOWING_SHARE)
 

@@ -8,12 +8,12 @@ Item = TypeVar("Item")
 
 
 def shortest_prefix(items: Sequence[Item], holds: Callable[[Sequence[Item]], bool]) -> Sequence[Item]:
-    """Given that it holds for all of them."""
+    """Find the shortest prefix for which `holds` is true, by bisection. It must be true for all the items."""
     return items[: 1 + bisect_left(range(1, len(items)), True, key=lambda length: holds(items[:length]))]
 
 
 def minimal(items: Sequence[Item], holds: Callable[[Sequence[Item]], bool]) -> list[Item]:
-    """A subset for which it holds, and from which no one item can go. Earlier items are dropped first."""
+    """Find a subset for which `holds` is true, and from which no one item can go. Earlier items are dropped first."""
     kept = list(items)
     size = max(len(kept) // 2, 1)
     while size:

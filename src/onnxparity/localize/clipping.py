@@ -15,7 +15,7 @@ from onnxparity.tensors.values import Array, Values, holds_floats, precise, wide
 
 
 def clips(region: Region) -> bool:
-    """Whether clipping is all that the region has beyond rounding."""
+    """Say whether clipping explains all of the region's error that rounding does not."""
     subject, expected, actual = region.subject, region.expected, region.actual
     if not is_quantized_alone(subject.graph, region.base.graph):
         return False
@@ -32,7 +32,7 @@ def clips(region: Region) -> bool:
 
 
 def saturates(region: Region) -> bool:
-    """Whether the region agrees once its integer products are exact.
+    """Say whether the region agrees once its integer products are exact.
 
     On x86 without VNNI, kernels add pairs of products of unsigned and signed bytes in 16 bits, which can overflow.
     """
@@ -51,19 +51,19 @@ def has_signed_weights(graph: Graph) -> bool:
 
 
 def share_clipped(grid: Grid, tensor: Array, wider: Grid | None = None) -> float:
-    """The share of the tensor's values that lie outside the grid, but inside `wider`."""
+    """Give the share of the tensor's values that lie outside the grid, but inside `wider`."""
     numbers = precise(tensor)  # the end of a range can lie past the largest float32
     outside = (numbers < grid.low - grid.step / 2) | (numbers > grid.high + grid.step / 2)
     return float(np.mean(outside & (numbers >= wider.low) if wider else outside))
 
 
 def opened_grids(graph: Graph, values: Values, whole: Graph) -> dict[Grid, Grid]:
-    """Each calibrated grid of a piece of `whole`, with the same grid as it would be if it did not clip."""
+    """Map each calibrated grid in a piece of `whole` to the same grid as it would be if it did not clip."""
     return {grid: _opened(grid, values[grid.tensor], whole) for grid in grids(graph, values) if grid.is_calibrated}
 
 
 def _opened(grid: Grid, tensor: Array, whole: Graph) -> Grid:
-    """The grid without its ends. A quantizer removes a Relu and starts the next range at zero, so that end stays."""
+    """Take the ends off a grid. A quantizer removes a Relu and starts the next range at zero, so that end stays."""
     is_inner = quantized_nodes(whole.cut([grid.tensor])) > 0
     is_relu = grid.low == 0 and is_inner and np.mean(widened(tensor) < -grid.step / 2) > policy.RANGE_TAIL
     return replace(grid, low=0.0 if is_relu else -math.inf, high=math.inf)

@@ -28,6 +28,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class Fault:
+    """The regions that fail for one reason."""
+
     regions: list[Region]
     """More than one where several nodes read the same changed thing."""
 
@@ -38,6 +40,8 @@ class Fault:
 
 @dataclass
 class Localization:
+    """The replay of a trial's regions, and the faults that it found."""
+
     replayed: ReplayResult
     faults: list[Fault]
     """Earliest first."""
@@ -75,6 +79,7 @@ def localize(trial: Trial, noise: NoiseModel) -> Localization | None:
 
 
 def _grouped(suspects: list[Region]) -> list[Fault]:
+    """Group the regions that share a last node, a set of changes, or a node that gives a wrong shape."""
     faults: dict[object, Fault] = {}
     for region in suspects:
         edits = frozenset(change.key for change in region.changes)
@@ -86,7 +91,7 @@ def _grouped(suspects: list[Region]) -> list[Fault]:
 
 
 def _moves_the_base(fault: Fault, base: GraphRun, allowance: Allowance, subject: GraphRun) -> bool:
-    """Whether the fault's error, and nothing else, put into the base's graph moves an output."""
+    """Say whether the fault's error alone, put into the base's graph, moves an output."""
     observed = None if subject.failure else subject.outputs
     traced = base.unfused_trace().values
     clean = base.compared(traced) if set(base.names.values()) <= traced.keys() else base.outputs
@@ -108,6 +113,7 @@ def _moves_the_base(fault: Fault, base: GraphRun, allowance: Allowance, subject:
 
 
 def _with_error_of(fault: Fault, base: GraphRun) -> Values:
+    """Give the base's outputs with the fault's error put in."""
     replaced: Values = {}
     errors: Values = {}
     for region in fault.regions:
@@ -133,6 +139,7 @@ def _with_error_of(fault: Fault, base: GraphRun) -> Values:
 
 
 def additive_error(expected: Value, actual: Value) -> Value:
+    """Give `actual - expected`; None unless both are floats of one shape, and `expected` is finite."""
     are_alike = holds_floats(expected) and holds_floats(actual) and expected.shape == actual.shape
     if not (are_alike and np.isfinite(expected).all()):
         return None
@@ -141,7 +148,7 @@ def additive_error(expected: Value, actual: Value) -> Value:
 
 
 def with_values_spliced(replayer: Replayer, targets: list[Target]) -> Values:
-    """The subject's outputs when the base's values are fed in at these places."""
+    """Give the subject's outputs when the base's values are fed in at these places."""
     subject = replayer.subject
     cuts = Alignment({own: replayer.links[own] for own, _ in targets if own in Cuts(replayer.links)})
     known = {own: replayer.values[theirs] for own, theirs in targets}
@@ -152,7 +159,7 @@ def with_values_spliced(replayer: Replayer, targets: list[Target]) -> Values:
 
 
 def last_needed_splice(replayer: Replayer, allowance: Allowance) -> Region:
-    """For a difference that no region seems to have made: the place from which the base's values cure it."""
+    """Find the region from which feeding in the base's values cures a difference that no region seems to make."""
 
     def cures(targets: list[Target]) -> bool:
         try:
@@ -165,7 +172,7 @@ def last_needed_splice(replayer: Replayer, allowance: Allowance) -> Region:
 
 
 def _moves_the_subject(region: Region, replayer: Replayer, allowance: Allowance) -> bool:
-    """The same for a base that cannot run: whether the subject's outputs move when the region's own result goes in."""
+    """Say whether the region's own result, put into the subject, moves an output. For a base that cannot run."""
     observed = None if replayer.subject.failure else replayer.base.outputs
     if isinstance(region.actual, RunError):
         return True

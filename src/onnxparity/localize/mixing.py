@@ -12,8 +12,10 @@ from onnxparity.tensors.values import Array, Values, holds_floats, rounding_step
 
 
 def first_mixing_node(graph: Graph, output: str, traces: dict[str, Values], size: int) -> Node | None:
-    """`traces` has the inner values of a "batch", of its "first" row alone, of the batch with "other neighbours"
-    beside that row, and of the batch with "another first" row.
+    """Find the first node that mixes the rows of a batch on the way to `output`.
+
+    `traces` has the inner values of a "batch", of its "first" row alone, of the batch with "other neighbours" beside
+    that row, and of the batch with "another first" row.
 
     An element that moves with both the first row and its neighbours mixes rows, whatever the tensor's layout.
     A node that only moves rows to the wrong place mixes none, so then the first row is looked for by position.
@@ -35,7 +37,10 @@ def first_mixing_node(graph: Graph, output: str, traces: dict[str, Values], size
 
 
 def _origin(graph: Graph, name: str, values: Values, is_spoiled: Callable[[str], bool]) -> Node | None:
-    """Followed back from the output, since rows that mix and part again, as in a softmax's maximum, do no harm."""
+    """Follow spoiled values back from an output to the node that first spoils one.
+
+    It goes backwards because rows that mix and part again, as in a softmax's maximum, do no harm.
+    """
     node = None
     reads = [name]
     arrays = {each for each in graph.producer if each in graph.data and isinstance(values.get(each), np.ndarray)}
@@ -46,10 +51,12 @@ def _origin(graph: Graph, name: str, values: Values, is_spoiled: Callable[[str],
 
 
 def _moved(before: Array, after: object) -> Array:
+    """Mark the elements that differ by more than rounding."""
     if not isinstance(after, np.ndarray) or before.shape != after.shape:
         return np.zeros(before.shape, bool)
     if not holds_floats(before):
         return np.asarray(before != after)
+    # Another batch size may choose other kernels, so this leaves room for rounding that gathers over many nodes.
     tolerance = max(1e-4, 4 * rounding_step(before.dtype))
     floor = tolerance * typical_magnitude(before)
     return np.asarray(~np.isclose(widened(after), widened(before), tolerance, floor, equal_nan=True))

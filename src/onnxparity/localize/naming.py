@@ -8,10 +8,11 @@ from onnxparity.localize.region import Fragment, Region, small_constants
 from onnxparity.tensors.values import Value
 
 FEW_NODES = 4
+"""A piece of up to this many nodes is named whole. A longer list would no longer point at the fault."""
 
 
 def nodes_to_name(region: Region, part: Fragment) -> list[Node]:
-    """All of a small piece. Of a large one, the nodes that changed."""
+    """Choose the nodes that a finding names: all of a small piece, and of a large one those that changed."""
     nodes = [node for node in part.graph.nodes if not _is_plumbing(part, node)] or list(part.graph.nodes)
     if max(len(region.base.graph.nodes), len(region.subject.graph.nodes)) <= FEW_NODES:
         return nodes
@@ -28,7 +29,7 @@ def nodes_to_name(region: Region, part: Fragment) -> list[Node]:
 
 
 def misshaping_node(region: Region) -> Node | None:
-    """Where the subject's result has another shape, its node that works out sizes which the base does not."""
+    """Find the subject's node that works out wrong sizes, if the region's result has another shape than the base's."""
     ours, theirs = region.expected, region.actual
     if not (isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray)) or ours.shape == theirs.shape:
         return None
@@ -42,12 +43,12 @@ def _size_nodes(part: Fragment) -> list[Node]:
 
 
 def _is_plumbing(part: Fragment, node: Node) -> bool:
-    """A conversion's casts and an exporter's copies of weights, which no user thinks of as part of the model."""
+    """Say whether the node is a conversion's cast or an exporter's copy of a weight, which users do not care about."""
     return only_retypes(part.graph, node) and (node.op == "Cast" or node.outputs[0] not in part.run.graph.variable)
 
 
 def _wrong_shape_node(region: Region) -> list[Node]:
-    """The last node that works out, from shapes alone, a value that the base's piece never sees."""
+    """Find the subject's last node that works out, from shapes alone, a value that the base's piece never sees."""
     base, subject = region.base, region.subject
     if not base.can_run:  # a module keeps its shapes in Python
         return []

@@ -26,10 +26,11 @@ from onnxparity.wording import listing
 _log = logging.getLogger(__name__)
 
 _MOST_WINDOWS = 4
+"""How many faulty windows are looked for. It caps the cost, since each takes three searches."""
 
 
 def unoptimized_outputs(run: GraphRun) -> Values | RunError:
-    """The run's outputs with the optimizer off."""
+    """Give the run's outputs with the optimizer off, or the error that this brings."""
     if run.engine.runtime.as_written is None:
         return next(iter(run.unfused_trace().failures.values()), None) or run.compared(run.unfused_trace().values)
     try:
@@ -39,6 +40,7 @@ def unoptimized_outputs(run: GraphRun) -> Values | RunError:
 
 
 def optimizes(engine: Engine) -> bool:
+    """Say whether the engine may rewrite a graph before it runs it."""
     return engine.runtime.as_written is None or engine.unoptimized().options != engine.options
 
 
@@ -65,7 +67,7 @@ class Windows:
         return ()
 
     def faulty(self) -> Iterator[Fragment]:
-        """The smallest windows on which the optimizer changes the answer, earliest first."""
+        """Yield the smallest windows on which the optimizer changes the answer, earliest first."""
         nodes = [node for node in self._graph.nodes if node.outputs[0] in self._graph.variable]
         for _ in range(_MOST_WINDOWS):
             if not nodes or not self._shows(nodes):
@@ -77,6 +79,7 @@ class Windows:
             nodes = [node for node in nodes if node not in window]
 
     def part(self, nodes: Sequence[Node]) -> Fragment:
+        """Cut these nodes out as a fragment that is fed the values of the unoptimized run."""
         inside, graph = set(nodes), self._graph
         ordered = sorted(nodes, key=graph.position.__getitem__)
         made = [name for node in ordered for name in node.outputs if name in self._values]
@@ -91,7 +94,7 @@ class Windows:
         return not self.agrees(self.part(nodes), self._run.engine)
 
     def agrees(self, part: Fragment, engine: Engine) -> bool:
-        """Whether the window, run on `engine`, is free of the run's symptom: its crash, or its wrong values."""
+        """Say whether the window, run on `engine`, is free of the run's symptom: its crash, or its wrong values."""
         try:
             actual = engine.run(part.graph, part.feeds)
         except RunError:
@@ -117,7 +120,7 @@ def without_passes(engine: Engine, passes: Sequence[str]) -> Engine:
 
 
 def guilty_passes(engine: Engine, graph: Graph, feeds: Values, is_cured: Callable[[Engine], bool]) -> list[str]:
-    """A minimal set of passes to turn off; none if turning off all that have names is no cure.
+    """Find a minimal set of passes to turn off; none if turning off all that have names is no cure.
 
     It starts from all of them, since with one pass off another may make the same mistake.
     """
@@ -132,7 +135,7 @@ def guilty_passes(engine: Engine, graph: Graph, feeds: Values, is_cured: Callabl
 
 
 def _known_passes(engine: Engine, graph: Graph, feeds: Values) -> list[str]:
-    """They are the same for any graph, so an empty one is used, on which no pass can crash."""
+    """List the runtime's passes. They are the same for any graph, so an empty one is used, on which none can crash."""
     try:
         return engine.passes(graph.cut([*graph.inputs, *graph.used_constants][:1]), feeds)
     except RunError:
@@ -140,7 +143,7 @@ def _known_passes(engine: Engine, graph: Graph, feeds: Values) -> list[str]:
 
 
 def unknown_passes(run: GraphRun) -> list[str]:
-    """Notes on the names under `disable` that the runtime would ignore without a word."""
+    """Write a note for each name under `disable` that the runtime would silently ignore."""
     names = list(filter(None, run.engine.options.get("disable", "").split(",")))
     known = _known_passes(run.engine.with_options(disable=""), run.graph, run.feeds) if names else []
     unknown = [name for name in names if name not in known]

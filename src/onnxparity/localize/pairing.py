@@ -20,12 +20,15 @@ from onnxparity.sides.onnx_side import GraphRun
 from onnxparity.tensors.values import DType, Value, Values, holds_floats, rounding_step
 
 _NEARBY = 96
+"""About how many later values are candidates for a partner, where very many have the same shape. It caps the cost."""
 _NEAR_PLACES = 12
 """How many values after its inputs are looked at for a quantized piece, which has a few operators at most."""
 
 
 @dataclass
 class State:
+    """The progress of an alignment: the links so far, and the values that still wait for one."""
+
     links: Alignment
     pending: Values = field(default_factory=dict)
     """The subject's values that have no partner; None for one whose node failed."""
@@ -33,18 +36,24 @@ class State:
     """For each of those, the longest chain of pending values that ends in it."""
 
     def repaired(self, name: str, link: Link, stale: set[str]) -> "State":
+        """Give the state with `name` linked, and with all that was known of the `stale` values dropped."""
         pending = {other: value for other, value in self.pending.items() if other not in stale}
         state = State(self.unlinked(stale).links, pending, {other: self.depth[other] for other in pending})
         state.links[name] = link
         return state
 
     def unlinked(self, stale: set[str]) -> "State":
-        """What paired up after a fault did so by chance, as when a layer is silenced and the next one repeats it."""
+        """Give the state without the links of the `stale` values.
+
+        What paired up after a fault did so by chance, as when a layer is silenced and the next one repeats it.
+        """
         links = {name: link for name, link in self.links.items() if name not in stale}
         return State(Alignment(links), self.pending, self.depth)
 
 
 class Pairing:
+    """Finds the base's partners for the subject's values, one node at a time."""
+
     def __init__(self, base: TracedRun, subject: GraphRun, values: Values) -> None:
         self.base, self.subject = base.graph, subject.graph
         self.values = values
@@ -59,31 +68,37 @@ class Pairing:
         self._index = ValueIndex(self.values, filter(self.can_be_partner, self.values))
         self._is_quantized_alone = is_quantized_alone(self.subject, self.base)
         step = max(rounding_step(narrowest_type(graph)) for graph in (self.base, self.subject))
+        # Where a graph has a narrow type, a few of its rounding steps are more than float32's bound.
         self._tolerance = max(policy.SAME_VALUE, 4 * step)
 
     def start(self) -> State:
+        """Give the first state, in which only the inputs are linked."""
         links = Alignment()
         for own, theirs in self._inputs.items():
             links[own] = Link(theirs, getattr(self._run.feeds[own], "dtype", None), LinkKind.SAME, is_cut=True)
         return State(links)
 
     def can_be_partner(self, theirs: str) -> bool:
-        """Values that come from shapes alone are too alike to be told apart, and a cast goes with its source."""
+        """Say whether one of the base's values may be paired by value.
+
+        Values that come from shapes alone are too alike to be told apart, and a cast goes with its source.
+        """
         return theirs in self.base.data and origin(self.base, theirs)[0] == theirs
 
     def link(self, theirs: str, dtype: DType | None, kind: LinkKind) -> Link:
         return Link(theirs, dtype, kind, can_feed(self.values.get(theirs), dtype))
 
     def beside(self, node: Node, state: State, *, same_operator: bool) -> set[str]:
-        """The outputs of the base's nodes that read what this one reads."""
+        """Give the outputs of the base's nodes that read what this one reads."""
         peers = self.matcher.neighbours(node, state.links.partner)
         return {name for peer in peers if peer.op == node.op or not same_operator for name in peer.outputs}
 
     def but_for_sizes(self, node: Node, state: State) -> set[str]:
-        """The outputs of the base's nodes that do the same to the same data, whatever sizes they are given."""
+        """Give the outputs of the base's nodes that do the same to the same data, whatever sizes they are given."""
         return {name for peer in self.matcher.on_same_data(node, state.links.partner) for name in peer.outputs}
 
     def visit(self, node: Node, state: State) -> None:
+        """Link the node's outputs, by structure or else by value. Those that find no partner become pending."""
         graph = self.subject
         used = [name for name in node.outputs if name in graph.readers or name in graph.outputs]
         names = [name for name in used if name in graph.variable and not (name in state.links or name in state.pending)]
@@ -137,7 +152,7 @@ class Pairing:
                 state.pending[name], state.depth[name] = results.get(name), 1 + max(depths, default=0)
 
     def _in_the_same_place(self, name: str, value: Value, nearest: dict[str, float], state: State) -> list[str]:
-        """The base's value that a quantized piece stands for by its operators, unless another is clearly nearer.
+        """Find the base's value that a quantized piece stands for by its operators, unless another is clearly nearer.
 
         Quantization and clipping move a value by as much as one residual layer does, so nearness alone misleads.
         """
@@ -159,7 +174,7 @@ class Pairing:
         return [best] if is_copy or is_near else []
 
     def _operators_between(self, sources: set[str], name: str) -> list[str] | None:
-        """None if the base's value depends on other data too."""
+        """List the base's float operators from `sources` to `name`; None if it depends on other data too."""
         if name in sources:
             return [] if len(sources) == 1 else None
         piece = self.base.cut([name], sources)
@@ -181,7 +196,7 @@ class Pairing:
             return {}
 
     def _likeliest(self, name: str, matches: list[str], edited: set[str], fragment: Graph, state: State) -> str:
-        """Among equal values, the one that stands where the subject's does."""
+        """Choose, among equal values, the one that stands where the subject's does."""
         sources = state.links.partners(fragment.inputs)
         start = max(map(self.base.place_of, sources), default=-1)
 

@@ -23,7 +23,7 @@ from onnxparity.tensors.values import Value, Values, holds_floats
 
 @dataclass(frozen=True, eq=False)
 class Fragment:
-    """One side's piece."""
+    """One side's piece of a graph, with the values that it is fed."""
 
     run: TracedRun
     graph: Graph
@@ -44,6 +44,7 @@ class Fragment:
         return self.run.fragments.engine
 
     def result(self, engine: Engine | None = None) -> Value | RunError:
+        """Run the piece with optimizations off, and give its output or the runtime's error."""
         try:
             return (engine or self.engine).unoptimized().run(self.graph, self.feeds)[self.output]
         except RunError as error:
@@ -60,6 +61,8 @@ class Fragment:
 
 @dataclass(frozen=True, eq=False)
 class Region:
+    """The base's and the subject's pieces for one value, with the result of the subject's replay."""
+
     base: Fragment
     subject: Fragment
     sources: dict[str, str]
@@ -84,7 +87,7 @@ class Region:
 
     @cached_property
     def changes(self) -> list[Change]:
-        """From the reference to the candidate."""
+        """What was edited, from the reference's piece to the candidate's."""
         reference, candidate = self.by_role
         inputs = self.sources if reference is self.base else {theirs: own for own, theirs in self.sources.items()}
         return changes(reference.graph, candidate.graph, inputs)
@@ -98,7 +101,7 @@ class Region:
 
     @once
     def allowance(self) -> Allowance:
-        """One piece's rounding and, if that falls short, the other's too. The likelier to suffice is measured first."""
+        """Measure one piece's rounding and, if that falls short, the other's too. The likelier one goes first."""
         allowance = Allowance.around({self.base.output: self.expected})
         if isinstance(self.actual, RunError):
             return allowance.joined(self._rounding_of(self.base, self.subject)) if self.base.can_run else allowance
@@ -120,7 +123,7 @@ class Region:
         return allowance
 
     def _rounding_of(self, part: Fragment, other: Fragment, draws: int = 0) -> Allowance:
-        """One piece's rounding, at the other's precision if that is the coarser, around the base's result."""
+        """Measure one piece's rounding around the base's result, at the other's precision if that is the coarser."""
         exported = None if other.can_run else exported_precision(part.graph)
         narrow = narrower_type(other.graph, than=part.graph) or exported
         values = self.values if part is self.base else part.trace().values
@@ -132,11 +135,12 @@ class Region:
 
     @once
     def score(self) -> float:
+        """Give the region's own error in units of its rounding; infinite if the subject's piece fails."""
         actual = self.actual
         return math.inf if isinstance(actual, RunError) else self.allowance().score({self.base.output: actual})
 
     def admits(self, result: Value | RunError, instead_of: Value | RunError = None) -> bool:
-        """Whether a result is within rounding of the base's value, or of another in its place."""
+        """Say whether a result is within rounding of the base's value, or of `instead_of` in its place."""
         if isinstance(result, RunError) or isinstance(instead_of, RunError):
             return False
         own = self.allowance()
@@ -144,7 +148,7 @@ class Region:
         return allowance.admits({self.base.output: result})
 
     def is_cured(self, result: Value | RunError, instead_of: Value | RunError = None) -> bool:
-        """Whether an experiment's result agrees, as for `admits`, and has lost most of the region's error."""
+        """Say whether an experiment's result agrees, as for `admits`, and has lost most of the region's error."""
         if not self.admits(result, instead_of) or isinstance(self.actual, RunError):
             return self.admits(result, instead_of)
         name, right = self.base.output, self.expected if instead_of is None else instead_of
@@ -153,6 +157,7 @@ class Region:
 
     @once
     def gap(self) -> Gap | None:
+        """Give the gap between the two pieces' results; None if the subject's piece fails."""
         if isinstance(self.actual, RunError):
             return None
         ours, theirs = self.results_by_role
@@ -161,6 +166,7 @@ class Region:
 
 
 def small_constants(graph: Graph) -> dict[str, Constant]:
+    """Give the constants of up to 8 elements: scalars, shapes and pads, which are settings and cheap to read."""
     return {name: constant for name, constant in graph.used_constants.items() if constant.size <= 8}
 
 

@@ -17,13 +17,17 @@ from onnxparity.sides.onnx_side import GraphRun
 from onnxparity.tensors.values import Value, Values, rounding_step
 
 _BATCH_BYTES = 1 << 26
+"""A run takes no more regions once their results have this many bytes, which are all in memory at once."""
 _BATCH_SIZE = 64
+"""The most regions in one run. Fewer need more sessions, and with more a failing run takes longer to halve."""
 
 Target = tuple[str, str]
 """A value of the subject, and the base's value that it should equal."""
 
 
 class Replayer:
+    """Cuts the subject into regions at its links, and runs them on the base's values."""
+
     def __init__(self, base: TracedRun, subject: GraphRun, links: Alignment, values: Values) -> None:
         self.base = base
         self.subject = subject
@@ -34,12 +38,13 @@ class Replayer:
         self.step = max(rounding_step(narrowest_type(run.graph)) for run in (base, subject))
 
     def relinked(self, name: str, link: Link | None) -> "Replayer":
+        """Give a replayer in which one link is replaced or, for None, removed."""
         links = {other: link if other == name else old for other, old in self.links.items()}
         kept = Alignment({other: each for other, each in links.items() if each})
         return Replayer(self.base, self.subject, kept, self.values)
 
     def targets(self) -> list[Target]:
-        """In the subject's order."""
+        """List the values at which regions end, in the subject's order."""
         graph = self.subject.graph
         cuts = [(name, link.base) for name, link in self.links.items() if link.is_cut and name in graph.producer]
         outputs = [(self.subject.names[name], theirs) for name, theirs in self.base.value_names.items()]
@@ -51,7 +56,7 @@ class Replayer:
         return own in self.links and self.links[own].base == theirs and self.links[own].kind is LinkKind.SAME
 
     def results(self, targets: Sequence[Target]) -> Iterator[tuple[Target, Value | RunError]]:
-        """Many regions to a run, since each session costs more than a small region does."""
+        """Replay these regions, and yield each one's result. Many share a run, since a session costs more than one."""
         batch: list[Target] = []
         size = 0
         for target in targets:
@@ -82,6 +87,7 @@ class Replayer:
         return Fragment(self.subject, graph, self.links.feeds(graph.inputs, self.values, self.subject.feeds))
 
     def region(self, target: Target, actual: Value | RunError) -> Region:
+        """Cut out both sides' pieces for a target, given what the subject's piece gave."""
         own, theirs = target
         subject = self._subject_part([own])
         sources = {name: self.links[name].base for name in subject.graph.inputs if name in self.links}
@@ -94,11 +100,12 @@ class Replayer:
         return Region(base, subject, sources, actual, self.values)
 
     def suspect(self, target: Target, actual: Value | RunError) -> Region | None:
+        """Give the region if its error is beyond its allowance."""
         region = self.doubtful(target, actual)
         return region if region and region.score() > LIMIT else None
 
     def doubtful(self, target: Target, actual: Value | RunError) -> Region | None:
-        """The region, unless it agrees so plainly that its allowance need not be measured."""
+        """Give the region, unless it agrees so plainly that its allowance need not be measured."""
         expected = self.values[target[1]]
         if not isinstance(actual, RunError) and identical({"": expected}, {"": actual}):
             return None

@@ -22,18 +22,22 @@ from onnxparity.tensors.values import Value, sample
 
 _GUESSED = (LinkKind.VALUE, LinkKind.RESYNC)
 _MOST_POINTS = 400
+"""How many stretches the page's chart shows. With more, the points would overlap and only make the report larger."""
 _SAMPLED = 2048
+"""Elements from which the chart's errors are estimated. It caps the cost, and no verdict depends on it."""
 
 
 @dataclass(frozen=True)
 class Reading:
+    """One region's relative error and allowance, for the chart."""
+
     error: float
     allowance: float
     agrees: bool = True
 
     @classmethod
     def of(cls, replayer: Replayer, target: Target, actual: Value | RunError, measured: Region | None) -> "Reading":
-        """`measured` is the region, if it was too far off to be passed at a glance."""
+        """Work out a region's reading. `measured` is the region, or None if it was plainly close."""
         expected, floor = replayer.values[target[1]], plain_tolerance(replayer.step)
         if measured is None or measured.score() == 0:
             return cls(error := _sampled_error(expected, actual), max(floor, error))
@@ -46,6 +50,8 @@ class Reading:
 
 @dataclass
 class ReplayResult:
+    """The outcome of replaying every region."""
+
     replayer: Replayer
     suspects: list[Region]
     """The regions whose error rounding does not explain, earliest first."""
@@ -56,11 +62,11 @@ class ReplayResult:
     clipped: list[Region]
     """The regions that have nothing beyond rounding but what a calibrated range clips."""
     saturated: list[Region]
-    """The same for a kernel that saturates. Both kinds count only by what they do to the outputs."""
+    """The regions that agree but for a kernel that saturates. Both kinds count only by their effect on outputs."""
 
 
 def replay_regions(base: TracedRun, subject: GraphRun, links: Alignment, *, trust_matches: bool) -> ReplayResult:
-    """With `trust_matches`, a region that is the same on both sides is not run."""
+    """Replay each region, and find those beyond rounding. `trust_matches` skips those that both sides share."""
     replayer = Replayer(base, subject, links, base.unfused_trace().values)
     targets = replayer.targets()
     doubtful = [target for target in targets if not (trust_matches and replayer.is_same(target))]
@@ -94,7 +100,9 @@ def replay_regions(base: TracedRun, subject: GraphRun, links: Alignment, *, trus
 
 
 def _without_false_cut(replayer: Replayer, target: Target, suspects: dict[Target, Region]) -> Replayer:
-    """Values may only look alike, as a MatMul's output and a Gemm's do where the bias is small.
+    """Remove or move a cut that pairs two values which only look alike, and update `suspects`.
+
+    A MatMul's output and a Gemm's look alike where the bias is small.
 
     A cut between two such makes the regions on both sides fail. It is false if they agree once it is gone, or if the
     later ones agree once it is moved on, which leaves the fault to the region that has it.
@@ -106,6 +114,7 @@ def _without_false_cut(replayer: Replayer, target: Target, suspects: dict[Target
             continue
         error = _error(suspects[target].expected, suspects[target].actual)
         later = [suspects[reader] for reader in readers if reader in suspects]
+        # The error must also fall to a quarter, since a region that grows may pass merely by being allowed more.
         tries: list[tuple[Link | None, float]] = [(None, error / 4)]
         if name == target[0] and later:
             later_error = _error(later[0].expected, later[0].actual)
@@ -126,10 +135,11 @@ def _without_false_cut(replayer: Replayer, target: Target, suspects: dict[Target
 
 
 def _further_on(link: Link, reader: Region) -> Iterator[Link]:
-    """The same link, to each of the first values of its shape that the reader's base computes from it."""
+    """Yield the link moved on to each of the first values of its shape that the reader's base computes from it."""
     values, piece = reader.values, reader.base.graph
     names = [node.outputs[0] for node in piece.downstream([link.base]) if node.outputs[0] != reader.base.output]
     shape = values[link.base].shape
+    # Four values cap the cost, since each is tried by a replay.
     return (replace(link, base=name) for name in names[:4] if getattr(values.get(name), "shape", None) == shape)
 
 
@@ -138,6 +148,7 @@ def _error(expected: Value, actual: Value | RunError) -> float:
 
 
 def _targets_reading(replayer: Replayer, name: str) -> list[Target]:
+    """Find the regions that read a value."""
     graph, cuts = replayer.subject.graph, Cuts(replayer.links)
     reached: set[str] = set()
     waiting = [name]
@@ -150,7 +161,10 @@ def _targets_reading(replayer: Replayer, name: str) -> list[Target]:
 
 
 def profile(replayer: Replayer, readings: dict[Target, Reading], *, carried: bool) -> list[Point]:
-    """Of a long graph, the worst region of each stretch. `carried` costs a free run of the subject."""
+    """Give the chart's points: every region that differs and, in a long graph, the worst of each stretch.
+
+    `carried` adds the error that the subject has gathered by each point, which costs a trace of the subject.
+    """
     graph, whole = replayer.subject.graph, replayer.subject.side.graph
     computed = graph.data & graph.producer.keys()
     targets = [target for target in replayer.targets() if target in readings and target[0] in computed]

@@ -11,22 +11,27 @@ from onnxparity.localize.value_index import distance
 from onnxparity.tensors.values import Array, Value, cast, holds_floats, is_float, same_bits
 
 _PROOF = 3
-"""How many values must pair up after a repair to bear it out."""
+"""How many values must pair up after a repair to bear it out. One or two may do so by chance."""
 _MOST_MISSES = 6
+"""How many nodes may find no partner before a repair is given up. Each costs a run, and too few cut a rewrite short."""
 _MOST_GUESSES = 12
+"""How many of the base's values are tried for one repair, besides its neighbours. It caps the cost."""
 _HORIZON = 96
-"""How many of the base's values ahead are considered at all."""
+"""How many of the base's values ahead are considered at all. It caps the cost."""
 _RESEMBLING = 0.3
+"""Below this distance, guesses are ranked by nearness. Beyond it nearness says little, and their place decides."""
 
 
 class Resync:
+    """Brings two graphs back into step after a fault, by putting one of the base's values in the subject's."""
+
     def __init__(self, pairing: Pairing) -> None:
         self._pairing = pairing
         self._base, self._subject, self._values = pairing.base, pairing.subject, pairing.values
         self._hopeless: set[str] = set()
 
     def earliest_behind(self, stuck: str, state: State) -> tuple[str, State] | None:
-        """The first pending value that `stuck` comes from whose repair is borne out, and the state after it."""
+        """Repair the first pending value behind `stuck` whose repair is borne out. Give it, and the new state."""
         cone = self._subject.cut([stuck], state.links)
         names = [name for name in cone.producer if name in state.pending and name not in self._hopeless]
         # A value of another shape is a long shot: the nodes after it may merely reshape it into the right one.
@@ -63,13 +68,14 @@ class Resync:
         return self._pairing.link(theirs, dtype if is_same_kind else None, LinkKind.RESYNC)
 
     def _guesses(self, name: str, state: State, neighbours: set[str], *, long_shots: bool) -> list[str]:
-        """The base's values that a pending one may stand for, likeliest first."""
+        """List the base's values that a pending one may stand for, likeliest first."""
         own = state.pending[name]
         options = self._free_values_ahead(name, state, neighbours)
         node = self._subject.producer[name]
         edited = self._pairing.beside(node, state, same_operator=True) | self._pairing.but_for_sizes(node, state)
         guesses = [other for other in options if other in edited or _same_shape(own, self._values[other])]
         if long_shots:
+            # With no shape to go by, only the first few values ahead and the neighbours are worth a try.
             near = {*options[:3], *neighbours}.difference(guesses)
             guesses = [other for other in options if other in near]
 
@@ -90,7 +96,7 @@ class Resync:
         return [other for other in islice(free, _HORIZON) if other in neighbours or self._base.place_of(other) > start]
 
     def _support(self, name: str, before: State, after: State) -> int:
-        """How many new values pair up after a repair, before the trail goes cold."""
+        """Count the new values that pair up after a repair, until there are enough or too many nodes miss."""
         start = self._base.place_of(after.links[name].base)
         affected, found, misses = {name}, set(), 0
         for node in self._subject.downstream([name]):
@@ -105,18 +111,22 @@ class Resync:
                         return _PROOF
                     found.add(theirs)
             misses += any(output in after.pending for output in node.outputs)
+            # Each value that pairs up makes the repair likelier, and so earns a few more misses.
             if len(found) >= _PROOF or misses >= _MOST_MISSES + 3 * len(found):
                 break
         return len(found)
 
     def _mirrors(self, name: str, theirs: str, state: State) -> bool:
-        """Whether the same operators read both values."""
+        """Say whether both values have one shape, and the same operators read them."""
         ours, other = self._subject.readers.get(name, []), self._base.readers.get(theirs, [])
         is_same_size = _same_shape(state.pending[name], self._values[theirs])
         return is_same_size and sorted(node.op for node in ours) == sorted(node.op for node in other)
 
     def _last_copy(self, name: str, state: State) -> str:
-        """Nodes that do nothing to the repaired value, such as a scale of ones, may be the fault, and so join it."""
+        """Follow the repaired value through nodes that leave it as it is, and give the last copy.
+
+        Such a node, as a scale of ones, may be the fault, and so it joins the region.
+        """
         value = self._values.get(state.links[name].base)
         while len(self._subject.readers.get(name, [])) == 1 and name not in self._pairing.goals:
             (reader,) = self._subject.readers[name]

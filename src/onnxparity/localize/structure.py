@@ -11,6 +11,8 @@ Operands = tuple[str | None, ...]
 
 
 class StructuralMatcher:
+    """An index of the base's nodes by the values that they read."""
+
     def __init__(self, base: Graph, subject: Graph) -> None:
         self._base = base
         self._subject = subject
@@ -32,17 +34,21 @@ class StructuralMatcher:
                 self._by_data[tuple(self._canonical(name) for name in node.reads if name in base.data)].append(node)
 
     def neighbours(self, node: Node, partner: Callable[[str], str | None]) -> list[Node]:
-        """The base's nodes that read the same values, whatever they do with them."""
+        """Find the base's nodes that read the same values, whatever they do with them."""
         operands = self._subject_operands(node, partner)
         return [] if operands is None else self._by_operands.get(frozenset(operands) - {None}, [])
 
     def on_same_data(self, node: Node, partner: Callable[[str], str | None]) -> list[Node]:
+        """Find the base's nodes of the same operator that read the same data, whatever their sizes and constants."""
         data = [partner(origin(self._subject, name)[0]) for name in node.reads if name in self._subject.data]
         key = tuple(name and self._canonical(name) for name in data)
         return [peer for peer in self._by_data.get(key, []) if peer.op == node.op]
 
     def match(self, node: Node, partner: Callable[[str], str | None]) -> tuple[Node, Likeness] | None:
-        """`partner` gives the base's value for one of the subject's, if it has one yet."""
+        """Find the base's node that is most like this one and reads the same values.
+
+        `partner` gives the base's value for one of the subject's, if it has one yet.
+        """
         operands = self._subject_operands(node, partner)
         best = None
         for peer in sorted(self.neighbours(node, partner), key=lambda peer: peer.label != node.label):

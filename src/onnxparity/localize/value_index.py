@@ -9,11 +9,16 @@ import numpy as np
 from onnxparity.tensors.values import Array, Values, cast, is_float, is_text, sample, typical_magnitude
 
 _SKETCH = 128
+"""Elements of each value that the first comparison uses: few, since it is made with all values of that shape."""
 _MOST_RIVALS = 512
+"""With more values of one shape than this, only those nearby are compared, or the cost would grow quadratically."""
 _CLOSER_LOOK = 1 << 16
+"""Elements that are compared where the first comparison leaves several values. It caps the cost for large ones."""
 
 
 class ValueIndex:
+    """A run's inner values, grouped by shape, for finding those that are nearest to another value."""
+
     def __init__(self, values: Values, names: Iterable[str]) -> None:
         self._values = values
         self._rows: dict[object, dict[str, int]] = defaultdict(dict)
@@ -24,7 +29,7 @@ class ValueIndex:
                 rows[name] = len(rows)
 
     def nearest(self, value: object, within: float, nearby: Callable[[], Iterable[str]]) -> dict[str, float]:
-        """The values of the same shape that are about equally near, with their distances.
+        """Find the values of the same shape that are about equally near, and give their distances.
 
         Where very many have that shape, only those `nearby` are looked at, which keeps the cost linear.
         """
@@ -38,6 +43,7 @@ class ValueIndex:
         rough = distances(self._sketches[_kind(value)][[rows[name] for name in names]], sketch(value, _SKETCH))
         if rough.min() > within:
             return {}
+        # A sketch is rough, so all within twice the least distance stay in the running: 32 at most, to cap the cost.
         closest = np.argsort(rough, kind="stable")[:32]
         rivals = [names[index] for index in closest if rough[index] <= 2 * rough.min() + 1e-7]
         if len(rivals) == 1:
@@ -45,10 +51,12 @@ class ValueIndex:
         # Values that differ in a few elements only, as before and after a scatter, have the same sketch.
         sketches = np.stack([sketch(self._values[name], _CLOSER_LOOK) for name in rivals])
         fine = distances(sketches, sketch(value, _CLOSER_LOOK))
+        # Within 5% is a tie, which the caller settles by the values' places.
         return {name: float(gap) for name, gap in zip(rivals, fine, strict=True) if gap <= 1.05 * fine.min()}
 
 
 def distance(first: object, second: object) -> float:
+    """Estimate the distance between two values from a sample; infinite if their shapes or kinds differ."""
     if not (_is_numeric(first) and _is_numeric(second)) or _kind(first) != _kind(second):
         return np.inf
     one, other = sketch(first, _SKETCH), sketch(second, _SKETCH)
@@ -57,7 +65,10 @@ def distance(first: object, second: object) -> float:
 
 
 def distances(rows: Array, target: Array) -> Array:
-    """From 0 to about 1. Each element's share is bounded, so that a mask of -3e38 or a NaN cannot decide alone."""
+    """Give each row's mean relative distance from `target`, from 0 to about 1.
+
+    Each element's share is bounded, so that a mask of -3e38 or a NaN cannot decide alone.
+    """
     with np.errstate(all="ignore"):
         shares = np.abs(rows - target) / (np.maximum(np.abs(rows), np.abs(target)) + typical_magnitude(target))
     same = (rows == target) | (np.isnan(rows) & np.isnan(target))

@@ -28,6 +28,8 @@ from onnxparity.verdict.experiments import Experiments
 
 @dataclass(frozen=True)
 class Excuse:
+    """A harmless reason for a difference that the allowance does not explain."""
+
     kind: Literal["tie", "shared grid", "clipping", "saturation", "overall", "masked", "clipped", "swamped"]
     """The last three excuse a generated input, which then counts for nothing."""
     outputs: Values | None = None
@@ -36,7 +38,7 @@ class Excuse:
 
 
 def excuse(experiments: Experiments) -> Excuse | None:
-    """For a trial with an output beyond its allowance, or with a region at fault."""
+    """Look for an excuse for a trial that has an output beyond its allowance, or a region at fault."""
     noise, regions = experiments.noise(), experiments.regions()
     if regions is None:
         can_flip = noise.base.fragments and noise.with_flips().admits(noise.subject.outputs)
@@ -65,7 +67,7 @@ def excuse(experiments: Experiments) -> Excuse | None:
 
 
 def _saturation(experiments: Experiments, regions: Localization) -> Excuse | None:
-    """With exact integer products, the quantized side is within its allowance, or has nothing left but clipping."""
+    """Excuse a quantized side that, with exact integer products, is within its allowance or only clips."""
     run = experiments.noise().quantized_run()
     if run is None or run.engine.runtime.exact_integers is None or not has_signed_weights(run.graph):
         return None
@@ -86,7 +88,7 @@ def _saturation(experiments: Experiments, regions: Localization) -> Excuse | Non
 
 
 def _without(experiments: Experiments, regions: Localization, excused: list[Region]) -> Values | None:
-    """The subject's outputs with the base's results in place of these regions', if they then agree."""
+    """Give the subject's outputs with the base's results in place of these regions', if they then agree."""
     replayer = regions.replayer
     try:
         outputs = with_values_spliced(replayer, [(region.subject.output, region.base.output) for region in excused])
@@ -97,7 +99,7 @@ def _without(experiments: Experiments, regions: Localization, excused: list[Regi
 
 
 def _is_optimizer_sound(experiments: Experiments) -> bool:
-    """Regions are replayed unoptimized, so they say nothing of a difference that the optimizer makes."""
+    """Say whether each side agrees with its unoptimized run. Regions are replayed unoptimized, and cannot tell."""
     for run in experiments.trial.graph_runs:
         plain = unoptimized_outputs(run) if optimizes(run.engine) else run.outputs
         if isinstance(plain, RunError) or not experiments.noise().of_both().centred_on(plain).admits(run.outputs):
@@ -106,7 +108,7 @@ def _is_optimizer_sound(experiments: Experiments) -> bool:
 
 
 def _tie(experiments: Experiments, regions: Localization, tied: list[Region]) -> Excuse | None:
-    """The outputs agree once the choices are held equal, and the values that they rest on kept their signal."""
+    """Excuse outputs that agree once the choices are held equal, if the choices' operands kept their signal."""
     if experiments.noise().is_reduced() and ruined_operands(experiments, regions):
         return None
     right = experiments.trial.other(regions.replayer.subject).outputs
@@ -117,7 +119,7 @@ def _tie(experiments: Experiments, regions: Localization, tied: list[Region]) ->
 
 
 def ruined_operands(experiments: Experiments, regions: Localization) -> dict[Node, Signal]:
-    """The subject's nodes that make an operand of a choice whose signal is lost. A label drawn from that is no tie."""
+    """Find the subject's nodes that give a choice an operand whose signal is lost. A label from that is no tie."""
     replayer, subject = regions.replayer, regions.replayer.subject
     ceiling = policy.QUANTIZED_CEILING if experiments.noise().quantized_run() else policy.FLOAT_CEILING
     chooser = replayer.base.fragments or subject
@@ -133,7 +135,7 @@ def ruined_operands(experiments: Experiments, regions: Localization) -> dict[Nod
 
 
 def _shared_grid(experiments: Experiments) -> Excuse | None:
-    """Both sides quantize alike, and rounding sent a few values one step apart, which the later layers spread."""
+    """Excuse sides that quantize alike, where rounding sent a few values one step apart and later layers spread it."""
     noise, runs = experiments.noise(), experiments.trial.graph_runs
     if len(runs) < 2 or not all(quantized_nodes(run.graph) for run in runs):
         return None
@@ -145,7 +147,7 @@ def _shared_grid(experiments: Experiments) -> Excuse | None:
 
 
 def _is_clamped_mask(region: Region) -> bool:
-    """Whether the only change is a huge negative constant that the narrow type holds at its own limit.
+    """Say whether the only change is a huge negative constant that the narrow type holds at its own limit.
 
     That shows only in attention rows that are wholly masked, whose results are padding.
     """
@@ -158,7 +160,7 @@ def _is_clamped_mask(region: Region) -> bool:
 
 
 def is_invalid_input(trial: Trial) -> bool:
-    """Whether a generated input is one that the reference's model does not take, though its own runtime let it pass.
+    """Say whether a generated input is invalid for the reference's model, though its own runtime let it pass.
 
     Runtimes differ in what they check, and the specification is silent on invalid inputs.
     """

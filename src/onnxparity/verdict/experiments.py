@@ -22,10 +22,12 @@ from onnxparity.tensors.values import Array, Values, flatten, is_float
 from onnxparity.trial import Trial
 
 _COSTLY_BYTES = 1 << 22
-"""Of weights. A smaller model is measured in no time."""
+"""A model with this many bytes of weights may take the shortcut of a second rounding. A smaller is quick to measure."""
 
 
 class Experiments:
+    """The costly measurements on one trial."""
+
     def __init__(self, trial: Trial) -> None:
         self.trial = trial
         self.trace_failure: RunError | None = None
@@ -39,7 +41,7 @@ class Experiments:
 
     @once
     def regions(self) -> Localization | None:
-        """Each region's replay; None where a side shows no inner values."""
+        """Replay each region, and find the faults; None where a side shows no inner values."""
         if all(run.failure for run in self.trial.runs):
             return None
         try:
@@ -54,7 +56,7 @@ class Experiments:
 
     @once
     def truth(self) -> Values | None:
-        """The base's outputs in float64; None if there is no such run, or if it is beyond the base's rounding."""
+        """Compute the base's outputs in float64; None if that fails, or if they are beyond the base's rounding."""
         base = self.noise().base.fragments
         if base is None or base.trace().failures:
             return None
@@ -63,7 +65,7 @@ class Experiments:
         return base.compared(values) if values and self.noise().of_base().admits(base.compared(values)) else None
 
     def signals(self, reference: Values, candidate: Values) -> dict[str, Signal]:
-        """For each float output that has one shape on both sides."""
+        """Measure the signal and the error of each float output that has one shape on both sides."""
         expected, actual = flatten(reference), flatten(candidate)
         return {
             name: signal_of(array, actual[name], self.trial.sample)
@@ -72,7 +74,7 @@ class Experiments:
         }
 
     def second_rounding(self) -> Allowance | None:
-        """An allowance around the reference's outputs from one run with its optimizations off, for a large model.
+        """Estimate a large model's allowance from one run of the reference with its optimizations off.
 
         That run is a second, correct rounding, and costs far less than tracing and perturbing the graph.
         """
@@ -95,7 +97,7 @@ def _are_floats(arrays: Iterable[Array]) -> bool:
 
 
 def second_answer(run: Run) -> Values | RunError | None:
-    """What a side gives when it is asked again, if that is further from its first answer than rounding explains.
+    """Ask a side again, and give its answer if that is further from the first than rounding explains.
 
     A side that is in training mode gives None: that is the better name for it, and its draws are held in measuring.
     """
@@ -112,5 +114,5 @@ def second_answer(run: Run) -> Values | RunError | None:
 
 
 def answers_differently(run: Run, other: Run) -> bool:
-    """Whether one side under two conditions gives answers that are further apart than rounding is assumed to go."""
+    """Say whether one side's answers under two conditions are further apart than rounding is assumed to go."""
     return not (run.failure or other.failure or Allowance.assumed(run.outputs, run.side.narrow).admits(other.outputs))

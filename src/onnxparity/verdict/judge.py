@@ -49,7 +49,7 @@ class Judgement:
 
 
 def judge(experiments: Experiments, tolerance: Tolerance | None = None) -> Judgement:
-    """Give the verdict on one trial. A tolerance takes the place of both conditions."""
+    """Give the verdict on one trial. A tolerance takes the place of the tests of rounding and of the signal."""
     trial = experiments.trial
     if trial.has_failed():
         is_refused = not trial.given and all(run.failure.is_refusal for run in trial.runs if run.failure)
@@ -90,6 +90,7 @@ def judge_repeatability(run: Run) -> Judgement:
 
 
 def _by_tolerance(experiments: Experiments, tolerance: Tolerance) -> Judgement:
+    """Give the verdict by the user's tolerance. Where that fails, measure whether rounding is the reason."""
     trial = experiments.trial
     gaps = _annotated(experiments, tolerance.gaps(trial.reference.outputs, trial.candidate.outputs), "tolerance")
     if all(gap.agrees for gap in gaps):
@@ -102,6 +103,7 @@ def _by_tolerance(experiments: Experiments, tolerance: Tolerance) -> Judgement:
 
 
 def _by_rounding(experiments: Experiments) -> Judgement:
+    """Give the verdict by the measured allowance, making the cheapest measurements first."""
     trial = experiments.trial
     expected, actual = trial.reference.outputs, trial.candidate.outputs
     worst = max((signal.error_to_spread for signal in experiments.signals(expected, actual).values()), default=0.0)
@@ -139,7 +141,7 @@ def _by_rounding(experiments: Experiments) -> Judgement:
 
 
 def _excused(experiments: Experiments, gaps: list[Gap], found: Excuse | None) -> Judgement:
-    """The verdict where an output or a region is beyond rounding."""
+    """Give the verdict where an output or a region is beyond rounding."""
     trial, subject = experiments.trial, experiments.noise().subject
     different = Judgement("different", gaps, excuse=found)
     _log.debug("beyond rounding; excuse: %s", found.kind if found else "none")
@@ -169,7 +171,7 @@ def _is_slight(gap: Gap) -> bool:
 
 
 def _by_signal(experiments: Experiments, explained: Judgement, observed: Values) -> Judgement:
-    """The verdict on outputs whose error is explained. `observed` stands for the outputs of the replayed side."""
+    """Give the verdict on outputs whose error is explained. `observed` stands for the replayed side's outputs."""
     trial, noise = experiments.trial, experiments.noise()
     subject = experiments.localized.replayer.subject if experiments.localized else noise.subject
     held = explained.excuse and explained.excuse.outputs is observed
@@ -219,7 +221,7 @@ def _gaps(experiments: Experiments, allowance: Allowance, basis: Basis) -> list[
 
 
 def _annotated(experiments: Experiments, gaps: list[Gap], basis: Basis) -> list[Gap]:
-    """The gaps with their error over spread, and with `basis` for those that agree."""
+    """Add to each gap its error over spread, and `basis` if it agrees."""
     trial = experiments.trial
     signals = {} if basis == "bits" else experiments.signals(trial.reference.outputs, trial.candidate.outputs)
     ratios = {name: signal.error_to_spread for name, signal in signals.items() if signal.error_to_spread < np.inf}
@@ -227,6 +229,6 @@ def _annotated(experiments: Experiments, gaps: list[Gap], basis: Basis) -> list[
 
 
 def _says_something(outputs: Values) -> bool:
-    """Any two models agree on outputs that are empty, or all NaN."""
+    """Say whether the outputs are evidence at all. Any two models agree on outputs that are empty, or all NaN."""
     arrays = [array for array in flatten(outputs).values() if array.size]
     return not all(is_float(array.dtype) and np.isnan(widened(array)).all() for array in arrays)

@@ -45,7 +45,7 @@ def arbitrate(experiments: Experiments, name: str, signal: Signal) -> Arbitratio
 
 
 def _is_truth_for_reference(experiments: Experiments) -> bool:
-    """Whether the reference and the graph that ran in float64 declare one precision.
+    """Say whether the reference and the graph that ran in float64 declare one precision.
 
     If the reference is the coarser, the sides were only named the other way round. If the graph is, its rounded
     weights would count as the reference's error.
@@ -67,6 +67,8 @@ class Erasure:
 
 @dataclass(frozen=True)
 class Erased:
+    """A quantized run's erasures, and the outputs that they ruin."""
+
     run: GraphRun
     erasures: list[Erasure]
     lost: dict[str, Array]
@@ -74,7 +76,7 @@ class Erased:
 
 
 def erased_outputs(experiments: Experiments) -> Erased | None:
-    """The outputs that are ruined in part, once the grids that erase a tensor no longer count as rounding."""
+    """Find the outputs that are ruined in part, once the grids that erase a tensor no longer count as rounding."""
     run = experiments.noise().quantized_run()
     if run is None or not (erasures := _erasures(run.graph, run.trace().values)):
         return None
@@ -108,7 +110,7 @@ def _erasures(graph: Graph, values: Values) -> list[Erasure]:
 
 
 def _parts(graph: Graph, name: str) -> list[str]:
-    """The value itself, and the operands of each Concat that it is only a rearrangement of."""
+    """List the value itself, and the operands of each Concat that it is only a rearrangement of."""
     parts, waiting = [name], [name]
     while waiting:
         node = graph.producer.get(waiting.pop())

@@ -13,6 +13,8 @@ from onnxparity.tensors.values import Array, Values, flatten, is_text, precise
 
 @dataclass(frozen=True)
 class Tolerance:
+    """The user's bound on each element's error: `atol + rtol * abs(reference)`."""
+
     atol: float
     rtol: float
 
@@ -31,6 +33,7 @@ class Tolerance:
         return not all(gap.agrees for gap in self.gaps(expected, actual))
 
     def gaps(self, reference: Values, candidate: Values) -> list[Gap]:
+        """Give a gap for each output, judged by this tolerance."""
         expected, actual = flatten(reference), flatten(candidate)
         gaps = Allowance.around(reference).gaps(candidate)
         for gap in gaps:
