@@ -12,10 +12,12 @@ from onnxparity.wording import listing
 
 _TOOLS = {"onnxscript": "OnnxScript", "onnxoptimizer": "OnnxOptimizer", "onnxslim": "OnnxSlim", "onnxsim": "OnnxSim"}
 _PATIENCE = 10
-"""An optimizer gets this many times as long as one run of a model."""
+"""An optimizer gets this many times as long as one run of a model, since it may go over the graph many times."""
 
 
 class Optimizer:
+    """One tool on one model, with the names of its passes."""
+
     def __init__(self, tool: str, model: Model, workspace: Workspace) -> None:
         if tool not in _TOOLS:
             raise UsageError(f"--with takes {listing(_TOOLS, last='or')}, not {tool!r}")
@@ -36,7 +38,7 @@ class Optimizer:
         return f"{self.tool} {version(self.tool)}"
 
     def without(self, skipped: Collection[str]) -> Model:
-        """Raises `RunError` if the optimizer gives no model."""
+        """Optimize the model without these passes. Raises `RunError` if the optimizer gives no model."""
         progress.say(f"running {self.tool}" + (f" without {listing(skipped, 2)}" if skipped else ""))
         output = self._workspace.new_path(".onnx")
         patience = _PATIENCE * self._workspace.timeout

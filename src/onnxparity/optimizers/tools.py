@@ -17,6 +17,8 @@ def _save(model: onnx.ModelProto, output: str) -> None:
 
 
 class OnnxScript:
+    """onnxscript's optimizer. Its passes are its stages, its folding of each operator, and its rewrite rules."""
+
     _FOLDING = "FoldConstantsPass"
     _STAGES = (
         "RemoveUnusedNodesPass",
@@ -32,7 +34,7 @@ class OnnxScript:
         return [*self._STAGES, self._FOLDING, *folds, *rules]
 
     def _rules(self) -> dict[Any, str]:
-        """Some default rules have no name, but are copies of public ones that have, with their operands commuted."""
+        """Name each default rewrite rule. A nameless one is named after the public rule that it is a copy of."""
         from onnxscript import rewriter
         from onnxscript.rewriter.rules import common
 
@@ -69,6 +71,8 @@ class OnnxScript:
 
 
 class OnnxOptimizer:
+    """onnxoptimizer, with its passes that fuse and eliminate."""
+
     def passes(self, ops: list[str]) -> list[str]:
         import onnxoptimizer
 
@@ -86,6 +90,8 @@ class OnnxOptimizer:
 
 
 class OnnxSlim:
+    """onnxslim. Its passes are shape inference, its optimizations and its fusion patterns."""
+
     def passes(self, ops: list[str]) -> list[str]:
         from onnxslim.core.optimization import OptimizationSettings
         from onnxslim.core.pattern.registry import get_fusion_patterns
@@ -104,6 +110,8 @@ class OnnxSlim:
 
 
 class OnnxSim:
+    """onnxsim. Its passes are its three stages and its single optimizers."""
+
     _STAGES = ("optimization", "shape_inference", "constant_folding")
 
     def passes(self, ops: list[str]) -> list[str]:

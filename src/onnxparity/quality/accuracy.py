@@ -40,10 +40,13 @@ class _Sums:
 
 
 class Tally:
+    """Running sums of each output's error, over any number of samples."""
+
     def __init__(self) -> None:
         self._sums: dict[str, _Sums] = defaultdict(_Sums)
 
     def add(self, reference: Values, candidate: Values) -> None:
+        """Count one sample's real-valued outputs that have the same shape on both sides."""
         actual = flatten(candidate)
         for name, array in flatten(reference).items():
             is_real = not is_text(array.dtype) and array.dtype.kind != "c"
@@ -51,6 +54,7 @@ class Tally:
                 self._sums[name].add(precise(array), precise(actual[name]))
 
     def worst_l2(self) -> float:
+        """Give the largest relative L2 error of any output; infinite if one has a NaN or an infinity on one side."""
         errors = (each.relative_l2 or 0.0 if each.max_error is not None else math.inf for each in self.accuracies())
         return max(errors, default=0.0)
 

@@ -29,18 +29,22 @@ from onnxparity.trial import Pair
 _HEAVY = 4
 """A stretch is halved only if its share is this many times 1 / runs. Where the error is even, no more is learnt."""
 _RUNS = 40
+"""How many runs of the base the report's ranking may take. More tell the regions apart better, at a run each."""
 _MOST_SHOWN = 10
+"""How many stretches the report lists. It only keeps the list short."""
 
 
 @dataclass(frozen=True)
 class Stretch:
+    """Neighbouring regions that were measured together, with their share of the outputs' error."""
+
     targets: list[Target]
     share: float
     """Of the sum of all stretches' squared effects."""
 
 
 def shares(replayer: Replayer, runs: int) -> list[Stretch]:
-    """Largest first, from at most `runs` runs of the base."""
+    """Measure each stretch's share of the error, in at most `runs` runs of the base. The largest comes first."""
     base = replayer.base.fragments
     assert base
     targets = list({target[1]: target for target in replayer.targets() if _rounds(replayer, target)}.values())
@@ -52,6 +56,7 @@ def shares(replayer: Replayer, runs: int) -> list[Stretch]:
     declared = {name: type_with_free_sizes(zero) for name, zero in zeros.items()}
     graph = replace(graph, declared={**graph.declared, **declared})
 
+    # Two fifths of the runs go to the first stretches, which leaves the rest for halving the heaviest.
     first = len(targets) if len(targets) <= runs else runs * 2 // 5
     waiting = [targets[len(targets) * index // first : len(targets) * (index + 1) // first] for index in range(first)]
     measured: list[tuple[float, list[Target]]] = []
@@ -96,16 +101,17 @@ def _errors(replayer: Replayer, targets: list[Target]) -> Values:
 
 
 def _squared_effect(clean: Values, moved: Values) -> float:
-    """Each output counts beside its own size. One that is spoiled by a NaN outweighs any rounding."""
+    """Sum the outputs' squared movements, each relative to its own size. One with a NaN outweighs any rounding."""
     floats = {name: value for name, value in clean.items() if holds_floats(value)} or clean
     sizes = norm_of_difference(floats, {name: np.zeros_like(value) for name, value in floats.items()})
     lengths = norm_of_difference(floats, moved)
     relative = (length / sizes[name] if 0 < sizes[name] < np.inf else length for name, length in lengths.items())
+    # The cap of 1e6 keeps that finite, so that shares can still be taken.
     return sum(min(each, 1e6) ** 2 for each in relative)
 
 
 def reduced_kind(pair: Pair) -> str | None:
-    """How the candidate rounds more than the reference, if it does."""
+    """Say how the candidate rounds more than the reference: "quantized", the name of a float type, or None."""
     reference, candidate = pair.reference.fragments, pair.candidate.fragments
     if candidate is None:
         return None
@@ -118,17 +124,19 @@ def reduced_kind(pair: Pair) -> str | None:
 
 
 def can_rank(replayer: Replayer) -> bool:
+    """Say whether the candidate's regions can be ranked, which takes a base whose graph can be edited and run."""
     return replayer.subject.role == "candidate" and bool(replayer.base.fragments) and not replayer.subject.failure
 
 
 def precision_of(kind: str, tally: Tally, replayer: Replayer | None) -> Precision:
+    """Give the report's account of reduced precision: each output's accuracy, and the regions that cost most."""
     ranked = shares(replayer, _RUNS) if replayer and can_rank(replayer) else []
     shown = [_share(each, replayer) for each in ranked[:_MOST_SHOWN] if replayer and each.share]
     return Precision(kind, tally.accuracies(), shown)
 
 
 def _share(stretch: Stretch, replayer: Replayer) -> Share:
-    """A stretch goes by its first and last region."""
+    """Describe a stretch for the report, by the nodes of its first and last region."""
     regions = [replayer.region(target, None) for target in dict.fromkeys([stretch.targets[0], stretch.targets[-1]])]
     named = ([node for region in regions for node in nodes_to_name(region, region.by_role[side])] for side in (0, 1))
     ours, theirs = ([node.label for node in nodes] for nodes in named)

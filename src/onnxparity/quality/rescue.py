@@ -28,7 +28,9 @@ from onnxparity.verdict.tolerance import Tolerance
 from onnxparity.wording import count, sentences
 
 _RUNS = 96
+"""How many runs of the base the ranking may take. It is more than the report's, since a stretch is widened whole."""
 _MOST_TO_PRUNE = 12
+"""Up to this many steps are each tried for leaving out. It caps the cost, since each try runs the model."""
 _LEAST_COST = 0.25
 """A region with no weights still costs time in float32: this much of the average region's bytes."""
 _LEFT_BY_CHANNEL = 1 / 32
@@ -36,10 +38,13 @@ _LEFT_BY_CHANNEL = 1 / 32
 WORTH_CUTTING = 0.01
 """Without a budget, a relative L2 error above this is cut to `_CUT` of itself."""
 _CUT = 1 / 6
+"""The share of the error that may be left without a budget. A smaller one keeps more regions in float32."""
 _FRESH = 8
+"""How many generated inputs a rescue is also tried on, so that it does not fit the user's alone. It caps the cost."""
 _MOST_GROWTH = 4 / 3
 """How much larger than the candidate's the weights may grow for the sake of an input that is not the user's."""
 _SMALL_BYTES = 1 << 20
+"""Growth that is allowed on top of that, since a third of a small model's bytes would hardly hold one region."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +81,7 @@ class Widening:
         self._steps = sorted(steps, key=lambda step: -step.gain / (step.size + least * len(step.regions)))[:-1]
 
     def fewest(self, meets: Callable[[Graph], bool]) -> tuple[Graph, list[Step]] | None:
-        """The steps that remove the most error for their bytes; None if it would take them all."""
+        """Find the fewest of the best steps that meet the target, and their graph; None if it would take them all."""
 
         def suffices(steps: Sequence[Step]) -> bool:
             progress.say(f"trying {count(sum(len(step.regions) for step in _latest(steps)), 'region')} in float32")
@@ -92,7 +97,7 @@ class Widening:
         return (graph, chosen) if graph else None
 
     def longest(self, fits: Callable[[Graph], bool]) -> tuple[Graph, list[Step]] | None:
-        """As many of the best steps as fit."""
+        """Take as many of the best steps as fit, and give their graph too."""
 
         def is_too_long(length: int) -> bool:
             return (graph := self._widened(self._steps[:length])) is None or not fits(graph)
@@ -120,7 +125,10 @@ def _latest(steps: Sequence[Step]) -> list[Step]:
 
 
 def _with_int8_weights(graph: Graph) -> Graph:
-    """A table that is looked up stays as it is, or every run would dequantize all of it."""
+    """Store the large weights of products in int8, with a scale for each channel.
+
+    A table that is looked up stays as it is, or every run would dequantize all of it.
+    """
     nodes = list(graph.nodes)
     constants: dict[str, Constant] = {}
     for name, constant in graph.used_constants.items():
@@ -140,6 +148,8 @@ def _with_int8_weights(graph: Graph) -> Graph:
 
 @dataclass(frozen=True)
 class Met:
+    """A graph that meets the target, with the advice and the account of it for the report."""
+
     graph: Graph
     advice: str
     account: str
@@ -147,6 +157,8 @@ class Met:
 
 @dataclass
 class Rescue:
+    """The search for the few regions that must be in float32 for the candidate to meet a target."""
+
     tolerance: Tolerance | None
     replayer: Replayer
     own: list[Trial]
@@ -176,7 +188,7 @@ class Rescue:
         return self._told(*found, widening.regions, original) if found else None
 
     def _meeting(self, widening: Widening, trials: list[Trial]) -> tuple[Graph, list[Step]] | None:
-        """Only the inputs that were seen to miss the budget are run at every step of the bisection."""
+        """Find the fewest steps that meet the target on all `trials`. Each try runs only those that missed it."""
         hard = trials[:1]
         while (found := widening.fewest(lambda graph: self._miss(graph, hard) is None)) and (
             missed := self._miss(found[0], trials)
@@ -218,7 +230,7 @@ class Rescue:
 
 
 def _name_of(region: Region) -> list[Node]:
-    """One node of the reference; or of the candidate, where the region is a quantizer alone."""
+    """Choose a node to name a region by: the reference's, or the candidate's if the region is only a quantizer."""
     return list(nodes_to_name(region, region.base) or nodes_to_name(region, region.subject))[:1]
 
 

@@ -25,12 +25,12 @@ Cure = GraphCure | Callable[[Pair], Pair]
 
 
 def reconfigured(role: Role, change: Callable[..., Side]) -> Cure:
-    """A cure that puts `change(side)` in a side's place."""
+    """Make a cure that puts `change(side)` in a side's place."""
     return lambda pair: pair.with_side(role, change(pair.by_role[role]))
 
 
 def cured(pair: Pair, cures: Iterable[Cure], *, is_invalid: bool = False) -> Pair | None:
-    """The pair with all the cures applied; None if an edit does not fit."""
+    """Apply all the cures to the pair; None if an edit does not fit."""
     edits: dict[Role, list[Edit]] = {}
     for cure in cures:
         if isinstance(cure, GraphCure):
@@ -45,7 +45,7 @@ def cured(pair: Pair, cures: Iterable[Cure], *, is_invalid: bool = False) -> Pai
 
 
 def with_graph(pair: Pair, role: Role, graph: Graph, *, is_invalid: bool = False) -> Pair:
-    """The pair with one side's graph edited, and saved and loaded again, as a user would get it."""
+    """Give the pair with one side's graph replaced, and saved and loaded again as a user would get it."""
     side, reference = _graph_side(pair, role), pair.reference.fragments
     model = side.model
     if is_invalid:  # its declared shapes may be the very thing that is wrong with it

@@ -24,7 +24,7 @@ _CHOICES: dict[str, list[str | int]] = {
 
 
 def splice(region: Region, links: Alignment, into: Role) -> Edit | None:
-    """The edit to the graph of `into`; None if the other side's piece does not fit in."""
+    """Make the edit that puts the other side's piece into the graph of `into`; None if it does not fit."""
     if region.subject.run.role == into:
         host, donor, result = region.subject, region.base, region.expected
         counterparts = {link.base: name for name, link in reversed(links.items()) if link.is_cut}
@@ -44,7 +44,7 @@ def splice(region: Region, links: Alignment, into: Role) -> Edit | None:
 
 
 def _fit_for(host: Fragment, donor: Fragment, region: Region, result: Value) -> Graph | None:
-    """The donor's piece under the host's opsets, if it works under them and on the host's runtime."""
+    """Give the donor's piece under the host's opsets, if it works under them and on the host's runtime."""
     fits = fits_opsets(donor.graph, host.graph.opsets)
     if fits and (host.engine.computes_like(donor.engine) or not isinstance(donor.result(host.engine), RunError)):
         return donor.graph
@@ -62,7 +62,7 @@ def _cast_needed(have: DType | None, want: DType | None) -> DType | None:
 
 
 def retuned(region: Region) -> tuple[str, Edit] | None:
-    """Find an attribute whose other value cures the region. Gives the advice, and the edit to the candidate."""
+    """Find an attribute whose other value cures the region. Give the advice, and the edit to the candidate."""
     candidate = region.by_role[1]
     for node in candidate.graph.nodes:
         for name, value in _guesses(candidate, node):

@@ -16,7 +16,7 @@ from onnxparity.tensors.values import cast, holds_floats
 
 
 def with_fewer_nodes(site: Site, blamed: Container[str]) -> Iterator[Site]:
-    """The boldest steps first."""
+    """Yield sites with fewer nodes, the boldest steps first."""
     yield from _with_shapes_folded(site, blamed)
     if len(site.pieces) == 2:
         yield from reversed(list(_ending_earlier(site, blamed)))
@@ -24,6 +24,7 @@ def with_fewer_nodes(site: Site, blamed: Container[str]) -> Iterator[Site]:
 
 
 def _tainted(graph: Graph, blamed: Container[str]) -> set[str]:
+    """Give the values that the blamed nodes make, and all that depend on them."""
     made = {name for node in graph.nodes if node.label in blamed for name in node.outputs}
     return made | {name for node in graph.downstream(made) for name in node.outputs}
 
@@ -35,7 +36,7 @@ def _with_graphs(site: Site, graphs: list[Graph]) -> Site:
 
 
 def _with_shapes_folded(site: Site, blamed: Container[str]) -> Iterator[Site]:
-    """What comes from shapes and constants alone becomes a constant."""
+    """Yield the site with constants in place of what comes from shapes and constants alone."""
     graphs = []
     for piece in site.pieces.values():
         graph, tainted = piece.graph, _tainted(piece.graph, blamed)
@@ -52,7 +53,7 @@ def _with_shapes_folded(site: Site, blamed: Container[str]) -> Iterator[Site]:
 
 
 def _ending_earlier(site: Site, blamed: Container[str]) -> Iterator[Site]:
-    """Back from the outputs, for as long as both pieces end in the same operator."""
+    """Yield sites that end ever further back from the outputs, while both pieces end in the same operator."""
     graphs = [piece.graph for piece in site.pieces.values()]
     tainted = [_tainted(graph, blamed) for graph in graphs]
     ends = [graph.outputs[0] for graph in graphs]
@@ -74,7 +75,7 @@ def _ending_earlier(site: Site, blamed: Container[str]) -> Iterator[Site]:
 
 
 def _starting_later(site: Site, blamed: Container[str]) -> Iterator[Site]:
-    """A value that both pieces compute alike becomes an input."""
+    """Yield sites in which a value that both pieces compute alike is an input."""
     pieces = list(site.pieces.values())
     ours, theirs = (_untainted_values(piece, site, blamed) for piece in pieces)
     for own, other in ((own, other) for own in reversed(ours) for other in reversed(theirs)):

@@ -36,7 +36,7 @@ def of_pieces(fault: Explanation, seed: int | None) -> Reproduction | None:
 
 
 def _with_shared_names(piece: Piece) -> Piece:
-    """So that one piece's file can be put in place of the other's."""
+    """Give the piece's inputs the site's names, so that one piece's file can be put in place of the other's."""
     graph = piece.graph
     names = {name: piece.wiring[name][0] for name in graph.inputs}
     inner = {name for node in all_nodes(node.proto for node in graph.nodes) for name in node.output}

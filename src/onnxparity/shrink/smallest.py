@@ -23,6 +23,8 @@ from onnxparity.tensors.values import holds_floats
 
 
 class Shrinker:
+    """Holds the smallest site so far, and takes any step that keeps its symptom."""
+
     def __init__(self, site: Site, sighting: Sighting, blamed: Container[str]) -> None:
         self.site = site
         self.sighting = sighting
@@ -31,13 +33,14 @@ class Shrinker:
         self._deadline = time.monotonic() + MAX_SHRINK_SECONDS
 
     def shrink(self) -> None:
+        """Shrink the site's tensors and nodes, and then round its inputs."""
         # A folded shape fixes a size, so sizes get a first turn before the nodes do.
         for steps in (with_smaller_tensors, self._fewer_nodes, with_smaller_tensors):
             self._repeat(steps)
         self._take_first(with_plainer_values(self.site))
 
     def disguise(self, seed: int) -> list[str]:
-        """Put in random numbers wherever the fault survives that. Returns what is still the user's own."""
+        """Put in random numbers wherever the fault survives that, and list what is still the user's own."""
         rng = np.random.default_rng(seed)
         self._repeat(self._fewer_nodes)  # so that no weight is counted which would have gone anyway
         weights = shared_weights(self.site)

@@ -20,6 +20,8 @@ from onnxparity.tensors.values import Array, Values, is_float, same_bits, widene
 
 @dataclass(frozen=True)
 class Symptom:
+    """How a site goes wrong, in terms that stay the same as it shrinks."""
+
     kind: Literal["invalid", "fails", "shape", "nan", "values"]
     role: Role = "candidate"
     message: str = ""
@@ -28,6 +30,8 @@ class Symptom:
 
 @dataclass(frozen=True)
 class Sighting:
+    """A symptom as one run showed it, with the results and the tolerance that a reproduction checks."""
+
     symptom: Symptom
     output: int = 0
     """The position of the output that differs."""
@@ -36,6 +40,7 @@ class Sighting:
 
     @classmethod
     def of(cls, allowance: Allowance, name: str, actual: Array, output: int) -> "Sighting | None":
+        """Describe how `actual` differs; None if the allowance admits it."""
         if allowance.only([name]).admits({name: actual}):
             return None
         expected = allowance.expected[name]
@@ -45,7 +50,7 @@ class Sighting:
 
 
 def sighting_at(site: Site, *, checked: bool = False) -> Sighting | None:
-    """`checked` asks the checker first."""
+    """Run the site's pieces, and give what goes wrong, if anything. With `checked`, ask ONNX's checker first."""
     results: dict[Role, list[Array]] = {}
     failures = []
     for role, piece in site.pieces.items():
@@ -67,7 +72,7 @@ def sighting_at(site: Site, *, checked: bool = False) -> Sighting | None:
 
 
 def _allowance(site: Site, index: int, expected: Array) -> Allowance:
-    """Either piece's rounding, at the precision of the coarser."""
+    """Measure the wider of the two pieces' rounding, at the precision of the coarser."""
     allowance = Allowance.around({"": expected})
     pieces = list(site.pieces.values())
     for piece, other in (pieces, pieces[::-1]):

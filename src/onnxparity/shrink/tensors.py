@@ -28,6 +28,7 @@ class _Axis(NamedTuple):
 
 
 def with_smaller_tensors(site: Site) -> Iterator[Site]:
+    """Yield sites with one axis cut short: to 1, 2 or 4 elements, and then to either half."""
     for length, of_inputs, of_weights in _axes(site):
         half = (length + 1) // 2
         for window in [*(slice(size) for size in (1, 2, 4) if size < half), slice(half), slice(-half, None)]:
@@ -40,7 +41,7 @@ def with_smaller_tensors(site: Site) -> Iterator[Site]:
 
 
 def _axes(site: Site) -> Iterator[_Axis]:
-    """All of one length together, the longest first; failing that, by position."""
+    """Guess at the axes to cut: all of one length together, the longest first, and then by position."""
     shapes = [each.shape for piece in site.pieces.values() for each in piece.graph.used_constants.values()]
     long = {length for shape in shapes for length in shape if length > _SHORT}
     in_weights = long if is_one_structure(site) else set()
@@ -63,7 +64,10 @@ def _size(site: Site) -> int:
 
 
 def is_one_structure(site: Site) -> bool:
-    """Otherwise a weight may be laid out differently on each side, and a like change to both would part them."""
+    """Say whether the pieces have the same operators and shapes of weights.
+
+    Otherwise a weight may be laid out differently on each side, and a like change to both would part them.
+    """
     outlines = []
     for graph in (piece.graph for piece in site.pieces.values()):
         shapes = sorted(constant.shape for constant in graph.used_constants.values() if constant.size > 1)
@@ -86,6 +90,7 @@ def _with_weights(site: Site, cut: Callable[[Array], Array], length: int) -> Sit
 
 
 def with_plainer_values(site: Site) -> Iterator[Site]:
+    """Yield the site with its float inputs rounded to one decimal, and then to two."""
     # Rounding makes equal values, on which two runtimes may rightly choose differently.
     present = {node.op for piece in site.pieces.values() for node in piece.graph.nodes}
     if present & (ops.CHOICES - {"Cast", "MaxPool"}):

@@ -16,10 +16,11 @@ from onnxparity.tensors.values import Array, cast, holds_floats, is_float, is_in
 
 _SETTINGS_READERS = ("Resize", "Upsample", "OneHot")
 _MOST_SETTINGS = 16
+"""Up to this many integers are taken for a shape, axes or pads, which have two for each axis, and not for data."""
 
 
 def weights_of(graph: Graph) -> dict[str, Constant]:
-    """Learned numbers, as against scalars, shapes and other settings."""
+    """Find the graph's learned numbers, as against scalars, shapes and other settings."""
     settings = {name for node in graph.nodes if node.op in _SETTINGS_READERS for name in node.inputs[1:]}
     return {name: each for name, each in graph.used_constants.items() if _is_weight(each) and name not in settings}
 
@@ -30,7 +31,7 @@ def _is_weight(constant: Constant) -> bool:
 
 
 def holders_of_weights(graph: Graph) -> list[str]:
-    """The nodes whose attributes or subgraphs hold data, as a tree ensemble's do. Those are never replaced."""
+    """Name the nodes whose attributes or subgraphs hold data, as a tree ensemble's do. That is never replaced."""
 
     def holds(attribute: onnx.AttributeProto) -> bool:
         tensors = filter(lambda tensor: tensor.data_type, (attribute.t, *attribute.g.initializer))
@@ -42,7 +43,7 @@ def holders_of_weights(graph: Graph) -> list[str]:
 
 
 def shared_weights(site: Site) -> list[list[str]]:
-    """Each weight that every piece has alike, by its name in each. One that a piece has folded in must stay."""
+    """List the weights that all pieces have alike, by their name in each. One that a piece has folded in must stay."""
     first, *others = (weights_of(piece.graph) for piece in site.pieces.values())
     shared = []
     for name, weight in first.items():
@@ -62,6 +63,7 @@ def _alike(first: Constant, second: Constant) -> bool:
 
 
 def with_random_weights(site: Site, weights: list[list[str]], rng: np.random.Generator) -> Site:
+    """Replace each of these shared weights by one random draw, the same in every piece."""
     graphs = [piece.graph for piece in site.pieces.values()]
     draws = [_like(graphs[0].constants[names[0]].array(), rng) for names in weights]
     pieces = {}
@@ -73,14 +75,15 @@ def with_random_weights(site: Site, weights: list[list[str]], rng: np.random.Gen
 
 
 def with_random_inputs(site: Site, rng: np.random.Generator) -> Iterator[Site]:
-    """Inner values come from the user's weights and data too."""
+    """Yield the site with random float inputs, since these may be inner values from the user's weights and data."""
+    # A fault may not show on every draw, so there are three.
     for _ in range(3):
         redrawn = {name: _like(value, rng) for name, value in site.inputs.items() if holds_floats(value)}
         yield replace(site, inputs=site.inputs | redrawn)
 
 
 def _like(array: Array, rng: np.random.Generator) -> Array:
-    """Of about the same scale and sign. Nothing else of the array goes in."""
+    """Draw random values of about the same scale and sign. Nothing else of the array goes in."""
     numbers = precise(array)[np.isfinite(precise(array))]
     if not is_float(array.dtype):
         return cast(rng.integers(numbers.min(), numbers.max(), array.shape, endpoint=True), array.dtype)

@@ -26,12 +26,14 @@ from onnxparity.verdict.tolerance import Tolerance
 
 
 def smallest_trial(trial: Trial, shows: Callable[[Trial], bool]) -> Trial:
+    """Shorten each dynamic axis of the sample, as far as `shows` still finds the fault."""
     if any(side.is_recorded for side in trial.pair.sides):  # which stands for its own input only
         return trial
     for name in [axis.name for axis in dynamic_axes(trial.pair.wanted, trial.sample)]:
         progress.say(f"shrinking: the axis {name}")
         # An axis is looked up again, since the one before may have changed its size.
         axes = [axis for axis in dynamic_axes(trial.pair.wanted, trial.sample) if axis.name == name]
+        # A few small sizes, the smallest first, cap the cost: each runs both sides.
         samples = [resized(trial.sample, axis, size) for axis in axes for size in (1, 2, 4, 16) if size < axis.size]
         trial = next(filter(shows, (trial.pair.run(sample, given=trial.given) for sample in samples)), trial)
     return trial
