@@ -11,18 +11,21 @@ Place = tuple[float, float]
 
 
 class Chart:
-    """Errors on a logarithmic axis. An error of zero lies on its floor, and one that is no number on its ceiling."""
+    """Errors on a logarithmic axis. An error of zero lies at its bottom, and one that is no number at its top."""
 
+    # In SVG units. The margins leave room for the axes' labels.
     width, height, left, top, bottom = 920, 250, 64, 16, 216
 
     def __init__(self, points: list[Point]) -> None:
         figures = [figure for point in points for figure in (point.error, point.allowance, point.carried) if figure]
+        # The axis reaches past twice the largest figure. It spans 14 decades at most, or tiny errors would squash it.
         self._high = math.ceil(math.log10(max(figures, default=1)) + 0.3)
         self._low = max(math.floor(math.log10(min(figures, default=1e-8))) - 1, self._high - 14)
         self.first, self.last = points[0].position, points[-1].position
         self.dots = [(*self._at(point, point.error), point) for point in points]
         self.allowance = [self._at(point, point.allowance) for point in points]
         self.carried = [self._at(point, point.carried) for point in points if point.carried is not None]
+        # Seven labelled powers at most, so that the labels stay apart.
         powers = range(self._high, self._low, -(1 + (self._high - self._low) // 7))
         self.ticks = [(self._y(10.0**power), f"1e{power}" if power else "1") for power in powers] + [(self.bottom, "0")]
 
@@ -37,6 +40,8 @@ class Chart:
 
 @dataclass(frozen=True)
 class Placed:
+    """A box with its position in the drawing."""
+
     box: Box
     x: float
     y: float
@@ -45,6 +50,7 @@ class Placed:
 class Drawing:
     """Boxes in rows, each one row below the last of those that it reads."""
 
+    # In SVG units. `across` and `down` go from one box to the next, and leave room for the edges.
     box_width, box_height, across, down = 168, 40, 180, 62
 
     def __init__(self, boxes: list[Box]) -> None:
@@ -73,7 +79,7 @@ class Drawing:
 
 
 def cells(error_map: ErrorMap) -> list[tuple[int, int, int, int]]:
-    """Runs of one level, as column, row, length and level."""
+    """Give the error map's runs of one level, each as column, row, length and level."""
     runs = []
     for row, digits in enumerate(error_map.rows):
         column = 0

@@ -14,7 +14,7 @@ def page(report: Report) -> str:
 
 
 def fragment(report: Report) -> str:
-    """For a notebook, whose own styles it leaves alone."""
+    """Render the report without the page around it, for a notebook, whose own styles it leaves alone."""
     return _templates().get_template("report.html.jinja").render(report=report)
 
 
@@ -34,7 +34,7 @@ def _templates() -> jinja2.Environment:
 
 
 def _visible(value: object) -> object:
-    """A macro's markup is of a subclass, and stays as it is."""
+    """Make a plain string printable. A macro's markup is of a subclass, and stays as it is."""
     return printable(value) if type(value) is str else value
 
 

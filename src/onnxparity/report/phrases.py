@@ -18,6 +18,7 @@ from onnxparity.report.headlines import REASONS, share_of_spread
 from onnxparity.wording import count, listing, one_line, printable, quoted
 
 _LONG_NAME = 48
+"""A node name longer than this is cut to its last two parts in a sentence, or it would take up most of a line."""
 _MERGING = {
     "seen": "The server merged requests that were sent at once.",
     "not seen": "The server merged none of the requests that were sent at once, so its batcher was not tested.",
@@ -35,6 +36,7 @@ _BASES: dict[Basis | None, str] = {
 
 
 def together(report: SweepReport) -> Iterator[str]:
+    """Say for each quantized output whether its signal survives over all of a sweep's samples."""
     for gap in report.outputs:
         ruined = "quantization ruins it; `compare` on these samples says where"
         outcome = "its signal survives" if gap.agrees else ruined
@@ -42,7 +44,7 @@ def together(report: SweepReport) -> Iterator[str]:
 
 
 def _grounds(outputs: list[Gap]) -> Iterator[str]:
-    """What a pass rests on."""
+    """Say what a pass rests on."""
     measured = [gap for gap in outputs if gap.basis == "rounding" and gap.error_to_spread]
     if worst := max(measured, key=lambda gap: gap.error_to_spread or 0, default=None):
         yield "Rounding explains the error on each input, and the signal survives:"
@@ -59,10 +61,12 @@ def _set_aside(set_aside: list[SetAside]) -> Iterator[str]:
 
 
 def mood(report: Report | SweepReport) -> str:
+    """Give the style of the verdict, by the exit code: "good", "unsure" or "bad"."""
     return {0: "good", 2: "unsure", 3: "unsure"}.get(report.exit_code, "bad")
 
 
 def summary(report: Report) -> str:
+    """Give the report's summary and, if some findings are accepted, how many are new."""
     known = sum(finding.accepted for finding in report.findings)
     if not known:
         return report.summary
@@ -75,6 +79,7 @@ def title(finding: Finding) -> str:
 
 
 def accuracy(output: Accuracy) -> str:
+    """Write one output's accuracy figures on one line."""
     figures = [
         ("largest error", output.max_error, ".2g"),
         ("relative L2", output.relative_l2, ".2g"),
@@ -91,11 +96,12 @@ def stretch(share: Share) -> str:
 
 
 def reason(row: Row) -> str:
-    """On one line, though a message about inputs has several."""
+    """Give a row's summary on one line, though a message about inputs has several."""
     return printable(one_line("; ".join(line.strip().rstrip(":") for line in row.summary.splitlines())))
 
 
 def closing(report: Report) -> Iterator[str]:
+    """Yield the report's last paragraphs: what a pass rests on, what was tried or set aside, and the trigger."""
     if report.verdict == "equivalent" and (grounds := " ".join(_grounds(report.outputs))):
         yield grounds
     if told := " ".join(_coverage(report.coverage, bool(report.findings) and report.command != "optimize")):
@@ -110,6 +116,7 @@ def heading(finding: Finding, *, one_model: bool = False) -> str:
 
 
 def places(finding: Finding, *, one_model: bool) -> list[str]:
+    """Say where a finding is: in which submodule, and at which nodes of each side."""
     reference = _nodes(finding.reference_ops, finding.reference_nodes)
     candidate = _nodes(finding.candidate_ops, finding.candidate_nodes)
     if finding.module is not None:
@@ -122,10 +129,12 @@ def places(finding: Finding, *, one_model: bool) -> list[str]:
 
 def _nodes(ops: list[str], labels: list[str]) -> str:
     words = [label if label.startswith(f"{op}:") else f"{op} {label}" for op, label in zip(ops, labels, strict=True)]
+    # Six names keep a heading short. Of more, the first few and the last show where the region lies.
     return ", ".join(words if len(words) <= 6 else [*words[:4], f"{len(words) - 5} more", words[-1]])
 
 
 def story(finding: Finding) -> Iterator[str]:
+    """Yield the lines under a finding's heading: its summary, details, source and fix."""
     lines = [finding.summary, *finding.details]
     if finding.source:
         lines.append(f"Source: {finding.source}")

@@ -7,6 +7,7 @@ from onnxparity.wording import count, printable
 
 
 def columns(rows: Sequence[Sequence[str]], right: Container[int]) -> list[str]:
+    """Lay rows out in aligned columns. `right` has the indices of those that are aligned to the right."""
     cells = [[*map(printable, row)] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     line = "  ".join(f"{{:{'>' if index in right else '<'}{width}}}" for index, width in enumerate(widths))
@@ -14,6 +15,7 @@ def columns(rows: Sequence[Sequence[str]], right: Container[int]) -> list[str]:
 
 
 def render(report: DumpReport) -> str:
+    """Write a dump as a table of its values, followed by its notes and a summary."""
     lines = columns([("value", "op", "type", "min", "max", "NaN", "inf"), *map(_row, report.values)], right=range(3, 7))
     lines += ["", *(printable(f"Note: {note}") for note in report.notes)]
     lines += [printable(f'Could not get "{name}": {reason}.') for name, reason in report.missing.items()]

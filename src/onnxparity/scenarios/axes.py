@@ -23,7 +23,7 @@ class Axis:
 
 
 def dynamic_axes(specs: dict[str, Spec], sample: Values) -> list[Axis]:
-    """Axes that share a name move together, as do nameless ones of one size at one position."""
+    """Find the sample's dynamic axes. Those of one name are one axis, as are nameless ones of one size and position."""
     places: dict[str, list[tuple[str, int]]] = defaultdict(list)
     sizes: dict[str, int] = {}
     nameless: dict[tuple[int, int], str] = {}
@@ -43,7 +43,7 @@ def dynamic_axes(specs: dict[str, Spec], sample: Values) -> list[Axis]:
 
 
 def resized(sample: Values, axis: Axis, size: int) -> Values:
-    """The sample cut short or tiled, so that its values stay as meaningful as they were."""
+    """Cut the sample short or tile it along an axis, so that its values stay as meaningful as they were."""
     changed = dict(sample)
     for name, position in axis.places:
         array = changed[name]

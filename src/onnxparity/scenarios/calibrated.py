@@ -21,7 +21,10 @@ _PIXEL_SLACK = 0.05
 
 @dataclass(frozen=True)
 class CalibratedRange:
-    """In the input's own units. The arrays have one shape, as for a mean and a deviation for each channel."""
+    """The range that a quantizer holds, in the input's own units.
+
+    The arrays have one shape, as for a mean and a deviation for each channel.
+    """
 
     low: Array
     high: Array
@@ -33,19 +36,19 @@ class CalibratedRange:
         return cls(*np.broadcast_arrays(np.minimum(one, other), np.maximum(one, other), centre))
 
     def common(self) -> "CalibratedRange":
-        """The range that suits every element. Where none does, the typical one."""
+        """Give one range that suits every element or, where none does, the median one."""
         low, high = self.low.max(), self.high.min()
         if low >= high:
             low, high = np.median(self.low), np.median(self.high)
         return self.between(low, high, np.clip(self.centre.mean(), low, high))
 
     def fitted(self, shape: tuple[int, ...]) -> "CalibratedRange":
-        """A range that broadcasts to `shape`."""
+        """Give a range that broadcasts to `shape`: this one, or else the common one."""
         sizes = zip(self.low.shape[::-1], shape[::-1], strict=False)
         return self if self.low.ndim <= len(shape) and all(own in (1, size) for own, size in sizes) else self.common()
 
     def narrowed_by(self, other: "CalibratedRange") -> "CalibratedRange":
-        """What both hold; this one, if they have nothing in common."""
+        """Give the overlap of two ranges; this one, if they have none."""
         other = other.fitted(self.low.shape) if self.low.ndim else other
         low, high = np.maximum(self.low, other.low), np.minimum(self.high, other.high)
         return self.between(low, high, np.clip(self.centre, low, high)) if (low < high).all() else self
@@ -60,7 +63,10 @@ class CalibratedRange:
         return float(np.mean(self.clip(array) != precise(array)))
 
     def draw(self, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
-        """Pixels fill their range. Other data is a bell, and values spread evenly would clip inside the model."""
+        """Draw values like calibration data: evenly spread for pixels, and otherwise normal.
+
+        Evenly spread values of other data would clip inside the model.
+        """
         fitted = self.fitted(shape)
         low, high, centre = fitted.low, fitted.high, fitted.centre
         if any((np.maximum(np.abs(low), np.abs(high - white)) <= _PIXEL_SLACK * white).all() for white in (1, 255)):
@@ -72,7 +78,7 @@ class CalibratedRange:
 
 
 def calibrated_ranges(graph: Graph, name: str) -> Iterator[CalibratedRange]:
-    """One for each quantizer that reads the value, as it is, rearranged, cast, or shifted and scaled by constants."""
+    """Yield a range for each quantizer that reads the value: as it is, rearranged, cast, shifted or scaled."""
     seen = {name}
     waiting: list[tuple[str, tuple[tuple[Node, int], ...]]] = [(name, ())]
     while waiting:
@@ -92,7 +98,7 @@ def calibrated_ranges(graph: Graph, name: str) -> Iterator[CalibratedRange]:
 
 
 def fixed_value(graph: Graph, name: str) -> Array | None:
-    """A constant's values, also where it is read through a Cast."""
+    """Give a constant's values, also where it is read through a Cast."""
     constant = graph.constants.get(origin(graph, name)[0])
     try:
         return constant.array() if constant and constant.size else None
@@ -127,7 +133,7 @@ def _passes_on(graph: Graph, node: Node, slot: int) -> bool:
 
 
 def _before(graph: Graph, node: Node, slot: int, after: CalibratedRange) -> CalibratedRange:
-    """The range of what the node reads, from the range of what it makes."""
+    """Work out the range of what the node reads from the range of what it makes."""
     if node.op in ("Cast", "CastLike", "Identity"):
         return after
     if node.op in ops.REARRANGING or (operand := fixed_value(graph, node.inputs[1 - slot])) is None:

@@ -14,7 +14,7 @@ _CONVENTIONS = (("present*", "past_key_values*"), ("present*", "past*"), ("past_
 
 
 class Decoder:
-    """Both sides get the reference's state at every step, so each step shows its own error and none inherited."""
+    """Feeds outputs back as inputs. Both sides get the reference's state, so each step shows only its own error."""
 
     def __init__(self, pair: Pair, feedback: Mapping[str, str], steps: int) -> None:
         if steps < 2:
@@ -33,6 +33,7 @@ class Decoder:
             raise UsageError("--steps needs --feedback OUTPUT=INPUT, as no output is named like a key-value cache")
 
     def later_steps(self, first: Trial) -> Iterator[Trial]:
+        """Run both sides on each step after the first."""
         trial = first
         for step in range(2, self._steps + 1):
             trial = first.pair.run(self._next_sample(trial), given=first.given, origin=trial)
@@ -47,7 +48,7 @@ class Decoder:
 
 
 def _matches(pair: Pair, output: str, target: str) -> dict[str, str]:
-    """For each input, the output that feeds it. Either side's names will do."""
+    """Map each input that `target` matches to the output that feeds it. Either side's names will do."""
     pattern = re.compile(re.escape(output).replace(r"\*", "(.*)"))
     inputs = {own: name for name, own in pair.inputs.items()} | {name: name for name in pair.wanted}
     found = {}
@@ -59,7 +60,7 @@ def _matches(pair: Pair, output: str, target: str) -> dict[str, str]:
 
 
 def _advanced(name: str, array: Array, outputs: Values) -> Array:
-    """The inputs that Hugging Face's decoders name so move on by one token; any other stays as it is."""
+    """Move an input on by one token if it is named as in Hugging Face's decoders. Any other stays as it is."""
     if "encoder" in name or not isinstance(array, np.ndarray) or not array.size:
         return array
     if name.endswith("input_ids"):

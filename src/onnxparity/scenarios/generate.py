@@ -27,6 +27,7 @@ class Hints:
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
     def check(self, specs: dict[str, Spec]) -> None:
+        """Raise `UsageError` for a hint that names no input or axis, or has an impossible size or range."""
         if unknown := [name for name in (*self.shapes, *self.ranges) if name not in specs]:
             raise UsageError(f"there is no input {quoted(unknown)}, only {quoted(specs)}")
         axes = dict.fromkeys(term for spec in specs.values() for dim in spec.shape or () for term in axis_terms(dim))
@@ -48,7 +49,7 @@ class _Guess:
     image: int
     integers: tuple[int, int] = (0, 7)
     floats: tuple[float, float] | None = None
-    """Normal ones, if there is no range."""
+    """The range of floats. Without one, they are drawn from a normal distribution."""
 
 
 # A signature does not say which sizes work, so these are tried in turn until the sides take one.
@@ -62,7 +63,7 @@ _GUESSES = (
 
 
 def generate(specs: dict[str, Spec], roles: Roles, hints: Hints, seed: int) -> Iterator[Values]:
-    """Ever more cautious attempts at one valid sample."""
+    """Yield ever more cautious attempts at one valid sample."""
     hints.check(specs)
     for attempt, guess in enumerate(_GUESSES):
         rng = np.random.default_rng(seed)
@@ -78,7 +79,7 @@ def generate(specs: dict[str, Spec], roles: Roles, hints: Hints, seed: int) -> I
 
 
 def axis_terms(dim: Dim) -> list[str]:
-    """The names in an axis such as `past_length + length`."""
+    """List the names in an axis such as `past_length + length`."""
     return [term.strip() for term in dim.split("+") if not term.strip().isdecimal()] if isinstance(dim, str) else []
 
 
@@ -162,7 +163,10 @@ def _value(
 
 
 def _first_keys(keys: Keys, count: int, guess: _Guess, rng: np.random.Generator) -> list[Key]:
-    """Those in which the sides differ come first, but not on later guesses: an encoder may have refused them."""
+    """Choose the keys for a generated sample.
+
+    Those in which the sides differ come first, but not on later guesses: an encoder may have refused them.
+    """
     if guess is not _GUESSES[0]:
         return drawn(keys.shared() or list(next(iter(keys.sides.values()))), count, rng)
     differing = [key for group in keys.differing() for key in group]
@@ -181,7 +185,7 @@ def _within(
 
 
 def _padding_mask(shape: tuple[int, ...]) -> Array:
-    """Ones, with the last quarter of the last row padded, as in a real batch."""
+    """Make a mask of ones with the last quarter of the last row padded, as in a real batch."""
     mask = np.ones(shape, np.int8)
     if len(shape) > 1 and shape[0] > 1 and shape[-1] >= 4:
         mask[-1, ..., -(shape[-1] // 4) :] = 0

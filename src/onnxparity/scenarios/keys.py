@@ -42,7 +42,7 @@ class Keys:
         return [key for key in first if all(key in other for other in others)]
 
     def differing(self) -> list[list[Key]]:
-        """The keys that only the first side lists, that only the second does, and that they map differently."""
+        """List the keys that only the first side has, that only the second has, and that they map differently."""
         if len(self.sides) != 2:
             return [[], [], []]
         one, other = self.sides.values()
@@ -54,7 +54,7 @@ class Keys:
 
 
 def placed(array: Array, columns: Columns, keys: list[Key], where: Array | bool = True) -> Array:
-    """A copy whose columns hold the keys in their order, over and over."""
+    """Give a copy of the array whose columns hold the keys in their order, over and over."""
     chosen = np.zeros(array.shape, bool)
     chosen[... if columns is None else (..., list(columns))] = True
     chosen &= where
@@ -65,13 +65,13 @@ def placed(array: Array, columns: Columns, keys: list[Key], where: Array | bool 
 
 
 def every_other(shape: tuple[int, ...], columns: Columns) -> Array:
-    """Half of the places in the columns, the first among them: where to put keys that stand among other values."""
+    """Mark every other place in the columns, from the first: where to put keys that stand among other values."""
     counted = shape if columns is None else (*shape[:-1], 1)
     return np.broadcast_to(np.arange(math.prod(counted)).reshape(counted) % 2 == 0, shape)
 
 
 def drawn(keys: list[Key], count: int, rng: np.random.Generator) -> list[Key]:
-    """No key twice before each has come once."""
+    """Draw `count` keys at random, with none twice before each has come once."""
     order = np.concatenate([rng.permutation(len(keys)), rng.integers(0, len(keys), count)]) if keys else ()
     return [keys[index] for index in order[:count]]
 
@@ -86,7 +86,7 @@ class _Origins:
 
 
 def listed_keys(graph: Graph, names: Mapping[str, str]) -> Iterator[tuple[str, Columns, dict[Key, str], bool]]:
-    """For each lookup: an input, its columns, what each key maps to, and whether the list is closed."""
+    """Yield, for each lookup, the input, its columns, what each key maps to, and whether the list is closed."""
     if not any(node.op_type in _LOOKUPS for node in all_nodes(node.proto for node in graph.nodes)):
         return
     origins, spans, start = {}, {}, 0
@@ -127,7 +127,7 @@ def _lookups(graph: Graph, outer: dict[str, _Origins]) -> Iterator[tuple[Node, A
 
 
 def _moved(graph: Graph, node: Node, numbers: Array, rank: int, operands: int) -> list[_Origins] | None:
-    """Where the columns go, for the nodes that converters take a table apart with."""
+    """Work out where the columns go through a node of the kinds that converters take a table apart with."""
 
     def argument(slot: int, attribute: str, default: Any = None) -> Any:
         is_input = slot < len(node.inputs) and node.inputs[slot]
@@ -155,7 +155,7 @@ def _moved(graph: Graph, node: Node, numbers: Array, rank: int, operands: int) -
 
 
 def _listed(graph: Graph, node: Node) -> Iterator[tuple[Any, object]]:
-    """Each key, with what the node makes of it."""
+    """Yield each key that a lookup node lists, with what the node makes of it."""
 
     def attribute(*prefixes: str) -> list[Any]:
         value: Any = next((value for name, value in node.attributes.items() if name.startswith(prefixes)), [])
@@ -198,7 +198,7 @@ def _key_type(graph: Graph, name: str) -> DType | None:
 
 
 def _as_type(key: Any, dtype: DType) -> Key | None:
-    """The key as the input would hold it before any Cast; None if it cannot."""
+    """Convert a key to what the input would hold before any Cast; None if it cannot hold it."""
     if is_text(dtype):
         return str(key)
     with suppress(ValueError, OverflowError, TypeError):

@@ -11,7 +11,7 @@ from onnxparity.trial import Pair
 
 
 def with_same_draws(pair: Pair, seed: int, notes: list[str]) -> tuple[Pair, str | None]:
-    """The pair with its random nodes fixed, and the reason if that cannot be done."""
+    """Give both sides' random nodes the same draws. Return the pair, and the reason if that cannot be done."""
     sides = pair.sides
     ours, theirs = map(_random_nodes, sides)
     if not (ours or theirs):

@@ -15,6 +15,8 @@ from onnxparity.tensors.values import Array
 
 @dataclass
 class Roles:
+    """What the sides' graphs tell about the values that each input may take."""
+
     index_limits: dict[str, int] = field(default_factory=dict)
     """For an input that indexes a table, the number of rows that it may reach."""
     channels: dict[str, int] = field(default_factory=dict)
@@ -31,7 +33,7 @@ class Roles:
     """How many graphs were learned from."""
 
     def learn(self, graph: Graph, names: dict[str, str]) -> None:
-        """`names` maps the names used here to the graph's own."""
+        """Add what one graph does with its inputs. `names` maps the names used here to the graph's own."""
         self.has_branches |= any(node.op == "If" for node in graph.nodes)
         for name, columns, listed, closed in listed_keys(graph, names):
             keys = self.keys.setdefault(name, {}).setdefault(columns, Keys())
@@ -51,7 +53,7 @@ class Roles:
                         self.tables.setdefault(name, []).append(owner.constants[node.inputs[0]])
 
     def changed_rows(self, name: str) -> Array:
-        """The indices at which the sides' tables differ. Among thousands, drawing at random would not meet a few."""
+        """Find the rows in which the sides' tables differ. Random indices would miss a few among thousands."""
         tables = self.tables.get(name, [])
         if len(tables) != 2 or (tables[0].shape, tables[0].dtype) != (tables[1].shape, tables[1].dtype):
             return np.empty(0, np.int64)
@@ -60,7 +62,7 @@ class Roles:
 
 
 def _uses(graph: Graph, name: str) -> Iterator[tuple[Node, int, Graph]]:
-    """The nodes that read the input's elements, at whatever remove, with the slot that they read them in."""
+    """Yield the nodes that read an input's elements, even rearranged or cast, each with its slot and its graph."""
     copies, waiting = {name}, [name]
     while waiting:
         value = waiting.pop()

@@ -15,13 +15,16 @@ from onnxparity.wording import quoted
 
 @dataclass(frozen=True)
 class Rows:
+    """The batch axis of each input, by which samples are split into rows and joined again."""
+
     axes: dict[str, int]
     """Inputs that are not listed carry no batch axis, and are held fixed."""
     is_certain: bool = True
-    """An axis called N may as well count the nodes of a graph, which are meant to mix."""
+    """Whether the axis surely is a batch. One called N may count the nodes of a graph, which are meant to mix."""
 
     @classmethod
     def of(cls, specs: dict[str, Spec], sample: Values, chosen: BatchAxis) -> "Rows | None":
+        """Find the batch axes from `--batch-axis`, or else by their names; None if there are none."""
         shapes = {name: value.shape for name, value in sample.items() if isinstance(value, np.ndarray) and value.ndim}
         if isinstance(chosen, Mapping):
             axes = dict(chosen)
@@ -49,7 +52,7 @@ class Rows:
         return int(sample[name].shape[axis])
 
     def distinct(self, samples: Iterable[Values], most: int) -> list[Values]:
-        """Rows of the samples that differ from each other, since equal rows hide their mixing."""
+        """Pick up to `most` rows of the samples that differ from each other, since equal rows hide their mixing."""
         rows: list[Values] = []
         for sample in samples:
             for index in range(min(self.count(sample), most // 2)):
@@ -61,11 +64,15 @@ class Rows:
         return rows[:most]
 
     def joined(self, rows: Sequence[Values], fixed: Values) -> Values:
+        """Put rows together as one batch. The inputs that have no batch axis come from `fixed`."""
         return fixed | {name: np.concatenate([row[name] for row in rows], axis) for name, axis in self.axes.items()}
 
 
 def _by_position(axis: int, specs: dict[str, Spec], shapes: dict[str, tuple[int, ...]]) -> dict[str, int]:
-    """An input whose axis is fixed where others' are dynamic, or is of another size, is a table that all rows share."""
+    """Choose the inputs whose batch axis is at this position.
+
+    An input whose axis is fixed where others' are dynamic, or is of another size, is a table that all rows share.
+    """
     having = [name for name, shape in shapes.items() if -len(shape) <= axis < len(shape)]
     dynamic = [name for name in having if (shape := specs[name].shape) is None or not isinstance(shape[axis], int)]
     names = dynamic or having
@@ -73,7 +80,7 @@ def _by_position(axis: int, specs: dict[str, Spec], shapes: dict[str, tuple[int,
 
 
 def batch_axis_between(batch: Array, other: Array, sizes: tuple[int, int]) -> int | None:
-    """The one axis that follows the batch size, given the same value at two batch sizes."""
+    """Find the one axis that follows the batch size, given the same value at two batch sizes."""
     if batch.ndim != other.ndim:
         return None
     changed = [axis for axis in range(batch.ndim) if batch.shape[axis] != other.shape[axis]]

@@ -17,11 +17,15 @@ from onnxparity.tensors.values import Values, flatten, is_float, widened
 from onnxparity.trial import Trial
 
 _MOST_INPUTS = {"none": 0, "quick": 40, "thorough": 100}
+"""How many variations each depth of search tries. It caps the cost, and a thorough search has no other end."""
 _SECONDS = {"none": 0.0, "quick": 60.0, "thorough": 240.0}
+"""The default time for each depth of search, so that a slow model tries fewer inputs and still ends soon."""
 
 
 @dataclass
 class Search:
+    """Runs both sides on variations of a sample, within a limit of inputs and time, and records what it tried."""
+
     depth: Depth
     seconds: float | None
     coverage: Coverage
@@ -29,7 +33,7 @@ class Search:
     _deadline: float | None = None
 
     def trials(self, first: Trial, variations: Variations) -> Iterator[tuple[Variation, Trial]]:
-        """The variations that the reference accepts."""
+        """Run the variations, and yield each that the reference accepts with its trial."""
         budget = _SECONDS[self.depth] if self.seconds is None else self.seconds
         deadline = self._deadline = self._deadline or time.monotonic() + budget
         for run in first.runs:
@@ -53,7 +57,7 @@ class Search:
 
 
 def _after_earlier_calls(run: Run, variations: Variations) -> list[Side]:
-    """The side after each of a few calls, if it can remember. A cache shows only after other values or sizes."""
+    """Give the side after each of a few calls, if it can remember. A cache shows only after other values or sizes."""
     if run.side.after(run.feeds) is None:
         return []
     samples = [*islice(variations.other_rows(), 1, 2), *(each.sample for each in islice(variations.sizes(), 1))]
@@ -62,5 +66,5 @@ def _after_earlier_calls(run: Run, variations: Variations) -> list[Side]:
 
 
 def _is_free_of_nan(outputs: Values) -> bool:
-    """A NaN marks an input outside the model's domain. An infinity may be a mask."""
+    """Say whether no output holds a NaN, which marks an input outside the model's domain. An infinity may be a mask."""
     return not any(is_float(array.dtype) and np.isnan(widened(array)).any() for array in flatten(outputs).values())

@@ -40,6 +40,8 @@ _DIFFERING_KEYS = (
 
 @dataclass(frozen=True)
 class Variation:
+    """A changed sample, with the words that describe it in a report."""
+
     description: str
     sample: Values
     axis: Axis | None = None
@@ -50,6 +52,8 @@ Change = Callable[[str, Array], Array]
 
 
 class Variations:
+    """Makes variations of one sample that keep to its inputs' types, ranges and roles."""
+
     def __init__(self, sample: Values, specs: dict[str, Spec], roles: Roles, hints: Hints, seed: int) -> None:
         self._sample = sample
         self._axes = dynamic_axes(specs, sample)
@@ -76,7 +80,7 @@ class Variations:
         }
 
     def quick(self) -> Iterator[Variation]:
-        """Inputs that the model's users could well send tomorrow."""
+        """Yield ordinary inputs, such as the model's users could well send."""
         numbers = self._floats + self._integers
         yield from self._differing_keys()
         yield from self._with_keys("other listed keys", lambda keys, count: drawn(keys.union(), count, self._rng))
@@ -100,12 +104,12 @@ class Variations:
             yield from self._changed(f'"{name}" flipped', [name], self._other_mask)
 
     def other_rows(self) -> Iterator[Values]:
-        """Samples of the same shape, some of them louder, to stand beside this one in a batch."""
+        """Yield samples of the same shape, some with larger values, to stand beside this one in a batch."""
         for scale in (1, 3, 1, 0.5, 2, 1, 1):
             yield self._drawn_again(scale, masks=0.3)
 
     def alike(self) -> Iterator[Values]:
-        """Without end. A third of the elements are drawn again, so that a text or an image keeps most of its form."""
+        """Yield like samples without end. A third of each is drawn again, so a text or an image keeps its form."""
         while True:
             arrays = {name: self._sample[name] for name in self._floats + self._integers}
             yield self._sample | self._typed(
@@ -123,23 +127,24 @@ class Variations:
         return self._sample | self._typed(again | others)
 
     def gentler(self) -> Iterator[Variation]:
-        """Inputs more like the small, quiet example that a model is usually exported with."""
+        """Yield inputs more like the small example, of small values, that a model is usually exported with."""
         yield from self._changed("values a hundredth as large", self._floats, self._scaled(0.01))
         yield from self._changed("values a tenth as large", self._floats, self._scaled(0.1))
         for axis in self._axes:
             yield from self._resized(axis, [1, 2] if axis.is_batch else [axis.size // 2 or 1, 4, 2 * axis.size])
 
     def sizes(self) -> Iterator[Variation]:
-        """The sample cut short or tiled: only a size changes, so only a size can be why a side fails."""
+        """Yield the sample cut short or tiled. Only a size changes, so only a size can be why a side fails."""
         small = sum(np.size(value) for value in self._sample.values()) <= _SMALL_SAMPLE
         for axis in self._axes:
             sizes = [1, axis.size + 1] if axis.is_batch else [2 * axis.size, axis.size // 2 or 1]
             if small and not axis.is_batch:
+                # A short axis is also tried much longer, at an odd length, which no usual block size divides.
                 sizes += [axis.size + 1, 1, *([4 * axis.size + 3] if axis.size < 32 else [])]
             yield from self._resized(axis, sizes)
 
     def _other_sizes(self) -> Iterator[Variation]:
-        """The same sizes with new values in the new places, since copies would hide that rows are mixed."""
+        """Yield the same sizes with new values in the new places, since copies would hide that rows are mixed."""
         copied = set()
         for tiled in self.sizes():
             sample = self._filled(tiled.sample)
@@ -175,13 +180,13 @@ class Variations:
         return self._listed_only(name, self._typed({name: self._inside(name, values)})[name], always=True)
 
     def _differing_keys(self) -> Iterator[Variation]:
-        """Each kind by itself, since the reference may reject a key that only the candidate lists."""
+        """Yield samples of differing keys, one kind at a time: the reference may reject the candidate's own keys."""
         for kind, description in enumerate(_DIFFERING_KEYS):
             for turn in range(_KEY_ROUNDS):
                 yield from self._with_keys(description, partial(_next_differing, kind, turn))
 
     def _with_keys(self, description: str, choose: Callable[[Keys, int], list[Key]]) -> Iterator[Variation]:
-        """`choose` gives keys for so many places."""
+        """Yield the sample with other keys, if that changes it. `choose` gives the keys for so many places."""
         changed: Values = {}
         for name, listed in self._keys.items():
             low, high = self._ranges.get(name, (-np.inf, np.inf))
@@ -200,7 +205,7 @@ class Variations:
             yield Variation(description, self._sample | changed)
 
     def _listed_only(self, name: str, array: Array, *, always: bool = False) -> Array:
-        """With keys in the columns that hold categories: in place of other values, or `always`."""
+        """Put listed keys in the columns that hold categories: in place of unlisted values, or `always`."""
         for columns, keys in self._keys.get(name, {}).items() if name not in self._ranges else ():
             if keys.closed:
                 listed = keys.shared() or keys.union()
@@ -220,12 +225,12 @@ class Variations:
         return outside(np.asarray(array)) > outside(self._sample[name]) + _MOST_SATURATED
 
     def _usual(self, changed: dict[str, Array]) -> Values:
-        """The changes as the model expects its inputs: inside calibrated ranges, and with listed keys."""
+        """Fit the changes to what the model expects: inside calibrated ranges, and with listed keys."""
         inside = {name: self._inside(name, each) for name, each in changed.items() if not self._saturates(name, each)}
         return {name: self._listed_only(name, array) for name, array in self._typed(inside).items()}
 
     def thorough(self) -> Iterator[Variation]:
-        """The quick ones, the extremes, and then new draws without end."""
+        """Yield the quick variations, then the extremes, and then new draws without end."""
         yield from self.quick()
         extremes: list[tuple[str, list[str], Change]] = [
             ("huge integers", self._integers, self._huge),
@@ -321,6 +326,7 @@ class Variations:
     def _huge(self, name: str, array: Array) -> Array:
         if name in self._limits:
             return np.full_like(array, self._limits[name] - 1)
+        # 2**40 is past what int32 holds, and leaves int64 room to compute with.
         high = min(2 ** (8 * array.itemsize - 1) - 1, 2**40)
         return self._rng.integers(high // 2, high, array.shape)
 
@@ -345,7 +351,7 @@ def _next_differing(kind: int, turn: int, keys: Keys, count: int) -> list[Key]:
 
 
 def _unlisted(keys: Keys) -> list[Key]:
-    """What an encoder gives its default for."""
+    """Make a key that no side lists, for which an encoder gives its default."""
     if not keys.closed:
         return []
     last = max(keys.union())
@@ -353,7 +359,7 @@ def _unlisted(keys: Keys) -> list[Key]:
 
 
 def _right_padded(mask: Array) -> Array:
-    """Rows that have no padding get some, as shorter texts in a batch do."""
+    """Pad the last quarter of each row that has no padding, as shorter texts in a batch are."""
     is_kept = np.arange(mask.shape[-1]) < mask.shape[-1] - mask.shape[-1] // 4
     return np.where(mask.all(axis=-1, keepdims=True), is_kept.astype(mask.dtype), mask)
 
@@ -363,9 +369,13 @@ def _is_whole(array: Array) -> bool:
 
 
 def _is_mask(name: str, array: Array) -> bool:
-    """Only 0 and 1. A float input of all zeros or all ones is more often a placeholder, unless its name says mask."""
+    """Say whether an input is a mask or a flag, which holds only 0 and 1.
+
+    A float input of all zeros or all ones is more often a placeholder, unless its name says mask.
+    """
     if not (array.min() >= 0 and array.max() <= 1):
         return False
+    # The first 4,096 rows cap the cost of the sort.
     values = set(np.unique(widened(array)[..., None][:4096]).tolist())
     return values <= {0, 1} and (len(values) == 2 or not is_float(array.dtype) or "mask" in name.lower())
 

@@ -14,7 +14,9 @@ from onnxparity.sides.workspace import Metered
 from onnxparity.tensors.values import Values
 
 _FIRST_WINDOW = 32
+"""The most values that the first run asks for: few, since their sizes are not known yet."""
 _GROWTH = 4
+"""Each run asks for up to this many times the values of the last. More could overshoot the memory budget further."""
 
 
 class Tensors:
@@ -28,7 +30,7 @@ class Tensors:
 
 
 def trace(engine: Engine, graph: Graph, feeds: Values, *, apart: bool = False, past_failures: bool = False) -> Trace:
-    """Run the graph as it is written.
+    """Run the graph as it is written, and give all its inner values.
 
     `apart` runs each node alone on a runtime that cannot be told to leave a graph as it is.
     `past_failures` goes round a failed node with the optimizer on, which may fuse that node away.
@@ -52,7 +54,7 @@ class _Tracer:
     past_failures: bool
 
     def fetch_in_windows(self, names: Sequence[str]) -> None:
-        """As many values to a run as fit the memory budget. Their sizes are known only as they come."""
+        """Fetch the values, as many to a run as fit the memory budget. Their sizes are known only as they come."""
         budget, largest, start, length = self.engine.workspace.window_bytes, 1, 0, _FIRST_WINDOW // _GROWTH
         known: Iterable[str] = list(self.trace.values)
         while start < len(names):
@@ -90,7 +92,7 @@ class _Tracer:
             self.trace.blocked[name] = node
 
     def _culprit(self, fragment: Graph) -> Node:
-        """Nodes that work on constants alone are run with their reader, and one of them may be the one that fails."""
+        """Find the node that fails. It may be one that works on constants alone, and so is run with its reader."""
         for node in fragment.nodes[:-1]:
             try:
                 self.engine.unoptimized().run(fragment.cut(node.outputs), self.trace.values)
@@ -99,7 +101,7 @@ class _Tracer:
         return fragment.nodes[-1]
 
     def _fetch_fused(self, name: str) -> bool:
-        """With nothing before it exposed, the optimizer can treat the node as it does in the whole model."""
+        """Fetch a value with the optimizer on and nothing before it exposed, so it is fused as in the whole model."""
         whole = self.graph.cut([name])
         try:
             self.trace.values |= self.engine.run(whole, self.trace.values)

@@ -34,6 +34,8 @@ _NOT_SOURCE = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).paren
 
 
 class Recorder(TorchFunctionMode):
+    """Records each PyTorch operation of a call, and names the tensors that it reads and makes."""
+
     def __init__(self, root: torch.nn.Module, keep_values: bool) -> None:
         super().__init__()
         self.operations: list[dict[str, Any]] = []
@@ -60,6 +62,7 @@ class Recorder(TorchFunctionMode):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
+        """Record the operations inside the block, and the submodule that each is in."""
         with ExitStack() as hooks:
             for path, module in self._root.named_modules():
                 if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
@@ -100,6 +103,7 @@ class Recorder(TorchFunctionMode):
         if written or fresh:
             self._last_write.update((_storage(tensor), len(self.operations)) for tensor in written)
             operation = self._add(name, reads, [*fresh, *written[:1]])
+            # These caps only keep the recording small. The numbers and readouts serve to tell two calls apart.
             operation["numbers"] = [leaf for _, leaf in leaves((args, kwargs)) if not torch.is_tensor(leaf)][:16]
             if name == "data":  # a tracer keeps what it holds as a constant
                 operation["readout"] = repr(result.reshape(-1)[:16].tolist())
@@ -131,10 +135,11 @@ class Recorder(TorchFunctionMode):
                 self.values[name] = to_array(tensor)
 
     def _state_of(self, tensor: torch.Tensor) -> tuple[int, int | None]:
-        """A write through `data` leaves the version as it was."""
+        """Give a tensor's version and its storage's last write, since a write through `data` keeps the version."""
         return _version(tensor), self._last_write.get(_storage(tensor))
 
     def _name_of(self, tensor: torch.Tensor) -> str:
+        """Name a tensor's present value, and add an operation for it if it was made or changed unseen."""
         name, state = self._names.get(tensor, (None, None))
         if name is None:
             # It came from numpy, TorchScript or an attribute, so what it depends on can only be guessed.
@@ -158,7 +163,7 @@ def _storage(tensor: torch.Tensor) -> int:
 
 
 def _version(tensor: torch.Tensor) -> int:
-    """Rises with every write to the tensor or to a view of it."""
+    """Give a counter that rises with every write to the tensor or to a view of it."""
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
@@ -177,6 +182,7 @@ def _calling_line() -> str | None:
 
 
 def definition_of(module: torch.nn.Module) -> str | None:
+    """Give the file and line of the module's `forward`; None if it is not the user's own code."""
     with suppress(OSError, TypeError, AttributeError):
         forward = inspect.unwrap(type(module).forward)
         if not (file := inspect.getfile(forward)).startswith(_NOT_SOURCE):

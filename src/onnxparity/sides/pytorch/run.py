@@ -23,6 +23,8 @@ _WEIGHT = "weight:"
 
 @dataclass(frozen=True, eq=False)
 class Operation:
+    """One PyTorch operation in a recorded call."""
+
     index: int
     name: str
     module: str
@@ -49,6 +51,8 @@ class Outline:
 
 
 class ModuleRun(Run):
+    """A module's answer to one sample. The module can be called again, to record it or under other conditions."""
+
     side: "ModuleSide"
 
     def traced(self, other: Run) -> "ModuleTrace | None":
@@ -71,7 +75,7 @@ class ModuleRun(Run):
         return run
 
     def source_in(self, module: str, line: str | None = None) -> Source:
-        """A line of a submodule, by default that of its definition."""
+        """Give the source of a line in a submodule, by default that of its definition."""
         submodule = self.side.submodules[module]
         line = line or submodule.definition
         return Source(module, submodule.class_name, line and line.removeprefix(f"{Path.cwd()}{os.sep}"))
@@ -82,6 +86,8 @@ def module_runs(runs: Iterable[Run | None]) -> list[ModuleRun]:
 
 
 class ModuleTrace(ModuleRun, TracedRun, Outline):
+    """A module's run with all its operations and their values."""
+
     def __init__(self, run: ModuleRun, recording: dict[str, Any]) -> None:
         Run.__init__(self, run.role, run.side, run.sample, run.inputs, run.names, run.feeds, run.outcome)
         Outline.__init__(self, recording)
@@ -112,7 +118,7 @@ class ModuleTrace(ModuleRun, TracedRun, Outline):
         return self.operations[int(node.label)]
 
     def modules_returning(self, name: str) -> list[str]:
-        """The submodules that return a value, innermost first."""
+        """List the submodules that return a value, innermost first."""
         return self._recording["returns"].get(name, [])
 
     def source_of(self, node: Node) -> Source:

@@ -22,17 +22,21 @@ REARRANGING = ops.names("""
 
 @dataclass(frozen=True)
 class Blame:
+    """The submodule and the operations that an error comes from."""
+
     module: str
     operations: list[Operation]
     is_missing: bool = False
     """Whether the graph has nothing for these operations."""
 
     def source_in(self, run: ModuleRun) -> Source:
+        """Give the line of the last blamed operation that has one, or else that of the submodule's definition."""
         lines = (operation.source for operation in reversed(self.operations) if operation.source)
         return run.source_in(self.module, next(lines, None))
 
 
 def common_module(paths: list[str]) -> str:
+    """Give the path of the innermost module that contains all of these."""
     levels = zip(*(path.split(".") for path in paths), strict=False)
     return ".".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
 
@@ -75,7 +79,7 @@ def _blame_of(nodes: list[Node], run: ModuleTrace) -> Blame:
 
 
 def main_path(region: Region) -> list[Node]:
-    """The operations from the region's latest input on. A mask that was built long before is not its work."""
+    """List the operations from the region's latest input on. A mask that was built long before is not its work."""
     piece, whole = region.base.graph, region.base.run.graph
     made = [name for name in piece.inputs if name in whole.data and name in whole.producer]
     starts = sorted(made, key=whole.place_of)[-1:] or piece.inputs
@@ -83,16 +87,17 @@ def main_path(region: Region) -> list[Node]:
 
 
 def scope_of(node: Node) -> str | None:
-    """The submodule that an exporter says the node came from. It is only a hint: folding moves it."""
+    """Give the submodule that an exporter says the node came from. It is only a hint: folding moves it."""
     with suppress(KeyError, ValueError, SyntaxError, IndexError, TypeError):
         return str(ast.literal_eval(node.metadata["pkg.torch.onnx.name_scopes"])[-2])
     return ".".join(node.label.split("/")[1:-1]) if node.label.startswith("/") else None
 
 
 def _skipped(region: Region) -> list[Node]:
-    """The first operations, if the graph's piece is right on what they give: then it merely leaves them out."""
+    """Find the first operations that the graph's piece leaves out: it is right when it is fed what they give."""
     subject, values = region.subject, region.values
     nodes = [node for node in region.base.graph.nodes if node.outputs[0] in region.base.run.graph.data]
+    # 24 operations cap the cost, since each is tried by a run.
     for node in [node for node in nodes if node.op not in REARRANGING][:24]:
         if not isinstance(value := values.get(node.outputs[0]), np.ndarray):
             continue
@@ -106,7 +111,7 @@ def _skipped(region: Region) -> list[Node]:
 
 
 def _other_rank(region: Region, nodes: list[Node]) -> list[Node]:
-    """Where the results differ in rank, the first operation that changed it."""
+    """Find the first operation that changed the rank, if the results differ in rank."""
     values = region.values
     if _rank(region.actual) == _rank(region.expected):
         return []
@@ -119,7 +124,7 @@ def _rank(value: object) -> int | None:
 
 
 def _side_branch(region: Region, main: list[Node]) -> list[Node]:
-    """Operations off the main path, such as a position embedding, if the graph is right once given their result."""
+    """Find operations off the main path, such as a position embedding, whose result makes the graph's piece right."""
     piece, subject, values = region.base.graph, region.subject, region.values
     read = [name for node in main for name in node.reads]
     joining = [name for name in read if name in piece.producer and piece.producer[name] not in main]
@@ -148,7 +153,10 @@ class Fold:
 
 
 def folded(region: Region, run: ModuleTrace) -> Fold | None:
-    """If the graph's result is the layer's own, scaled and shifted by channel, the layer's weights are right."""
+    """Recognize a layer with a batch normalization after it, and tell which of the two is at fault.
+
+    If the graph's result is the layer's own, scaled and shifted by channel, the layer's weights are right.
+    """
     nodes = [node for node in main_path(region) if node.op not in REARRANGING]
     is_fold = len(nodes) == 2 and nodes[1].op == "batch_norm" and run.operation_of(nodes[0]).weights
     if not is_fold or not holds_floats(region.actual):
@@ -159,26 +167,29 @@ def folded(region: Region, run: ModuleTrace) -> Fold | None:
     scale, shift, _ = _fit(inner, region.expected)
     _, their_shift, residual = _fit(inner, region.actual)
     error = float(np.linalg.norm(precise(region.actual) - precise(region.expected)))
+    # Eight rounding steps of the result: what the fit may leave over although it holds exactly.
     noise = 8 * rounding_step(region.actual.dtype) * float(np.linalg.norm(precise(region.actual)))
     # A layer that was scaled as a whole passes that test too, but leaves the shift alone.
     moved = float(np.linalg.norm(their_shift - shift)) * np.sqrt(inner.size / shift.size)
     shifted = moved > max(error / 1000, noise / 8)
+    # The fit holds if it leaves under a twentieth of the error, or no more than rounding.
     return Fold(nodes[0], nodes[1] if residual < max(error / 20, noise) and shifted else nodes[0], scale, shift)
 
 
 def _skipped_inside_fold(region: Region, nodes: list[Node]) -> list[Node]:
-    """Operations between a layer and its normalization, if the graph's result is just the layer's own, rescaled."""
+    """Find the operations between a layer and its normalization, if the graph only rescales the layer's result."""
     if len(nodes) < 3 or nodes[-1].op != "batch_norm" or not holds_floats(region.actual):
         return []
     inner = region.values.get(nodes[0].outputs[0])
     if not holds_floats(inner) or not inner.shape == region.actual.shape == region.expected.shape:
         return []
     ours, theirs = (_fit(inner, result)[2] for result in (region.expected, region.actual))
+    # The line must fit the graph's result far better than the module's, or it says nothing about what lies between.
     return nodes[1:-1] if theirs < ours / 20 else []
 
 
 def _fit(inner: Array, outer: Array) -> tuple[Array, Array, float]:
-    """The least-squares line through each channel, and the length of what it leaves."""
+    """Fit a least-squares line to each channel. Give the slopes, the intercepts and the length of what is left."""
     x, y = (np.moveaxis(precise(array), 1, 0).reshape(array.shape[1], -1) for array in (inner, outer))
     dx, dy = x - x.mean(1, keepdims=True), y - y.mean(1, keepdims=True)
     with np.errstate(all="ignore"):

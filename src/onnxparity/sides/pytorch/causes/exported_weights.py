@@ -23,6 +23,7 @@ _GATES = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2), "rnn_tanh": (0,), "rnn_relu": 
 
 
 def in_region(region: Region, problem: Problem) -> Explanation | None:
+    """Explain a region that is cured by putting the module's weights into the graph."""
     if not isinstance(run := region.base.run, ModuleTrace):
         return None
     graph = region.subject.graph
@@ -39,6 +40,7 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
         else:
             hows = {own: constant_difference(array, theirs[name]) for name, (own, array) in pairs.items()}
             changes = [differences.exported_weight_changed(own, how) for own, how in hows.items() if how]
+        # Three changes keep the finding short.
         shown = evidence.exported_weights_differ(changes[:3])
         return of_region(region, "weights-differ", shown, advice.EXPORT_THIS_MODULE)
     return None
@@ -67,7 +69,7 @@ def _folded(fold: Fold, run: ModuleTrace) -> Weights:
 
 
 def _recurrent(weights: Weights, gates: tuple[int, ...]) -> Weights:
-    """ONNX orders the gates differently, joins the two biases, and stacks the directions."""
+    """Lay out a recurrent layer's weights as ONNX does: gates reordered, biases joined, directions stacked."""
     own = {name: array for name, array in weights.items() if "_ih_" in name or "_hh_" in name}
     parts = {name: np.split(array, len(gates)) for name, array in own.items()}
     joined = {name: np.concatenate([parts[name][gate] for gate in gates]) for name in own}
@@ -78,7 +80,7 @@ def _recurrent(weights: Weights, gates: tuple[int, ...]) -> Weights:
 
 
 def _pairings(ours: Weights, theirs: Weights) -> Iterator[dict[str, tuple[str, Array]]]:
-    """For each of the graph's constants, the weight that it may stand for. Exporters transpose and reshape them."""
+    """Yield guesses at the weight that each of the graph's constants stands for, transposed or reshaped as need be."""
     for order in (1, -1):  # nothing tells which way round a square matrix is
         pairs: dict[str, tuple[str, Array]] = {}
         for own, weight in ours.items():
@@ -88,6 +90,7 @@ def _pairings(ours: Weights, theirs: Weights) -> Iterator[dict[str, tuple[str, A
                 for name, array in theirs.items()
                 if name not in pairs and np.squeeze(array).shape == np.squeeze(layout).shape
             ]
+            # The tolerance is wide enough for a weight that was exported in float16.
             near = [fit for fit in fitting if np.allclose(precise(fit[1]), precise(theirs[fit[0]]), 1e-3, 1e-6)]
             # The graph's order of constants is the module's, so that settles it where no values are near.
             for name, array in (near or fitting)[:1]:

@@ -26,12 +26,14 @@ from onnxparity.tensors.values import Values
 from onnxparity.trial import Trial
 
 _MOST_TRIES = 16
+"""How many inputs are tried to find one on which the sides agree. It caps the cost, since each runs both sides."""
 
 _Sign = tuple[Statement, str, Blame]
 """What changed, the fix, and where."""
 
 
 def in_region(region: Region, problem: Problem) -> Explanation | None:
+    """Explain a region by a path, a value or a size that the export froze."""
     if not isinstance(run := region.base.run, ModuleTrace) or not (agreeing := _agreeing(region, problem.trial)):
         return None
     contrast = _Contrast(region, blame(region, run), run, agreeing.outline())
@@ -61,6 +63,7 @@ def _agreeing(region: Region, trial: Trial) -> ModuleRun | None:
 def _guesses(region: Region, trial: Trial) -> Iterator[Values]:
     """Guess at the example that the model was exported with: first by the sizes that the graph holds."""
     sample, wanted = trial.sample, trial.pair.wanted
+    # A 1 is in any graph. The upper bound and the four sizes for each axis cap the cost.
     sizes = {size for size in _small_integers(region.subject.graph) if 1 < size <= 4096}
     for axis in dynamic_axes(wanted, sample):
         yield from (resized(sample, axis, size) for size in sorted(sizes - {axis.size})[:4])
@@ -104,13 +107,14 @@ class _Contrast:
         return ((one, other) for one, other in pairs if one.name == other.name and one.index <= self.end)
 
     def other_path(self) -> Iterator[_Sign]:
+        """Yield a sign if the two calls take different paths in or just before the region."""
         # The fork may lie just before the region, as when a loop ends early and the graph goes on.
         for scope, start in ((self.wider, self.source.index if self.source else 0), (self.scope, 0)):
             if (fork := self.fork(*self.within(scope))) and start <= fork.operations[0].index <= self.end:
                 yield evidence.other_path(), advice.TRACEABLE_BRANCH, fork
 
     def fork(self, ours: list[Operation], theirs: list[Operation]) -> Blame | None:
-        """Where the two calls stop doing the same things to the same values."""
+        """Find where the two calls stop doing the same things to the same values."""
         makers = [{name: operation for operation in side for name in operation.outputs} for side in (ours, theirs)]
         same_value: dict[str, str] = {}
         for index in range(max(len(ours), len(theirs))):
@@ -131,7 +135,7 @@ class _Contrast:
         return None
 
     def branching_module(self, ours: list[Operation], theirs: list[Operation], index: int) -> Blame | None:
-        """The innermost module that both calls entered, and in which they did different things."""
+        """Find the innermost module that both calls entered, and in which they did different things."""
         both = set(self.run.modules_called).intersection(self.agreeing.modules_called)
         around = [each.module for side in (ours, theirs) for each in side[max(index - 1, 0) : index + 1]]
         enclosing = {".".join(path.split(".")[:depth]) for path in around for depth in range(path.count(".") + 2)}
@@ -143,6 +147,7 @@ class _Contrast:
         return None
 
     def other_readout(self) -> Iterator[_Sign]:
+        """Yield a sign for each tensor whose content the two calls hand to Python with different values."""
         first = min((operation.index for operation in self.place.operations), default=self.end)
         for one, other in self.counterparts():
             is_later_inside = is_within(one.module, self.place.module) and one.index > first
@@ -151,6 +156,7 @@ class _Contrast:
                 yield evidence.frozen_value(one.name.strip("_")), advice.KEEP_THE_TENSOR, Blame(one.module, [one])
 
     def other_number(self) -> Iterator[_Sign]:
+        """Yield a sign for each of the region's operations to which the two calls pass different numbers."""
         for one, other in self.counterparts():
             # The sizes that a view is given change with any input, and are usually exported as they should be.
             if one in self.own and one.name not in REARRANGING and repr(one.numbers) != repr(other.numbers):
@@ -158,6 +164,7 @@ class _Contrast:
                 yield shown, advice.USE_SHAPE, Blame(one.module, [one])
 
     def other_size(self) -> Iterator[_Sign]:
+        """Yield a sign for each rank that differs, and each size where the graph holds the agreeing call's."""
         graph, gap = self.region.subject.graph, self.region.gap()
         held = _small_integers(graph) | {size for constant in graph.used_constants.values() for size in constant.shape}
         if gap and not gap.mismatch:  # a 1 is in any graph, so it takes a wrong shape to count

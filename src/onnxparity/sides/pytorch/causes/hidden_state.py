@@ -13,6 +13,7 @@ from onnxparity.verdict.experiments import answers_differently
 
 
 def in_trial(problem: Problem) -> list[Explanation]:
+    """Explain a trial by state that a module keeps from one call to the next."""
     for run in module_runs(problem.trial.runs):
         fresh = run.under(earlier_calls=()) if run.side.conditions.earlier_calls else None
         if fresh and (run.failure or _is_remembered(fresh, run)):
@@ -25,7 +26,7 @@ def in_trial(problem: Problem) -> list[Explanation]:
 
 
 def _is_remembered(fresh: ModuleRun, later: ModuleRun) -> bool:
-    """An earlier call also uses up random numbers, which is no state of the module's."""
+    """Say whether earlier calls change the answer, other than by using up random numbers, which is no state."""
     return answers_differently(fresh, later) and not answers_differently(fresh, fresh.under(seed=1))
 
 

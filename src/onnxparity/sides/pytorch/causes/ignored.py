@@ -13,6 +13,7 @@ from onnxparity.verdict.experiments import answers_differently
 
 
 def in_region(region: Region, problem: Problem) -> Explanation | None:
+    """Explain a region by an input that changes the module's answer and not the graph's."""
     module, graph = region.base.run, region.subject.run
     for name, own in module.inputs.items() if isinstance(module, ModuleTrace) and not graph.failure else ():
         # Only the region that is the first to use the input is about it.
@@ -27,7 +28,7 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
 
 
 def _another(array: Array) -> Array:
-    """Other values of the same kind, which the module is likely to accept."""
+    """Make other values of the same kind, which the module is likely to accept."""
     moved = np.roll(array, 1)
     if not same_bits(moved, array):
         return np.asarray(moved)

@@ -28,6 +28,7 @@ def in_trial(problem: Problem) -> list[Explanation]:
 
 
 def in_region(region: Region, problem: Problem) -> Explanation | None:
+    """Explain a region as a wrong export: of operations that are missing, mistranslated or added."""
     if not isinstance(run := region.base.run, ModuleTrace):
         return None
     place, nodes = blame(region, run), nodes_to_name(region, region.subject)

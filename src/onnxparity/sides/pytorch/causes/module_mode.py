@@ -15,6 +15,7 @@ from onnxparity.verdict.experiments import answers_differently
 
 
 def in_trial(problem: Problem) -> list[Explanation]:
+    """Explain a trial by a module in training mode, along with whatever still differs in eval mode."""
     for run in module_runs(problem.trial.runs) if problem.is_beyond_rounding else ():
         if not (evaluated := in_eval_mode(run)):
             continue

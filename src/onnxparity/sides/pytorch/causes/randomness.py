@@ -12,6 +12,7 @@ from onnxparity.verdict.experiments import answers_differently
 
 
 def in_trial(problem: Problem) -> list[Explanation]:
+    """Explain a trial by random numbers that a module draws, in dropout or elsewhere."""
     for run in module_runs(problem.trial.runs if problem.is_beyond_rounding else [problem.judgement.unsteady]):
         if not (other := _reseeded(run)):
             continue
