@@ -121,6 +121,15 @@ def test_a_narrow_type_earns_nothing_for_an_output_that_does_not_pass_through_it
     assert only_finding(compare(model(text.format("z = Tanh(x)"), k=2.0), candidate, X), "weights-differ")
 
 
+def test_a_narrow_type_hides_no_edit_of_a_constant():
+    def shifted(back):
+        return chain("a = Add(x, k) b = Sub(a, j) y = Sin(b)", "16,32", k=30.0, j=back)
+
+    inputs = {"x": normal(16, 32)}
+    assert compare(shifted(30.004), to_float16(shifted(30.004)), inputs).ok  # which rounds to 30
+    assert only_finding(compare(shifted(30.0), to_float16(shifted(30.03)), inputs), "weights-differ")
+
+
 def network(scale=1.0, last="Identity"):
     weights = {"w": normal(16, 32, seed=1) / 4, "v": normal(32, 16, seed=2) / 4 * scale}
     return chain(f"h = MatMul(x, w) r = Relu(h) o = MatMul(r, v) y = {last}(o)", "batch,16", **weights)

@@ -10,15 +10,18 @@ from onnxparity.errors import RunError
 from onnxparity.findings import Gap
 from onnxparity.graph import Constant, Graph, Node
 from onnxparity.graph.changes import Change, changes
+from onnxparity.graph.edit import with_constants
+from onnxparity.graph.likeness import is_narrowed
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.declared import DeclaredPrecision, exported_precision, is_quantized_alone, narrower_type
-from onnxparity.noise.measure import least_quantization_noise, measure
+from onnxparity.noise.distance import length_of_difference
+from onnxparity.noise.measure import least_quantization_noise, measure, sampled
 from onnxparity.once import once
-from onnxparity.policy import DRAWS_TO_CONFIRM
+from onnxparity.policy import DRAWS_TO_CONFIRM, LIMIT
 from onnxparity.sides.base import Run, Trace, TracedRun
 from onnxparity.sides.engine import Engine
 from onnxparity.sides.trace import Tensors, trace
-from onnxparity.tensors.values import Value, Values, holds_floats
+from onnxparity.tensors.values import Value, Values, cast, holds_floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +108,8 @@ class Region:
         allowance = Allowance.around({self.base.output: self.expected})
         if isinstance(self.actual, RunError):
             return allowance.joined(self._rounding_of(self.base, self.subject)) if self.base.can_run else allowance
+        if unedited := self._rounding_without_edits():
+            return unedited
         parts = [(self.base, self.subject)] * self.base.can_run + [(self.subject, self.base)]
         tries = [(*pair, 0) for pair in parts]
         if is_quantized_alone(self.subject.graph, self.base.graph):
@@ -121,6 +126,28 @@ class Region:
             if allowance.admits({self.base.output: self.actual}):
                 break
         return allowance
+
+    def _rounding_without_edits(self) -> Allowance | None:
+        """Give the rounding of a narrow piece with the base's constants, if their edits are nearly all of its error.
+
+        A narrow type's allowance is wide enough to hide an edit of a few steps, which no conversion makes.
+        """
+        base, subject = self.base.graph, self.subject.graph
+        if not (self.base.can_run and narrower_type(subject, than=base) and self.has_edited_setting):
+            return None
+        order = 1 if self.base.run.role == "reference" else -1
+        edits = [change.constants[::order] for change in self.changes if change.constants]
+        restored = {
+            own: Constant.of(cast(base.constants[theirs].array(), subject.constants[own].dtype))
+            for theirs, own in edits
+            if not is_narrowed(base.constants[theirs].array(), subject.constants[own].array())
+        }
+        result = self.subject.edited(with_constants(subject, restored)).result() if restored else None
+        expected, actual = self.expected, self.actual
+        if not (holds_floats(expected) and holds_floats(actual) and holds_floats(result)):
+            return None
+        left, whole = length_of_difference(expected, result), length_of_difference(expected, actual)
+        return sampled({self.base.output: expected}, {self.base.output: result}) if LIMIT * left < whole else None
 
     def _rounding_of(self, part: Fragment, other: Fragment, draws: int = 0) -> Allowance:
         """Measure one piece's rounding around the base's result, at the other's precision if that is the coarser."""
