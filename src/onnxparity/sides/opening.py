@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 import onnx
 
 from onnxparity.errors import UsageError
-from onnxparity.graph.load import load_model, model_from
+from onnxparity.graph.load import Model, load_model, model_from
 from onnxparity.scripts import SCRIPT
 from onnxparity.sides.base import Side
 from onnxparity.sides.engine import Engine
@@ -25,7 +25,7 @@ from onnxparity.sides.runtimes.converters import Onnx2PyTorch, Onnx2Torch
 from onnxparity.sides.runtimes.openvino import OpenVino
 from onnxparity.sides.runtimes.ort import OnnxRuntime
 from onnxparity.sides.runtimes.reference import Reference
-from onnxparity.sides.serving.address import Access, Address, is_url
+from onnxparity.sides.serving.address import Access, Address, is_url, without_credentials
 from onnxparity.sides.serving.side import ServerSide
 from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.read import READERS, check_readable, is_test_data
@@ -61,31 +61,87 @@ def parse(text: str) -> SideText:
     return SideText(text[:split], runtime, options)
 
 
+@dataclass(frozen=True)
+class Opening:
+    """What a side may need to open, beside its name."""
+
+    workspace: Workspace
+    trust: bool
+    access: Access
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A kind of side that is named by a text."""
+
+    claims: Callable[[str], bool]
+    """Says whether the text names one."""
+    begin: Callable[[str, Opening], Callable[[], Side]]
+    """Starts any worker that it needs, and gives a function that makes the side."""
+    is_path: bool = True
+    """Whether the text starts with the path of a file or folder."""
+
+
 def open_sides(
     workspace: Workspace, *programs: object, trust: bool = False, access: Access | None = None
 ) -> list[Side]:
-    """All workers start before any model is read, so that the two overlap."""
-    return [finish() for finish in [_begin(program, workspace, trust, access or Access()) for program in programs]]
+    """Open a side for each text or live object. All workers start before any model is read, so that the two overlap."""
+    opening = Opening(workspace, trust, access or Access())
+    return [finish() for finish in [_begin(program, opening) for program in programs]]
 
 
-def _begin(program: object, workspace: Workspace, trust: bool, access: Access) -> Callable[[], Side]:
+def _begin(program: object, opening: Opening) -> Callable[[], Side]:
     if is_runnable(program):
         return partial(_python_side, f"<{getattr(program, '__name__', type(program).__name__)}>", Live(program))
     if not isinstance(program, str | os.PathLike):
-        return partial(_live, _as_proto(program), _engine(SideText(""), workspace))
+        return partial(_live, _as_proto(program), _engine(SideText(""), opening.workspace))
     name = os.fspath(program)
-    if is_url(name):
-        return partial(ServerSide, Address.of(name, access), workspace)
+    return _kind_of(name).begin(name, opening)
+
+
+def _kind_of(name: str) -> Kind:
+    return next((kind for kind in KINDS if kind.claims(name)), _ONNX_FILE)
+
+
+def absolute(name: str, folder: Path = Path()) -> str:
+    """Give a side's name in a form that works from any working folder."""
+    return os.fspath((folder / name).absolute()) if _kind_of(name).is_path else name
+
+
+def identity(name: str) -> SideText:
+    """Give what names a side wherever its files lie, with no credentials."""
+    if not _kind_of(name).is_path:
+        return SideText(without_credentials(name))
+    return replace(text := parse(name), program=Path(text.program).name)
+
+
+def peek(name: str) -> tuple[list[Path], Model | None]:
+    """Find a side's files without opening it, and read its model if it is an ONNX file."""
+    if (kind := _kind_of(name)) is _ONNX_FILE:
+        return list((model := load_model(Path(parse(name).program))).files), model
+    path = file_of(parse(name))
+    return [] if not kind.is_path else list(path.rglob("*")) if path.is_dir() else [path], None
+
+
+def _server(name: str, opening: Opening) -> Callable[[], Side]:
+    return partial(ServerSide, Address.of(name, opening.access), opening.workspace)
+
+
+def _recording(name: str, opening: Opening) -> Callable[[], Side]:
     text = parse(name)
-    path = Path(text.program)
-    if SCRIPT.fullmatch(text.program) or path.suffix == ".pt2":
-        return _python_in_worker(name, text, workspace, trust)
-    if is_recording(path):
-        if text.runtime:
-            raise UsageError(f"{path} is a recording, which no runtime runs: leave out @{text.runtime}")
-        return partial(Recording, name, path)
-    engine = _engine(text, workspace)
-    return partial(_from_file, name, path, engine)
+    if text.runtime:
+        raise UsageError(f"{text.program} is a recording, which no runtime runs: leave out @{text.runtime}")
+    return partial(Recording, name, Path(text.program))
+
+
+def _onnx_file(name: str, opening: Opening) -> Callable[[], Side]:
+    text = parse(name)
+    return partial(_from_file, name, Path(text.program), _engine(text, opening.workspace))
+
+
+def _is_python(name: str) -> bool:
+    program = parse(name).program
+    return bool(SCRIPT.fullmatch(program)) or program.endswith(".pt2")
 
 
 def _python_side(name: str, connection: Connection, origin: Origin | None = None) -> Side:
@@ -94,26 +150,38 @@ def _python_side(name: str, connection: Connection, origin: Origin | None = None
     return (ModuleSide if "modules" in description else FunctionSide)(name, connection, description, origin)
 
 
-def _python_in_worker(name: str, text: SideText, workspace: Workspace, trust: bool) -> Callable[[], Side]:
+def _python_in_worker(name: str, opening: Opening) -> Callable[[], Side]:
+    text = parse(name)
     if text.runtime not in (None, "torch"):
         raise UsageError(f"{text.program} runs in Python, not on @{text.runtime}")
     path = file_of(text)
     check_readable(path)
     if script := SCRIPT.fullmatch(text.program):
         request = {"method": "build", "function": script[2] or "build"}
-    elif trust:
+    elif opening.trust:
         request = {"method": "load"}
     else:
         raise UsageError(
             f"{path} holds pickles, which can run any code when loaded: pass --trust if you trust the file"
         )
     origin = Origin(path, request.get("function"), _options(text, Runtime()).get("python"))
-    worker = workspace.worker(BUILDER, origin.python)
+    worker = opening.workspace.worker(BUILDER, origin.python)
     return partial(_python_side, name, InWorker(name, worker, path=str(path), **request), origin)
 
 
-def is_recording(path: Path) -> bool:
-    return path.suffix.lower() in READERS or is_test_data(path) or (path.is_dir() and any(path.glob("*.json")))
+def is_recording(name: str) -> bool:
+    path = Path(parse(name).program)
+    is_folder = is_test_data(path) or (path.is_dir() and any(path.glob("*.json")))
+    return not is_url(name) and (path.suffix.lower() in READERS or is_folder)
+
+
+KINDS = (
+    Kind(is_url, _server, is_path=False),
+    Kind(_is_python, _python_in_worker),
+    Kind(is_recording, _recording),
+)
+"""The first that claims a text opens it. Any other text names an ONNX file."""
+_ONNX_FILE = Kind(bool, _onnx_file)
 
 
 def file_of(text: SideText) -> Path:

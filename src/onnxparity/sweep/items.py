@@ -3,7 +3,6 @@
 import csv
 import hashlib
 import io
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,11 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from onnxparity.errors import UsageError
-from onnxparity.graph.load import Model, load_model
 from onnxparity.scenarios.load import files_of, named_samples, would_be_read
-from onnxparity.scripts import SCRIPT
-from onnxparity.sides.opening import SideText, is_recording, parse
-from onnxparity.sides.serving.address import is_url, without_credentials
+from onnxparity.sides.opening import absolute, identity, is_recording, parse, peek
+from onnxparity.sides.serving.address import without_credentials
 from onnxparity.tensors.read import check_readable
 from onnxparity.tensors.values import Spec, Values, flatten
 from onnxparity.tensors.write import checksum
@@ -39,14 +36,14 @@ class DataSet:
     unit = "sample"
 
     def __init__(self, reference: str, candidate: str, inputs: str) -> None:
-        self._sides, self._inputs = (_absolute(reference), _absolute(candidate)), inputs
+        self._sides, self._inputs = (absolute(reference), absolute(candidate)), inputs
         for side in (reference, candidate):
-            if not is_url(side) and is_recording(Path(parse(side).program)):
+            if is_recording(side):
                 raise UsageError(f"{side} is a recording, which cannot be run: `compare` goes through its samples")
-        models = [_model_of(side) for side in (reference, candidate)]
-        declared = ({name: model.graph.spec(name) for name in model.graph.inputs} for model in models if model)
+        peeked = [peek(reference), peek(candidate)]
+        declared = ({name: model.graph.spec(name) for name in model.graph.inputs} for _, model in peeked if model)
         self._declared: dict[str, Spec] = next(declared, {})
-        self.files = [file for side, model in zip(self._sides, models, strict=True) for file in _files(side, model)]
+        self.files = [file.absolute() for files, _ in peeked for file in files]
         self.digest = _digest(self._sides, self.files)
 
     def is_read(self, path: Path) -> bool:
@@ -95,7 +92,7 @@ class Pairs:
                     f"row {number} of {path} should have one cell for each column; quote any {delimiter!r} in a cell"
                 )
             name = " vs ".join(without_credentials(cells[key]) for key in _COLUMNS[:2])
-            sides = (_absolute(cells["reference"], path.parent), _absolute(cells["candidate"], path.parent))
+            sides = (absolute(cells["reference"], path.parent), absolute(cells["candidate"], path.parent))
             given = path.parent / cells["inputs"] if cells.get("inputs") else inputs and Path(inputs)
             name += f" on {cells['inputs']}" if cells.get("inputs") else ""
             self._items.append(Item(name, "", sides, str(given.absolute()) if given else None))
@@ -118,37 +115,21 @@ def items_of(reference: str | None, candidate: str | None, inputs: str | None, p
     raise UsageError("sweep takes either two sides and --inputs, or --pairs FILE")
 
 
-def _absolute(side: str, folder: Path = Path()) -> str:
-    return side if is_url(side) else os.fspath((folder / side).absolute())
-
-
-def _model_of(side: str) -> Model | None:
-    program = parse(side).program
-    is_other = is_url(side) or SCRIPT.fullmatch(program) or program.endswith(".pt2") or is_recording(Path(program))
-    return None if is_other else load_model(Path(program))
-
-
-def _files(side: str, model: Model | None) -> list[Path]:
-    return [] if is_url(side) else list(model.files) if model else files_of(parse(side).program)
-
-
 def _files_of(item: Item) -> list[Path]:
     files = files_of(item.inputs)
     for side in item.sides:
-        model = None
-        with suppress(UsageError):  # the pair's own row will say what is wrong with it
-            model = _model_of(side)
-        files += _files(side, model)
+        try:
+            files += peek(side)[0]
+        except UsageError:  # the pair's own row will say what is wrong with it
+            files += files_of(parse(side).program)
     return files
 
 
 def _digest(sides: tuple[str, str], files: list[Path]) -> str:
     """Of what the sides are, and not of where they lie, so that a sweep can go on in another checkout."""
     digest = hashlib.sha256()
-    for side in sides:
-        text = SideText(without_credentials(side)) if is_url(side) else parse(side)
-        program = text.program if is_url(side) else Path(text.program).name
-        digest.update(repr((program, text.runtime, text.options)).encode())
+    for text in map(identity, sides):
+        digest.update(repr((text.program, text.runtime, text.options)).encode())
     for file in files:
         with suppress(OSError), file.open("rb") as opened:
             digest.update(hashlib.file_digest(opened, "sha256").digest())
