@@ -133,12 +133,12 @@ def quantized(proto, *samples, **options):
 def trial_of(reference, candidate, inputs, given=True):
     """Two sides on one input, for tests of the parts that a comparison is made of."""
     from onnxparity.options import Options
-    from onnxparity.scenarios.samples import Request, tie_together
+    from onnxparity.scenarios.samples import Request, pair_up
     from onnxparity.sides.opening import open_sides
     from onnxparity.sides.workspace import Workspace
 
     with Workspace() as workspace:
-        samples = tie_together(*open_sides(workspace, reference, candidate), Request.of(inputs, Options()))
+        samples = pair_up(*open_sides(workspace, reference, candidate), Request.of(inputs, Options()))
         yield samples.pair.run(samples.bound(inputs), given=given)
 
 

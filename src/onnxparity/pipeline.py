@@ -244,7 +244,7 @@ class _Passes:
         for gap in judgement.outputs:
             self._worst[is_sample][gap.name] = max(self._worst[is_sample].get(gap.name, gap), gap, key=_weakness)
         kind, diagnosis = judgement.excuse and judgement.excuse.kind, Diagnosis(judgement.verdict)
-        is_shown = self._shown is None or self._shown.verdict == "identical" != judgement.verdict
+        is_shown = self._shown is None or (self._shown.verdict == "identical" and judgement.verdict != "identical")
         if plan.explains and (is_shown or not self._notes.get(kind)):
             diagnosis = explain(experiments, judgement)
             self._notes[kind] = self._notes.get(kind) or diagnosis.notes

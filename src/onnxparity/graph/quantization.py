@@ -12,7 +12,7 @@ from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
 from onnxparity.tensors.values import Array, Values
 
-_FLOAT_TWINS = {
+_FLOAT_OPERATORS = {
     **{f"QLinear{op}": op for op in ops.names("Add AveragePool Conv GlobalAveragePool LeakyRelu MatMul Mul Sigmoid")},
     "QGemm": "Gemm",
     "QLinearConcat": "Concat",
@@ -27,7 +27,7 @@ def in_qdq_form(graph: Graph) -> Graph:
 
     Its inner values are then floats, like those of the model that it was made from.
     """
-    if not any(node.op in _FLOAT_TWINS for node in graph.nodes):
+    if not any(node.op in _FLOAT_OPERATORS for node in graph.nodes):
         return graph
     constants: dict[str, Constant] = {}
     nodes = [each for node in graph.nodes for each in _spelled_out(graph, node, constants) or [node]]
@@ -36,7 +36,7 @@ def in_qdq_form(graph: Graph) -> Graph:
 
 def _spelled_out(graph: Graph, node: Node, constants: dict[str, Constant]) -> list[Node]:
     """Give the nodes that spell out a QOperator; none if it is not one, or cannot be. Adds to `constants`."""
-    op, names, settings = _FLOAT_TWINS.get(node.op), list(node.inputs), dict(node.attributes)
+    op, names, settings = _FLOAT_OPERATORS.get(node.op), list(node.inputs), dict(node.attributes)
     if op is None or settings.pop("channels_last", 0):
         return []
     # Softmax changed the meaning of its axis in opset 13.

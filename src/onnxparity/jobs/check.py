@@ -24,7 +24,7 @@ from onnxparity.options import BatchAxis, Options, with_keywords_of
 from onnxparity.pipeline import Comparison, Plan
 from onnxparity.report import headlines
 from onnxparity.scenarios.load import files_of
-from onnxparity.scenarios.samples import Request, tie_together
+from onnxparity.scenarios.samples import Request, pair_up
 from onnxparity.sides.onnx_side import GraphRun, unoptimized_side
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.serving.address import Access
@@ -53,7 +53,7 @@ def check(side: object, inputs: object = None, **keywords: Any) -> Result:
         follow_up.check([*subject.files, *files_of(inputs), *known.files, *([config.path] if config else [])])
         graphs = subject.fragments
         plain = unoptimized_side(graphs) if graphs and optimizes(graphs.engine) else subject
-        samples = tie_together(plain, subject, request)
+        samples = pair_up(plain, subject, request)
         comparison = Comparison(samples, Plan(options.search, options.budget, known=known))
         diagnosis = _checked(comparison, config, batch_axis)
         comparison.verify(diagnosis, partial(_checked, config=config, batch_axis=batch_axis))

@@ -9,7 +9,7 @@ from onnxparity.options import Options, with_keywords_of
 from onnxparity.pipeline import Comparison, Plan
 from onnxparity.scenarios.decoding import Decoder
 from onnxparity.scenarios.load import files_of
-from onnxparity.scenarios.samples import Request, tie_together
+from onnxparity.scenarios.samples import Request, pair_up
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.serving.address import Access
 from onnxparity.sides.workspace import Workspace
@@ -31,7 +31,7 @@ def compare(reference: object, candidate: object, inputs: object = None, **keywo
     with Workspace(options.timeout, options.memory) as workspace:
         ours, theirs = open_sides(workspace, reference, candidate, trust=options.trust, access=access)
         follow_up.check([*ours.files, *theirs.files, *files_of(inputs), *known.files])
-        samples = tie_together(ours, theirs, request)
+        samples = pair_up(ours, theirs, request)
         if options.fix:
             samples.hold()
         decoder = Decoder(samples.pair, feedback or {}, steps) if feedback or steps > 1 else None

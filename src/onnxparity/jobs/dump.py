@@ -21,7 +21,7 @@ from onnxparity.options import Options, path_of, with_keywords_of
 from onnxparity.report import note, table
 from onnxparity.report.saved import json_of
 from onnxparity.scenarios.load import files_of
-from onnxparity.scenarios.samples import Request, tie_together
+from onnxparity.scenarios.samples import Request, pair_up
 from onnxparity.sides.engine import Engine
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.trace import trace
@@ -64,7 +64,7 @@ def dump(side: object, inputs: object = None, **keywords: Any) -> Dump:
         if path:
             check_format(path)
             check_writable(path, [*subject.files, *files_of(inputs)])
-        samples = tie_together(subject, subject, Request.of(inputs, options), as_written=True)
+        samples = pair_up(subject, subject, Request.of(inputs, options), as_written=True)
         notes, values = samples.notes, samples.values()
         feeds = next(values)
         notes += [note.FIRST_SAMPLE_DUMPED] * (next(values, None) is not None)

@@ -20,7 +20,7 @@ from onnxparity.options import Options
 from onnxparity.pipeline import Comparison, Plan
 from onnxparity.report import advice, evidence, headlines, note
 from onnxparity.scenarios.load import files_of
-from onnxparity.scenarios.samples import Request, Samples, tie_together
+from onnxparity.scenarios.samples import Request, Samples, pair_up
 from onnxparity.sides.engine import Engine
 from onnxparity.sides.onnx_side import OnnxSide
 from onnxparity.sides.opening import open_sides, parse
@@ -74,7 +74,7 @@ _NAME = "the optimized model"
 
 
 def _on_a_runtime_that_runs_it(side: OnnxSide, request: Request, *, can_change: bool) -> Samples:
-    samples = tie_together(side, side, request, as_written=True)
+    samples = pair_up(side, side, request, as_written=True)
     samples.hold()
     if (failure := _failure(samples)) and can_change:
         samples.notes.append(note.ran_on_reference(failure))

@@ -101,10 +101,10 @@ class Replayer:
 
     def suspect(self, target: Target, actual: Value | RunError) -> Region | None:
         """Give the region if its error is beyond its allowance."""
-        region = self.doubtful(target, actual)
+        region = self.unless_plainly_close(target, actual)
         return region if region and region.score() > LIMIT else None
 
-    def doubtful(self, target: Target, actual: Value | RunError) -> Region | None:
+    def unless_plainly_close(self, target: Target, actual: Value | RunError) -> Region | None:
         """Give the region, unless it agrees so plainly that its allowance need not be measured."""
         expected = self.values[target[1]]
         if not isinstance(actual, RunError) and identical({"": expected}, {"": actual}):

@@ -69,16 +69,16 @@ def replay_regions(base: TracedRun, subject: GraphRun, links: Alignment, *, trus
     """Replay each region, and find those beyond rounding. `trust_matches` skips those that both sides share."""
     replayer = Replayer(base, subject, links, base.unfused_trace().values)
     targets = replayer.targets()
-    doubtful = [target for target in targets if not (trust_matches and replayer.is_same(target))]
+    to_replay = [target for target in targets if not (trust_matches and replayer.is_same(target))]
     suspects: dict[Target, Region] = {}
-    checked = len(targets) - len(doubtful)
+    checked = len(targets) - len(to_replay)
     readings = dict.fromkeys(targets, Reading(0.0, plain_tolerance(replayer.step)))
-    unread = set(doubtful)
+    unread = set(to_replay)
     clipped, saturated = [], []
-    for target, actual in replayer.results(doubtful):
+    for target, actual in replayer.results(to_replay):
         checked += 1
         progress.say(f"replaying region {checked:,} of {len(targets):,}")
-        region = replayer.doubtful(target, actual)
+        region = replayer.unless_plainly_close(target, actual)
         readings[target] = Reading.of(replayer, target, actual, region)
         unread.remove(target)
         if region and region.score() > LIMIT:

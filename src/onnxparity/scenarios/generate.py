@@ -105,7 +105,8 @@ def _shapes(specs: dict[str, Spec], roles: Roles, hints: Hints, guess: _Guess) -
     for name, spec in specs.items():
         for axis, dim in enumerate(spec.shape or ()):
             for term in axis_terms(dim):
-                sizes.setdefault(term, guess.batch if "batch" in term else default(name, axis, len(spec.shape or ())))
+                guessed = guess.batch if "batch" in term.lower() else default(name, axis, len(spec.shape or ()))
+                sizes.setdefault(term, guessed)
     if "total_sequence_length" not in hints.dims and {"past_sequence_length", "sequence_length"} <= sizes.keys():
         sizes["total_sequence_length"] = sizes["past_sequence_length"] + sizes["sequence_length"]
 

@@ -49,7 +49,7 @@ class Request:
             raise UsageError("--dim and --shape refine generated inputs, so they do not go with --inputs")
 
 
-def tie_together(reference: Side, candidate: Side, request: Request, *, as_written: bool = False) -> "Samples":
+def pair_up(reference: Side, candidate: Side, request: Request, *, as_written: bool = False) -> "Samples":
     """Read the first sample, and pair the sides' inputs and outputs. A side that declares no outputs is run for that.
 
     Unless `as_written`, the sides are made comparable, as `Samples.pair` says.

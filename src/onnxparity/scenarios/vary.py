@@ -373,11 +373,9 @@ def _is_mask(name: str, array: Array) -> bool:
 
     A float input of all zeros or all ones is more often a placeholder, unless its name says mask.
     """
-    if not (array.min() >= 0 and array.max() <= 1):
-        return False
-    # The first 4,096 rows cap the cost of the sort.
-    values = set(np.unique(widened(array)[..., None][:4096]).tolist())
-    return values <= {0, 1} and (len(values) == 2 or not is_float(array.dtype) or "mask" in name.lower())
+    is_zero, is_one = array == 0, array == 1
+    has_both = bool(is_zero.any() and is_one.any())
+    return bool((is_zero | is_one).all()) and (has_both or not is_float(array.dtype) or "mask" in name.lower())
 
 
 def _with_a_one_in_each_row(mask: Array) -> Array:

@@ -47,9 +47,9 @@ def shared_weights(site: Site) -> list[list[str]]:
     first, *others = (weights_of(piece.graph) for piece in site.pieces.values())
     shared = []
     for name, weight in first.items():
-        twins = [next((own for own in other if _alike(weight, other[own])), "") for other in others]
-        if all(twins):
-            shared.append([name, *twins])
+        copies = [next((own for own in other if _alike(weight, other[own])), "") for other in others]
+        if all(copies):
+            shared.append([name, *copies])
     is_all = all(len(shared) == len(weights) for weights in (first, *others))
     numbers = [names for names in shared if is_float(first[names[0]].dtype) or is_integer(first[names[0]].dtype)]
     return numbers if is_all or is_one_structure(site) else []

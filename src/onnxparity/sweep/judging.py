@@ -11,7 +11,7 @@ from onnxparity.findings import Finding, Row, largest_error
 from onnxparity.jobs.compare import compare
 from onnxparity.noise.distance import relative_error
 from onnxparity.options import Options
-from onnxparity.scenarios.samples import Request, Samples, tie_together
+from onnxparity.scenarios.samples import Request, Samples, pair_up
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.process import stop_idle_workers
 from onnxparity.sides.serving.address import Access
@@ -87,7 +87,7 @@ class _Bench:
     def row(self, sample: Values) -> Row:
         options = self.plan.options
         if self._samples is None:
-            self._samples = tie_together(self._sides[0], self._sides[1], Request.of(sample, options))
+            self._samples = pair_up(self._sides[0], self._sides[1], Request.of(sample, options))
         plan = pipeline.Plan("none", tolerance=Tolerance.of(options.atol, options.rtol))
         one = pipeline.Comparison(self._samples.only(sample), replace(plan, is_one_of_many=True))
         diagnosis = one.run()

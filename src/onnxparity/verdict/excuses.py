@@ -177,7 +177,8 @@ def is_invalid_input(trial: Trial) -> bool:
 
 
 def _window_does_not_fit(run: GraphRun, node: Node) -> bool:
-    kernel = node.attributes.get("kernel_shape")
+    weight = run.graph.constants.get(node.inputs[1]) if node.op == "Conv" else None
+    kernel = node.attributes.get("kernel_shape") or (weight.shape[2:] if weight else None)
     if not kernel or "Transpose" in node.op or b"SAME" in node.attributes.get("auto_pad", b""):
         return False
     shape = getattr(run.trace().values.get(node.inputs[0]), "shape", ())
