@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -25,6 +26,21 @@ def test_the_readme_shows_what_the_example_prints():
     shown = next(text for language, text in blocks(ROOT / "README.md") if language == "text")
     outcome = run("example")
     assert outcome.code == 0 and squeezed(shown) in squeezed(outcome.text)
+
+
+def test_the_toy_cause_and_side_of_the_contributing_page_work():
+    shutil.copytree(ROOT / "src", "src")
+    shutil.copytree(ROOT / "tests", "tests", ignore=shutil.ignore_patterns("cases", "stored"))
+    shutil.copy(ROOT / "pyproject.toml", ".")
+    for _, text in filter(lambda block: block[0] == "python", blocks(ROOT / "CONTRIBUTING.md")):
+        path, place, code = re.fullmatch(r"# (\S+\.py)(?:, (.*))?\n((?s:.*))", text).groups()
+        lines = Path(path).read_text().splitlines(keepends=True) if place else []
+        above = (place or "").partition("above ")[2]
+        lines.insert([line.strip().startswith(above) for line in lines].index(True) if above else len(lines), code)
+        Path(path).write_text("".join(lines))
+    command = [sys.executable, "-m", "pytest", "-n0", "tests/test_causes.py", "-k", "reversed_rows or matrix_side"]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(Path("src").absolute())}, capture_output=True)
+    assert b"2 passed" in done.stdout, done.stdout.decode()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

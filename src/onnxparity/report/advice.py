@@ -68,7 +68,7 @@ EXPORT_IT_ALL = "export the whole module; and write in-place changes, through vi
 FIND_EXPORT_BRANCH = "look for code that runs only during export; a guess is a branch on torch.onnx.is_in_onnx_export()"
 NO_FAST_PATH = "call torch.backends.mha.set_fastpath_enabled(False), or mask the padded positions yourself"
 TRACEABLE_BRANCH = "replace the Python branch or loop by torch.where or torch.cond, or script the module"
-KEEP_THE_TENSOR = "keep the value in a tensor, and use detach() for data"
+KEEP_THE_TENSOR = "compute with the tensor itself, not with item(), float(), numpy() or .data"
 USE_SHAPE = "take the size from tensor.shape without int() or len(), or export with dynamo=True and dynamic_shapes"
 NAME_THE_AXES = "name the axes to remove, so that a size of 1 keeps its axis"
 OWN_TENSORS = "give the exporter a separate tensor for each example input, and use each through torch operations only"

@@ -82,7 +82,7 @@ def later_regions(number: int) -> str:
 
 def grids_unrounded(others: int, outputs: Iterable[str]) -> str:
     grids = f"that grid and {others:,} like it" if others else "that grid"
-    return f"With {grids} left unrounded, most of the error in {quoted(outputs)} goes."
+    return f"Without the rounding to {grids}, most of the error in {quoted(outputs)} goes away."
 
 
 def activations_unrounded(outputs: Iterable[str]) -> str:

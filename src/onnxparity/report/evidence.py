@@ -230,7 +230,7 @@ def other_path() -> str:
 
 @statement
 def frozen_value(operation: str) -> str:
-    return f"The module reads a tensor with {operation}, and the graph keeps the example's value."
+    return f"The module turns a tensor into a Python value with {operation}, so the graph has it as a constant."
 
 
 @statement
