@@ -1,78 +1,270 @@
-"""A Triton `config.pbtxt` against the graph that it is to serve."""
+"""A Triton `config.pbtxt` against the graph that it is to serve, by the rules of Triton's ONNX Runtime backend."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+import onnx
 from google.protobuf import text_format
 
 from onnxparity.causes.explanation import Explanation
+from onnxparity.checks import triton_rules as rules
+from onnxparity.checks.triton_schema import TYPES, config_class, names_in
 from onnxparity.errors import UsageError
 from onnxparity.findings import Statement
+from onnxparity.graph.model import spec_of
 from onnxparity.report import advice, evidence
 from onnxparity.sides.base import Side
-from onnxparity.sides.serving.messages import CONFIG_TYPES, message
 from onnxparity.sides.serving.protocol import DATATYPES
 from onnxparity.tensors.read import check_readable
 from onnxparity.tensors.values import Spec
 from onnxparity.wording import one_line
+
+_Misfit = tuple[Statement, str | None]
+_DEFAULT_MAX_BATCH_SIZE = 4
+"""What Triton fills in, unless it is started with another."""
+_TYPE_NAMES = {dtype: name.replace("BYTES", "STRING") for name, dtype in DATATYPES.items()}
+_UNKNOWN = re.compile(r'type "(\w+)" has no (field|value) named "?([^\s"]+?)"?\.?(?:\s|$)')
+_REPEATED = re.compile(r'should not have multiple "(\w+)"|Field "(\w+)" is specified along with field "(\w+)"')
 
 
 @dataclass(frozen=True)
 class TritonConfig:
     path: Path
     config: Any
+    unreadable: _Misfit | None = None
+    """Why Triton would not read it, though it is protobuf text."""
 
     @classmethod
     def read(cls, path: Path) -> "TritonConfig":
         check_readable(path)
         try:
-            text = _with_colons(path.read_text("utf-8-sig"))
-            return cls(path, text_format.Parse(text, message("Config")(), allow_unknown_field=True))
+            return cls(path, text_format.Parse(path.read_text("utf-8-sig"), config_class()()))
         except (text_format.ParseError, UnicodeDecodeError) as error:
+            if misfit := _against_the_schema(str(path), str(error)):
+                return cls(path, config_class()(), misfit)
             raise UsageError(f"cannot read {path} as a Triton configuration: {one_line(error)}") from error
 
     @property
     def batches(self) -> bool:
-        return self.config.max_batch_size > 0
+        """Whether the first axis holds the rows of different callers, which the model cannot tell apart."""
+        config = self.config
+        # Beside another input, a ragged one may come with the lengths that keep its callers apart.
+        is_ragged = any(entry.allow_ragged_batch for entry in config.input) and len(config.input) > 1
+        return config.max_batch_size > 0 and not (is_ragged or config.batch_input)
 
     def explanations(self, side: Side) -> list[Explanation]:
         """Explain each way in which the configuration does not fit the model."""
-        return [Explanation("invalid-model", shown, fix) for shown, fix in self._misfits(side)]
-
-    def _misfits(self, side: Side) -> Iterator[tuple[Statement, str]]:
-        yield from self._in_entries("input", self.config.input, side.inputs)
-        yield from self._in_entries("output", self.config.output, side.outputs)
-        listed = {entry.name for entry in self.config.input}
-        # With no inputs at all, Triton fills them in from the model.
-        if listed and (missing := [name for name in side.inputs if name not in listed]):
-            yield evidence.config_lacks_inputs(str(self.path), missing), advice.LIST_EVERY_INPUT
-        for name, spec in (side.inputs | side.outputs).items():
-            if self.batches and spec.shape is not None and (not spec.shape or isinstance(spec.shape[0], int)):
-                yield evidence.config_cannot_batch(str(self.path), name, str(spec)), advice.BATCH_OR_NOT
-                break
-
-    def _in_entries(self, kind: str, entries: Any, declared: dict[str, Spec]) -> Iterator[tuple[Statement, str]]:
-        path = str(self.path)
-        for entry in entries:
-            if (spec := declared.get(entry.name)) is None:
-                yield evidence.config_unknown_name(path, kind, entry.name), advice.name_one_of(declared)
-                continue
-            types = (name.replace("BYTES", "STRING") for name, dtype in DATATYPES.items() if dtype == spec.dtype)
-            if (wanted := next(types, None)) and entry.data_type != CONFIG_TYPES.index(wanted):
-                yield evidence.config_other_type(path, entry.name, str(spec)), advice.write_type(wanted)
-            if spec.shape is None:
-                continue
-            dims = list(entry.reshape.shape if entry.HasField("reshape") else entry.dims)
-            own = [size if isinstance(size, int) else -1 for size in spec.shape[self.batches :]]
-            if len(dims) != len(own) or any(size not in (-1, dim) for size, dim in zip(own, dims, strict=True)):
-                shown = evidence.config_other_dims(path, entry.name, dims, self.batches, str(spec))
-                yield shown, advice.write_dims(own)
+        misfits = [self.unreadable] if self.unreadable else _Fit(self.path, self.config, side).misfits()
+        found = [Explanation("invalid-model", shown, fix) for shown, fix in misfits]
+        return list({each.key: each for each in found}.values())
 
 
-def _with_colons(text: str) -> str:
-    """Triton's files write `field [ {...} ]`, which protobuf can pass over as an unknown field only with a colon."""
-    strings_and_comments = r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|#.*)"""
-    return re.sub(rf"{strings_and_comments}|(?<=\w)(?=\s*\[)", lambda match: match[1] or ":", text)
+def _against_the_schema(path: str, error: str) -> _Misfit | None:
+    """Protobuf tells its errors apart only in words."""
+    if unknown := _UNKNOWN.search(error):
+        owner, kind, name = unknown.groups()
+        known = names_in(owner)
+        close = get_close_matches(name, known, 1)
+        return evidence.config_unknown_word(path, kind, name), advice.write_instead(name, close or known)
+    if repeated := _REPEATED.search(error):
+        return evidence.config_repeats(path, filter(None, repeated.groups())), advice.KEEP_ONE
+    return None
+
+
+class _Fit:
+    def __init__(self, path: Path, config: Any, side: Side) -> None:
+        self._path, self._side = path, side
+        self._config = config_class()()
+        self._config.CopyFrom(config)
+        self._is_ort = side.fragments is not None and rules.backend_of(config) == "onnxruntime"
+        self._outputs, self._initializers = side.outputs, {}
+        if side.fragments:
+            self._outputs, self._initializers = _as_loaded(side.fragments.model.skeleton)
+        self._inputs = side.inputs | self._initializers
+
+    def misfits(self) -> Iterator[_Misfit]:
+        """Go by stages, as Triton does. A later one would only echo the faults of an earlier one."""
+        for stage in (self._as_written, self._complete, self._once_complete, self._against_the_model):
+            if found := list(stage()):
+                yield from found
+                return
+
+    def _breach(self, rule: str, subject: str = "") -> _Misfit:
+        return evidence.config_breaks_rule(str(self._path), rule, subject), None
+
+    def _as_written(self) -> Iterator[_Misfit]:
+        config, graphs = self._config, self._side.fragments
+        yield from (self._breach(*each) for each in rules.breaches_as_written(config))
+        if graphs and (backend := rules.backend_of(config)) in ("tensorrt", "pytorch", "tensorflow", "ensemble"):
+            yield evidence.config_other_backend(str(self._path), backend), advice.USE_ORT_BACKEND
+        folder = self._path.absolute().parent
+        is_in_repository = (
+            graphs and graphs.file and graphs.file.parent.name.isdigit() and graphs.file.parent.parent == folder
+        )
+        if is_in_repository and config.name not in ("", folder.name):
+            yield self._breach("name", config.name)
+
+    def _complete(self) -> Iterator[_Misfit]:
+        """Fill in what Triton would. It leaves a configuration alone that lists both an input and an output."""
+        config, tensors = self._config, self._side.inputs | self._outputs
+        # The backend reads the type of every input and output, listed or not.
+        if self._is_ort and (others := [name for name, spec in tensors.items() if spec.kind != "tensor"]):
+            yield from (self._uncarried(name, tensors[name]) for name in others)
+            return
+        has_inputs = config.input or config.batch_input
+        if has_inputs and config.output:
+            return
+        fixed = [name for name, spec in tensors.items() if not _can_batch(spec)]
+        if fixed and config.max_batch_size:
+            yield self._cannot_batch(fixed[0], tensors[fixed[0]])
+        elif self._is_ort:
+            config.max_batch_size = config.max_batch_size or (0 if fixed else _DEFAULT_MAX_BATCH_SIZE)
+            for name, spec in ({} if has_inputs else self._side.inputs).items():
+                yield from self._add(config.input, name, spec)
+            for name, spec in ({} if config.output else self._outputs).items():
+                yield from self._add(config.output, name, spec)
+
+    def _add(self, entries: Any, name: str, spec: Spec) -> Iterator[_Misfit]:
+        if spec.dtype not in _TYPE_NAMES:
+            yield self._uncarried(name, spec)
+            return
+        dims = self._dims(spec)
+        entry = entries.add(name=name, data_type=TYPES.index(_TYPE_NAMES[spec.dtype]), dims=dims or [1])
+        if not dims and self._config.max_batch_size:
+            entry.reshape.SetInParent()
+
+    def _once_complete(self) -> Iterator[_Misfit]:
+        yield from (self._breach(*each) for each in rules.breaches_once_complete(self._config))
+
+    def _against_the_model(self) -> Iterator[_Misfit]:
+        config = self._config
+        for entry in config.input:
+            yield from self._input(entry)
+        scattered = {name for entry in config.batch_output for name in entry.target_name}
+        for entry in config.output:
+            shape = None if entry.name in scattered else rules.shape_of(entry)
+            has_reshape = entry.HasField("reshape")
+            yield from self._tensor("output", entry.name, entry.data_type, shape, has_reshape, exactly=self._is_ort)
+        yield from self._made_by_triton()
+        yield from self._each_input_once()
+
+    def _input(self, entry: Any) -> Iterator[_Misfit]:
+        shape = None if entry.allow_ragged_batch else rules.shape_of(entry)
+        if self._is_ort and entry.optional and (self._config.max_batch_size or entry.allow_ragged_batch):
+            yield self._breach("optional", entry.name)
+            return
+        yield from self._tensor("input", entry.name, entry.data_type, shape, entry.HasField("reshape"))
+        if (
+            self._is_ort
+            and entry.allow_ragged_batch
+            and (spec := self._inputs.get(entry.name))
+            and _sizes(spec) != [-1]
+        ):
+            yield self._breach("ragged", entry.name)
+
+    def _made_by_triton(self) -> Iterator[_Misfit]:
+        """A server hides the tensors that its batcher makes, so only a graph can be held to them."""
+        if not self._side.fragments:
+            return
+        config, sequence = self._config, self._config.sequence_batching
+        for entry in sequence.control_input:
+            for control in entry.control:
+                yield from self._tensor("input", entry.name, TYPES.index(rules.control_type(control)))
+                if (spec := self._inputs.get(entry.name)) and self._dims(spec) != [1]:
+                    yield self._breach("control_shape", entry.name)
+        # Triton loads the model without looking at the following, and then fails every request.
+        for state in sequence.state:
+            yield from self._tensor("input", state.input_name, state.data_type, list(state.dims))
+            yield from self._tensor("output", state.output_name, state.data_type, list(state.dims))
+        for entry in config.batch_input:
+            rank = 2 if entry.kind == names_in("BatchInputKind").index("BATCH_ITEM_SHAPE") else 1
+            for name in entry.target_name:
+                yield from self._tensor("input", name, entry.data_type)
+                if (spec := self._inputs.get(name)) and spec.shape is not None and len(spec.shape) != rank:
+                    yield self._breach("batch_input_rank", name)
+
+    def _each_input_once(self) -> Iterator[_Misfit]:
+        config, sequence = self._config, self._config.sequence_batching
+        made = [entry.name for entry in sequence.control_input for _ in entry.control]
+        made += [state.input_name for state in sequence.state]
+        targets = [name for entry in config.batch_input for name in entry.target_name]
+        fed = Counter([*(entry.name for entry in config.input), *made, *targets])
+        if (config.input or targets) and (missing := [name for name in self._side.inputs if name not in fed]):
+            yield evidence.config_lacks_inputs(str(self._path), missing), advice.LIST_EVERY_INPUT
+        # The backend only counts, so two of the mistakes below can cancel out.
+        counted = sum(not entry.optional for entry in config.input) + len(made) + len(config.batch_input)
+        if not self._is_ort or counted == len(self._side.inputs):
+            return
+        yield from (self._breach("fed_twice", name) for name, times in fed.items() if times > 1)
+        yield from (self._breach("one_target") for entry in config.batch_input if len(entry.target_name) != 1)
+        optional = {entry.name for entry in config.input if entry.optional}
+        for name in fed:
+            if name in self._inputs and (name in optional) != (name in self._initializers):
+                yield self._breach("initializer", name)
+
+    def _tensor(
+        self,
+        kind: str,
+        name: str,
+        data_type: int,
+        shape: list[int] | None = None,
+        has_reshape: bool = False,
+        *,
+        exactly: bool = False,
+    ) -> Iterator[_Misfit]:
+        """Hold an entry's name, type and shape to the model's. Unless `exactly`, it may fix a size that is free."""
+        path, declared = str(self._path), self._inputs if kind == "input" else self._outputs
+        if (spec := declared.get(name)) is None:
+            yield evidence.config_unknown_name(path, kind, name), advice.name_one_of(declared)
+            return
+        if spec.dtype is not None and (wanted := _TYPE_NAMES.get(spec.dtype)) != rules.type_of(data_type):
+            shown = evidence.config_other_type(path, name, str(spec))
+            yield (shown, advice.write_type(wanted)) if wanted else self._uncarried(name, spec)
+        if shape is None or spec.shape is None:
+            return
+        limit, own = self._config.max_batch_size, self._dims(spec)
+        # The backend loads a scalar beside any max_batch_size, but gives all the rows of a batch the first one's value.
+        if not spec.shape and limit <= 1:
+            fits, own, has_reshape = set(shape) <= {1}, [1], False
+        elif limit and not _can_batch(spec):
+            yield self._cannot_batch(name, spec)
+            return
+        else:
+            pairs = zip(own, shape, strict=False)
+            fits = len(own) == len(shape) and all(size == dim or (size == -1 and not exactly) for size, dim in pairs)
+        if not fits:
+            shown = evidence.config_other_dims(path, name, shape, limit > 0, str(spec))
+            yield shown, advice.write_reshape(own) if has_reshape and own else advice.write_dims(own)
+
+    def _dims(self, spec: Spec) -> list[int]:
+        return _sizes(spec)[self._config.max_batch_size > 0 :]
+
+    def _cannot_batch(self, name: str, spec: Spec) -> _Misfit:
+        return evidence.config_cannot_batch(str(self._path), name, str(spec)), advice.BATCH_OR_NOT
+
+    def _uncarried(self, name: str, spec: Spec) -> _Misfit:
+        return evidence.config_cannot_carry(name, str(spec)), advice.EXPORT_PLAIN_TENSORS
+
+
+def _sizes(spec: Spec) -> list[int]:
+    return [size if isinstance(size, int) else -1 for size in spec.shape or ()]
+
+
+def _can_batch(spec: Spec) -> bool:
+    return spec.shape is None or _sizes(spec)[:1] == [-1]
+
+
+def _as_loaded(model: onnx.ModelProto) -> tuple[dict[str, Spec], dict[str, Spec]]:
+    """The outputs, with each size that inference fixes, as ONNX Runtime shows them; and the initializers it lets be fed."""
+    graph = model.graph
+    constants = {tensor.name for tensor in graph.initializer} if model.ir_version >= 4 else set()
+    initializers = {value.name: spec_of(value.type) for value in graph.input if value.name in constants}
+    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError):
+        graph = onnx.shape_inference.infer_shapes(model).graph
+    return {value.name: spec_of(value.type) for value in graph.output}, initializers

@@ -88,6 +88,9 @@ def write_otherwise(operations: Iterable[str]) -> str:
 KEEP_ROWS_APART = "keep the rows apart; for an exported file, `onnxparity check` names the node"
 LIST_EVERY_INPUT = "list every input of the model"
 BATCH_OR_NOT = "export with a dynamic batch axis, or set max_batch_size: 0"
+KEEP_ONE = "keep only one"
+USE_ORT_BACKEND = 'write backend: "onnxruntime", with no platform'
+EXPORT_PLAIN_TENSORS = "export it as a tensor of a common type; for skl2onnx, pass zipmap=False"
 
 
 def unmix(op: str, mixing: Mixing | None) -> str:
@@ -111,3 +114,11 @@ def write_type(name: str) -> str:
 
 def write_dims(dims: list[int]) -> str:
     return f"write dims: {dims}" if dims else "write dims: [1] and reshape: { shape: [] }"
+
+
+def write_reshape(shape: list[int]) -> str:
+    return f"write reshape: {{ shape: {shape} }}, with dims of as many elements"
+
+
+def write_instead(word: str, known: list[str]) -> str:
+    return f"replace {word} by {listing(known, 30, last='or')}" if known else f"remove {word}"

@@ -370,6 +370,71 @@ def config_other_dims(path: str, name: str, dims: Sequence[int], batches: bool, 
     return f'In {path}, "{name}" has dims {dims}{", which leave out the batch axis" * batches}, but is {spec}.'
 
 
+@statement
+def config_unknown_word(path: str, kind: str, name: str) -> str:
+    return f'In {path}, Triton knows no {kind} "{name}" at that place.'
+
+
+@statement
+def config_repeats(path: str, fields: Iterable[str]) -> str:
+    names = list(fields)
+    return f"In {path}, {quoted(names)} {'exclude each other' if names[1:] else 'is given twice'}."
+
+
+@statement
+def config_other_backend(path: str, backend: str) -> str:
+    return f"In {path}, the backend is {backend}, which does not load ONNX files."
+
+
+@statement
+def config_cannot_carry(name: str, spec: str) -> str:
+    return f'Triton has no type for "{name}", which is {spec}.'
+
+
+# Reports store these keys, so they never change.
+TRITON_RULES = {
+    "name": "the name must be that of the model's folder",
+    "platform": 'the platform must be one that Triton knows, and suit the backend, as "onnxruntime_onnx" does',
+    "ensemble": 'ensemble_scheduling and the platform "ensemble" go only together',
+    "max_batch_size": "max_batch_size must be 0 or more",
+    "cache": "response_cache goes with neither sequence_batching nor a decoupled model",
+    "metrics": "a metric_control needs a family and buckets",
+    "gpus": "an instance_group of KIND_CPU or KIND_MODEL may list no gpus",
+    "profile": "an instance_group's profile is for TensorRT only",
+    "preferred_batch_size": "each preferred_batch_size must be from 1 to max_batch_size",
+    "priority": "default_priority_level and each key of priority_queue_policy must be from 1 to priority_levels",
+    "preserve_ordering": "preserve_ordering goes with neither several priority_levels nor a timeout that delays",
+    "slot_utilization": "minimum_slot_utilization must be from 0 to 1",
+    "control_name": "each control_input needs a name and a kind of its own",
+    "control_values": "a control needs two values, in one of int32_false_true, fp32_false_true and bool_false_true",
+    "control_shape": "the model's input for a control must have the shape [1], after any batch axis",
+    "correlation_id": "a correlation ID takes only a data_type: a string, or an integer of 32 or 64 bits",
+    "initial_state": "a state takes one initial_state, with a name, data, the state's type, and fixed dims that fit it",
+    "incomplete": "an input or output needs a name, a data_type and dims",
+    "size": "each size must be 1 or more, or -1",
+    "empty_reshape": "an empty reshape needs a max_batch_size above 0; a scalar takes dims: [1] alone",
+    "reshape": "dims and reshape must have as many elements, before, between and after each -1",
+    "only_tensorrt": "is_shape_tensor and is_non_linear_format_io are for TensorRT only",
+    "format": "FORMAT_NHWC and FORMAT_NCHW need three dims",
+    "source_input": "source_input must name exactly one of the listed inputs",
+    "batch_input_type": "a batch_input must be TYPE_INT32 or TYPE_FP32",
+    "batch_input_rank": "the model's input must have two axes for BATCH_ITEM_SHAPE, and one for another batch_input",
+    "batch_output_target": "a batch_output must name listed outputs, each once",
+    "one_target": "each batch_input needs exactly one target_name",
+    "warmup": "a model_warmup needs each input and no other, with data, its data_type, and fixed dims that fit it",
+    "optional": "an optional input needs max_batch_size: 0, and cannot be ragged",
+    "initializer": "an input must be optional if the model has an initializer for it, and only then",
+    "ragged": "the model's input must have the shape [-1] for a ragged batch",
+    "fed_twice": "an input may be fed only once, whether it is listed, filled in by Triton, or made by its batcher",
+}
+
+
+@statement
+def config_breaks_rule(path: str, rule: str, subject: str) -> str:
+    place = f', at "{subject}"' if subject else ""
+    return f"In {path}{place}, {TRITON_RULES.get(rule, rule)}."
+
+
 # unexplained
 
 

@@ -1,20 +1,18 @@
-"""The protobuf messages of the protocol and of Triton's configuration, with only the fields that are read here.
+"""The protobuf messages of the protocol and of Triton's extensions, with only the fields that are read here.
 
 Describing them at run time spares users generated code, which would tie them to one release of protobuf.
 """
 
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-CONFIG_TYPES = (
-    *("INVALID", "BOOL", "UINT8", "UINT16", "UINT32", "UINT64", "INT8", "INT16", "INT32", "INT64"),
-    *("FP16", "FP32", "FP64", "STRING", "BF16"),
-)
+Messages = Mapping[str, Mapping[str, tuple[int, str]]]
+"""Each field is its number and its type. A * marks a repeated one, and a | those of which only one may be set."""
 
-# Each field is its number and its type; a * marks a repeated one.
-_MESSAGES = {
+_MESSAGES: Messages = {
     "Empty": {},
     "Server": {"name": (1, "string"), "version": (2, "string")},
     "ModelName": {"name": (1, "string"), "version": (2, "string")},
@@ -35,18 +33,8 @@ _MESSAGES = {
     "InferResponse": {"outputs": (5, "*Tensor"), "raw": (6, "*bytes")},
     "ConfigResponse": {"config": (1, "Config")},
     "Config": {"max_batch_size": (4, "int32"), "input": (5, "*ConfigInput"), "output": (6, "*ConfigOutput")},
-    "ConfigInput": {
-        "name": (1, "string"),
-        "data_type": (2, "DataType"),
-        "dims": (4, "*int64"),
-        "reshape": (5, "Reshape"),
-    },
-    "ConfigOutput": {
-        "name": (1, "string"),
-        "data_type": (2, "DataType"),
-        "dims": (3, "*int64"),
-        "reshape": (5, "Reshape"),
-    },
+    "ConfigInput": {"name": (1, "string"), "reshape": (5, "Reshape"), "optional": (8, "bool")},
+    "ConfigOutput": {"name": (1, "string"), "reshape": (5, "Reshape")},
     "Reshape": {"shape": (1, "*int64")},
     "StatisticsResponse": {"versions": (1, "*Statistics")},
     "Statistics": {"executions": (5, "uint64"), "requests": (6, "Outcomes")},
@@ -55,31 +43,43 @@ _MESSAGES = {
 }
 
 
-@cache
-def descriptor_bytes() -> bytes:
+def described(messages: Messages, enums: Mapping[str, Sequence[str]]) -> bytes:
+    """A proto3 file of these types, in the form that a descriptor pool takes."""
     file = descriptor_pb2.FileDescriptorProto(name="serving.proto", syntax="proto3")
-    types = file.enum_type.add(name="DataType")
-    for number, name in enumerate(CONFIG_TYPES):
-        types.value.add(name=f"TYPE_{name}", number=number)
+    for name, values in enums.items():
+        file.enum_type.add(name=name, value=[{"name": value, "number": index} for index, value in enumerate(values)])
     kinds = descriptor_pb2.FieldDescriptorProto
-    for message_name, fields in _MESSAGES.items():
-        described = file.message_type.add(name=message_name)
+    for message_name, fields in messages.items():
+        owner = file.message_type.add(name=message_name)
         for name, (number, kind) in fields.items():
-            field = described.field.add(name=name, number=number)
+            field = owner.field.add(name=name, number=number)
             field.label = kinds.LABEL_REPEATED if kind.startswith("*") else kinds.LABEL_OPTIONAL
-            if (kind := kind.lstrip("*")).islower():
+            if kind.startswith("|"):
+                field.oneof_index = 0
+            if (kind := kind.lstrip("*|")).islower():
                 field.type = getattr(kinds, f"TYPE_{kind.upper()}")
             else:
-                field.type, field.type_name = kinds.TYPE_MESSAGE if kind in _MESSAGES else kinds.TYPE_ENUM, f".{kind}"
+                field.type, field.type_name = kinds.TYPE_ENUM if kind in enums else kinds.TYPE_MESSAGE, f".{kind}"
+        if any(field.HasField("oneof_index") for field in owner.field):
+            owner.oneof_decl.add(name="choice")
     return file.SerializeToString()
 
 
-@cache
-def _pool() -> Any:
+def classes_of(file: bytes) -> Callable[[str], Any]:
+    """The class of each message in a file, by its name."""
     pool = descriptor_pool.DescriptorPool()
-    pool.AddSerializedFile(descriptor_bytes())
-    return pool
+    pool.AddSerializedFile(file)
+    return lambda name: message_factory.GetMessageClass(pool.FindMessageTypeByName(name))
+
+
+def descriptor_bytes() -> bytes:
+    return described(_MESSAGES, {})
+
+
+@cache
+def _classes() -> Callable[[str], Any]:
+    return classes_of(descriptor_bytes())
 
 
 def message(name: str) -> Any:
-    return message_factory.GetMessageClass(_pool().FindMessageTypeByName(name))
+    return _classes()(name)
