@@ -13,7 +13,7 @@ from pathlib import Path
 import httpx
 import onnx
 import pytest
-from helpers import CASES, ROOT, blocks, model, only_finding, repro, run, saved
+from helpers import CASES, ROOT, blocks, model, normal, only_finding, repro, run, saved
 
 from onnxparity import UsageError, check, compare
 
@@ -38,6 +38,17 @@ BATCHER = "dynamic_batching { max_queue_delay_microseconds: 50000 }"
 def echo():
     inputs, outputs = (", ".join(f"{name}[batch,3] {side}_{name}" for name in TYPES) for side in ("in", "out"))
     return model(f"({inputs}) => ({outputs}) {{ {' '.join(f'out_{name} = Identity(in_{name})' for name in TYPES)} }}")
+
+
+SUMS = "(float[batch,3] x, float[batch] k) => (float[batch] y) { s = ReduceSum<keepdims=0>(x, axes) y = %s(s, k) }"
+SUMS_TENSORS = """input [{name: "x" data_type: TYPE_FP32 dims: 3}, {name: "k" data_type: TYPE_FP32 dims: 1 reshape {}}]
+    output [{name: "y" data_type: TYPE_FP32 dims: 1 reshape {}}]"""
+GRID = "(float[batch,2,3] x) => (float[batch,2,3] y) { y = Softmax<axis=%d>(x) }"
+GRID_TENSORS = """input [{name: "x" data_type: TYPE_FP32 dims: 6 reshape {shape: [2, 3]}}]
+    output [{name: "y" data_type: TYPE_FP32 dims: [3, 2] reshape {shape: [2, 3]}}]"""
+HALVES = (
+    "(float16[batch,3] x, string[batch,3] s) => (float16[batch,3] y, string[batch,3] t) { y = %s(x) t = Identity(s) }"
+)
 
 
 def add_model(folder, name, config, *versions):
@@ -80,6 +91,13 @@ def ports(tmp_path_factory):
         for name, code in TYPES.items()
     ]
     add_model(models, "echo", "\n".join(entries), echo())
+    add_model(models, "sums", SUMS_TENSORS + BATCHER, model(SUMS % "Sub", axes=[1]))
+    add_model(models, "grid", GRID_TENSORS, model(GRID % 2))
+    entries = [
+        f'{side}put [{{name: "{a}" data_type: TYPE_FP16 dims: 3}}, {{name: "{b}" data_type: TYPE_STRING dims: 3}}]'
+        for side, a, b in (("in", "x", "s"), ("out", "y", "t"))
+    ]
+    add_model(models, "halves", "\n".join(entries), model(HALVES % "Neg"))
 
     ports = {"http": free_port(), "grpc": free_port()}
     command = [home / "bin/tritonserver", f"--model-repository={models}", f"--backend-directory={home}/backends"]
@@ -103,14 +121,14 @@ def ports(tmp_path_factory):
             server.terminate()
 
 
-def wait_until_ready(server, port, log):
+def wait_until_ready(server, port, log, subject="health"):
     deadline = time.monotonic() + 180
     while server.poll() is None and time.monotonic() < deadline:
         with suppress(httpx.TransportError):
-            if httpx.get(f"http://127.0.0.1:{port}/v2/health/ready", trust_env=False).is_success:
+            if httpx.get(f"http://127.0.0.1:{port}/v2/{subject}/ready", trust_env=False).is_success:
                 return
         time.sleep(0.3)
-    pytest.fail(f"Triton did not start:\n{log.read_text()[-3000:]}")
+    pytest.fail(f"the server did not start:\n{log.read_text()[-3000:]}")
 
 
 @pytest.fixture(params=["http", "grpc"])
@@ -165,6 +183,34 @@ def test_versions_and_a_server_that_merges_nothing(url):
 def test_every_data_type(url):
     result = compare(echo(), f"{url}/echo")
     assert result.verdict == "identical" and len(result.outputs) == len(TYPES), result
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "wrong"),
+    [
+        ("sums", model(SUMS % "Sub", axes=[1]), model(SUMS % "Add", axes=[1])),
+        ("grid", model(GRID % 2), model(GRID % 1)),
+        ("halves", model(HALVES % "Neg"), model(HALVES % "Abs")),
+    ],
+    ids=["vectors", "a declared reshape", "float16 and strings"],
+)
+def test_the_right_file_passes_and_the_wrong_one_is_reproduced(url, name, right, wrong):
+    result = compare(right, f"{url}/{name}")
+    assert result.ok and "batch independence" in result.coverage.checks, result
+    result = compare(saved(wrong, "model.onnx"), f"{url}/{name}", repro="repro")
+    assert result.verdict == "different" and "stored[" not in Path("repro/repro.py").read_text().replace(
+        'stored["tol', ""
+    )
+    assert repro() == 1
+    saved(right, "model.onnx")
+    assert repro() == 0
+
+
+def test_a_reshaping_server_takes_inputs_in_either_shape(url):
+    for shape in ((2,), (2, 1)):
+        assert check(f"{url}/sums", {"x": normal(2, 3), "k": normal(*shape)}).ok
+    assert compare(lambda x, k: x.sum(1) - k, f"{url}/sums", {"x": normal(2, 3), "k": normal(2)}).ok
+    assert compare(lambda x, k: x.sum(1, keepdims=True) - k, f"{url}/sums").ok
 
 
 def test_the_commands_in_the_docs(ports):

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import Literal
 
 from onnxparity.errors import UsageError
-from onnxparity.findings import Coverage
+from onnxparity.findings import Coverage, Role, other_role
 from onnxparity.limits import MAX_HELD_BYTES, MAX_VERIFIED_BYTES
 from onnxparity.noise.declared import quantized_nodes
 from onnxparity.options import Options
@@ -18,8 +18,8 @@ from onnxparity.scenarios.load import load_samples
 from onnxparity.scenarios.randomness import with_same_draws
 from onnxparity.scenarios.roles import Roles
 from onnxparity.scenarios.vary import Variations
-from onnxparity.sides.base import Side
-from onnxparity.tensors.values import Values
+from onnxparity.sides.base import Run, Side
+from onnxparity.tensors.values import Spec, Values
 from onnxparity.trial import Pair, Trial, pair_inputs, pair_outputs, unchanged
 
 _BYTES_OF_A_DICT = 1024
@@ -91,7 +91,8 @@ class Samples:
 
     def read_first(self) -> None:
         """Get the first sample, which a side that declares no inputs needs to see."""
-        declared = next((side.inputs for side in self.pair.sides if not (side.is_source or side.is_recorded)), {})
+        declaring = [side for side in self.pair.sides if side.inputs and not (side.is_source or side.is_recorded)]
+        declared = declaring[0].inputs if declaring else {}
         if self.request.inputs is not None:
             self._rest = load_samples(self.request.inputs, declared)
             self._held = list(islice(self._rest, 1))
@@ -115,16 +116,24 @@ class Samples:
     def pair_inputs(self) -> None:
         """Settle which input of one side is which of the other, and learn from the graphs what values suit them."""
         reference, candidate = self.pair.sides
+        names = self.request.names
+        renamings = [(reference, {own: name for name, own in names.items()}), (candidate, names)]
+        unlisted = [(side, new) for side, new in renamings if side.batcher and not side.inputs]
         self._meet(sorted(self.pair.sides, key=lambda side: side.is_recorded))
-        self.pair = replace(self.pair, inputs=pair_inputs(reference, candidate, self.request.names, self.notes))
+        for side, new in unlisted:  # a server that lists no inputs has only --map to tell it other names
+            side.inputs = {new.get(name, name): spec for name, spec in side.inputs.items()}
+        self.pair = replace(self.pair, inputs=pair_inputs(reference, candidate, names, self.notes))
         self.request.hints.check(self.pair.wanted)
-        for side, names in ((reference, unchanged(reference.inputs)), (candidate, self.pair.inputs)):
+        for side, own in ((reference, unchanged(reference.inputs)), (candidate, self.pair.inputs)):
             if side.fragments:
-                self.roles.learn(side.fragments.graph, names)
+                self.roles.learn(side.fragments.graph, own)
 
     def pair_outputs(self) -> None:
-        """Settle the same for the outputs. Those of a source are known only once it has run."""
+        """Settle the same for the outputs. Those of a source, or of some servers, are known only once it has run."""
         (reference, candidate), names = self.pair.sides, self.request.names
+        for role, side in self.pair.by_role.items():
+            if not (side.outputs or side.is_source or side.is_recorded):
+                self._learn_outputs(role, side)
         if sources := [role for role, side in self.pair.by_role.items() if side.is_source]:
             sample = next(self.values())
             for run in (self.pair.run_side(role, sample) for role in sources):
@@ -132,6 +141,8 @@ class Samples:
                     advice = " that was generated; pass --inputs" if self.source == "generated" else ""
                     told = run.failure.frames or run.failure
                     raise UsageError(f"{run.side.name} {run.failure.how} on the input{advice}:\n{told}")
+                if self.pair.by_role[other_role(run.role)].batcher:
+                    _declare_ranks(run)
             self._meet(self.recordings)
             paired, by_hand = pair_outputs(reference, candidate, names, (), []), {*names, *names.values()}
             for side, theirs in ((reference, paired), (candidate, {own: name for name, own in paired.items()})):
@@ -139,6 +150,13 @@ class Samples:
                 side.name_outputs({own: theirs[own] for own in nameless})
         outputs = pair_outputs(reference, candidate, names, self.request.outputs, self.notes)
         self.pair = replace(self.pair, outputs=outputs)
+
+    def _learn_outputs(self, role: Role, side: Side) -> None:
+        """Run a side that lists no outputs. If it fails, the other's stand in, so that the failure is a result."""
+        if failure := self.pair.run_side(role, next(self.values())).failure:
+            side.outputs = dict(self.pair.by_role[other_role(role)].outputs)
+            if not side.outputs:
+                raise UsageError(f"{side.name} lists no outputs, and {failure.how} on the input: {failure}")
 
     def of(self, pair: Pair, seed: int | None = None, *, unread: bool = False) -> "Samples":
         """The held samples, and with `unread` the others too, for these sides."""
@@ -235,3 +253,11 @@ class Samples:
                 fallback = trial
         assert fallback
         return fallback
+
+
+def _declare_ranks(run: Run) -> None:
+    """Give a source's outputs the ranks that they have on this input, by which a server undoes its own reshapes."""
+    answer = run.side.run_as(run.role, run.sample, run.inputs, unchanged(run.side.outputs))
+    for name, value in ({} if answer.failure else answer.outputs).items():
+        if (shape := Spec.of(value).shape) is not None:
+            run.side.outputs[name] = replace(run.side.outputs[name], shape=(None,) * len(shape))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import httpx
+import numpy as np
 
 from onnxparity.errors import RunError, UsageError
 from onnxparity.limits import MAX_REPLY_BYTES
@@ -17,6 +18,7 @@ from onnxparity.sides.serving.protocol import (
     RETRY_PAUSES,
     BadReplyError,
     Description,
+    Form,
     TensorInfo,
     datatype_of,
     from_bytes,
@@ -24,12 +26,14 @@ from onnxparity.sides.serving.protocol import (
     refusal,
     to_bytes,
 )
-from onnxparity.tensors.values import Values
+from onnxparity.tensors.values import Array, Values, holds_floats, widened
 from onnxparity.wording import one_line
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
 _BUSY = (429, 502, 503, 504)
 _MOST_REDIRECTS = 3
+_NOT_FOR_JSON = {"FP16", "BF16"}
+"""The types that most servers neither read nor write as JSON."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,8 @@ class _Reply:
     @property
     def error(self) -> str:
         with suppress(ValueError, KeyError, TypeError):
-            return f"HTTP {self.status}: {json.loads(self.body)['error']}"
+            reply = json.loads(self.body)  # a server made with FastAPI calls its own refusals "detail"
+            return f"HTTP {self.status}: {reply['error' if 'error' in reply else 'detail']}"
         return f"HTTP {self.status}"
 
 
@@ -51,7 +56,9 @@ class Http:
         self._timeout = timeout
         self._root = f"{address.scheme}://{address.host}{address.prefix}/v2"
         self._model = f"{address.scheme}://{address.host}{address.route}"
-        self._is_binary = False
+        self._is_binary: bool | None = None
+        """None while unknown: some servers have the extension, and do not list it."""
+        self._output_types: set[str] = set()
         try:
             trusted = ssl.create_default_context(cafile=address.ca_cert)
         except ssl.SSLError as error:
@@ -72,11 +79,12 @@ class Http:
             raise refusal(self._address, "unready", ready.error)
         server, config = self._optional(self._root), self._optional(f"{self._model}/config")
         with self._parsing():
-            self._is_binary = "binary_tensor_data" in server.get("extensions", ())
+            self._is_binary = "binary_tensor_data" in (server.get("extensions") or ()) or None
             metadata = json.loads(reply.body)
-            inputs, outputs = ([_info(entry) for entry in metadata[key]] for key in ("inputs", "outputs"))
+            inputs, outputs = ([_info(entry) for entry in metadata.get(key) or ()] for key in ("inputs", "outputs"))
+            self._output_types = {info.datatype for info in outputs}
             name = f"{server.get('name', 'a server')} {server.get('version', '')}".strip()
-            return Description(name, inputs, outputs, int(config.get("max_batch_size", 0)))
+            return Description.of(name, inputs, outputs, config)
 
     def counts(self) -> tuple[int, int] | None:
         with suppress(KeyError, TypeError, ValueError):
@@ -85,12 +93,34 @@ class Http:
             return successes, sum(int(version["execution_count"]) for version in versions)
         return None
 
+    def forms(self, feeds: Values) -> list[Form]:
+        if self._is_binary:
+            return ["binary"]
+        is_finite = all(np.isfinite(widened(array)).all() for array in feeds.values() if holds_floats(array))
+        forms: list[Form] = ["json"] if is_finite else ["json", "strict json"]
+        suits_json = is_finite and _NOT_FOR_JSON.isdisjoint([*map(datatype_of, feeds.values()), *self._output_types])
+        return forms if suits_json or self._is_binary is False else ["binary", *forms]
+
+    def _post(self, feeds: Values) -> _Reply:
+        """Send the feeds in each form until one is taken, and remember whether binary was."""
+        forms, errors = self.forms(feeds), {}
+        for form in forms:
+            try:
+                reply = self._send(f"{self._model}/infer", *_request(feeds, form))
+            except UsageError:
+                if form != "binary" or self._is_binary:
+                    raise
+                continue  # a server that knows only JSON may just hang up
+            if reply.status == 200:
+                self._is_binary = form == "binary" if "binary" in forms else self._is_binary
+                return reply
+            if reply.status == 404:
+                raise refusal(self._address, "unknown", reply.error)
+            errors[one_line(self._address.redacted(reply.error), 400 // len(forms))] = form
+        raise RunError("; ".join(error + f" (as {form})" * (len(errors) > 1) for error, form in errors.items()))
+
     def infer(self, feeds: Values) -> Values:
-        reply = self._send(f"{self._model}/infer", *self._request(feeds))
-        if reply.status == 404:
-            raise refusal(self._address, "unknown", reply.error)
-        if reply.status != 200:
-            raise RunError(one_line(self._address.redacted(reply.error)))
+        reply = self._post(feeds)
         with self._parsing():
             end = int(reply.headers.get(_JSON_LENGTH, len(reply.body)))
             outputs = {}
@@ -101,20 +131,6 @@ class Http:
                     from_items(info, entry["data"]) if size is None else from_bytes(info, reply.body[start:end])
                 )
             return outputs
-
-    def _request(self, feeds: Values) -> tuple[bytes, dict[str, str]]:
-        entries: list[dict[str, Any]] = [
-            {"name": name, "datatype": datatype_of(array), "shape": array.shape} for name, array in feeds.items()
-        ]
-        if not self._is_binary:
-            for entry, array in zip(entries, feeds.values(), strict=True):
-                entry["data"] = (array.astype(float) if entry["datatype"] == "BF16" else array).reshape(-1).tolist()
-            return json.dumps({"inputs": entries}).encode(), {"Content-Type": "application/json"}
-        blocks = list(map(to_bytes, feeds.values()))
-        for entry, block in zip(entries, blocks, strict=True):
-            entry["parameters"] = {"binary_data_size": len(block)}
-        head = json.dumps({"inputs": entries, "parameters": {"binary_data_output": True}}).encode()
-        return b"".join([head, *blocks]), {"Content-Type": "application/octet-stream", _JSON_LENGTH: str(len(head))}
 
     def _optional(self, url: str) -> dict[str, Any]:
         """An endpoint that only some servers have, or let everyone see."""
@@ -177,6 +193,31 @@ class Http:
             raise refusal(self._address, "unreachable", error) from None
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise refusal(self._address, "malformed", error) from None
+
+
+def _request(feeds: Values, form: Form) -> tuple[bytes, dict[str, str]]:
+    entries: list[dict[str, Any]] = [
+        {"name": name, "datatype": datatype_of(array), "shape": array.shape} for name, array in feeds.items()
+    ]
+    if form != "binary":
+        for entry, array in zip(entries, feeds.values(), strict=True):
+            entry["data"] = _items(array.reshape(-1), is_strict=form == "strict json")
+        return json.dumps({"inputs": entries}).encode(), {"Content-Type": "application/json"}
+    blocks = list(map(to_bytes, feeds.values()))
+    for entry, block in zip(entries, blocks, strict=True):
+        entry["parameters"] = {"binary_data_size": len(block)}
+    head = json.dumps({"inputs": entries, "parameters": {"binary_data_output": True}}).encode()
+    return b"".join([head, *blocks]), {"Content-Type": "application/octet-stream", _JSON_LENGTH: str(len(head))}
+
+
+def _items(flat: Array, *, is_strict: bool) -> list[Any]:
+    """In strict JSON a NaN is null, as MLServer reads it, and an infinity is a number that overflows its type."""
+    if not holds_floats(flat):
+        return flat.tolist()
+    numbers = flat.astype(float)
+    if is_strict and flat.itemsize < numbers.itemsize:
+        numbers = numbers.clip(-1e300, 1e300)
+    return (np.where(np.isnan(numbers), None, numbers) if is_strict else numbers).tolist()
 
 
 def _info(entry: dict[str, Any]) -> TensorInfo:

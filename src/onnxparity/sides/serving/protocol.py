@@ -2,8 +2,8 @@
 
 import math
 import struct
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
@@ -27,6 +27,9 @@ RETRY_PAUSES = (0.2, 0.8)
 """Seconds before each further try, for a server that says it is busy."""
 _LENGTH = struct.Struct("<I")
 
+Form = Literal["binary", "json", "strict json"]
+"""How a request holds its tensors. Strict JSON has no NaN or Infinity."""
+
 
 class BadReplyError(Exception):
     """The reply breaks the protocol."""
@@ -37,6 +40,9 @@ class TensorInfo:
     name: str
     datatype: str
     shape: tuple[int, ...]
+    reshape: tuple[int, ...] | None = None
+    """The shape that the model behind the server has for it, less the batch axis, if the server says that it differs."""
+    is_optional: bool = False
 
     @classmethod
     def of(cls, name: Any, datatype: Any, shape: Any) -> "TensorInfo":
@@ -53,6 +59,21 @@ class Description:
     max_batch_size: int
     """0 if the server does not batch, or does not say."""
 
+    @classmethod
+    def of(cls, server: str, inputs: list[TensorInfo], outputs: list[TensorInfo], config: Any) -> "Description":
+        """The metadata, with what Triton's configuration adds to it. That is a dict, and empty on other servers."""
+
+        def configured(info: TensorInfo, kind: str) -> TensorInfo:
+            entry: Any = next((entry for entry in config.get(kind, ()) if entry.get("name") == info.name), {})
+            reshape = None if entry.get("reshape") is None else tuple(map(int, entry["reshape"].get("shape", ())))
+            return replace(info, reshape=reshape, is_optional=bool(entry.get("optional")))
+
+        inputs, outputs = (
+            [configured(info, "input") for info in inputs],
+            [configured(each, "output") for each in outputs],
+        )
+        return cls(server, inputs, outputs, int(config.get("max_batch_size", 0)))
+
 
 class Transport(Protocol):
     """Raises `RunError` where the model rejects an input, and `UsageError` for any other failure."""
@@ -60,6 +81,9 @@ class Transport(Protocol):
     def describe(self) -> Description: ...
 
     def infer(self, feeds: Values) -> Values: ...
+
+    def forms(self, feeds: Values) -> list[Form]:
+        """The forms in which these feeds are sent, in turn, until the server takes one."""
 
     def counts(self) -> tuple[int, int] | None:
         """How many requests have succeeded, and in how many executions; None if the server does not say."""

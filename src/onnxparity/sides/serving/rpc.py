@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 import grpc
+from google.protobuf.json_format import MessageToDict
 
 from onnxparity.errors import RunError, UsageError
 from onnxparity.limits import MAX_REPLY_BYTES
@@ -13,6 +14,7 @@ from onnxparity.sides.serving.protocol import (
     RETRY_PAUSES,
     BadReplyError,
     Description,
+    Form,
     TensorInfo,
     datatype_of,
     from_bytes,
@@ -62,7 +64,11 @@ class Grpc:
         server = self._optional("ServerMetadata", message("Empty")(), "Server")
         config = self._optional("ModelConfig", model, "ConfigResponse")
         name = f"{server.name} {server.version}" if server else "a server"
-        return Description(name, inputs, outputs, config.config.max_batch_size if config else 0)
+        settings = MessageToDict(config.config, preserving_proto_field_name=True) if config else {}
+        return Description.of(name, inputs, outputs, settings)
+
+    def forms(self, feeds: Values) -> list[Form]:
+        return ["binary"]
 
     def counts(self) -> tuple[int, int] | None:
         reply = self._optional("ModelStatistics", message("ModelName")(**self._model), "StatisticsResponse")
