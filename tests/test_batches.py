@@ -1,4 +1,4 @@
-"""Batch independence of files, and Triton configurations."""
+"""Batch independence of files."""
 
 from pathlib import Path
 
@@ -51,46 +51,3 @@ def test_an_axis_counts_only_if_it_is_named_or_chosen():
     only_finding(check(proto, {"x": np.zeros((4, 8))}, batch_axis={"x": 0}), "batch-dependence")
     with pytest.raises(UsageError, match="names no axis"):
         check(proto, batch_axis="rows")
-
-
-CONFIG = """name: "gru"  # comments, and fields that are not checked
-platform: "onnxruntime_onnx"
-max_batch_size: 8
-dynamic_batching { preferred_batch_size: [ 4, 8 ] }
-input [ { name: "input" data_type: TYPE_FP32 format: FORMAT_NONE dims: [ 5 ] } ]
-output [ { name: "out", data_type: TYPE_FP32, dims: 200 } ]
-instance_group [ { kind: KIND_CPU count: 1 } ]
-parameters { key: "threads" value: { string_value: "1" } }
-"""
-
-
-def with_config(text, side=CASES / "serving/clean_gru_batch_first/model.onnx"):
-    Path("config.pbtxt").write_text(text, encoding="utf-8-sig", newline="\r\n")
-    return check(side, triton_config="config.pbtxt", search="none")
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "fix"),
-    [
-        ('name: "out"', 'name: "output"', 'name one of "out"'),
-        ("TYPE_FP32 format", "TYPE_FP16 format", "write data_type: TYPE_FP32"),
-        ("[ 5 ]", "[ -1, 5 ]", "write dims: [5]"),
-        ("dims: 200", "dims: -1", "write dims: [200]"),
-        ("max_batch_size: 8", "max_batch_size: 0", "write dims: [-1, 5]"),
-    ],
-)
-def test_a_triton_configuration_that_does_not_fit(old, new, fix):
-    result = with_config(CONFIG.replace(old, new))
-    assert result.verdict == "invalid" and result.findings[0].fix.summary == fix
-
-
-def test_a_triton_configuration_that_fits():
-    assert with_config(CONFIG).ok
-    assert with_config(CONFIG.replace("dims: [ 5 ]", "dims: [ 5, 1 ] reshape { shape: [ 5 ] }")).ok
-    with pytest.raises(UsageError, match=r"config\.pbtxt as a Triton configuration: 3:"):
-        with_config(CONFIG.replace(": 8", ": eight"))
-
-
-def test_max_batch_size_makes_the_first_axis_a_batch_axis():
-    assert "no dynamic first axis" in with_config("max_batch_size: 4", chain("y = Abs(x)")).findings[0].summary
-    only_finding(with_config("max_batch_size: 4", chain("y = Softmax<axis=0>(x)", "rows,8")), "batch-dependence")

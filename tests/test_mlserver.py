@@ -47,7 +47,7 @@ def ports(tmp_path_factory):
     for name, proto in ({name: pair[0] for name, pair in RIGHT_AND_WRONG.items()} | {"mixing": MIXING}).items():
         (models / name).mkdir(parents=True)
         onnx.save(proto, models / name / "model.onnx")
-        shutil.copy(Path(__file__).parent / "triton/mlserver_runtime.py", models / name)
+        shutil.copy(Path(__file__).parent / "backends/mlserver_runtime.py", models / name)
         settings = {"name": name, "implementation": "mlserver_runtime.Runtime", "parameters": {"uri": "model.onnx"}}
         (models / name / "model-settings.json").write_text(json.dumps(settings))
     ports = {kind: free_port() for kind in ("http", "grpc", "metrics")}

@@ -14,6 +14,7 @@ import httpx
 import onnx
 import pytest
 from helpers import CASES, ROOT, blocks, model, normal, only_finding, repro, run, saved
+from test_triton_config import IN_THE_CORE, PLAIN, negation
 
 from onnxparity import UsageError, check, compare
 
@@ -51,13 +52,16 @@ HALVES = (
 )
 
 
-def add_model(folder, name, config, *versions):
+COMMON = "max_batch_size: 16 version_policy { all {} }"
+
+
+def add_model(folder, name, config, *versions, common=COMMON):
     for number, proto in enumerate(versions, 1):
         (folder / name / str(number)).mkdir(parents=True)
         onnx.save(proto, folder / name / str(number) / "model.onnx")
-        shutil.copy(Path(__file__).parent / "triton/backend.py", folder / name / str(number) / "model.py")
-    common = 'backend: "python" max_batch_size: 16 version_policy { all {} } instance_group [{ kind: KIND_CPU }]'
-    (folder / name / "config.pbtxt").write_text(f"{common}\n{config}")
+        shutil.copy(Path(__file__).parent / "backends/triton_model.py", folder / name / str(number) / "model.py")
+    backend = 'backend: "python" instance_group [{ kind: KIND_CPU }]'
+    (folder / name / "config.pbtxt").write_text(f"{common}\n{backend}\n{config}", encoding="utf-8")
 
 
 def install(folder):
@@ -79,8 +83,12 @@ def free_port():
 
 
 @pytest.fixture(scope="module")
-def ports(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("triton")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("triton")
+
+
+@pytest.fixture(scope="module")
+def ports(folder):
     home, models = install(folder / "venv"), folder / "models"
     add_model(models, "gru", GRU_TENSORS + BATCHER, onnx.load(MIXING))
     add_model(models, "gru_batch_first", GRU_TENSORS + BATCHER, onnx.load(CLEAN))
@@ -106,6 +114,8 @@ def ports(tmp_path_factory):
     ]
     command += [
         "--allow-metrics=false",
+        "--model-control-mode=explicit",
+        "--load-model=*",
         "--backend-config=python,shm-default-byte-size=4194304",
         "--exit-timeout-secs=3",
     ]
@@ -198,9 +208,7 @@ def test_the_right_file_passes_and_the_wrong_one_is_reproduced(url, name, right,
     result = compare(right, f"{url}/{name}")
     assert result.ok and "batch independence" in result.coverage.checks, result
     result = compare(saved(wrong, "model.onnx"), f"{url}/{name}", repro="repro")
-    assert result.verdict == "different" and "stored[" not in Path("repro/repro.py").read_text().replace(
-        'stored["tol', ""
-    )
+    assert result.verdict == "different" and "127.0.0.1" in Path("repro/repro.py").read_text()
     assert repro() == 1
     saved(right, "model.onnx")
     assert repro() == 0
@@ -211,6 +219,27 @@ def test_a_reshaping_server_takes_inputs_in_either_shape(url):
         assert check(f"{url}/sums", {"x": normal(2, 3), "k": normal(*shape)}).ok
     assert compare(lambda x, k: x.sum(1) - k, f"{url}/sums", {"x": normal(2, 3), "k": normal(2)}).ok
     assert compare(lambda x, k: x.sum(1, keepdims=True) - k, f"{url}/sums").ok
+
+
+def loads(ports, name):
+    """Whether Triton loads this model of its repository, and what it says."""
+    route = f"http://127.0.0.1:{ports['http']}/v2/repository/models/{name}"
+    reply = httpx.post(f"{route}/load", trust_env=False, timeout=120)
+    httpx.post(f"{route}/unload", trust_env=False, timeout=120)
+    return reply.is_success, reply.text
+
+
+@pytest.mark.parametrize("case", IN_THE_CORE)
+def test_triton_loads_just_the_configurations_that_pass(folder, ports, case):
+    (text, proto, reason), name = IN_THE_CORE[case], case.replace(" ", "_")
+    add_model(folder / "models", name, text, proto, common="")
+    is_loaded, said = loads(ports, name)
+    assert is_loaded == (reason is None), said
+
+
+def test_triton_refuses_a_byte_order_mark(folder, ports):
+    add_model(folder / "models", "marked", PLAIN, negation(), common="\N{BYTE ORDER MARK}")
+    assert not loads(ports, "marked")[0]
 
 
 def test_the_commands_in_the_docs(ports):

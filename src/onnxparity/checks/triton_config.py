@@ -1,5 +1,6 @@
 """A Triton `config.pbtxt` against the graph that it is to serve, by the rules of Triton's ONNX Runtime backend."""
 
+import codecs
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -37,31 +38,35 @@ _REPEATED = re.compile(r'should not have multiple "(\w+)"|Field "(\w+)" is speci
 class TritonConfig:
     path: Path
     config: Any
-    unreadable: _Misfit | None = None
+    """None if it breaks the schema."""
+    unreadable: tuple[_Misfit, ...]
     """Why Triton would not read it, though it is protobuf text."""
 
     @classmethod
     def read(cls, path: Path) -> "TritonConfig":
         check_readable(path)
+        data = path.read_bytes()
+        mark = ((evidence.config_breaks_rule(str(path), "mark", ""), None),) * data.startswith(codecs.BOM_UTF8)
         try:
-            return cls(path, text_format.Parse(path.read_text("utf-8-sig"), config_class()()))
+            return cls(path, text_format.Parse(data.decode("utf-8-sig"), config_class()()), mark)
         except (text_format.ParseError, UnicodeDecodeError) as error:
             if misfit := _against_the_schema(str(path), str(error)):
-                return cls(path, config_class()(), misfit)
+                return cls(path, None, (*mark, misfit))
             raise UsageError(f"cannot read {path} as a Triton configuration: {one_line(error)}") from error
 
-    @property
-    def batches(self) -> bool:
+    def batches(self, side: Side) -> bool:
         """Whether the first axis holds the rows of different callers, which the model cannot tell apart."""
-        config = self.config
+        if self.config is None:
+            return False
+        config = _Fit(self.path, self.config, side).completed()
         # Beside another input, a ragged one may come with the lengths that keep its callers apart.
         is_ragged = any(entry.allow_ragged_batch for entry in config.input) and len(config.input) > 1
         return config.max_batch_size > 0 and not (is_ragged or config.batch_input)
 
     def explanations(self, side: Side) -> list[Explanation]:
         """Explain each way in which the configuration does not fit the model."""
-        misfits = [self.unreadable] if self.unreadable else _Fit(self.path, self.config, side).misfits()
-        found = [Explanation("invalid-model", shown, fix) for shown, fix in misfits]
+        misfits = () if self.config is None else _Fit(self.path, self.config, side).misfits()
+        found = [Explanation("invalid-model", shown, fix) for shown, fix in (*self.unreadable, *misfits)]
         return list({each.key: each for each in found}.values())
 
 
@@ -94,6 +99,11 @@ class _Fit:
             if found := list(stage()):
                 yield from found
                 return
+
+    def completed(self) -> Any:
+        """The configuration, with as much as Triton can fill in."""
+        list(self._complete())
+        return self._config
 
     def _breach(self, rule: str, subject: str = "") -> _Misfit:
         return evidence.config_breaks_rule(str(self._path), rule, subject), None
@@ -229,8 +239,10 @@ class _Fit:
         if shape is None or spec.shape is None:
             return
         limit, own = self._config.max_batch_size, self._dims(spec)
-        # The backend loads a scalar beside any max_batch_size, but gives all the rows of a batch the first one's value.
-        if not spec.shape and limit <= 1:
+        # The backend loads a scalar beside any max_batch_size. But one value cannot be several callers' input, nor
+        # several rows' output.
+        is_shared = limit > 1 and (kind == "output" or self._config.WhichOneof("choice"))
+        if not spec.shape and not is_shared:
             fits, own, has_reshape = set(shape) <= {1}, [1], False
         elif limit and not _can_batch(spec):
             yield self._cannot_batch(name, spec)

@@ -64,6 +64,9 @@ def breaches_as_written(config: Any) -> Iterator[Breach]:
         yield from _broken(
             "", gpus=group.gpus and is_off_gpu, profile=group.profile and backend_of(config) != "tensorrt"
         )
+    if backend_of(config) == "onnxruntime":
+        for each in config.optimization.execution_accelerators.cpu_execution_accelerator:
+            yield from _broken(each.name, accelerator=each.name != "openvino")
     yield from _in_batchers(config)
     yield from _in_controls(config.sequence_batching.control_input)
     yield from _in_states(config.sequence_batching.state)

@@ -44,8 +44,6 @@ def check(side: object, inputs: object = None, **keywords: Any) -> Result:
     known, follow_up, batch_axis = Accepted(options.accept), FollowUp.of(options), options.batch_axis
     request, access = Request.of(inputs, options), Access.of(options.headers, options.ca_cert)
     config = TritonConfig.read(Path(options.triton_config)) if options.triton_config else None
-    if config and config.batches and batch_axis is None:
-        batch_axis = 0
     with Workspace(options.timeout, options.memory) as workspace:
         (subject,) = open_sides(workspace, side, trust=options.trust, access=access)
         if subject.is_recorded:
@@ -54,6 +52,8 @@ def check(side: object, inputs: object = None, **keywords: Any) -> Result:
         graphs = subject.fragments
         plain = unoptimized_side(graphs) if graphs and optimizes(graphs.engine) else subject
         samples = pair_up(plain, subject, request)
+        if config and batch_axis is None and config.batches(subject):
+            batch_axis = 0
         comparison = Comparison(samples, Plan(options.search, options.budget, known=known))
         diagnosis = _checked(comparison, config, batch_axis)
         comparison.verify(diagnosis, partial(_checked, config=config, batch_axis=batch_axis))

@@ -393,6 +393,7 @@ def config_cannot_carry(name: str, spec: str) -> str:
 
 # Reports store these keys, so they never change.
 TRITON_RULES = {
+    "mark": "the text must not begin with a byte order mark",
     "name": "the name must be that of the model's folder",
     "platform": 'the platform must be one that Triton knows, and suit the backend, as "onnxruntime_onnx" does',
     "ensemble": 'ensemble_scheduling and the platform "ensemble" go only together',
@@ -401,6 +402,7 @@ TRITON_RULES = {
     "metrics": "a metric_control needs a family and buckets",
     "gpus": "an instance_group of KIND_CPU or KIND_MODEL may list no gpus",
     "profile": "an instance_group's profile is for TensorRT only",
+    "accelerator": 'the only cpu_execution_accelerator is "openvino"',
     "preferred_batch_size": "each preferred_batch_size must be from 1 to max_batch_size",
     "priority": "default_priority_level and each key of priority_queue_policy must be from 1 to priority_levels",
     "preserve_ordering": "preserve_ordering goes with neither several priority_levels nor a timeout that delays",
