@@ -1,10 +1,8 @@
 """Batch independence of files."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
-from helpers import CASES, chain, model, normal, only_finding
+from helpers import chain, model, normal, only_finding
 from test_no_false_alarm import by_dynamic_quantization, transformer
 
 from onnxparity import UsageError, check

@@ -8,7 +8,7 @@ from helpers import CASES, chain, model, only_finding, saved
 from onnxparity import UsageError, check
 from onnxparity.report.evidence import TRITON_RULES
 
-CONFIG = """name: "gru"  # comments, and fields that are not checked
+CONFIG = """name: "gru"  # a comment
 platform: "onnxruntime_onnx"
 max_batch_size: 8
 dynamic_batching { preferred_batch_size: [ 4, 8 ] }
@@ -31,7 +31,7 @@ def with_config(text, side=CASES / "serving/clean_gru_batch_first/model.onnx", e
         ("TYPE_FP32 format", "TYPE_FP16 format", "write data_type: TYPE_FP32"),
         ("[ 5 ]", "[ -1, 5 ]", "write dims: [5]"),
         ("dims: 200", "dims: -1", "write dims: [200]"),
-        ("max_batch_size: 8", "max_batch_size: 0", "write dims: [-1, 5]"),
+        ("8\ndynamic_batching { preferred_batch_size: [ 4, 8 ] }", "0", "write dims: [-1, 5]"),
     ],
 )
 def test_a_triton_configuration_that_does_not_fit(old, new, fix):
@@ -184,7 +184,11 @@ FROM_THE_SOURCE = {
     "two targets": (RAGGED + SCATTER % "y" + batch_input("[]") + batch_input(), negation("n", "m"), "one_target"),
     "shapes": (RAGGED + SCATTER % "y" + batch_input(kind="ITEM_SHAPE"), negation("n", "m"), "batch_input_rank"),
     "a wide control": (PLAIN + sequence(control()), negation(h="n,4"), "control_shape"),
-    "an integer control": (PLAIN + sequence(control("int32_false_true: [0, 1]")), negation(h="n,1"), "config_other_type"),
+    "an integer control": (
+        PLAIN + sequence(control("int32_false_true: [0, 1]")),
+        negation(h="n,1"),
+        "config_other_type",
+    ),
     "a state from nowhere": (PLAIN + sequence(state(output="w")), negation(h="n,4"), "config_unknown_name"),
     "a longer state": (PLAIN + sequence(state("dims: 5")), negation(h="n,4"), "config_other_dims"),
 }

@@ -44,7 +44,8 @@ class TritonConfig:
 
     @classmethod
     def read(cls, path: Path) -> "TritonConfig":
-        check_readable(path)
+        if not (path.is_file() and path.stat().st_size == 0):  # Triton fills in an empty one
+            check_readable(path)
         data = path.read_bytes()
         mark = ((evidence.config_breaks_rule(str(path), "mark", ""), None),) * data.startswith(codecs.BOM_UTF8)
         try:
@@ -273,7 +274,7 @@ def _can_batch(spec: Spec) -> bool:
 
 
 def _as_loaded(model: onnx.ModelProto) -> tuple[dict[str, Spec], dict[str, Spec]]:
-    """The outputs, with each size that inference fixes, as ONNX Runtime shows them; and the initializers it lets be fed."""
+    """What ONNX Runtime shows: the outputs, with each size that inference fixes; and the initializers to be fed."""
     graph = model.graph
     constants = {tensor.name for tensor in graph.initializer} if model.ir_version >= 4 else set()
     initializers = {value.name: spec_of(value.type) for value in graph.input if value.name in constants}

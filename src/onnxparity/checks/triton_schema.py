@@ -1,4 +1,4 @@
-"""Every field that a Triton `config.pbtxt` may hold, as of Triton 2.75. It is read as text, so no field has a number."""
+"""Every field that a Triton `config.pbtxt` may hold. It is read as text, so no field has a number."""
 
 from functools import cache
 from typing import Any
@@ -52,7 +52,8 @@ _MESSAGES = {
     "Oldest": """max_candidate_sequences:int32 preferred_batch_size:*int32 max_queue_delay_microseconds:uint64
         preserve_ordering:bool""",
     "ControlInput": "name control:*Control",
-    "Control": "kind:ControlKind int32_false_true:*int32 fp32_false_true:*float bool_false_true:*bool data_type:DataType",
+    "Control": """kind:ControlKind int32_false_true:*int32 fp32_false_true:*float bool_false_true:*bool
+        data_type:DataType""",
     "State": """input_name output_name data_type:DataType dims:*int64 initial_state:*InitialState
         use_same_buffer_for_input_output:bool use_growable_memory:bool""",
     "InitialState": "name data_type:DataType dims:*int64 zero_data:|bool data_file:|string",

@@ -41,7 +41,7 @@ class TensorInfo:
     datatype: str
     shape: tuple[int, ...]
     reshape: tuple[int, ...] | None = None
-    """The shape that the model behind the server has for it, less the batch axis, if the server says that it differs."""
+    """Its shape in the model behind the server, less the batch axis, if the server says that it differs."""
     is_optional: bool = False
 
     @classmethod
@@ -68,10 +68,8 @@ class Description:
             reshape = None if entry.get("reshape") is None else tuple(map(int, entry["reshape"].get("shape", ())))
             return replace(info, reshape=reshape, is_optional=bool(entry.get("optional")))
 
-        inputs, outputs = (
-            [configured(info, "input") for info in inputs],
-            [configured(each, "output") for each in outputs],
-        )
+        inputs = [configured(info, "input") for info in inputs]
+        outputs = [configured(info, "output") for info in outputs]
         return cls(server, inputs, outputs, int(config.get("max_batch_size", 0)))
 
 
