@@ -83,7 +83,8 @@ def test_the_right_file_passes_and_the_wrong_one_is_reproduced(url, name):
     assert repro() == 0
 
 
-def test_nan_goes_there_and_back(url):
+def test_nan_goes_there_and_back(ports):
+    url = f"http://127.0.0.1:{ports['http']}/v2/models"  # over gRPC, MLServer itself fails on a NaN in an output
     inputs = {"x": np.array([[np.nan, 1, -2], [3, 4, np.nan]], np.float16)}
     right, wrong = RIGHT_AND_WRONG["halves"]
     assert compare(right, f"{url}/halves", inputs).verdict == "identical"

@@ -1,4 +1,4 @@
-"""Small loopback servers that speak plain JSON, and misbehave."""
+"""Small loopback servers that have only a part of the protocol, or misbehave."""
 
 import json
 import socket
@@ -15,16 +15,17 @@ import ml_dtypes
 import numpy as np
 import pytest
 import trustme
-from helpers import chain, model, only_finding, run, saved
+from helpers import chain, model, normal, only_finding, repro, run, saved
 from hypothesis import given
 from hypothesis import strategies as st
 
 from onnxparity import UsageError, check, compare
 from onnxparity.sides.serving.messages import message
-from onnxparity.sides.serving.protocol import TensorInfo, datatype_of, from_bytes, to_bytes
+from onnxparity.sides.serving.protocol import TensorInfo, datatype_of, from_bytes, from_items, to_bytes
 
 SECRET = "s3cret-token"
 TENSOR = {"datatype": "FP32", "shape": [4, 8]}
+JSON_LENGTH = "Inference-Header-Content-Length"
 NEGATION = chain("y = Neg(x)")
 
 
@@ -105,6 +106,105 @@ def test_the_local_file_shows_that_names_are_swapped(serve):
     only_finding(
         compare(model("(float[4,8] a, float[4,8] b) => (float[4,8] y) { y = Sub(a, b) }"), server.url), "names-swapped"
     )
+
+
+class Computing(Negating):
+    """It gives y = `function`(x). Like KServe, it has the binary extension unlisted, and no float16 in JSON."""
+
+    metadata = {"inputs": [], "outputs": []}  # noqa: RUF012
+    has_binary = True
+    function = None
+
+    def do_GET(self):
+        self.reply(*((200, self.metadata) if self.path.endswith(("/m", "/ready")) else (404, {})))
+
+    def do_POST(self):
+        body, length = self.rfile.read(int(self.headers["Content-Length"])), self.headers[JSON_LENGTH]
+        self.server.requests.append("binary" if length else "json")
+        if length and not self.has_binary:
+            return self.reply(422, {"detail": "not JSON"})
+        end = int(length or len(body))
+        (entry,) = json.loads(body[:end])["inputs"]
+        info = TensorInfo.of("x", entry["datatype"], entry["shape"])
+        y = type(self).function(from_bytes(info, body[end:]) if length else from_items(info, entry["data"]))
+        output = {"name": "y", "datatype": datatype_of(y), "shape": y.shape}
+        if length:
+            head = json.dumps({"outputs": [output | {"parameters": {"binary_data_size": y.nbytes}}]}).encode()
+            return self.reply(200, head, y.tobytes(), Inference_Header_Content_Length=len(head))
+        if self.has_binary and "FP16" in (info.datatype, output["datatype"]):
+            return self.reply(400, {"error": "FP16 cannot be JSON"})
+        return self.reply(200, {"outputs": [output | {"data": y.ravel().tolist()}]})
+
+
+def computing(function, x=None, y=None, **settings):
+    """With no types and shapes for x and y, its metadata lists neither."""
+    if x:
+        entries = [[{"name": name, "datatype": each[0], "shape": each[1:]}] for name, each in (("x", x), ("y", y))]
+        settings["metadata"] = dict(zip(("inputs", "outputs"), entries, strict=True))
+    return type("Server", (Computing,), {"function": function} | settings)
+
+
+MAXIMA = model("(float[batch,3] x) => (float[batch] y) { y = ReduceMax<keepdims=0, axes=[1]>(x) }")
+
+
+@pytest.mark.parametrize("listed", [(), (("FP32", -1, 3), ("FP32", -1, 1))], ids=["unlisted", "listed"])
+@pytest.mark.parametrize(
+    ("function", "verdict"),
+    [
+        (lambda x: x.max(1)[:, None], "identical"),
+        (lambda x: x.min(1)[:, None], "different"),
+        (lambda x: x.max(1)[::-1, None], "different"),
+        (lambda x: x.max(1)[None, :], "different"),
+        (lambda x: x.max(1)[:, None].repeat(2, 1), "different"),
+    ],
+    ids=["right", "other values", "another order", "a row", "two columns"],
+)
+def test_a_vector_may_come_as_a_column_but_no_fault_beside_that(serve, listed, function, verdict):
+    url = serve(handler=computing(function, *listed)).url
+    assert compare(MAXIMA, url).verdict == compare(url, MAXIMA).verdict == verdict
+
+
+def test_an_axis_of_1_is_no_excuse_for_a_matrix(serve):
+    assert compare(NEGATION, serve(handler=computing(lambda x: -x[..., None])).url).verdict == "different"
+
+
+@pytest.mark.parametrize("metadata", [{"inputs": [], "outputs": []}, {"inputs": None}, {"name": "m"}])
+def test_metadata_with_no_inputs_needs_a_file_or_inputs(serve, metadata):
+    url = serve(handler=computing(np.negative, metadata=metadata)).url
+    assert compare(NEGATION, url).ok and check(url, {"x": normal(4, 8)}).ok
+    assert compare(url, url, {"x": normal(4, 8)}).ok
+    for sides in ([url], [url, url]):
+        with pytest.raises(UsageError, match="lists no inputs: pass them with --inputs"):
+            (compare if sides[1:] else check)(*sides)
+
+
+@pytest.mark.parametrize(
+    ("given", "handler"),
+    [
+        ("float16", computing(np.negative, ("FP16", 4), ("FP16", 4))),
+        ("float16", computing(np.negative)),
+        ("float16", computing(np.negative, has_binary=False)),
+        ("float", computing(lambda x: -x.astype(np.float16), ("FP32", 4), ("FP16", 4))),
+        ("float", computing(lambda x: -x.astype(np.float16))),
+    ],
+    ids=["listed", "unlisted", "only JSON", "a listed output", "an unlisted output"],
+)
+def test_float16_goes_in_the_form_that_the_server_takes(serve, given, handler):
+    text, server = f"({given}[4] x) => (float16[4] y) {{ h = Cast<to=10>(x) y = %s(h) }}", serve(handler=handler)
+    assert compare(saved(model(text % "Abs"), "model.onnx"), server.url, repro="repro").verdict == "different"
+    # Only the first request may be in a form that the server refuses.
+    assert set(server.requests[1:]) == {"binary" if handler.has_binary else "json"}
+    assert repro() == 1
+    assert compare(saved(model(text % "Neg"), "model.onnx"), server.url).ok and repro() == 0
+
+
+def test_a_dropped_connection_is_tried_once_more(serve):
+    drops = [True]
+    assert check(serve(lambda handler, endpoint: endpoint == "infer" and drops and drops.pop()).url).ok
+    server = serve(lambda handler, endpoint: endpoint == "infer")
+    with pytest.raises(UsageError, match="breaks the Open Inference Protocol"):
+        check(server.url)
+    assert sum(path.endswith("infer") for path, _ in server.requests) == 2
 
 
 @pytest.mark.parametrize(

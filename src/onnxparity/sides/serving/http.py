@@ -98,8 +98,11 @@ class Http:
             return ["binary"]
         is_finite = all(np.isfinite(widened(array)).all() for array in feeds.values() if holds_floats(array))
         forms: list[Form] = ["json"] if is_finite else ["json", "strict json"]
-        suits_json = is_finite and _NOT_FOR_JSON.isdisjoint([*map(datatype_of, feeds.values()), *self._output_types])
-        return forms if suits_json or self._is_binary is False else ["binary", *forms]
+        if self._is_binary is False:
+            return forms
+        if not is_finite or _NOT_FOR_JSON & {*map(datatype_of, feeds.values()), *self._output_types}:
+            return ["binary", *forms]
+        return forms if self._output_types else [*forms, "binary"]  # an output that is not listed may be float16
 
     def _post(self, feeds: Values) -> _Reply:
         """Send the feeds in each form until one is taken, and remember whether binary was."""
@@ -112,7 +115,8 @@ class Http:
                     raise
                 continue  # a server that knows only JSON may just hang up
             if reply.status == 200:
-                self._is_binary = form == "binary" if "binary" in forms else self._is_binary
+                if "binary" in (form, forms[0]):
+                    self._is_binary = form == "binary"
                 return reply
             if reply.status == 404:
                 raise refusal(self._address, "unknown", reply.error)
@@ -127,6 +131,7 @@ class Http:
             for entry in json.loads(reply.body[:end])["outputs"]:
                 info, size = _info(entry), (entry.get("parameters") or {}).get("binary_data_size")
                 start, end = end, end + (size or 0)
+                self._output_types = self._output_types | {info.datatype}
                 outputs[info.name] = (
                     from_items(info, entry["data"]) if size is None else from_bytes(info, reply.body[start:end])
                 )
@@ -171,7 +176,9 @@ class Http:
                 raise refusal(self._address, "busy", reply.error)
         raise refusal(self._address, "malformed", "it redirects without end")
 
-    def _exchange(self, url: httpx.URL, body: bytes | None, headers: dict[str, str] | None) -> _Reply:
+    def _exchange(
+        self, url: httpx.URL, body: bytes | None, headers: dict[str, str] | None, *, is_first: bool = True
+    ) -> _Reply:
         deadline = time.monotonic() + self._timeout
         oversized = refusal(self._address, "oversized", f"{MAX_REPLY_BYTES:,} bytes")
         # The causes are left out, since httpx quotes the whole URL in them.
@@ -192,6 +199,9 @@ class Http:
         except httpx.ConnectError as error:
             raise refusal(self._address, "unreachable", error) from None
         except (httpx.HTTPError, httpx.InvalidURL) as error:
+            if is_first and isinstance(error, httpx.NetworkError | httpx.RemoteProtocolError):
+                time.sleep(RETRY_PAUSES[0])  # after a failed request, MLServer drops a connection that it left open
+                return self._exchange(url, body, headers, is_first=False)
             raise refusal(self._address, "malformed", error) from None
 
 

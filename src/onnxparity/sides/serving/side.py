@@ -109,6 +109,8 @@ class ServerSide(Side):
 
     def _as_in_the_model(self, name: str, array: Array, twin: Spec) -> Array:
         """Undo a reshape that the configuration declares, or else one that only the answer shows."""
+        if twin.shape is None and self._other.batcher:  # another server, which may well have reshaped it too
+            return array
         declared = (info for info in self._description.outputs if info.name == name and info.reshape is not None)
         # The rows are left free, so that what is remembered holds for a batch of any size.
         shown = TensorInfo(name, datatype_of(array), (-1, *array.shape[1:]) if twin.shape else array.shape)
