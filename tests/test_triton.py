@@ -221,6 +221,12 @@ def test_a_reshaping_server_takes_inputs_in_either_shape(url):
     assert compare(lambda x, k: x.sum(1, keepdims=True) - k, f"{url}/sums").ok
 
 
+def test_a_server_fits_its_own_configuration(folder, url):
+    for name in ("sums", "grid"):
+        assert check(f"{url}/{name}", triton_config=folder / f"models/{name}/config.pbtxt", search="none").ok
+    assert check(f"{url}/sums", triton_config=folder / "models/grid/config.pbtxt", search="none").verdict == "invalid"
+
+
 def loads(ports, name):
     """Whether Triton loads this model of its repository, and what it says."""
     route = f"http://127.0.0.1:{ports['http']}/v2/repository/models/{name}"

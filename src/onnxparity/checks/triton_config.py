@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -159,25 +160,24 @@ class _Fit:
             yield from self._input(entry)
         scattered = {name for entry in config.batch_output for name in entry.target_name}
         for entry in config.output:
-            shape = None if entry.name in scattered else rules.shape_of(entry)
-            has_reshape = entry.HasField("reshape")
-            yield from self._tensor("output", entry.name, entry.data_type, shape, has_reshape, exactly=self._is_ort)
+            yield from self._listed("output", entry, keeps_shape=entry.name not in scattered)
         yield from self._made_by_triton()
         yield from self._each_input_once()
 
     def _input(self, entry: Any) -> Iterator[_Misfit]:
-        shape = None if entry.allow_ragged_batch else rules.shape_of(entry)
         if self._is_ort and entry.optional and (self._config.max_batch_size or entry.allow_ragged_batch):
             yield self._breach("optional", entry.name)
             return
-        yield from self._tensor("input", entry.name, entry.data_type, shape, entry.HasField("reshape"))
-        if (
-            self._is_ort
-            and entry.allow_ragged_batch
-            and (spec := self._inputs.get(entry.name))
-            and _sizes(spec) != [-1]
-        ):
+        yield from self._listed("input", entry, keeps_shape=not entry.allow_ragged_batch)
+        spec = self._inputs.get(entry.name)
+        if self._is_ort and entry.allow_ragged_batch and spec and _sizes(spec) != [-1]:
             yield self._breach("ragged", entry.name)
+
+    def _listed(self, kind: str, entry: Any, *, keeps_shape: bool) -> list[_Misfit]:
+        fit = partial(self._tensor, kind, entry.name, entry.data_type, exactly=self._is_ort and kind == "output")
+        found = list(fit(rules.shape_of(entry) if keeps_shape else None, entry.HasField("reshape")))
+        # A server shows the dims, and not the shape that its model gets.
+        return list(fit(list(entry.dims))) if found and self._side.batcher else found
 
     def _made_by_triton(self) -> Iterator[_Misfit]:
         """A server hides the tensors that its batcher makes, so only a graph can be held to them."""
