@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from helpers import CASES, chain, model, only_finding, saved
+from helpers import CASES, chain, model, normal, only_finding, saved
 
 from onnxparity import UsageError, check
 from onnxparity.report.evidence import TRITON_RULES
@@ -148,6 +148,7 @@ IN_THE_CORE = {
 OPTIONAL = entry("input", "h", "dims: 1 optional: true")
 SCALAR = entry("input", "h", "dims: 1")
 INFERRED = model("(float[n,4] x) => (float[n,m] y) { y = Neg(x) }")
+FOLDED = model("(float[n,4] x) => (float[n,m] y) { s = Add(k, j) y = Tile(x, s) }", k=[1, 1], j=[0, 1])
 WITH_DEFAULT = model("(float[n,4] x, float[1] h) => (float[n,4] y) { y = Add(x, h) }", h=[1.0])
 A_SEQUENCE = model("(float[n,4] x) => (float[n,4] y, seq(float[n,4]) z) { y = Neg(x) z = SequenceConstruct(x) }")
 # These come from the source of the ONNX Runtime backend, or of a newer core than the one on PyPI.
@@ -165,6 +166,8 @@ FROM_THE_SOURCE = {
     "a fixed output": (PLAIN, negation("n,m"), "config_other_dims"),
     "an output that inference fixes": (PLAIN, INFERRED, None),
     "the same, left free": (EIGHT + X + entry("output", "y", "dims: -1"), INFERRED, "config_other_dims"),
+    "an output that folding fixes": (EIGHT + X + entry("output", "y", "dims: 8"), FOLDED, None),
+    "an input of no rank": (PLAIN, model("(float[] x) => (float[n,4] y) { y = Neg(x) }"), "no_rank"),
     "an unlisted input": (PLAIN, negation(h="n,4"), "config_lacks_inputs"),
     "an input twice": (PLAIN + X, negation(), "fed_twice"),
     "an unlisted sequence": (PLAIN, A_SEQUENCE, "config_cannot_carry"),
@@ -204,6 +207,11 @@ def test_tritons_rules(text, proto, reason):
     first = result.findings[0]
     assert result.verdict == "invalid", result
     assert TRITON_RULES[reason] in first.summary if reason in TRITON_RULES else first.evidence.kind == reason, result
+
+
+def test_an_initializer_stays_optional_when_a_sample_feeds_it():
+    Path("config.pbtxt").write_text(UNBATCHED)
+    assert check(WITH_DEFAULT, {"x": normal(2, 4), "h": normal(1)}, triton_config="config.pbtxt", search="none").ok
 
 
 def test_a_misspelt_field_gets_the_right_spelling():

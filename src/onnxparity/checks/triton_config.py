@@ -4,7 +4,6 @@ import codecs
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
@@ -22,6 +21,7 @@ from onnxparity.findings import Statement
 from onnxparity.graph.model import spec_of
 from onnxparity.report import advice, evidence
 from onnxparity.sides.base import Side
+from onnxparity.sides.onnx_side import outputs_as_loaded
 from onnxparity.sides.serving.protocol import DATATYPES
 from onnxparity.tensors.read import check_readable
 from onnxparity.tensors.values import Spec
@@ -90,10 +90,10 @@ class _Fit:
         self._config = config_class()()
         self._config.CopyFrom(config)
         self._is_ort = side.fragments is not None and rules.backend_of(config) == "onnxruntime"
-        self._outputs, self._initializers = side.outputs, {}
-        if side.fragments:
-            self._outputs, self._initializers = _as_loaded(side.fragments.model.skeleton)
-        self._inputs = side.inputs | self._initializers
+        self._outputs = outputs_as_loaded(side.fragments) if side.fragments else side.outputs
+        self._initializers = _feedable_initializers(side.fragments.model.skeleton) if side.fragments else {}
+        self._required = {name: spec for name, spec in side.inputs.items() if name not in self._initializers}
+        self._inputs = self._required | self._initializers
 
     def misfits(self) -> Iterator[_Misfit]:
         """Go by stages, as Triton does. A later one would only echo the faults of an earlier one."""
@@ -124,7 +124,7 @@ class _Fit:
 
     def _complete(self) -> Iterator[_Misfit]:
         """Fill in what Triton would. It leaves a configuration alone that lists both an input and an output."""
-        config, tensors = self._config, self._side.inputs | self._outputs
+        config, tensors = self._config, self._required | self._outputs
         # The backend reads the type of every input and output, listed or not.
         if self._is_ort and (others := [name for name, spec in tensors.items() if spec.kind != "tensor"]):
             yield from (self._uncarried(name, tensors[name]) for name in others)
@@ -137,7 +137,7 @@ class _Fit:
             yield self._cannot_batch(fixed[0], tensors[fixed[0]])
         elif self._is_ort:
             config.max_batch_size = config.max_batch_size or (0 if fixed else _DEFAULT_MAX_BATCH_SIZE)
-            for name, spec in ({} if has_inputs else self._side.inputs).items():
+            for name, spec in ({} if has_inputs else self._required).items():
                 yield from self._add(config.input, name, spec)
             for name, spec in ({} if config.output else self._outputs).items():
                 yield from self._add(config.output, name, spec)
@@ -206,11 +206,11 @@ class _Fit:
         made += [state.input_name for state in sequence.state]
         targets = [name for entry in config.batch_input for name in entry.target_name]
         fed = Counter([*(entry.name for entry in config.input), *made, *targets])
-        if (config.input or targets) and (missing := [name for name in self._side.inputs if name not in fed]):
+        if (config.input or targets) and (missing := [name for name in self._required if name not in fed]):
             yield evidence.config_lacks_inputs(str(self._path), missing), advice.LIST_EVERY_INPUT
         # The backend only counts, so two of the mistakes below can cancel out.
         counted = sum(not entry.optional for entry in config.input) + len(made) + len(config.batch_input)
-        if not self._is_ort or counted == len(self._side.inputs):
+        if not self._is_ort or counted == len(self._required):
             return
         yield from (self._breach("fed_twice", name) for name, times in fed.items() if times > 1)
         yield from (self._breach("one_target") for entry in config.batch_input if len(entry.target_name) != 1)
@@ -238,6 +238,8 @@ class _Fit:
             shown = evidence.config_other_type(path, name, str(spec))
             yield (shown, advice.write_type(wanted)) if wanted else self._uncarried(name, spec)
         if shape is None or spec.shape is None:
+            if self._is_ort and not set(shape or ()) <= {1}:
+                yield self._breach("no_rank", name)
             return
         limit, own = self._config.max_batch_size, self._dims(spec)
         # The backend loads a scalar beside any max_batch_size. But one value cannot be several callers' input, nor
@@ -273,11 +275,6 @@ def _can_batch(spec: Spec) -> bool:
     return spec.shape is None or _sizes(spec)[:1] == [-1]
 
 
-def _as_loaded(model: onnx.ModelProto) -> tuple[dict[str, Spec], dict[str, Spec]]:
-    """What ONNX Runtime shows: the outputs, with each size that inference fixes; and the initializers to be fed."""
-    graph = model.graph
-    constants = {tensor.name for tensor in graph.initializer} if model.ir_version >= 4 else set()
-    initializers = {value.name: spec_of(value.type) for value in graph.input if value.name in constants}
-    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError):
-        graph = onnx.shape_inference.infer_shapes(model).graph
-    return {value.name: spec_of(value.type) for value in graph.output}, initializers
+def _feedable_initializers(model: onnx.ModelProto) -> dict[str, Spec]:
+    constants = {tensor.name for tensor in model.graph.initializer} if model.ir_version >= 4 else set()
+    return {value.name: spec_of(value.type) for value in model.graph.input if value.name in constants}

@@ -426,6 +426,7 @@ TRITON_RULES = {
     "warmup": "a model_warmup needs each input and no other, with data, its data_type, and fixed dims that fit it",
     "optional": "an optional input needs max_batch_size: 0, and cannot be ragged",
     "initializer": "an input must be optional if the model has an initializer for it, and only then",
+    "no_rank": "the model must declare a shape, since Triton takes a tensor with none for a scalar",
     "ragged": "the model's input must have the shape [-1] for a ragged batch",
     "fed_twice": "an input may be fed only once, whether it is listed, filled in by Triton, or made by its batcher",
 }

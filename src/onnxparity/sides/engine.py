@@ -69,6 +69,9 @@ class Engine:
         with self._written(graph, feeds) as path:
             return self._call("passes", path=str(path), options=self.options)
 
+    def output_shapes(self, path: Path) -> dict[str, list[int | None]]:
+        return self._call("output_shapes", path=str(path), options=self.options)
+
     def run_file(self, path: Path, feeds: Values, key: str = "file") -> Values:
         """The session stays open for the next input under this key."""
         state = (self._worker.generation, path, self.options)

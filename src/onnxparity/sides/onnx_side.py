@@ -2,10 +2,12 @@
 
 import copy
 from collections.abc import Callable
-from functools import cached_property
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 
-from onnxparity.errors import UsageError
+from onnxparity.errors import RunError, UsageError
 from onnxparity.graph import Graph
 from onnxparity.graph.load import Model, load_model
 from onnxparity.graph.quantization import in_qdq_form
@@ -19,7 +21,7 @@ from onnxparity.sides.runtimes.ort import OnnxRuntime
 from onnxparity.sides.runtimes.reference import Reference
 from onnxparity.sides.trace import trace
 from onnxparity.sides.workspace import Workspace
-from onnxparity.tensors.values import Values
+from onnxparity.tensors.values import Spec, Values
 
 
 class OnnxSide(Side):
@@ -166,6 +168,19 @@ def on_another_runtime(side: OnnxSide) -> OnnxSide:
     """For a second opinion, from one of the two runtimes that are always installed."""
     runtime = Reference if isinstance(side.engine.runtime, OnnxRuntime) else OnnxRuntime
     return side.with_graph(side.graph).with_engine(built_in_engine(runtime, side.engine.workspace))
+
+
+def outputs_as_loaded(side: OnnxSide) -> dict[str, Spec]:
+    """The outputs, with each size that ONNX Runtime fixes by inference or by folding constants."""
+    workspace, outputs = side.engine.workspace, dict(side.outputs)
+    if side.path is None:
+        return outputs
+    ask = partial(built_in_engine(OnnxRuntime, workspace).with_options(opt="basic").output_shapes, side.path)
+    with suppress(RunError, UsageError):  # why it does not load is for the other checks to say
+        shapes = workspace.once(("output shapes", side.path), ask)
+        # A tensor of unknown rank has no sizes either.
+        outputs |= {name: replace(outputs[name], shape=tuple(sizes)) for name, sizes in shapes.items() if sizes}
+    return outputs
 
 
 def built_in_engine(runtime: type[Runtime], workspace: Workspace) -> Engine:

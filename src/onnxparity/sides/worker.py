@@ -48,6 +48,9 @@ class Server:
     def passes(self, path: str, options: dict[str, str]) -> Any:
         return self._runtime.passes(path, options)
 
+    def output_shapes(self, path: str, options: dict[str, str]) -> Any:
+        return self._runtime.output_shapes(path, options)
+
 
 class Jobs:
     """The requests that take a worker from one job to the next. Each job gets a server of its own."""

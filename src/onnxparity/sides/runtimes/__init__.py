@@ -51,6 +51,10 @@ class Runtime:
         """Names that the option `disable` takes, separated by commas. List a group of passes before its members."""
         return []
 
+    def output_shapes(self, path: str, options: Options) -> dict[str, list[int | None]]:
+        """The shapes that a session declares before it runs, with None for a free size."""
+        return {}
+
     def advice(self, passes: list[str]) -> str:
         """How a user turns these passes off, or all optimizations if none is given, in their own code."""
         return ""

@@ -97,6 +97,10 @@ class OnnxRuntime(Runtime):
         logged = re.findall(r"GraphTransformer (\S+) modified", log.getvalue())
         return list(dict.fromkeys([*logged, *_REWRITE_RULES]))
 
+    def output_shapes(self, path: str, options: Options) -> dict[str, list[int | None]]:
+        outputs = _session(path, options).get_outputs()
+        return {each.name: [size if isinstance(size, int) else None for size in each.shape] for each in outputs}
+
     def advice(self, passes: list[str]) -> str:
         if passes:
             return f"InferenceSession(..., disabled_optimizers={passes!r})"

@@ -1,6 +1,7 @@
 """The protocol over HTTP: with the binary extension where the server has it, and as JSON where it does not."""
 
 import json
+import math
 import ssl
 import time
 from collections.abc import Iterator
@@ -227,7 +228,7 @@ def _items(flat: Array, *, is_strict: bool) -> list[Any]:
     numbers = flat.astype(float)
     if is_strict and flat.itemsize < numbers.itemsize:
         numbers = numbers.clip(-1e300, 1e300)
-    return (np.where(np.isnan(numbers), None, numbers) if is_strict else numbers).tolist()
+    return [None if math.isnan(each) else each for each in numbers.tolist()] if is_strict else numbers.tolist()
 
 
 def _info(entry: dict[str, Any]) -> TensorInfo:
