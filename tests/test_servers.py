@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -196,6 +197,15 @@ def test_float16_goes_in_the_form_that_the_server_takes(serve, given, handler):
     assert set(server.requests[1:]) == {"binary" if handler.has_binary else "json"}
     assert repro() == 1
     assert compare(saved(model(text % "Neg"), "model.onnx"), server.url).ok and repro() == 0
+
+
+def test_a_sweep_against_a_server_that_lists_nothing(serve):
+    Path("data").mkdir()
+    for seed in range(3):
+        np.savez(f"data/{seed}.npz", x=normal(seed + 1, 3, seed=seed))
+    for reduce, code in ((np.max, 0), (np.min, 1)):
+        url = serve(handler=computing(partial(reduce, axis=1, keepdims=True))).url
+        assert run("sweep", saved(MAXIMA, "model.onnx"), url, "--inputs", "data").code == code
 
 
 def test_a_dropped_connection_is_tried_once_more(serve):
