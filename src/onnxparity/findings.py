@@ -14,6 +14,7 @@ Cause = Literal[
     "graph-rewrite",
     "weights-differ",
     "precision",
+    "calibration",
     "runtime-optimization",
     "runtime-kernel",
     "training-mode",
@@ -40,10 +41,13 @@ Basis = Literal[
     "shared grid",
     "noisy reference",
     "no signal",
+    "requirement",
+    "same detections",
 ]
 """What an output's pass rests on."""
 Reason = Literal["rejected", "blank", "clipped", "swamped", "masked", "tolerance", "dropout", "too many regions"]
 """Why an input gives no verdict."""
+Task = Literal["classify", "embed", "detect", "segment", "generate", "audio", "regress"]
 
 SCHEMA = 1
 EXIT_CODES: dict[Verdict, int] = {
@@ -198,7 +202,7 @@ class Accuracy:
     relative_l2: float | None
     cosine: float | None
     top1: float | None
-    """The share of rows whose largest element, along the last axis, is the same on both sides."""
+    """The share of rows whose largest element is the same on both sides, where that is the task."""
 
 
 @dataclass
@@ -212,11 +216,115 @@ class Share:
 
 
 @dataclass
+class Range:
+    """The range that a quantizer was calibrated for, beside the one that the reference's values have."""
+
+    tensor: str
+    calibrated: tuple[float, float]
+    seen: tuple[float, float]
+    clipped: float
+    """The share of the values that lie outside the calibrated range."""
+    levels_used: int
+    levels: int
+    is_bad: bool
+
+
+@dataclass
 class Precision:
     kind: str
     """A float type, or "quantized"."""
     outputs: list[Accuracy]
     shares: list[Share]
+    ranges: list[Range] = field(default_factory=list)
+    """In the graph's order. They are measured for a page, or for a finding of calibration."""
+
+
+@dataclass
+class Requirement:
+    """One `--require`, and how it came out."""
+
+    metric: str
+    operator: Literal[">=", "<=", ">", "<"]
+    bound: float
+    is_met: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.metric}{self.operator}{self.bound:g}"
+
+
+@dataclass
+class WorstSample:
+    name: str
+    error_to_spread: float | None
+    classes: tuple[int, int] | None = None
+    """The class that the reference picks and the candidate's, if the sample is one row of a classifier."""
+    thumbnail: str | None = None
+    """A small JPEG in base64, if the sample was read from a picture."""
+
+
+@dataclass
+class Quality:
+    """How well the candidate does the reference's job, over all the samples."""
+
+    task: Task
+    samples: int
+    metrics: dict[str, float | None]
+    """None where a NaN or an infinity spoils one."""
+    output: str
+    """The one that the task's metrics are of."""
+    is_guessed: bool
+    counts: dict[str, int] = field(default_factory=dict)
+    """For each metric that is a mean or a share, how many rows, positions or detections it is over."""
+    intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """For each share, and each mean over several samples, its 95% confidence interval."""
+    box_layout: str | None = None
+    requirements: list[Requirement] = field(default_factory=list)
+    worst: list[WorstSample] = field(default_factory=list)
+
+
+@dataclass
+class Measured:
+    """What one sample adds to the quality."""
+
+    task: Task
+    output: str
+    sums: dict[str, tuple[float | None, int]]
+    """For each metric a total, and how many things it is over. None where a NaN or an infinity spoils it."""
+    signals: dict[str, Signal]
+    classes: list[tuple[int, int]] = field(default_factory=list)
+    """For each row of a classifier, the class that the reference picks and the candidate's."""
+    box_layout: str | None = None
+
+
+@dataclass
+class Vertex:
+    """A node in the overview of a graph."""
+
+    name: str
+    op: str
+    reads: list[int]
+    """The positions of the earlier nodes that it reads from."""
+    region: int | None
+    """The position of its region in the overview; None if that was not replayed."""
+
+
+@dataclass
+class RegionFigures:
+    error: float | None
+    """Its own, relative to the size of its result. None stands for a NaN or another shape."""
+    allowance: float | None
+    agrees: bool
+    counterpart: str
+    """The other side's node that gives the same result."""
+
+
+@dataclass
+class Overview:
+    """One side's whole graph, but for the nodes that only prepare constants."""
+
+    role: Role
+    nodes: list[Vertex]
+    regions: list[RegionFigures]
 
 
 @dataclass
@@ -294,6 +402,9 @@ class Report:
     fix: Written | None = None
     optimization: Optimization | None = None
     profile: list[Point] = field(default_factory=list)
+    quality: Quality | None = None
+    overview: Overview | None = None
+    """It is made only for `--html`."""
 
     @property
     def exit_code(self) -> int:
@@ -352,6 +463,7 @@ class Row:
     """Those of its quantized outputs, which are judged over all rows. None in a row of the first release."""
     is_set_aside: bool = False
     """Whether it is inconclusive only because its outputs are empty or all NaN, which holds no sweep back."""
+    measured: Measured | None = None
 
 
 @dataclass
@@ -382,6 +494,7 @@ class SweepReport:
     """Of the whole sweep. A report of the first release lacks it, and gets the worst of its rows'."""
     outputs: list[Gap] = field(default_factory=list)
     """The quantized outputs, over all samples together."""
+    quality: Quality | None = None
 
     def __post_init__(self) -> None:
         self.verdict = self.verdict or worst_verdict(self.verdicts)

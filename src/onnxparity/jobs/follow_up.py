@@ -11,7 +11,7 @@ from onnxparity.findings import Written
 from onnxparity.graph.saving import check_model_writable
 from onnxparity.jobs.folders import check_folder, files_of_reproductions
 from onnxparity.jobs.result import Result
-from onnxparity.localize.replay_result import profile
+from onnxparity.localize.replay_result import overview, profile
 from onnxparity.options import Options, path_of
 from onnxparity.pipeline import Comparison
 from onnxparity.quality.ranking import precision_of, reduced_kind
@@ -58,6 +58,7 @@ class FollowUp:
             float16_overflow(trial.candidate.fragments, result.notes)  # which a CPU hides
         if replayed:
             result.profile = profile(replayed.replayer, replayed.readings, carried=self.html is not None)
+            result.overview = overview(replayed.replayer, replayed.readings) if self.html else None
         if self.fix and result.command == "check":
             result.fix = Written(written.no_model(written.NEEDS_A_REFERENCE))
         elif self.fix:

@@ -8,7 +8,8 @@ import numpy as np
 
 from onnxparity import progress
 from onnxparity.errors import RunError
-from onnxparity.findings import Point
+from onnxparity.findings import Overview, Point, RegionFigures, Vertex
+from onnxparity.graph import Node
 from onnxparity.limits import MAX_SUSPECTS
 from onnxparity.localize.alignment import Alignment, Cuts, Link, LinkKind
 from onnxparity.localize.clipping import clips, saturates
@@ -186,6 +187,24 @@ def profile(replayer: Replayer, readings: dict[Target, Reading], *, carried: boo
         for own, theirs in targets
         if (own, theirs) in shown
     ]
+
+
+def overview(replayer: Replayer, readings: dict[Target, Reading]) -> Overview:
+    """Give the subject's graph for the page, with each node's region."""
+    graph, cuts = replayer.subject.graph, Cuts(replayer.links)
+    regions: list[RegionFigures] = []
+    region_of: dict[Node, int] = {}
+    for (own, theirs), reading in readings.items():
+        for node in graph.cut([own], cuts).nodes:
+            if node not in region_of or not reading.agrees:  # a node that regions share shows the one at fault
+                region_of[node] = len(regions)
+        counterpart = str(replayer.base.graph.producer.get(theirs, theirs))
+        regions.append(RegionFigures(_figure(reading.error), _figure(reading.allowance), reading.agrees, counterpart))
+    nodes = [node for node in graph.nodes if node.outputs[0] in graph.variable]
+    places = {name: place for place, node in enumerate(nodes) for name in node.outputs}
+    reads = (sorted({places[name] for name in node.reads if name in places}) for node in nodes)
+    vertices = [Vertex(node.label, node.op, read, region_of.get(node)) for node, read in zip(nodes, reads, strict=True)]
+    return Overview(replayer.subject.role, vertices, regions)
 
 
 def _sampled_error(expected: Value, actual: Value) -> float:

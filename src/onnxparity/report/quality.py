@@ -1,0 +1,54 @@
+"""The sentences about quality, which lead a report."""
+
+from collections.abc import Iterator
+
+from onnxparity.findings import Quality, Requirement
+from onnxparity.wording import count, listing
+
+_TOO_FEW = 0.1
+"""A share whose interval is wider than this cannot tell a good model from a mediocre one."""
+_PHRASES = {
+    "cosine": "mean cosine {:.4f}",
+    "iou": "mean IoU {:.3f}",
+    "kl": "KL divergence {:.3g} nats",
+    "perplexity_ratio": "perplexity {:.3f} times the reference's",
+    "spectral_distance": "spectral distance {:.2g} dB",
+    "length_ratio": "length {:.3f} times the reference's",
+    "max_error": "largest error {:.3g}",
+    "error_to_spread": "error {:.2%} of the spread",
+}
+_SHARES = {"top1": "top-1 kept on {:,} of {:,}", "matched": "{:,} of {:,} detections matched"}
+
+
+def figures(quality: Quality) -> str:
+    """Give the metrics on one line, as in "top-1 kept on 37 of 40; accuracy 91.2% to 90.9%"."""
+    return "; ".join(_figure(quality, name) for name in quality.metrics if name != "reference_accuracy")
+
+
+def _figure(quality: Quality, name: str) -> str:
+    if (value := quality.metrics[name]) is None:
+        return f"{name} is spoilt by a NaN or an infinity"
+    if name in _SHARES:
+        return _SHARES[name].format(round(value * quality.counts[name]), quality.counts[name])
+    if name == "accuracy":
+        return f"accuracy {quality.metrics['reference_accuracy']:.1%} to {value:.1%}"
+    return _PHRASES[name].format(value) if name in _PHRASES else f"{name} {value:.4g}"
+
+
+def remarks(quality: Quality) -> Iterator[str]:
+    """Say what the figures were measured on, how the requirements came out, and where the samples are too few."""
+    task = f"The task is {quality.task}" + " (a guess; --task sets it)" * quality.is_guessed
+    boxes = f", with boxes as {quality.box_layout}" if quality.box_layout else ""
+    yield f'{task}, measured on "{quality.output}" over {count(quality.samples, "sample")}{boxes}.'
+    for is_met, word in ((False, "Missed"), (True, "Met")):
+        if chosen := [each for each in quality.requirements if each.is_met == is_met]:
+            yield f"{word}: {listing(chosen)}."
+    for name, (low, high) in quality.intervals.items():
+        is_open = any(each.metric == name and low < each.bound < high for each in quality.requirements)
+        if is_open or (name in _SHARES and high - low > _TOO_FEW):
+            span = f"{low:.1%} to {high:.1%}" if name in (*_SHARES, "accuracy") else f"{low:.4g} to {high:.4g}"
+            yield f"The samples are too few to tell: on more like them, {name} may be {span} (95% interval)."
+
+
+def missed(requirement: Requirement, value: float | None) -> str:
+    return f"{requirement.metric} is {'no number' if value is None else f'{value:.4g}'}, which misses {requirement}"
