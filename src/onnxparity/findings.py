@@ -236,7 +236,7 @@ class Precision:
     outputs: list[Accuracy]
     shares: list[Share]
     ranges: list[Range] = field(default_factory=list)
-    """In the graph's order. They are measured for a page, or for a finding of calibration."""
+    """In the graph's order. They are measured only for `--html`."""
 
 
 @dataclass
@@ -334,6 +334,8 @@ class Written:
     summary: str
     path: str | None = None
     """None if nothing was written; the summary says why."""
+    nodes_in_float32: list[str] = field(default_factory=list)
+    """The reference's nodes that a fixed model no longer rounds, for `nodes_to_exclude` or `node_block_list`."""
 
 
 @dataclass

@@ -32,5 +32,7 @@ NO_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
 """The processes take turns, and idle threads that spin take the cores from the others."""
 MAX_STARTS = 4
 """Of the given samples, that the search varies and decoding starts from."""
+MAX_SURVEYED = 16
+"""Of the given samples, on which a diagnosis measures the ranges of a quantized model's values."""
 MAX_VERIFIED_BYTES = 1 << 26
 """Of samples, that a finding's fix is verified on."""

@@ -9,12 +9,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields
 from functools import partial
 from inspect import Parameter
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from onnxparity.errors import UsageError
+from onnxparity.findings import Task
 from onnxparity.limits import DEFAULT_MEMORY, DEFAULT_TIMEOUT
 from onnxparity.sides.serving.address import parse_headers
+from onnxparity.tensors.detections import BoxLayout
 
 Depth = Literal["none", "quick", "thorough"]
 BatchAxis = int | str | Mapping[str, int] | None
@@ -107,6 +110,8 @@ _GENERATING = "compare check dump optimize"
 _SEARCHING = "compare check optimize"
 _TWO_SIDED = "compare optimize sweep"
 _ANY_SIDE = "compare check sweep"
+_QUALITY = "compare sweep"
+_last = itemgetter(-1)
 
 
 # fmt: off
@@ -128,6 +133,16 @@ class Options:
     atol: float | None = _option(None, "--atol", _TWO_SIDED,
         "An absolute tolerance of your own, in place of the measured allowance.")
     rtol: float | None = _option(None, "--rtol", _TWO_SIDED, "A relative tolerance of your own.")
+    task: Task | None = _not_replayed(None, "--task", _QUALITY, "What the model is for. Default: a guess.")
+    labels: Any = _not_replayed(None, "--labels FILE", _QUALITY,
+        "A class for each row, in .npy or one on each line, to measure accuracy.", _last)
+    require: str | Sequence[str] = _not_replayed((), "--require 'top1>=0.99'", _QUALITY,
+        "Fail unless a metric is this good, however much or little the candidate rounds. May be repeated.", _split)
+    metric: Any = _not_replayed((), "--metric FILE.py:FUNCTION", _QUALITY,
+        "A metric of your own: function(reference, candidate, inputs) gives a number for one sample.", list)
+    boxes: BoxLayout | None = _not_replayed(None, "--boxes", _QUALITY, "The layout of detections. Default: a guess.")
+    preprocess: Any = _choice_of_inputs(None, "--preprocess HOW", _ALL,
+        "For --inputs that are pictures: imagenet, unit (0..1), raw (0..255) or file.py:function.", _last)
     steps: int = _choice_of_inputs(1, "--steps", "compare",
         "Decode this many steps, feeding outputs back as inputs.", min=1)
     feedback: Mapping[str, str] | None = _choice_of_inputs(None, "--feedback OUTPUT=INPUT", "compare",
@@ -194,6 +209,11 @@ class CommandOptions(Options):
         "Where to save a generated input that shows a fault. Default: a new .npz here.")
     verbose: bool = _not_replayed(False, "--verbose -v", f"{_ALL} example", "Log each step of the work to stderr.")
 # fmt: on
+
+
+def several(value: Any) -> list[Any]:
+    """Take one value of an option that may be repeated as a list of one."""
+    return [value] if isinstance(value, str | os.PathLike) or callable(value) else list(value)
 
 
 def path_of(file: File) -> Path | None:

@@ -18,16 +18,20 @@ from onnxparity.causes.diagnose import explain
 from onnxparity.causes.explanation import record_verification
 from onnxparity.causes.problem import Diagnosis
 from onnxparity.causes.rounding import inaccurate_operator
+from onnxparity.causes.unexplained import blameless_miss
 from onnxparity.checks.validity import diagnose_invalid, violations_of
 from onnxparity.errors import UsageError
-from onnxparity.findings import Coverage, Gap, SetAside
+from onnxparity.findings import Coverage, Gap, Measured, Quality, SetAside
 from onnxparity.limits import MAX_STARTS, MAX_VERIFIED_BYTES
 from onnxparity.localize.optimizer import unknown_passes
 from onnxparity.options import Depth
 from onnxparity.quality.accuracy import Tally
+from onnxparity.quality.criteria import Criteria
 from onnxparity.quality.ranking import reduced_kind
+from onnxparity.quality.scorecard import Scorecard
 from onnxparity.repair.cures import cured
 from onnxparity.report import headlines, note
+from onnxparity.report.quality import missed_requirement
 from onnxparity.scenarios.decoding import Decoder
 from onnxparity.scenarios.samples import Samples
 from onnxparity.scenarios.search import Search
@@ -38,7 +42,7 @@ from onnxparity.trial import Pair, Trial
 from onnxparity.verdict.experiments import Experiments
 from onnxparity.verdict.judge import Judgement, judge, judge_together
 from onnxparity.verdict.tolerance import Tolerance
-from onnxparity.wording import listing
+from onnxparity.wording import count, listing
 
 _log = logging.getLogger(__name__)
 
@@ -53,6 +57,7 @@ class Plan:
     tolerance: Tolerance | None = None
     decoder: Decoder | None = None
     known: Accepted = field(default_factory=Accepted)
+    criteria: Criteria = field(default_factory=Criteria)
     explains: bool = True
     """Whether a failure is explained. The test of a fix needs only the verdict."""
     is_one_of_many: bool = False
@@ -73,6 +78,10 @@ class Comparison:
         self.samples, self.plan, self.coverage = samples, plan, samples.coverage
         self.tally = Tally()
         """The accuracy of a float16 or quantized candidate."""
+        self.scorecard = Scorecard(plan.criteria)
+        self.measured: Measured | None = None
+        """What the latest sample adds to the quality."""
+        self._unjudged: Iterator[Trial] = iter(())
         self.pooled: dict[str, Signal] = {}
         """Each quantized output's signal over the given samples."""
         self._passes = _Passes(plan)
@@ -110,7 +119,11 @@ class Comparison:
             if not known.accepts(failure):
                 return failure
             accepted = accepted or failure
-        diagnosis = self._inconclusive or accepted or self._passes.diagnosis(self.coverage, self.pooled)
+        diagnosis = (
+            self._inconclusive
+            or accepted
+            or self._passes.diagnosis(self.coverage, self.pooled, self.scorecard.quality())
+        )
         diagnosis.notes += known.notes()
         return diagnosis
 
@@ -120,16 +133,40 @@ class Comparison:
         self.first = next(trials)
         self.samples.notes += [told for run in self.first.graph_runs for told in unknown_passes(run)]
         self.samples.notes += [note.SERVER_IS_OPAQUE for side in self.samples.pair.sides if side.batcher]
-        return chain([self.first], trials)
+        self._unjudged = self._measuring(chain([self.first], trials))
+        return self._unjudged
+
+    @property
+    def measures_quality(self) -> bool:
+        return self.plan.criteria.is_asked or reduced_kind(self.samples.pair) is not None
+
+    def _measuring(self, trials: Iterable[Trial]) -> Iterator[Trial]:
+        """Pass the trials on, and measure each one's quality on the way."""
+        is_wanted = self.measures_quality
+        for number, trial in enumerate(trials, 1):
+            if is_wanted:
+                self.measured = None
+                if not trial.has_failed():
+                    self.tally.add(trial.reference.outputs, trial.candidate.outputs, trial.sample)
+                    self.measured = self.plan.criteria.measure(
+                        trial.reference.outputs, trial.candidate.outputs, trial.sample
+                    )
+                self.scorecard.add(self.measured, self.samples.name(number))
+            yield trial
+
+    def measure_the_rest(self) -> bool:
+        """Measure the samples that a failure left unread. False if a side died or hung, as it might on each."""
+        for number, trial in enumerate(self._unjudged if self.measures_quality else (), 1):
+            progress.say(f"measuring the quality on {count(number, 'more sample')}")
+            if any(run.failure and not run.failure.is_refusal for run in trial.runs):
+                return False
+        return True
 
     def given(self, trials: Iterable[Trial]) -> Iterator[Diagnosis]:
         """Judge the user's samples, or else the one that was generated."""
-        is_reduced = reduced_kind(self.samples.pair) is not None
         for number, trial in enumerate(trials, 1):
             self.coverage.samples = number
             progress.say(f"comparing sample {number:,}")
-            if is_reduced and not trial.has_failed():
-                self.tally.add(trial.reference.outputs, trial.candidate.outputs)
             # Chosen by their content, so that the order of the samples does not decide what the search finds.
             starts = self._starts | {checksum(flatten(trial.sample)): trial.sample}
             self._starts = dict(sorted(starts.items())[:MAX_STARTS])
@@ -149,11 +186,24 @@ class Comparison:
                     yield replace(failure, headline=headlines.at_step(step, failure.summary()))
 
     def _together(self) -> Iterator[Diagnosis]:
-        """Judge the quantized outputs over all the given samples. A failure is explained on the worst of them."""
-        judgement = judge_together(self._passes.outputs(), self.pooled)
-        if self._noisiest and not judgement.passes:
-            _log.debug("all samples together: %s", judgement.verdict)
-            yield self._diagnosis(Experiments(self.samples.pair.run(self._noisiest[1])), judgement)
+        """Judge the requirements, or the quantized outputs, over all the given samples. The worst explains a failure."""
+        quality = self.scorecard.quality()
+        if self.plan.criteria.requirements and quality is None:
+            raise UsageError("no output can be measured, so --require cannot be checked")
+        judgement = judge_together(self._passes.outputs(), self.pooled, quality)
+        _log.debug("all samples together: %s", judgement.verdict)
+        if judgement.passes:
+            return
+        worst = Experiments(self.samples.pair.run(self._noisiest[1]) if self._noisiest else self.first)
+        missed = next((each for each in quality.requirements if not each.is_met), None) if quality else None
+        if not (quality and missed):
+            yield self._diagnosis(worst, judgement)
+            return
+        blameless = blameless_miss(self.samples, self.plan.criteria, missed) if self.plan.explains else None
+        diagnosis = (
+            Diagnosis("different", [blameless], judgement.outputs) if blameless else self._diagnosis(worst, judgement)
+        )
+        yield replace(diagnosis, headline=missed_requirement(missed, quality.metrics.get(missed.metric)))
 
     def search(self) -> Iterator[Diagnosis]:
         """Judge variations of a few of the samples."""
@@ -179,7 +229,7 @@ class Comparison:
     def _try(self, trial: Trial, description: str, *, is_new: bool = True) -> Iterator[Diagnosis]:
         """Judge one input, and yield its diagnosis if it fails. `is_new` says that the user does not have it."""
         experiments = Experiments(trial)
-        judgement = judge(experiments, self.plan.tolerance)
+        judgement = judge(experiments, self.plan.tolerance, self.plan.criteria.requirements)
         _log.debug("%s: %s", description, judgement.reason or judgement.verdict)
         for name, signal in judgement.pooled.items():
             self.pooled[name] = self.pooled.get(name, Signal()) + signal
@@ -260,14 +310,16 @@ class _Passes:
         differ = any(gap.basis != "bits" for gap in samples.values())
         return list((samples if differ else samples | variations).values())
 
-    def diagnosis(self, coverage: Coverage, pooled: dict[str, Signal]) -> Diagnosis:
+    def diagnosis(self, coverage: Coverage, pooled: dict[str, Signal], quality: Quality | None) -> Diagnosis:
         # With no sample of the user's, a few quiet variations do not outweigh the inputs that rounding swamped.
         swamped = sum(each.reason == "swamped" for each in coverage.set_aside)
         if self._shown is None or (coverage.source == "generated" and swamped >= self._count):
             return Diagnosis("inconclusive", headline=headlines.nothing_left(coverage.set_aside))
         inaccurate = inaccurate_operator(self._noisy) if self._noisy else None
         notes = [*chain(*self._notes.values()), *filter(None, [inaccurate])]
-        outputs = judge_together(self.outputs(), {} if self._plan.is_one_of_many else pooled).outputs
+        outputs = (
+            self.outputs() if self._plan.is_one_of_many else judge_together(self.outputs(), pooled, quality).outputs
+        )
         tolerance = self._plan.tolerance if self._shown.verdict != "identical" else None
         headline = headlines.against_tolerance(outputs, tolerance) if tolerance else None
         return replace(self._shown, outputs=outputs, notes=notes, headline=headline, trial=None)

@@ -39,6 +39,28 @@ PLAIN_STEPS = 8
 PLAIN_STRAYS = 0.005
 """The share of such a region's elements that may be off by a quarter of themselves, as cancellation leaves a few."""
 
+# Are quantized weights the reference's, rounded? Distances are root mean squares, in steps of their grid.
+
+WRONG_BLOCK = 1.5
+"""A block further off than this is suspect. Rounding gives 0.29, GPTQ under 1, and a shuffled 4-bit block over 3."""
+
+SYSTEMATIC = 0.1
+"""So is a factor or an offset that moves all the weights by this much. Rounding and GPTQ have neither."""
+
+CLEARLY_WORSE = 1.5
+"""Suspect weights are a fault if they make the error this many times larger. Two correct roundings differ by less."""
+
+# Is a calibrated range wrong for these inputs? That only chooses what is fitted anew; an experiment then decides.
+
+CLIPS_MUCH = 0.001
+"""The share of a tensor that a range may clip. Calibration by percentile clips a hundredth of that on purpose."""
+
+TOO_WIDE = 4.0
+"""How many times wider than the values a range may be. A few samples fill half of a sound one, or a little less."""
+
+OUTLIER = 20.0
+"""How many times the largest value must exceed 99% of the others to be an outlier. A normal one gives 2."""
+
 # Does the signal survive? These are the error's root mean square over the output's spread.
 
 FLOAT_CEILING = 0.05

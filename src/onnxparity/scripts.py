@@ -24,7 +24,7 @@ class UsersCodeError(Exception):
         self.frames = users_frames(error)
 
 
-def load_function(path: Path, name: str) -> Callable[[], Any]:
+def load_function(path: Path, name: str) -> Callable[..., Any]:
     if not path.is_file():
         raise UsageError(f"cannot read {path}: No such file")
     spec = importlib.util.spec_from_file_location(f"onnxparity_user_{path.stem}", path.absolute())
@@ -41,7 +41,7 @@ def load_function(path: Path, name: str) -> Callable[[], Any]:
 
 
 @contextmanager
-def users_error(path: Path) -> Iterator[None]:
+def users_error(path: Path | str) -> Iterator[None]:
     """Turn an exception in the user's code into a message that shows their frames, and none of ours."""
     try:
         yield

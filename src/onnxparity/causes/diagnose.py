@@ -14,6 +14,7 @@ from onnxparity.localize.faults import Fault
 from onnxparity.localize.naming import nodes_to_name
 from onnxparity.localize.region import Region
 from onnxparity.noise.declared import precision_rank
+from onnxparity.quality.rescue import nodes_to_exclude
 from onnxparity.repair.cures import GraphCure
 from onnxparity.repair.edits import retuned, splice
 from onnxparity.report import advice, details, headlines, note
@@ -79,6 +80,7 @@ def _in_regions(problem: Problem) -> list[Explanation]:
         groups.setdefault((found.cause, key), []).append(found)
     for first, *repeats in groups.values():
         first.cures += [cure for each in repeats for cure in each.cures]
+        first.kept_wide += [node for each in repeats for node in each.kept_wide]
         first.details += [details.later_regions(len(repeats))] * bool(repeats and not first.source)
     return [group[0] for group in groups.values()]
 
@@ -122,6 +124,7 @@ def _add_splices(found: Explanation, fault: Fault, links: Alignment) -> None:
     if None not in edits:
         found.fix = advice.round_alike(restore(region)) if found.cause == "tie" else found.fix
         found.cures = [GraphCure(role, edit) for edit in edits if edit]
+        found.kept_wide = nodes_to_exclude(fault.regions) if found.cause == "precision" and role == "candidate" else []
     elif role == "candidate" and (setting := retuned(region)):
         found.fix, found.cures = setting[0], [GraphCure(role, setting[1])]
 

@@ -46,6 +46,8 @@ class Explanation:
     """The input that shows it, with its description, if that is not the one that was being judged."""
     cures: list[Cure] = field(default_factory=list)
     """The changes that the fix stands for. Only a fix that has some can be verified."""
+    kept_wide: list[Node] = field(default_factory=list)
+    """The reference's nodes that a converter must leave in float32 to give the same as the cures."""
     site: Site | None = None
     other_batch: OtherBatch | None = None
     is_verified: bool = False

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from onnxparity.causes import (
     batch_dependence,
+    calibration,
     invalid_model,
     kernel,
+    misquantized,
     nondeterminism,
     optimization,
     precision,
@@ -52,6 +54,7 @@ CAUSES = (
     Hypothesis("input-ignored", in_region=ignored.in_region),
     Hypothesis("training-mode", in_region=training_mode.in_region),
     Hypothesis("weights-differ", in_region=exported_weights.in_region),
+    Hypothesis("weights-differ", in_region=misquantized.in_region),
     Hypothesis("precision", in_region=precision.in_region),
     Hypothesis("weights-differ", in_region=weights.in_region),
     Hypothesis("tie", tie.in_trial, tie.in_region, tie.in_the_end),
@@ -60,6 +63,7 @@ CAUSES = (
     Hypothesis("nondeterminism", randomness.in_trial),
     Hypothesis("frozen-by-tracing", in_region=frozen.in_region),
     Hypothesis("runtime-optimization", optimization.in_trial, in_the_end=optimization.in_the_end),
+    Hypothesis("calibration", calibration.in_trial, in_the_end=calibration.in_the_end),
     Hypothesis("precision", rounding.in_trial, in_the_end=rounding.in_the_end),
     Hypothesis("invalid-model", in_the_end=invalid_model.in_the_end),
     Hypothesis("runtime-kernel", kernel.in_trial, kernel.in_region, kernel.in_the_end),

@@ -1,6 +1,6 @@
 """Every region is within its own rounding, and yet an output is ruined, or one operator is far less accurate."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,11 +9,10 @@ from onnxparity.causes.explanation import Explanation, restore
 from onnxparity.causes.picture import picture_of
 from onnxparity.causes.problem import Problem
 from onnxparity.errors import RunError
-from onnxparity.findings import ROLES, Role, Statement
-from onnxparity.graph import Graph
+from onnxparity.findings import ROLES, Role
+from onnxparity.graph import Graph, Node
 from onnxparity.graph.quantization import Grid, grids, unrounded
-from onnxparity.localize.bisect import minimal, shortest_prefix
-from onnxparity.localize.clipping import opened_grids, share_clipped
+from onnxparity.localize.bisect import shortest_prefix
 from onnxparity.localize.faults import Localization, with_values_spliced
 from onnxparity.localize.naming import nodes_to_name
 from onnxparity.localize.region import Region
@@ -21,6 +20,7 @@ from onnxparity.localize.replay import Target
 from onnxparity.noise.declared import narrowest_type, precision_rank, quantized_nodes
 from onnxparity.noise.distance import length_of_difference
 from onnxparity.noise.float64 import in_float64
+from onnxparity.quality.rescue import nodes_to_exclude
 from onnxparity.repair.cures import GraphCure
 from onnxparity.repair.edits import splice
 from onnxparity.report import advice, details, evidence, note
@@ -29,7 +29,6 @@ from onnxparity.tensors.spread import padding, signal_of, spread_of
 from onnxparity.tensors.values import Array, Values, flatten, holds_floats
 from onnxparity.verdict.excuses import ruined_operands
 from onnxparity.verdict.experiments import Experiments
-from onnxparity.verdict.survival import Erased, Erasure, erased_outputs
 
 _MOST_REGIONS_IN_FLOAT64 = 3
 
@@ -40,20 +39,21 @@ def in_trial(problem: Problem) -> list[Explanation]:
 
 
 def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
-    """Explain labels that differ because the scores which they are drawn from are ruined."""
+    return [_ruin(problem.experiments, problem.failing)] if not found and has_ruined_scores(problem) else found
+
+
+def has_ruined_scores(problem: Problem) -> bool:
+    """Say whether labels differ because the scores which they are drawn from are ruined."""
     experiments = problem.experiments
-    if found or not problem.is_beyond_rounding or not (regions := experiments.regions()):
-        return found
-    is_ruined = experiments.noise().is_reduced() and ruined_operands(experiments, regions)
-    return [_ruin(experiments, problem.failing)] if is_ruined else []
+    if not problem.is_beyond_rounding or not (regions := experiments.regions()):
+        return False
+    return experiments.noise().is_reduced() and bool(ruined_operands(experiments, regions))
 
 
 def _ruin(experiments: Experiments, names: Sequence[str]) -> Explanation:
-    """Explain outputs that rounding or clipping alone ruins, as narrowly as an experiment allows."""
-    if (erased := erased_outputs(experiments)) and (found := _erasure(experiments, erased)):
-        return found
+    """Explain outputs that rounding alone ruins, as narrowly as an experiment allows."""
     regions, noise = experiments.regions(), experiments.noise()
-    if regions and (found := _clipping(experiments, regions, names) or _in_one_region(experiments, regions, names)):
+    if regions and (found := _in_one_region(experiments, regions, names)):
         return found
     if (run := noise.quantized_run()) and (found := _coarse_grids(experiments, run, names)):
         return found
@@ -63,7 +63,7 @@ def _ruin(experiments: Experiments, names: Sequence[str]) -> Explanation:
     return Explanation("precision", evidence.regions_ruin(names), at_fault=coarser if noise.is_reduced() else "unknown")
 
 
-class _Error:
+class OutputError:
     """The error of some elements of the outputs, which an experiment should remove."""
 
     def __init__(self, experiments: Experiments, run: GraphRun, counted: dict[str, Array]) -> None:
@@ -72,7 +72,7 @@ class _Error:
         self.whole = self.of(run.outputs)
 
     @classmethod
-    def in_outputs(cls, experiments: Experiments, run: GraphRun, names: Sequence[str]) -> "_Error":
+    def in_outputs(cls, experiments: Experiments, run: GraphRun, names: Sequence[str]) -> "OutputError":
         shapes = {name: array.shape for name, array in flatten(run.outputs).items() if name in names}
         sample = experiments.trial.sample
         counted = {name: np.broadcast_to(~padding(shape, sample), shape) for name, shape in shapes.items()}
@@ -93,55 +93,25 @@ class _Error:
         return self.of(outputs) < policy.MOST * self.whole
 
 
-def _erasure(experiments: Experiments, erased: Erased) -> Explanation | None:
-    run, error = erased.run, _Error(experiments, erased.run, erased.lost)
-
-    def is_cured(erasures: Collection[Erasure]) -> bool:
-        return error.goes_with(unrounded(run.graph, [each.grid for each in erasures]))
-
-    if not is_cured(erased.erasures):
-        return None
-    first, *others = minimal(erased.erasures, is_cured)
-    shown = evidence.grid_erases(first.grid.node, first.grid.step, first.tensor, first.spread)
-    return _at_grid(run, first.grid, shown, details.grids_unrounded(len(others), erased.lost))
-
-
-def _clipping(experiments: Experiments, regions: Localization, names: Sequence[str]) -> Explanation | None:
-    run = regions.replayer.subject
-    if not regions.replayed.clipped:
-        return None
-    opened = opened_grids(run.graph, run.trace().values, run.graph)
-    shares = {grid: share_clipped(grid, run.trace().values[grid.tensor], wider) for grid, wider in opened.items()}
-    error = _Error.in_outputs(experiments, run, names)
-    if not any(shares.values()) or not error.goes_with(unrounded(run.graph, opened.values())):
-        return None
-    # Later grids clip too once the first is opened, so all are opened; the first that clips much is named.
-    grid = next(grid for grid, share in shares.items() if share >= policy.MOST * max(shares.values()))
-    tensor = run.trace().values[grid.tensor]
-    seen = tensor.min(), tensor.max()
-    shown = evidence.grid_clips(grid.node, shares[grid], grid.tensor, (grid.low, grid.high), seen)
-    return _at_grid(run, grid, shown, details.ACTIVATIONS_UNCLIPPED)
-
-
 def _coarse_grids(experiments: Experiments, run: GraphRun, names: Sequence[str]) -> Explanation | None:
     values = run.trace().values
     spreads = {grid: spread for grid in grids(run.graph, values) if (spread := spread_of(values[grid.tensor]))}
-    if not spreads or not _Error.in_outputs(experiments, run, names).goes_with(unrounded(run.graph, spreads)):
+    if not spreads or not OutputError.in_outputs(experiments, run, names).goes_with(unrounded(run.graph, spreads)):
         return None
     grid = max(spreads, key=lambda grid: grid.step / spreads[grid])
     shown = evidence.grids_too_coarse(grid.node, grid.step, grid.tensor, spreads[grid])
-    return _at_grid(run, grid, shown, details.activations_unrounded(names))
+    nodes, told = {run.role: nodes_at(run, grid)}, [details.activations_unrounded(names)]
+    return Explanation("precision", shown, advice.keep_wide(nodes[run.role]), nodes, run.role, details=[*told])
 
 
-def _at_grid(run: GraphRun, grid: Grid, shown: Statement, experiment: str) -> Explanation:
-    nodes = list(filter(None, [run.graph.producer.get(grid.tensor), grid.node]))
-    return Explanation("precision", shown, advice.RECALIBRATE, {run.role: nodes}, run.role, details=[experiment])
+def nodes_at(run: GraphRun, grid: Grid) -> list[Node]:
+    return list(filter(None, [run.graph.producer.get(grid.tensor), grid.node]))
 
 
 def _in_one_region(experiments: Experiments, regions: Localization, names: Sequence[str]) -> Explanation | None:
     """Find the region from which on the base's values remove most of the error, if that region alone makes the step."""
     replayer = regions.replayer
-    error = _Error.in_outputs(experiments, replayer.subject, names)
+    error = OutputError.in_outputs(experiments, replayer.subject, names)
 
     def left_by(targets: Sequence[Target]) -> float:
         try:
@@ -168,6 +138,7 @@ def _in_one_region(experiments: Experiments, regions: Localization, names: Seque
     if is_edited and (edit := splice(region, replayer.links, noisy)):
         found.fix = advice.keep_wide(nodes[noisy]) if is_reduced else restore(region)
         found.cures = [GraphCure(noisy, edit)]
+        found.kept_wide = nodes_to_exclude([region]) if is_reduced else []
     return found
 
 

@@ -5,13 +5,18 @@ from dataclasses import replace
 from onnxparity.causes.explanation import Explanation, of_failing_node, of_region
 from onnxparity.causes.problem import Problem
 from onnxparity.errors import UsageError
+from onnxparity.findings import Requirement
 from onnxparity.localize.divergence import first_divergence
 from onnxparity.localize.faults import last_needed_splice
 from onnxparity.localize.naming import FEW_NODES, nodes_to_name
 from onnxparity.localize.optimizer import unoptimized_outputs
 from onnxparity.localize.region import Region, first_failing_node
 from onnxparity.localize.replay import Replayer
+from onnxparity.quality.criteria import Criteria
+from onnxparity.quality.ranking import reduced_kind
+from onnxparity.quality.scorecard import Scorecard
 from onnxparity.report import details, evidence
+from onnxparity.scenarios.samples import Samples
 from onnxparity.sides.base import Run
 from onnxparity.sides.onnx_side import GraphRun, on_another_runtime
 
@@ -19,6 +24,16 @@ from onnxparity.sides.onnx_side import GraphRun, on_another_runtime
 def in_trial(problem: Problem) -> list[Explanation]:
     is_rounding = problem.tolerance and problem.judgement.is_rounding
     return [Explanation("unexplained", evidence.rounding_exceeds_tolerance())] if is_rounding else []
+
+
+def blameless_miss(samples: Samples, criteria: Criteria, missed: Requirement) -> Explanation | None:
+    """Explain a missed requirement that no reduced precision is to blame for; None if that may be."""
+    scorecard = Scorecard(replace(criteria, requirements=[missed]))
+    for trial in samples.held_trials():
+        scorecard.add(criteria.measure(trial.reference.outputs, trial.reference.outputs, trial.sample))
+    if scorecard.samples and not scorecard.meets_requirements():
+        return Explanation("unexplained", evidence.reference_misses(str(missed)))
+    return None if reduced_kind(samples.pair) else Explanation("unexplained", evidence.requirement_missed(str(missed)))
 
 
 def in_region(region: Region, problem: Problem) -> Explanation:

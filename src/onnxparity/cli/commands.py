@@ -18,7 +18,7 @@ from onnxparity.options import CommandOptions, path_of
 
 _SIDE = Argument(help="PROGRAM[@RUNTIME[:key=value,...]], such as model.onnx or model.onnx@ort:opt=none.")
 _CANDIDATE = Argument(help="The side that should compute the same.")
-_INPUTS = "A .npz, .npy, .safetensors or .json file, a folder, or script.py:function. Default: generated."
+_INPUTS = "A .npz, .npy, .safetensors, .json or picture file, a folder, or script.py:function. Default: generated."
 Side = Annotated[str, _SIDE]
 Inputs = Annotated[str | None, Option(metavar="PATH", help=_INPUTS)]
 
@@ -112,7 +112,7 @@ def sweep(
     from onnxparity.sweep.items import items_of
 
     with reporting(options.verbose) as start_log:
-        report = job.sweep(items_of(reference, candidate, inputs, pairs), options, start_log)
+        report = job.sweep(items_of(reference, candidate, inputs, pairs, options.preprocess), options, start_log)
     echo(report)
     if options.json:
         write_text(options.json, json_of(report, SweepReport))

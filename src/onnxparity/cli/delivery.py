@@ -32,15 +32,15 @@ class Delivery:
     ) -> None:
         """`model` is where the job writes one."""
         from onnxparity.jobs.folders import files_of_reproductions
-        from onnxparity.scenarios.load import files_of, would_be_read
+        from onnxparity.scenarios.load import files_of, files_read, would_be_read
         from onnxparity.sides.opening import parse
         from onnxparity.tensors.write import check_format
 
         self._options = options
         json, arrays, repro = options.json, options.save_input or path_of(options.output), path_of(options.repro)
         others = model, path_of(options.html), path_of(options.fix)
-        sources = (*(parse(side).program for side in sides), inputs, options.accept)
-        self._read = [file for source in sources for file in files_of(source)]
+        sources = (*(parse(side).program for side in sides), options.accept)
+        self._read = [file for source in sources for file in files_of(source)] + files_read(inputs, options)
         if arrays:
             check_format(arrays)
         check_distinct(json, arrays, *others, repro, *(files_of_reproductions(repro) if repro else ()))

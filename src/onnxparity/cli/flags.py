@@ -35,8 +35,8 @@ def _flag(field: Field[Any], option: Option) -> Parameter:
     kind: Any = Path | None if field.type == File else field.type
     if option.parse:
         kind = list[str] | None
-    elif get_origin(kind) is Literal:  # which older releases of typer do not read
-        kind = cast(Any, StrEnum)(field.name, get_args(kind))
+    elif choices := [get_args(each) for each in (kind, *get_args(kind)) if get_origin(each) is Literal]:
+        kind = cast(Any, StrEnum)(field.name, choices[0]) | None  # older releases of typer do not read a Literal
     flag = typer.Option(*option.flags, metavar=option.metavar, help=option.description, min=option.min, max=option.max)
     default = None if option.parse else field.default
     return Parameter(field.name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, flag])

@@ -64,7 +64,9 @@ def _spelled_out(graph: Graph, node: Node, constants: dict[str, Constant]) -> li
         first, second = (scale.array() for scale in scales if scale)
         unit = first * second * np.float32(settings.get("alpha", 1))
         operands.append(f"{output}_bias")
-        constants[operands[-1]] = Constant.of((graph.constants[bias].array() * unit).astype(np.float32))
+        constants[f"{output}_bias_scale"] = Constant.of(unit.astype(np.float32).squeeze())
+        axis = {"axis": -1} if unit.size > 1 else {}
+        nodes.append(Node.make("DequantizeLinear", [bias, f"{output}_bias_scale"], operands[-1], **axis))
     result = f"{output}_float" if grid else output
     nodes.append(Node(onnx.helper.make_node(op, operands, [result], node.label, **settings)))
     return nodes + ([Node.make("QuantizeLinear", [result, *grid], output)] if grid else [])
@@ -129,12 +131,37 @@ def grids(graph: Graph, values: Values) -> Iterator[Grid]:
         if node.op == "DynamicQuantizeLinear":
             low, high = min(float(tensor.min()), 0), max(float(tensor.max()), 0)
             yield Grid(node, (high - low) / 255, low, high)
-        elif (found := _scale_and_zero(graph, node)) and found[1].dtype.kind in "iu":
+        elif (found := scale_and_zero(graph, node)) and found[1].dtype.kind in "iu":
             step, zero, levels = found[0].item(), found[1].item(), np.iinfo(found[1].dtype)
             yield Grid(node, step, (levels.min - zero) * step, (levels.max - zero) * step)
 
 
-def _scale_and_zero(graph: Graph, node: Node) -> tuple[Array, Array] | None:
+def dequantizers(graph: Graph, name: str) -> list[Node] | None:
+    """Find the nodes that turn a quantizer's integers back into floats; None if anything else computes with them."""
+    found = []
+    for node in graph.readers.get(name, ()):
+        if node.op == "DequantizeLinear":
+            found.append(node)
+        elif node.op in ops.ON_INTEGERS:
+            further = [dequantizers(graph, output) for output in node.outputs]
+            if None in further:
+                return None
+            found += [each for nodes in further for each in nodes or ()]
+        elif node.op not in ops.SHAPE_READERS:
+            return None
+    return None if name in graph.outputs else found
+
+
+def misread_grids(graph: Graph) -> Iterator[tuple[Node, Node]]:
+    """Yield each DequantizeLinear whose scale or zero point is not its quantizer's, with that quantizer."""
+    for maker in (node for node in graph.nodes if node.op == "QuantizeLinear"):
+        for node in dequantizers(graph, maker.outputs[0]) or ():
+            ours, theirs = scale_and_zero(graph, node), scale_and_zero(graph, maker)
+            if ours and theirs and ours != theirs:
+                yield node, maker
+
+
+def scale_and_zero(graph: Graph, node: Node) -> tuple[Array, Array] | None:
     """Give the scale and zero point of a QuantizeLinear or a DequantizeLinear, if each is one constant number."""
     given = [graph.constants.get(name) for name in node.inputs[1:] if name]
     arrays = [constant.array().reshape(()) for constant in given if constant and constant.size == 1]
@@ -163,7 +190,7 @@ class _FloatChain:
 
     def __init__(self, graph: Graph, grid: Grid) -> None:
         self._graph = graph
-        self._stored = _scale_and_zero(graph, grid.node) if grid.is_calibrated else None
+        self._stored = scale_and_zero(graph, grid.node) if grid.is_calibrated else None
         self.constants: dict[str, Constant] = {}
         node, integers = grid.node, grid.node.outputs[0]
         if self._stored:
@@ -194,7 +221,7 @@ class _FloatChain:
         output = node.outputs[0]
         if node.op in ops.ON_INTEGERS:
             return all(map(self.follow, node.outputs))
-        if node.op == "DequantizeLinear" and self._stored and (theirs := _scale_and_zero(self._graph, node)):
+        if node.op == "DequantizeLinear" and self._stored and (theirs := scale_and_zero(self._graph, node)):
             shift = self._number(f"{output}~shift", self._stored[1].item() - theirs[1].item())
             steps = Node.make("Add", [name, shift], f"{output}~steps")
             self.replaced[node] = [steps, Node.make("Mul", [steps.outputs[0], node.inputs[1]], output)]

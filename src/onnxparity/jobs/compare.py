@@ -3,12 +3,14 @@
 from typing import Any
 
 from onnxparity.accept import Accepted
+from onnxparity.errors import UsageError
 from onnxparity.jobs.follow_up import FollowUp
 from onnxparity.jobs.result import Result, result_of
 from onnxparity.options import Options, with_keywords_of
 from onnxparity.pipeline import Comparison, Plan
+from onnxparity.quality.criteria import Criteria
 from onnxparity.scenarios.decoding import Decoder
-from onnxparity.scenarios.load import files_of
+from onnxparity.scenarios.load import files_read
 from onnxparity.scenarios.samples import Request, pair_up
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.serving.address import Access
@@ -28,14 +30,17 @@ def compare(reference: object, candidate: object, inputs: object = None, **keywo
     tolerance, known = Tolerance.of(options.atol, options.rtol), Accepted(options.accept)
     follow_up, access = FollowUp.of(options), Access.of(options.headers, options.ca_cert)
     request, feedback, steps = Request.of(inputs, options), options.feedback, options.steps
+    criteria = Criteria.of(options)
     with Workspace(options.timeout, options.memory) as workspace:
         ours, theirs = open_sides(workspace, reference, candidate, trust=options.trust, access=access)
-        follow_up.check([*ours.files, *theirs.files, *files_of(inputs), *known.files])
+        follow_up.check([*ours.files, *theirs.files, *files_read(inputs, options), *known.files])
         samples = pair_up(ours, theirs, request)
+        if samples.source == "generated" and (criteria.requirements or criteria.labels is not None):
+            raise UsageError("--require and --labels are about your own samples: pass them with --inputs")
         if options.fix:
             samples.hold()
         decoder = Decoder(samples.pair, feedback or {}, steps) if feedback or steps > 1 else None
-        comparison = Comparison(samples, Plan(options.search, options.budget, tolerance, decoder, known))
+        comparison = Comparison(samples, Plan(options.search, options.budget, tolerance, decoder, known, criteria))
         diagnosis = comparison.run()
         comparison.verify(diagnosis)
         result = result_of(comparison, diagnosis)

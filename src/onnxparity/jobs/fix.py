@@ -6,21 +6,25 @@ from onnxparity import progress
 from onnxparity.causes.explanation import record_verification
 from onnxparity.causes.problem import Diagnosis
 from onnxparity.findings import Written
-from onnxparity.graph import Graph
+from onnxparity.graph import Graph, Node
 from onnxparity.graph.draws import has_fixed_draws
 from onnxparity.graph.edit import Edit, applied
 from onnxparity.graph.load import Model
 from onnxparity.graph.saving import write_model
 from onnxparity.limits import MAX_REPAIRS
+from onnxparity.localize.replay import Replayer
 from onnxparity.pipeline import Comparison
+from onnxparity.quality.accuracy import error_left
+from onnxparity.quality.calibration import refitted, survey
+from onnxparity.quality.holdout import Split
 from onnxparity.quality.ranking import can_rank, reduced_kind
-from onnxparity.quality.rescue import WORTH_CUTTING, Rescue
+from onnxparity.quality.rescue import WORTH_CUTTING, Rescue, meet_requirements, outputs_on
 from onnxparity.repair.cures import with_graph
 from onnxparity.report import advice, written
 from onnxparity.report.statement import say
 from onnxparity.trial import Trial
 from onnxparity.verdict.experiments import Experiments
-from onnxparity.wording import sentences
+from onnxparity.wording import listing, sentences
 
 
 class _NoFixError(Exception):
@@ -30,9 +34,12 @@ class _NoFixError(Exception):
 def write_fix(comparison: Comparison, diagnosis: Diagnosis, path: Path) -> Written:
     """Repair the candidate, compare it again, and write it if it passes. Otherwise say why not."""
     candidate = comparison.samples.as_given.candidate
-    if diagnosis.agrees and (comparison.plan.tolerance or comparison.tally.worst_l2() <= WORTH_CUTTING):
-        can_widen = bool(reduced_kind(comparison.samples.pair)) and not comparison.plan.tolerance
-        return Written(written.nothing_to_fix(can_widen))
+    kind, has_target = (
+        reduced_kind(comparison.samples.pair),
+        comparison.plan.tolerance or comparison.plan.criteria.requirements,
+    )
+    if diagnosis.agrees and (has_target or comparison.tally.worst_l2() <= WORTH_CUTTING):
+        return Written(written.nothing_to_fix(can_widen=bool(kind and not has_target)))
     if not (graphs := candidate.fragments):
         return Written(written.no_model(_cure_elsewhere(diagnosis)))
     fixer = _Fixer(comparison)
@@ -45,7 +52,12 @@ def write_fix(comparison: Comparison, diagnosis: Diagnosis, path: Path) -> Writt
         each.fix = each.fix if each.fix and each.edits else fixer.advice
     record_verification(diagnosis.explanations, passed=True)
     before, after = (len(each.graph.nodes) for each in (graphs.model, model))
-    return Written(sentences(written.model_written(files, before, after, tried), *fixer.remarks), str(path))
+    # The tools know a node only by its name.
+    names = list(dict.fromkeys(node.proto.name for node in fixer.kept_wide)) if kind else []
+    names = names if all(names) else []
+    recipe = written.same_from_the_tool(kind == "quantized", names) if names else None
+    told = sentences(written.model_written(files, before, after, tried), fixer.refit, *fixer.remarks, recipe)
+    return Written(told, str(path), names)
 
 
 def _cure_elsewhere(diagnosis: Diagnosis) -> str:
@@ -56,8 +68,12 @@ class _Fixer:
     def __init__(self, comparison: Comparison) -> None:
         self._original = comparison
         self._failed: list[Trial] = []
+        self._fitted: set[str] = set()
         self.advice = advice.USE_THE_WRITTEN_MODEL
         self.remarks: list[str] = []
+        self.refit: str | None = None
+        """The account of the ranges that were fitted anew."""
+        self.kept_wide: list[Node] = []
 
     def fixed(self, diagnosis: Diagnosis) -> tuple[Model, int]:
         """Give the model, and the number of inputs that it agrees on. Fresh ones may show a further fault."""
@@ -92,22 +108,47 @@ class _Fixer:
         raise _NoFixError(written.still_fails(reason))
 
     def _repaired(self, comparison: Comparison, trial: Trial, diagnosis: Diagnosis) -> Graph:
-        """Apply the explanations' edits; or, where rounding is all there is, compute a few regions in float32."""
+        """Apply the explanations' edits. Where rounding is all there is, fit bad ranges, or else widen a few regions."""
         candidate, edits = comparison.samples.pair.candidate.fragments, _edits(diagnosis)
         assert candidate
         if edits and (graph := applied(candidate.graph, edits)):
+            self.kept_wide += [node for each in diagnosis.explanations for node in each.kept_wide]
             return graph
-        if edits or not (diagnosis.agrees or diagnosis.is_rounding):
+        is_calibration = any(each.cause == "calibration" for each in diagnosis.explanations)
+        if edits or not (diagnosis.agrees or diagnosis.is_rounding or is_calibration):
             raise _NoFixError(written.NODES_DO_NOT_FIT if edits else _cure_elsewhere(diagnosis))
         replayed = diagnosis.replayed or Experiments(trial).replayed()
         if not (replayed and reduced_kind(comparison.samples.pair) and can_rank(replayed.replayer)):
             raise _NoFixError(written.NOTHING_TO_WIDEN)
-        rescue = Rescue.run_on(comparison.plan.tolerance, comparison.samples, trial, replayed.replayer)
-        if not (met := rescue.met(self._original.samples.pair.candidate)):
-            raise _NoFixError(written.needs_all_wide(rescue.target))
+        plan, replayer = comparison.plan, replayed.replayer
+        split = Split.of((trial.given and comparison.samples.held_trials()) or [trial], plan.criteria)
+        if is_calibration and (graph := self._refitted(replayer, split)):
+            return graph
+        if plan.criteria.requirements and not plan.tolerance:
+            ranked = Experiments(split.fitting[0]).replayed() or replayed
+            target, met = listing(plan.criteria.requirements), meet_requirements(ranked.replayer, split)
+        else:
+            rescue = Rescue.run_on(plan.tolerance, comparison.samples, trial, replayer)
+            target, met = rescue.target, rescue.met(self._original.samples.pair.candidate)
+        if not met:
+            raise _NoFixError(written.needs_all_wide(target))
         self.advice = met.advice
         self.remarks.append(met.account)
+        self.kept_wide += met.kept_wide
         return met.graph
+
+    def _refitted(self, replayer: Replayer, split: Split) -> Graph | None:
+        """Fit the bad ranges, if that helps: at first to some of the samples, and in a later round to all."""
+        fitting, held_out = (split.trials, []) if self.refit else (split.fitting, split.held_out)
+        ranges = survey(replayer, fitting)
+        bad = [grid for grid, each in ranges.items() if each.is_bad]
+        graph = refitted(replayer, ranges, bad)
+        if not bad or not error_left(replayer.subject, graph, fitting) < 1:
+            return None
+        unseen = split.scorecard(outputs_on(replayer, graph, held_out)).quality() if held_out else None
+        self._fitted.update(ranges[grid].tensor for grid in bad)
+        self.refit = written.ranges_fitted(len(self._fitted), unseen)
+        return graph
 
 
 def _edits(diagnosis: Diagnosis) -> list[Edit]:

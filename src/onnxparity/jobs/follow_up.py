@@ -11,11 +11,14 @@ from onnxparity.findings import Written
 from onnxparity.graph.saving import check_model_writable
 from onnxparity.jobs.folders import check_folder, files_of_reproductions
 from onnxparity.jobs.result import Result
+from onnxparity.limits import MAX_SURVEYED
 from onnxparity.localize.replay_result import overview, profile
 from onnxparity.options import Options, path_of
 from onnxparity.pipeline import Comparison
+from onnxparity.quality.calibration import survey
 from onnxparity.quality.ranking import precision_of, reduced_kind
-from onnxparity.report import written
+from onnxparity.report import note, written
+from onnxparity.scenarios.pictures import thumbnail
 from onnxparity.sides.workspace import Workspace
 from onnxparity.verdict.experiments import Experiments
 
@@ -53,7 +56,10 @@ class FollowUp:
         if replayed is None and trial and (kind or self.html) and result.verdict not in ("invalid", "inconclusive"):
             replayed = Experiments(trial).replayed()
         if kind:
-            result.precision = precision_of(kind, comparison.tally, replayed.replayer if replayed else None)
+            result.precision = precision_of(kind, replayed.replayer if replayed else None)
+        if result.precision and kind == "quantized" and self.html and replayed and trial:
+            trials = [trial, *comparison.samples.held_trials(MAX_SURVEYED)]
+            result.precision.ranges = list(survey(replayed.replayer, trials).values())
         if kind == "float16" and diagnosis.agrees and trial and trial.candidate.fragments:
             float16_overflow(trial.candidate.fragments, result.notes)  # which a CPU hides
         if replayed:
@@ -75,5 +81,22 @@ class FollowUp:
             result.repro = reproducer.write(faults, self.repro)
         elif self.repro:
             result.repro = Written(written.NO_FINDING)
+        _add_quality(result, comparison)
         if self.html:
             write_text(self.html, result.to_html())
+
+
+def _add_quality(result: Result, comparison: Comparison) -> None:
+    """Add the figures that are over all the samples. This comes last, since it reads a recording to its end."""
+    if comparison.measure_the_rest():
+        comparison.scorecard.check_complete()
+    quality = result.quality = comparison.scorecard.quality()
+    result.notes += comparison.samples.files.notes()
+    if quality and comparison.scorecard.unmeasured:
+        result.notes.append(note.unmeasured(comparison.scorecard.unmeasured))
+    for sample in quality.worst if quality and comparison.samples.request.preprocess else ():
+        sample.thumbnail = thumbnail(Path(sample.name))
+    if result.precision:
+        result.precision.outputs = comparison.tally.accuracies()
+        for output in result.precision.outputs:
+            output.top1 = quality.metrics.get("top1") if quality and output.name == quality.output else None

@@ -67,7 +67,9 @@ def localize(trial: Trial, noise: NoiseModel) -> Localization | None:
 
     def reaches_an_output(fault: Fault) -> bool:
         if base.fragments:
-            return _moves_the_base(fault, base.fragments, noise.declared().centred_on(base.outputs), subject)
+            # What the file itself shows to be wrong need not stand out from the other regions' quantization.
+            allowance = noise.of_base() if fault.region.misquantization() else noise.declared()
+            return _moves_the_base(fault, base.fragments, allowance.centred_on(base.outputs), subject)
         return _moves_the_subject(fault.region, replayed.replayer, noise.declared())
 
     suspects = _grouped(replayed.suspects)
@@ -120,7 +122,9 @@ def _with_error_of(fault: Fault, base: GraphRun) -> Values:
         if isinstance(region.actual, RunError):
             raise region.actual
         actual = region.actual
-        if holds_floats(actual) and holds_floats(region.expected):
+        if wrong := region.misquantization():
+            actual = cast(np.asarray(region.expected + wrong.effect), region.expected.dtype)
+        elif holds_floats(actual) and holds_floats(region.expected):
             actual = cast(actual, region.expected.dtype)
             if actual.shape == region.expected.shape:  # the rest is honest rounding, which may well reach an output
                 actual = np.where(region.allowance().beyond(region.base.output, region.actual), actual, region.expected)

@@ -12,6 +12,7 @@ from onnxparity.graph import Constant, Graph, Node
 from onnxparity.graph.changes import Change, changes
 from onnxparity.graph.edit import with_constants
 from onnxparity.graph.likeness import is_narrowed
+from onnxparity.localize.misquantized import Misquantization, misquantized
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.declared import DeclaredPrecision, exported_precision, is_quantized_alone, narrower_type
 from onnxparity.noise.distance import length_of_difference
@@ -52,6 +53,9 @@ class Fragment:
             return (engine or self.engine).unoptimized().run(self.graph, self.feeds)[self.output]
         except RunError as error:
             return error
+
+    def result_of(self, graph: Graph) -> Value | RunError:
+        return self.edited(graph).result()
 
     def edited(self, graph: Graph) -> "Fragment":
         return replace(self, graph=graph)
@@ -101,6 +105,16 @@ class Region:
         reference, candidate = (replace(part.graph, constants=small_constants(part.graph)) for part in self.by_role)
         found = changes(reference, candidate, {})
         return bool(found) and not any(change.structural for change in found)
+
+    @once
+    def misquantization(self) -> Misquantization | None:
+        """Find what a quantized subject's piece stores wrongly, whatever the allowance says."""
+        base, subject, expected, actual = self.base, self.subject, self.expected, self.actual
+        if not (base.can_run and is_quantized_alone(subject.graph, base.graph)):
+            return None
+        if not (holds_floats(expected) and holds_floats(actual) and expected.shape == actual.shape):
+            return None
+        return misquantized(base.graph, subject.graph, expected, actual, base.result_of, subject.result_of)
 
     @once
     def allowance(self) -> Allowance:
@@ -163,6 +177,8 @@ class Region:
     @once
     def score(self) -> float:
         """Give the region's own error in units of its rounding; infinite if the subject's piece fails."""
+        if wrong := self.misquantization():
+            return LIMIT * wrong.growth
         actual = self.actual
         return math.inf if isinstance(actual, RunError) else self.allowance().score({self.base.output: actual})
 

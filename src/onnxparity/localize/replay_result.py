@@ -83,7 +83,9 @@ def replay_regions(base: TracedRun, subject: GraphRun, links: Alignment, *, trus
         readings[target] = Reading.of(replayer, target, actual, region)
         unread.remove(target)
         if region and region.score() > LIMIT:
-            if clips(region):
+            if region.misquantization():
+                suspects[target] = region
+            elif clips(region):
                 clipped.append(region)
             elif saturates(region):
                 saturated.append(region)

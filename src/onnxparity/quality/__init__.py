@@ -1,1 +1,1 @@
-"""What a float16 or quantized candidate costs in accuracy, where that comes from, and how to get it back."""
+"""How well a candidate does its job, where a float16 or quantized one loses accuracy, and how to get it back."""

@@ -2,12 +2,18 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from onnxparity.errors import RunError
 from onnxparity.findings import Accuracy
+from onnxparity.graph import Graph
+from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.tensors.spread import padding
 from onnxparity.tensors.values import Array, Values, flatten, is_text, precise
+from onnxparity.trial import Trial
 
 
 @dataclass
@@ -17,15 +23,10 @@ class _Sums:
     expected: float = 0.0
     actual: float = 0.0
     product: float = 0.0
-    rows: int = 0
-    same_top: int = 0
 
-    def add(self, expected: Array, actual: Array) -> None:
-        if expected.ndim and expected.shape[-1] > 1:
-            self.rows += expected.size // expected.shape[-1]
-            self.same_top += int(np.count_nonzero(expected.argmax(-1) == actual.argmax(-1)))
+    def add(self, expected: Array, actual: Array, is_padding: Array) -> None:
         counted = np.isfinite(expected) | ~((expected == actual) | (np.isnan(expected) & np.isnan(actual)))
-        one, other = expected[counted], actual[counted]
+        one, other = expected[counted & ~is_padding], actual[counted & ~is_padding]
         with np.errstate(all="ignore"):
             self.peak = float(np.maximum(self.peak, np.abs(other - one).max(initial=0)))
             self.error += float((other - one) @ (other - one))
@@ -36,7 +37,7 @@ class _Sums:
     def accuracy(self, name: str) -> Accuracy:
         relative_l2 = _ratio(math.sqrt(self.error), math.sqrt(self.expected))
         cosine = _ratio(self.product, math.sqrt(self.expected * self.actual))
-        return Accuracy(name, _ratio(self.peak, 1), relative_l2, cosine, _ratio(self.same_top, self.rows))
+        return Accuracy(name, _ratio(self.peak, 1), relative_l2, cosine, None)
 
 
 class Tally:
@@ -45,13 +46,13 @@ class Tally:
     def __init__(self) -> None:
         self._sums: dict[str, _Sums] = defaultdict(_Sums)
 
-    def add(self, reference: Values, candidate: Values) -> None:
-        """Count one sample's real-valued outputs that have the same shape on both sides."""
+    def add(self, reference: Values, candidate: Values, sample: Values) -> None:
+        """Count one sample's real-valued outputs that have the same shape on both sides, without their padding."""
         actual = flatten(candidate)
         for name, array in flatten(reference).items():
             is_real = not is_text(array.dtype) and array.dtype.kind != "c"
             if is_real and name in actual and array.shape == actual[name].shape:
-                self._sums[name].add(precise(array), precise(actual[name]))
+                self._sums[name].add(precise(array), precise(actual[name]), padding(array.shape, sample))
 
     def worst_l2(self) -> float:
         """Give the largest relative L2 error of any output; infinite if one has a NaN or an infinity on one side."""
@@ -60,6 +61,27 @@ class Tally:
 
     def accuracies(self) -> list[Accuracy]:
         return [sums.accuracy(name) for name, sums in self._sums.items()]
+
+
+def error_left(run: GraphRun, graph: Graph, trials: Sequence[Trial], outputs: Collection[str] = ()) -> float:
+    """Give the share of the error that is left with `graph` in the place of the run's, over these trials.
+
+    It is that of the worst of `outputs`, or of all.
+    """
+    before, after = Tally(), Tally()
+    own = [getattr(trial, run.role) for trial in trials]
+    try:
+        for trial, old, result in zip(
+            trials, own, run.engine.run_each(graph, (each.feeds for each in own)), strict=True
+        ):
+            right = {
+                name: value for name, value in flatten(trial.other(old).outputs).items() if name in (outputs or [name])
+            }
+            before.add(right, old.outputs, trial.sample)
+            after.add(right, run.compared(result), trial.sample)
+    except RunError:
+        return math.inf
+    return after.worst_l2() / before.worst_l2() if before.worst_l2() else math.inf
 
 
 def _ratio(part: float, whole: float) -> float | None:

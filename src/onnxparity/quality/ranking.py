@@ -22,7 +22,6 @@ from onnxparity.localize.naming import nodes_to_name
 from onnxparity.localize.replay import Replayer, Target
 from onnxparity.noise.declared import narrowest_type, precision_rank, quantized_nodes
 from onnxparity.noise.distance import norm_of_difference
-from onnxparity.quality.accuracy import Tally
 from onnxparity.tensors.values import Values, holds_floats
 from onnxparity.trial import Pair
 
@@ -47,7 +46,7 @@ def shares(replayer: Replayer, runs: int) -> list[Stretch]:
     """Measure each stretch's share of the error, in at most `runs` runs of the base. The largest comes first."""
     base = replayer.base.fragments
     assert base
-    targets = list({target[1]: target for target in replayer.targets() if _rounds(replayer, target)}.values())
+    targets = [target for target in replayer.targets() if _rounds(replayer, target)]
     if not targets:
         return []
     values = {name: replayer.values[name] for _, name in targets}
@@ -96,8 +95,12 @@ def _rounds(replayer: Replayer, target: Target) -> bool:
 
 
 def _errors(replayer: Replayer, targets: list[Target]) -> Values:
-    errors = {name: additive_error(replayer.values[name], actual) for (_, name), actual in replayer.results(targets)}
-    return {f"{name}~error": error for name, error in errors.items() if error is not None}
+    """Give the regions' own errors. A node and the quantizer after it have one partner, so theirs add up."""
+    errors: Values = {}
+    for (_, name), actual in replayer.results(targets):
+        if (error := additive_error(replayer.values[name], actual)) is not None:
+            errors[f"{name}~error"] = np.asarray(errors.get(f"{name}~error", 0) + error, error.dtype)
+    return errors
 
 
 def _squared_effect(clean: Values, moved: Values) -> float:
@@ -128,11 +131,11 @@ def can_rank(replayer: Replayer) -> bool:
     return replayer.subject.role == "candidate" and bool(replayer.base.fragments) and not replayer.subject.failure
 
 
-def precision_of(kind: str, tally: Tally, replayer: Replayer | None) -> Precision:
-    """Give the report's account of reduced precision: each output's accuracy, and the regions that cost most."""
+def precision_of(kind: str, replayer: Replayer | None) -> Precision:
+    """Give the report's account of reduced precision, with the regions that cost most."""
     ranked = shares(replayer, _RUNS) if replayer and can_rank(replayer) else []
     shown = [_share(each, replayer) for each in ranked[:_MOST_SHOWN] if replayer and each.share]
-    return Precision(kind, tally.accuracies(), shown)
+    return Precision(kind, [], shown)
 
 
 def _share(stretch: Stretch, replayer: Replayer) -> Share:

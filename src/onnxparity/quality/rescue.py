@@ -1,8 +1,9 @@
-"""Bringing a float16 or quantized candidate within a tolerance, by computing a few regions in float32."""
+"""Making a float16 or quantized candidate meet a target, by computing a few regions in float32."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -17,7 +18,9 @@ from onnxparity.localize.region import Region
 from onnxparity.localize.replay import Replayer
 from onnxparity.noise.declared import quantized_nodes
 from onnxparity.quality.accuracy import Tally
+from onnxparity.quality.holdout import Split
 from onnxparity.quality.ranking import Stretch, shares
+from onnxparity.quality.scorecard import Scorecard
 from onnxparity.repair.edits import splice
 from onnxparity.report import advice, written
 from onnxparity.scenarios.samples import Samples
@@ -25,7 +28,7 @@ from onnxparity.sides.base import Side
 from onnxparity.tensors.values import Values
 from onnxparity.trial import Trial
 from onnxparity.verdict.tolerance import Tolerance
-from onnxparity.wording import count, sentences
+from onnxparity.wording import count, listing, sentences
 
 _RUNS = 96
 """How many runs of the base the ranking may take. It is more than the report's, since a stretch is widened whole."""
@@ -153,6 +156,65 @@ class Met:
     graph: Graph
     advice: str
     account: str
+    kept_wide: list[Node]
+
+    @classmethod
+    def by(cls, graph: Graph, steps: list[Step], regions: int, target: str, outcome: str) -> "Met":
+        """Describe the steps that were taken. `outcome` says what they gained."""
+        weights = graph.used_constants.values()
+        narrow = sum(each.nbytes for each in weights if each.dtype.itemsize < 4) / (graph.weight_bytes or 1)
+        widened = [region for step in steps for region in step.regions]
+        small = sum(len(step.regions) for step in steps if step.by_channel)
+        account = sentences(written.widened(target, len(widened), regions, small, narrow), outcome)
+        named = (node for region in widened for node in _name_of(region))
+        return cls(graph, advice.keep_wide(named), account, nodes_to_exclude(widened))
+
+
+def meet_requirements(replayer: Replayer, split: Split) -> Met | None:
+    """Widen the fewest regions with which the requirements hold on the samples that are fitted to.
+
+    If they then fail on the others, those are fitted to as well.
+    """
+
+    def scorecard(graph: Graph, trials: list[Trial]) -> Scorecard:
+        return split.scorecard(outputs_on(replayer, graph, trials))
+
+    def holds(parts: list[list[Trial]], graph: Graph) -> bool:
+        try:
+            return all(scorecard(graph, trials).meets_requirements() for trials in parts if trials)
+        except RunError:
+            return False
+
+    widening = Widening(replayer, shares(replayer, _RUNS))
+    found, unseen = widening.fewest(partial(holds, [split.fitting])), None
+    if found and split.held_out and holds([split.held_out, split.trials], found[0]):
+        unseen = scorecard(found[0], split.held_out).quality()
+    elif split.held_out:
+        found = widening.fewest(partial(holds, [split.trials]))
+    target = listing(split.criteria.requirements)
+    return Met.by(*found, widening.regions, target, written.on_unseen(unseen)) if found else None
+
+
+def outputs_on(replayer: Replayer, graph: Graph, trials: list[Trial]) -> Iterator[tuple[Trial, Values]]:
+    """Run a graph in the candidate's place on each trial."""
+    runs = replayer.subject.engine.run_each(graph, (trial.candidate.feeds for trial in trials))
+    return zip(trials, map(replayer.subject.compared, runs), strict=True)
+
+
+def nodes_to_exclude(regions: Iterable[Region]) -> list[Node]:
+    """List the reference's nodes that a converter must leave alone for these regions to stay in float32.
+
+    A quantizer puts a grid on a value if the node that makes it, or any that reads it, is quantized.
+    """
+    nodes: list[Node] = []
+    for region in regions:
+        whole, name = region.base.run.graph, region.base.output
+        nodes += region.base.graph.nodes
+        if any(node.op == "QuantizeLinear" for node in region.subject.graph.nodes):
+            makers = filter(None, map(whole.producer.get, [name, *region.sources.values()]))
+            nodes += [*makers, *whole.readers.get(name, ())]
+        nodes = [node for node in nodes if node.outputs[0] in whole.data]
+    return list(dict.fromkeys(nodes))
 
 
 @dataclass
@@ -198,35 +260,26 @@ class Rescue:
             hard.insert(0, missed)
         return found
 
-    def _results(self, graph: Graph, trials: list[Trial]) -> Iterator[tuple[Trial, Values]]:
-        runs = self.replayer.subject.engine.run_each(graph, (trial.candidate.feeds for trial in trials))
-        return zip(trials, map(self.replayer.subject.compared, runs), strict=True)
-
     def _misses(self, trial: Trial, result: Values) -> bool:
         expected = trial.reference.outputs
         if self.tolerance:
             return self.tolerance.is_exceeded(expected, result)
-        return _error([(expected, result)]) > _CUT * _error([(expected, trial.candidate.outputs)])
+        return _error([(trial, result)]) > _CUT * _error([(trial, trial.candidate.outputs)])
 
     def _miss(self, graph: Graph, trials: list[Trial]) -> Trial | None:
         try:
-            return next((trial for trial, result in self._results(graph, trials) if self._misses(trial, result)), None)
+            return next(
+                (trial for trial, result in outputs_on(self.replayer, graph, trials) if self._misses(trial, result)),
+                None,
+            )
         except RunError:
             return trials[0]
 
     def _told(self, graph: Graph, steps: list[Step], regions: int, original: Side) -> Met:
-        unmet = sum(self._misses(*outcome) for outcome in self._results(graph, self.fresh))
-        results = list(self._results(graph, self.own))
-        unrepaired = [trial.with_side("candidate", original) for trial in self.own]
-        before = _error([(trial.reference.outputs, trial.candidate.outputs) for trial in unrepaired])
-        after = _error([(trial.reference.outputs, result) for trial, result in results])
-        weights = graph.used_constants.values()
-        narrow = sum(each.nbytes for each in weights if each.dtype.itemsize < 4) / (graph.weight_bytes or 1)
-        widened = [region for step in steps for region in step.regions]
-        small = sum(len(step.regions) for step in steps if step.by_channel)
-        told = written.widened(self.target, len(widened), regions, small)
-        account = sentences(told, written.gain(before, after, narrow, unmet, len(self.fresh)))
-        return Met(graph, advice.keep_wide(node for region in widened for node in _name_of(region)), account)
+        unmet = sum(self._misses(*outcome) for outcome in outputs_on(self.replayer, graph, self.fresh))
+        before = _error([(trial, trial.with_side("candidate", original).candidate.outputs) for trial in self.own])
+        after = _error(outputs_on(self.replayer, graph, self.own))
+        return Met.by(graph, steps, regions, self.target, written.gain(before, after, unmet, len(self.fresh)))
 
 
 def _name_of(region: Region) -> list[Node]:
@@ -234,8 +287,8 @@ def _name_of(region: Region) -> list[Node]:
     return list(nodes_to_name(region, region.base) or nodes_to_name(region, region.subject))[:1]
 
 
-def _error(results: list[tuple[Values, Values]]) -> float:
+def _error(results: Iterable[tuple[Trial, Values]]) -> float:
     tally = Tally()
-    for expected, actual in results:
-        tally.add(expected, actual)
+    for trial, actual in results:
+        tally.add(trial.reference.outputs, actual, trial.sample)
     return tally.worst_l2()

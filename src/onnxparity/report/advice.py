@@ -12,7 +12,11 @@ from onnxparity.wording import listing, quoted
 CORRECT_THE_NODE = "correct the node, as the message says"
 MATCH_THE_MODE = "restore the reference's node, or export the model in eval mode if training mode was never meant"
 ROBUST_CHOICE = "make the choice robust, with a margin or a tie-break, or compute its input the same way on both sides"
-RECALIBRATE = "calibrate on inputs like these, or leave the value in float32"
+RECALIBRATE = "calibrate on inputs like these, or let --fix FILE fit the ranges to them"
+MASK_IN_FLOAT = "leave the mask and the scores that it is added to in float32, or use a fill value such as -30"
+OPERANDS_APART = "leave the Concat in float32, or give its operands as separate outputs"
+OUTLIER_IN_FLOAT = "leave this value in float32, or smooth its outliers away, as SmoothQuant does"
+QUANTIZE_AGAIN = "quantize this node again from the reference, or leave it in float32"
 UNSATURATE = 'quantize with reduce_range=True, or set "session.x64quantprecision" to "1"'
 USE_FLOAT64_KERNELS = "use a runtime with float64 kernels, or compare in float32"
 FREE_THE_AXIS = "compute the size from the input's shape, or declare the axis fixed"

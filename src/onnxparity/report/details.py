@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from onnxparity.errors import RunError
 from onnxparity.findings import Role, Statement
-from onnxparity.report.statement import Text, say, statement
+from onnxparity.report.statement import NodeName, Text, say, statement
 from onnxparity.wording import count, listing, quoted
 
 
@@ -80,6 +80,29 @@ def later_regions(number: int) -> str:
     return f"The same holds for {count(number, 'later region')}."
 
 
+def times_correct_rounding(growth: float) -> str:
+    # From here on the figure says only that correct rounding leaves next to nothing.
+    amount = f"{growth:,.1f} times" if growth < 1000 else "far more than"
+    return f"On the same input, that makes the error here {amount} what correct rounding leaves."
+
+
+def ranges_fitted(others: int, samples: int, left: float) -> str:
+    which = f"that range and {count(others, 'other')}" if others else "that range"
+    return f"With {which} fitted to {count(samples, 'input')}, {1 - left:.0%} of the error goes away."
+
+
+def mask_sets_range(fill: float) -> str:
+    return f"A mask's fill value of {fill:.3g} sets the range."
+
+
+def concat_sets_range(node: NodeName, tensor: str) -> str:
+    return f'{node} gives "{tensor}" one scale with operands that are far larger.'
+
+
+def outlier_sets_range(largest: float, usual: float) -> str:
+    return f"An outlier of {largest:.3g} sets the range, while 99% of the values are within {usual:.2g}."
+
+
 def grids_unrounded(others: int, outputs: Iterable[str]) -> str:
     grids = f"that grid and {others:,} like it" if others else "that grid"
     return f"Without the rounding to {grids}, most of the error in {quoted(outputs)} goes away."
@@ -102,7 +125,7 @@ def rows_agree_alone(other: Role) -> str:
     return f"One row at a time, it agrees with the {other}."
 
 
-ACTIVATIONS_UNCLIPPED = "With no activation clipped or rounded, most of the error goes."
+ACTIVATIONS_UNCLIPPED = "With no activation clipped or rounded, most of the error goes away."
 SERVER_MERGES = "The server merges requests, so one caller's data reaches another's answer."
 COMPARED_TRIMMED = "Trimming the node's unused outputs makes the model valid, so it was compared that way."
 AGREES_THOUGH_INVALID = "Run in spite of that, the sides agree on this input."

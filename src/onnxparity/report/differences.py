@@ -141,3 +141,28 @@ def in_range(first: int, last: int, axis: int) -> str:
 
 
 ON_THE_BORDER = "all on the border"
+
+
+# Between a quantized weight and the reference's
+
+
+@statement
+def blocks_differ(node: NodeName, original: str, wrong: int, blocks: int, length: int, steps: float) -> str:
+    unit = f"blocks of {length}" if length > 1 else "values"
+    told = f'In {wrong:,} of {blocks:,} {unit}, what {node} stores is not "{original}", rounded.'
+    return f"{told} The worst is {steps:g} steps off, where rounding leaves half a step at most."
+
+
+@statement
+def weights_scaled(node: NodeName, original: str, factor: float) -> str:
+    return f'What {node} stores is "{original}" times {factor:g}.'
+
+
+@statement
+def weights_shifted(node: NodeName, original: str, steps: float) -> str:
+    return f'What {node} stores is "{original}" shifted by {steps:g} steps, as by a wrong zero point.'
+
+
+@statement
+def grid_misread(node: NodeName, quantizer: NodeName) -> str:
+    return f"{node} has another scale or zero point than {quantizer}, whose integers it reads."

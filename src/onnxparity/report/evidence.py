@@ -22,11 +22,6 @@ def outputs_changed(names: Iterable[str]) -> str:
 
 
 @statement
-def quantized_weights_differ(nodes: Nodes, originals: Iterable[str]) -> str:
-    return f"The quantized weights of {listing(nodes)} are not {quoted(originals)}, rounded."
-
-
-@statement
 def exported_weights_differ(changes: Sequence[Text]) -> str:
     return " ".join([*map(str, changes), "With the module's weights, the nodes agree."])
 
@@ -92,14 +87,11 @@ def grids_too_coarse(node: NodeName, step: float, tensor: str, spread: float) ->
 
 
 @statement
-def grid_erases(node: NodeName, step: float, tensor: str, spread: float) -> str:
-    return f'The step of {node} is {step:.2g}, which erases "{tensor}", whose values have a spread of {spread:.2g}.'
-
-
-@statement
-def grid_clips(node: NodeName, share: float, tensor: str, calibrated: Sequence[float], seen: Sequence[float]) -> str:
-    ranges = "its calibrated range is {:.3g} to {:.3g}, and the values reach from {:.3g} to {:.3g}"
-    return f'{node} clips {share:.1%} of "{tensor}": {ranges.format(*calibrated, *seen)}.'
+def range_is_wrong(
+    tensor: str, calibrated: Sequence[float], seen: Sequence[float], clipped: float, levels_used: int, levels: int
+) -> str:
+    ranges = "is calibrated for {:.3g} to {:.3g}, and its values reach from {:.3g} to {:.3g}".format(*calibrated, *seen)
+    return f'"{tensor}" {ranges}: {clipped:.1%} are clipped, and they use {levels_used:,} of {levels:,} levels.'
 
 
 @statement
@@ -449,6 +441,16 @@ def region_differs() -> str:
 @statement
 def rounding_magnified(nodes: Nodes) -> str:
     return f"Every region agrees within rounding, but something after {listing(nodes)} magnifies its rounding error."
+
+
+@statement
+def reference_misses(requirement: str) -> str:
+    return f"The reference itself misses {requirement}."
+
+
+@statement
+def requirement_missed(requirement: str) -> str:
+    return f"No region is at fault, and yet the candidate misses {requirement}."
 
 
 @statement

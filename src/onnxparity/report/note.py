@@ -20,6 +20,14 @@ SPARE_INPUTS = "There are more inputs than recorded outputs; the rest were not c
 SERVER_IS_OPAQUE = "A server shows no inner values, so only its outputs were compared."
 
 
+def no_pictures(files: Sequence[Path]) -> str:
+    return f"Left out, as {'they are no pictures' if files[1:] else 'it is no picture'}: {listing(files)}."
+
+
+def unmeasured(samples: int) -> str:
+    return f"The quality leaves out {count(samples, 'sample')} that a side gave no comparable answer to."
+
+
 def input_cast(name: str, given: str, wanted: str) -> str:
     return f'Input "{name}" was cast from {given} to {wanted}.'
 

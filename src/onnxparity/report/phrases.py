@@ -31,13 +31,15 @@ _BASES: dict[Basis | None, str] = {
     "saturation": "a kernel for integers saturates on a few values, at little cost",
     "shared grid": "both sides quantize alike, and a few values round one step apart",
     "noisy reference": "the reference's own rounding is as large as the error, so the regions decided",
+    "requirement": "rounding costs more than the usual ceiling allows, and --require decided instead",
+    "same detections": "both sides find the same detections, in another order",
     "no signal": "it is zero but for rounding, and so no evidence",
 }
 
 
 def together(report: SweepReport) -> Iterator[str]:
     """Say for each quantized output whether its signal survives over all of a sweep's samples."""
-    for gap in report.outputs:
+    for gap in report.outputs if not (report.quality and report.quality.requirements) else ():
         ruined = "quantization ruins it; `compare` on these samples says where"
         outcome = "its signal survives" if gap.agrees else ruined
         yield f'Over all samples, "{gap.name}" is {share_of_spread(gap)}: {outcome}.'

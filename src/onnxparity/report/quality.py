@@ -50,5 +50,5 @@ def remarks(quality: Quality) -> Iterator[str]:
             yield f"The samples are too few to tell: on more like them, {name} may be {span} (95% interval)."
 
 
-def missed(requirement: Requirement, value: float | None) -> str:
+def missed_requirement(requirement: Requirement, value: float | None) -> str:
     return f"{requirement.metric} is {'no number' if value is None else f'{value:.4g}'}, which misses {requirement}"

@@ -4,8 +4,9 @@ import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from onnxparity.findings import Finding, Precision, Report, SweepReport
+from onnxparity.findings import Finding, Precision, Quality, Report, SweepReport
 from onnxparity.report import phrases
+from onnxparity.report.quality import figures, remarks
 from onnxparity.report.table import columns
 from onnxparity.wording import count, listing, printable
 
@@ -33,6 +34,7 @@ class _Page:
 
     def of_report(self, report: Report) -> Iterator[Iterable[str]]:
         yield [self._verdict(report.verdict, phrases.summary(report), phrases.mood(report))]
+        yield self._quality(report.quality)
         if report.command == "optimize" and report.findings and report.exit_code == 0:
             yield ["With all its passes, the optimizer breaks the model:"]
         findings = report.findings[: _FINDINGS_IN_FULL + _FINDINGS_IN_BRIEF]
@@ -50,6 +52,7 @@ class _Page:
         counts = listing(f"{number:,} {each}" for each, number in report.verdicts.items())
         summary = f"of {count(report.total, report.unit)}: {counts}"
         yield [self._verdict(str(report.verdict), summary, phrases.mood(report))]
+        yield self._quality(report.quality)
         yield map(self._wrapped, phrases.together(report))
         rows = []
         for number, group in enumerate(report.groups, 1):
@@ -81,6 +84,11 @@ class _Page:
     def _notes(self, notes: list[str]) -> list[str]:
         shown = [self._wrapped(note, "Note: ", " " * 6) for note in notes[:_MOST_NOTES]]
         return [*shown, *_more(len(notes) - _MOST_NOTES, " " * 6)]
+
+    def _quality(self, quality: Quality | None) -> list[str]:
+        if not quality or not quality.metrics:
+            return []
+        return [self._wrapped(f"{figures(quality)}.", "Quality: ", "   "), *self._indented(remarks(quality))]
 
     def _precision(self, precision: Precision) -> Iterator[str]:
         yield f"The candidate is {precision.kind}:"

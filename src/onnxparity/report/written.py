@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
-from onnxparity.findings import Role
+from onnxparity.findings import Quality, Role
+from onnxparity.report.quality import figures
 from onnxparity.wording import count, listing, sentences
 
 NEEDS_A_REFERENCE = "a repair takes a reference, as in `compare`. The findings say what to change"
@@ -11,6 +12,8 @@ REGION_IS_RANDOM = "the faulty region draws random numbers"
 NOTHING_TO_WIDEN = "the candidate rounds no more than the reference, so no region can be widened"
 NODES_DO_NOT_FIT = "the reference's nodes do not fit into the candidate"
 DEFAULT_TARGET = "a sixth of its error"
+_MOSTLY_WIDE = 0.1
+"""With this share of bytes in int8, the weights are still three quarters as large as in float32."""
 
 
 def no_model(reason: object) -> str:
@@ -18,7 +21,7 @@ def no_model(reason: object) -> str:
 
 
 def nothing_to_fix(can_widen: bool) -> str:
-    return sentences(no_model("there is nothing to fix"), can_widen and "--atol or --rtol sets a budget.")
+    return sentences(no_model("there is nothing to fix"), can_widen and "--require, --atol or --rtol sets a target.")
 
 
 def cure_elsewhere(fixes: Collection[str]) -> str:
@@ -42,16 +45,32 @@ def model_written(files: Iterable[Path], before: int, after: int, inputs: int) -
     return f"{wrote} Verified against the reference on {count(inputs, 'input')}, fresh ones among them."
 
 
-def widened(target: str, wide: int, regions: int, by_channel: int) -> str:
+def widened(target: str, wide: int, regions: int, by_channel: int, narrow: float) -> str:
     told = f"To meet {target}, it computes {wide:,} of its {count(regions, 'rounding region')} in float32."
     kept = by_channel and f"In {by_channel:,} of those the weights stay int8, with a scale for each channel."
-    return sentences(told, kept)
+    share = f"{narrow:.0%} of weight bytes stay narrow"
+    is_mostly_wide = narrow < _MOSTLY_WIDE
+    return sentences(told, kept, f"Only {share}, so it is hardly reduced any more." if is_mostly_wide else f"{share}.")
 
 
-def gain(before: float, after: float, narrow: float, unmet: int, fresh: int) -> str:
-    told = f"The relative L2 error goes from {before:.2g} to {after:.2g}; {narrow:.0%} of weight bytes stay narrow."
+def gain(before: float, after: float, unmet: int, fresh: int) -> str:
     missed = unmet and f"On {unmet} of {fresh} generated inputs it misses that, short of a far larger model."
-    return sentences(told, missed)
+    return sentences(f"The relative L2 error goes from {before:.2g} to {after:.2g}.", missed)
+
+
+def ranges_fitted(ranges: int, held_out: Quality | None) -> str:
+    return f"It has {count(ranges, 'range')} fitted to your inputs. {on_unseen(held_out)}"
+
+
+def on_unseen(held_out: Quality | None) -> str:
+    if held_out is None:
+        return "That took all of your inputs, so check it on others."
+    return f"On the third of them that it was not fitted to: {figures(held_out)}."
+
+
+def same_from_the_tool(is_quantized: bool, nodes: list[str]) -> str:
+    tool, keyword = ("quantizer", "nodes_to_exclude") if is_quantized else ("converter", "node_block_list")
+    return f"To get the same from ONNX Runtime's {tool}, pass {keyword}={nodes!r}."
 
 
 NO_FINDING = "No reproduction was written: there is no finding."

@@ -1,7 +1,9 @@
 """Whatever `--inputs` names, as a stream of samples; and a sample as a file that it takes."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +12,22 @@ import numpy as np
 from onnxparity.errors import UsageError
 from onnxparity.files import check_writable
 from onnxparity.nesting import children
+from onnxparity.options import Options, several
+from onnxparity.report import note
+from onnxparity.scenarios.pictures import FORMATS, preprocessor
 from onnxparity.scripts import SCRIPT, load_function, users_error
 from onnxparity.tensors.read import READERS, is_test_data, natural_order, positional_name, read_samples, read_test_data
 from onnxparity.tensors.values import Array, Spec, Value, Values, flatten
 from onnxparity.tensors.write import checksum, write_arrays
 from onnxparity.wording import listing
 
+_SAY_HOW = "say how the model takes them, with --preprocess imagenet, unit, raw or file.py:function"
+
 
 def load_samples(source: Any, wanted: dict[str, Spec]) -> Iterator[Values]:
+    """Yield the samples of a path, or of Python objects."""
     if isinstance(source, str | os.PathLike):
-        for _, sample in named_samples(os.fspath(source), wanted):
-            if isinstance(sample, UsageError):
-                raise sample
-            yield sample
+        yield from Files(wanted).samples(source)
     elif isinstance(source, Mapping | tuple) or hasattr(source, "shape"):
         yield _sample(source, wanted)
     elif isinstance(source, Iterable) or hasattr(source, "__getitem__"):  # as Polygraphy's DataLoader has
@@ -43,6 +48,12 @@ def files_of(source: object) -> list[Path]:
     return list(path.rglob("*")) if path.is_dir() else [path]
 
 
+def files_read(inputs: object, options: Options) -> list[Path]:
+    """List the files that the samples and their measurement come from."""
+    sources = inputs, options.labels, options.preprocess, *several(options.metric)
+    return [file for source in sources for file in files_of(source)]
+
+
 def would_be_read(path: Path, source: str) -> bool:
     """Whether a file written there would be one of the source's."""
     script = SCRIPT.fullmatch(source)
@@ -61,46 +72,79 @@ def save_sample(sample: Values, path: Path | None, read: Iterable[Path]) -> Path
     return path
 
 
-def named_samples(text: str, wanted: dict[str, Spec]) -> Iterator[tuple[str, Values | UsageError]]:
-    """A file of a folder that cannot be read gives the reason, and the others go on."""
-    path = Path(text)
-    if script := SCRIPT.fullmatch(text):
-        function = load_function(Path(script[1]), script[2] or "load_data")
-        with users_error(Path(script[1])):
-            yield from ((f"{text}#{number}", each) for number, each in enumerate(load_samples(function(), wanted), 1))
-    elif not path.is_dir() or is_test_data(path):
-        yield from _in_file(path, wanted)
-    else:
-        samples = _in_folder(path, wanted)
-        if not (first := next(samples, None)):
+@dataclass
+class Files:
+    """Reads the samples that a path names."""
+
+    wanted: dict[str, Spec]
+    preprocess: object = None
+    """With it, the samples are pictures."""
+    names: list[str] = field(default_factory=list)
+    """Of what `samples` has given so far."""
+    left_out: list[Path] = field(default_factory=list)
+    """The files in its folders that are of another kind."""
+
+    def samples(self, source: str | os.PathLike[str]) -> Iterator[Values]:
+        for name, sample in self.named_samples(os.fspath(source)):
+            if isinstance(sample, UsageError):
+                raise sample
+            self.names.append(name)
+            yield sample
+
+    def named_samples(self, text: str) -> Iterator[tuple[str, Values | UsageError]]:
+        """Yield each sample with its name. An unreadable file in a folder gives the reason, and the others go on."""
+        path = Path(text)
+        if (script := SCRIPT.fullmatch(text)) and not self.preprocess:
+            function = load_function(Path(script[1]), script[2] or "load_data")
+            with users_error(Path(script[1])):
+                samples = load_samples(function(), self.wanted)
+                yield from ((f"{text}#{number}", each) for number, each in enumerate(samples, 1))
+            return
+        read = preprocessor(self.preprocess, self.wanted) if self.preprocess else None
+        if not path.is_dir() or is_test_data(path):
+            yield from self._in_file(path, read)
+            return
+        found = self._in_folder(path, read)
+        if first := next(found, None):
+            yield from chain([first], found)
+        elif read:
+            raise UsageError(f"{path} holds no {listing(FORMATS, last='or')} file for --preprocess")
+        elif any(file.suffix.lower() in FORMATS for file in self.left_out):
+            raise UsageError(f"{path} holds pictures: {_SAY_HOW}")
+        else:
             raise UsageError(f"{path} holds no samples: no test-data folder, and no {listing(READERS, last='or')} file")
-        yield first
-        yield from samples
 
+    def _in_file(self, path: Path, read: Callable[[Path], Any] | None) -> list[tuple[str, Values]]:
+        if read:
+            return [(str(path), _sample(read(path), self.wanted))]
+        if path.suffix.lower() in FORMATS:
+            raise UsageError(f"{path} is a picture: {_SAY_HOW}")
+        samples = [read_test_data(path, "input", self.wanted)] if is_test_data(path) else read_samples(path)
+        if len(samples) == 1:
+            return [(str(path), samples[0])]
+        return [(f"{path}#{number}", sample) for number, sample in enumerate(samples, 1)]
 
-def _in_file(path: Path, wanted: dict[str, Spec]) -> list[tuple[str, Values]]:
-    samples = [read_test_data(path, "input", wanted)] if is_test_data(path) else read_samples(path)
-    if len(samples) == 1:
-        return [(str(path), samples[0])]
-    return [(f"{path}#{number}", sample) for number, sample in enumerate(samples, 1)]
+    def _in_folder(self, folder: Path, read: Callable[[Path], Any] | None) -> Iterator[tuple[str, Values | UsageError]]:
+        # Names that start with a dot, and __MACOSX, are what macOS and editors leave behind.
+        visible = (entry.name for entry in folder.iterdir() if not entry.name.startswith((".", "__")))
+        names, suffixes = sorted(visible, key=natural_order), FORMATS if read else READERS
+        files = [name for name in names if Path(name).suffix.lower() in suffixes]
+        if files and all(name.endswith(".npy") and name.removesuffix(".npy") in self.wanted for name in files):
+            yield str(folder), {Path(name).stem: read_samples(folder / name)[0][positional_name(0)] for name in files}
+            return
+        for path in (folder / name for name in names):
+            try:
+                if path.is_dir() and not is_test_data(path):
+                    yield from self._in_folder(path, read)
+                elif path.is_dir() or path.suffix.lower() in suffixes:
+                    yield from self._in_file(path, read)
+                else:
+                    self.left_out.append(path)
+            except UsageError as error:
+                yield str(path), error
 
-
-def _in_folder(folder: Path, wanted: dict[str, Spec]) -> Iterator[tuple[str, Values | UsageError]]:
-    # Names that start with a dot, and __MACOSX, are what macOS and editors leave behind.
-    visible = (entry.name for entry in folder.iterdir() if not entry.name.startswith((".", "__")))
-    names = sorted(visible, key=natural_order)
-    files = [name for name in names if Path(name).suffix.lower() in READERS]
-    if files and all(name.endswith(".npy") and name.removesuffix(".npy") in wanted for name in files):
-        yield str(folder), {Path(name).stem: read_samples(folder / name)[0][positional_name(0)] for name in files}
-        return
-    for path in (folder / name for name in names):
-        try:
-            if path.is_dir() and not is_test_data(path):
-                yield from _in_folder(path, wanted)
-            elif path.is_dir() or path.suffix.lower() in READERS:
-                yield from _in_file(path, wanted)
-        except UsageError as error:
-            yield str(path), error
+    def notes(self) -> list[str]:
+        return [note.no_pictures(self.left_out)] if self.preprocess and self.left_out else []
 
 
 def _sample(item: Any, wanted: dict[str, Spec]) -> Values:

@@ -1,9 +1,10 @@
 """Tying two sides and their inputs together. The inputs come from the user, a recording, or the signature."""
 
 import copy
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice
+from itertools import count, islice
 from typing import Literal
 
 from onnxparity.errors import UsageError
@@ -14,7 +15,7 @@ from onnxparity.options import Options
 from onnxparity.report import note
 from onnxparity.scenarios.bind import bind
 from onnxparity.scenarios.generate import Hints, generate
-from onnxparity.scenarios.load import load_samples
+from onnxparity.scenarios.load import Files, load_samples
 from onnxparity.scenarios.randomness import with_same_draws
 from onnxparity.scenarios.roles import Roles
 from onnxparity.scenarios.vary import Variations
@@ -35,18 +36,21 @@ class Request:
     seed: int
     names: Mapping[str, str] = field(default_factory=dict)
     outputs: Sequence[str] = ()
+    preprocess: object = None
 
     @classmethod
     def of(cls, inputs: object, options: Options) -> "Request":
         hints = Hints(options.dims or {}, options.shapes or {}, options.ranges or {})
         chosen = [options.outputs] if isinstance(options.outputs, str) else options.outputs
-        return cls(inputs, hints, options.seed, options.map or {}, chosen)
+        return cls(inputs, hints, options.seed, options.map or {}, chosen, options.preprocess)
 
     def __post_init__(self) -> None:
         if not 0 <= self.seed < 2**63:
             raise UsageError("the seed should be a whole number, zero or more")
         if self.inputs is not None and (self.hints.dims or self.hints.shapes):
             raise UsageError("--dim and --shape refine generated inputs, so they do not go with --inputs")
+        if self.preprocess and not isinstance(self.inputs, str | os.PathLike):
+            raise UsageError("--preprocess is for pictures: name a file or a folder of them with --inputs")
 
 
 def pair_up(reference: Side, candidate: Side, request: Request, *, as_written: bool = False) -> "Samples":
@@ -76,6 +80,7 @@ class Samples:
         self.notes: list[str] = []
         self.coverage = Coverage(self.source, request.seed)
         """What was tried."""
+        self.files = Files({}, request.preprocess)
         self._held: list[Values] = []
         self._rest: Iterator[Values] = iter(())
         self._held_bytes, self._limit = 0, MAX_VERIFIED_BYTES
@@ -94,7 +99,10 @@ class Samples:
         declaring = [side for side in self.pair.sides if side.inputs and not (side.is_source or side.is_recorded)]
         declared = declaring[0].inputs if declaring else {}
         if self.request.inputs is not None:
-            self._rest = load_samples(self.request.inputs, declared)
+            inputs, self.files.wanted = self.request.inputs, declared
+            self._rest = (
+                self.files.samples(inputs) if isinstance(inputs, str | os.PathLike) else load_samples(inputs, declared)
+            )
             self._held = list(islice(self._rest, 1))
             if not self._held:
                 raise UsageError("the inputs hold no sample")
@@ -174,7 +182,7 @@ class Samples:
     def only(self, sample: Values) -> "Samples":
         """One sample in place of these, for the same sides."""
         other = copy.copy(self)
-        other.request = replace(self.request, inputs=sample, hints=Hints())
+        other.request = replace(self.request, inputs=sample, hints=Hints(), preprocess=None)
         other.notes, other._held, other._rest = [], [sample], iter(())
         other.coverage = Coverage("given", self.request.seed)
         return other
@@ -198,6 +206,25 @@ class Samples:
                 self._held_bytes += sum(getattr(value, "nbytes", 0) for value in values.values()) + _BYTES_OF_A_DICT
             yield values
 
+    def _supplied(self) -> Iterator[Values]:
+        """Yield the held samples and then the unread ones. `hold` may read on in between."""
+        for index in count():
+            if (values := self._held[index] if index < len(self._held) else next(self._unread(), None)) is None:
+                return
+            yield values
+
+    def held_trials(self, most: int | None = None) -> list[Trial]:
+        """Run both sides on the user's samples, up to `most`, and give the trials on which neither fails."""
+        if self.source != "given" or self.recordings:
+            return []
+        self.hold(MAX_VERIFIED_BYTES)
+        trials = (self.pair.run(self.bound(values)) for values in self._held[:most])
+        return [trial for trial in trials if not trial.has_failed()]
+
+    def name(self, number: int) -> str:
+        """Name a sample, counted from 1: by its file, if it has one."""
+        return self.files.names[number - 1] if number <= len(self.files.names) else f"sample {number}"
+
     def is_new(self, trial: Trial) -> bool:
         """Whether the trial's input may be none of the held samples."""
         is_made_up = trial.origin is not None or (self.source != "generated" and not trial.given)
@@ -219,7 +246,7 @@ class Samples:
         if self.source == "generated":
             yield self._generated().sample
             return
-        supplied = chain(list(self._held), self._unread())
+        supplied = self._supplied()
         yield self.bound(next(supplied))
         while all(side.advance() for side in self.recordings):
             recorded = filter(None, (side.recorded_inputs() for side in self.recordings))

@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from onnxparity.errors import UsageError
-from onnxparity.scenarios.load import files_of, named_samples, would_be_read
+from onnxparity.scenarios.load import Files, files_of, would_be_read
 from onnxparity.sides.opening import absolute, identity, is_recording, parse, peek
 from onnxparity.sides.serving.address import without_credentials
 from onnxparity.tensors.read import check_readable
-from onnxparity.tensors.values import Spec, Values, flatten
+from onnxparity.tensors.values import Values, flatten
 from onnxparity.tensors.write import checksum
 
 _COLUMNS = ("reference", "candidate", "inputs")
@@ -35,22 +35,25 @@ class Item:
 class DataSet:
     unit = "sample"
 
-    def __init__(self, reference: str, candidate: str, inputs: str) -> None:
+    def __init__(self, reference: str, candidate: str, inputs: str, preprocess: object) -> None:
         self._sides, self._inputs = (absolute(reference), absolute(candidate)), inputs
         for side in (reference, candidate):
             if is_recording(side):
                 raise UsageError(f"{side} is a recording, which cannot be run: `compare` goes through its samples")
         peeked = [peek(reference), peek(candidate)]
         declared = ({name: model.graph.spec(name) for name in model.graph.inputs} for _, model in peeked if model)
-        self._declared: dict[str, Spec] = next(declared, {})
+        self._reader = Files(next(declared, {}), preprocess)
         self.files = [file.absolute() for files, _ in peeked for file in files]
         self.digest = _digest(self._sides, self.files)
 
     def is_read(self, path: Path) -> bool:
         return would_be_read(path, self._inputs) or _is_among(path, self.files)
 
+    def notes(self) -> list[str]:
+        return self._reader.notes()
+
     def __iter__(self) -> Iterator[Item]:
-        for name, sample in named_samples(self._inputs, self._declared):
+        for name, sample in self._reader.named_samples(self._inputs):
             digest = "" if isinstance(sample, UsageError) else checksum(flatten(_arrays(sample)))
             yield Item(name, digest, self._sides, sample)
 
@@ -103,15 +106,20 @@ class Pairs:
         listed = (file for item in self._items for file in _files_of(item))
         return path.exists() and _is_among(path, [self._path, *listed])
 
+    def notes(self) -> list[str]:
+        return []
+
     def __iter__(self) -> Iterator[Item]:
         return (replace(item, digest=_digest(item.sides, _files_of(item))) for item in self._items)
 
 
-def items_of(reference: str | None, candidate: str | None, inputs: str | None, pairs: Path | None) -> DataSet | Pairs:
+def items_of(
+    reference: str | None, candidate: str | None, inputs: str | None, pairs: Path | None, preprocess: object
+) -> DataSet | Pairs:
     if pairs and not reference:
         return Pairs(pairs, inputs)
     if reference and candidate and inputs and not pairs:
-        return DataSet(reference, candidate, inputs)
+        return DataSet(reference, candidate, inputs, preprocess)
     raise UsageError("sweep takes either two sides and --inputs, or --pairs FILE")
 
 

@@ -11,14 +11,17 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from onnxparity import progress
 from onnxparity.errors import UsageError
 from onnxparity.files import check_distinct, check_writable, replacing
 from onnxparity.findings import Row, SweepReport
 from onnxparity.options import CommandOptions, Options
+from onnxparity.quality.criteria import Criteria
 from onnxparity.report import junit, note
-from onnxparity.scenarios.load import save_sample
+from onnxparity.scenarios.load import files_read, save_sample
+from onnxparity.scenarios.pictures import PRESETS
 from onnxparity.sides.serving.address import without_credentials
 from onnxparity.sweep.executors import Executor, executor
 from onnxparity.sweep.items import DataSet, Item, Pairs
@@ -33,11 +36,11 @@ def sweep(items: DataSet | Pairs, options: CommandOptions, start_log: Callable[[
     check_distinct(*(written := (options.jsonl, options.junit, options.json)))
     for path in filter(None, written):
         check_writable(path, ())
-        if items.is_read(path):
+        if items.is_read(path) or path.resolve() in (file.resolve() for file in files_read(None, options)):
             raise UsageError(f"will not write {path}: this run, or the next, reads it")
-    plan = Plan(uuid.uuid4().hex, replace(options, ca_cert=options.ca_cert and Path(options.ca_cert).absolute()))
+    plan = Plan(uuid.uuid4().hex, _for_any_folder(options))
     identity = _identity(items, options)
-    totals, waiting = Totals(items.unit), iter(items)
+    totals, waiting = Totals(items.unit, Criteria.of(options)), iter(items)
     report = totals.report
     with (
         tempfile.TemporaryDirectory(prefix="onnxparity-", ignore_cleanup_errors=True) as folder,
@@ -62,12 +65,22 @@ def sweep(items: DataSet | Pairs, options: CommandOptions, start_log: Callable[[
         for row in last:  # not in the journal, so that a later run can go on from here
             totals.add(row, Item(row.name, "", ("", ""), None))
         worst = totals.finish()
+        report.notes += items.notes()
         if options.junit:
             with replacing(options.junit) as partial, partial.open("w", encoding="utf-8") as file:
                 file.writelines(junit.lines(report, chain(journal.rows(), last)))
     for item, group in zip(worst, report.groups, strict=True):
         group.command = replay_command(item, plan.options)
     return report
+
+
+def _for_any_folder(options: Options) -> Options:
+    """Make the paths among the options absolute, since a worker has another working folder."""
+    named = {"ca_cert": options.ca_cert, "labels": options.labels, "preprocess": options.preprocess}
+    files: dict[str, Any] = {
+        name: str(Path(path).absolute()) for name, path in named.items() if path not in (None, *PRESETS)
+    }
+    return replace(options, metric=[str(Path(each).absolute()) for each in options.metric], **files)
 
 
 def _identity(items: DataSet | Pairs, options: Options) -> str:
@@ -77,6 +90,8 @@ def _identity(items: DataSet | Pairs, options: Options) -> str:
         f"seed={options.seed}, atol={options.atol}, rtol={options.rtol})"
     )
     text = f"({items.unit!r}, {items.digest!r}, {settings}, {options.timeout})"
+    if any(asked := (options.task, options.boxes, options.require, options.metric, options.labels is not None)):
+        text += repr(asked)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

@@ -11,6 +11,7 @@ from onnxparity.findings import Finding, Row, largest_error
 from onnxparity.jobs.compare import compare
 from onnxparity.noise.distance import relative_error
 from onnxparity.options import Options
+from onnxparity.quality.criteria import Criteria
 from onnxparity.scenarios.samples import Request, Samples, pair_up
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.process import stop_idle_workers
@@ -83,15 +84,17 @@ class _Bench:
                 side.version()  # a runtime that is missing ends the sweep, and is no result about a sample
             on_failure.pop_all()
         self._samples: Samples | None = None
+        self._criteria = Criteria.of(options)
 
     def row(self, sample: Values) -> Row:
-        options = self.plan.options
+        options = replace(self.plan.options, preprocess=None)  # which the sample has been through
         if self._samples is None:
             self._samples = pair_up(self._sides[0], self._sides[1], Request.of(sample, options))
-        plan = pipeline.Plan("none", tolerance=Tolerance.of(options.atol, options.rtol))
+        plan = pipeline.Plan("none", tolerance=Tolerance.of(options.atol, options.rtol), criteria=self._criteria)
         one = pipeline.Comparison(self._samples.only(sample), replace(plan, is_one_of_many=True))
         diagnosis = one.run()
         one.verify(diagnosis)
+        one.measure_the_rest()
         trial = one.first
         error = math.inf if trial.has_failed() else relative_error(trial.reference.outputs, trial.candidate.outputs)
         return Row(
@@ -102,6 +105,7 @@ class _Bench:
             findings=_stored([each.finding() for each in diagnosis.explanations]),
             signals=one.pooled,
             is_set_aside=bool(one.coverage.set_aside),
+            measured=one.measured,
         )
 
 

@@ -13,6 +13,8 @@ from onnxparity import progress
 from onnxparity.errors import UsageError
 from onnxparity.findings import SCHEMA, Finding, Group, Row, SweepReport, worst_verdict
 from onnxparity.limits import MAX_GROUPS
+from onnxparity.quality.criteria import Criteria
+from onnxparity.quality.scorecard import Scorecard
 from onnxparity.report import format1, note
 from onnxparity.signals import Signal
 from onnxparity.sweep.items import Item
@@ -71,7 +73,8 @@ class Journal:
 
 
 class Totals:
-    def __init__(self, unit: str) -> None:
+    def __init__(self, unit: str, criteria: Criteria) -> None:
+        self._scorecard = Scorecard(criteria)
         self.report = SweepReport(unit=unit, total=0, verdicts={}, groups=[], unjudged=[], notes=[])
         self._pooled: dict[str, Signal] = {}
         self._counted: set[str] = set()
@@ -90,6 +93,7 @@ class Totals:
             self._counted.add(row.verdict)
         for name, signal in (row.signals or {}).items():
             self._pooled[name] = self._pooled.get(name, Signal()) + signal
+        self._scorecard.add(row.measured, row.name)
         self._passed_unmeasured += row.verdict == "equivalent" and row.signals is None
         if row.verdict in ("error", "inconclusive") and len(report.unjudged) < _MOST_UNJUDGED:
             report.unjudged.append(row)
@@ -120,9 +124,16 @@ class Totals:
         """Puts the groups into the report, largest first, and gives the worst item of each."""
         ranked = sorted(self._groups.values(), key=lambda entry: -entry[0].count)
         self.report.groups = [group for group, _ in ranked]
-        together = judge_together([], self._pooled)
-        self.report.outputs = together.outputs
-        self.report.verdict = worst_verdict(self._counted | {together.verdict} if together.outputs else self._counted)
+        self._scorecard.check_complete()
+        quality = self.report.quality = self._scorecard.quality()
+        together = judge_together([], self._pooled, quality)
+        self.report.outputs, verdicts = together.outputs, set(self._counted)
+        if quality and self._scorecard.unmeasured:
+            self.report.notes.append(note.unmeasured(self._scorecard.unmeasured))
+        # A requirement cannot be met without a sample that could not be read, and that is no fault of the model's.
+        if together.outputs and not (quality and quality.requirements and "error" in verdicts):
+            verdicts.add(together.verdict)
+        self.report.verdict = worst_verdict(verdicts)
         if self._passed_unmeasured:
             self.report.notes.append(note.passed_laxly(self._passed_unmeasured))
         if self._ungrouped:

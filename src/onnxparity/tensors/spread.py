@@ -4,7 +4,7 @@ import numpy as np
 
 from onnxparity import policy
 from onnxparity.signals import Signal
-from onnxparity.tensors.values import Array, Values, is_text, precise, sample, without_sentinels
+from onnxparity.tensors.values import Array, Values, is_float, is_text, precise, sample, without_sentinels
 
 _ENOUGH = 1 << 15
 """Elements that give a spread to within a few percent, even where most of them are zero."""
@@ -20,6 +20,17 @@ def signal_of(expected: Array, actual: Array, inputs: Values | None = None) -> S
         one, other = one[kept].view(np.float64), other[kept].view(np.float64)
         mean = float(one.mean()) if one.size else 0.0
         return Signal(one.size, mean, float(np.square(one - mean).sum()), float(np.square(other - one).sum()))
+
+
+def signals_of(expected: dict[str, Array], actual: dict[str, Array], inputs: Values) -> dict[str, Signal]:
+    """Measure the signal and the error of each float value that has one shape on both sides."""
+    pairs = ((name, array, actual[name]) for name, array in expected.items() if name in actual)
+    return {name: signal_of(one, other, inputs) for name, one, other in pairs if _are_comparable(one, other)}
+
+
+def _are_comparable(first: Array, second: Array) -> bool:
+    kinds = {"c" if array.dtype.kind == "c" else is_float(array.dtype) for array in (first, second)}
+    return first.shape == second.shape and kinds in ({True}, {"c"})
 
 
 def spread_of(array: Array) -> float:

@@ -7,6 +7,7 @@ import numpy as np
 
 from onnxparity import policy
 from onnxparity.errors import RunError
+from onnxparity.findings import Gap
 from onnxparity.graph import Node
 from onnxparity.graph.likeness import is_narrowed
 from onnxparity.localize.clipping import has_signed_weights
@@ -20,8 +21,9 @@ from onnxparity.noise.measure import choices_of
 from onnxparity.sides.onnx_side import GraphRun, built_in_engine
 from onnxparity.sides.runtimes.ort import OnnxRuntime
 from onnxparity.signals import Signal
+from onnxparity.tensors.detections import Detections, could_hold_boxes
 from onnxparity.tensors.spread import signal_of
-from onnxparity.tensors.values import Values, holds_floats, is_float
+from onnxparity.tensors.values import Values, flatten, holds_floats, is_float
 from onnxparity.trial import Trial
 from onnxparity.verdict.experiments import Experiments
 
@@ -116,6 +118,19 @@ def _tie(experiments: Experiments, regions: Localization, tied: list[Region]) ->
         return Excuse("tie", held)
     flip = first_flip(regions.replayer, experiments.noise().of_both().centred_on(right))
     return Excuse("tie", flip.outputs, flip) if flip else None
+
+
+def same_detections(experiments: Experiments, tie: Excuse) -> list[Gap] | None:
+    """Give the outputs' gaps with the detections put in one order, if the flipped choice changed only that order."""
+    if not (tie.flip and tie.flip.subject_node.op in ("NonMaxSuppression", "TopK")):
+        return None
+    noise = experiments.noise()
+    expected, actual = flatten(noise.base.outputs), flatten(noise.subject.outputs)
+    for name in (name for name, array in expected.items() if could_hold_boxes(array) and name in actual):
+        gaps = noise.of_both().gaps(Detections.of(expected, name).reordered(expected, actual))
+        if all(gap.agrees for gap in gaps):
+            return gaps
+    return None
 
 
 def ruined_operands(experiments: Experiments, regions: Localization) -> dict[Node, Signal]:

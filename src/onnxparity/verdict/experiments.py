@@ -1,7 +1,5 @@
 """The experiments on one trial that a verdict and its explanation share. Each is made once, when first asked for."""
 
-from collections.abc import Iterable
-
 from onnxparity.errors import RunError
 from onnxparity.graph.draws import random_nodes
 from onnxparity.localize.faults import Localization, localize
@@ -17,8 +15,8 @@ from onnxparity.once import once
 from onnxparity.policy import LAST_BITS
 from onnxparity.sides.base import Run
 from onnxparity.signals import Signal
-from onnxparity.tensors.spread import signal_of
-from onnxparity.tensors.values import Array, Values, flatten, is_float
+from onnxparity.tensors.spread import signals_of
+from onnxparity.tensors.values import Values, flatten
 from onnxparity.trial import Trial
 
 _COSTLY_BYTES = 1 << 22
@@ -66,12 +64,7 @@ class Experiments:
 
     def signals(self, reference: Values, candidate: Values) -> dict[str, Signal]:
         """Measure the signal and the error of each float output that has one shape on both sides."""
-        expected, actual = flatten(reference), flatten(candidate)
-        return {
-            name: signal_of(array, actual[name], self.trial.sample)
-            for name, array in expected.items()
-            if name in actual and array.shape == actual[name].shape and _are_floats((array, actual[name]))
-        }
+        return signals_of(flatten(reference), flatten(candidate), self.trial.sample)
 
     def second_rounding(self) -> Allowance | None:
         """Estimate a large model's allowance from one run of the reference with its optimizations off.
@@ -89,11 +82,6 @@ class Experiments:
         except RunError:
             return None
         return sampled(run.outputs, plain) if relative_error(run.outputs, plain) <= LAST_BITS else None
-
-
-def _are_floats(arrays: Iterable[Array]) -> bool:
-    kinds = {"c" if array.dtype.kind == "c" else is_float(array.dtype) for array in arrays}
-    return kinds in ({True}, {"c"})
 
 
 def second_answer(run: Run) -> Values | RunError | None:

@@ -5,19 +5,19 @@ explains much, outputs alone are weak evidence, so each region must be within it
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from onnxparity import policy
-from onnxparity.findings import Basis, Gap, Reason, Verdict
+from onnxparity.findings import Basis, Gap, Quality, Reason, Requirement, Verdict
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.distance import identical
 from onnxparity.sides.base import Run
 from onnxparity.signals import Signal
 from onnxparity.tensors.values import Values, flatten, is_float, widened
-from onnxparity.verdict.excuses import Excuse, excuse, is_invalid_input
+from onnxparity.verdict.excuses import Excuse, excuse, is_invalid_input, same_detections
 from onnxparity.verdict.experiments import Experiments, answers_differently, second_answer
 from onnxparity.verdict.survival import arbitrate, erased_outputs
 from onnxparity.verdict.tolerance import Tolerance
@@ -48,8 +48,14 @@ class Judgement:
         return self.verdict in ("identical", "equivalent")
 
 
-def judge(experiments: Experiments, tolerance: Tolerance | None = None) -> Judgement:
-    """Give the verdict on one trial. A tolerance takes the place of the tests of rounding and of the signal."""
+def judge(
+    experiments: Experiments, tolerance: Tolerance | None = None, requirements: Sequence[Requirement] = ()
+) -> Judgement:
+    """Give the verdict on one trial.
+
+    A tolerance takes the place of the tests of rounding and of the signal. Requirements take that of the signal's
+    alone, and `judge_together` must then find them met.
+    """
     trial = experiments.trial
     if trial.has_failed():
         is_refused = not trial.given and all(run.failure.is_refusal for run in trial.runs if run.failure)
@@ -60,19 +66,45 @@ def judge(experiments: Experiments, tolerance: Tolerance | None = None) -> Judge
         return Judgement("identical", gaps) if _says_something(expected) else _set_aside("blank")
 
     judgement = _by_tolerance(experiments, tolerance) if tolerance else _by_rounding(experiments)
+    if requirements and trial.given and not tolerance:
+        judgement = _left_to(requirements, experiments, judgement)
     if judgement.verdict == "different" and not trial.given and is_invalid_input(trial):
         return _set_aside("rejected")
     return _set_aside("blank") if judgement.passes and not _says_something(expected) else judgement
 
 
-def judge_together(outputs: list[Gap], pooled: Mapping[str, Signal]) -> Judgement:
-    """Give the verdict on samples that each passed: a quantized output's signal must survive over all of them."""
-    gaps = {gap.name: gap for gap in outputs}
+def _left_to(requirements: Sequence[Requirement], experiments: Experiments, judgement: Judgement) -> Judgement:
+    """Pass a sample on which rounding is all there is, since the requirements say how much of that is too much.
+
+    A metric of the whole output can overlook an erased part of it, so that still fails.
+    """
+    is_tie = judgement.excuse and judgement.excuse.kind == "tie"
+    is_left = judgement.is_rounding or (is_tie and any(each.metric == "matched" for each in requirements))
+    erased = erased_outputs(experiments) if judgement.is_rounding else None
+    if is_left and not (erased and any(each.is_of_a_part for each in erased.erasures)):
+        gaps = [
+            gap if gap.agrees else replace(gap, agrees=True, is_ruined=False, differing=0, basis="requirement")
+            for gap in judgement.outputs
+        ]
+        return Judgement("equivalent", gaps, pooled=judgement.pooled)
+    return judgement
+
+
+def judge_together(outputs: list[Gap], pooled: Mapping[str, Signal], quality: Quality | None = None) -> Judgement:
+    """Give the verdict on samples that each passed.
+
+    Over all of them, the requirements must be met or, if there are none, each quantized output's signal must survive.
+    """
+    gaps, requirements = {gap.name: gap for gap in outputs}, quality.requirements if quality else []
     for name, signal in pooled.items():
         ratio, gap = signal.error_to_spread, gaps.get(name) or Gap(name, True, None, None, 0, signal.count)
         gaps[name] = replace(gap, error_to_spread=ratio if ratio < np.inf else None)
         if ratio > policy.QUANTIZED_CEILING:
-            gaps[name] = _ruined(gaps[name])
+            gaps[name] = replace(gaps[name], basis="requirement") if requirements else _ruined(gaps[name])
+    if quality and not all(each.is_met for each in requirements):
+        gap = gaps.get(quality.output) or Gap(quality.output, False, None, None, 0, 0)
+        gaps[quality.output] = replace(gap, agrees=False, basis=None, allowance=None)
+        return Judgement("different", list(gaps.values()), is_rounding=True)
     is_ruined = any(gap.is_ruined for gap in gaps.values())
     return Judgement("different" if is_ruined else "equivalent", list(gaps.values()), is_rounding=is_ruined)
 
@@ -153,7 +185,9 @@ def _excused(experiments: Experiments, gaps: list[Gap], found: Excuse | None) ->
     if found.kind == "tie":
         floats = {name for name, array in flatten(trial.reference.outputs).items() if is_float(array.dtype)}
         if trial.given and any(gap.name in floats for gap in beyond):
-            return different
+            if not (matched := same_detections(experiments, found)):
+                return different
+            gaps = [replace(gap, basis="same detections") for gap in matched]
         tied = Judgement("equivalent", [gap if gap.agrees else replace(gap, basis="tie") for gap in gaps], excuse=found)
         return _by_signal(experiments, tied, found.outputs or subject.outputs)
     # Any calibration clips a few new values, so clipping counts only once it costs more than float rounding may.

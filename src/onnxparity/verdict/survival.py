@@ -64,6 +64,10 @@ class Erasure:
     """The grid's own, or one operand of the Concat that makes it."""
     spread: float
 
+    @property
+    def is_of_a_part(self) -> bool:
+        return self.tensor != self.grid.tensor
+
 
 @dataclass(frozen=True)
 class Erased:

@@ -1,0 +1,163 @@
+"""A quantizer's range clips or erases the signal."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+import numpy as np
+
+from onnxparity import policy
+from onnxparity.causes.explanation import Explanation
+from onnxparity.causes.problem import Problem
+from onnxparity.causes.rounding import OutputError, has_ruined_scores, nodes_at
+from onnxparity.findings import Cause, Range
+from onnxparity.graph.quantization import Grid, dequantizers, grids, unrounded
+from onnxparity.limits import MAX_SURVEYED
+from onnxparity.localize.bisect import minimal
+from onnxparity.localize.clipping import opened_grids, share_clipped
+from onnxparity.localize.faults import Localization
+from onnxparity.localize.replay import Replayer
+from onnxparity.quality.accuracy import error_left
+from onnxparity.quality.calibration import range_of, refitted, survey
+from onnxparity.quality.rescue import nodes_to_exclude
+from onnxparity.repair.cures import GraphCure
+from onnxparity.repair.edits import splice
+from onnxparity.report import advice, details, evidence
+from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.tensors.values import Array, precise, sample, without_sentinels
+from onnxparity.trial import Trial
+from onnxparity.verdict.experiments import Experiments
+from onnxparity.verdict.survival import erased_outputs
+
+_MOST_TO_PRUNE = 8
+"""Up to this many bad ranges are each tried for leaving out. With more, the calibration as a whole is wrong."""
+
+
+def in_trial(problem: Problem) -> list[Explanation]:
+    return _explained(problem) if problem.judgement.is_rounding else []
+
+
+def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
+    return _explained(problem) if not found and has_ruined_scores(problem) else found
+
+
+def _explained(problem: Problem) -> list[Explanation]:
+    experiments, names = problem.experiments, problem.failing
+    if not (run := experiments.noise().quantized_run()) or not names:
+        return []
+    regions = experiments.regions()
+    found = regions and _bad_ranges(problem, regions.replayer)
+    found = found or _erasure(experiments) or _outliers(experiments, run, names)
+    found = found or (regions and _clipping(experiments, regions, names))
+    return [found] if found else []
+
+
+def _bad_ranges(problem: Problem, replayer: Replayer) -> Explanation | None:
+    """Fit the ranges that do not suit the inputs, and see whether most of the error goes, here or on all of them.
+
+    The fix is left to `--fix` to verify, which keeps some samples out of the fitting.
+    """
+    trial, run = problem.trial, replayer.subject
+    trials = (problem.samples.held_trials(MAX_SURVEYED) if problem.samples and trial.given else []) or [trial]
+    ranges = survey(replayer, [trial, *trials])
+
+    def left_by(chosen: Iterable[Grid], tried: list[Trial]) -> float:
+        return error_left(run, refitted(replayer, ranges, chosen), tried, problem.failing)
+
+    if not (bad := [grid for grid, each in ranges.items() if each.is_bad]):
+        return None
+    tried = trials if left_by(bad, trials) < policy.MOST else [trial]
+    if not (left := left_by(bad, tried)) < policy.MOST:
+        return None
+    if len(bad) <= _MOST_TO_PRUNE:
+        left = left_by(bad := minimal(bad, lambda chosen: left_by(chosen, tried) < policy.MOST), tried)
+    found = _at_grid(run, bad[0], ranges[bad[0]], advice.RECALIBRATE)
+    found.details = [details.ranges_fitted(len(bad) - 1, len(trials), left)]
+    return found
+
+
+def _erasure(experiments: Experiments) -> Explanation | None:
+    if not (erased := erased_outputs(experiments)):
+        return None
+    run, error = erased.run, OutputError(experiments, erased.run, erased.lost)
+    tensors = {each.grid: each.tensor for each in erased.erasures}
+    return _too_coarse(experiments, run, error, tensors, erased.lost)
+
+
+def _outliers(experiments: Experiments, run: GraphRun, names: Sequence[str]) -> Explanation | None:
+    values = run.trace().values
+    tensors = {grid: grid.tensor for grid in grids(run.graph, values) if _outlier(values[grid.tensor])}
+    return _too_coarse(experiments, run, OutputError.in_outputs(experiments, run, names), tensors, names)
+
+
+def _outlier(array: Array) -> tuple[float, float] | None:
+    """Give an array's largest magnitude, and the one that 99% stay within, if the two are far apart."""
+    sizes = np.abs(precise(sample(array, 1 << 15)))
+    usual, largest = np.quantile(sizes[sizes > 0], 0.99) if (sizes > 0).any() else np.inf, np.abs(precise(array)).max()
+    return (float(largest), float(usual)) if largest > policy.OUTLIER * usual else None
+
+
+def _too_coarse(
+    experiments: Experiments, run: GraphRun, error: OutputError, tensors: dict[Grid, str], outputs: Iterable[str]
+) -> Explanation | None:
+    """Explain grids whose range holds all their values, and is too wide for the part of each that `tensors` names."""
+
+    def is_cured(chosen: Collection[Grid]) -> bool:
+        return error.goes_with(unrounded(run.graph, chosen))
+
+    if not tensors or not is_cured(tensors):
+        return None
+    grid, *others = minimal(list(tensors), is_cured)
+    whole, part = (precise(run.trace().values[name]).ravel() for name in (grid.tensor, tensors[grid]))
+    part = part[np.isfinite(part)]
+    is_ordinary, fix, reasons = without_sentinels(part), advice.RECALIBRATE, []
+    if not is_ordinary.all():
+        fix, reasons = advice.MASK_IN_FLOAT, [details.mask_sets_range(part[~is_ordinary][0])]
+        part = part[is_ordinary]
+    elif tensors[grid] != grid.tensor:
+        concat = next(node for node in run.graph.readers[tensors[grid]] if node.op == "Concat")
+        fix, reasons = advice.OPERANDS_APART, [details.concat_sets_range(concat, tensors[grid])]
+    elif outlier := _outlier(whole):
+        fix, reasons = advice.OUTLIER_IN_FLOAT, [details.outlier_sets_range(*outlier)]
+        part = part[np.abs(part) <= outlier[1]]
+    found = _at_grid(run, grid, range_of(grid, tensors[grid], [part]), fix)
+    found.details = [*reasons, details.grids_unrounded(len(others), outputs)]
+    if reasons and (regions := experiments.regions()) and regions.replayer.base.fragments:
+        _add_widening(found, regions.replayer, tensors)
+    return found
+
+
+def _add_widening(found: Explanation, replayer: Replayer, removed: Iterable[Grid]) -> None:
+    """Cure an explanation by taking these grids out, if each is a region of its own."""
+    graph, links = replayer.subject.graph, replayer.links
+    names = [node.outputs[0] for grid in removed for node in dequantizers(graph, grid.node.outputs[0]) or ()]
+    regions = [replayer.region((name, links[name].base), None) for name in names if name in links]
+    edits = [splice(region, links, replayer.subject.role) for region in regions]
+    if len(regions) == len(names) and None not in edits:
+        found.cures = [GraphCure(replayer.subject.role, edit) for edit in edits if edit]
+        found.kept_wide = nodes_to_exclude(regions)
+
+
+def _clipping(experiments: Experiments, regions: Localization, names: Sequence[str]) -> Explanation | None:
+    """Explain clipping that is most of the error only together with the rounding of the activations."""
+    run = regions.replayer.subject
+    if not regions.replayed.clipped:
+        return None
+    values = run.trace().values
+    opened = opened_grids(run.graph, values, run.graph)
+    shares = {grid: share_clipped(grid, values[grid.tensor], wider) for grid, wider in opened.items()}
+    error = OutputError.in_outputs(experiments, run, names)
+    if not any(shares.values()) or not error.goes_with(unrounded(run.graph, opened.values())):
+        return None
+    # Later grids clip too once the first is opened, so all are opened; the first that clips much is named.
+    grid = next(grid for grid, share in shares.items() if share >= policy.MOST * max(shares.values()))
+    tensor = np.maximum(values[grid.tensor], opened[grid].low)
+    found = _at_grid(run, grid, range_of(grid, grid.tensor, [tensor]), advice.RECALIBRATE)
+    found.details = [details.ACTIVATIONS_UNCLIPPED]
+    return found
+
+
+def _at_grid(run: GraphRun, grid: Grid, seen: Range, fix: str) -> Explanation:
+    cause: Cause = "calibration" if grid.is_calibrated else "precision"
+    shown = evidence.range_is_wrong(
+        seen.tensor, seen.calibrated, seen.seen, seen.clipped, seen.levels_used, seen.levels
+    )
+    return Explanation(cause, shown, fix, {run.role: nodes_at(run, grid)}, run.role)

@@ -1,0 +1,114 @@
+"""Reading boxes and classes from a detector's outputs, and pairing them in any order."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from onnxparity.tensors.values import Array, is_float, is_text, precise
+
+BoxLayout = Literal["xyxy", "xywh", "cxcywh"]
+
+_SAME_OBJECT = 0.5
+"""The intersection over union from which two boxes show one object, as in PASCAL VOC."""
+_CONFIDENT = 0.25
+"""The score from which a raw head's candidate is a detection. It is the default of the YOLO tools."""
+_WIDEST_ROW = 7
+"""A finished detection has a box, a score, a class and its picture's index. A wider row has a score for each class."""
+
+
+@dataclass(frozen=True)
+class Detections:
+    """Where a model keeps its detections. It is read from the reference's outputs, and then used for both sides."""
+
+    output: str
+    start: int
+    """The column at which the box starts."""
+    layout: BoxLayout
+    is_raw: bool
+    """Whether each row is only a candidate, with a score for each class after its box."""
+    is_transposed: bool
+    class_columns: list[int]
+    class_output: str | None
+
+    @classmethod
+    def of(cls, outputs: dict[str, Array], name: str, layout: BoxLayout | None = None) -> "Detections":
+        """Guess the form of the output `name`, which `could_hold_boxes`."""
+        array = outputs[name]
+        is_transposed = array.shape[-1] > max(array.shape[-2], _WIDEST_ROW) and array.shape[-2] > 4
+        rows = precise(np.swapaxes(array, -1, -2) if is_transposed else array)
+        width, rows = rows.shape[-1], rows.reshape(-1, rows.shape[-1])
+        is_raw = is_transposed or width > _WIDEST_ROW
+        is_whole = (rows == np.round(rows)).all(axis=0)
+        starts = [start for start in (0, 1, width - 4) if start + 4 <= width and not is_whole[start : start + 4].any()]
+        start = starts[0] if starts and not is_raw else 0
+        columns = [each for each in range(width) if is_whole[each] and not start <= each < start + 4]
+        has_corners = (rows[:, start + 2 : start + 4] >= rows[:, start : start + 2]).all()
+        classes = (
+            other
+            for other, each in outputs.items()
+            if other != name and each.shape[: array.ndim - 1] == array.shape[:-1] and not is_text(each.dtype)
+            if not is_float(each.dtype) or re.search("label|class|logit", other, re.IGNORECASE)
+        )
+        layout = layout or ("xyxy" if has_corners else "cxcywh")
+        return cls(name, start, layout, is_raw, is_transposed, columns, next(classes, None))
+
+    def _pictures(self, outputs: dict[str, Array]) -> list[tuple[Array, Array, Array]]:
+        """Give for each picture its rows' corners, their classes, and which of them are detections."""
+        array = precise(outputs[self.output])
+        array = np.swapaxes(array, -1, -2) if self.is_transposed else array
+        first, second = array[..., self.start : self.start + 2], array[..., self.start + 2 : self.start + 4]
+        low = first - second / 2 if self.layout == "cxcywh" else first
+        high = second if self.layout == "xyxy" else low + second
+        kept = np.asarray(~(high <= low).any(-1))  # a fixed number of rows is filled up with empty boxes
+        if self.is_raw:
+            classes, kept = array[..., 4:].argmax(-1)[..., None], kept & (array[..., 4:].max(-1) >= _CONFIDENT)
+        elif self.class_output is None:
+            classes = array[..., self.class_columns]
+        else:
+            given = outputs[self.class_output]
+            has_scores = given.ndim == array.ndim and given.shape[-1] > 1
+            classes = (given.argmax(-1) if has_scores else given).reshape(*kept.shape, 1)
+        corners = np.concatenate([low, high], -1)
+        return [(corners[index], classes[index], kept[index]) for index in np.ndindex(array.shape[:-2])]
+
+    def matched(self, expected: dict[str, Array], actual: dict[str, Array]) -> tuple[int, int]:
+        """Count the detections that pair one to one, and those of the side that has more."""
+        from scipy.optimize import linear_sum_assignment
+
+        matched = larger = 0
+        for ours, theirs in zip(self._pictures(expected), self._pictures(actual), strict=False):
+            (boxes, classes), (other_boxes, other_classes) = ((b[kept], c[kept]) for b, c, kept in (ours, theirs))
+            can_pair = (_overlaps(boxes, other_boxes) >= _SAME_OBJECT) & (classes[:, None] == other_classes).all(-1)
+            matched += int(can_pair[linear_sum_assignment(can_pair, maximize=True)].sum())
+            larger += max(can_pair.shape)
+        return matched, larger
+
+    def reordered(self, expected: dict[str, Array], actual: dict[str, Array]) -> dict[str, Array]:
+        """Give `actual` with its detections in the order of `expected`, in each output that has a row for each."""
+        from scipy.optimize import linear_sum_assignment
+
+        shape = expected[self.output].shape
+        if self.is_raw or actual[self.output].shape != shape:
+            return actual
+        orders = [
+            linear_sum_assignment(_overlaps(ours[0], theirs[0]) + (ours[1][:, None] == theirs[1]).all(-1), True)[1]
+            for ours, theirs in zip(self._pictures(expected), self._pictures(actual), strict=True)
+        ]
+        index = (*np.indices(shape[:-1])[:-1], np.reshape(orders, shape[:-1]))
+        rows = {name: array for name, array in actual.items() if array.shape[: len(shape) - 1] == shape[:-1]}
+        return actual | {name: array[index] for name, array in rows.items()}
+
+
+def could_hold_boxes(array: Array) -> bool:
+    return array.ndim in (2, 3) and is_float(array.dtype) and array.shape[-1] >= 4
+
+
+def _overlaps(ours: Array, theirs: Array) -> Array:
+    """Give the intersection over union of each pair of boxes."""
+    sides = np.minimum(ours[:, None, 2:], theirs[:, 2:]) - np.maximum(ours[:, None, :2], theirs[:, :2])
+    common = np.maximum(sides, 0).prod(-1)
+    own, other = ((boxes[:, 2:] - boxes[:, :2]).prod(-1) for boxes in (ours, theirs))
+    with np.errstate(all="ignore"):
+        return np.nan_to_num(common / (own[:, None] + other - common), nan=0, posinf=0, neginf=0)
