@@ -204,3 +204,68 @@ def plant(model, kind, rng, spare=()):
         if index not in spare and (description := (FLOAT_KINDS | QUANTIZED_KINDS)[kind](model.graph, node, rng)):
             return index, f"{node.op_type} {description}"
     return None
+
+
+# Faults in the integers, scales and zero points that ONNX Runtime's quantizers store for one weight. Each takes those
+# arrays, with a row of integers for each output channel, and a strength from 0 to 2.
+
+
+def all_scales(integers, scales, zeros, rng, strength):
+    scales *= (factor := [1.02, 1.1, 1.5][strength])
+    return f"scales times {factor}"
+
+
+def one_scale(integers, scales, zeros, rng, strength):
+    if scales.size == 1:
+        return None
+    scales.flat[rng.integers(scales.size)] *= (factor := [1.5, 3, 8][strength])
+    return f"one scale times {factor}"
+
+
+def zero_points(integers, scales, zeros, rng, strength):
+    if zeros is None:
+        return None
+    step = [1, 2, 5][strength]
+    zeros += np.where(zeros > 63, -step, step).astype(zeros.dtype)
+    return f"zero points off by {step}"
+
+
+def reversed_channels(integers, scales, zeros, rng, strength):
+    for row in (rows := rng.choice(len(integers), min([1, 3, 9][strength], len(integers)), replace=False)):
+        integers[row] = np.flip(integers[row]).copy()
+    return f"{len(rows)} channels reversed"
+
+
+def swapped_channels(integers, scales, zeros, rng, strength):
+    rows = rng.choice(len(integers), min([2, 4, 8][strength], len(integers)), replace=False)
+    integers[rows] = integers[np.roll(rows, 1)]
+    return f"{len(rows)} channels swapped"
+
+
+def cleared_inputs(integers, scales, zeros, rng, strength):
+    columns = rng.choice(integers.shape[1], min([1, 2, 4][strength], integers.shape[1]), replace=False)
+    integers[:, columns] = 0
+    return f"the integers of {len(columns)} inputs cleared"
+
+
+STORED_KINDS = by_name(all_scales, one_scale, zero_points, reversed_channels, swapped_channels, cleared_inputs)
+
+
+def stored_for(model, weight):
+    """The tensors that stand for a float weight: its integers, scales and zero points. The first is None if none do."""
+    tensors = {tensor.name: tensor for tensor in model.graph.initializer}
+    endings = [("_quantized", "_Q4"), ("_scale", "_scales"), ("_zero_point",)]
+    return [next((tensors[weight + end] for end in ends if weight + end in tensors), None) for ends in endings]
+
+
+def plant_in_store(model, weight, kind, rng, strength, is_transposed=True):
+    """Returns a description, or None if the fault does not apply. `is_transposed` is for a MatMul's matrix."""
+    tensors = stored_for(model, weight)
+    integers, *rest = arrays = [tensor and numpy_helper.to_array(tensor).copy() for tensor in tensors]
+    description = STORED_KINDS[kind](
+        integers.T if is_transposed and integers.ndim == 2 else integers, *rest, rng, strength
+    )
+    for tensor, array in zip(tensors, arrays, strict=True):
+        if tensor:
+            tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+    return description

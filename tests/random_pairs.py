@@ -3,7 +3,8 @@
 The truth comes from plain ONNX Runtime on the pair's samples, also where `compare` is not given them. A copy's *error*
 is the largest error of an element over its output's spread, at the worst output and sample. The *spread* is the
 standard deviation of the reference's output without its sentinels, or the largest magnitude where that output is
-constant or has fewer than 8 elements. An output that is zero but for rounding says nothing. Neither do ArgMax's labels,
+constant or has fewer than 8 elements. A sentinel's own error is taken over its own size.
+An output that is zero but for rounding says nothing. Neither do ArgMax's labels,
 whose scores are an output too, except that a copy with another label is not clean.
 
 A clean copy is in its group if its error is at most 5%, and must then raise no alarm. A faulty copy is in its group if
@@ -51,7 +52,8 @@ def output_error(expected, actual):
     if not (magnitude := np.abs(signal).max(initial=0)):
         return 0.0
     is_flat = signal.size < FEW_ELEMENTS or signal.std() < 1e-6 * magnitude  # a few steps of float32
-    return float(np.abs(actual.astype(np.float64) - expected).max() / (magnitude if is_flat else signal.std()))
+    scale = np.where(np.isin(expected, SENTINELS), np.abs(expected), magnitude if is_flat else signal.std())
+    return float((np.abs(actual.astype(np.float64) - expected) / scale).max())
 
 
 def error(expected, actual):

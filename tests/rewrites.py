@@ -114,6 +114,18 @@ def dynamic_int8(model, **options):
     return quantized(quantize_dynamic, model, **options)
 
 
+def int4(model, block_size=32, **options):
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    logging.getLogger("onnxruntime.quantization.matmul_nbits_quantizer").setLevel(logging.ERROR)
+    quantizer = MatMulNBitsQuantizer(
+        onnx.ModelProto.FromString(model.SerializeToString()), block_size=block_size, **options
+    )
+    quantizer.process()
+    quantizer.model.topological_sort()
+    return quantizer.model.model
+
+
 def quantized(quantize, model, *arguments, **options):
     with tempfile.TemporaryDirectory() as folder:
         before, after = Path(folder) / "float.onnx", Path(folder) / "quantized.onnx"

@@ -41,8 +41,9 @@ def variance(how, activation="Relu"):
 
 
 def test_the_verdict_needs_no_finding(monkeypatch):
-    monkeypatch.setattr("onnxparity.causes.diagnose._in_regions", lambda *_: [])
-    only_finding(compare(chain("y = Tanh(x)"), chain("y = Erf(x)"), X), "unexplained")
+    monkeypatch.setattr("onnxparity.causes.diagnose._explanations", lambda *_: [])
+    result = compare(chain("y = Tanh(x)"), chain("y = Erf(x)"), X)
+    assert (result.verdict, result.findings, result.exit_code) == ("different", [], 1)
 
 
 def test_rounding_passes_only_while_the_signal_survives():

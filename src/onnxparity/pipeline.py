@@ -186,7 +186,7 @@ class Comparison:
                     yield replace(failure, headline=headlines.at_step(step, failure.summary()))
 
     def _together(self) -> Iterator[Diagnosis]:
-        """Judge the requirements, or the quantized outputs, over all the given samples. The worst explains a failure."""
+        """Judge the requirements or the quantized outputs over all the samples. The worst explains a failure."""
         quality = self.scorecard.quality()
         if self.plan.criteria.requirements and quality is None:
             raise UsageError("no output can be measured, so --require cannot be checked")

@@ -1,10 +1,16 @@
 """Small pieces of English that messages share."""
 
 from collections.abc import Iterable
+from decimal import Decimal
 
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def percent(share: float) -> str:
+    """A share to two digits, with no exponent."""
+    return f"{Decimal(f'{100 * share:.2g}'):,f}%"
 
 
 def listing(items: Iterable[object], most: int = 6, *, last: str = "and") -> str:

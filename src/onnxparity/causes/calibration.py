@@ -1,6 +1,7 @@
 """A quantizer's range clips or erases the signal."""
 
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,12 +10,14 @@ from onnxparity.causes.explanation import Explanation
 from onnxparity.causes.problem import Problem
 from onnxparity.causes.rounding import OutputError, has_ruined_scores, nodes_at
 from onnxparity.findings import Cause, Range
-from onnxparity.graph.quantization import Grid, dequantizers, grids, unrounded
+from onnxparity.graph.quantization import Grid, dequantizers, float_operators, grids, unrounded
 from onnxparity.limits import MAX_SURVEYED
 from onnxparity.localize.bisect import minimal
 from onnxparity.localize.clipping import opened_grids, share_clipped
 from onnxparity.localize.faults import Localization
+from onnxparity.localize.region import Region
 from onnxparity.localize.replay import Replayer
+from onnxparity.noise.declared import is_quantized_alone
 from onnxparity.quality.accuracy import error_left
 from onnxparity.quality.calibration import range_of, refitted, survey
 from onnxparity.quality.rescue import nodes_to_exclude
@@ -29,10 +32,32 @@ from onnxparity.verdict.survival import erased_outputs
 
 _MOST_TO_PRUNE = 8
 """Up to this many bad ranges are each tried for leaving out. With more, the calibration as a whole is wrong."""
+_ENOUGH = 1 << 15
+"""Elements of a value that are looked at. It caps the cost."""
+_NEARLY = 0.05
+"""A range is left out if fitting it removes less than this share of the error."""
 
 
 def in_trial(problem: Problem) -> list[Explanation]:
     return _explained(problem) if problem.judgement.is_rounding else []
+
+
+def in_region(region: Region, problem: Problem) -> Explanation | None:
+    """Explain a range that starts at zero as if it stood for a Relu, where the reference has negative values."""
+    base, subject = region.base, region.subject
+    if not is_quantized_alone(subject.graph, base.graph) or float_operators(subject.graph) != float_operators(
+        base.graph
+    ):
+        return None
+    values = subject.trace().values
+    clipping = [grid for grid in grids(subject.graph, values) if share_clipped(grid, values[grid.tensor])]
+    opened = [replace(grid, low=-np.inf, high=np.inf) for grid in clipping]
+    if not clipping or not region.is_cured(subject.result_of(unrounded(subject.graph, opened))):
+        return None
+    grid = clipping[0]
+    seen = range_of(grid, region.sources.get(grid.tensor, grid.tensor), [values[grid.tensor]])
+    assert subject.run.fragments
+    return replace(_at_grid(subject.run.fragments, grid, seen, advice.RECALIBRATE), details=[details.REGION_UNCLIPPED])
 
 
 def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
@@ -68,7 +93,8 @@ def _bad_ranges(problem: Problem, replayer: Replayer) -> Explanation | None:
     if not (left := left_by(bad, tried)) < policy.MOST:
         return None
     if len(bad) <= _MOST_TO_PRUNE:
-        left = left_by(bad := minimal(bad, lambda chosen: left_by(chosen, tried) < policy.MOST), tried)
+        nearly = min(left + _NEARLY, policy.MOST)
+        left = left_by(bad := minimal(bad, lambda chosen: left_by(chosen, tried) < nearly), tried)
     found = _at_grid(run, bad[0], ranges[bad[0]], advice.RECALIBRATE)
     found.details = [details.ranges_fitted(len(bad) - 1, len(trials), left)]
     return found
@@ -83,14 +109,16 @@ def _erasure(experiments: Experiments) -> Explanation | None:
 
 
 def _outliers(experiments: Experiments, run: GraphRun, names: Sequence[str]) -> Explanation | None:
-    values = run.trace().values
-    tensors = {grid: grid.tensor for grid in grids(run.graph, values) if _outlier(values[grid.tensor])}
+    """Test the grids whose range is set by a mask's fill value or by an outlier."""
+    arrays = {grid: run.trace().values[grid.tensor] for grid in grids(run.graph, run.trace().values)}
+    masked = (grid for grid, array in arrays.items() if not without_sentinels(precise(sample(array, _ENOUGH))).all())
+    tensors = {grid: grid.tensor for grid in [*masked, *(grid for grid, array in arrays.items() if _outlier(array))]}
     return _too_coarse(experiments, run, OutputError.in_outputs(experiments, run, names), tensors, names)
 
 
 def _outlier(array: Array) -> tuple[float, float] | None:
     """Give an array's largest magnitude, and the one that 99% stay within, if the two are far apart."""
-    sizes = np.abs(precise(sample(array, 1 << 15)))
+    sizes = np.abs(precise(sample(array, _ENOUGH)))
     usual, largest = np.quantile(sizes[sizes > 0], 0.99) if (sizes > 0).any() else np.inf, np.abs(precise(array)).max()
     return (float(largest), float(usual)) if largest > policy.OUTLIER * usual else None
 
@@ -101,26 +129,31 @@ def _too_coarse(
     """Explain grids whose range holds all their values, and is too wide for the part of each that `tensors` names."""
 
     def is_cured(chosen: Collection[Grid]) -> bool:
-        return error.goes_with(unrounded(run.graph, chosen))
+        return error.goes_with(unrounded(run.graph, [opened.get(grid, grid) for grid in chosen]))
+
+    # One step can be so large that the end of the range lies short of the ordinary values.
+    opened = opened_grids(run.graph, run.trace().values, run.graph)
 
     if not tensors or not is_cured(tensors):
         return None
     grid, *others = minimal(list(tensors), is_cured)
     whole, part = (precise(run.trace().values[name]).ravel() for name in (grid.tensor, tensors[grid]))
     part = part[np.isfinite(part)]
+    regions = experiments.regions()
+    name = (regions and regions.replayer.links.partner(tensors[grid])) or tensors[grid]
     is_ordinary, fix, reasons = without_sentinels(part), advice.RECALIBRATE, []
     if not is_ordinary.all():
         fix, reasons = advice.MASK_IN_FLOAT, [details.mask_sets_range(part[~is_ordinary][0])]
         part = part[is_ordinary]
     elif tensors[grid] != grid.tensor:
         concat = next(node for node in run.graph.readers[tensors[grid]] if node.op == "Concat")
-        fix, reasons = advice.OPERANDS_APART, [details.concat_sets_range(concat, tensors[grid])]
+        fix, reasons = advice.OPERANDS_APART, [details.concat_sets_range(concat, name)]
     elif outlier := _outlier(whole):
         fix, reasons = advice.OUTLIER_IN_FLOAT, [details.outlier_sets_range(*outlier)]
         part = part[np.abs(part) <= outlier[1]]
-    found = _at_grid(run, grid, range_of(grid, tensors[grid], [part]), fix)
+    found = _at_grid(run, grid, range_of(grid, name, [part]), fix)
     found.details = [*reasons, details.grids_unrounded(len(others), outputs)]
-    if reasons and (regions := experiments.regions()) and regions.replayer.base.fragments:
+    if reasons and regions and regions.replayer.base.fragments:
         _add_widening(found, regions.replayer, tensors)
     return found
 

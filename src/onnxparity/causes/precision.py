@@ -11,6 +11,7 @@ from onnxparity.graph.edit import in_float32, is_narrow, with_constants
 from onnxparity.graph.likeness import is_narrowed
 from onnxparity.graph.quantization import grids, unrounded
 from onnxparity.localize.alignment import can_feed
+from onnxparity.localize.flips import suppresses_other_boxes
 from onnxparity.localize.naming import nodes_to_name
 from onnxparity.localize.region import Fragment, Region
 from onnxparity.noise.declared import is_quantized_alone, narrower_type
@@ -20,6 +21,8 @@ from onnxparity.tensors.values import DType, cast, float_range, holds_floats
 
 
 def in_region(region: Region, problem: Problem) -> Explanation | None:
+    if suppresses_other_boxes(region):  # which is a tie
+        return None
     narrow = narrower_type(region.subject.graph, than=region.base.graph)
     found = (_too_narrow(region, narrow) if narrow and is_narrow(narrow) else None) or _too_coarse(region)
     return found and replace(found, at_fault=region.subject.run.role)

@@ -63,7 +63,7 @@ CAUSES = (
     Hypothesis("nondeterminism", randomness.in_trial),
     Hypothesis("frozen-by-tracing", in_region=frozen.in_region),
     Hypothesis("runtime-optimization", optimization.in_trial, in_the_end=optimization.in_the_end),
-    Hypothesis("calibration", calibration.in_trial, in_the_end=calibration.in_the_end),
+    Hypothesis("calibration", calibration.in_trial, calibration.in_region, calibration.in_the_end),
     Hypothesis("precision", rounding.in_trial, in_the_end=rounding.in_the_end),
     Hypothesis("invalid-model", in_the_end=invalid_model.in_the_end),
     Hypothesis("runtime-kernel", kernel.in_trial, kernel.in_region, kernel.in_the_end),

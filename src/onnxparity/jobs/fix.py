@@ -108,7 +108,7 @@ class _Fixer:
         raise _NoFixError(written.still_fails(reason))
 
     def _repaired(self, comparison: Comparison, trial: Trial, diagnosis: Diagnosis) -> Graph:
-        """Apply the explanations' edits. Where rounding is all there is, fit bad ranges, or else widen a few regions."""
+        """Apply the explanations' edits. Where rounding is all there is, fit bad ranges or widen a few regions."""
         candidate, edits = comparison.samples.pair.candidate.fragments, _edits(diagnosis)
         assert candidate
         if edits and (graph := applied(candidate.graph, edits)):

@@ -1,9 +1,10 @@
 """Discrete choices that go two ways although the values that they rest on agree."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from onnxparity import policy
 from onnxparity.errors import RunError
 from onnxparity.findings import Role
 from onnxparity.graph import Node
@@ -14,9 +15,10 @@ from onnxparity.localize.region import Region
 from onnxparity.localize.replay import Replayer, Target
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.declared import DeclaredPrecision, is_quantized_alone, narrower_type
+from onnxparity.noise.distance import identical
 from onnxparity.noise.measure import choices_of, measure
 from onnxparity.sides.onnx_side import GraphRun
-from onnxparity.tensors.values import Array, Values, cast, holds_floats, same_bits
+from onnxparity.tensors.values import Array, Spec, Values, cast, holds_floats, rounding_step, same_bits
 
 _MOST_REGIONS_BEHIND = 6
 
@@ -42,11 +44,39 @@ def tied_nodes(region: Region) -> list[Node]:
     edited = {node for change in region.changes for node in change.nodes} if region.base.can_run else set()
     if not choices or edited.intersection(choices) or isinstance(region.actual, RunError):
         return []
+    if suppresses_other_boxes(region):
+        return choices
     precision = DeclaredPrecision(narrower_type(region.subject.graph, than=part.graph), choices=True)
     output = region.base.output
     measured = measure(part.engine, part.graph, values, precision)
     free = measured.centred_on({output: region.expected}, {output: part.output})
     return choices if region.allowance().joined(free).admits({output: region.actual}) else []
+
+
+def suppresses_other_boxes(region: Region) -> bool:
+    """Say whether a NonMaxSuppression differs only because a narrow type rounds its boxes and scores.
+
+    Perturbation cannot show that, since each flip moves all the later rows.
+    """
+    base, subject = region.base, region.subject
+    narrow = narrower_type(subject.graph, than=base.graph)
+    ours, theirs = base.graph.producer.get(base.output), subject.graph.producer.get(subject.output)
+    if (
+        not (base.can_run and narrow and ours and theirs and ours.op == theirs.op == "NonMaxSuppression")
+        or region.changes
+    ):
+        return False
+    right: Values = {name: region.values.get(name) for name in ours.inputs[:2]}
+    rounded: Values = {name: subject.trace().values.get(own) for name, own in zip(right, theirs.inputs, strict=False)}
+    if not all(holds_floats(each) and Spec.of(rounded[name]).shape == each.shape for name, each in right.items()):
+        return False
+    # Scores far below the best are lost to underflow, and to the score's threshold in any case.
+    step = policy.LIMIT * rounding_step(narrow)
+    if not all(np.allclose(rounded[name], each, 0, step * np.abs(each).max(initial=0)) for name, each in right.items()):
+        return False
+    feeds = region.values | {name: cast(array, right[name].dtype) for name, array in rounded.items()}
+    alone = replace(base, graph=base.graph.cut([base.output], right), feeds=feeds)
+    return identical({"": alone.result()}, {"": region.actual})
 
 
 def _picks_equal_values(region: Region) -> Node | None:

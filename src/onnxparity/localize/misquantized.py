@@ -155,7 +155,7 @@ def _held_against(base: Graph, weight: StoredWeight, name: str, values: Array, s
 
 
 def _systematic(levels: Array, error: Array, node: Node, name: str) -> Statement | None:
-    """Find a factor or an offset that is common to all the weights, and that leaves little else. Both arrays are in steps."""
+    """Find a factor or an offset that all the weights share, and that leaves only rounding. The arrays are in steps."""
     levels, error = (sample(each, 1 << 16).astype(np.float64) for each in (levels, error))
     # Chance gives a fitted part of about 0.3 / √n steps.
     least = max(policy.SYSTEMATIC, 2 / np.sqrt(error.size))
@@ -165,6 +165,6 @@ def _systematic(levels: Array, error: Array, node: Node, name: str) -> Statement
         (np.full_like(error, error.mean()), differences.weights_shifted(node, name, rounded(float(error.mean()), 2))),
     ):
         size, rest = (np.sqrt(np.mean(np.square(each))) for each in (fitted, error - fitted))
-        if size > least and rest < max(0.5, size / 4):
+        if size > least and rest < 0.5:
             return law
     return None

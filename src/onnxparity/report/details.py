@@ -125,6 +125,7 @@ def rows_agree_alone(other: Role) -> str:
     return f"One row at a time, it agrees with the {other}."
 
 
+REGION_UNCLIPPED = "Without that clipping, the region agrees."
 ACTIVATIONS_UNCLIPPED = "With no activation clipped or rounded, most of the error goes away."
 SERVER_MERGES = "The server merges requests, so one caller's data reaches another's answer."
 COMPARED_TRIMMED = "Trimming the node's unused outputs makes the model valid, so it was compared that way."

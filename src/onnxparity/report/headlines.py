@@ -1,13 +1,12 @@
 """The one line that answers "whether"."""
 
 from collections.abc import Collection, Iterable
-from decimal import Decimal
 from pathlib import Path
 
 from onnxparity.findings import Gap, Optimization, Reason, Role, SetAside, Verdict
 from onnxparity.policy import FLOAT_CEILING
 from onnxparity.report.statement import NodeName, Nodes, statement
-from onnxparity.wording import listing, quoted
+from onnxparity.wording import listing, percent, quoted
 
 REASONS: dict[Reason, str] = {
     "rejected": "the reference's model does not take it",
@@ -56,7 +55,7 @@ def of_outputs(verdict: Verdict, outputs: list[Gap]) -> str:
 def share_of_spread(gap: Gap) -> str:
     if gap.error_to_spread is None:
         return "not zero, as the reference's is"
-    return f"off by {Decimal(f'{100 * gap.error_to_spread:.2g}'):,f}% of its spread"
+    return f"off by {percent(gap.error_to_spread)} of its spread"
 
 
 # Where the outputs' errors do not tell the story.

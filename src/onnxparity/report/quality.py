@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from onnxparity.findings import Quality, Requirement
-from onnxparity.wording import count, listing
+from onnxparity.wording import count, listing, percent
 
-_TOO_FEW = 0.1
-"""A share whose interval is wider than this cannot tell a good model from a mediocre one."""
+_TOO_FEW, _GOOD = 0.1, 0.9
+"""A share whose interval is wider than the first, and reaches the second, may be that of a good model or a poor one."""
 _PHRASES = {
     "cosine": "mean cosine {:.4f}",
     "iou": "mean IoU {:.3f}",
@@ -15,7 +15,6 @@ _PHRASES = {
     "spectral_distance": "spectral distance {:.2g} dB",
     "length_ratio": "length {:.3f} times the reference's",
     "max_error": "largest error {:.3g}",
-    "error_to_spread": "error {:.2%} of the spread",
 }
 _SHARES = {"top1": "top-1 kept on {:,} of {:,}", "matched": "{:,} of {:,} detections matched"}
 
@@ -30,6 +29,8 @@ def _figure(quality: Quality, name: str) -> str:
         return f"{name} is spoilt by a NaN or an infinity"
     if name in _SHARES:
         return _SHARES[name].format(round(value * quality.counts[name]), quality.counts[name])
+    if name == "error_to_spread":
+        return f"error {percent(value)} of the spread"
     if name == "accuracy":
         return f"accuracy {quality.metrics['reference_accuracy']:.1%} to {value:.1%}"
     return _PHRASES[name].format(value) if name in _PHRASES else f"{name} {value:.4g}"
@@ -45,7 +46,7 @@ def remarks(quality: Quality) -> Iterator[str]:
             yield f"{word}: {listing(chosen)}."
     for name, (low, high) in quality.intervals.items():
         is_open = any(each.metric == name and low < each.bound < high for each in quality.requirements)
-        if is_open or (name in _SHARES and high - low > _TOO_FEW):
+        if is_open or (name in _SHARES and high - low > _TOO_FEW and high >= _GOOD):
             span = f"{low:.1%} to {high:.1%}" if name in (*_SHARES, "accuracy") else f"{low:.4g} to {high:.4g}"
             yield f"The samples are too few to tell: on more like them, {name} may be {span} (95% interval)."
 

@@ -27,6 +27,8 @@ from onnxparity.tensors.values import Values, flatten, holds_floats, is_float
 from onnxparity.trial import Trial
 from onnxparity.verdict.experiments import Experiments
 
+_RANKING = ("NonMaxSuppression", "TopK")
+
 
 @dataclass(frozen=True)
 class Excuse:
@@ -120,9 +122,9 @@ def _tie(experiments: Experiments, regions: Localization, tied: list[Region]) ->
     return Excuse("tie", flip.outputs, flip) if flip else None
 
 
-def same_detections(experiments: Experiments, tie: Excuse) -> list[Gap] | None:
-    """Give the outputs' gaps with the detections put in one order, if the flipped choice changed only that order."""
-    if not (tie.flip and tie.flip.subject_node.op in ("NonMaxSuppression", "TopK")):
+def same_detections(experiments: Experiments) -> list[Gap] | None:
+    """Give the outputs' gaps with a detector's rows put in one order, if the outputs then agree."""
+    if not any(node.op in _RANKING for run in experiments.trial.graph_runs for node in run.graph.nodes):
         return None
     noise = experiments.noise()
     expected, actual = flatten(noise.base.outputs), flatten(noise.subject.outputs)

@@ -185,7 +185,7 @@ def _excused(experiments: Experiments, gaps: list[Gap], found: Excuse | None) ->
     if found.kind == "tie":
         floats = {name for name, array in flatten(trial.reference.outputs).items() if is_float(array.dtype)}
         if trial.given and any(gap.name in floats for gap in beyond):
-            if not (matched := same_detections(experiments, found)):
+            if not (matched := same_detections(experiments)):
                 return different
             gaps = [replace(gap, basis="same detections") for gap in matched]
         tied = Judgement("equivalent", [gap if gap.agrees else replace(gap, basis="tie") for gap in gaps], excuse=found)

@@ -1,0 +1,175 @@
+"""Was it quantized correctly, and can it be rescued? All the copies are made by ONNX Runtime's own quantizers."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import rewrites
+from helpers import case, chain, model, normal, only_finding, plain_run, quantized, saved, to_float16
+from onnx import numpy_helper
+from onnxruntime.quantization import QuantFormat
+from planting import STORED_KINDS, plant_in_store
+
+from onnxparity import compare
+
+pytestmark = pytest.mark.quick
+
+WEIGHTS = {name: normal(64, 64, seed=seed) / 8 for seed, name in enumerate("uvw")}
+BODY = "a = MatMul(x, u) r = Relu(a) b = MatMul(r, v) s = Add(b, x) y = MatMul(s, w)"
+NETWORK = chain(BODY, "batch,64", **WEIGHTS)
+CALIBRATION, X = normal(512, 64, seed=5), {"x": normal(24, 64, seed=6)}
+FORMS = {
+    "qdq": lambda proto: quantized(proto, CALIBRATION, per_channel=True),
+    "qoperator": lambda proto: quantized(proto, CALIBRATION, quant_format=QuantFormat.QOperator),
+    "dynamic": lambda proto: rewrites.dynamic_int8(proto, reduce_range=True),
+    "int4": rewrites.int4,
+}
+
+
+def compared(reference, candidate, inputs=X, **options):
+    return compare(reference, candidate, inputs, search="none", **options)
+
+
+def edited(proto, name, change):
+    copy = onnx.ModelProto.FromString(proto.SerializeToString())
+    (tensor,) = (each for each in copy.graph.initializer if each.name == name)
+    array = numpy_helper.to_array(tensor)
+    tensor.CopyFrom(numpy_helper.from_array(np.asarray(change(array), array.dtype), name))
+    return copy
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_fault_in_what_is_stored_is_one_finding_at_its_node(form):
+    assert compared(NETWORK, healthy := FORMS[form](NETWORK)).ok
+    for seed, kind in enumerate(STORED_KINDS):
+        faulty = onnx.ModelProto.FromString(healthy.SerializeToString())
+        if fault := plant_in_store(faulty, "v", kind, np.random.default_rng(seed), strength=2):
+            found = only_finding(compared(NETWORK, faulty), "weights-differ")
+            assert found.reference_nodes == ["b"] and found.fix.verified, fault
+
+
+def test_a_grid_that_is_read_with_another_scale_is_found():
+    faulty = FORMS["qdq"](NETWORK)
+    (node,) = (node for node in faulty.graph.node if node.name == "s_DequantizeLinear")
+    (scale,) = (numpy_helper.to_array(each) for each in faulty.graph.initializer if each.name == node.input[1])
+    node.input[1] = "other"
+    faulty.graph.initializer.append(numpy_helper.from_array(np.float32(scale * 1.03), "other"))
+    assert "another scale or zero point" in only_finding(compared(NETWORK, faulty), "weights-differ").summary
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_smoothing_is_no_fault_and_hides_none(form):
+    def network(moved, error=1.0):
+        body = "n = LayerNormalization(x, g) a = MatMul(n, u) b = MatMul(n, v) s = Add(a, b) y = MatMul(s, w)"
+        gains = np.exp(normal(64, seed=7) / 2)
+        first, second = (WEIGHTS[name] * (gains**moved)[:, None] for name in "uv")
+        return chain(body, "batch,64", g=gains ** (1 - moved), u=first, v=second, w=WEIGHTS["w"] * error)
+
+    for moved in (0.1, 0.5, 1):
+        assert compared(network(0), FORMS[form](network(moved))).ok
+    assert only_finding(compared(network(0), FORMS[form](network(0.5, 1.3))), "weights-differ").reference_nodes == ["y"]
+
+
+def test_error_compensation_hides_no_fault():
+    case("clean_int4_error_compensated")
+    candidate = onnx.load("after.onnx")
+    scale = next(node.input[1] for node in candidate.graph.node if node.op_type == "DequantizeLinear")
+    assert compare("before.onnx", candidate, "inputs.npz", search="thorough", budget=2).ok
+    only_finding(
+        compared("before.onnx", edited(candidate, scale, lambda old: old * 1.2), "inputs.npz"), "weights-differ"
+    )
+
+
+@pytest.mark.parametrize("layout", [QuantFormat.QDQ, QuantFormat.QOperator], ids=str)
+@pytest.mark.parametrize("factor", [0.2, 255])
+def test_bad_ranges_are_one_finding_and_are_fitted_anew(layout, factor):
+    text = """(float[n,2,8,8] x) => (float[n,8] y) {
+        c = Conv<pads=[1,1,1,1]>(x, k, b) r = Clip(c, low, high) p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(r)
+        f = Flatten(p) y = Gemm(f, w, d) }"""
+    weights = {"k": normal(8, 2, 3, 3), "b": normal(8), "w": normal(128, 8) / 8, "d": normal(8, seed=1)}
+    reference = model(text, low=0.0, high=6.0, **weights)
+    candidate = saved(quantized(reference, normal(64, 2, 8, 8) * factor, quant_format=layout), "int8.onnx")
+    samples = [{"x": normal(8, 2, 8, 8, seed=seed)} for seed in range(1, 7)]
+    result = compared(reference, candidate, samples, fix="fixed.onnx", html="page.html")
+    found = only_finding(result, "calibration")
+    assert found.evidence.facts["tensor"] == "x" and found.fix.verified and "not fitted to" in result.fix.summary
+    assert (found.evidence.facts["clipped"] > 0.3) if factor < 1 else (found.evidence.facts["levels_used"] < 4)
+    assert result.precision.ranges[0].is_bad and not result.fix.nodes_in_float32
+    unseen = {"x": normal(32, 2, 8, 8, seed=99)}
+    (right,), (fixed,) = plain_run(saved(reference, "float.onnx"), unseen), plain_run("fixed.onnx", unseen)
+    assert np.std(fixed - right) < 0.05 * right.std()
+    assert [node.op_type for node in onnx.load("fixed.onnx").graph.node].count("QuantizeLinear") >= 3
+
+
+def test_one_bad_range_is_named_alone_and_its_region_is_ranked():
+    result = compared(NETWORK, edited(FORMS["qdq"](NETWORK), "s_scale", lambda old: old / 8))
+    assert only_finding(result, "calibration").evidence.facts["tensor"] == "s"
+    assert "s_QuantizeLinear" in result.precision.shares[0].candidate_nodes
+
+
+def test_a_region_that_a_quantizer_follows_is_ranked():
+    weights = WEIGHTS["w"] + 30 * np.eye(1, 4096).reshape(64, 64)
+    network = chain("m = Mul(x, mute) y = MatMul(m, w)", "batch,64", mute=np.float32(np.arange(64) > 0), w=weights)
+    assert compared(network, quantized(network, CALIBRATION)).precision.shares[0].reference_nodes == ["y"]
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("qdq_attention_mask_float_min", "mask's fill value of -3.4e+38"),
+        ("qdq_boxes_and_scores_one_scale", "Concat join"),
+    ],
+)
+def test_what_sets_a_range_is_named(name, reason):
+    case(name)
+    found = only_finding(compared("before.onnx", "after.onnx", "inputs.npz"), "calibration")
+    assert reason in found.details[0] and found.fix.verified
+
+
+def test_an_outlier_is_named():
+    spike, mute = np.eye(1, 64, dtype=np.float32)[0] * 900, np.float32(np.arange(64) > 0)
+    body = "a = MatMul(x, u) h = Add(a, spike) y = MatMul(h, w)"
+    wide = {"u": normal(64, 256) / 8, "w": normal(256, 64) * np.pad(mute, (0, 192), constant_values=1)[:, None]}
+    network = chain(body, "batch,64", spike=np.pad(spike, (0, 192)), **wide)
+    candidate = quantized(network, CALIBRATION, op_types_to_quantize=["MatMul"])
+    assert "An outlier of 90" in only_finding(compared(network, candidate), "calibration").details[0]
+
+
+def lopsided():
+    """One scale spoils the weights of the second of three products."""
+    weights = {name: normal(128, 128, seed=seed) / 11 for seed, name in enumerate("uvw")}
+    weights["v"][:, 0] *= 60
+    weights["w"][0] /= 60
+    return chain("a = MatMul(x, u) b = MatMul(a, v) y = MatMul(b, w)", "batch,128", **weights)
+
+
+@pytest.mark.parametrize("form", ["static", "dynamic"])
+def test_a_rescue_meets_the_requirement_on_unseen_rows_and_so_does_its_recipe(form):
+    def convert(**options):
+        if form == "dynamic":
+            return rewrites.dynamic_int8(lopsided(), reduce_range=True, **options)
+        return quantized(lopsided(), normal(512, 128), **options)
+
+    inputs, unseen, require = {"x": normal(60, 128, seed=1)}, {"x": normal(60, 128, seed=2)}, "cosine>=0.999"
+    result = compared(lopsided(), convert(), inputs, require=require, fix="fixed.onnx")
+    assert result.verdict == "different" and "that it was not fitted to: mean cosine 0.999" in result.fix.summary
+    assert compared(lopsided(), "fixed.onnx", unseen, require=require).precision.kind == "quantized"
+    assert compared(lopsided(), "fixed.onnx", unseen, require=require).ok
+    excluded = result.fix.nodes_in_float32
+    assert "b" in excluded and f"nodes_to_exclude={excluded}" in result.fix.summary
+    assert compared(lopsided(), convert(nodes_to_exclude=excluded), unseen, require=require).ok
+
+
+def test_a_requirement_that_takes_all_of_it_in_float32_writes_nothing():
+    result = compared(NETWORK, FORMS["int4"](NETWORK), require="error_to_spread<1e-6", fix="fixed.onnx")
+    assert "only with all of it in float32" in result.fix.summary and not Path("fixed.onnx").exists()
+
+
+def test_a_float16_fix_gives_the_block_list():
+    case("fp16_square_overflow")
+    result = compare("before.onnx", "after.onnx", "inputs.npz", fix="fixed.onnx")
+    assert "node_block_list=" in result.fix.summary
+    again = rewrites.float16(onnx.load("before.onnx"), node_block_list=result.fix.nodes_in_float32)
+    assert compare("before.onnx", again, "inputs.npz").ok
+    assert not compare("before.onnx", to_float16(onnx.load("before.onnx")), "inputs.npz").ok
