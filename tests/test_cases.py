@@ -37,6 +37,9 @@ def test_case(path):
     if "each_of" in expect:
         assert len(findings) == len(expect["each_of"])
         assert all(map(names, findings, expect["each_of"])), findings
+    assert len(findings) <= expect.get("findings", len(findings))
+    for name, (low, high) in expect.get("metrics", {}).items():
+        assert low <= report["quality"]["metrics"][name] <= high
     if "mentions" in expect:
         assert all(word in findings[0]["summary"] for word in expect["mentions"]), findings
     if "module" in expect:

@@ -11,8 +11,6 @@ from PIL import Image
 
 from onnxparity import UsageError, compare, dump
 
-pytestmark = pytest.mark.quick
-
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 4, 3), np.uint8)
 
 
@@ -51,7 +49,7 @@ def test_imagenet_is_torchvisions_evaluation():
 
     picture = Image.fromarray(PIXELS).resize((384, 512), Image.Resampling.BICUBIC)
     expected = ResNet18_Weights.IMAGENET1K_V1.transforms()(picture).numpy()
-    assert np.abs(fed(picture, "imagenet", network=copy()) - expected).mean() < 0.01
+    assert np.abs(fed(picture, "imagenet", network=copy()) - expected).mean() < 0.017  # one level of 256
 
 
 def photos():

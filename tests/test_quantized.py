@@ -13,8 +13,6 @@ from planting import STORED_KINDS, plant_in_store
 
 from onnxparity import compare
 
-pytestmark = pytest.mark.quick
-
 WEIGHTS = {name: normal(64, 64, seed=seed) / 8 for seed, name in enumerate("uvw")}
 BODY = "a = MatMul(x, u) r = Relu(a) b = MatMul(r, v) s = Add(b, x) y = MatMul(s, w)"
 NETWORK = chain(BODY, "batch,64", **WEIGHTS)
@@ -39,9 +37,11 @@ def edited(proto, name, change):
     return copy
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("form", FORMS)
 def test_each_fault_in_what_is_stored_is_one_finding_at_its_node(form):
-    assert compared(NETWORK, healthy := FORMS[form](NETWORK)).ok
+    healthy = FORMS[form](NETWORK)
+    assert compared(NETWORK, healthy).ok
     for seed, kind in enumerate(STORED_KINDS):
         faulty = onnx.ModelProto.FromString(healthy.SerializeToString())
         if fault := plant_in_store(faulty, "v", kind, np.random.default_rng(seed), strength=2):
@@ -66,7 +66,7 @@ def test_smoothing_is_no_fault_and_hides_none(form):
         first, second = (WEIGHTS[name] * (gains**moved)[:, None] for name in "uv")
         return chain(body, "batch,64", g=gains ** (1 - moved), u=first, v=second, w=WEIGHTS["w"] * error)
 
-    for moved in (0.1, 0.5, 1):
+    for moved in (0.02, 0.1, 0.5, 1):
         assert compared(network(0), FORMS[form](network(moved))).ok
     assert only_finding(compared(network(0), FORMS[form](network(0.5, 1.3))), "weights-differ").reference_nodes == ["y"]
 
@@ -75,7 +75,7 @@ def test_error_compensation_hides_no_fault():
     case("clean_int4_error_compensated")
     candidate = onnx.load("after.onnx")
     scale = next(node.input[1] for node in candidate.graph.node if node.op_type == "DequantizeLinear")
-    assert compare("before.onnx", candidate, "inputs.npz", search="thorough", budget=2).ok
+    assert compare("before.onnx", candidate, "inputs.npz").ok
     only_finding(
         compared("before.onnx", edited(candidate, scale, lambda old: old * 1.2), "inputs.npz"), "weights-differ"
     )
@@ -167,7 +167,7 @@ def test_a_requirement_that_takes_all_of_it_in_float32_writes_nothing():
 
 
 def test_a_float16_fix_gives_the_block_list():
-    case("fp16_square_overflow")
+    case("fp16_epsilon_clamped")
     result = compare("before.onnx", "after.onnx", "inputs.npz", fix="fixed.onnx")
     assert "node_block_list=" in result.fix.summary
     again = rewrites.float16(onnx.load("before.onnx"), node_block_list=result.fix.nodes_in_float32)

@@ -13,6 +13,7 @@ from onnxparity.graph.load import Model
 from onnxparity.graph.saving import write_model
 from onnxparity.limits import MAX_REPAIRS
 from onnxparity.localize.replay import Replayer
+from onnxparity.noise.declared import quantized_nodes
 from onnxparity.pipeline import Comparison
 from onnxparity.quality.accuracy import error_left
 from onnxparity.quality.calibration import refitted, survey
@@ -78,7 +79,7 @@ class _Fixer:
     def fixed(self, diagnosis: Diagnosis) -> tuple[Model, int]:
         """Give the model, and the number of inputs that it agrees on. Fresh ones may show a further fault."""
         comparison, plan, seed = self._original, self._original.plan, self._original.samples.request.seed
-        explanations = diagnosis.explanations
+        explanations, was_quantized = diagnosis.explanations, reduced_kind(comparison.samples.pair) == "quantized"
         search = {"search": "quick", "budget": None} if plan.search == "none" or plan.budget == 0 else {}
         for _ in range(MAX_REPAIRS):
             trial = diagnosis.trial or comparison.first
@@ -86,6 +87,8 @@ class _Fixer:
             graph = self._repaired(comparison, trial, diagnosis)
             if has_fixed_draws(graph):
                 raise _NoFixError(written.REGION_IS_RANDOM)
+            if diagnosis.is_rounding and was_quantized and not quantized_nodes(graph):
+                raise _NoFixError(written.needs_all_wide("the reference's outputs"))
             progress.say("verifying the repaired model")
             is_invalid = diagnosis.verdict == "invalid"
             pair = with_graph(comparison.samples.as_given, "candidate", graph, is_invalid=is_invalid)
@@ -111,10 +114,12 @@ class _Fixer:
         """Apply the explanations' edits. Where rounding is all there is, fit bad ranges or widen a few regions."""
         candidate, edits = comparison.samples.pair.candidate.fragments, _edits(diagnosis)
         assert candidate
+        is_calibration = any(each.cause == "calibration" for each in diagnosis.explanations)
+        if diagnosis.is_rounding and comparison.plan.criteria.requirements and not is_calibration:
+            edits = []  # which regions to widen is for the requirements to say
         if edits and (graph := applied(candidate.graph, edits)):
             self.kept_wide += [node for each in diagnosis.explanations for node in each.kept_wide]
             return graph
-        is_calibration = any(each.cause == "calibration" for each in diagnosis.explanations)
         if edits or not (diagnosis.agrees or diagnosis.is_rounding or is_calibration):
             raise _NoFixError(written.NODES_DO_NOT_FIT if edits else _cure_elsewhere(diagnosis))
         replayed = diagnosis.replayed or Experiments(trial).replayed()

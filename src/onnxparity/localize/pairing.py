@@ -17,12 +17,14 @@ from onnxparity.noise.declared import is_quantized_alone, narrowest_type, quanti
 from onnxparity.policy import MOST
 from onnxparity.sides.base import TracedRun
 from onnxparity.sides.onnx_side import GraphRun
-from onnxparity.tensors.values import DType, Value, Values, holds_floats, rounding_step
+from onnxparity.tensors.values import DType, Value, Values, holds_floats, rounding_step, widened
 
 _NEARBY = 96
 """About how many later values are candidates for a partner, where very many have the same shape. It caps the cost."""
 _NEAR_PLACES = 12
 """How many values after its inputs are looked at for a quantized piece, which has a few operators at most."""
+_RESCALED = 0.1
+"""The share of a difference that factors may leave unexplained. It is rounding, which is larger in float16."""
 
 
 @dataclass
@@ -65,6 +67,7 @@ class Pairing:
         """For each output of the subject, the one of the base that it must match."""
         self._inputs = {own: base.inputs[name] for name, own in subject.inputs.items() if name in base.inputs}
         self._run = subject
+        self._smoothed: set[str] = set()
         self._index = ValueIndex(self.values, filter(self.can_be_partner, self.values))
         self._is_quantized_alone = is_quantized_alone(self.subject, self.base)
         step = max(rounding_step(narrowest_type(graph)) for graph in (self.base, self.subject))
@@ -144,12 +147,30 @@ class Pairing:
                 matches = []
             elif is_quantized:
                 matches = self._in_the_same_place(name, results.get(name), nearest, state) or matches
+            if name not in self.goals and self._is_smoothed(name, results.get(name), edited, state):
+                matches = []
             if matches:
                 theirs = self._likeliest(name, matches, edited, fragment, state)
                 state.links[name] = self.link(theirs, results[name].dtype, LinkKind.VALUE)
             else:
                 depths = [state.depth.get(origin(self.subject, read)[0], 0) for read in node.reads]
                 state.pending[name], state.depth[name] = results.get(name), 1 + max(depths, default=0)
+
+    def _is_smoothed(self, name: str, value: Value, edited: set[str], state: State) -> bool:
+        """Say whether a value on its way into a quantized product is the base's with each channel scaled.
+
+        SmoothQuant and AWQ undo that in the weights, so the region must go on through the product.
+        """
+        if not self._is_quantized_alone:
+            return False
+        piece = self.subject.cut([name], Cuts(state.links))
+        if behind := {each: state.pending[each] for each in self._smoothed.intersection(piece.producer, state.pending)}:
+            return ops.ON_INTEGERS.issuperset(float_operators(self.subject.cut([name], Cuts(state.links, behind))))
+        if quantized_nodes(piece) or not any(node.op in ops.QUANTIZED for node in self.subject.readers.get(name, ())):
+            return False
+        if any(_is_rescaled(self.values.get(each), value) for each in (*edited, *state.links.partners(piece.inputs))):
+            self._smoothed.add(name)
+        return name in self._smoothed
 
     def _in_the_same_place(self, name: str, value: Value, nearest: dict[str, float], state: State) -> list[str]:
         """Find the base's value that a quantized piece stands for by its operators, unless another is clearly nearer.
@@ -205,3 +226,17 @@ class Pairing:
             return other != self.goals.get(name), other not in edited, ahead <= 0, abs(ahead)
 
         return min(matches, key=rank)
+
+
+def _is_rescaled(expected: Value, actual: Value) -> bool:
+    """Say whether two values differ, and by nothing but a factor for each channel, along the last axis or the second."""
+    if not (holds_floats(expected) and holds_floats(actual) and expected.shape == actual.shape and expected.ndim > 1):
+        return False
+    for axis in (-1, 1):
+        one, other = (np.moveaxis(widened(each), axis, -1).reshape(-1, each.shape[axis]) for each in (expected, actual))
+        with np.errstate(all="ignore"):
+            factors = np.nan_to_num((one * other).sum(0) / (one * one).sum(0))
+            left, whole = np.linalg.norm(other - factors * one), np.linalg.norm(other - one)
+            if whole > policy.NEGLIGIBLE * np.linalg.norm(one) and left < _RESCALED * whole:
+                return True
+    return False

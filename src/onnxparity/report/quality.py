@@ -1,5 +1,6 @@
 """The sentences about quality, which lead a report."""
 
+import math
 from collections.abc import Iterator
 
 from onnxparity.findings import Quality, Requirement
@@ -25,14 +26,14 @@ def figures(quality: Quality) -> str:
 
 
 def _figure(quality: Quality, name: str) -> str:
-    if (value := quality.metrics[name]) is None:
+    if (value := quality.metrics[name]) is None or not math.isfinite(value):
         return f"{name} is spoilt by a NaN or an infinity"
-    if name in _SHARES:
+    if name in _SHARES and name in quality.counts:
         return _SHARES[name].format(round(value * quality.counts[name]), quality.counts[name])
     if name == "error_to_spread":
         return f"error {percent(value)} of the spread"
-    if name == "accuracy":
-        return f"accuracy {quality.metrics['reference_accuracy']:.1%} to {value:.1%}"
+    if name == "accuracy" and (before := quality.metrics.get("reference_accuracy")) is not None:
+        return f"accuracy {before:.1%} to {value:.1%}"
     return _PHRASES[name].format(value) if name in _PHRASES else f"{name} {value:.4g}"
 
 
