@@ -1,11 +1,12 @@
-"""The geometry of the page's three drawings. The template turns it into SVG."""
+"""The geometry of the page's drawings. The template and the graph's script turn it into SVG."""
 
 import math
+import sys
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import groupby
 
-from onnxparity.findings import Box, ErrorMap, Point
+from onnxparity.findings import Box, ErrorMap, Point, Range
 
 Place = tuple[float, float]
 
@@ -89,3 +90,51 @@ def cells(error_map: ErrorMap) -> list[tuple[int, int, int, int]]:
                 runs.append((column, row, length, int(digit)))
             column += length
     return runs
+
+
+class Bars:
+    """A calibrated range and the one seen, on one linear axis that spans both. Each is a start and a length."""
+
+    # In SVG units. A range that is next to nothing beside the other still shows, as a tick.
+    width, tick = 200, 3
+
+    def __init__(self, measured: Range) -> None:
+        ranges = [sorted(map(_scaled_down, ends)) for ends in (measured.calibrated, measured.seen)]
+        self._low, self._high = min(low for low, _ in ranges), max(high for _, high in ranges)
+        self.calibrated, self.seen = (self._bar(*ends) for ends in ranges)
+
+    def _bar(self, low: float, high: float) -> tuple[float, float]:
+        start = self._x(low)
+        return round(start, 1), round(self._x(high) - start + self.tick, 1)
+
+    def _x(self, value: float) -> float:
+        along = (value - self._low) / (self._high - self._low) if self._high > self._low else 0.5
+        return along * (self.width - self.tick)
+
+
+def _scaled_down(end: float) -> float:
+    """Make a range's end finite, and halve it so that the distance between two ends is finite too."""
+    return 0 if math.isnan(end) else max(-sys.float_info.max, min(end, sys.float_info.max)) / 2
+
+
+def grid(reads: list[list[int]]) -> list[tuple[int, int]]:
+    """Give each node of a graph a column and a row of its own. `reads` has, for each, the earlier ones it reads."""
+    rows: list[int] = []
+    readers = defaultdict(list)
+    for node, sources in enumerate(reads):
+        rows.append(1 + max((rows[source] for source in sources), default=-1))
+        for source in sources:
+            readers[source].append(node)
+    # A side branch sinks to where it is used, or those of all layers would crowd the first rows.
+    for node in sorted(readers, reverse=True):
+        rows[node] = min(rows[reader] for reader in readers[node]) - 1
+    columns = [0] * len(reads)
+
+    def pull(node: int) -> float:
+        return sum(columns[source] for source in reads[node]) / (len(reads[node]) or 1)
+
+    for _, members in groupby(sorted(range(len(reads)), key=rows.__getitem__), rows.__getitem__):
+        row = sorted(members, key=pull)  # in the order of what they read, so that few edges cross
+        for column, node in enumerate(row, -((len(row) - 1) // 2)):
+            columns[node] = column
+    return list(zip(columns, rows, strict=True))

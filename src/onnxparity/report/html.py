@@ -1,21 +1,57 @@
-"""The report as a page: no script and no request, so it opens anywhere and names in it stay text."""
+"""The report as a page: it makes no request, names in it stay text, and only its graph needs a script."""
 
+import base64
+import hashlib
+import re
 from functools import cache
+from importlib.resources import files
 
 import jinja2
 
-from onnxparity.findings import Report
-from onnxparity.report import figures, phrases
-from onnxparity.wording import printable
+from onnxparity.findings import Overview, Report
+from onnxparity.report import figures, phrases, quality
+from onnxparity.wording import count, printable
+
+_JPEG = re.compile(r"/9j/[A-Za-z0-9+/]*={0,2}")
+"""A JPEG in base64. A stored report may hold anything in its place."""
 
 
 def page(report: Report) -> str:
-    return _templates().get_template("page.html.jinja").render(report=report)
+    graph = _graph(report.overview) if report.overview and report.overview.nodes else None
+    script = (files(__package__) / "templates" / "graph.js").read_text(encoding="utf-8")
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return _templates().get_template("page.html.jinja").render(report=report, graph=graph, script=script, digest=digest)
 
 
 def fragment(report: Report) -> str:
-    """Render the report without the page around it, for a notebook, whose own styles it leaves alone."""
-    return _templates().get_template("report.html.jinja").render(report=report)
+    """Render the report without the page around it or the graph, for a notebook, whose own styles it leaves alone."""
+    return _templates().get_template("report.html.jinja").render(report=report, graph=None)
+
+
+def _graph(overview: Overview) -> dict[str, object]:
+    """Give the data that `graph.js` reads, without the positions in a stored report that point nowhere."""
+    reads = [[read for read in node.reads if 0 <= read < place] for place, node in enumerate(overview.nodes)]
+    nodes = [
+        {
+            "name": printable(node.name),
+            "op": printable(node.op),
+            "reads": sources,
+            "region": node.region if node.region is not None and 0 <= node.region < len(overview.regions) else None,
+            "column": column,
+            "row": row,
+        }
+        for node, sources, (column, row) in zip(overview.nodes, reads, figures.grid(reads), strict=True)
+    ]
+    regions = [
+        {
+            "error": _figure(region.error, "a NaN or another shape"),
+            "allowance": _figure(region.allowance, "no number"),
+            "agrees": region.agrees,
+            "counterpart": printable(region.counterpart),
+        }
+        for region in overview.regions
+    ]
+    return {"nodes": nodes, "regions": regions}
 
 
 @cache
@@ -28,8 +64,10 @@ def _templates() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
         finalize=_visible,
     )
-    templates.globals |= {"figures": figures, "phrases": phrases}
-    templates.filters |= {"figure": _figure, "ending": _ending}
+    templates.globals |= {"figures": figures, "phrases": phrases, "quality": quality, "count": count}
+    templates.filters |= {"figure": _figure, "ending": _ending, "percent": _percent}
+    templates.tests |= {"jpeg": _is_jpeg}
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return templates
 
 
@@ -40,6 +78,15 @@ def _visible(value: object) -> object:
 
 def _figure(number: float | None, missing: str = "") -> str:
     return missing if number is None else f"{number:.3g}"
+
+
+def _percent(share: float) -> str:
+    """Write a share so that a small one does not read as none."""
+    return "<0.1%" if 0 < share < 0.001 else f"{share:.1%}"
+
+
+def _is_jpeg(thumbnail: str | None) -> bool:
+    return bool(thumbnail and _JPEG.fullmatch(thumbnail))
 
 
 def _ending(text: str, most: int) -> str:
