@@ -1,18 +1,25 @@
 """The page, in headless Chromium."""
 
+import base64
+import io
+import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import case, chain, normal, run
-from playwright.sync_api import sync_playwright
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
 
 from onnxparity import compare
+from onnxparity.findings import Overview, Precision, Quality, Range, RegionFigures, Requirement, Vertex, WorstSample
 
 CHROMIUM = shutil.which("chromium")
 QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 MARKUP = '<img src="x.png" onerror="document.title=1"></title></svg><script>document.title=1</script>&amp;{{7*7}}'
+HOSTILE = f"<!--<script>'{MARKUP}"
 
 pytestmark = [pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH"), pytest.mark.xdist_group("browser")]
 
@@ -25,16 +32,64 @@ def browser():
 
 @pytest.fixture
 def opened(browser):
-    page, requests = browser.new_page(), []
-    page.on("request", lambda request: requests.append(request.url))
+    """Opens a file, which must make no request, raise no error and break no rule of its policy."""
+    pages, requests, errors = [], [], []
 
-    def open_page(name="page.html"):
+    def open_page(name="page.html", *, scripts=True):
+        page = browser.new_page(java_script_enabled=scripts)
+        pages.append(page)
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("pageerror", errors.append)
+        page.on("console", lambda message: errors.append(message.text))
         page.goto(Path(name).absolute().as_uri())
         return page
 
     yield open_page
-    assert len(requests) == 1
-    page.close()
+    for page in pages:
+        page.close()
+    assert len(requests) == len(pages) and not errors
+
+
+@pytest.fixture(scope="module")
+def result(tmp_path_factory):
+    """Of a chain of 60 nodes, in which the 30th and the 50th differ. The 30th and the next have hostile names."""
+    sides = []
+    for op in ("Neg", "Abs"):
+        body = " ".join(f"v{index + 1} = {op if index in (30, 50) else 'Neg'}(v{index})" for index in range(1, 59))
+        sides.append(chain(f"v1 = Neg(x) {body} y = Neg(v59)"))
+        for index, node in enumerate(sides[-1].graph.node):
+            node.name = f"{HOSTILE}{index}" if index in (30, 31) else f"layer{index}"
+    return compare(*sides, {"x": normal(4, 8)}, html=tmp_path_factory.mktemp("page") / "page.html")
+
+
+def write(result, **changes):
+    Path("page.html").write_text(replace(result, **changes).to_html(), encoding="utf-8")
+
+
+def quality():
+    jpeg = io.BytesIO()
+    Image.new("RGB", (48, 32), "teal").save(jpeg, "JPEG")
+    worst = [WorstSample(HOSTILE, 0.31, (281, 285), base64.b64encode(jpeg.getvalue()).decode()), WorstSample("b", None)]
+    missed = [Requirement("top1", ">=", 0.99)]
+    return Quality("classify", 40, {"top1": 0.925}, "y", False, {"top1": 40}, requirements=missed, worst=worst)
+
+
+def vertex(page, place):
+    return page.locator(f'.vertex[data-place="{place}"]')
+
+
+def panel(page):
+    return dict(zip(*(page.locator(f"#panel {tag}").all_text_contents() for tag in ("dt", "dd")), strict=True))
+
+
+def settled(page, place):
+    """A node's box on the screen, once the page has redrawn."""
+    page.evaluate("new Promise(requestAnimationFrame)")
+    return vertex(page, place).locator("rect").bounding_box()
+
+
+def middle(box):
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
 
 
 def test_the_verdict_comes_first_and_the_regions_stand_side_by_side(opened):
@@ -75,6 +130,27 @@ def test_ten_thousand_nodes_make_a_small_page(opened):
     compare(long("Neg"), long("Abs"), html="page.html")
     page = opened()
     assert page.locator("*").count() < 1500 and "v7001" in page.locator("circle.fault").text_content()
+    assert "v7001" in page.locator(".vertex.differs").text_content()
+    page.fill("#search", "v9990")
+    expect(page.locator(".vertex.chosen")).to_contain_text("v9990")
+
+
+@pytest.mark.parametrize("width", [1, 100, 9998])
+def test_only_what_is_in_view_is_drawn(opened, result, width):
+    """One node feeds `width` chains, and one gathers them."""
+    reads = [[], *([max(0, place - width)] for place in range(1, 9999)), list(range(9999 - width, 9999))]
+    nodes = [Vertex(f"n{place}", "Add", read, 0) for place, read in enumerate(reads)]
+    write(result, overview=Overview("candidate", nodes, [RegionFigures(1, 1e-6, False, "all")]))
+    page = opened()
+    assert panel(page)["The region's nodes"].endswith("and 9,970 more")
+    page.fill("#search", "n")
+    assert page.inner_text("#matches") == "1 of 10,000"
+    page.fill("#search", "n5050")
+    page.hover("#view")
+    page.mouse.wheel(0, 5000)
+    expect(page.locator("#view text")).to_have_count(0)
+    assert 20 < page.locator(".vertex").count() < 2000 and vertex(page, 5050).count() == 1
+    assert 20 < page.locator("#view .edge").get_attribute("d").count("M") < 2000
 
 
 def test_the_map_shows_the_axis_that_matters():
@@ -84,3 +160,143 @@ def test_the_map_shows_the_axis_that_matters():
     sides = [chain("y = Add(x, b)", "2,6,5,5", b=each) for each in (bias, wrong)]
     error_map = compare(*sides, {"x": normal(2, 6, 5, 5)}).findings[0].picture.map
     assert error_map.axes[0] == 1 and [row.strip("0") != "" for row in error_map.rows] == [False] * 4 + [True, False]
+
+
+def test_the_graph_opens_on_the_first_difference_and_a_click_gives_a_regions_figures(opened, result):
+    write(result)
+    page = opened()
+    region = result.overview.regions[result.overview.nodes[30].region]
+    assert middle(settled(page, 30)) == pytest.approx(middle(page.locator("#view").bounding_box()), abs=1)
+    assert page.locator(".vertex.differs").get_attribute("data-place") == "30"
+    told = panel(page)
+    assert told["Its region"] == "differs" and told["Counterpart"] == region.counterpart
+    assert (float(told["Own relative error"]), float(told["Allowance"])) == (region.error, region.allowance)
+    assert f"{HOSTILE}30" in told["The region's nodes"]
+
+    vertex(page, 32).click()
+    assert (panel(page)["Node"], panel(page)["Its region"]) == ("Neg layer32", "agrees")
+    for name in (f"{HOSTILE}30", "layer50", f"{HOSTILE}30"):
+        page.click("#difference")
+        assert panel(page)["Node"].endswith(name)
+    page.click("#strip", position={"x": 2, "y": 8})
+    assert panel(page)["Node"] == "Neg layer0"
+
+
+def test_search_counts_the_matches_and_steps_through_them(opened, result):
+    write(result)
+    page = opened()
+    page.fill("#search", "LAYER5")
+    assert (page.inner_text("#matches"), panel(page)["Node"]) == ("1 of 11", "Neg layer5")
+    page.click("#previous")
+    assert (page.inner_text("#matches"), panel(page)["Node"]) == ("11 of 11", "Neg layer59")
+    expect(page.locator(".vertex.chosen.match")).to_contain_text("layer59")
+    page.click("#next")
+    page.press("#search", "Enter")
+    assert page.inner_text("#matches") == "2 of 11" and panel(page)["Node"].endswith("layer50")
+    page.fill("#search", ".*")
+    assert page.inner_text("#matches") == "no match" and page.is_disabled("#next")
+
+    page.fill("#search", HOSTILE)
+    page.click("#next")
+    assert (page.inner_text("#matches"), panel(page)["Node"]) == ("2 of 2", f"Neg {HOSTILE}31")
+    expect(vertex(page, 31).locator("title")).to_have_text(f"Neg {HOSTILE}31")
+    assert page.title().startswith("DIFFERENT") and page.locator("img").count() == 0
+
+
+def test_the_buttons_the_wheel_and_dragging_zoom_and_pan(opened, result):
+    write(result)
+    page = opened()
+    width = settled(page, 31)["width"]
+    page.click("#zoom-in")
+    assert settled(page, 31)["width"] > 1.2 * width
+    page.click("#zoom-out")
+    page.locator("#view").scroll_into_view_if_needed()
+    assert settled(page, 31)["width"] == pytest.approx(width, abs=0.1)
+
+    x, y = middle(settled(page, 31))
+    page.mouse.move(x, y)
+    page.mouse.wheel(0, 400)
+    expect(page.locator("#view text")).to_have_count(0)
+    assert settled(page, 31)["width"] < width / 2 and middle(settled(page, 31)) == pytest.approx((x, y), abs=1)
+
+    page.mouse.down()
+    page.mouse.move(x, y + 100, steps=4)
+    page.mouse.up()
+    assert middle(settled(page, 31)) == pytest.approx((x, y + 100), abs=1) and panel(page)["Node"].endswith("30")
+    page.click("#down")
+    assert settled(page, 31)["y"] < settled(page, 32)["y"] < page.locator("#view").bounding_box()["y"] + 260
+
+
+def test_quality_leads_and_reads_with_scripts_off(opened, result):
+    write(result, quality=quality())
+    page = opened(scripts=False)
+    text = page.inner_text("body")
+    told = ["DIFFERENT", "top-1 kept on 37 of 40", "Missed: top1>=0.99", "error 31.0%", "class 281 became 285"]
+    places = [text.index(each) for each in (*told, "no number", "The error along", "1. ", "60 nodes needs scripts")]
+    assert places == sorted(places) and page.is_hidden("#graph")
+    assert (
+        HOSTILE in page.locator(".sample").first.inner_text() and HOSTILE in page.locator(".finding").first.inner_text()
+    )
+    assert page.locator("img").evaluate("picture => picture.naturalWidth") == 48
+
+
+def test_a_notebook_gets_quality_and_no_script(result):
+    fragment = replace(result, quality=quality())._repr_html_()
+    assert "top-1 kept on 37 of 40" in fragment and "<script" not in fragment and "<button" not in fragment
+
+
+def test_the_policy_lets_no_other_script_run(browser, result):
+    page = browser.new_page()
+    page.set_content(result.to_html().replace("</body>", "<script>document.title = 'ran'</script></body>"))
+    assert page.is_visible("#graph") and page.title().startswith("DIFFERENT")
+    page.close()
+
+
+def test_bad_ranges_come_first_and_any_range_is_drawn(opened, result):
+    ranges = [Range(f"t{index}", (0, 6), (0, 3), 0, 128, 256, False) for index in range(496)]
+    ranges[400:400] = [
+        Range(HOSTILE, (0, 1), (0, 4), 0.42, 256, 256, True),
+        Range("mask", (-3.4e38, 0), (-9, 0), 0, 1, 256, True),
+        Range("flat", (0, 0), (0, 0), 0, 1, 256, True),
+        Range("vast", (-1.7e308, 1.7e308), (float("-inf"), float("nan")), 1e-6, 1, 256, True),
+    ]
+    write(result, precision=Precision("quantized", [], [], ranges))
+    page = opened(scripts=False)
+    rows = page.locator(".range:visible")
+    assert rows.count() == 10 and rows.locator("code").all_inner_texts()[:5] == [HOSTILE, "mask", "flat", "vast", "t0"]
+    assert page.locator(".range .bad").count() == 4
+    assert "42.0%" in rows.first.inner_text() and "256 of 256" in rows.first.inner_text()
+    assert "-3.4e+38 to 0" in rows.nth(1).inner_text() and "<0.1%" in rows.nth(3).inner_text()
+    widths = [bar.bounding_box()["width"] for bar in rows.locator("rect").all()[:8]]
+    assert widths[1] == pytest.approx(4 * widths[0], rel=0.1) and widths[2] > 50 * widths[3]
+    assert all(2 < width < 250 for width in widths)
+    page.click("summary")
+    assert rows.count() == 500
+
+
+def test_a_hostile_stored_report_stays_harmless(opened, result):
+    report = json.loads(replace(result, quality=quality()).to_json())
+    for sample, thumbnail in zip(report["quality"]["worst"], ('/9j/" onerror="document.title=1', MARKUP), strict=True):
+        sample["thumbnail"] = thumbnail
+    nodes = report["overview"]["nodes"]
+    nodes[28] |= {"reads": [-1, 28, 29, 10**30], "region": -1, "name": "lone \ud800", "op": HOSTILE}
+    nodes[29]["region"] = 10**30
+    report["overview"]["regions"][nodes[30]["region"]] |= {"error": float("nan"), "counterpart": HOSTILE}
+    report["profile"][0] |= {"error": -1, "allowance": float("inf"), "carried": float("nan")}
+    Path("report.json").write_text(json.dumps(report))
+    assert run("show", "report.json", "--html", "page.html").code == 1
+    page = opened()
+    assert panel(page)["Counterpart"] == HOSTILE and page.locator(".vertex.unknown").count() == 2
+    page.fill("#search", "lone")
+    assert panel(page) == {"Node": f"{HOSTILE} lone \\ud800", "Its region": "was not replayed"}
+    assert page.title().startswith("DIFFERENT") and page.locator("img").count() == 0
+
+
+def test_a_report_from_before_quality_and_the_graph_gives_a_page(opened, result):
+    report = json.loads(result.to_json())
+    del report["quality"], report["overview"]
+    report["precision"] = {"kind": "quantized", "outputs": [], "shares": []}
+    Path("report.json").write_text(json.dumps(report))
+    assert run("show", "report.json", "--html", "page.html").code == 1
+    page = opened()
+    assert page.locator(".finding").count() == 2 and page.locator("script, #graph, .quality, .ranges").count() == 0

@@ -10,6 +10,9 @@ from onnxparity.findings import Box, ErrorMap, Point, Range
 
 Place = tuple[float, float]
 
+_SMALLEST, _LARGEST = 1e-300, 1e300
+"""Beyond these, the powers of ten on an axis would not fit a float."""
+
 
 class Chart:
     """Errors on a logarithmic axis. An error of zero lies at its bottom, and one that is no number at its top."""
@@ -18,7 +21,8 @@ class Chart:
     width, height, left, top, bottom = 920, 250, 64, 16, 216
 
     def __init__(self, points: list[Point]) -> None:
-        figures = [figure for point in points for figure in (point.error, point.allowance, point.carried) if figure]
+        given = (figure for point in points for figure in (point.error, point.allowance, point.carried))
+        figures = [figure for figure in given if figure and _SMALLEST < figure < _LARGEST]
         # The axis reaches past twice the largest figure. It spans 14 decades at most, or tiny errors would squash it.
         self._high = math.ceil(math.log10(max(figures, default=1)) + 0.3)
         self._low = max(math.floor(math.log10(min(figures, default=1e-8))) - 1, self._high - 14)
@@ -35,7 +39,7 @@ class Chart:
         return round(self.left + along * (self.width - self.left - 8), 1), self._y(figure)
 
     def _y(self, figure: float | None) -> float:
-        power = self._high if figure is None else math.log10(max(figure, 10.0**self._low))
+        power = self._high if figure is None or not figure < _LARGEST else math.log10(max(figure, 10.0**self._low))
         return round(self.bottom - (power - self._low) / (self._high - self._low) * (self.bottom - self.top), 1)
 
 
