@@ -7,7 +7,8 @@ const LETTERS = 24; // what fits in a box
 const FARTHEST = 0.15; // the view then holds at most some 1,600 boxes, which redraw without a stutter
 const NEAREST = 2; // three boxes then fill the view's width
 const LEGIBLE = 0.45; // smaller labels cannot be read, and are left out
-const MOST_LEAVING = 200; // more edges that leave the view are one smear, and slow to paint
+const FAR = 3 * ACROSS; // edges that reach further sideways share one straight line, or a wide fan would be a smear
+const MOST_LEAVING = 200; // more edges that leave the view cannot be told apart, and are slow to paint
 const MOST_LISTED = 30; // a region may be the whole graph
 const SLIP = 4; // a press that moves by fewer pixels is a click, not a drag
 
@@ -54,7 +55,8 @@ function box(node, isMatch) {
 
 function curve([from, to]) {
   const gap = DOWN - HEIGHT, top = from.y + HEIGHT / 2, bottom = to.y - HEIGHT / 2;
-  const bend = (x, nextX, y) => `C${at(x, y + gap / 2)} ${at(nextX, y + gap / 2)} ${at(nextX, y + gap)}`;
+  const bend = (x, nextX, y) =>
+    `${Math.abs(nextX - x) > FAR ? "L" : "C"}${at(x, y + gap / 2)} ${at(nextX, y + gap / 2)} ${at(nextX, y + gap)}`;
   if (to.row === from.row + 1) return `M${at(from.x, top)}${bend(from.x, to.x, top)}`;
   const lane = from.x + (to.x < from.x ? -ACROSS : ACROSS) / 2; // between two columns, so that it crosses no box
   return `M${at(from.x, top)}${bend(from.x, lane, top)}L${at(lane, bottom - gap)}${bend(lane, to.x, bottom - gap)}`;
