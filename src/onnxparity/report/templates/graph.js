@@ -4,7 +4,7 @@
 // In pixels at full size. ACROSS and DOWN go from one box to the next, and leave room for the edges.
 const WIDTH = 168, HEIGHT = 40, ACROSS = 188, DOWN = 64;
 const LETTERS = 24; // what fits in a box
-const FARTHEST = 0.15; // the view then holds at most some 1,600 boxes, which redraw without a stutter
+const FARTHEST = 0.15; // the view then holds some 1,400 boxes at most, and a redraw takes time for each
 const NEAREST = 2; // three boxes then fill the view's width
 const LEGIBLE = 0.45; // smaller labels cannot be read, and are left out
 const FAR = 3 * ACROSS; // edges that reach further sideways share one straight line, or a wide fan would be a smear
