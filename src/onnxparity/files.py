@@ -1,10 +1,12 @@
 """Writing the files that users name: whole or not at all, and never over a run's own inputs."""
 
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from onnxparity import system
 from onnxparity.errors import UsageError
 
 
@@ -44,4 +46,14 @@ def replacing(path: Path) -> Iterator[Path]:
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from error
     finally:
-        partial.unlink(missing_ok=True)
+        system.remove(partial)
+
+
+@contextmanager
+def temporary_folder() -> Iterator[Path]:
+    folder = Path(tempfile.mkdtemp(prefix="onnxparity-")).resolve()
+    try:
+        system.remove_after_exit(folder)
+        yield folder
+    finally:
+        system.remove(folder)

@@ -4,6 +4,8 @@ import os
 import platform
 import subprocess
 import sys
+import tempfile
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -14,6 +16,7 @@ import numpy as np
 import onnx
 
 import onnxparity
+from onnxparity import system
 from onnxparity.findings import Finding, Role
 from onnxparity.limits import BUILD_TIMEOUT
 from onnxparity.shrink.symptom import Sighting
@@ -64,11 +67,19 @@ class Reproduction:
         """Run the script that was written."""
         command = [sys.executable, "-B", str(folder / "repro.py")]
         environment = os.environ | dict(each for call in self.calls.values() for each in call.environment.items())
-        try:
-            done = subprocess.run(command, input=b"", capture_output=True, env=environment, timeout=BUILD_TIMEOUT)
-        except subprocess.TimeoutExpired:
-            return False
-        return done.returncode == 1 and b"The fault is there." in done.stdout
+        # Into a file, since a pipe stays open for as long as anything that the user's code forked.
+        with tempfile.TemporaryFile() as printed:
+            nothing = subprocess.DEVNULL
+            script = system.Child(command, stdin=nothing, stdout=printed, stderr=nothing, env=environment)
+            script.deadline = time.monotonic() + BUILD_TIMEOUT
+            try:
+                code = script.wait()
+            except TimeoutError:
+                return False
+            finally:
+                script.stop()
+            printed.seek(0)
+            return code == 1 and b"The fault is there." in printed.read()
 
 
 @cache

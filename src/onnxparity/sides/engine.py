@@ -14,6 +14,7 @@ from onnxparity.sides.process import MissingPackageError
 from onnxparity.sides.runtimes import Options, Runtime
 from onnxparity.sides.runtimes.ort import OnnxRuntime
 from onnxparity.sides.workspace import Workspace
+from onnxparity.system import remove
 from onnxparity.tensors.values import Values
 
 HEAVY_BYTES = 1 << 28
@@ -118,7 +119,7 @@ class Engine:
         try:
             yield path
         finally:
-            path.unlink(missing_ok=True)
+            remove(path)
 
     def _call(self, method: str, **arguments: Any) -> Any:
         try:

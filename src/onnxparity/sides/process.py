@@ -4,7 +4,6 @@ import atexit
 import logging
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnxparity
+from onnxparity import system
 from onnxparity.errors import RunError, UsageError
 from onnxparity.limits import NO_SPINNING
 from onnxparity.sides.wire import Channel
@@ -76,44 +76,35 @@ class _Process:
         self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  (it lasts as long as the process)
         self._logged = 0
         try:
-            # In a session of its own, Ctrl-C reaches only the caller, which then cleans up.
-            self._child = subprocess.Popen(
+            self._child = system.Child(
                 [launch.python, "-c", _BOOTSTRAP, onnxparity.__file__, launch.factory, str(folder)],
-                bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
                 env=launch.environment,
-                start_new_session=True,
             )
         except OSError as error:
             self._log.close()
             raise UsageError(f"cannot start {launch.python}: {error.strerror}") from error
-        assert self._child.stdin and self._child.stdout
-        self._pipes = (self._child.stdout, self._child.stdin)
-        for pipe in self._pipes:
-            os.set_blocking(pipe.fileno(), False)
-        self.channel = Channel(*self._pipes, folder)
+        self.channel = Channel(self._child, self._child, folder)
 
     def ask(self, method: str, arguments: dict[str, Any], seconds: float) -> Any:
         """The reply. Raises TimeoutError if none comes in time, and EOFError, with the cause, if the process dies."""
-        deadline = self.channel.deadline = time.monotonic() + seconds
+        self._child.deadline = time.monotonic() + seconds
         self._logged = self._log.tell()
         try:
             self.channel.send([method, arguments])
             reply = self.channel.receive()
-        except (EOFError, BrokenPipeError):
-            try:
-                raise EOFError(self._ending(self._child.wait(deadline - time.monotonic()))) from None
-            except subprocess.TimeoutExpired:
-                raise TimeoutError from None
+        except EOFError:
+            raise EOFError(self._ending(self._child.wait())) from None
         self.has_answered = True
         return reply
 
     def _ending(self, code: int) -> str:
-        ending = f"killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        ending = f"killed by {crash}" if (crash := self._child.crash(code)) else f"exited with status {code}"
         self._log.seek(self._logged)
-        last_words = self._log.readall().decode(errors="replace").strip().splitlines()[-2:]
+        logged = self._log.readall().replace(b"\0", b"")  # on Windows, ONNX Runtime's lines are in UTF-16
+        last_words = logged.decode(errors="replace").strip().splitlines()[-2:]
         return f"{ending}: {one_line(' '.join(last_words))}" if last_words else ending
 
     def agrees_to(self, method: str, **arguments: str) -> bool:
@@ -121,7 +112,7 @@ class _Process:
         agrees = False
         try:
             with suppress(EOFError, OSError):
-                if self.is_ours_and_alive() and self.ask(method, arguments, _HANDOVER_SECONDS).get("result"):
+                if self._child.is_alive() and self.ask(method, arguments, _HANDOVER_SECONDS).get("result"):
                     self._log.truncate(self._log.seek(0))
                     agrees = True
         finally:
@@ -129,16 +120,9 @@ class _Process:
                 self.stop()
         return agrees
 
-    def is_ours_and_alive(self) -> bool:
-        """To a forked child, which cannot wait for them, its parent's processes count as ended."""
-        return self._child.poll() is None
-
     def stop(self) -> None:
-        if self.is_ours_and_alive():
-            self._child.kill()
-            self._child.wait()
-        for file in (*self._pipes, self._log):
-            file.close()
+        self._child.stop()
+        self._log.close()
 
 
 class _Pool:
@@ -184,7 +168,7 @@ class _Pool:
 
 
 _pool = _Pool()
-os.register_at_fork(after_in_child=_pool.forget)
+system.after_fork(_pool.forget)
 
 
 @atexit.register

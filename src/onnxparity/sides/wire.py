@@ -6,34 +6,30 @@ Both ends use this module, so it needs only numpy, and runs on Python 3.8.
 from __future__ import annotations
 
 import json
-import select
 import struct
-import time
 import uuid
-from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Callable
 
 import numpy as np
 
+from onnxparity.system import remove
+
 _HEADER = struct.Struct("<QQ")
 _PIPE_BYTES = 1 << 16
 _ALIGNMENT = 64
-_LONGEST_POLL = 3600.0
 
 
 class Channel:
     """The caller's end has `own`, which takes a file over and gives its bytes. It also deletes the files it sends."""
 
     def __init__(self, reader: Any, writer: Any, folder: Path, own: Callable[[Path], Any] | None = None) -> None:
-        """The pipes have no buffer, so they take and give part of a message, or None if they would block."""
+        """The pipes have no buffer, so they may take and give part of a message."""
         self._reader = reader
         self._writer = writer
         self.folder = folder
         self.own = own
-        self.deadline: float | None = None
-        """On the monotonic clock. Past it, pipes that are set not to block raise TimeoutError."""
         self._sent: Path | None = None
 
     def send(self, message: Any) -> None:
@@ -84,36 +80,15 @@ class Channel:
         data = bytearray(size)
         rest = memoryview(data)
         while rest:
-            count = self._reader.readinto(rest)
-            if count is None:
-                self._wait(self._reader, select.POLLIN)
-            elif count:
-                rest = rest[count:]
-            else:
+            if not (count := self._reader.readinto(rest)):
                 raise EOFError
+            rest = rest[count:]
         return data
 
     def _write(self, data: bytes) -> None:
         rest = memoryview(data)
         while rest:
-            count = self._writer.write(rest)
-            if count is None:
-                self._wait(self._writer, select.POLLOUT)
-            else:
-                rest = rest[count:]
-
-    def _wait(self, pipe: Any, event: int) -> None:
-        poll = select.poll()
-        poll.register(pipe, event)
-        # It counts milliseconds in 32 bits, so a long wait is made of several.
-        left = _LONGEST_POLL if self.deadline is None else max(self.deadline - time.monotonic(), 0)
-        if not poll.poll(1000 * min(left, _LONGEST_POLL)) and not left:
-            raise TimeoutError
-
-
-def remove(path: Path) -> None:
-    with suppress(OSError):  # whatever stays goes with the folder
-        path.unlink()
+            rest = rest[self._writer.write(rest) :]
 
 
 def _location(array: Any, folder: Path) -> tuple[str, int] | None:

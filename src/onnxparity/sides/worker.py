@@ -7,16 +7,14 @@ from __future__ import annotations
 
 import gc
 import os
-import resource
-import shutil
 import sys
 import threading
-import time
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any
 
+from onnxparity import system
 from onnxparity.errors import UsageError
 from onnxparity.sides.runtimes import Runtime
 from onnxparity.sides.wire import Channel
@@ -62,7 +60,7 @@ class Jobs:
         self._resident_at_start: int | None = None
         with suppress(Exception):  # while the caller reads the models; a failure comes again with the first request
             self._current().version()
-            self._resident_at_start = _resident_bytes()
+            self._resident_at_start = system.resident_bytes()
             gc.freeze()  # or each collection between jobs walks through all that was imported
 
     def answer(self, method: str, arguments: dict[str, Any]) -> Any:
@@ -78,7 +76,8 @@ class Jobs:
         self._server = None
         gc.collect()
         os.chdir("/")
-        return self._resident_at_start is not None and _resident_bytes() - self._resident_at_start < _MAX_KEPT_BYTES
+        start = self._resident_at_start
+        return start is not None and system.resident_bytes() - start < _MAX_KEPT_BYTES
 
     def _current(self) -> Any:
         self._server = self._server or _made(self._factory)
@@ -90,31 +89,34 @@ def serve(factory: str, folder: str) -> None:
     channel = Channel(os.fdopen(os.dup(0), "rb", 0), os.fdopen(os.dup(1), "wb", 0), Path(folder))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    threading.Thread(target=end_with_parent, args=(os.getppid(), lambda: channel.folder), daemon=True).start()
+    for stream in (sys.stdout, sys.stderr):  # under a narrow encoding, a print could fail, and with it the model
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    system.crash_without_asking()
+    threading.Thread(target=_end_with_caller, args=(os.getppid(), channel), daemon=True).start()
     jobs = Jobs(factory, channel)
     with suppress(EOFError, BrokenPipeError):  # a caller that ends in order kills its workers first
         while True:
             _reply(channel, jobs, *channel.receive())
-            sys.stdout.flush()
-    shutil.rmtree(channel.folder, ignore_errors=True)
+            with suppress(OSError):
+                sys.stdout.flush()
+    _end(channel)
 
 
 def _reply(channel: Channel, jobs: Jobs, method: str, arguments: dict[str, Any]) -> None:
+    worker = os.getpid()
     try:
-        channel.send({"result": jobs.answer(method, arguments)})
+        try:
+            result = jobs.answer(method, arguments)
+        finally:
+            if os.getpid() != worker:  # the user's code forked, and the child came back too: only one may answer
+                os._exit(0)
+        channel.send({"result": result})
     except UsageError as error:
         channel.send({"refused": str(error)})
     except Exception as error:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         frames = getattr(error, "frames", None)
         channel.send({"raised": str(error) or type(error).__name__, "missing": missing, "frames": frames})
-
-
-def _resident_bytes() -> int:
-    try:
-        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-    except OSError:  # macOS tells only the peak
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _made(factory: str) -> Any:
@@ -124,9 +126,12 @@ def _made(factory: str) -> Any:
     return Server(made) if isinstance(made, Runtime) else made
 
 
-def end_with_parent(parent: int, folder: Callable[[], Path]) -> None:
+def _end_with_caller(caller: int, channel: Channel) -> None:
     """A worker that hangs never sees its pipe close, and would outlive a caller that was killed."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    shutil.rmtree(folder(), ignore_errors=True)
-    os._exit(1)
+    system.wait_for_end_of_parent(caller)
+    _end(channel)
+
+
+def _end(channel: Channel) -> None:
+    system.remove(channel.folder)
+    system.end_with_children()

@@ -1,7 +1,6 @@
 """What a job shares with its workers: a temporary folder, one file of weights, and the files that hold large values."""
 
 import mmap
-import tempfile
 import threading
 import uuid
 import weakref
@@ -15,11 +14,12 @@ import numpy as np
 import onnx
 
 from onnxparity.errors import UsageError
+from onnxparity.files import temporary_folder
 from onnxparity.graph import Constant
 from onnxparity.graph.load import Model
 from onnxparity.limits import DEFAULT_MEMORY, DEFAULT_TIMEOUT
 from onnxparity.sides.process import Worker
-from onnxparity.sides.wire import remove
+from onnxparity.system import release_pages, remove
 from onnxparity.tensors.values import Array, Value, Values, sample
 
 Made = TypeVar("Made")
@@ -39,7 +39,7 @@ class Workspace(ExitStack):
         self.timeout = timeout
         self.window_bytes = memory // 4
         """Of inner values from one run. They are in memory in the worker, on their way to a file, and as read."""
-        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="onnxparity-"))).resolve()
+        self.folder = self.enter_context(temporary_folder())
         self.place = WeightStore(self.folder / "weights").place
         self._made: dict[Hashable, Any] = {}
         self.mappings = Mappings(memory // 2)
@@ -135,7 +135,7 @@ class Mappings:
             return
         if self._bytes_read + size > self._budget:
             for mapping in list(self._open):
-                mapping.madvise(mmap.MADV_DONTNEED)
+                release_pages(mapping)
             self._read, self._bytes_read = set(), 0
         self._read.add(id(value))
         self._bytes_read += size

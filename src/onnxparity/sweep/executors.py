@@ -14,11 +14,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from onnxparity import progress
+from onnxparity import progress, system
 from onnxparity.errors import UsageError
 from onnxparity.findings import Row
 from onnxparity.options import CommandOptions
-from onnxparity.sides.worker import end_with_parent
 from onnxparity.sweep.judging import release
 from onnxparity.wording import one_line
 
@@ -69,7 +68,13 @@ def _prepare(folder: Path, start_log: Callable[[], None]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     tempfile.tempdir = str(folder)
     start_log()
-    threading.Thread(target=end_with_parent, args=(os.getppid(), lambda: folder), daemon=True).start()
+    threading.Thread(target=_end_with_command, args=(os.getppid(), folder), daemon=True).start()
+
+
+def _end_with_command(command: int, folder: Path) -> None:
+    system.wait_for_end_of_parent(command)
+    system.remove(folder)
+    os._exit(1)
 
 
 @contextmanager

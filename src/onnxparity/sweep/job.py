@@ -3,7 +3,6 @@
 import hashlib
 import os
 import shlex
-import tempfile
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -14,7 +13,7 @@ from pathlib import Path
 
 from onnxparity import progress
 from onnxparity.errors import UsageError
-from onnxparity.files import check_distinct, check_writable, replacing
+from onnxparity.files import check_distinct, check_writable, replacing, temporary_folder
 from onnxparity.findings import Row, SweepReport
 from onnxparity.options import CommandOptions, Options
 from onnxparity.report import junit, note
@@ -40,9 +39,9 @@ def sweep(items: DataSet | Pairs, options: CommandOptions, start_log: Callable[[
     totals, waiting = Totals(items.unit), iter(items)
     report = totals.report
     with (
-        tempfile.TemporaryDirectory(prefix="onnxparity-", ignore_cleanup_errors=True) as folder,
-        executor(options, Path(folder), start_log) as running,
-        closing(Journal(options.jsonl or Path(folder, "rows.jsonl"), restart=options.restart)) as journal,
+        temporary_folder() as folder,
+        executor(options, folder, start_log) as running,
+        closing(Journal(options.jsonl or folder / "rows.jsonl", restart=options.restart)) as journal,
     ):
         for row in journal.rows():
             if row.sweep != identity:

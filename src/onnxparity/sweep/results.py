@@ -1,6 +1,5 @@
 """What a sweep keeps: a row for each item in a file that can be resumed, and totals that do not grow with them."""
 
-import fcntl
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from onnxparity import progress
+from onnxparity import progress, system
 from onnxparity.errors import UsageError
 from onnxparity.findings import SCHEMA, Finding, Group, Row, SweepReport, worst_verdict
 from onnxparity.limits import MAX_GROUPS
@@ -31,11 +30,9 @@ class Journal:
             self._file = path.open("a+b")
         except OSError as error:
             raise UsageError(f"cannot write {path}: {error.strerror}") from error
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not system.lock(self._file):
             self.close()
-            raise UsageError(f"another sweep is writing {path}") from None
+            raise UsageError(f"another sweep is writing {path}")
         if restart:
             self._file.truncate(0)
 

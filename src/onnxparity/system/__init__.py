@@ -1,0 +1,24 @@
+"""All that differs between Windows and the POSIX systems. Workers import it, so it keeps to Python 3.8.
+
+`posix.py` says what each name does, and `windows.py` why it is done otherwise there.
+"""
+
+import sys
+
+if sys.platform == "win32":
+    from onnxparity.system import windows as _here
+else:
+    from onnxparity.system import posix as _here
+
+STOP_SIGNAL = _here.STOP_SIGNAL
+Child = _here.Child
+after_fork = _here.after_fork
+crash_without_asking = _here.crash_without_asking
+end_with_children = _here.end_with_children
+lock = _here.lock
+quote = _here.quote
+release_pages = _here.release_pages
+remove = _here.remove
+remove_after_exit = _here.remove_after_exit
+resident_bytes = _here.resident_bytes
+wait_for_end_of_parent = _here.wait_for_end_of_parent
