@@ -2,9 +2,20 @@
 
 from __future__ import annotations
 
+import errno
+
 
 class UsageError(Exception):
     """The request cannot be carried out as given. The message names the cause; the command exits 2."""
+
+
+class NoRoomError(UsageError):
+    """The temporary folder is full. That says nothing about the input at hand, so it ends a sweep too."""
+
+
+def is_lack_of_room(error: BaseException) -> bool:
+    """Tell a write that failed on a full disk, a quota, or a limit on a file's size."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class RunError(Exception):

@@ -23,14 +23,16 @@ def write_example(folder: Path) -> None:
         "stem.weight": rng.normal(0, 0.3, (8, 3, 3, 3)).astype(np.float32),
         "head.weight": rng.normal(0, 0.3, (4, 8, 1, 1)).astype(np.float32),
     }
+    # Up to 1.31.1, ONNX Runtime makes the same mistake as it loads a model, unless the Pad names its axes.
+    padding = {"pads": np.array([1, 1, 1, 1], np.int64), "axes": np.array([2, 3], np.int64)}
     padded = [
-        helper.make_node("Pad", ["squashed", "pads"], ["padded"], "pad"),
+        helper.make_node("Pad", ["squashed", "pads", "", "axes"], ["padded"], "pad"),
         helper.make_node("MaxPool", ["padded"], ["pooled"], "pool", kernel_shape=[3, 3]),
     ]
     fused = [helper.make_node("MaxPool", ["squashed"], ["pooled"], "pool", kernel_shape=[3, 3], pads=[1, 1, 1, 1])]
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        onnx.save(_model(padded, weights | {"pads": np.array([0, 0, 1, 1, 0, 0, 1, 1])}), files["before.onnx"])
+        onnx.save(_model(padded, weights | padding), files["before.onnx"])
         onnx.save(_model(fused, weights), files["after.onnx"])
     except OSError as error:
         raise UsageError(f"cannot write to {folder}: {error.strerror}") from error
@@ -52,4 +54,4 @@ def _model(pooling: list[onnx.NodeProto], weights: dict[str, Array]) -> onnx.Mod
         [helper.make_tensor_value_info("heatmap", onnx.TensorProto.FLOAT, ["batch", 4, 16, 16])],
         [numpy_helper.from_array(array, name) for name, array in weights.items()],
     )
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=8)

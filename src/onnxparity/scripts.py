@@ -55,7 +55,8 @@ def users_frames(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     outside = [frame for frame in frames if not frame.filename.startswith((_PACKAGE, "<frozen"))]
     shown = [frame for frame in outside if not _is_library(frame.filename)]
-    return "".join([*traceback.format_list(shown), *traceback.format_exception_only(error)]).rstrip()
+    last_lines = traceback.format_exception_only(type(error), error)
+    return "".join([*traceback.format_list(shown), *last_lines]).rstrip()
 
 
 def _is_library(filename: str) -> bool:

@@ -1,6 +1,5 @@
 """The commands. Each calls one job and delivers the result. Their flags come from `onnxparity.options`."""
 
-import shlex
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 import onnxparity
+from onnxparity import system
 from onnxparity.cli.delivery import Delivery, echo, show_saved
 from onnxparity.cli.flags import with_flags
 from onnxparity.cli.status import reporting
@@ -135,8 +135,9 @@ def example(
     from onnxparity.example import write_example
 
     write_example(folder)
+    folder = folder.absolute() if str(folder).startswith("-") else folder  # or the command would take it for a flag
     before, after, inputs = (str(folder / name) for name in ("before.onnx", "after.onnx", "inputs.npz"))
-    print(f"$ {shlex.join(['onnxparity', 'compare', before, after, '--inputs', inputs])}\n")
+    typer.echo(f"$ {system.command_line(['onnxparity', 'compare', before, after, '--inputs', inputs])}\n")
     with reporting(options.verbose):
         result = onnxparity.compare(before, after, inputs)
     echo(result)

@@ -1,6 +1,5 @@
 """Getting a result to the user: the terminal, the files that they named, and the exit code."""
 
-import shlex
 import shutil
 import sys
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
+from onnxparity import system
 from onnxparity.cli.status import reporting
 from onnxparity.errors import UsageError
 from onnxparity.files import check_distinct, check_writable, write_text
@@ -79,7 +79,7 @@ class Delivery:
             result.notes.append(note.input_not_saved(error))
             return
         result.trigger.path = str(path)
-        result.trigger.command = shlex.join(["onnxparity", *_replayed(result.command), "--inputs", str(path)])
+        result.trigger.command = system.command_line(["onnxparity", *_replayed(result.command, path)])
 
 
 def show_saved(path: Path, page: Path | None) -> None:
@@ -106,15 +106,18 @@ def echo(result: Report | SweepReport) -> None:
     )
 
 
-def _replayed(command: str) -> list[str]:
+def _replayed(command: str, inputs: Path) -> list[str]:
+    """Give the arguments of this run, with other inputs and without what it wrote."""
     takes_text = {"--inputs": True}  # for each flag to leave out
     for each, option in CommandOptions.taken_by(command):
         takes_text |= dict.fromkeys(option.flags if option.replay != "always" else (), each.type is not bool)
-    kept = []
-    remaining = iter(sys.argv[1:])
+    kept, sides = [command], []
+    remaining = iter(sys.argv[sys.argv.index(command) + 1 :] if command in sys.argv else ())
     for argument in remaining:
-        if takes_text.get(argument):
+        if argument == "--":  # after which nothing is a flag
+            sides = [argument, *remaining]
+        elif takes_text.get(argument):
             next(remaining, None)
         elif argument.partition("=")[0] not in takes_text:
-            kept.append(without_credentials(argument))
-    return kept
+            kept.append(argument)
+    return list(map(without_credentials, [*kept, "--inputs", str(inputs), *sides]))

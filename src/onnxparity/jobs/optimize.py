@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from onnxparity import system
 from onnxparity.causes.explanation import Explanation, record_verification
 from onnxparity.causes.invalid_model import of_violation
 from onnxparity.causes.problem import Diagnosis
@@ -134,7 +135,7 @@ class _Attempts:
         def cures(passes: Sequence[str]) -> bool:
             attempt = self._attempt([*self.skipped, *passes], trial)
             for file in attempt.model.files if attempt.model else ():
-                file.unlink()
+                system.remove(file)
             return attempt.diagnosis.agrees
 
         passes = [name for name in self.optimizer.passes if name not in self.skipped]

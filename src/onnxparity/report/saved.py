@@ -22,7 +22,23 @@ class _Head(msgspec.Struct):
 def json_of(result: object, report_type: type) -> str:
     """The fields that `report_type` declares, and not the arrays that a result adds for Python callers."""
     document = {entry.name: getattr(result, entry.name) for entry in fields(report_type)}
-    return msgspec.json.format(msgspec.json.encode(document)).decode() + "\n"
+    return msgspec.json.format(encoded(document)).decode() + "\n"
+
+
+def encoded(document: object) -> bytes:
+    """Encode as JSON. A file's name need not be UTF-8, as JSON must, so its stray bytes are spelled out."""
+    try:
+        return msgspec.json.encode(document)
+    except UnicodeEncodeError:
+        return msgspec.json.encode(_spelled_out(msgspec.to_builtins(document)))
+
+
+def _spelled_out(value: object) -> object:
+    if isinstance(value, dict):
+        return {_spelled_out(key): _spelled_out(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_spelled_out, value))
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
 def read_report(path: Path) -> Report | DumpReport | SweepReport:

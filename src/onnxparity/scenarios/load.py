@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxparity.errors import UsageError
-from onnxparity.files import check_writable
+from onnxparity.files import check_writable, is_among
 from onnxparity.nesting import children
 from onnxparity.scripts import SCRIPT, load_function, users_error
 from onnxparity.tensors.read import READERS, is_test_data, natural_order, positional_name, read_samples, read_test_data
@@ -49,7 +49,9 @@ def would_be_read(path: Path, source: str) -> bool:
     place, written = Path(script[1] if script else source).resolve(), path.resolve()
     is_new_sample = place in written.parents and written.suffix.lower() in READERS and not is_test_data(place)
     is_test_data_file = written.exists() and written.suffix == ".pb" and place in written.parents
-    return written == place or is_new_sample or is_test_data_file
+    files = files_of(source) if path.exists() else []
+    is_linked = is_among(path, (file for file in files if file.suffix.lower() in (*READERS, ".pb", ".py")))
+    return written == place or is_new_sample or is_test_data_file or is_linked
 
 
 def save_sample(sample: Values, path: Path | None, read: Iterable[Path]) -> Path:

@@ -1,6 +1,7 @@
 """The caller's handle on a worker, which starts it again after it dies and keeps it warm for the next job."""
 
 import atexit
+import errno
 import logging
 import os
 import shutil
@@ -41,6 +42,9 @@ _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "CI": "true"}
 _MAX_IDLE = 6
 # To begin or end a job takes a sound worker milliseconds. One that takes longer than this is replaced.
 _HANDOVER_SECONDS = 2.0
+# Compiled code and a `print` fail on a full disk in ways that look like the model's fault. A write that failed leaves
+# a few blocks free at most.
+_FULL_BYTES = 1 << 16
 
 
 class MissingPackageError(RunError):
@@ -214,6 +218,9 @@ class Worker:
             return self._answer(method, patience, arguments)
         except RunError as error:  # most are the outcome of an experiment, and reach no report
             _log.debug("%s %s in %s: %s", self._launch.factory.partition(":")[2], error.how, method, error)
+            room = shutil.disk_usage(self._folder)
+            if room.free < _FULL_BYTES < room.total:  # a file system that does not know its size gives zeros
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
             raise
 
     def _answer(self, method: str, patience: float, arguments: dict[str, Any]) -> Any:
@@ -232,6 +239,8 @@ class Worker:
             raise UsageError(reply["refused"])
         if reply.get("missing"):
             raise MissingPackageError(reply["missing"])
+        if reply.get("full"):
+            raise OSError(*reply["full"])
         if "raised" in reply:
             raise RunError(one_line(reply["raised"]), loading=loading, frames=reply["frames"])
         return reply["result"]

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxparity import system
-from onnxparity.errors import UsageError
+from onnxparity.errors import UsageError, is_lack_of_room
 from onnxparity.sides.runtimes import Runtime
 from onnxparity.sides.wire import Channel
 
@@ -116,7 +116,8 @@ def _reply(channel: Channel, jobs: Jobs, method: str, arguments: dict[str, Any])
     except Exception as error:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         frames = getattr(error, "frames", None)
-        channel.send({"raised": str(error) or type(error).__name__, "missing": missing, "frames": frames})
+        full = error.args[:2] if is_lack_of_room(error) else None
+        channel.send({"raised": str(error) or type(error).__name__, "missing": missing, "frames": frames, "full": full})
 
 
 def _made(factory: str) -> Any:

@@ -68,7 +68,7 @@ class Workspace(ExitStack):
 
         def mapped() -> Array:
             array, path = make(), self.new_path(".values")
-            array.view(np.uint8).tofile(path)
+            path.write_bytes(array.view(np.uint8).data)  # `tofile` would not say why it failed
             return self.mappings.own(path).view(array.dtype)
 
         return self.once(key, mapped)
@@ -98,14 +98,10 @@ class WeightStore:
         for offset in offsets[-4:]:
             if np.array_equal(np.memmap(self._path, np.uint8, "r", offset, data.shape), data):
                 return offset
-        try:
-            with self._path.open("ab") as file:
-                file.write(bytes(-file.tell() % _PAGE))
-                offsets.append(file.tell())
-                file.write(data.data)
-        except OSError as error:
-            folder = self._path.parent.parent
-            raise UsageError(f"cannot write to {folder}: {error.strerror}. TMPDIR names another folder") from error
+        with self._path.open("ab") as file:
+            file.write(bytes(-file.tell() % _PAGE))
+            offsets.append(file.tell())
+            file.write(data.data)
         return offsets[-1]
 
 

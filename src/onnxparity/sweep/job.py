@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shlex
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -11,13 +10,13 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from onnxparity import progress
+from onnxparity import progress, system
 from onnxparity.errors import UsageError
 from onnxparity.files import check_distinct, check_writable, replacing, temporary_folder
 from onnxparity.findings import Row, SweepReport
 from onnxparity.options import CommandOptions, Options
 from onnxparity.report import junit, note
-from onnxparity.scenarios.load import save_sample
+from onnxparity.scenarios.load import files_of, save_sample
 from onnxparity.sides.serving.address import without_credentials
 from onnxparity.sweep.executors import Executor, executor
 from onnxparity.sweep.items import DataSet, Item, Pairs
@@ -31,7 +30,7 @@ def sweep(items: DataSet | Pairs, options: CommandOptions, start_log: Callable[[
     Tolerance.of(options.atol, options.rtol)
     check_distinct(*(written := (options.jsonl, options.junit, options.json)))
     for path in filter(None, written):
-        check_writable(path, ())
+        check_writable(path, files_of(options.ca_cert))
         if items.is_read(path):
             raise UsageError(f"will not write {path}: this run, or the next, reads it")
     plan = Plan(uuid.uuid4().hex, replace(options, ca_cert=options.ca_cert and Path(options.ca_cert).absolute()))
@@ -62,7 +61,7 @@ def sweep(items: DataSet | Pairs, options: CommandOptions, start_log: Callable[[
             totals.add(row, Item(row.name, "", ("", ""), None))
         worst = totals.finish()
         if options.junit:
-            with replacing(options.junit) as partial, partial.open("w", encoding="utf-8") as file:
+            with replacing(options.junit) as partial, partial.open("w", encoding="utf-8", errors="replace") as file:
                 file.writelines(junit.lines(report, chain(journal.rows(), last)))
     for item, group in zip(worst, report.groups, strict=True):
         group.command = replay_command(item, plan.options)
@@ -116,4 +115,10 @@ def replay_command(item: Item, options: Options) -> str | None:
     for each, option in Options.taken_by("sweep"):
         if option.replay != "never" and (value := getattr(options, each.name)) not in (each.default, [], {}):
             words += [option.flags[0]] if value is True else [option.flags[0], option.text(value)]
-    return shlex.join(["onnxparity", "compare", *(word.removeprefix(f"{Path.cwd()}{os.sep}") for word in words)])
+    return system.command_line(["onnxparity", "compare", *map(_from_here, words)])
+
+
+def _from_here(word: str) -> str:
+    """Shorten a path in the working folder, but not into something that looks like a flag."""
+    short = word.removeprefix(f"{Path.cwd()}{os.sep}")
+    return f".{os.sep}{short}" if short.startswith("-") and short != word else short

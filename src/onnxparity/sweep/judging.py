@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from onnxparity import pipeline
-from onnxparity.errors import UsageError
+from onnxparity.errors import NoRoomError, UsageError
 from onnxparity.findings import Finding, Row, largest_error
 from onnxparity.jobs.compare import compare
 from onnxparity.noise.distance import relative_error
@@ -31,6 +31,8 @@ class Plan:
 def judge_pair(plan: Plan, item: Item) -> Row:
     try:
         result = compare(*item.sides, item.inputs, **plan.options.keywords("compare"))
+    except NoRoomError:
+        raise
     except UsageError as error:
         return Row(verdict="error", summary=str(error))
     worst = largest_error(result.outputs) if result.outputs else math.inf

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from onnxparity.errors import UsageError
 from onnxparity.findings import SCHEMA, Finding, Group, Row, SweepReport, worst_verdict
 from onnxparity.limits import MAX_GROUPS
 from onnxparity.report import format1, note
+from onnxparity.report.saved import encoded
 from onnxparity.signals import Signal
 from onnxparity.sweep.items import Item
 from onnxparity.verdict.judge import judge_together
@@ -55,7 +57,7 @@ class Journal:
 
     def add(self, row: Row) -> None:
         try:
-            self._file.write(msgspec.json.encode(row) + b"\n")
+            self._file.write(encoded(row) + b"\n")
             self._file.flush()
         except OSError as error:
             raise UsageError(f"cannot write {self._path}: {error.strerror}") from error
@@ -64,7 +66,8 @@ class Journal:
         return UsageError(f"cannot go on from {self._path}, as {reason}: {_ADVICE}")
 
     def close(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # `add` has told of the row that does not fit
+            self._file.close()
 
 
 class Totals:

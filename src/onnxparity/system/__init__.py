@@ -3,6 +3,8 @@
 `posix.py` says what each name does, and `windows.py` why it is done otherwise there.
 """
 
+from __future__ import annotations
+
 import sys
 
 if sys.platform == "win32":
@@ -16,9 +18,13 @@ after_fork = _here.after_fork
 crash_without_asking = _here.crash_without_asking
 end_with_children = _here.end_with_children
 lock = _here.lock
-quote = _here.quote
 release_pages = _here.release_pages
 remove = _here.remove
 remove_after_exit = _here.remove_after_exit
 resident_bytes = _here.resident_bytes
 wait_for_end_of_parent = _here.wait_for_end_of_parent
+
+
+def command_line(words: list[str]) -> str:
+    """Join words into a command that can be pasted into this system's shell."""
+    return " ".join(map(_here.quote, words))
