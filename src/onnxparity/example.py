@@ -24,7 +24,7 @@ def write_example(folder: Path) -> None:
         "head.weight": rng.normal(0, 0.3, (4, 8, 1, 1)).astype(np.float32),
     }
     # Up to 1.31.1, ONNX Runtime makes the same mistake as it loads a model, unless the Pad names its axes.
-    padding = {"pads": np.array([1, 1, 1, 1], np.int64), "axes": np.array([2, 3], np.int64)}
+    padding = {"pads": np.array([0, 0, 1, 1, 0, 0, 1, 1], np.int64), "axes": np.arange(4, dtype=np.int64)}
     padded = [
         helper.make_node("Pad", ["squashed", "pads", "", "axes"], ["padded"], "pad"),
         helper.make_node("MaxPool", ["padded"], ["pooled"], "pool", kernel_shape=[3, 3]),
