@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx.parser
+import psutil
 from onnx import numpy_helper
 
 ROOT = Path(__file__).parents[1]
@@ -23,6 +25,8 @@ def model(text, opset=17, functions="", **weights):
     parsed = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]> g {text} {functions}")
     for name, value in weights.items():
         array = np.asarray(value)
+        if array.dtype.kind == "i" and not hasattr(value, "dtype"):  # numpy 1 takes int32 on Windows
+            array = array.astype(np.int64)
         is_double = array.dtype == np.float64
         parsed.graph.initializer.append(numpy_helper.from_array(array.astype(np.float32) if is_double else array, name))
     for owner in (parsed.graph, *parsed.functions):
@@ -86,10 +90,24 @@ def run(*arguments, **options):
     return Outcome(done.returncode, done.stdout, done.stderr)
 
 
-def report_of(*arguments):
-    outcome = run(*arguments, "--json", "report.json")
+def report_of(command, *arguments):
+    outcome = run(command, "--json", "report.json", *arguments)
     assert outcome.code != 2, outcome.err
-    return outcome.code, json.loads(Path("report.json").read_text())
+    return outcome.code, json.loads(Path("report.json").read_bytes())
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def blocks(page):

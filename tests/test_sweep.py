@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from contextlib import ExitStack
 from pathlib import Path
 from xml.etree import ElementTree
@@ -15,7 +14,9 @@ from xml.etree import ElementTree
 import numpy as np
 import psutil
 import pytest
-from helpers import chain, normal, run, saved
+from helpers import chain, normal, report_of, run, saved, wait_until
+
+from onnxparity.tensors.write import write_arrays
 
 SWEEP = ("sweep", "reference.onnx", "candidate.onnx", "--inputs", "data")
 
@@ -34,13 +35,6 @@ def data_set(size):
 
 def rows(name="rows.jsonl"):
     return [json.loads(line) for line in Path(name).read_text().splitlines()]
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def has_rows(count):
@@ -88,6 +82,18 @@ def test_subfolders_are_read_and_a_loader_that_raises_loses_nothing():
     assert outcome.code == 1 and len(rows()) == 3 and "ZeroDivisionError" in outcome.out
 
 
+@pytest.mark.parametrize("suffix", [".npz", ".safetensors"])
+def test_a_sample_whose_name_is_not_utf8(suffix):
+    data_set(3)
+    write_arrays(Path(os.fsdecode(b"data/caf\xe9's") + suffix), {"x": np.full((4, 8), 9, np.float32)})
+    for _ in range(2):
+        code, report = report_of(*SWEEP, "--jsonl", "rows.jsonl", "--junit", "junit.xml")
+        assert (code, report["verdicts"]) == (1, {"equivalent": 3, "different": 1})
+    assert rows()[-1]["name"] == ElementTree.parse("junit.xml").findall(".//testcase")[-1].get("name")
+    replay = f"{sys.executable} -m {report['groups'][0]['command']} --json report.json --html page.html"
+    assert subprocess.run(["bash", "-c", replay], capture_output=True).returncode == 1
+
+
 def test_a_damaged_model_is_one_row():
     data_set(0)
     Path("damaged.onnx").write_bytes(Path("candidate.onnx").read_bytes().replace(b"Tanh", b"T\xff\xfeh"))
@@ -109,10 +115,10 @@ def test_it_goes_on_after_a_kill_with_nothing_lost_or_doubled(jobs, tmp_path):
         jobs,
         env=os.environ | {"TMPDIR": str(tmp_path / "temp")},
     ) as first:
-        wait_for(has_rows(20))
+        wait_until(has_rows(20))
         children = psutil.Process(first.pid).children(recursive=True)
         first.kill()
-    wait_for(lambda: not any(child.is_running() and child.status() != "zombie" for child in children))
+    wait_until(lambda: not any(child.is_running() and child.status() != "zombie" for child in children))
     assert 20 <= len(rows()) < 150 and not list(Path("temp").glob("*/weights"))
     with Path("rows.jsonl").open("a") as file:
         file.write('{"schema":1,"swe')
@@ -199,7 +205,7 @@ def test_dask_gives_the_same_rows_though_a_worker_is_killed(tmp_path):
         with distributed.Client(address, timeout=120, set_as_default=False) as client:
             client.wait_for_workers(2, 120)
         with started("onnxparity", *SWEEP, "--jsonl", "rows.jsonl", "--scheduler", address) as sweep:
-            wait_for(has_rows(40))
+            wait_until(has_rows(40))
             assert psutil.Process(workers[0].pid).children() and len(rows()) < 150
             workers[0].send_signal(signal.SIGKILL)
         assert sweep.returncode == 1 and rows() == rows("local.jsonl")

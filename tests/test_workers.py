@@ -5,13 +5,12 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
-from helpers import CASES, chain, normal, only_finding, saved
+from helpers import CASES, chain, has_ended, normal, only_finding, saved, wait_until
 
 from onnxparity import UsageError, check, compare, dump
 from onnxparity.sides.process import stop_idle_workers
@@ -20,25 +19,13 @@ X = {"x": normal(4, 8)}
 
 
 @pytest.fixture
-def path(monkeypatch):
-    folder = Path(__file__).parent / "plugin"
-    monkeypatch.syspath_prepend(folder)
-    monkeypatch.setenv("PYTHONPATH", str(folder))
-    return saved(chain("a = Sin(x) b = Abs(a) c = Cos(b) d = Neg(c) y = Tanh(d)"), "model.onnx")
+def path(unruly):
+    return unruly
 
 
 def test_a_runtime_by_entry_point(path):
     result = compare(path, f"{path}@unruly:does=nothing", X)
     assert result.ok and "unruly 1.0" in result.versions.values()
-
-
-@pytest.mark.parametrize(
-    ("does", "message"), [("kill", "SIGKILL"), ("abort", "assertion failed in cos_kernel"), ("hang", "no answer in")]
-)
-def test_a_worker_that_dies_or_hangs_is_narrowed_to_its_node(path, does, message):
-    result = compare(path, f"{path}@unruly:does={does}", X, timeout=4 if does == "hang" else 60)
-    finding = only_finding(result, "runtime-kernel", "crashed")
-    assert finding.candidate_nodes == ["c"] and message in finding.details[0]
 
 
 def test_check_and_dump_survive_it_too(path):
@@ -58,20 +45,6 @@ def workers():
     stop_idle_workers()
     before = set(psutil.Process().children())
     return lambda: set(psutil.Process().children()) - before
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def blamed(operator="Cos"):
@@ -200,7 +173,7 @@ if input():
                 wait_until(lambda: worker.cwd() == caller.cwd())  # an idle worker is in no job's working folder
                 assert list(scratch.glob("onnxparity-*"))
             caller.kill()
-    wait_until(lambda: has_ended(worker))
+    wait_until(lambda: has_ended(worker.pid))
     assert not list(scratch.glob("onnxparity*"))
 
 

@@ -1,5 +1,6 @@
 """A runtime from another package: ONNX Runtime, but for what it does on meeting a Cos."""
 
+import faulthandler
 import os
 import signal
 import sys
@@ -12,7 +13,7 @@ from onnxparity import Runtime
 
 
 class Unruly(Runtime):
-    options: ClassVar = {"does": ("nothing", "kill", "abort", "hang", "wobble")}
+    options: ClassVar = {"does": ("nothing", "kill", "segfault", "abort", "hang", "wobble")}
     as_written: ClassVar = {}
 
     def version(self):
@@ -34,6 +35,8 @@ class Unruly(Runtime):
             print("chatter on standard output")
             if does == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
+            if does == "segfault":
+                faulthandler._read_null()
             if does == "abort":
                 print("assertion failed in cos_kernel", file=sys.stderr, flush=True)
                 os.abort()
