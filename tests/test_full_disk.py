@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import chain, model, normal, run, saved
+from helpers import ROOT, chain, model, normal, run, saved
 
 from onnxparity import UsageError, compare
 
@@ -59,17 +59,17 @@ def test_the_rows_of_a_sweep():
 
 def test_a_failure_beside_a_full_folder_is_not_blamed_on_the_model(monkeypatch):
     Path("m.py").write_text("import os\nbuild = lambda: lambda x: os.abort()")
-    assert compare("m.py", chain("y = Neg(x)")).verdict == "crashed"
+    assert compare(chain("y = Neg(x)"), "m.py").verdict == "crashed"
     full = shutil.disk_usage(".")._replace(free=0)
     monkeypatch.setattr("shutil.disk_usage", lambda _: full)
-    with pytest.raises(UsageError, match="temporary folder .*No space left"):
-        compare("m.py", chain("y = Neg(x)"))
+    with pytest.raises(UsageError, match=r"temporary folder .*No space left"):
+        compare(chain("y = Neg(x)"), "m.py")
 
 
 def test_an_output_that_does_not_fit_leaves_the_old_one():
-    sides = saved(chain("y = Sin(x)"), "a.onnx"), saved(chain("y = Cos(x)"), "b.onnx")
     Path("page.html").write_text("mine")
-    assert "cannot write page.html" in with_room_for(3000, "compare", *sides, "--html", "page.html")
+    report = ROOT / "tests/stored/1/compare.json"
+    assert "cannot write page.html" in with_room_for(1000, "show", report, "--html", "page.html")
     assert Path("page.html").read_text() == "mine" and not list(Path().glob(".*"))
 
 

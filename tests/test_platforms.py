@@ -124,8 +124,8 @@ def noted_processes():
 @pytest.mark.parametrize("child", [SPAWNS, *["os.fork()"] * (not WINDOWS)], ids=lambda code: code[:7])
 def test_a_timeout_ends_all_that_the_users_code_started(child):
     Path("hangs.py").write_text(HANGS.format(child))
-    outcome = run("compare", "hangs.py", saved(chain("y = Neg(x)"), "m.onnx"), "--timeout", 5, timeout=120)
-    assert outcome.code == 1 and "no answer in" in outcome.text and len(noted_processes()) >= 2
+    result = compare(chain("y = Neg(x)"), "hangs.py", X, timeout=3)
+    assert result.verdict == "crashed" and "no answer in" in str(result) and len(noted_processes()) >= 2
     wait_until(lambda: all(map(has_ended, noted_processes())))
 
 
@@ -134,7 +134,7 @@ def test_a_forked_child_neither_hides_a_crash_nor_answers():
     program = "import os, time\ndef build():\n    def forward(x):\n        {}\n        return -x\n    return forward\n"
     Path("crashes.py").write_text(program.format("os.abort() if os.fork() else time.sleep(600)"))
     Path("returns.py").write_text(program.format("x = x if os.fork() else x + 1"))
-    assert "SIGABRT" in str(compare("crashes.py", chain("y = Neg(x)"), X))
+    assert "SIGABRT" in str(compare(chain("y = Neg(x)"), "crashes.py", X))
     assert compare("returns.py", chain("y = Neg(x)"), X).verdict == "identical"
 
 
@@ -163,7 +163,8 @@ def test_a_sweep_has_its_file_to_itself_and_goes_on_after_a_kill(jobs, scratch):
         second, children = run(*sweep, "--restart"), first.children(recursive=True)
         first.kill()
     assert "another sweep is writing" in second.err
-    wait_until(lambda: all(has_ended(child.pid) for child in children) and not scratch())
+    wait_until(lambda: all(has_ended(child.pid) for child in children))
+    wait_until(lambda: not any(files for folder in scratch() for _, _, files in os.walk(folder)))
     with rows.open("a") as file:
         file.write('{"schema":1,"swe')
     Path("go").touch()

@@ -3,7 +3,7 @@
 import csv
 import hashlib
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from onnxparity.errors import UsageError
+from onnxparity.files import is_among
 from onnxparity.scenarios.load import files_of, named_samples, would_be_read
 from onnxparity.sides.opening import absolute, identity, is_recording, parse, peek
 from onnxparity.sides.serving.address import without_credentials
@@ -47,7 +48,7 @@ class DataSet:
         self.digest = _digest(self._sides, self.files)
 
     def is_read(self, path: Path) -> bool:
-        return would_be_read(path, self._inputs) or _is_among(path, self.files)
+        return would_be_read(path, self._inputs) or is_among(path, self.files)
 
     def __iter__(self) -> Iterator[Item]:
         for name, sample in named_samples(self._inputs, self._declared):
@@ -101,7 +102,7 @@ class Pairs:
 
     def is_read(self, path: Path) -> bool:
         listed = (file for item in self._items for file in _files_of(item))
-        return path.exists() and _is_among(path, [self._path, *listed])
+        return path.exists() and is_among(path, [self._path, *listed])
 
     def __iter__(self) -> Iterator[Item]:
         return (replace(item, digest=_digest(item.sides, _files_of(item))) for item in self._items)
@@ -138,7 +139,3 @@ def _digest(sides: tuple[str, str], files: list[Path]) -> str:
 
 def _arrays(sample: Values) -> Values:
     return {name: value if isinstance(value, list | dict) else np.asarray(value) for name, value in sample.items()}
-
-
-def _is_among(path: Path, read: Iterable[Path]) -> bool:
-    return any(path.resolve() == each.resolve() for each in read)
