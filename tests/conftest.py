@@ -7,6 +7,8 @@ from hypothesis import settings
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", CI="true")
 
+pytest_plugins = ["pytester", "upstream"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 

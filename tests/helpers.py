@@ -128,6 +128,14 @@ def case(name):
     return json.loads((path / "case.json").read_text())
 
 
+def python_with(folder, *requirements):
+    """Makes an environment with only these packages, and gives its Python."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    install = ["install", "-q", "--no-deps", "--no-compile", *requirements]
+    subprocess.run([sys.executable, "-m", "pip", "--python", folder / "bin/python", *install], check=True)
+    return folder / "bin/python"
+
+
 def plain_run(path, inputs):
     import onnxruntime
 

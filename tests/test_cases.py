@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import upstream
 from helpers import CASES, report_of
 
 from onnxparity.findings import EXIT_CODES
@@ -15,7 +16,15 @@ def names(finding, wanted):
     return any(set(nodes) & set(wanted) for nodes in named) and max(map(len, named)) <= len(wanted) + 3
 
 
-@pytest.mark.parametrize("path", sorted(CASES.rglob("case.json")), ids=lambda path: path.parent.name)
+def marked(path):
+    """A file that differs from itself on another runtime shows a bug of one of them."""
+    case, name = json.loads(path.read_text()), path.parent.name
+    files = [side.partition("@")[0] for side in case["args"][1:3]]
+    is_a_runtimes = files == ["model.onnx"] * 2 and "causes" in case["expect"]
+    return pytest.param(path, id=name, marks=[upstream.relies_on(name)] if is_a_runtimes else [])
+
+
+@pytest.mark.parametrize("path", [marked(path) for path in sorted(CASES.rglob("case.json"))])
 def test_case(path):
     case = json.loads(path.read_text())
     if flag := case.get("unless_cpu_has"):

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+import upstream
 from helpers import CASES, chain, model, normal, only_finding, saved, to_float16
 
 from onnxparity import compare
@@ -135,6 +136,8 @@ def test_swapped_outputs_and_inputs():
     assert compare(two("p", "q"), two("q", "p"), map={"p": "q", "q": "p"}).verdict == "identical"
 
 
+@upstream.relies_on("ort_maxpool_same_dilation")
+@upstream.relies_on("ort_reducemax_nan")
 def test_the_specification_settles_a_shape_but_not_a_value():
     def blame(case):
         folder = CASES / "runtimes" / case
@@ -145,6 +148,7 @@ def test_the_specification_settles_a_shape_but_not_a_value():
     assert blame("ort_reducemax_nan") == "unknown"
 
 
+@upstream.relies_on("ort_layernorm_keepdims")
 def test_the_passes_named_cure_it_and_none_can_go():
     folder = CASES / "runtimes/ort_layernorm_keepdims"
     path, inputs = folder / "model.onnx", folder / "inputs.npz"
@@ -155,6 +159,7 @@ def test_the_passes_named_cure_it_and_none_can_go():
         assert not compare(f"{path}@ort:opt=none", f"{path}@ort:disable={one}", inputs).ok
 
 
+@upstream.relies_on("ort_int_reciprocal_mul")
 def test_the_optimizer_is_blamed_on_the_reference_too():
     folder = CASES / "runtimes/ort_int_reciprocal_mul"
     result = compare(folder / "model.onnx", f"{folder}/model.onnx@reference", folder / "inputs.npz")
@@ -201,6 +206,7 @@ def test_two_faults_side_by_side_or_one_after_the_other():
     assert [finding.cause for finding in result.findings] == ["graph-rewrite", "weights-differ"]
 
 
+@upstream.relies_on_a_difference("m.onnx", "m.onnx@openvino")
 def test_a_runtime_without_float64_is_one_finding():
     path = saved(model("(double[4,8] x) => (double[4,8] y) { a = Mul(x, x) b = Add(a, x) y = Mul(b, a) }"), "m.onnx")
     assert only_finding(compare(path, f"{path}@openvino"), "precision").at_fault == "candidate"

@@ -1,4 +1,5 @@
 import pytest
+import upstream
 from helpers import CASES, chain, model, normal, only_finding, saved, to_float16
 
 from onnxparity import check, compare
@@ -23,6 +24,7 @@ def test_an_overflow_that_the_cpu_hides_is_a_warning_and_one_that_shows_is_a_fin
     assert not check(CASES / "graphs/clean_fp16/after.onnx").notes
 
 
+@upstream.relies_on("ort_int_reciprocal_mul")
 def test_an_optimizer_fault_is_told_of_one_model():
     folder = CASES / "runtimes/ort_int_reciprocal_mul"
     finding = only_finding(check(folder / "model.onnx", folder / "inputs.npz"), "runtime-optimization")

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import upstream
 from helpers import ROOT, blocks, run
 
 PAGES = [
@@ -15,6 +16,10 @@ PAGES = [
     for page in sorted((ROOT / "docs").glob("*.md"))
     if page.stem not in ("architecture", "benchmarks") and blocks(page)
 ]
+BUGS = {
+    "fixing": upstream.relies_on("onnxoptimizer_pad_maxpool", "onnxoptimizer"),
+    "pytorch": upstream.relies_on("onnx2torch_batchnorm"),
+}
 
 
 def squeezed(text):
@@ -43,7 +48,7 @@ def test_the_toy_cause_and_side_of_the_contributing_page_work():
     assert b"2 passed" in done.stdout, done.stdout.decode()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [pytest.param(page, id=page.stem, marks=BUGS.get(page.stem, ())) for page in PAGES])
 def test_page(page):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     for language, text in blocks(page):

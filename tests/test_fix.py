@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnx.reference
 import pytest
+import upstream
 from helpers import case, chain, model, normal, operators, plain_run, run, saved, to_float16
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -119,6 +120,7 @@ def test_a_fix_holds_over_the_steps_of_decoding():
     assert compare(reference, "fixed.onnx", **options).ok
 
 
+@upstream.relies_on("ort_int_reciprocal_mul")
 def test_a_setting_is_printed_and_no_model_written():
     outcome = run(*case("ort_int_reciprocal_mul")["args"], "--fix", "fixed.onnx")
     assert outcome.code == 1 and "No model was written" in outcome.text and "DivMulFusion" in outcome.text

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 import rewrites
+import upstream
 from helpers import case, chain, model, normal, only_finding, quantized, saved, swept, to_float16, trial_of
 from onnxruntime.quantization import QuantFormat, QuantType
 
@@ -273,6 +274,7 @@ def test_a_wide_allowance_confirms_no_swap():
         assert swapped.inputs(trial, wide) is None
 
 
+@upstream.relies_on("ort_int_reciprocal_mul")
 def test_a_fix_is_verified_only_if_all_fixes_together_pass():
     case("ort_int_reciprocal_mul")
     edited = onnx.load("model.onnx")

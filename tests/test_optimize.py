@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import upstream
 from google.protobuf.message import EncodeError
 from helpers import CASES, case, chain, normal, operators, report_of, run, saved
 
@@ -17,7 +18,9 @@ MADE_BY_A_PASS = [path.parent.name for path in sorted(CASES.rglob("case.json")) 
 FOLDABLE = chain("a = Identity(x) b = Transpose<perm=[1,0]>(a) c = Transpose<perm=[1,0]>(b) y = Tanh(c)")
 
 
-@pytest.mark.parametrize("name", MADE_BY_A_PASS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=upstream.relies_on(name, name.partition("_")[0])) for name in MADE_BY_A_PASS]
+)
 def test_the_guilty_pass_is_named_and_left_out(name):
     known = case(name)
     tool = name.partition("_")[0]
@@ -35,6 +38,7 @@ def test_a_sound_optimization_is_kept_whole(tool):
     assert f"({4 - len(operators('out.onnx'))} saved)" in outcome.text and len(operators("out.onnx")) < 4
 
 
+@upstream.relies_on("onnxoptimizer_pad_maxpool", "onnxoptimizer")
 def test_the_innocent_passes_still_run_and_the_search_finds_the_guilty():
     body = "a = Identity(x) b = Pad(a, pads) y = MaxPool<kernel_shape=[3,3]>(b)"
     saved(chain(body, "1,16,8,8", pads=[0, 0, 1, 1, 0, 0, 1, 1]), "in.onnx")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import typer
+import upstream
 from helpers import ROOT, report_of
 
 import onnxparity
@@ -99,6 +100,7 @@ def test_printed_options_hold_no_header():
     assert "hunter2" not in repr(CommandOptions(headers={"Authorization": "hunter2"}))
 
 
+@upstream.relies_on_a_difference("before.onnx", "after.onnx")
 def test_a_sweep_with_every_option_has_the_identity_of_the_release_and_replays_them():
     shutil.copytree(ROOT / "tests/stored/1", ".", dirs_exist_ok=True)
     options = "--outputs heatmap --map image=image --search none --seed 3 --atol 0.0 --rtol 1e-07 --trust"

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import upstream
 from helpers import CASES, case, chain, model, normal, operators, repro, run, saved
 from onnx.numpy_helper import to_array
 
@@ -75,6 +76,7 @@ def test_weights_inside_a_body_are_named():
     assert "still yours: Loop y" in compare(looping(2), looping(3), repro="repro", random_weights=True).repro.summary
 
 
+@upstream.relies_on("ort_int_reciprocal_mul")
 def test_a_runtimes_optimizer_is_reproduced_with_and_without_it():
     case("ort_int_reciprocal_mul")
     check("model.onnx", "inputs.npz", repro="repro")
@@ -85,6 +87,7 @@ def test_a_runtimes_optimizer_is_reproduced_with_and_without_it():
     assert repro() == 0
 
 
+@upstream.relies_on("ort_cast_div_mul_dangling")
 def test_a_model_that_does_not_load():
     case("ort_cast_div_mul_dangling")
     assert check("model.onnx", "inputs.npz", repro="repro").verdict == "crashed" and repro() == 1

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import CASES, chain, has_ended, normal, only_finding, saved, wait_until
+from helpers import CASES, chain, has_ended, normal, only_finding, python_with, saved, wait_until
 
 from onnxparity import UsageError, check, compare, dump
 from onnxparity.sides.process import stop_idle_workers
@@ -180,12 +180,7 @@ if input():
 @pytest.fixture(scope="module")
 def old_python(tmp_path_factory):
     """An environment with only ONNX Runtime 1.20.1 and what it needs."""
-    folder = tmp_path_factory.mktemp("old")
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
-    python = folder / "bin/python"
-    install = ["install", "-q", "--no-deps", "--no-compile", "onnxruntime==1.20.1", "numpy<2.3"]
-    subprocess.run([sys.executable, "-m", "pip", "--python", python, *install], check=True)
-    return python
+    return python_with(tmp_path_factory.mktemp("old"), "onnxruntime==1.20.1", "numpy<2.3")
 
 
 def test_two_releases_of_onnx_runtime(old_python):
