@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import upstream
 from helpers import model, normal, only_finding, saved
 
 from onnxparity import compare, dump
@@ -59,6 +60,7 @@ def test_scan():
     assert only_finding(compare(scanning("Sin"), scanning("Tanh"), X), "graph-rewrite").candidate_nodes == ["bent"]
 
 
+@upstream.relies_on("reference_softmax_opset11")
 def test_a_kernel_in_a_subgraph():
     proto = model(
         """(float[2,4,4] x, bool flag) => (float[2,4,4] y) { y = If(flag) <
