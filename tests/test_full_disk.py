@@ -59,7 +59,8 @@ def test_the_rows_of_a_sweep():
 
 def test_a_failure_beside_a_full_folder_is_not_blamed_on_the_model(monkeypatch):
     Path("m.py").write_text("import os\nbuild = lambda: lambda x: os.abort()")
-    assert compare(chain("y = Neg(x)"), "m.py").verdict == "crashed"
+    with pytest.raises(UsageError, match="SIGABRT"):
+        compare(chain("y = Neg(x)"), "m.py")
     full = shutil.disk_usage(".")._replace(free=0)
     monkeypatch.setattr("shutil.disk_usage", lambda _: full)
     with pytest.raises(UsageError, match=r"temporary folder .*No space left"):

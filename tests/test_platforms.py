@@ -13,7 +13,7 @@ import psutil
 import pytest
 from helpers import CASES, chain, has_ended, model, normal, only_finding, report_of, repro, run, saved, wait_until
 
-from onnxparity import compare, dump, system
+from onnxparity import UsageError, compare, dump, system
 from onnxparity.sides.process import stop_idle_workers
 from onnxparity.sides.runtimes.ort import OnnxRuntime
 
@@ -64,14 +64,13 @@ def test_mapped_files_go_and_a_model_can_be_replaced_afterwards(scratch):
         result = compare("a.onnx", "b.onnx", search="none", memory=8 << 20, fix="fixed.onnx")
         assert only_finding(result, "graph-rewrite").candidate_nodes == ["t"] and result.fix.path
         assert compare("a.onnx", "fixed.onnx", search="none").ok
+    arrays = dump(chain("y = Neg(x)", "1024,1024")).arrays
+    assert np.array_equal(arrays["y"], -arrays["x"])
+    del result, arrays
+    gc.collect()
     for file in ("a.data", "b.data", "fixed.onnx.data"):
         Path(file).unlink()
     assert not scratch()
-    values = dump(proto := chain("y = Neg(x)", "1024,1024"))
-    assert np.array_equal(values.arrays["y"], -values.arrays["x"])
-    del values
-    gc.collect()
-    assert compare(proto, proto, search="none").ok and not scratch()
 
 
 @pytest.mark.parametrize(
@@ -124,8 +123,9 @@ def noted_processes():
 @pytest.mark.parametrize("child", [SPAWNS, *["os.fork()"] * (not WINDOWS)], ids=lambda code: code[:7])
 def test_a_timeout_ends_all_that_the_users_code_started(child):
     Path("hangs.py").write_text(HANGS.format(child))
-    result = compare(chain("y = Neg(x)"), "hangs.py", X, timeout=3)
-    assert result.verdict == "crashed" and "no answer in" in str(result) and len(noted_processes()) >= 2
+    with pytest.raises(UsageError, match="no answer in"):
+        compare("hangs.py", chain("y = Neg(x)"), X, timeout=3)
+    assert len(noted_processes()) >= 2
     wait_until(lambda: all(map(has_ended, noted_processes())))
 
 
@@ -134,7 +134,8 @@ def test_a_forked_child_neither_hides_a_crash_nor_answers():
     program = "import os, time\ndef build():\n    def forward(x):\n        {}\n        return -x\n    return forward\n"
     Path("crashes.py").write_text(program.format("os.abort() if os.fork() else time.sleep(600)"))
     Path("returns.py").write_text(program.format("x = x if os.fork() else x + 1"))
-    assert "SIGABRT" in str(compare(chain("y = Neg(x)"), "crashes.py", X))
+    with pytest.raises(UsageError, match="SIGABRT"):
+        compare("crashes.py", chain("y = Neg(x)"), X)
     assert compare("returns.py", chain("y = Neg(x)"), X).verdict == "identical"
 
 
@@ -216,6 +217,8 @@ def test_plain_integers_become_int64():
     for inputs in ("x.json", {"x": [1, 2, 3]}):
         result = compare("twice.py", proto, inputs, search="none")
         assert result.verdict == "identical" and not result.notes
+    random = saved(chain("r = RandomNormal<shape=[4,8]>() y = Add(x, r)"), "random.onnx")
+    assert compare(random, f"{random}@ort:opt=none").ok
 
 
 def test_the_passes_are_read_from_onnx_runtimes_log():

@@ -55,7 +55,8 @@ def test_workers_on_python_38():
 
     Path("m.py").write_text("import numpy\nbuild = lambda: lambda x: -numpy.sin(x)\nbroken = lambda: lambda x: x.nope")
     assert compare(sides[0], f"m.py@torch:python={PYTHON38}", X).ok
-    assert "no attribute 'nope'" in str(compare(sides[0], f"m.py:broken@torch:python={PYTHON38}", X))
+    with pytest.raises(UsageError, match="no attribute 'nope'"):
+        compare(sides[0], f"m.py:broken@torch:python={PYTHON38}", X)
     Path("raises.py").write_text("1 / 0")
     with pytest.raises(UsageError, match=r"(?s)line 1.*ZeroDivisionError"):
         compare(sides[0], f"raises.py@torch:python={PYTHON38}", X)

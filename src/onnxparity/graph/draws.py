@@ -60,7 +60,7 @@ class _Recipe:
             pool = rng.normal(settings["mean"], settings["scale"], _POOL)
         else:
             pool = rng.uniform(settings.get("low", 0), settings.get("high", 1), _POOL)
-        shape = self.add("Shape", node.inputs[0]) if node.inputs else self.constant(np.array(settings["shape"]))
+        shape = self.add("Shape", node.inputs[0]) if node.inputs else self.constant(np.array(settings["shape"], "i8"))
         draws = self.spread(pool.astype(np.float32), shape)
         if node.op == "Bernoulli":
             draws = self.add("Less", draws, self.as_float(node.inputs[0]))

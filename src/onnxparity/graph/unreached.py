@@ -15,6 +15,7 @@ from onnxparity.graph.likeness import is_narrowed, origin, setting_likeness
 from onnxparity.graph.load import graph_from
 from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
+from onnxparity.tensors.plain import array_of
 from onnxparity.tensors.values import Array, cast, is_float, is_text, precise, rounding_step, same_bits, sample
 
 _CHUNK = 1 << 18
@@ -235,7 +236,7 @@ def _data_in(node: Node, value: Any) -> Array | None:
         return np.array(value, np.float32)
     if isinstance(value, list) and (node.domain == "ai.onnx.ml" or node.op == "TfIdfVectorizer"):
         is_words = isinstance(first, bytes)
-        return np.array([word.decode(errors="replace") for word in value], object) if is_words else np.array(value)
+        return np.array([word.decode(errors="replace") for word in value], object) if is_words else array_of(value)
     return None
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from onnxparity.errors import UsageError
 from onnxparity.report import note
+from onnxparity.tensors.plain import array_of
 from onnxparity.tensors.read import positional_name
 from onnxparity.tensors.values import Array, DType, Spec, Value, Values, cast, is_float, is_text, signature, type_name
 from onnxparity.wording import quoted
@@ -57,7 +58,7 @@ def _fitted(name: str, value: Value, spec: Spec, notes: list[str]) -> Value:
         return value
     if not isinstance(value, np.ndarray):
         try:
-            value = np.array(value)
+            value = array_of(value)
         except ValueError:
             raise UsageError(f'the lists of input "{name}" differ in length') from None
         if value.dtype == object:

@@ -11,6 +11,7 @@ from onnxparity.errors import UsageError
 from onnxparity.files import check_writable, is_among
 from onnxparity.nesting import children
 from onnxparity.scripts import SCRIPT, load_function, users_error
+from onnxparity.tensors.plain import array_of
 from onnxparity.tensors.read import READERS, is_test_data, natural_order, positional_name, read_samples, read_test_data
 from onnxparity.tensors.values import Array, Spec, Value, Values, flatten
 from onnxparity.tensors.write import checksum, write_arrays
@@ -136,6 +137,6 @@ def _array(name: str, value: Any) -> Array:
         is_bfloat16 = str(value.dtype) == "torch.bfloat16"
         return np.array(value.float()).astype("bfloat16") if is_bfloat16 else value.numpy().copy()
     try:
-        return np.array(value)
+        return array_of(value)
     except (ValueError, TypeError) as error:
         raise UsageError(f'input "{name}" is not an array: {error}') from error

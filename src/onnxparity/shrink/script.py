@@ -1,5 +1,6 @@
 """The files of a reproduction."""
 
+import math
 import os
 import platform
 import subprocess
@@ -107,7 +108,7 @@ def _outline(graph: onnx.GraphProto) -> list[str]:
 def _without_data(graph: onnx.GraphProto) -> onnx.GraphProto:
     outline = onnx.GraphProto(name=graph.name, node=graph.node, input=graph.input, output=graph.output)
     for tensor in graph.initializer:
-        if np.prod(tensor.dims) <= 8:
+        if math.prod(tensor.dims) <= 8:
             outline.initializer.append(tensor)
         else:
             outline.value_info.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))

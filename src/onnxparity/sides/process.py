@@ -214,6 +214,8 @@ class Worker:
 
     def call(self, method: str, patience: float = 0, /, **arguments: Any) -> Any:
         """Make a request. `patience` gives it more seconds than a run gets."""
+        if self._closed:
+            raise RunError("the worker was stopped", how="died")
         try:
             return self._answer(method, patience, arguments)
         except RunError as error:  # most are the outcome of an experiment, and reach no report
@@ -224,8 +226,6 @@ class Worker:
             raise
 
     def _answer(self, method: str, patience: float, arguments: dict[str, Any]) -> Any:
-        if self._closed:
-            raise RunError("the worker was stopped", how="died")
         loading = method != "run"
         try:
             reply = self._ask(method, arguments, max(self._timeout, patience))

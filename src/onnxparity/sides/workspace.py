@@ -121,8 +121,8 @@ class Mappings:
             remove(path)
             return data
         mapping = np.memmap(path, np.uint8, "r")
-        weakref.finalize(mapping, remove, path)
         assert isinstance(mapping.base, mmap.mmap)
+        weakref.finalize(mapping.base, remove, path)  # after the array, since Windows deletes no file that is mapped
         self._open.add(mapping.base)
         return mapping
 

@@ -17,6 +17,7 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from onnxparity.errors import UsageError
+from onnxparity.tensors.plain import array_of
 from onnxparity.tensors.values import Array, Spec, Value, Values
 from onnxparity.tensors.write import METADATA_KEY, SAFETENSORS_TYPES, name_of_member, restored
 from onnxparity.wording import listing, one_line
@@ -110,7 +111,7 @@ def _json_array(name: str, entry: Any) -> Array:
             raise ValueError(f'"{name}" is an object, where a number or nested lists should be')
         return np.lib.format.read_array(io.BytesIO(base64.b64decode(entry["array"])), allow_pickle=False)
     try:
-        array = np.array(entry)
+        array = array_of(entry)
     except ValueError:
         raise ValueError(f'the lists of "{name}" differ in length') from None
     if array.dtype == object:

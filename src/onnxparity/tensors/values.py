@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from onnxparity import policy
+from onnxparity.tensors.plain import array_of
 
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -137,8 +138,8 @@ def _leaves(name: str, value: Value) -> Iterator[tuple[str, Array]]:
         yield name, value
     elif isinstance(value, dict):
         keys = sorted(value)
-        items = np.array([value[key] for key in keys])
-        yield f"{name}/keys", np.array(keys)
+        items = array_of([value[key] for key in keys])
+        yield f"{name}/keys", array_of(keys)
         # Runtimes hand out a map's float32 values as Python floats.
         yield f"{name}/values", items.astype(np.float32) if items.dtype == np.float64 else items
     elif value:

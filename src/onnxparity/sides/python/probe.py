@@ -13,6 +13,7 @@ import numpy as np
 from onnxparity.errors import UsageError
 from onnxparity.nesting import children
 from onnxparity.scripts import UsersCodeError, load_function, users_error
+from onnxparity.tensors.plain import array_of
 
 Argument = Any
 """A name, a path into the arguments, a value, and whether it is passed as a tensor."""
@@ -80,7 +81,7 @@ class FunctionProbe:
         values = [(path, np.array(value) if is_tensor else value) for _, path, value, is_tensor in arguments]
         args, kwargs = called_with(parameters_of(self._function), values)
         try:
-            return {name: np.array(leaf) for name, leaf in named(_arrays(self._function(*args, **kwargs))).items()}
+            return {name: array_of(leaf) for name, leaf in named(_arrays(self._function(*args, **kwargs))).items()}
         except (Exception, SystemExit) as error:
             raise UsersCodeError(error) from error
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from contextlib import contextmanager, nullcontext
 from typing import Any, Iterator
 
-import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
@@ -15,6 +14,7 @@ from onnxparity.sides.python.probe import Argument, called_with, named, paramete
 from onnxparity.sides.pytorch.recorder import Recorder, definition_of
 from onnxparity.sides.pytorch.state import preserved
 from onnxparity.sides.pytorch.structure import leaves, to_array, to_tensor
+from onnxparity.tensors.plain import array_of
 
 
 def load_program(path: str) -> Any:
@@ -77,7 +77,7 @@ class ModuleProbe:
             result = self._call_module(calls[-1], recorder)
             outputs = named(leaves(result))
             tensors = {name: leaf for name, leaf in outputs.items() if torch.is_tensor(leaf)}
-            arrays = {name: to_array(leaf) if name in tensors else np.array(leaf) for name, leaf in outputs.items()}
+            arrays = {name: to_array(leaf) if name in tensors else array_of(leaf) for name, leaf in outputs.items()}
             answer: dict[str, Any] = {"outputs": arrays}
             if recorder:
                 answer["names"] = {name: recorder.name_output(leaf) for name, leaf in tensors.items()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import io
+import math
 import os
 import re
 import tempfile
@@ -336,7 +337,7 @@ def _pack(array: Any, bits: int) -> Any:
 
 
 def _unpack(value: Any, name: str, bits: int) -> Any:
-    size = int(np.prod(value.shape()))
+    size = math.prod(value.shape())
     data = np.frombuffer(ctypes.string_at(value.data_ptr(), -(-size * bits // 8)) if size else b"", np.uint8)
     if bits < 8:
         columns = np.unpackbits(data, count=size * bits, bitorder="little").reshape(size, bits)
