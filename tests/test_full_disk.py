@@ -74,6 +74,10 @@ def test_an_output_that_does_not_fit_leaves_the_old_one():
     assert Path("page.html").read_text() == "mine" and not list(Path().glob(".*"))
 
 
+def test_the_example_is_written_whole_or_not_at_all():
+    assert "inputs.npz" in with_room_for(3000, "example", ".") and not list(Path().iterdir())
+
+
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_a_device_and_standard_output():
     path = saved(chain("y = Sin(x)"), "m.onnx")

@@ -12,6 +12,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
+import onnx
 import psutil
 import pytest
 from helpers import chain, normal, report_of, run, saved, wait_until
@@ -92,6 +93,15 @@ def test_a_sample_whose_name_is_not_utf8(suffix):
     assert rows()[-1]["name"] == ElementTree.parse("junit.xml").findall(".//testcase")[-1].get("name")
     replay = f"{sys.executable} -m {report['groups'][0]['command']} --json report.json --html page.html"
     assert subprocess.run(["bash", "-c", replay], capture_output=True).returncode == 1
+
+
+def test_a_model_whose_name_is_not_utf8():
+    name = os.fsdecode(b"caf\xe9.onnx")
+    onnx.save(chain("y = MatMul(x, w)", "4,64", w=normal(64, 64)), "m.onnx", save_as_external_data=True)
+    Path("m.onnx").rename(name)
+    np.savez("x.npz", x=normal(4, 64))
+    assert report_of("sweep", name, name, "--inputs", "x.npz")[1]["verdicts"] == {"identical": 1}
+    assert report_of("check", name)[0] == 0
 
 
 def test_a_damaged_model_is_one_row():

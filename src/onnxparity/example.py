@@ -10,6 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from onnxparity.errors import UsageError
+from onnxparity.files import replacing
 from onnxparity.tensors.values import Array
 from onnxparity.tensors.write import write_arrays
 
@@ -32,11 +33,13 @@ def write_example(folder: Path) -> None:
     fused = [helper.make_node("MaxPool", ["squashed"], ["pooled"], "pool", kernel_shape=[3, 3], pads=[1, 1, 1, 1])]
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        onnx.save(_model(padded, weights | padding), files["before.onnx"])
-        onnx.save(_model(fused, weights), files["after.onnx"])
     except OSError as error:
         raise UsageError(f"cannot write to {folder}: {error.strerror}") from error
-    write_arrays(files["inputs.npz"], {"image": rng.standard_normal((1, 3, 16, 16), np.float32)})
+    # All or none, since a second try would not overwrite what the first had left.
+    with replacing(files["before.onnx"]) as before, replacing(files["after.onnx"]) as after:
+        onnx.save(_model(padded, weights | padding), before)
+        onnx.save(_model(fused, weights), after)
+        write_arrays(files["inputs.npz"], {"image": rng.standard_normal((1, 3, 16, 16), np.float32)})
 
 
 def _model(pooling: list[onnx.NodeProto], weights: dict[str, Array]) -> onnx.ModelProto:

@@ -195,7 +195,8 @@ def _from_file(name: str, path: Path, engine: Engine) -> OnnxSide:
     is_symlinked = bool(data) and any(file.is_symlink() for file in (path, *path.parent.iterdir()))
     # onnx's own loader refuses linked data, and reads to the end of the file where no length is given.
     is_unusual = is_symlinked or model.lacks_lengths or any(file.stat().st_nlink > 1 for file in data)
-    if is_unusual and not engine.runtime.follows_links:
+    has_odd_name = not str(path.absolute()).isprintable()  # runtimes take only a path that is UTF-8
+    if has_odd_name or (is_unusual and not engine.runtime.follows_links):
         return OnnxSide(name, model, engine.workspace.staged(model), engine)
     return OnnxSide(name, model, path.absolute(), engine)
 
