@@ -1,9 +1,12 @@
 """The files of a reproduction."""
 
+import math
 import os
 import platform
 import subprocess
 import sys
+import tempfile
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -14,6 +17,7 @@ import numpy as np
 import onnx
 
 import onnxparity
+from onnxparity import system
 from onnxparity.findings import Finding, Role
 from onnxparity.limits import BUILD_TIMEOUT
 from onnxparity.shrink.symptom import Sighting
@@ -64,11 +68,19 @@ class Reproduction:
         """Run the script that was written."""
         command = [sys.executable, "-B", str(folder / "repro.py")]
         environment = os.environ | dict(each for call in self.calls.values() for each in call.environment.items())
-        try:
-            done = subprocess.run(command, input=b"", capture_output=True, env=environment, timeout=BUILD_TIMEOUT)
-        except subprocess.TimeoutExpired:
-            return False
-        return done.returncode == 1 and b"The fault is there." in done.stdout
+        # Into a file, since a pipe stays open for as long as anything that the user's code forked.
+        with tempfile.TemporaryFile() as printed:
+            nothing = subprocess.DEVNULL
+            script = system.Child(command, stdin=nothing, stdout=printed, stderr=nothing, env=environment)
+            script.deadline = time.monotonic() + BUILD_TIMEOUT
+            try:
+                code = script.wait()
+            except TimeoutError:
+                return False
+            finally:
+                script.stop()
+            printed.seek(0)
+            return code == 1 and b"The fault is there." in printed.read()
 
 
 @cache
@@ -96,7 +108,7 @@ def _outline(graph: onnx.GraphProto) -> list[str]:
 def _without_data(graph: onnx.GraphProto) -> onnx.GraphProto:
     outline = onnx.GraphProto(name=graph.name, node=graph.node, input=graph.input, output=graph.output)
     for tensor in graph.initializer:
-        if np.prod(tensor.dims) <= 8:
+        if math.prod(tensor.dims) <= 8:
             outline.initializer.append(tensor)
         else:
             outline.value_info.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))

@@ -3,7 +3,7 @@
 import csv
 import hashlib
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from onnxparity.errors import UsageError
+from onnxparity.files import is_among
 from onnxparity.scenarios.load import Files, files_of, would_be_read
 from onnxparity.sides.opening import absolute, identity, is_recording, parse, peek
 from onnxparity.sides.serving.address import without_credentials
@@ -47,7 +48,7 @@ class DataSet:
         self.digest = _digest(self._sides, self.files)
 
     def is_read(self, path: Path) -> bool:
-        return would_be_read(path, self._inputs) or _is_among(path, self.files)
+        return would_be_read(path, self._inputs) or is_among(path, self.files)
 
     def notes(self) -> list[str]:
         return self._reader.notes()
@@ -104,7 +105,7 @@ class Pairs:
 
     def is_read(self, path: Path) -> bool:
         listed = (file for item in self._items for file in _files_of(item))
-        return path.exists() and _is_among(path, [self._path, *listed])
+        return path.exists() and is_among(path, [self._path, *listed])
 
     def notes(self) -> list[str]:
         return []
@@ -146,7 +147,3 @@ def _digest(sides: tuple[str, str], files: list[Path]) -> str:
 
 def _arrays(sample: Values) -> Values:
     return {name: value if isinstance(value, list | dict) else np.asarray(value) for name, value in sample.items()}
-
-
-def _is_among(path: Path, read: Iterable[Path]) -> bool:
-    return any(path.resolve() == each.resolve() for each in read)

@@ -2,8 +2,6 @@
 
 import hashlib
 import os
-import shlex
-import tempfile
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -13,9 +11,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from onnxparity import progress
+from onnxparity import progress, system
 from onnxparity.errors import UsageError
-from onnxparity.files import check_distinct, check_writable, replacing
+from onnxparity.files import check_distinct, check_writable, replacing, temporary_folder
 from onnxparity.findings import Row, SweepReport
 from onnxparity.options import CommandOptions, Options
 from onnxparity.quality.criteria import Criteria
@@ -35,17 +33,17 @@ def sweep(items: DataSet | Pairs, options: CommandOptions, start_log: Callable[[
     Tolerance.of(options.atol, options.rtol)
     check_distinct(*(written := (options.jsonl, options.junit, options.json)))
     for path in filter(None, written):
-        check_writable(path, ())
-        if items.is_read(path) or path.resolve() in (file.resolve() for file in files_read(None, options)):
+        check_writable(path, files_read(None, options))
+        if items.is_read(path):
             raise UsageError(f"will not write {path}: this run, or the next, reads it")
     plan = Plan(uuid.uuid4().hex, _for_any_folder(options))
     identity = _identity(items, options)
     totals, waiting = Totals(items.unit, Criteria.of(options)), iter(items)
     report = totals.report
     with (
-        tempfile.TemporaryDirectory(prefix="onnxparity-", ignore_cleanup_errors=True) as folder,
-        executor(options, Path(folder), start_log) as running,
-        closing(Journal(options.jsonl or Path(folder, "rows.jsonl"), restart=options.restart)) as journal,
+        temporary_folder() as folder,
+        executor(options, folder, start_log) as running,
+        closing(Journal(options.jsonl or folder / "rows.jsonl", restart=options.restart)) as journal,
     ):
         for row in journal.rows():
             if row.sweep != identity:
@@ -67,7 +65,7 @@ def sweep(items: DataSet | Pairs, options: CommandOptions, start_log: Callable[[
         worst = totals.finish()
         report.notes += items.notes()
         if options.junit:
-            with replacing(options.junit) as partial, partial.open("w", encoding="utf-8") as file:
+            with replacing(options.junit) as partial, partial.open("w", encoding="utf-8", errors="replace") as file:
                 file.writelines(junit.lines(report, chain(journal.rows(), last)))
     for item, group in zip(worst, report.groups, strict=True):
         group.command = replay_command(item, plan.options)
@@ -132,4 +130,10 @@ def replay_command(item: Item, options: Options) -> str | None:
     for each, option in Options.taken_by("sweep"):
         if option.replay != "never" and (value := getattr(options, each.name)) not in (each.default, [], {}):
             words += [option.flags[0]] if value is True else [option.flags[0], option.text(value)]
-    return shlex.join(["onnxparity", "compare", *(word.removeprefix(f"{Path.cwd()}{os.sep}") for word in words)])
+    return system.command_line(["onnxparity", "compare", *map(_from_here, words)])
+
+
+def _from_here(word: str) -> str:
+    """Shorten a path in the working folder, but not into something that looks like a flag."""
+    short = word.removeprefix(f"{Path.cwd()}{os.sep}")
+    return f".{os.sep}{short}" if short.startswith("-") and short != word else short

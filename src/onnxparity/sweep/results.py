@@ -1,21 +1,22 @@
 """What a sweep keeps: a row for each item in a file that can be resumed, and totals that do not grow with them."""
 
-import fcntl
 import math
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
-from onnxparity import progress
+from onnxparity import progress, system
 from onnxparity.errors import UsageError
 from onnxparity.findings import SCHEMA, Finding, Group, Row, SweepReport, worst_verdict
 from onnxparity.limits import MAX_GROUPS
 from onnxparity.quality.criteria import Criteria
 from onnxparity.quality.scorecard import Scorecard
 from onnxparity.report import format1, note
+from onnxparity.report.saved import encoded
 from onnxparity.signals import Signal
 from onnxparity.sweep.items import Item
 from onnxparity.verdict.judge import judge_together
@@ -33,11 +34,9 @@ class Journal:
             self._file = path.open("a+b")
         except OSError as error:
             raise UsageError(f"cannot write {path}: {error.strerror}") from error
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not system.lock(self._file):
             self.close()
-            raise UsageError(f"another sweep is writing {path}") from None
+            raise UsageError(f"another sweep is writing {path}")
         if restart:
             self._file.truncate(0)
 
@@ -60,7 +59,7 @@ class Journal:
 
     def add(self, row: Row) -> None:
         try:
-            self._file.write(msgspec.json.encode(row) + b"\n")
+            self._file.write(encoded(row) + b"\n")
             self._file.flush()
         except OSError as error:
             raise UsageError(f"cannot write {self._path}: {error.strerror}") from error
@@ -69,7 +68,8 @@ class Journal:
         return UsageError(f"cannot go on from {self._path}, as {reason}: {_ADVICE}")
 
     def close(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # `add` has told of the row that does not fit
+            self._file.close()
 
 
 class Totals:
