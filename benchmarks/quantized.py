@@ -3,7 +3,9 @@
     python benchmarks/quantized.py
 
 The error over the spread (a root mean square over the reference's standard deviation, padding left out) and the share
-of inputs that keep their top class come from plain ONNX Runtime. The exit code is 1 if a verdict is wrong.
+of inputs that keep their top class come from plain ONNX Runtime. A floor is a process that loads both models and runs
+them on all the samples. The copies that fail are then repaired on the calibration photographs, and measured on the others.
+The exit code is 1 if a verdict is wrong.
 """
 
 import argparse

@@ -42,7 +42,11 @@ def minilm():
 
     tokenizer = AutoTokenizer.from_pretrained(MODELS["minilm"].repo)
     sample = dict(tokenizer(SENTENCES, padding=True, return_tensors="np"))
-    return MODELS["minilm"].path(), [sample], sample
+
+    def convert(path):  # a scale for each channel needs opset 13
+        onnx.save(onnx.version_converter.convert_version(onnx.load(MODELS["minilm"].path()), 14), path)
+
+    return cached("minilm.opset14.onnx", convert), [sample], sample
 
 
 def resnet18():
@@ -180,9 +184,8 @@ def main():
             print(
                 "ok  " if row["right"] else "MISS" if row.get("growth", 2) >= 2 else "slip", json.dumps(row), flush=True
             )
-    print(
-        "\n| model | healthy copies, no alarm | faults that double the error, found | smaller faults found |\n|---|---|---|---|"
-    )
+    print("\n| model | healthy copies, no alarm | faults that double the error, found | smaller faults found |")
+    print("|---|---|---|---|")
     for model in [*options.models, "all"]:
         own = [row for row in rows if model in (row["model"], "all")]
         healthy, faults = ([row for row in own if ("growth" in row) == wanted] for wanted in (False, True))

@@ -10,14 +10,13 @@ from onnxparity.causes.explanation import Explanation
 from onnxparity.causes.problem import Problem
 from onnxparity.causes.rounding import OutputError, has_ruined_scores, nodes_at
 from onnxparity.findings import Cause, Range
-from onnxparity.graph.quantization import Grid, dequantizers, float_operators, grids, unrounded
+from onnxparity.graph.quantization import Grid, dequantizers, grids, unrounded
 from onnxparity.limits import MAX_SURVEYED
 from onnxparity.localize.bisect import minimal
-from onnxparity.localize.clipping import opened_grids, share_clipped
+from onnxparity.localize.clipping import acts_as_relu, opened_grids, share_clipped
 from onnxparity.localize.faults import Localization
 from onnxparity.localize.region import Region
 from onnxparity.localize.replay import Replayer
-from onnxparity.noise.declared import is_quantized_alone
 from onnxparity.quality.accuracy import error_left
 from onnxparity.quality.calibration import range_of, refitted, survey
 from onnxparity.quality.rescue import nodes_to_exclude
@@ -44,18 +43,10 @@ def in_trial(problem: Problem) -> list[Explanation]:
 
 def in_region(region: Region, problem: Problem) -> Explanation | None:
     """Explain a range that starts at zero as if it stood for a Relu, where the reference has negative values."""
-    base, subject = region.base, region.subject
-    if not is_quantized_alone(subject.graph, base.graph) or float_operators(subject.graph) != float_operators(
-        base.graph
-    ):
+    if not (grid := acts_as_relu(region)):
         return None
-    values = subject.trace().values
-    clipping = [grid for grid in grids(subject.graph, values) if share_clipped(grid, values[grid.tensor])]
-    opened = [replace(grid, low=-np.inf, high=np.inf) for grid in clipping]
-    if not clipping or not region.is_cured(subject.result_of(unrounded(subject.graph, opened))):
-        return None
-    grid = clipping[0]
-    seen = range_of(grid, region.sources.get(grid.tensor, grid.tensor), [values[grid.tensor]])
+    subject = region.subject
+    seen = range_of(grid, region.sources.get(grid.tensor, grid.tensor), [subject.trace().values[grid.tensor]])
     assert subject.run.fragments
     return replace(_at_grid(subject.run.fragments, grid, seen, advice.RECALIBRATE), details=[details.REGION_UNCLIPPED])
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx
@@ -19,7 +20,7 @@ _FLOAT_OPERATORS = {
     "QLinearSoftmax": "Softmax",
     "QLinearWhere": "Where",
 }
-_INTEGER_PRODUCTS = {"MatMulInteger": "MatMul", "ConvInteger": "Conv"}
+INTEGER_PRODUCTS = {"MatMulInteger": "MatMul", "ConvInteger": "Conv"}
 
 
 def in_qdq_form(graph: Graph) -> Graph:
@@ -54,7 +55,12 @@ def _spelled_out(graph: Graph, node: Node, constants: dict[str, Constant]) -> li
         return []
 
     output = node.outputs[0]
-    by_channel = {"axis": 0 if op == "Conv" or settings.get("transB") else -1}
+    by_channel: dict[str, Any] = {"axis": 0 if op == "Conv" or settings.get("transB") else -1}
+    # Before opset 13, only Microsoft's DequantizeLinear takes an axis. It comes with their other operators.
+    if graph.opsets[""] < 13 and any(scale and scale.size > 1 for scale in scales):
+        if not any(each.proto.domain == "com.microsoft" for each in graph.nodes):
+            return []
+        by_channel["domain"] = "com.microsoft"
     nodes = []
     for slot, (triple, scale) in enumerate(zip(triples, scales, strict=True)):
         axis = by_channel if scale and scale.size > 1 else {}
@@ -65,7 +71,7 @@ def _spelled_out(graph: Graph, node: Node, constants: dict[str, Constant]) -> li
         unit = first * second * np.float32(settings.get("alpha", 1))
         operands.append(f"{output}_bias")
         constants[f"{output}_bias_scale"] = Constant.of(unit.astype(np.float32).squeeze())
-        axis = {"axis": -1} if unit.size > 1 else {}
+        axis = by_channel | {"axis": -1} if unit.size > 1 else {}
         nodes.append(Node.make("DequantizeLinear", [bias, f"{output}_bias_scale"], operands[-1], **axis))
     result = f"{output}_float" if grid else output
     nodes.append(Node(onnx.helper.make_node(op, operands, [result], node.label, **settings)))
@@ -81,10 +87,10 @@ def float_operators(piece: Graph) -> list[str]:
     nodes = [node for node in piece.nodes if node.outputs[0] in piece.data and node.op not in silent]
     biases = ["Add" for node in nodes if node.op in ("Conv", "Gemm") and any(node.inputs[2:])]
     found = [node.op for node in nodes] + biases
-    for op in [op for op in found if op in _INTEGER_PRODUCTS]:
+    for op in [op for op in found if op in INTEGER_PRODUCTS]:
         if found.count("Mul") < 2:  # one multiplies the two scales, and one applies them
             break
-        found[found.index(op)] = _INTEGER_PRODUCTS[op]
+        found[found.index(op)] = INTEGER_PRODUCTS[op]
         found.remove("Mul")
         found.remove("Mul")
     return sorted("MatMul" if op in ("Gemm", "MatMulNBits") else op for op in found)
@@ -95,7 +101,7 @@ def awaits_bias(graph: Graph, name: str) -> bool:
     readers = graph.readers.get(name, [])
     if [node.op for node in readers] != ["Add"] or graph.data.issuperset(readers[0].inputs):
         return False
-    for kinds in (["Mul"], ["Cast"], _INTEGER_PRODUCTS):
+    for kinds in (["Mul"], ["Cast"], INTEGER_PRODUCTS):
         if (node := graph.producer.get(name)) is None or node.op not in kinds:
             return False
         name = node.inputs[0]
@@ -225,7 +231,7 @@ class _FloatChain:
             shift = self._number(f"{output}~shift", self._stored[1].item() - theirs[1].item())
             steps = Node.make("Add", [name, shift], f"{output}~steps")
             self.replaced[node] = [steps, Node.make("Mul", [steps.outputs[0], node.inputs[1]], output)]
-        elif node.op in _INTEGER_PRODUCTS and not self._stored and len(node.inputs) == 4:
+        elif node.op in INTEGER_PRODUCTS and not self._stored and len(node.inputs) == 4:
             if node.op == "ConvInteger" and getattr(self._graph.constants.get(node.inputs[3]), "size", 0) != 1:
                 return False
             weights, zero, centred = (f"{output}~{part}" for part in ("weights", "zero", "centred"))
@@ -233,6 +239,6 @@ class _FloatChain:
                 Node.make("Cast", node.inputs[1:2], weights, to=onnx.TensorProto.FLOAT),
                 Node.make("Cast", node.inputs[3:], zero, to=onnx.TensorProto.FLOAT),
                 Node.make("Sub", [weights, zero], centred),
-                Node.make(_INTEGER_PRODUCTS[node.op], [name, centred], output, **node.attributes),
+                Node.make(INTEGER_PRODUCTS[node.op], [name, centred], output, **node.attributes),
             ]
         return node in self.replaced or node.op in ops.SHAPE_READERS

@@ -8,7 +8,7 @@ import numpy as np
 from onnxparity import policy
 from onnxparity.errors import RunError
 from onnxparity.graph import Graph
-from onnxparity.graph.quantization import Grid, grids, unrounded
+from onnxparity.graph.quantization import Grid, float_operators, grids, unrounded
 from onnxparity.localize.region import Region
 from onnxparity.noise.declared import is_quantized_alone, quantized_nodes
 from onnxparity.tensors.values import Array, Values, holds_floats, precise, widened
@@ -29,6 +29,20 @@ def clips(region: Region) -> bool:
     # A range may stand in for a Clip that the quantizer removed, so the right value may lie short of the free one.
     nearest = np.clip(expected, np.minimum(actual, free), np.maximum(actual, free))
     return region.admits(nearest)
+
+
+def acts_as_relu(region: Region) -> Grid | None:
+    """Find a grid that cuts off negative values which the base keeps, if that is all that is wrong with the region.
+
+    The file cannot tell whether a Relu was added, or calibration saw no negative value.
+    """
+    base, subject = region.base.graph, region.subject.graph
+    if not is_quantized_alone(subject, base) or float_operators(subject) != float_operators(base):
+        return None
+    values = region.subject.trace().values
+    clipping = [grid for grid in grids(subject, values) if share_clipped(grid, values[grid.tensor])]
+    opened = unrounded(subject, [replace(grid, low=-math.inf, high=math.inf) for grid in clipping])
+    return clipping[0] if clipping and region.is_cured(region.subject.result_of(opened)) else None
 
 
 def saturates(region: Region) -> bool:

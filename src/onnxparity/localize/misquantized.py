@@ -85,6 +85,11 @@ def misquantized(
     return None
 
 
+def stores_other_weights(base: Graph, subject: Graph) -> bool:
+    """Say whether the subject's piece stores a weight that is not the base's, rounded."""
+    return bool(_wrong_weights(base, subject))
+
+
 def _wrong_weights(base: Graph, subject: Graph) -> list[_WrongWeight]:
     constants = list(subject.used_constants.values())
     key = frozenset([*constants[1:], *base.used_constants.values()])
@@ -130,41 +135,45 @@ def _held_against(base: Graph, weight: StoredWeight, name: str, values: Array, s
     if original.shape != values.shape or not np.isfinite(original).all():
         return None
     step = np.maximum(step, _FLOAT_SLACK * np.abs(original).max() or np.finfo(np.float32).tiny)
+    levels, starts = original / step, np.arange(0, original.shape[1], _BLOCK)
+    lengths = np.diff(starts, append=original.shape[1])
     with np.errstate(all="ignore"):
         error = np.nan_to_num((values - original) / step, nan=1e6).clip(-1e6, 1e6)
-    if original.shape[1] > 1:  # a quantizer may clip the largest weights on purpose
-        error[(values == values.max(1, keepdims=True)) & (values > 0) & (error < 0)] = 0
-        error[(values == values.min(1, keepdims=True)) & (values < 0) & (error > 0)] = 0
-    starts = np.arange(0, error.shape[1], _BLOCK)
-    lengths = np.diff(starts, append=error.shape[1])
-    blocks = np.sqrt(np.add.reduceat(np.square(error), starts, 1) / lengths)
-    is_wrong = blocks > policy.WRONG_BLOCK
-    if law := _systematic(original / step, error, weight.reader, name):
-        what, is_wrong[:] = law, True
-    elif is_wrong.any():
-        worst = rounded(float(blocks.max()), 2)
-        what = differences.blocks_differ(
-            weight.reader, name, int(is_wrong.sum()), is_wrong.size, int(lengths[0]), worst
-        )
-    else:
+    # A quantizer may clip the largest weights on purpose.
+    is_clipped = (values == values.max(1, keepdims=True)) & (values > 0) & (error < 0)
+    is_clipped |= (values == values.min(1, keepdims=True)) & (values < 0) & (error > 0)
+    is_clipped &= original.shape[1] > 1
+
+    def by_block(errors: Array) -> Array:
+        return np.asarray(np.sqrt(np.add.reduceat(np.square(np.where(is_clipped, 0, errors)), starts, 1) / lengths))
+
+    def wrong(what: Statement, moved: Array) -> _WrongWeight:
+        moved = moved.T if stored.ndim == 2 and has_channels_last(reader, name) else moved.reshape(stored.shape)
+        return _WrongWeight(what, [weight.reader, reader], name, cast(moved, stored.dtype))
+
+    for law, factor, offset in _laws(levels[~is_clipped], error[~is_clipped], weight.reader, name):
+        if by_block(error - factor * levels - offset).max() <= policy.WRONG_BLOCK:
+            return wrong(law, original * (1 + factor) + offset * step)
+    blocks = by_block(error)
+    if not (is_wrong := blocks > policy.WRONG_BLOCK).any():
         return None
+    worst = rounded(float(blocks.max()), 2)
+    what = differences.blocks_differ(weight.reader, name, int(is_wrong.sum()), is_wrong.size, int(lengths[0]), worst)
     rounding = np.random.default_rng(0).uniform(-0.5, 0.5, step.shape).astype(np.float32) * step
-    moved = np.where(np.repeat(is_wrong, lengths, 1), values - np.nan_to_num(rounding, posinf=0, neginf=0), original)
-    moved = moved.T if stored.ndim == 2 and has_channels_last(reader, name) else moved.reshape(stored.shape)
-    return _WrongWeight(what, [weight.reader, reader], name, cast(moved, stored.dtype))
+    unrounded = values - np.nan_to_num(rounding, posinf=0, neginf=0)
+    return wrong(what, np.where(np.repeat(is_wrong, lengths, 1), unrounded, original))
 
 
-def _systematic(levels: Array, error: Array, node: Node, name: str) -> Statement | None:
-    """Find a factor or an offset that all the weights share, and that leaves only rounding. The arrays are in steps."""
+def _laws(levels: Array, error: Array, node: Node, name: str) -> Iterator[tuple[Statement, float, float]]:
+    """Fit a factor and an offset that all the weights share, and yield one that is more than chance. All in steps."""
     levels, error = (sample(each, 1 << 16).astype(np.float64) for each in (levels, error))
+    if not error.size:
+        return
     # Chance gives a fitted part of about 0.3 / √n steps.
     least = max(policy.SYSTEMATIC, 2 / np.sqrt(error.size))
-    factor = float(levels @ error / (levels @ levels or 1))
-    for fitted, law in (
-        (factor * levels, differences.weights_scaled(node, name, rounded(1 + factor, 3))),
-        (np.full_like(error, error.mean()), differences.weights_shifted(node, name, rounded(float(error.mean()), 2))),
-    ):
-        size, rest = (np.sqrt(np.mean(np.square(each))) for each in (fitted, error - fitted))
-        if size > least and rest < 0.5:
-            return law
-    return None
+    factor, offset = float(levels @ error / (levels @ levels or 1)), float(error.mean())
+    scaled = abs(factor) * np.sqrt(np.mean(np.square(levels)))
+    if scaled > max(least, abs(offset)):
+        yield differences.weights_scaled(node, name, rounded(1 + factor, 3)), factor, 0.0
+    elif abs(offset) > least:
+        yield differences.weights_shifted(node, name, rounded(offset, 2)), 0.0, offset

@@ -9,8 +9,9 @@ from onnxparity import policy
 from onnxparity.errors import RunError
 from onnxparity.graph import Graph, Node, ops
 from onnxparity.graph.likeness import Likeness, only_retypes, origin
-from onnxparity.graph.quantization import awaits_bias, float_operators
+from onnxparity.graph.quantization import INTEGER_PRODUCTS, awaits_bias, float_operators
 from onnxparity.localize.alignment import Alignment, Cuts, Link, LinkKind, can_feed
+from onnxparity.localize.misquantized import stores_other_weights
 from onnxparity.localize.structure import StructuralMatcher
 from onnxparity.localize.value_index import ValueIndex, distance
 from onnxparity.noise.declared import is_quantized_alone, narrowest_type, quantized_nodes
@@ -25,6 +26,8 @@ _NEAR_PLACES = 12
 """How many values after its inputs are looked at for a quantized piece, which has a few operators at most."""
 _RESCALED = 0.1
 """The share of a difference that factors may leave unexplained. It is rounding, which is larger in float16."""
+_SCATTER = 0.02
+"""How far a product's factors must scatter to be smoothing. Wrong scales, whether all or a few, hardly scatter."""
 
 
 @dataclass
@@ -142,7 +145,7 @@ class Pairing:
                 # Nodes that only give an earlier value back may be meant to do more, so they stay pending.
                 matches = [other for other in matches if other not in state.links.taken]
             # A grid's integers would pass for a mask, and a product for itself with a small bias.
-            is_grid = getattr(results.get(name), "dtype", None) in (np.int8, np.uint8)
+            is_grid = getattr(results.get(name), "dtype", None) in (np.int8, np.uint8) or node.op in INTEGER_PRODUCTS
             if is_quantized and name not in self.goals and (is_grid or awaits_bias(self.subject, name)):
                 matches = []
             elif is_quantized:
@@ -166,10 +169,15 @@ class Pairing:
         piece = self.subject.cut([name], Cuts(state.links))
         if behind := {each: state.pending[each] for each in self._smoothed.intersection(piece.producer, state.pending)}:
             return ops.ON_INTEGERS.issuperset(float_operators(self.subject.cut([name], Cuts(state.links, behind))))
-        if quantized_nodes(piece) or not any(node.op in ops.QUANTIZED for node in self.subject.readers.get(name, ())):
+        rounding = [node for node in piece.nodes if node.op in ops.QUANTIZED]
+        is_read_quantized = any(node.op in ops.QUANTIZED for node in self.subject.readers.get(name, ()))
+        if not is_read_quantized or any(node.outputs[0] in piece.data for node in rounding):
             return False
-        if any(_is_rescaled(self.values.get(each), value) for each in (*edited, *state.links.partners(piece.inputs))):
-            self._smoothed.add(name)
+        least = _SCATTER if any(node.op in ("Conv", "Gemm", "MatMul") for node in piece.nodes) else 0.0
+        sources = state.links.partners(piece.inputs)
+        for peer in (each for each in (*edited, *sources) if _is_rescaled(self.values.get(each), value, least)):
+            if not rounding or stores_other_weights(self.base.cut([peer], sources), piece):
+                self._smoothed.add(name)
         return name in self._smoothed
 
     def _in_the_same_place(self, name: str, value: Value, nearest: dict[str, float], state: State) -> list[str]:
@@ -228,8 +236,8 @@ class Pairing:
         return min(matches, key=rank)
 
 
-def _is_rescaled(expected: Value, actual: Value) -> bool:
-    """Say whether two values differ, and by nothing but a factor for each channel, along the last axis or the second."""
+def _is_rescaled(expected: Value, actual: Value, least: float) -> bool:
+    """Say whether two values differ, and only by a factor for each channel, half of which scatter by `least`."""
     if not (holds_floats(expected) and holds_floats(actual) and expected.shape == actual.shape and expected.ndim > 1):
         return False
     for axis in (-1, 1):
@@ -237,6 +245,7 @@ def _is_rescaled(expected: Value, actual: Value) -> bool:
         with np.errstate(all="ignore"):
             factors = np.nan_to_num((one * other).sum(0) / (one * one).sum(0))
             left, whole = np.linalg.norm(other - factors * one), np.linalg.norm(other - one)
-            if whole > policy.NEGLIGIBLE * np.linalg.norm(one) and left < _RESCALED * whole:
+            scatter = np.median(np.abs(np.nan_to_num(factors / np.median(factors)) - 1))
+            if whole > policy.NEGLIGIBLE * np.linalg.norm(one) and left < _RESCALED * whole and scatter >= least:
                 return True
     return False

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, cast, get_args
@@ -23,6 +23,12 @@ from onnxparity.tensors.values import Array, Values, flatten, is_float, is_integ
 from onnxparity.wording import listing
 
 _BUILT_IN = (*dict.fromkeys(name for kind in TASKS.values() for name in kind.metrics), "error_to_spread")
+_AT_MOST_ONE = ("top1", "matched", "iou", "cosine")
+_PERFECT = dict.fromkeys(_AT_MOST_ONE, 1) | dict.fromkeys(
+    ("kl", "max_error", "error_to_spread", "spectral_distance"), 0
+)
+_MARGIN = 0.1
+"""Of the way from a bound to a perfect score. A model that only just meets a bound misses it on half of all new data."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,14 @@ class Criteria:
     @property
     def is_asked(self) -> bool:
         return bool(self.task or self.boxes or self.requirements or self.metrics) or self.labels is not None
+
+    def stricter(self) -> "Criteria":
+        """Give the criteria with a margin on each bound that has a perfect score to move toward."""
+        moved = [
+            replace(each, bound=each.bound + _MARGIN * (_PERFECT.get(each.metric, each.bound) - each.bound))
+            for each in self.requirements
+        ]
+        return replace(self, requirements=moved)
 
     def _needed(self) -> list[str]:
         """List the tasks' metrics that the options call for."""
@@ -112,7 +126,7 @@ def _requirement(text: str, metrics: Iterable[str]) -> Requirement:
     if match[1] not in metrics:
         raise UsageError(f"there is no metric {match[1]}, only {listing(metrics, 20)}")
     bound = float(match[3]) / (100 if match[4] else 1)
-    if match[1] in ("top1", "accuracy", "matched", "iou", "cosine") and bound > 1:
+    if match[1] in (*_AT_MOST_ONE, "accuracy") and bound > 1:
         raise UsageError(f"{match[1]} is at most 1: write {match[3]}% or {bound / 100:g}")
     return Requirement(match[1], cast(Any, match[2]), bound)
 

@@ -20,7 +20,6 @@ from onnxparity.noise.declared import quantized_nodes
 from onnxparity.quality.accuracy import Tally
 from onnxparity.quality.holdout import Split
 from onnxparity.quality.ranking import Stretch, shares
-from onnxparity.quality.scorecard import Scorecard
 from onnxparity.repair.edits import splice
 from onnxparity.report import advice, written
 from onnxparity.scenarios.samples import Samples
@@ -171,26 +170,25 @@ class Met:
 
 
 def meet_requirements(replayer: Replayer, split: Split) -> Met | None:
-    """Widen the fewest regions with which the requirements hold on the samples that are fitted to.
+    """Widen the fewest regions with which the requirements hold on the samples that are fitted to, with a margin.
 
     If they then fail on the others, those are fitted to as well.
     """
 
-    def scorecard(graph: Graph, trials: list[Trial]) -> Scorecard:
-        return split.scorecard(outputs_on(replayer, graph, trials))
-
-    def holds(parts: list[list[Trial]], graph: Graph) -> bool:
+    def holds(judged: Split, parts: list[list[Trial]], graph: Graph) -> bool:
         try:
-            return all(scorecard(graph, trials).meets_requirements() for trials in parts if trials)
+            scorecards = (judged.scorecard(outputs_on(replayer, graph, trials)) for trials in parts if trials)
+            return all(each.meets_requirements() for each in scorecards)
         except RunError:
             return False
 
-    widening = Widening(replayer, shares(replayer, _RUNS))
-    found, unseen = widening.fewest(partial(holds, [split.fitting])), None
-    if found and split.held_out and holds([split.held_out, split.trials], found[0]):
-        unseen = scorecard(found[0], split.held_out).quality()
+    widening, strict = Widening(replayer, shares(replayer, _RUNS)), replace(split, criteria=split.criteria.stricter())
+    found = widening.fewest(partial(holds, strict, [split.fitting]))
+    found, unseen = found or widening.fewest(partial(holds, split, [split.fitting])), None
+    if found and split.held_out and holds(split, [split.held_out, split.trials], found[0]):
+        unseen = split.scorecard(outputs_on(replayer, found[0], split.held_out)).quality()
     elif split.held_out:
-        found = widening.fewest(partial(holds, [split.trials]))
+        found = widening.fewest(partial(holds, split, [split.trials]))
     target = listing(split.criteria.requirements)
     return Met.by(*found, widening.regions, target, written.on_unseen(unseen)) if found else None
 

@@ -96,12 +96,13 @@ def range_is_wrong(
 
 @statement
 def region_ruins(nodes: Nodes, dtype: str | None, outputs: Iterable[str]) -> str:
-    return f"The {f'{dtype} rounding' if dtype else 'quantization'} of {listing(nodes)} ruins {quoted(outputs)}."
+    rounding = f"{dtype} rounding" if dtype else "quantization"
+    return f"The {rounding} of {listing(nodes)} causes most of the error in {quoted(outputs)}."
 
 
 @statement
 def regions_ruin(outputs: Iterable[str]) -> str:
-    return f"Each region is within its own rounding, and together they ruin {quoted(outputs)}."
+    return f"Each region is within its own rounding, and together they cause the error in {quoted(outputs)}."
 
 
 @statement

@@ -37,7 +37,7 @@ def _figure(quality: Quality, name: str) -> str:
     return _PHRASES[name].format(value) if name in _PHRASES else f"{name} {value:.4g}"
 
 
-def remarks(quality: Quality) -> Iterator[str]:
+def remarks(quality: Quality, is_generated: bool) -> Iterator[str]:
     """Say what the figures were measured on, how the requirements came out, and where the samples are too few."""
     task = f"The task is {quality.task}" + " (a guess; --task sets it)" * quality.is_guessed
     boxes = f", with boxes as {quality.box_layout}" if quality.box_layout else ""
@@ -45,7 +45,9 @@ def remarks(quality: Quality) -> Iterator[str]:
     for is_met, word in ((False, "Missed"), (True, "Met")):
         if chosen := [each for each in quality.requirements if each.is_met == is_met]:
             yield f"{word}: {listing(chosen)}."
-    for name, (low, high) in quality.intervals.items():
+    if is_generated:
+        yield "That input was generated, and says little about your task: pass real --inputs."
+    for name, (low, high) in () if is_generated else quality.intervals.items():
         is_open = any(each.metric == name and low < each.bound < high for each in quality.requirements)
         if is_open or (name in _SHARES and high - low > _TOO_FEW and high >= _GOOD):
             span = f"{low:.1%} to {high:.1%}" if name in (*_SHARES, "accuracy") else f"{low:.4g} to {high:.4g}"
@@ -53,4 +55,7 @@ def remarks(quality: Quality) -> Iterator[str]:
 
 
 def missed_requirement(requirement: Requirement, value: float | None) -> str:
-    return f"{requirement.metric} is {'no number' if value is None else f'{value:.4g}'}, which misses {requirement}"
+    if value is None:
+        return f"{requirement.metric} is no number, which misses {requirement}"
+    digits = next((digits for digits in range(4, 10) if float(f"{value:.{digits}g}") != requirement.bound), 4)
+    return f"{requirement.metric} is {value:.{digits}g}, which misses {requirement}"

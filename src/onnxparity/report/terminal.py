@@ -34,7 +34,7 @@ class _Page:
 
     def of_report(self, report: Report) -> Iterator[Iterable[str]]:
         yield [self._verdict(report.verdict, phrases.summary(report), phrases.mood(report))]
-        yield self._quality(report.quality)
+        yield self._quality(report.quality, is_generated=report.coverage.source == "generated")
         if report.command == "optimize" and report.findings and report.exit_code == 0:
             yield ["With all its passes, the optimizer breaks the model:"]
         findings = report.findings[: _FINDINGS_IN_FULL + _FINDINGS_IN_BRIEF]
@@ -85,10 +85,11 @@ class _Page:
         shown = [self._wrapped(note, "Note: ", " " * 6) for note in notes[:_MOST_NOTES]]
         return [*shown, *_more(len(notes) - _MOST_NOTES, " " * 6)]
 
-    def _quality(self, quality: Quality | None) -> list[str]:
+    def _quality(self, quality: Quality | None, *, is_generated: bool = False) -> list[str]:
         if not quality or not quality.metrics:
             return []
-        return [self._wrapped(f"{figures(quality)}.", "Quality: ", "   "), *self._indented(remarks(quality))]
+        lead = self._wrapped(f"{figures(quality)}.", "Quality: ", "   ")
+        return [lead, *self._indented(remarks(quality, is_generated))]
 
     def _precision(self, precision: Precision) -> Iterator[str]:
         yield f"The candidate is {precision.kind}:"

@@ -69,7 +69,9 @@ def on_unseen(held_out: Quality | None) -> str:
 
 
 def same_from_the_tool(is_quantized: bool, nodes: list[str]) -> str:
-    tool, keyword = ("quantizer", "nodes_to_exclude") if is_quantized else ("converter", "node_block_list")
+    # Unlike the function of that name, the method takes out the casts between two blocked nodes.
+    converter = "OnnxModel.convert_float_to_float16", "node_block_list"
+    tool, keyword = ("quantizer", "nodes_to_exclude") if is_quantized else converter
     return f"To get the same from ONNX Runtime's {tool}, pass {keyword}={nodes!r}."
 
 

@@ -1,4 +1,4 @@
-"""The range of an input that a quantizer with a fixed scale can hold, and values like those it was calibrated on."""
+"""What a quantizer's fixed ranges tell about its calibration data, so that inputs like it can be made."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,17 +6,21 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
+from onnxparity import policy
 from onnxparity.graph import ops
 from onnxparity.graph.likeness import origin
 from onnxparity.graph.load import graph_from
 from onnxparity.graph.model import Graph, dtype_of
 from onnxparity.graph.node import Node, bodies
-from onnxparity.tensors.values import Array, is_float, is_integer, precise
+from onnxparity.graph.quantization import grids
+from onnxparity.tensors.values import Array, Values, is_float, is_integer, precise
 
 _DEVIATIONS = 4
 """The largest of 10,000 to 100,000 normal values, which is what calibration sees, lies about this far out."""
 _PIXEL_SLACK = 0.05
 """Of the range. Calibration images need not hold pure black and white."""
+_FAR_OFF = 100
+"""A ratio of widths counts as no more than this, so that one range that a mask has set does not decide."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,19 @@ def calibrated_ranges(graph: Graph, name: str) -> Iterator[CalibratedRange]:
                 for step in reversed(way):
                     found = _before(graph, *step, found)
                 yield found
+
+
+def misfit(graph: Graph, values: Values) -> float:
+    """Measure how unlike calibration a run was, by how the width of each range compares with that of its values."""
+    costs = []
+    for grid in (grid for grid in grids(graph, values) if grid.is_calibrated and grid.step > 0):
+        seen = values[grid.tensor]
+        # A range that starts at zero may stand for a Relu. It then cuts values off on any input, at the same cost.
+        width = max(float(seen.max()), 0) - (min(float(seen.min()), 0) if grid.low < 0 else 0)
+        ratio = np.clip(np.nan_to_num(width / (grid.high - grid.low)), 1 / _FAR_OFF, _FAR_OFF)
+        is_cut = np.mean(seen < grid.low - grid.step) > policy.RANGE_TAIL
+        costs.append(abs(np.log(ratio)) + np.log(_FAR_OFF) * is_cut)
+    return float(np.mean(costs)) if costs else 0.0
 
 
 def fixed_value(graph: Graph, name: str) -> Array | None:

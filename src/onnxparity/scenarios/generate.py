@@ -10,7 +10,7 @@ from onnxparity.errors import UsageError
 from onnxparity.limits import MAX_GENERATED_BYTES
 from onnxparity.scenarios.keys import Key, Keys, drawn, every_other, placed
 from onnxparity.scenarios.roles import Roles
-from onnxparity.tensors.values import Array, Dim, Spec, Value, Values, cast, is_float, is_integer, is_text
+from onnxparity.tensors.values import Array, Dim, Spec, Value, Values, cast, holds_floats, is_float, is_integer, is_text
 from onnxparity.wording import listing, quoted
 
 _WORDS = np.array(["the", "cat", "Sat", "on", "a", "mat", "42", "naïve"], object)
@@ -76,6 +76,15 @@ def generate(specs: dict[str, Spec], roles: Roles, hints: Hints, seed: int) -> I
                 f"the inputs would take {needed / 2**30:,.1f} GiB, past the limit of {MAX_GENERATED_BYTES >> 30}: "
                 "choose smaller sizes with --dim or --shape, or pass --inputs"
             )
+
+
+def as_pixels(sample: Values, roles: Roles, hints: Hints, seed: int) -> Iterator[Values]:
+    """Yield the sample with the floats that nothing bounds drawn from 0..1, and then from 0..255."""
+    bounded = {*hints.ranges, *roles.calibrated, *roles.keys}
+    floats = {name: value for name, value in sample.items() if holds_floats(value) and "mask" not in name.lower()}
+    free, rng = {name: value for name, value in floats.items() if name not in bounded}, np.random.default_rng(seed)
+    for white in (1, 255) if free else ():
+        yield sample | {name: cast(rng.uniform(0, white, each.shape), each.dtype) for name, each in free.items()}
 
 
 def axis_terms(dim: Dim) -> list[str]:

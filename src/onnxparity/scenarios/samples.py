@@ -1,6 +1,7 @@
 """Tying two sides and their inputs together. The inputs come from the user, a recording, or the signature."""
 
 import copy
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,8 @@ from onnxparity.noise.declared import quantized_nodes
 from onnxparity.options import Options
 from onnxparity.report import note
 from onnxparity.scenarios.bind import bind
-from onnxparity.scenarios.generate import Hints, generate
+from onnxparity.scenarios.calibrated import misfit
+from onnxparity.scenarios.generate import Hints, as_pixels, generate
 from onnxparity.scenarios.load import Files, load_samples
 from onnxparity.scenarios.randomness import with_same_draws
 from onnxparity.scenarios.roles import Roles
@@ -275,11 +277,24 @@ class Samples:
         for sample in generate(self.pair.wanted, self.roles, self.request.hints, self.request.seed):
             trial = self.pair.run(bind(sample, self.pair.wanted, self.notes), given=False, at_once=True)
             if not any(run.failure and run.failure.is_refusal for run in trial.runs):
-                return trial
+                return self._like_calibration(trial)
             if fallback is None or (fallback.reference.failure and not trial.reference.failure):
                 fallback = trial
         assert fallback
         return fallback
+
+    def _like_calibration(self, trial: Trial) -> Trial:
+        """Choose among the usual ranges of inputs by the quantizers inside the model, where none reads the input."""
+
+        def unlikeness(each: Trial) -> float:
+            runs = (run for run in each.graph_runs if run.role in roles)
+            return math.inf if each.has_failed() else sum(misfit(run.graph, run.trace().values) for run in runs)
+
+        roles = [run.role for run in trial.graph_runs if any(node.op == "QuantizeLinear" for node in run.graph.nodes)]
+        samples = list(as_pixels(trial.sample, self.roles, self.request.hints, self.request.seed)) if roles else []
+        if not samples or trial.has_failed():
+            return trial
+        return min([trial, *(self.pair.run(sample, given=False) for sample in samples)], key=unlikeness)
 
 
 def _declare_ranks(run: Run) -> None:

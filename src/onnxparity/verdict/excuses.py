@@ -10,7 +10,7 @@ from onnxparity.errors import RunError
 from onnxparity.findings import Gap
 from onnxparity.graph import Node
 from onnxparity.graph.likeness import is_narrowed
-from onnxparity.localize.clipping import has_signed_weights
+from onnxparity.localize.clipping import acts_as_relu, has_signed_weights
 from onnxparity.localize.faults import Localization, with_values_spliced
 from onnxparity.localize.flips import Flip, first_flip, tied_nodes
 from onnxparity.localize.optimizer import Windows, optimizes, unoptimized_outputs
@@ -50,6 +50,9 @@ def excuse(experiments: Experiments) -> Excuse | None:
     faulty = [region for fault in regions.faults for region in fault.regions]
     if faulty and all(map(tied_nodes, faulty)):
         return _tie(experiments, regions, faulty)
+    # The sample that was varied has passed, so calibration on its like would give the same range.
+    if faulty and experiments.trial.is_variation and all(map(acts_as_relu, faulty)):
+        return Excuse("clipped")
     if faulty:
         is_masked = not experiments.trial.given and all(map(_is_clamped_mask, faulty))
         held = _without(experiments, regions, faulty) if is_masked and _is_optimizer_sound(experiments) else None
