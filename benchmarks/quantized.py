@@ -4,21 +4,23 @@
 
 The error over the spread (a root mean square over the reference's standard deviation, padding left out) and the share
 of inputs that keep their top class come from plain ONNX Runtime. A floor is a process that loads both models and runs
-them on all the samples. The copies that fail are then repaired on the calibration photographs, and measured on the others.
-The exit code is 1 if a verdict is wrong.
+them on all the samples. A copy that fails is then repaired on the calibration photographs, and measured on the others.
+The exit code is 1 if a verdict or a cause is wrong.
 """
 
 import argparse
+import json
 import os
 import shutil
 import sys
-import time
+import tempfile
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
 import onnx
+from measuring import command
 from published import CACHE, MODELS
 
 import onnxparity
@@ -36,6 +38,12 @@ SENTENCES = [
 # These ship inside scikit-image. The two lists share no photograph.
 CALIBRATION_PHOTOS = ["astronaut.png", "ihc.png", "rocket.jpg", "brick.png", "camera.png"]
 COMPARED_PHOTOS = ["chelsea.png", "coffee.png", "motorcycle_left.png", "coins.png", "grass.png"]
+FLOOR = """
+import sys, pathlib, numpy, onnxruntime
+for session in map(onnxruntime.InferenceSession, sys.argv[1:3]):
+    for path in pathlib.Path(sys.argv[3]).iterdir():
+        session.run(None, dict(numpy.load(path)))
+"""
 CROPS_OF_EACH, SIZE = 8, 224
 MEAN, DEVIATION = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).reshape(2, 3, 1, 1)
 PREPROCESSING = {
@@ -144,23 +152,39 @@ def measure(reference, candidate, inputs):
     return f"{error:.2f} | {f'{kept:.0%}' if 'image' in samples[0] else ''}"
 
 
+def diagnosed(reference, candidate, inputs, folder):
+    """The verdict, the causes, and the time of the whole command in seconds and in floors."""
+    floor = command(folder, "python", "-c", FLOOR, reference, candidate, inputs)
+    cost = command(folder, "onnxparity", "compare", reference, candidate, "--inputs", inputs, "--json", "report.json")
+    report = json.loads((folder / "report.json").read_text())
+    time = f"{cost.seconds:.1f} s, {cost.seconds / floor.seconds:.1f} floors"
+    return report["verdict"], [finding["cause"] for finding in report["findings"]], time
+
+
+def repaired(reference, candidate, unseen, folder):
+    fitting = cached("resnet18.calibration", partial(save_samples, crops(CALIBRATION_PHOTOS, "imagenet")))
+    result = onnxparity.compare(reference, candidate, fitting, fix=(fixed := folder / "fixed.onnx"))
+    if not result.fix.path:
+        return f" | | | | {result.fix.summary}"
+    growth = fixed.stat().st_size / candidate.stat().st_size
+    return f"{measure(reference, fixed, unseen)} | | | {growth:.3f} times the size"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--pairs", nargs="+", choices=PAIRS, default=list(PAIRS))
-    parser.add_argument("--truth-only", action="store_true", help="fill the cache and measure, but compare nothing")
-    options = parser.parse_args()
-    print("| pair | error over spread | top-1 kept | should | verdict | seconds |\n|---|---|---|---|---|---|")
+    print("| pair | error over spread | top-1 kept | verdict | causes | cost |\n|---|---|---|---|---|---|")
     wrong = []
-    for name in options.pairs:
+    for name in parser.parse_args().pairs:
         make, should_pass = PAIRS[name]
-        paths, outcome = make(), " | "
-        if not options.truth_only:
-            start = time.perf_counter()
-            result = onnxparity.compare(*paths)
-            outcome = f"{result.verdict} | {time.perf_counter() - start:.1f}"
-            if not (result.ok if should_pass else result.verdict == "different"):
-                wrong.append(f"{name}: {result.verdict}: {result.summary}")
-        print(f"| {name} | {measure(*paths)} | {'pass' if should_pass else 'fail'} | {outcome} |", flush=True)
+        paths = make()
+        with tempfile.TemporaryDirectory() as folder:
+            verdict, causes, time = diagnosed(*paths, Path(folder))
+            print(f"| {name} | {measure(*paths)} | {verdict} | {' '.join(causes)} | {time} |", flush=True)
+            if (verdict, causes) != (("equivalent", []) if should_pass else ("different", ["calibration"])):
+                wrong.append(f"{name}: {verdict}: {causes}")
+            if not should_pass:
+                print(f"| {name}, after --fix | {repaired(*paths, Path(folder))} |", flush=True)
     sys.exit("\n".join(wrong) or None)
 
 

@@ -24,11 +24,10 @@ from onnxparity.wording import listing
 
 _BUILT_IN = (*dict.fromkeys(name for kind in TASKS.values() for name in kind.metrics), "error_to_spread")
 _AT_MOST_ONE = ("top1", "matched", "iou", "cosine")
-_PERFECT = dict.fromkeys(_AT_MOST_ONE, 1) | dict.fromkeys(
-    ("kl", "max_error", "error_to_spread", "spectral_distance"), 0
-)
+_ERRORS = ("kl", "max_error", "error_to_spread", "spectral_distance")
+_PERFECT = dict.fromkeys(_AT_MOST_ONE, 1) | dict.fromkeys(_ERRORS, 0)
 _MARGIN = 0.1
-"""Of the way from a bound to a perfect score. A model that only just meets a bound misses it on half of all new data."""
+"""Of the way from a bound to a perfect score. A model that only just meets a bound misses it on half of new data."""
 
 
 @dataclass(frozen=True)
