@@ -79,8 +79,9 @@ class Widening:
             else:
                 steps.append(exact)
         least = 1 + _LEAST_COST * sum(step.size for step in steps) / max(self.regions, 1)
-        # With the last step too, the result would be the reference.
-        self._steps = sorted(steps, key=lambda step: -step.gain / (step.size + least * len(step.regions)))[:-1]
+        # With every step, the result would be the reference.
+        kept = sorted(steps, key=lambda step: -step.gain)[:-1]
+        self._steps = sorted(kept, key=lambda step: -step.gain / (step.size + least * len(step.regions)))
 
     def fewest(self, meets: Callable[[Graph], bool]) -> tuple[Graph, list[Step]] | None:
         """Find the fewest of the best steps that meet the target, and their graph; None if it would take them all."""
