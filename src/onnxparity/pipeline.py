@@ -25,7 +25,7 @@ from onnxparity.findings import Coverage, Gap, Measured, Quality, SetAside
 from onnxparity.limits import MAX_STARTS, MAX_VERIFIED_BYTES
 from onnxparity.localize.optimizer import unknown_passes
 from onnxparity.options import Depth
-from onnxparity.quality.accuracy import Tally
+from onnxparity.quality.accuracy import Tally, worst_first
 from onnxparity.quality.criteria import Criteria
 from onnxparity.quality.ranking import reduced_kind
 from onnxparity.quality.scorecard import Scorecard
@@ -164,15 +164,20 @@ class Comparison:
 
     def given(self, trials: Iterable[Trial]) -> Iterator[Diagnosis]:
         """Judge the user's samples, or else the one that was generated."""
-        for number, trial in enumerate(trials, 1):
-            self.coverage.samples = number
-            progress.say(f"comparing sample {number:,}")
+        # Judging a quantized sample is costly and its quality takes all samples anyway, so a failure is sought early.
+        is_sorted = reduced_kind(self.samples.pair) == "quantized" and not self.samples.recordings
+        numbered = enumerate(trials, 1)
+        for judged, (number, trial) in enumerate(worst_first(numbered) if is_sorted else numbered, 1):
+            self.coverage.samples = judged
+            progress.say(f"comparing sample {judged:,}")
             # Chosen by their content, so that the order of the samples does not decide what the search finds.
             starts = self._starts | {checksum(flatten(trial.sample)): trial.sample}
             self._starts = dict(sorted(starts.items())[:MAX_STARTS])
             description = f"sample {number}" if trial.given else "drawn from the input shapes"
             for failure in self._try(trial, description, is_new=not trial.given):
-                failure.notes[:0] = [note.first_failing_sample(number)] * (number > 1)
+                name = self.samples.name(number)
+                told = note.failing_sample(name) if is_sorted else note.first_failing_sample(number)
+                failure.notes[:0] = [told] * (number > 1)
                 yield failure
 
     def _decoding(self) -> Iterator[Diagnosis]:

@@ -2,18 +2,23 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from heapq import heappop, heappush
 
 import numpy as np
 
 from onnxparity.errors import RunError
 from onnxparity.findings import Accuracy
 from onnxparity.graph import Graph
+from onnxparity.limits import MAX_VERIFIED_BYTES
 from onnxparity.sides.onnx_side import GraphRun
-from onnxparity.tensors.spread import padding
+from onnxparity.tensors.spread import padding, signals_of
 from onnxparity.tensors.values import Array, Values, flatten, is_text, precise
 from onnxparity.trial import Trial
+
+_MOST_SORTED = 256
+"""Trials that wait to be judged. It bounds the memory where the samples are tiny."""
 
 
 @dataclass
@@ -61,6 +66,26 @@ class Tally:
 
     def accuracies(self) -> list[Accuracy]:
         return [sums.accuracy(name) for name, sums in self._sums.items()]
+
+
+def worst_first(numbered: Iterable[tuple[int, Trial]]) -> Iterator[tuple[int, Trial]]:
+    """Yield trials by falling error, as many at a time as can be held. One on which a side fails comes at once."""
+    waiting: list[tuple[float, int, Trial]] = []
+    held = 0
+    for number, trial in numbered:
+        if trial.has_failed():
+            yield number, trial
+            continue
+        expected, actual = flatten(trial.reference.outputs), flatten(trial.candidate.outputs)
+        errors = (signal.error_to_spread for signal in signals_of(expected, actual, trial.sample).values())
+        heappush(waiting, (-max(errors, default=0.0), number, trial))
+        held += sum(each.nbytes for values in (flatten(trial.sample), expected, actual) for each in values.values())
+        if held > MAX_VERIFIED_BYTES or len(waiting) == _MOST_SORTED:
+            held = 0
+            while waiting:  # a trial is let go once it is judged, since it then holds its inner values
+                yield heappop(waiting)[1:]
+    while waiting:
+        yield heappop(waiting)[1:]
 
 
 def error_left(run: GraphRun, graph: Graph, trials: Sequence[Trial], outputs: Collection[str] = ()) -> float:

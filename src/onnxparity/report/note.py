@@ -53,6 +53,10 @@ def first_failing_sample(number: int) -> str:
     return f"The sides part on sample {number}; those before it agree."
 
 
+def failing_sample(name: str) -> str:
+    return f"This was seen on {name}. The samples with the largest error are compared first."
+
+
 def input_not_saved(reason: Exception) -> str:
     return f"The input was not saved: {reason}. --save-input FILE chooses another place."
 
