@@ -35,7 +35,7 @@ def test_the_readme_shows_what_the_example_prints():
 
 def test_the_toy_cause_and_side_of_the_contributing_page_work():
     shutil.copytree(ROOT / "src", "src")
-    shutil.copytree(ROOT / "tests", "tests", ignore=shutil.ignore_patterns("cases", "stored"))
+    shutil.copytree(ROOT / "tests", "tests", ignore=shutil.ignore_patterns("stored"))
     shutil.copy(ROOT / "pyproject.toml", ".")
     for _, text in filter(lambda block: block[0] == "python", blocks(ROOT / "CONTRIBUTING.md")):
         path, place, code = re.fullmatch(r"# (\S+\.py)(?:, (.*))?\n((?s:.*))", text).groups()

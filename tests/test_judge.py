@@ -155,7 +155,7 @@ def test_clipping_sets_a_generated_input_aside_and_excuses_nothing(layout):
     clean, faulty = (quantized(each, CALIBRATION, quant_format=layout) for each in (network(), network(-1)))
     assert judged(network(), clean, loud, given=False).reason == "clipped"
     assert judged(network(), faulty, loud, given=False).verdict == "different"
-    assert "clips" in only_finding(compare(network(), clean, loud), "precision").summary
+    assert only_finding(compare(network(), clean, loud), "calibration").evidence.facts["clipped"] > 0.3
 
 
 def test_a_few_clipped_values_pass_and_excuse_nothing():
@@ -177,7 +177,7 @@ def test_the_ceiling_of_a_quantized_output_holds_over_all_samples_together():
     reference = chain(f"h0 = Neg(x) {body} y = Neg(h10)", "batch,16", **turns)
     candidate = quantized(reference, 30 * CALIBRATION)
     quiet = [{"x": 1.3 * normal(32, 16, seed=seed)} for seed in range(2)]
-    assert "too coarse" in only_finding(compare(reference, candidate, quiet), "precision").summary
+    assert only_finding(compare(reference, candidate, quiet), "calibration").evidence.facts["levels_used"] < 20
     report, rows = swept(reference, candidate, quiet)
     assert report["verdict"] == "different" and report["exit"] == 1 and report["outputs"][0]["is_ruined"], report
     assert {row["verdict"] for row in rows} == {"equivalent"}
@@ -196,7 +196,7 @@ def test_a_grid_that_erases_one_operand_of_a_concat_fails():
     x = normal(64, 4)
     assert compare(detector(2.0), quantized(detector(2.0), x), {"x": x}, search="none").ok
     result = compare(detector(200.0), quantized(detector(200.0), x), {"x": x})
-    assert "erases" in only_finding(result, "precision").summary and result.outputs[0].error_to_spread < 0.05
+    assert "1 of 256 levels" in only_finding(result, "calibration").summary and result.outputs[0].error_to_spread < 0.05
 
 
 def test_labels_that_rounding_ruined_are_no_tie():

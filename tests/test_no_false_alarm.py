@@ -140,7 +140,7 @@ def test_static_quantization(layout):
     assert (result := check("int8.onnx", inputs)).ok, result
     if layout == "QDQ":
         result = compare(path, "int8.onnx", {"x": inputs["x"] * 4})
-        assert result.findings[0].cause == "precision" and "clips" in result.findings[0].summary, result
+        assert result.findings[0].cause == "calibration" and result.findings[0].evidence.facts["clipped"], result
 
 
 def test_a_scale_moved_across_other_nodes():

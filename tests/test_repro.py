@@ -82,7 +82,7 @@ def test_a_runtimes_optimizer_is_reproduced_with_and_without_it():
     check("model.onnx", "inputs.npz", repro="repro")
     assert repro() == 1 and operators("repro/candidate.onnx") == ["Div", "Mul"]
     script = Path("repro/repro.py")
-    cured = script.read_text().replace("[provider])", "[provider], disabled_optimizers=['DivMulFusion'])")
+    cured = script.read_text().replace(", {})])", ", {})], disabled_optimizers=['DivMulFusion'])")
     script.write_text(cured)
     assert repro() == 0
 

@@ -71,3 +71,9 @@ def test_a_fault_has_one_key_on_every_input(name):
     arguments = case(name)["args"]
     app([*arguments, "--json", "today.json"], standalone_mode=False)
     assert accepts(arguments, "today.json")
+
+
+def test_a_range_that_clips_is_still_known_under_its_new_cause():
+    shutil.copytree(ROOT / "tests/stored/1/clipping", ".", dirs_exist_ok=True)
+    arguments = ["compare", "before.onnx", "after.onnx", "--inputs", "inputs.npz"]
+    assert "calibration" in run(*arguments).text and accepts(arguments, "report.json")

@@ -47,6 +47,7 @@ Basis = Literal[
 """What an output's pass rests on."""
 Reason = Literal["rejected", "blank", "clipped", "swamped", "masked", "tolerance", "dropout", "too many regions"]
 """Why an input gives no verdict."""
+BoxLayout = Literal["xyxy", "xywh", "cxcywh"]
 Task = Literal["classify", "embed", "detect", "segment", "generate", "audio", "regress"]
 
 SCHEMA = 1

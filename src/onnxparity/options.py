@@ -14,10 +14,9 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from onnxparity.errors import UsageError
-from onnxparity.findings import Task
+from onnxparity.findings import BoxLayout, Task
 from onnxparity.limits import DEFAULT_MEMORY, DEFAULT_TIMEOUT
 from onnxparity.sides.serving.address import parse_headers
-from onnxparity.tensors.detections import BoxLayout
 
 Depth = Literal["none", "quick", "thorough"]
 BatchAxis = int | str | Mapping[str, int] | None

@@ -82,13 +82,14 @@ class Comparison:
         self.measured: Measured | None = None
         """What the latest sample adds to the quality."""
         self._unjudged: Iterator[Trial] = iter(())
+        self._is_all_measured = False
         self.pooled: dict[str, Signal] = {}
         """Each quantized output's signal over the given samples."""
         self._passes = _Passes(plan)
         self._inconclusive: Diagnosis | None = None
         self._starts: dict[str, Values] = {}
         """The few samples that decoding and the search start from."""
-        self._noisiest: tuple[float, Values] | None = None
+        self._noisiest: tuple[float, Experiments] | None = None
 
     def run(self, also: Iterable[Trial] = ()) -> Diagnosis:
         """Compare the sides. `also` are trials of other sides, whose inputs are tried first."""
@@ -108,7 +109,7 @@ class Comparison:
         yield from self.given(trials)
         if not self.plan.is_one_of_many:
             yield from self._decoding()
-            yield from self._together()
+            yield from self._together(self.pooled)
             yield from self.search()
             yield from self._served_batches()
 
@@ -153,6 +154,7 @@ class Comparison:
                     )
                 self.scorecard.add(self.measured, self.samples.name(number))
             yield trial
+        self._is_all_measured = True
 
     def measure_the_rest(self) -> bool:
         """Measure the samples that a failure left unread. False if a side died or hung, as it might on each."""
@@ -179,6 +181,8 @@ class Comparison:
                 told = note.failing_sample(name) if is_sorted else note.first_failing_sample(number)
                 failure.notes[:0] = [told] * (number > 1)
                 yield failure
+            if judged == 1 and self._is_all_measured and self.scorecard.samples > 1 and self.pooled:
+                yield from self._together({name: self.scorecard.signals[name] for name in self.pooled})
 
     def _decoding(self) -> Iterator[Diagnosis]:
         """Judge the later steps of decoding."""
@@ -190,16 +194,17 @@ class Comparison:
                 for failure in self._try(trial, f"step {step} of decoding"):
                     yield replace(failure, headline=headlines.at_step(step, failure.summary()))
 
-    def _together(self) -> Iterator[Diagnosis]:
+    def _together(self, pooled: dict[str, Signal]) -> Iterator[Diagnosis]:
         """Judge the requirements or the quantized outputs over all the samples. The worst explains a failure."""
         quality = self.scorecard.quality()
         if self.plan.criteria.requirements and quality is None:
             raise UsageError("no output can be measured, so --require cannot be checked")
-        judgement = judge_together(self._passes.outputs(), self.pooled, quality)
+        judgement = judge_together(self._passes.outputs(), pooled, quality)
         _log.debug("all samples together: %s", judgement.verdict)
         if judgement.passes:
             return
-        worst = Experiments(self.samples.pair.run(self._noisiest[1]) if self._noisiest else self.first)
+        self.coverage.samples = max(self.coverage.samples, self.scorecard.samples)
+        worst = self._noisiest[1] if self._noisiest else Experiments(self.first)
         missed = next((each for each in quality.requirements if not each.is_met), None) if quality else None
         if not (quality and missed):
             yield self._diagnosis(worst, judgement)
@@ -209,6 +214,11 @@ class Comparison:
             Diagnosis("different", [blameless], judgement.outputs) if blameless else self._diagnosis(worst, judgement)
         )
         yield replace(diagnosis, headline=missed_requirement(missed, quality.metrics.get(missed.metric)))
+
+    def searched_again(self, seed: int) -> Diagnosis:
+        """Go on from a comparison that passed, with another search."""
+        self.samples.request = replace(self.samples.request, seed=seed)
+        return self.conclude(self.search())
 
     def search(self) -> Iterator[Diagnosis]:
         """Judge variations of a few of the samples."""
@@ -239,7 +249,7 @@ class Comparison:
         for name, signal in judgement.pooled.items():
             self.pooled[name] = self.pooled.get(name, Signal()) + signal
             if self._noisiest is None or signal.error_to_spread > self._noisiest[0]:
-                self._noisiest = signal.error_to_spread, trial.sample
+                self._noisiest = signal.error_to_spread, experiments
         if judgement.passes:
             self._passes.add(experiments, judgement)
         elif judgement.reason and judgement.is_set_aside:

@@ -92,14 +92,17 @@ class _Fixer:
             progress.say("verifying the repaired model")
             is_invalid = diagnosis.verdict == "invalid"
             pair = with_graph(comparison.samples.as_given, "candidate", graph, is_invalid=is_invalid)
+            comparison = self._original.of(pair, seed, **search)
+            diagnosis = comparison.run(self._failed)
             tried = 0
-            for each in (seed, seed + 1):  # the user's own comparison, and one on fresh inputs
-                comparison = self._original.of(pair, each, **search)
-                if not (diagnosis := comparison.run(self._failed)).agrees:
-                    break
-                tried = (tried or comparison.coverage.samples) + len(comparison.coverage.variations)
-            else:
+            if diagnosis.agrees and comparison.samples.source == "generated":
+                tried, comparison = len(comparison.coverage.variations), self._original.of(pair, seed + 1, **search)
+                diagnosis = comparison.run(self._failed)
+            elif diagnosis.agrees:
+                diagnosis = comparison.searched_again(seed + 1)
+            if diagnosis.agrees:
                 assert pair.candidate.fragments
+                tried += comparison.coverage.samples + len(comparison.coverage.variations)
                 return pair.candidate.fragments.model, tried
             if _edits(diagnosis):
                 nodes = [node.label for each in diagnosis.explanations for node in each.nodes.get("candidate", ())]

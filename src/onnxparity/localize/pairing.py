@@ -246,6 +246,7 @@ def _is_rescaled(expected: Value, actual: Value, least: float) -> bool:
             factors = np.nan_to_num((one * other).sum(0) / (one * one).sum(0))
             left, whole = np.linalg.norm(other - factors * one), np.linalg.norm(other - one)
             scatter = np.median(np.abs(np.nan_to_num(factors / np.median(factors)) - 1))
-            if whole > policy.NEGLIGIBLE * np.linalg.norm(one) and left < _RESCALED * whole and scatter >= least:
+            is_fitted = left < _RESCALED * min(whole, np.linalg.norm(other))
+            if whole > policy.NEGLIGIBLE * np.linalg.norm(one) and is_fitted and scatter >= least:
                 return True
     return False

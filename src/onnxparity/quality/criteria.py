@@ -12,11 +12,11 @@ from typing import Any, cast, get_args
 import numpy as np
 
 from onnxparity.errors import UsageError
-from onnxparity.findings import Measured, Requirement, Task
+from onnxparity.findings import BoxLayout, Measured, Requirement, Task
 from onnxparity.options import Options, several
 from onnxparity.quality.tasks import TASKS, Answers, classes, guesses, main_output
 from onnxparity.scripts import SCRIPT, load_function, users_error
-from onnxparity.tensors.detections import BoxLayout, Detections
+from onnxparity.tensors.detections import Detections
 from onnxparity.tensors.read import check_readable, read_samples
 from onnxparity.tensors.spread import signals_of
 from onnxparity.tensors.values import Array, Values, flatten, is_float, is_integer

@@ -34,7 +34,7 @@ class Scorecard:
         self._sums: dict[str, tuple[float, int]] = defaultdict(lambda: (0.0, 0))
         self._means: dict[str, Signal] = defaultdict(Signal)
         """How each metric varies from sample to sample."""
-        self._signals: dict[str, Signal] = defaultdict(Signal)
+        self.signals: dict[str, Signal] = defaultdict(Signal)
         self._worst: list[WorstSample] = []
 
     def add(self, measured: Measured | None, name: str = "") -> None:
@@ -52,7 +52,7 @@ class Scorecard:
             if number:
                 self._means[metric] += Signal(1, part / number)
         for output, signal in measured.signals.items():
-            self._signals[output] += signal
+            self.signals[output] += signal
         picked = measured.classes[0] if len(measured.classes) == 1 else None
         self._worst.append(WorstSample(name, _number(_worst_error(measured.signals)), picked))
         self._worst = sorted(self._worst, key=_badness, reverse=True)[:_MOST_WORST]
@@ -100,7 +100,7 @@ class Scorecard:
                 means["perplexity_ratio"] = float(np.exp(means["perplexity_ratio"]))
         if "max_error" in means:
             means["max_error"] = self._sums["max_error"][0]
-        return means | ({"error_to_spread": _worst_error(self._signals)} if self._signals else {})
+        return means | ({"error_to_spread": _worst_error(self.signals)} if self.signals else {})
 
     def _interval(self, name: str, value: float) -> tuple[float, float] | None:
         """Give Clopper and Pearson's interval for a share, and Student's for a mean over several samples."""

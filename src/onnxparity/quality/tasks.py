@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxparity.findings import Task
+from onnxparity.findings import BoxLayout, Task
 from onnxparity.quality.audio import spectral_distance
-from onnxparity.tensors.detections import BoxLayout, Detections, could_hold_boxes
+from onnxparity.tensors.detections import Detections, could_hold_boxes
 from onnxparity.tensors.spread import padding
 from onnxparity.tensors.values import Array, Values, is_float, is_integer, is_text, precise
 

@@ -67,4 +67,7 @@ def is_same_fault(stored: Finding, found: Finding) -> bool:
     is_stale_shape = stored.cause == found.cause == "invalid-model" and "Inferred shape and existing" in stored.summary
     nodes = {*stored.reference_nodes, *stored.candidate_nodes}
     is_further_on = is_stale_shape and bool(nodes) and nodes < {*found.reference_nodes, *found.candidate_nodes}
-    return is_further_on or identity(stored) == identity(found)
+    # It told of each range that clips under `precision`. They are now one finding, at the first.
+    is_clipping = stored.summary.startswith("This quantizer clips") and found.cause == "calibration"
+    is_same_range = is_clipping and not nodes.isdisjoint((*found.reference_nodes, *found.candidate_nodes))
+    return is_further_on or is_same_range or identity(stored) == identity(found)

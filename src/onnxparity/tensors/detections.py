@@ -2,13 +2,11 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
+from onnxparity.findings import BoxLayout
 from onnxparity.tensors.values import Array, is_float, is_text, precise
-
-BoxLayout = Literal["xyxy", "xywh", "cxcywh"]
 
 _SAME_OBJECT = 0.5
 """The intersection over union from which two boxes show one object, as in PASCAL VOC."""
