@@ -117,6 +117,7 @@ def blocks(page):
 
 def repro(folder="repro"):
     """Runs the script where this package cannot be imported."""
+    assert Path(folder, "repro.py").exists()
     program = "import runpy, sys; sys.modules['onnxparity'] = None; runpy.run_path(sys.argv[1], run_name='__main__')"
     return subprocess.run([sys.executable, "-c", program, f"{folder}/repro.py"], capture_output=True).returncode
 

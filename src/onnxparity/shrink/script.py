@@ -23,7 +23,7 @@ from onnxparity.limits import BUILD_TIMEOUT
 from onnxparity.shrink.symptom import Sighting
 from onnxparity.sides.base import Call
 from onnxparity.tensors.values import DType, Values, is_text, precise
-from onnxparity.tensors.write import write_arrays
+from onnxparity.tensors.write import member_name, write_arrays
 from onnxparity.wording import printable
 
 _VALUES_SHOWN = 6
@@ -138,6 +138,6 @@ def _worst_values(sighting: Sighting) -> list[str]:
 def feeds_text(wiring: Wiring, inputs: Values) -> str:
     def item(key: str, dtype: DType) -> str:
         wanted = "object" if is_text(dtype) else None if dtype == inputs[key].dtype else repr(dtype.name)
-        return f"inputs[{key!r}]" + (f".astype({wanted})" if wanted else "")
+        return f"inputs[{member_name(key)!r}]" + (f".astype({wanted})" if wanted else "")
 
     return "{" + ", ".join(f"{name!r}: {item(*source)}" for name, source in wiring.items()) + "}"

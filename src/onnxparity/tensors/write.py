@@ -79,12 +79,15 @@ def _npz(path: Path, arrays: Mapping[str, Array]) -> None:
                 np.lib.format.write_array(member, portable(array), allow_pickle=False)
 
 
+def member_name(name: str) -> str:
+    """Give the name that plain numpy finds a value under in a .npz. One that could climb out of a folder is escaped."""
+    return quote(name, safe="") if _UNSAFE_NAME.search(name) else name
+
+
 def _member(name: str) -> zipfile.ZipInfo:
-    """Name an archive's member after a value. A name that could climb out of a folder is kept in its comment."""
-    if not _UNSAFE_NAME.search(name):
-        return zipfile.ZipInfo(f"{name}.npy")
-    member = zipfile.ZipInfo(f"{quote(name, safe='')}.npy")
-    member.comment = _TRUE_NAME + name.encode()
+    member = zipfile.ZipInfo(f"{member_name(name)}.npy")
+    if member_name(name) != name:
+        member.comment = _TRUE_NAME + name.encode()
     return member
 
 
