@@ -1,10 +1,11 @@
 """Plant faults in quantized copies of published models, and count how many `compare` puts first.
 
-    python benchmarks/quantized_faults.py --faults 12 --seed 1
+    python benchmarks/quantized_faults.py --faults 10 --seed 1
 
 Each fault changes the integers, scales or zero points of one weight. It *doubles* its region's error if its node, run
 alone by plain ONNX Runtime on the reference's values, is twice as far from the reference's result as in the healthy
-copy. It is *found* if the first finding names that node among at most four of the reference's.
+copy. It is *found* if the first finding names that node among at most four of the reference's. Faults are drawn until
+enough of them double the error. The smaller ones are compared too, with `--smaller`.
 """
 
 import argparse
@@ -128,6 +129,9 @@ def compared(path, copy, sample, folder, **options):
 def rows_of(name, options, folder):
     path, calibration, sample = {"minilm": minilm, "resnet18": resnet18, "dinov2": dinov2}[name]()
     reference = onnx.load(path)
+    products = [node for node in reference.graph.node if node.op_type in PRODUCTS]
+    names = {name: None for node in products for name in (node.input[0], node.output[0]) if name not in sample}
+    values = sample | exposed(reference, list(names), sample)
     for index, (form, quantize) in enumerate(recipes(reference, calibration).items()):
         if form.split()[0] not in options.forms:
             continue
@@ -136,34 +140,22 @@ def rows_of(name, options, folder):
         )
         healthy = onnx.load(healthy)
         if not options.no_healthy:
-            result, row = compared(path, healthy, sample, folder)
+            result, row = compared(path, healthy, sample, folder, budget=options.budget)
             yield {"model": name, "form": form, "kind": "healthy", "right": result.ok} | row
-        nodes = [
-            each for each in reference.graph.node if each.op_type in PRODUCTS and stored_for(healthy, each.input[1])[0]
-        ]
-        for number in range(options.faults * (" " not in form)):
-            rng, description = np.random.default_rng([options.seed, index, number]), None
-            while not description:
-                node, kind = nodes[rng.integers(len(nodes))], str(rng.choice(list(STORED_KINDS)))
-                faulty = onnx.ModelProto.FromString(healthy.SerializeToString())
-                description = plant_in_store(
-                    faulty, node.input[1], kind, rng, rng.integers(3), node.op_type == "MatMul"
-                )
-            values = sample | exposed(
-                reference, [each for each in (node.input[0], node.output[0]) if each not in sample], sample
-            )
+        nodes = [node for node in products if stored_for(healthy, node.input[1])[0]]
+        rng, wanted = np.random.default_rng([options.seed, index]), options.faults * (" " not in form)
+        while wanted:
+            node, kind = nodes[rng.integers(len(nodes))], str(rng.choice(list(STORED_KINDS)))
+            faulty, is_transposed = onnx.ModelProto.FromString(healthy.SerializeToString()), node.op_type == "MatMul"
+            if not (fault := plant_in_store(faulty, node.input[1], kind, rng, rng.integers(3), is_transposed)):
+                continue
             growth = own_error(reference, node, faulty, values) / own_error(reference, node, healthy, values)
-            result, row = compared(path, faulty, sample, folder, search="none")
-            named = result.findings[0].reference_nodes if result.findings else []
-            fault = {
-                "model": name,
-                "form": form,
-                "kind": kind,
-                "number": number,
-                "node": node.name,
-                "fault": description,
-            }
-            yield fault | {"growth": round(growth, 2), "right": node.name in named and len(named) <= MOST_NODES} | row
+            wanted -= growth >= 2
+            if growth >= 2 or options.smaller:
+                result, row = compared(path, faulty, sample, folder, search="none")
+                named = result.findings[0].reference_nodes if result.findings else []
+                row |= {"node": node.name, "fault": fault, "right": node.name in named and len(named) <= MOST_NODES}
+                yield {"model": name, "form": form, "kind": kind, "growth": growth} | row
 
 
 def share(rows):
@@ -174,7 +166,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", default=["minilm", "resnet18", "dinov2"])
     parser.add_argument("--forms", nargs="+", default=["qdq", "qoperator", "dynamic", "nbits"])
-    parser.add_argument("--faults", type=int, default=14, help="for each model and form")
+    parser.add_argument("--faults", type=int, default=10, help="that double the error, for each model and form")
+    parser.add_argument("--smaller", action="store_true")
+    parser.add_argument("--budget", type=float, default=10, help="seconds for the search on a healthy copy")
     parser.add_argument("--no-healthy", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     options, rows = parser.parse_args(), []

@@ -254,7 +254,7 @@ STORED_KINDS = by_name(all_scales, one_scale, zero_points, reversed_channels, sw
 def stored_for(model, weight):
     """The tensors that stand for a float weight: its integers, scales and zero points. The first is None if none do."""
     tensors = {tensor.name: tensor for tensor in model.graph.initializer}
-    endings = [("_quantized", "_Q4"), ("_scale", "_scales"), ("_zero_point",)]
+    endings = [("_quantized", "_Q4"), ("_scale", "_scales"), ("_zero_point", "_zero_points")]
     return [next((tensors[weight + end] for end in ends if weight + end in tensors), None) for ends in endings]
 
 

@@ -94,7 +94,9 @@ def accuracy(output: Accuracy) -> str:
 
 def stretch(share: Share) -> str:
     nodes = share.reference_nodes or share.candidate_nodes
-    return f"{nodes[0]} to {nodes[-1]} ({share.regions} regions)" if share.regions > 1 and nodes else listing(nodes, 3)
+    if share.regions == 1 or not nodes:
+        return listing(nodes, 3)
+    return f"{' to '.join(dict.fromkeys((nodes[0], nodes[-1])))} ({share.regions} regions)"
 
 
 def reason(row: Row) -> str:
