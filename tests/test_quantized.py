@@ -50,6 +50,14 @@ def test_each_fault_in_what_is_stored_is_one_finding_at_its_node(form):
             assert found.reference_nodes == ["b"] and found.fix.verified, fault
 
 
+def test_a_fault_that_silences_a_block_is_not_matched_with_a_value_that_is_mostly_zero():
+    biases = {"b": np.full(64, -1.5, np.float32), "c": np.full(64, 1, np.float32)}
+    body = "p = Gemm(x, u, b) r = Relu(p) q = Gemm(r, v, c) s = Relu(q) t = MatMul(s, w) y = Add(t, x)"
+    reference = chain(body, "batch,64", **WEIGHTS | {"v": -np.abs(WEIGHTS["v"])}, **biases)
+    faulty = edited(quantized(reference, np.abs(CALIBRATION)), "u_zero_point", lambda zero: zero - 40)
+    assert only_finding(compared(reference, faulty, {"x": np.abs(X["x"])}), "weights-differ").reference_nodes == ["p"]
+
+
 def test_a_grid_that_is_read_with_another_scale_is_found():
     faulty = FORMS["qdq"](NETWORK)
     (node,) = (node for node in faulty.graph.node if node.name == "s_DequantizeLinear")

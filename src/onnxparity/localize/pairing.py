@@ -1,5 +1,6 @@
 """Finding one node's partners: by its peer without running it, or else by the value that it gives."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -149,7 +150,8 @@ class Pairing:
             if is_quantized and name not in self.goals and (is_grid or awaits_bias(self.subject, name)):
                 matches = []
             elif is_quantized:
-                matches = self._in_the_same_place(name, results.get(name), nearest, state) or matches
+                in_place = self._in_the_same_place(name, results.get(name), nearest, state)
+                matches = in_place or [each for each in matches if not self._falls_short(name, each, state)]
             if name not in self.goals and self._is_smoothed(name, results.get(name), edited, state):
                 matches = []
             if matches:
@@ -201,6 +203,16 @@ class Pairing:
         is_copy = ops.ON_INTEGERS.issuperset(wanted)
         is_near = gaps[best] < policy.SAME_BUT_QUANTIZED and min(nearest.values(), default=np.inf) >= MOST * gaps[best]
         return [best] if is_copy or is_near else []
+
+    def _falls_short(self, name: str, theirs: str, state: State) -> bool:
+        """Say whether the base reaches a value with only some of a quantized piece's operators, and fewer products.
+
+        Values that are mostly zero, as after a Relu, are near each other by chance. A quantizer adds no product.
+        """
+        piece = self.subject.cut([name], Cuts(state.links))
+        ours = Counter(float_operators(piece))
+        done = Counter(float_operators(self.base.cut([theirs], state.links.partners(piece.inputs))))
+        return theirs != self.goals.get(name) and done < ours and any(done[op] < ours[op] for op in ("Conv", "MatMul"))
 
     def _operators_between(self, sources: set[str], name: str) -> list[str] | None:
         """List the base's float operators from `sources` to `name`; None if it depends on other data too."""
