@@ -88,11 +88,11 @@ def quantized(folder):
         return np.linalg.norm(outputs_of(path, unseen)[0] - expected) / np.linalg.norm(expected)
 
     print(f"\nquantized: relative L2 error on unseen sentences {error(candidate):.3f}")
-    for atol in (None, 2, 1, 0.5):
-        assert onnxparity.compare(minilm.path(), candidate, seen, atol=atol, fix=fixed).fix.path
+    for required in ("cosine>=0.97", "cosine>=0.99"):
+        assert onnxparity.compare(minilm.path(), candidate, seen, require=[required], fix=fixed).fix.path
         weights = [onnx.numpy_helper.to_array(tensor) for tensor in onnx.load(fixed).graph.initializer]
         share = sum(each.nbytes for each in weights if each.itemsize == 1) / sum(each.nbytes for each in weights)
-        print(f"atol={atol}: {error(fixed):.3f}, {error(candidate) / error(fixed):.1f} times less; {share:.0%} int8")
+        print(f"{required}: {error(fixed):.3f}; {share:.0%} of the weights' bytes are int8")
 
 
 def main():

@@ -58,6 +58,15 @@ def test_a_fault_that_silences_a_block_is_not_matched_with_a_value_that_is_mostl
     assert only_finding(compared(reference, faulty, {"x": np.abs(X["x"])}), "weights-differ").reference_nodes == ["p"]
 
 
+@pytest.mark.parametrize("form", ["qdq", "dynamic"])
+def test_a_channel_that_was_lost_before_quantizing_is_not_excused_by_its_own_scale(form):
+    options = {"per_channel": True, "reduce_range": True}
+    quantize = FORMS["qdq"] if form == "qdq" else lambda proto: rewrites.dynamic_int8(proto, **options)
+    pruned = edited(NETWORK, "v", lambda weight: weight * (np.arange(64) != 3))
+    assert compared(pruned, quantize(pruned)).ok
+    assert only_finding(compared(NETWORK, quantize(pruned)), "weights-differ").reference_nodes == ["b"]
+
+
 def test_a_grid_that_is_read_with_another_scale_is_found():
     faulty = FORMS["qdq"](NETWORK)
     (node,) = (node for node in faulty.graph.node if node.name == "s_DequantizeLinear")

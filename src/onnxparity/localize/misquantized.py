@@ -134,6 +134,10 @@ def _held_against(base: Graph, weight: StoredWeight, name: str, values: Array, s
     original = _by_channel(stored, reader, name).astype(np.float32)
     if original.shape != values.shape or not np.isfinite(original).all():
         return None
+    # A quantizer gives a channel of zeros a scale of 1, which would excuse any weight. It is held to the others' grid.
+    if original.shape[1] > 1 and (is_empty := ~values.any(1)).any():
+        usual = np.median(step[~is_empty, 0]) if not is_empty.all() else 0
+        step = np.where(is_empty[:, None], np.minimum(step, usual), step)
     step = np.maximum(step, _FLOAT_SLACK * np.abs(original).max() or np.finfo(np.float32).tiny)
     levels, starts = original / step, np.arange(0, original.shape[1], _BLOCK)
     lengths = np.diff(starts, append=original.shape[1])
