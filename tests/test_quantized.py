@@ -8,7 +8,7 @@ import pytest
 import rewrites
 from helpers import case, chain, model, normal, only_finding, plain_run, quantized, saved, to_float16
 from onnx import numpy_helper
-from onnxruntime.quantization import QuantFormat
+from onnxruntime.quantization import QuantFormat, QuantType
 from onnxruntime.transformers.onnx_model import OnnxModel
 from planting import STORED_KINDS, plant_in_store
 
@@ -65,6 +65,12 @@ def test_a_channel_that_was_lost_before_quantizing_is_not_excused_by_its_own_sca
     pruned = edited(NETWORK, "v", lambda weight: weight * (np.arange(64) != 3))
     assert compared(pruned, quantize(pruned)).ok
     assert only_finding(compared(NETWORK, quantize(pruned)), "weights-differ").reference_nodes == ["b"]
+
+
+def test_zero_points_that_are_one_step_off_but_not_all_the_same_way_are_found():
+    faulty = rewrites.dynamic_int8(NETWORK, per_channel=True, weight_type=QuantType.QUInt8)
+    faulty = edited(faulty, "v_zero_point", lambda zeros: zeros + np.where(np.arange(64) % 8, 1, -1))
+    assert only_finding(compared(NETWORK, faulty), "weights-differ").reference_nodes == ["b"]
 
 
 def test_a_grid_that_is_read_with_another_scale_is_found():

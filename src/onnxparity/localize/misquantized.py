@@ -135,7 +135,7 @@ def _held_against(base: Graph, weight: StoredWeight, name: str, values: Array, s
     if original.shape != values.shape or not np.isfinite(original).all():
         return None
     # A quantizer gives a channel of zeros a scale of 1, which would excuse any weight. It is held to the others' grid.
-    if original.shape[1] > 1 and (is_empty := ~values.any(1)).any():
+    if original.shape[1] > 1 and (is_empty := np.asarray(~values.any(1))).any():
         usual = np.median(step[~is_empty, 0]) if not is_empty.all() else 0
         step = np.where(is_empty[:, None], np.minimum(step, usual), step)
     step = np.maximum(step, _FLOAT_SLACK * np.abs(original).max() or np.finfo(np.float32).tiny)
@@ -156,8 +156,12 @@ def _held_against(base: Graph, weight: StoredWeight, name: str, values: Array, s
         return _WrongWeight(what, [weight.reader, reader], name, cast(moved, stored.dtype))
 
     for law, factor, offset in _laws(levels[~is_clipped], error[~is_clipped], weight.reader, name):
-        if by_block(error - factor * levels - offset).max() <= policy.WRONG_BLOCK:
-            return wrong(law, original * (1 + factor) + offset * step)
+        fits = [factor * levels + offset]
+        if offset and original.shape[1] >= _BLOCK:  # zero points are off by whole steps, and maybe not all alike
+            fits.append(np.repeat(np.round(np.add.reduceat(error, starts, 1) / lengths), lengths, 1))
+        fit = min(fits, key=lambda each: by_block(error - each).mean())
+        if by_block(error - fit).max() <= policy.WRONG_BLOCK:
+            return wrong(law, original + fit * step)
     blocks = by_block(error)
     if not (is_wrong := blocks > policy.WRONG_BLOCK).any():
         return None

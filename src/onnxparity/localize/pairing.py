@@ -201,7 +201,8 @@ class Pairing:
             return []
         # A piece that only quantizes and dequantizes stands for its input, however much it clips.
         is_copy = ops.ON_INTEGERS.issuperset(wanted)
-        is_near = gaps[best] < policy.SAME_BUT_QUANTIZED and min(nearest.values(), default=np.inf) >= MOST * gaps[best]
+        least = min([gaps[best], *nearest.values()])
+        is_near = MOST * gaps[best] <= least < policy.SAME_BUT_QUANTIZED
         return [best] if is_copy or is_near else []
 
     def _falls_short(self, name: str, theirs: str, state: State) -> bool:
