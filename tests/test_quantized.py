@@ -50,7 +50,7 @@ def test_each_fault_in_what_is_stored_is_one_finding_at_its_node(form):
             assert found.reference_nodes == ["b"] and found.fix.verified, fault
 
 
-def test_a_fault_that_silences_a_block_is_not_matched_with_a_value_that_is_mostly_zero():
+def test_a_fault_that_silences_a_block_is_not_matched_with_the_value_that_enters_it():
     biases = {"b": np.full(64, -1.5, np.float32), "c": np.full(64, 1, np.float32)}
     body = "p = Gemm(x, u, b) r = Relu(p) q = Gemm(r, v, c) s = Relu(q) t = MatMul(s, w) y = Add(t, x)"
     reference = chain(body, "batch,64", **WEIGHTS | {"v": -np.abs(WEIGHTS["v"])}, **biases)

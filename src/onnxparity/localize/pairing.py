@@ -14,12 +14,12 @@ from onnxparity.graph.quantization import INTEGER_PRODUCTS, awaits_bias, float_o
 from onnxparity.localize.alignment import Alignment, Cuts, Link, LinkKind, can_feed
 from onnxparity.localize.misquantized import stores_other_weights
 from onnxparity.localize.structure import StructuralMatcher
-from onnxparity.localize.value_index import ValueIndex, distance
+from onnxparity.localize.value_index import ValueIndex, distance, distance_without_zeros
 from onnxparity.noise.declared import is_quantized_alone, narrowest_type, quantized_nodes
 from onnxparity.policy import MOST
 from onnxparity.sides.base import TracedRun
 from onnxparity.sides.onnx_side import GraphRun
-from onnxparity.tensors.values import DType, Value, Values, holds_floats, rounding_step, widened
+from onnxparity.tensors.values import Array, DType, Value, Values, holds_floats, rounding_step, widened
 
 _NEARBY = 96
 """About how many later values are candidates for a partner, where very many have the same shape. It caps the cost."""
@@ -150,8 +150,8 @@ class Pairing:
             if is_quantized and name not in self.goals and (is_grid or awaits_bias(self.subject, name)):
                 matches = []
             elif is_quantized:
-                in_place = self._in_the_same_place(name, results.get(name), nearest, state)
-                matches = in_place or [each for each in matches if not self._falls_short(name, each, state)]
+                near = [each for each in matches if not self._is_near_by_chance(name, results[name], each, state)]
+                matches = self._in_the_same_place(name, results.get(name), nearest, state) or near
             if name not in self.goals and self._is_smoothed(name, results.get(name), edited, state):
                 matches = []
             if matches:
@@ -205,11 +205,14 @@ class Pairing:
         is_near = MOST * gaps[best] <= least < policy.SAME_BUT_QUANTIZED
         return [best] if is_copy or is_near else []
 
-    def _falls_short(self, name: str, theirs: str, state: State) -> bool:
-        """Say whether the base reaches a value with only some of a quantized piece's operators, and fewer products.
+    def _is_near_by_chance(self, name: str, value: Array, theirs: str, state: State) -> bool:
+        """Say whether a quantized piece's value is near one of the base's only because the tolerance is so wide.
 
-        Values that are mostly zero, as after a Relu, are near each other by chance. A quantizer adds no product.
+        Both may be mostly zero, as after a Relu. Or the base has not come to the piece's products yet, as when a
+        residual block is silenced and gives its input back.
         """
+        if distance_without_zeros(self.values[theirs], value) > policy.SAME_BUT_QUANTIZED:
+            return True
         piece = self.subject.cut([name], Cuts(state.links))
         ours = Counter(float_operators(piece))
         done = Counter(float_operators(self.base.cut([theirs], state.links.partners(piece.inputs))))

@@ -64,6 +64,13 @@ def distance(first: object, second: object) -> float:
     return float(max(distances(one, other), distances(other, one)))
 
 
+def distance_without_zeros(first: Array, second: Array) -> float:
+    """Estimate the distance between two values of one shape, over the elements that are not zero in both."""
+    one, other = sketch(first, _SKETCH), sketch(second, _SKETCH)
+    kept = (one != 0) | (other != 0)
+    return distance(one[kept], other[kept]) if kept.any() else 0.0
+
+
 def distances(rows: Array, target: Array) -> Array:
     """Give each row's mean relative distance from `target`, from 0 to about 1.
 
