@@ -22,6 +22,7 @@ pytestmark = [
     pytest.mark.xdist_group("mlserver"),
 ]
 
+BACKENDS = Path(__file__).parent / "backends"
 SUMS = "(float[batch,3] x) => (float[batch] y) { y = %s<keepdims=0, axes=[1]>(x) }"
 TOTAL = "(float[4,3] x) => (float y) { y = %s<keepdims=0>(x) }"
 HALVES = "(float16[batch,3] x) => (float16[batch,3] y) { y = %s(x) }"
@@ -40,14 +41,14 @@ def ports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mlserver")
     python = folder / "venv/bin/python"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "venv"], check=True)
-    install = ["install", "-q", "--no-compile", "mlserver==1.7.1", "onnxruntime==1.20.1"]
+    install = ["install", "-q", "--no-compile", "--no-deps", "-r", BACKENDS / "mlserver.txt"]
     subprocess.run([sys.executable, "-m", "pip", "--python", python, *install], check=True)
 
     models = folder / "models"
     for name, proto in ({name: pair[0] for name, pair in RIGHT_AND_WRONG.items()} | {"mixing": MIXING}).items():
         (models / name).mkdir(parents=True)
         onnx.save(proto, models / name / "model.onnx")
-        shutil.copy(Path(__file__).parent / "backends/mlserver_runtime.py", models / name)
+        shutil.copy(BACKENDS / "mlserver_runtime.py", models / name)
         settings = {"name": name, "implementation": "mlserver_runtime.Runtime", "parameters": {"uri": "model.onnx"}}
         (models / name / "model-settings.json").write_text(json.dumps(settings))
     ports = {kind: free_port() for kind in ("http", "grpc", "metrics")}
