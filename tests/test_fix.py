@@ -184,5 +184,6 @@ def test_a_float16_model_meets_a_budget_with_no_casts_between_widened_regions():
 
 
 def test_the_reference_is_not_handed_back():
-    result = compare(layers(), to_float16(layers()), atol=1e-9, fix="fixed.onnx")
+    quantize_dynamic(saved(layers(), "float.onnx"), "int8.onnx")
+    result = compare("float.onnx", "int8.onnx", atol=1e-5, fix="fixed.onnx")
     assert "which is the reference" in result.fix.summary and not Path("fixed.onnx").exists()
