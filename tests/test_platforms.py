@@ -224,3 +224,11 @@ def test_plain_integers_become_int64():
 def test_the_passes_are_read_from_onnx_runtimes_log():
     """On Windows, the log is in UTF-16."""
     assert "ConstantFolding" in OnnxRuntime().passes(str(CASES / "graphs/clean_fp16/before.onnx"), {})
+
+
+def test_a_slow_start_is_no_hang(unruly, monkeypatch):
+    Path("slow").mkdir()
+    Path("slow/sitecustomize.py").write_text("import time; time.sleep(3)")
+    monkeypatch.setenv("PYTHONPATH", str(Path("slow").absolute()), prepend=os.pathsep)
+    stop_idle_workers()
+    assert compare(unruly, unruly, X, timeout=2).ok

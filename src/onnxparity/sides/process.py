@@ -42,6 +42,8 @@ _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "CI": "true"}
 _MAX_IDLE = 6
 # To begin or end a job takes a sound worker milliseconds. One that takes longer than this is replaced.
 _HANDOVER_SECONDS = 2.0
+# A worker gets this long for its first answer, whatever the timeout. Its imports can take several seconds.
+_START_SECONDS = 15
 # Compiled code and a `print` fail on a full disk in ways that look like the model's fault. A write that failed leaves
 # a few blocks free at most.
 _FULL_BYTES = 1 << 16
@@ -248,7 +250,7 @@ class Worker:
     def _ask(self, method: str, arguments: dict[str, Any], seconds: float) -> Any:
         process = self._process = self._process or self._started()
         try:
-            return process.ask(method, arguments, seconds)
+            return process.ask(method, arguments, seconds if process.has_answered else max(seconds, _START_SECONDS))
         except BaseException:
             # After Ctrl-C too, since the next reply would be this request's. And a model that killed one process may
             # have damaged the memory of the next, so that one is not kept either.
