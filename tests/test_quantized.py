@@ -6,13 +6,14 @@ import numpy as np
 import onnx
 import pytest
 import rewrites
-from helpers import case, chain, model, normal, only_finding, plain_run, quantized, saved, to_float16
+from helpers import case, chain, model, normal, only_finding, plain_run, quantized, saved, to_float16, trial_of
 from onnx import numpy_helper
 from onnxruntime.quantization import QuantFormat, QuantType
 from onnxruntime.transformers.onnx_model import OnnxModel
 from planting import STORED_KINDS, plant_in_store
 
 from onnxparity import compare
+from onnxparity.graph.quantization import is_unfinished_product
 
 WEIGHTS = {name: normal(64, 64, seed=seed) / 8 for seed, name in enumerate("uvw")}
 BODY = "a = MatMul(x, u) r = Relu(a) b = MatMul(r, v) s = Add(b, x) y = MatMul(s, w)"
@@ -71,6 +72,14 @@ def test_zero_points_that_are_one_step_off_but_not_all_the_same_way_are_found():
     faulty = rewrites.dynamic_int8(NETWORK, per_channel=True, weight_type=QuantType.QUInt8)
     faulty = edited(faulty, "v_zero_point", lambda zeros: zeros + np.where(np.arange(64) % 8, 1, -1))
     assert only_finding(compared(NETWORK, faulty), "weights-differ").reference_nodes == ["b"]
+
+
+def test_an_integer_product_is_unfinished_until_it_has_its_scale_and_its_bias():
+    reference = chain("m = MatMul(x, u) y = Add(m, b)", "batch,64", u=WEIGHTS["u"], b=normal(64))
+    with trial_of(reference, FORMS["dynamic"](reference), X) as trial:
+        graph = trial.candidate.fragments.graph
+    unfinished = [node.op for node in graph.nodes if is_unfinished_product(graph, node.outputs[0])]
+    assert unfinished == ["MatMulInteger", "Cast", "Mul"]
 
 
 def test_a_grid_that_is_read_with_another_scale_is_found():

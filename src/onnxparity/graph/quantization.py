@@ -96,16 +96,20 @@ def float_operators(piece: Graph) -> list[str]:
     return sorted("MatMul" if op in ("Gemm", "MatMulNBits") else op for op in found)
 
 
-def awaits_bias(graph: Graph, name: str) -> bool:
-    """Say whether a value is the rescaled result of an integer product, to which the next node adds a bias."""
+def is_unfinished_product(graph: Graph, name: str) -> bool:
+    """Say whether a value is the result of an integer product that has yet to get its scale or its bias."""
+
+    def comes_through(*steps: Collection[str]) -> bool:
+        last = name
+        for kinds in (*steps, INTEGER_PRODUCTS):
+            if (node := graph.producer.get(last)) is None or node.op not in kinds:
+                return False
+            last = node.inputs[0]
+        return True
+
     readers = graph.readers.get(name, [])
-    if [node.op for node in readers] != ["Add"] or graph.data.issuperset(readers[0].inputs):
-        return False
-    for kinds in (["Mul"], ["Cast"], INTEGER_PRODUCTS):
-        if (node := graph.producer.get(name)) is None or node.op not in kinds:
-            return False
-        name = node.inputs[0]
-    return True
+    awaits_bias = [node.op for node in readers] == ["Add"] and not graph.data.issuperset(readers[0].inputs)
+    return comes_through() or comes_through(["Cast"]) or (awaits_bias and comes_through(["Mul"], ["Cast"]))
 
 
 @dataclass(frozen=True)

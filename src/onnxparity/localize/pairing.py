@@ -10,7 +10,7 @@ from onnxparity import policy
 from onnxparity.errors import RunError
 from onnxparity.graph import Graph, Node, ops
 from onnxparity.graph.likeness import Likeness, only_retypes, origin
-from onnxparity.graph.quantization import INTEGER_PRODUCTS, awaits_bias, float_operators
+from onnxparity.graph.quantization import float_operators, is_unfinished_product
 from onnxparity.localize.alignment import Alignment, Cuts, Link, LinkKind, can_feed
 from onnxparity.localize.misquantized import stores_other_weights
 from onnxparity.localize.structure import StructuralMatcher
@@ -92,6 +92,10 @@ class Pairing:
         """
         return theirs in self.base.data and origin(self.base, theirs)[0] == theirs
 
+    def is_unfinished(self, name: str) -> bool:
+        """Say whether a value lies inside a quantized product, where the base has nothing like it."""
+        return self._is_quantized_alone and name not in self.goals and is_unfinished_product(self.subject, name)
+
     def link(self, theirs: str, dtype: DType | None, kind: LinkKind) -> Link:
         return Link(theirs, dtype, kind, can_feed(self.values.get(theirs), dtype))
 
@@ -146,8 +150,8 @@ class Pairing:
                 # Nodes that only give an earlier value back may be meant to do more, so they stay pending.
                 matches = [other for other in matches if other not in state.links.taken]
             # A grid's integers would pass for a mask, and a product for itself with a small bias.
-            is_grid = getattr(results.get(name), "dtype", None) in (np.int8, np.uint8) or node.op in INTEGER_PRODUCTS
-            if is_quantized and name not in self.goals and (is_grid or awaits_bias(self.subject, name)):
+            is_grid = getattr(results.get(name), "dtype", None) in (np.int8, np.uint8)
+            if is_quantized and name not in self.goals and (is_grid or self.is_unfinished(name)):
                 matches = []
             elif is_quantized:
                 near = [each for each in matches if not self._is_near_by_chance(name, results[name], each, state)]

@@ -34,6 +34,7 @@ class Resync:
         """Repair the first pending value behind `stuck` whose repair is borne out. Give it, and the new state."""
         cone = self._subject.cut([stuck], state.links)
         names = [name for name in cone.producer if name in state.pending and name not in self._hopeless]
+        names = [name for name in names if not self._pairing.is_unfinished(name)]
         # A value of another shape is a long shot: the nodes after it may merely reshape it into the right one.
         for long_shots, name in product((False, True), names):
             stale = {name} | {output for node in self._subject.downstream([name]) for output in node.outputs}
