@@ -1,6 +1,6 @@
 """Run ONNX's own node tests, from the installed package, as `compare test_data_set_0 model.onnx`.
 
-Counts tracebacks, false alarms (ONNX Runtime matches the recording to 1e-6) and missed alterations (one float32
+Counts tracebacks, false alarms (ONNX Runtime passes the test, and is within 1e-6) and missed alterations (one float32
 output element above 0.1, changed by 1%), and lists the tests that pass ONNX's own tolerance but not ours.
 """
 
@@ -72,10 +72,8 @@ def classify(test, folder):
     if result.verdict in ("different", "invalid"):
         expected = flatten({info.name: value for info, value in zip(graph.output, outputs, strict=False)})
         actual = onnxparity.dump(model, data).arrays
-        if matches(expected, actual, 1e-6, 1e-6):
-            kinds.append("FALSE ALARM")
-        elif matches(expected, actual, test.rtol, test.atol):
-            kinds.append("STRICTER than ONNX")
+        if matches(expected, actual, test.rtol, test.atol):
+            kinds.append("FALSE ALARM" if matches(expected, actual, 1e-6, 1e-6) else "STRICTER than ONNX")
     if result.ok and (changed := altered(outputs)):
         write_values(data, "output", graph.output, changed)
         kinds.append("alteration MISSED" if onnxparity.compare(data, model).ok else "alteration caught")
