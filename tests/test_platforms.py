@@ -228,7 +228,7 @@ def test_the_passes_are_read_from_onnx_runtimes_log():
 
 def test_a_slow_start_is_no_hang(unruly, monkeypatch):
     Path("slow").mkdir()
-    Path("slow/sitecustomize.py").write_text("import time; time.sleep(3)")
+    Path("slow/sitecustomize.py").write_text("import time; time.sleep(6)")
     monkeypatch.setenv("PYTHONPATH", str(Path("slow").absolute()), prepend=os.pathsep)
     stop_idle_workers()
-    assert compare(unruly, unruly, X, timeout=2).ok
+    assert compare(unruly, unruly, X, timeout=5).ok
