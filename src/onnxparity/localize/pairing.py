@@ -154,8 +154,9 @@ class Pairing:
             if is_quantized and name not in self.goals and (is_grid or self.is_unfinished(name)):
                 matches = []
             elif is_quantized:
-                near = [each for each in matches if not self._is_near_by_chance(name, results[name], each, state)]
-                matches = self._in_the_same_place(name, results.get(name), nearest, state) or near
+                matches = self._in_the_same_place(name, results.get(name), nearest, state) or [
+                    each for each in matches if not self._is_near_by_chance(name, results[name], each, state)
+                ]
             if name not in self.goals and self._is_smoothed(name, results.get(name), edited, state):
                 matches = []
             if matches:
