@@ -3,11 +3,12 @@
 import os
 import platform
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -88,8 +89,36 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def ports(folder):
-    home, models = install(folder / "venv"), folder / "models"
+def home(folder):
+    return install(folder / "venv")
+
+
+@contextmanager
+def triton(folder, home, models, log, *options):
+    """A server of these models. It ends with the processes that it started."""
+    command = [home / "bin/tritonserver", f"--model-repository={models}", f"--backend-directory={home}/backends"]
+    command += ["--allow-metrics=false", "--backend-config=python,shm-default-byte-size=4194304", *options]
+    paths = {"PATH": f"{folder}/venv/bin:{os.environ['PATH']}", "LD_LIBRARY_PATH": f"{sys.base_prefix}/lib"}
+    with log.open("w") as out:
+        server = subprocess.Popen(command, env=os.environ | paths, stdout=out, stderr=out, start_new_session=True)
+    try:
+        yield server
+    finally:
+        server.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            server.wait(10)
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+def listening(kind, port):
+    return [f"--{kind}-address=127.0.0.1", f"--{kind}-port={port}"]
+
+
+@pytest.fixture(scope="module")
+def ports(folder, home):
+    models = folder / "models"
     add_model(models, "gru", GRU_TENSORS + BATCHER, onnx.load(MIXING))
     add_model(models, "gru_batch_first", GRU_TENSORS + BATCHER, onnx.load(CLEAN))
     add_model(models, "unbatched", GRU_TENSORS, onnx.load(MIXING), onnx.load(CLEAN))
@@ -108,27 +137,10 @@ def ports(folder):
     add_model(models, "halves", "\n".join(entries), model(HALVES % "Neg"))
 
     ports = {"http": free_port(), "grpc": free_port()}
-    command = [home / "bin/tritonserver", f"--model-repository={models}", f"--backend-directory={home}/backends"]
-    command += [
-        option for kind, port in ports.items() for option in (f"--{kind}-address=127.0.0.1", f"--{kind}-port={port}")
-    ]
-    command += [
-        "--allow-metrics=false",
-        "--model-control-mode=explicit",
-        "--load-model=*",
-        "--backend-config=python,shm-default-byte-size=4194304",
-        "--exit-timeout-secs=3",
-    ]
-    paths = {"PATH": f"{folder}/venv/bin:{os.environ['PATH']}", "LD_LIBRARY_PATH": f"{sys.base_prefix}/lib"}
-    with (
-        (folder / "log").open("w") as log,
-        subprocess.Popen(command, env=os.environ | paths, stdout=log, stderr=log) as server,
-    ):
-        try:
-            wait_until_ready(server, ports["http"], folder / "log")
-            yield ports
-        finally:
-            server.terminate()
+    options = [option for each in ports.items() for option in listening(*each)]
+    with triton(folder, home, models, folder / "log", *options, "--exit-timeout-secs=3") as server:
+        wait_until_ready(server, ports["http"], folder / "log")
+        yield ports
 
 
 def wait_until_ready(server, port, log, subject="health"):
@@ -227,25 +239,34 @@ def test_a_server_fits_its_own_configuration(folder, url):
     assert check(f"{url}/sums", triton_config=folder / "models/grid/config.pbtxt", search="none").verdict == "invalid"
 
 
-def loads(ports, name):
-    """Whether Triton loads this model of its repository, and what it says."""
-    route = f"http://127.0.0.1:{ports['http']}/v2/repository/models/{name}"
-    reply = httpx.post(f"{route}/load", trust_env=False, timeout=120)
-    httpx.post(f"{route}/unload", trust_env=False, timeout=120)
-    return reply.is_success, reply.text
+def loads(folder, home, text, proto, common=""):
+    """Whether Triton loads a model with this configuration, and its log.
+
+    Its Python backend now and then hangs while it drops a model. So each gets a server of its own, and three tries.
+    """
+    models, log = Path("models").resolve(), Path("log")
+    add_model(models, "model", text, proto, common=common)
+    for _ in range(3):
+        options = [*listening("http", free_port()), "--allow-grpc=false", "--exit-timeout-secs=0"]
+        with triton(folder, home, models, log, *options):
+            deadline = time.monotonic() + 40
+            while time.monotonic() < deadline:
+                said = log.read_text(errors="replace")
+                if "Started HTTPService" in said or "failed to load all models" in said:
+                    return "Started HTTPService" in said, said
+                time.sleep(0.1)
+    pytest.fail(f"the server neither started nor refused the model:\n{said[-3000:]}")
 
 
 @pytest.mark.parametrize("case", IN_THE_CORE)
-def test_triton_loads_just_the_configurations_that_pass(folder, ports, case):
-    (text, proto, reason), name = IN_THE_CORE[case], case.replace(" ", "_")
-    add_model(folder / "models", name, text, proto, common="")
-    is_loaded, said = loads(ports, name)
+def test_triton_loads_just_the_configurations_that_pass(folder, home, case):
+    text, proto, reason = IN_THE_CORE[case]
+    is_loaded, said = loads(folder, home, text, proto)
     assert is_loaded == (reason is None), said
 
 
-def test_triton_refuses_a_byte_order_mark(folder, ports):
-    add_model(folder / "models", "marked", PLAIN, negation(), common="\N{BYTE ORDER MARK}")
-    assert not loads(ports, "marked")[0]
+def test_triton_refuses_a_byte_order_mark(folder, home):
+    assert not loads(folder, home, PLAIN, negation(), common="\N{BYTE ORDER MARK}")[0]
 
 
 def test_the_commands_in_the_docs(ports):
