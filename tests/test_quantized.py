@@ -1,5 +1,6 @@
 """Was it quantized correctly, and can it be rescued? All the copies are made by ONNX Runtime's own quantizers."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +67,19 @@ def test_a_channel_that_was_lost_before_quantizing_is_not_excused_by_its_own_sca
     pruned = edited(NETWORK, "v", lambda weight: weight * (np.arange(64) != 3))
     assert compared(pruned, quantize(pruned)).ok
     assert only_finding(compared(NETWORK, quantize(pruned)), "weights-differ").reference_nodes == ["b"]
+
+
+@pytest.mark.parametrize("form", ["qdq", "dynamic"])
+def test_a_fault_in_float_nodes_does_not_get_the_allowance_of_the_quantizer_after_them(form):
+    body = "m = MatMul(x, u) a = LeakyRelu<alpha=%s>(m) t = Mul(a, k) s = Add(t, m) y = MatMul(s, v)"
+    weights = {"u": WEIGHTS["u"], "v": WEIGHTS["v"], "k": np.float32(0.5)}
+    reference, faulty = (chain(body % alpha, "batch,64", **weights) for alpha in (0.1, 0.25))
+    options = {"op_types_to_quantize": ["MatMul"], "per_channel": True, "reduce_range": True}
+    quantize = partial(rewrites.dynamic_int8, **options)
+    if form == "qdq":
+        quantize = lambda proto: quantized(proto, CALIBRATION * 2, **options)  # noqa: E731
+    assert compared(reference, quantize(reference)).ok
+    assert "alpha" in only_finding(compared(reference, quantize(faulty)), "graph-rewrite").summary
 
 
 def test_zero_points_that_are_one_step_off_but_not_all_the_same_way_are_found():

@@ -161,10 +161,30 @@ class Pairing:
                 matches = []
             if matches:
                 theirs = self._likeliest(name, matches, edited, fragment, state)
+                if is_quantized:
+                    self._link_before_rounding(name, theirs, state)
                 state.links[name] = self.link(theirs, results[name].dtype, LinkKind.VALUE)
             else:
                 depths = [state.depth.get(origin(self.subject, read)[0], 0) for read in node.reads]
                 state.pending[name], state.depth[name] = results.get(name), 1 + max(depths, default=0)
+
+    def _link_before_rounding(self, name: str, theirs: str, state: State) -> None:
+        """Link what a quantized piece computes in floats before it rounds, to the nearest value of the base's piece.
+
+        Left in that piece, a fault in those nodes would get the quantizer's allowance.
+        """
+        piece = self.subject.cut([name], Cuts(state.links))
+        options = [*filter(self.can_be_partner, self.base.cut([theirs], state.links.partners(piece.inputs)).producer)]
+        for own in (node.inputs[0] for node in piece.nodes if node.op in ("QuantizeLinear", "DynamicQuantizeLinear")):
+            value = state.pending.get(own)
+            if not holds_floats(value) or own in self._smoothed:
+                continue
+            if quantized_nodes(self.subject.cut([own], Cuts(state.links))):
+                continue
+            gaps = {each: distance(self.values.get(each), value) for each in options}
+            if (best := min(gaps, key=gaps.__getitem__, default=None)) and gaps[best] <= policy.SAME_BUT_QUANTIZED:
+                state.links[own] = self.link(best, value.dtype, LinkKind.RESYNC)
+                del state.pending[own]
 
     def _is_smoothed(self, name: str, value: Value, edited: set[str], state: State) -> bool:
         """Say whether a value on its way into a quantized product is the base's with each channel scaled.
