@@ -45,7 +45,9 @@ Basis = Literal[
     "same detections",
 ]
 """What an output's pass rests on."""
-Reason = Literal["rejected", "blank", "clipped", "swamped", "masked", "tolerance", "dropout", "too many regions"]
+Reason = Literal[
+    "rejected", "blank", "clipped", "swamped", "masked", "tolerance", "dropout", "random", "too many regions"
+]
 """Why an input gives no verdict."""
 BoxLayout = Literal["xyxy", "xywh", "cxcywh"]
 Task = Literal["classify", "embed", "detect", "segment", "generate", "audio", "regress"]

@@ -9,6 +9,8 @@ BUILD_TIMEOUT = 900.0
 MAX_GENERATED_BYTES = 1 << 30
 MAX_HELD_BYTES = 1 << 30
 """Of samples, that `--fix` and `optimize` verify their model on."""
+MAX_EXPORTED_BYTES = 1 << 29
+"""Of weights, in a module that is exported again to test a fix."""
 MAX_REPLY_BYTES = 1 << 30
 MAX_CONCURRENT_REQUESTS = 8
 MAX_SUBGRAPH_DEPTH = 16

@@ -153,7 +153,7 @@ class Options:
         "The shape of a generated input.", partial(_assignments, "--shape", "image=1,3,224,224", _shape))
     ranges: Mapping[str, tuple[float, float]] | None = _choice_of_inputs(None, "--range INPUT=LOW,HIGH", _GENERATING,
         "The range of a generated input's values.", partial(_assignments, "--range", "image=0,255", _range))
-    trust: bool = _option(False, "--trust", _ANY_SIDE, "Load a .pt2 file, whose pickles can run any code.")
+    trust: bool = _option(False, "--trust", _ANY_SIDE, "Load a .pt or .pt2 file, whose pickles can run any code.")
     headers: Mapping[str, str] | None = _not_replayed(None, "--header 'NAME: VALUE'", _ANY_SIDE,
         "Sent to a server; so is each line of ONNXPARITY_HEADERS.", parse_headers, secret=True)
     ca_cert: File = _option(None, "--ca-cert FILE", _ANY_SIDE,

@@ -103,7 +103,7 @@ class Comparison:
             if not invalid.outputs or not all(gap.agrees for gap in invalid.outputs) or self.first.has_failed():
                 return
         if self.samples.obstacle and not self.first.has_failed():
-            yield Diagnosis("inconclusive", headline=self.samples.obstacle)
+            self._inconclusive = Diagnosis("inconclusive", headline=self.samples.obstacle)
         for trial in also:
             yield from self._try(self.samples.pair.run(trial.sample, given=trial.given), "an earlier input")
         yield from self.given(trials)

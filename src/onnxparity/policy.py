@@ -24,6 +24,12 @@ Float32 rounding moves about one value in 10,000 across a boundary, and a wrong 
 Values that sit exactly on a boundary, as averages of integers do, lie in between.
 """
 
+REQUANTIZED = 0.25
+"""The same between a quantized module and its export, which also round biases and tied weights in different ways.
+
+An average of four integers is an exact tie a quarter of the time, and a wrong rounding mode moves half of all values.
+"""
+
 ASSUMED_NOISE = 1e-5
 """Of an output's scale, where there is no graph to measure. The benchmarks' deep models need a tenth of this."""
 

@@ -26,6 +26,8 @@ class Pair:
     """The candidate's name for each input that it takes."""
     outputs: dict[str, str]
     """The candidate's name for each output that is compared."""
+    has_same_draws: bool = True
+    """False if a graph is random by design, and the other side could not be given its draws."""
 
     @property
     def sides(self) -> tuple[Side, Side]:

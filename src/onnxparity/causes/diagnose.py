@@ -20,7 +20,7 @@ from onnxparity.repair.edits import retuned, splice
 from onnxparity.report import advice, details, headlines, note
 from onnxparity.scenarios.samples import Samples
 from onnxparity.trial import Trial
-from onnxparity.verdict.experiments import Experiments
+from onnxparity.verdict.experiments import Experiments, steady_part
 from onnxparity.verdict.judge import Judgement, judge
 from onnxparity.verdict.tolerance import Tolerance
 
@@ -40,6 +40,8 @@ def explain(
 ) -> Diagnosis:
     """Give a verdict its notes and, if it is a failure, at least one explanation."""
     problem, verdict = Problem(experiments, judgement, diagnose, _in_region, tolerance, samples), judgement.verdict
+    if verdict == "different" and not problem.trial.pair.has_same_draws:
+        return _beside_random_values(problem)
     found = _explanations(problem) if verdict in ("different", "crashed") else []
     diagnosis = Diagnosis(verdict, found, judgement.outputs, _notes(problem), trial=problem.trial)
     diagnosis.is_rounding = judgement.is_rounding
@@ -49,6 +51,14 @@ def explain(
     elif tolerance and verdict in ("equivalent", "different"):
         diagnosis.headline = diagnosis.headline or headlines.against_tolerance(judgement.outputs, tolerance)
     return diagnosis
+
+
+def _beside_random_values(problem: Problem) -> Diagnosis:
+    """Explain by the outputs that no random number reaches or, where those agree, by the regions alone."""
+    if problem.failing:
+        return diagnose(steady_part(problem.trial), problem.tolerance)
+    found, outputs = _in_regions(problem), problem.judgement.outputs
+    return Diagnosis("different", found, outputs, _notes(problem), headlines.DIFFERS_BESIDE_NOISE, trial=problem.trial)
 
 
 def _explanations(problem: Problem) -> list[Explanation]:
@@ -125,8 +135,9 @@ def _add_splices(found: Explanation, fault: Fault, links: Alignment) -> None:
         found.fix = advice.round_alike(restore(region)) if found.cause == "tie" else found.fix
         found.cures = [GraphCure(role, edit) for edit in edits if edit]
         found.kept_wide = nodes_to_exclude(fault.regions) if found.cause == "precision" and role == "candidate" else []
-    elif role == "candidate" and (setting := retuned(region)):
-        found.fix, found.cures = setting[0], [GraphCure(role, setting[1])]
+    elif role == "candidate" and (setting := retuned(region, region.by_role[1])):
+        found.fix = advice.set_attribute(setting.node, setting.name, setting.new)
+        found.cures = [GraphCure(role, setting.apply)]
 
 
 def _notes(problem: Problem) -> list[str]:

@@ -26,12 +26,14 @@ from onnxparity.findings import Cause
 from onnxparity.localize.region import Region
 from onnxparity.sides.pytorch.causes import (
     exported_weights,
+    fresh_export,
     frozen,
     hidden_state,
     ignored,
     mistranslation,
     module_mode,
     randomness,
+    statistics,
 )
 
 
@@ -53,6 +55,7 @@ CAUSES = (
     Hypothesis("nondeterminism", nondeterminism.in_trial),
     Hypothesis("input-ignored", in_region=ignored.in_region),
     Hypothesis("training-mode", in_region=training_mode.in_region),
+    Hypothesis("training-mode", in_region=statistics.in_region),
     Hypothesis("weights-differ", in_region=exported_weights.in_region),
     Hypothesis("weights-differ", in_region=misquantized.in_region),
     Hypothesis("precision", in_region=precision.in_region),
@@ -68,7 +71,7 @@ CAUSES = (
     Hypothesis("invalid-model", in_the_end=invalid_model.in_the_end),
     Hypothesis("runtime-kernel", kernel.in_trial, kernel.in_region, kernel.in_the_end),
     Hypothesis("graph-rewrite", in_region=rewrite.in_region),
-    Hypothesis("export-mistranslation", mistranslation.in_trial, mistranslation.in_region),
+    Hypothesis("export-mistranslation", mistranslation.in_trial, mistranslation.in_region, fresh_export.in_the_end),
     Hypothesis("batch-dependence", in_the_end=batch_dependence.in_the_end),
     Hypothesis("unexplained", unexplained.in_trial, unexplained.in_region, unexplained.in_the_end),
 )

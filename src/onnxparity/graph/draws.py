@@ -30,6 +30,12 @@ def has_fixed_draws(graph: Graph) -> bool:
     return any("~draw" in name for name in graph.producer)
 
 
+def pools(seed: int, stream: str) -> tuple[Array, Array]:
+    """Draw a stream's standard normal numbers and its uniform ones. A value takes them in order, over and over."""
+    first, second = (np.random.default_rng([seed, zlib.crc32(stream.encode())]) for _ in range(2))
+    return first.standard_normal(_POOL), second.random(_POOL)
+
+
 def with_fixed_draws(graph: Graph, seed: int, stream: Callable[[Node], str]) -> Graph:
     """Replace the graph's random nodes by fixed draws, where that can be done.
 
@@ -39,7 +45,7 @@ def with_fixed_draws(graph: Graph, seed: int, stream: Callable[[Node], str]) -> 
     constants: dict[str, Constant] = {}
     for node in random_nodes(graph):
         if node in graph.position and node.op != "Multinomial" and graph.opsets[""] >= _FIRST_OPSET_WITH_RANGE:
-            recipe = _Recipe(graph, node, np.random.default_rng([seed, zlib.crc32(stream(node).encode())]))
+            recipe = _Recipe(graph, node, *pools(seed, stream(node)))
             nodes.remove(node)
             nodes += recipe.nodes
             constants |= recipe.constants
@@ -49,7 +55,7 @@ def with_fixed_draws(graph: Graph, seed: int, stream: Callable[[Node], str]) -> 
 class _Recipe:
     """Ordinary nodes that compute one random node's outputs from a pool of numbers, at any shape."""
 
-    def __init__(self, graph: Graph, node: Node, rng: np.random.Generator) -> None:
+    def __init__(self, graph: Graph, node: Node, normal: Array, uniform: Array) -> None:
         self.node = node
         self.nodes: list[Node] = []
         self.constants: dict[str, Constant] = {}
@@ -57,9 +63,10 @@ class _Recipe:
         like = graph.dtypes.get(node.inputs[0]) if node.inputs else None
         dtype = settings.get("dtype") or helper.np_dtype_to_tensor_dtype(like or np.dtype(np.float32))
         if node.op.startswith("RandomNormal"):
-            pool = rng.normal(settings["mean"], settings["scale"], _POOL)
+            pool = settings["mean"] + settings["scale"] * normal
         else:
-            pool = rng.uniform(settings.get("low", 0), settings.get("high", 1), _POOL)
+            low, high = settings.get("low", 0), settings.get("high", 1)
+            pool = low + (high - low) * uniform
         shape = self.add("Shape", node.inputs[0]) if node.inputs else self.constant(np.array(settings["shape"], "i8"))
         draws = self.spread(pool.astype(np.float32), shape)
         if node.op == "Bernoulli":

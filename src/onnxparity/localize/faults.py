@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxparity.errors import RunError
+from onnxparity.graph.draws import random_nodes
 from onnxparity.graph.edit import intercepted
 from onnxparity.localize.align import align
 from onnxparity.localize.alignment import Alignment, Cuts
@@ -72,12 +73,17 @@ def localize(trial: Trial, noise: NoiseModel) -> Localization | None:
             return _moves_the_base(fault, base.fragments, allowance.centred_on(base.outputs), subject)
         return _moves_the_subject(fault.region, replayed.replayer, noise.declared())
 
-    suspects = _grouped(replayed.suspects)
+    suspects = _grouped([region for region in replayed.suspects if not _draws_apart(region, trial)])
     faults = list(filter(reaches_an_output, suspects))
     _log.debug("replayed the %s: %d regions agree", subject.role, replayed.agreeing)
     for fault in suspects:
         _log.debug("%s differs, and reaches %s output", fault.region.subject.output, "an" if fault in faults else "no")
     return Localization(replayed, faults, [fault for fault in suspects if fault not in faults])
+
+
+def _draws_apart(region: Region, trial: Trial) -> bool:
+    """Say whether a region differs by design, as it draws numbers that the other side could not be given."""
+    return not trial.pair.has_same_draws and any(random_nodes(part.graph) for part in region.by_role if part.can_run)
 
 
 def _grouped(suspects: list[Region]) -> list[Fault]:

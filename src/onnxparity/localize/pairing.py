@@ -71,6 +71,7 @@ class Pairing:
         """For each output of the subject, the one of the base that it must match."""
         self._inputs = {own: base.inputs[name] for name, own in subject.inputs.items() if name in base.inputs}
         self._run = subject
+        self._base_run = base
         self._smoothed: set[str] = set()
         self._index = ValueIndex(self.values, filter(self.can_be_partner, self.values))
         self._is_quantized_alone = is_quantized_alone(self.subject, self.base)
@@ -146,6 +147,8 @@ class Pairing:
             nearby = partial(self._nearby, name, state)
             nearest = self._index.nearest(results.get(name), max(tolerance, policy.SAME_OPERATOR), nearby)
             matches = [other for other, gap in nearest.items() if gap <= tolerance or other in edited]
+            if node.op != "DequantizeLinear":
+                matches = [other for other in matches if other not in self._base_run.quantized_values]
             if name not in self.goals and not is_quantized:
                 # Nodes that only give an earlier value back may be meant to do more, so they stay pending.
                 matches = [other for other in matches if other not in state.links.taken]
@@ -227,6 +230,8 @@ class Pairing:
         # A piece that only quantizes and dequantizes stands for its input, however much it clips.
         is_copy = ops.ON_INTEGERS.issuperset(wanted)
         least = min([gaps[best], *nearest.values()])
+        if not self._base_run.fragments and least < min(policy.SAME_OPERATOR, MOST * gaps[best]):
+            return []  # a module may quantize too, with operations whose names say nothing here
         is_near = MOST * gaps[best] <= least < policy.SAME_BUT_QUANTIZED
         return [best] if is_copy or is_near else []
 

@@ -1,8 +1,9 @@
 """A piece of each graph that should compute one value from the same inputs."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -12,17 +13,18 @@ from onnxparity.graph import Constant, Graph, Node
 from onnxparity.graph.changes import Change, changes
 from onnxparity.graph.edit import with_constants
 from onnxparity.graph.likeness import is_narrowed
+from onnxparity.graph.quantization import scale_and_zero
 from onnxparity.localize.misquantized import Misquantization, misquantized
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.declared import DeclaredPrecision, exported_precision, is_quantized_alone, narrower_type
 from onnxparity.noise.distance import length_of_difference
 from onnxparity.noise.measure import least_quantization_noise, measure, sampled
 from onnxparity.once import once
-from onnxparity.policy import DRAWS_TO_CONFIRM, LIMIT
+from onnxparity.policy import DRAWS_TO_CONFIRM, FEW_ELEMENTS, LAST_BITS, LIMIT, REQUANTIZED
 from onnxparity.sides.base import Run, Trace, TracedRun
 from onnxparity.sides.engine import Engine
 from onnxparity.sides.trace import Tensors, trace
-from onnxparity.tensors.values import Value, Values, cast, holds_floats
+from onnxparity.tensors.values import Value, Values, cast, holds_floats, sample
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,8 +124,8 @@ class Region:
         allowance = Allowance.around({self.base.output: self.expected})
         if isinstance(self.actual, RunError):
             return allowance.joined(self._rounding_of(self.base, self.subject)) if self.base.can_run else allowance
-        if unedited := self._rounding_without_edits():
-            return unedited
+        if known := self._rounding_without_edits() or self._rounding_on_one_grid():
+            return known
         parts = [(self.base, self.subject)] * self.base.can_run + [(self.subject, self.base)]
         tries = [(*pair, 0) for pair in parts]
         if is_quantized_alone(self.subject.graph, self.base.graph):
@@ -138,8 +140,22 @@ class Region:
         for part, other, draws in tries:
             allowance = allowance.joined(self._rounding_of(part, other, draws))
             if allowance.admits({self.base.output: self.actual}):
-                break
-        return allowance
+                return allowance
+        return reduce(Allowance.joined, self._rounding_of_tied_weights(), allowance)
+
+    def _rounding_of_tied_weights(self) -> Iterator[Allowance]:
+        """Measure what it does to a piece that quantizes its own weights if those on a boundary go the other way.
+
+        A symmetric range puts each channel's largest weight there, and a module multiplies where a graph divides.
+        """
+        graph = self.subject.graph
+        names = {node.inputs[0] for node in graph.nodes if node.op == "QuantizeLinear"} & graph.used_constants.keys()
+        weights = {name: graph.constants[name].array() for name in names if not self.base.can_run}
+        for sign in (-1, 1) if weights and holds_floats(self.actual) else ():
+            factor, output = 1 + sign * LAST_BITS, self.base.output
+            nudged = {name: Constant.of(each * factor) for name, each in weights.items()}
+            if holds_floats(result := self.subject.result_of(with_constants(graph, nudged))):
+                yield sampled({output: self.actual}, {output: result})
 
     def _rounding_without_edits(self) -> Allowance | None:
         """Give the rounding of a narrow piece with the base's constants, if their edits are nearly all of its error.
@@ -162,6 +178,23 @@ class Region:
             return None
         left, whole = length_of_difference(expected, result), length_of_difference(expected, actual)
         return sampled({self.base.output: expected}, {self.base.output: result}) if LIMIT * left < whole else None
+
+    def _rounding_on_one_grid(self) -> Allowance | None:
+        """Allow a step on a minority of values, if a module's result lies on the grid that the graph's piece ends in.
+
+        The module is then quantized alike, so the graph's quantization earns nothing more.
+        """
+        graph = self.subject.graph
+        last = graph.producer.get(self.subject.output)
+        grid = scale_and_zero(graph, last) if last and last.op == "DequantizeLinear" else None
+        if self.base.can_run or not (grid and grid[0] > 0 and holds_floats(self.expected)):
+            return None
+        levels = sample(self.expected, 4096) / grid[0]
+        # Float32 keeps a level of an 8-bit or a 16-bit grid to within a hundredth.
+        if len(np.unique(levels)) < FEW_ELEMENTS or not np.allclose(levels, np.round(levels), 0, 0.01):
+            return None
+        noise = np.broadcast_to(np.float32(grid[0] * math.sqrt(REQUANTIZED) / LIMIT), self.expected.shape)
+        return Allowance({self.base.output: self.expected}, {self.base.output: noise})
 
     def _rounding_of(self, part: Fragment, other: Fragment, draws: int = 0) -> Allowance:
         """Measure one piece's rounding around the base's result, at the other's precision if that is the coarser."""

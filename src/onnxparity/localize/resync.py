@@ -50,16 +50,29 @@ class Resync:
         node = self._subject.producer[name]
         neighbours = self._pairing.beside(node, state, same_operator=False) | self._pairing.but_for_sizes(node, state)
         best, best_support = None, 0
-        for theirs in self._guesses(name, state.unlinked(stale), neighbours, long_shots=long_shots):
+        guesses = self._guesses(name, state.unlinked(stale), neighbours, long_shots=long_shots)
+        for theirs in guesses:
             link = self._link(name, theirs, state)
             support = self._support(name, state, state.repaired(name, link, stale))
             if support >= _PROOF:
-                return link
+                return self._one_earlier(name, theirs, neighbours.intersection(guesses), state, stale) or link
             # Two faults may stand close together, so a node in the very same place needs less.
             support = support or self._mirrors(name, theirs, state)
             if theirs in neighbours and support > best_support:
                 best, best_support = link, support
         return best
+
+    def _one_earlier(self, name: str, theirs: str, guesses: set[str], state: State, stale: set[str]) -> Link | None:
+        """Link to what `theirs` is made from, if the subject then makes `theirs` itself.
+
+        A Relu's own result also passes as its input, which would add a sound Relu to the faulty region.
+        """
+        for earlier in (each for each in self._base.producer[theirs].reads if each in guesses):
+            link = self._link(name, earlier, state)
+            after = state.repaired(name, link, stale)
+            if self._support(name, state, after) >= _PROOF and theirs in after.links.taken:
+                return link
+        return None
 
     def _link(self, name: str, theirs: str, state: State) -> Link:
         own = state.pending[name]

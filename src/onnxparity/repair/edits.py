@@ -1,26 +1,44 @@
 """The edits that cure a region: the other side's nodes spliced in or, where they do not fit, another attribute."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
 from onnxparity.errors import RunError
 from onnxparity.findings import Role
-from onnxparity.graph import Graph, Node
+from onnxparity.graph import Graph, Node, ops
 from onnxparity.graph.edit import Edit
 from onnxparity.graph.splice import fits_opsets, spliced, under_opsets
 from onnxparity.localize.alignment import Alignment
 from onnxparity.localize.region import Fragment, Region
-from onnxparity.report import advice
 from onnxparity.tensors.values import DType, Value
 
-# The attributes that later opsets added to choose among behaviours that an earlier one had only one of.
-_CHOICES: dict[str, list[str | int]] = {
-    "nearest_mode": ["ceil", "floor", "round_prefer_ceil", "round_prefer_floor"],
+# The attributes that choose among a few behaviours, which converters and exporters are apt to get wrong.
+_CHOICES: dict[str, Sequence[str | int]] = {
+    "approximate": ["none", "tanh"],
     "coordinate_transformation_mode": ["align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel"],
-    **{name: [0, 1] for name in ("allowzero", "ceil_mode", "count_include_pad", "noop_with_empty_axes")},
+    "nearest_mode": ["ceil", "floor", "round_prefer_ceil", "round_prefer_floor"],
+    "padding_mode": ["border", "reflection", "zeros"],
+    "reduction": ["add", "max", "min", "mul", "none"],
+    **dict.fromkeys(
+        ops.names("""
+            align_corners allowzero antialias ceil_mode count_include_pad exclusive fmod keepdims largest
+            linear_before_reset noop_with_empty_axes reverse select_last_index transA transB upper
+        """),
+        (0, 1),
+    ),
 }
+_MODES = {
+    "DepthToSpace": ["CRD", "DCR"],
+    "GridSample": ["bicubic", "bilinear", "cubic", "linear", "nearest"],
+    "Pad": ["constant", "edge", "reflect", "wrap"],
+    "Resize": ["cubic", "linear", "nearest"],
+}
+_MOST_SETTINGS = 48
+"""That are tried for one region. It caps the cost, since each takes a run."""
 
 
 def splice(region: Region, links: Alignment, into: Role) -> Edit | None:
@@ -61,29 +79,54 @@ def _cast_needed(have: DType | None, want: DType | None) -> DType | None:
     return want if have is not None and want is not None and have != want else None
 
 
-def retuned(region: Region) -> tuple[str, Edit] | None:
-    """Find an attribute whose other value cures the region. Give the advice, and the edit to the candidate."""
-    candidate = region.by_role[1]
-    for node in candidate.graph.nodes:
-        for name, value in _guesses(candidate, node):
-            edit = partial(_with_setting, node=node, name=name, value=value)
-            if region.is_cured(candidate.edited(edit(candidate.graph)).result(), instead_of=region.results_by_role[0]):
-                return advice.set_attribute(node, name, value), edit
+@dataclass(frozen=True)
+class Setting:
+    """Another value for one attribute of one node."""
+
+    node: Node
+    name: str
+    old: object
+    new: object
+
+    def apply(self, graph: Graph) -> Graph:
+        change = {self.name: self.new}
+        return graph.rebuilt(
+            each.edited(None, None, **change) if each.outputs == self.node.outputs else each for each in graph.nodes
+        )
+
+
+def retuned(region: Region, part: Fragment, numbers: Sequence[float] = ()) -> Setting | None:
+    """Find an attribute in one of a region's pieces whose other value cures it. `numbers` are further guesses."""
+    right = region.expected if part is region.subject else region.actual
+    guesses = (each for node in reversed(part.graph.nodes) for each in _settings(part.graph, node, numbers))
+    for setting in islice(guesses, _MOST_SETTINGS):
+        if region.is_cured(part.result_of(setting.apply(part.graph)), instead_of=right):
+            return setting
     return None
 
 
-def _guesses(part: Fragment, node: Node) -> Iterator[tuple[str, object]]:
-    schema = part.graph.schema(node)
-    for name in sorted(_CHOICES.keys() & schema.attributes.keys()) if schema else ():
-        yield from ((name, value) for value in _CHOICES[name])
-    weight = part.graph.constants.get(node.inputs[1]) if node.op == "Conv" else None
+def _settings(graph: Graph, node: Node, numbers: Sequence[float]) -> Iterator[Setting]:
+    schema, present = graph.schema(node), graph.settings(node)
+    for name in sorted(schema.attributes) if schema else ():
+        old = present.get(name)
+        old = old.decode() if isinstance(old, bytes) else float(f"{old:.7g}") if isinstance(old, float) else old
+        yield from (Setting(node, name, old, new) for new in _values(graph, node, name, old, numbers) if new != old)
+
+
+def _values(graph: Graph, node: Node, name: str, old: object, numbers: Sequence[float]) -> Sequence[object]:
+    """List what an attribute might have been meant to be."""
+    numbers = list(dict.fromkeys(number for number in numbers if not isinstance(number, bool)))
+    if isinstance(old, float):
+        return [float(number) for number in numbers]
+    if name == "axis":
+        return [number for number in numbers if isinstance(number, int)]
+    if name == "axes" and isinstance(old, list) and numbers:
+        fewer = [[axis for axis in old if axis != gone] for gone in old if len(old) > 1]
+        return [*fewer, *([number] for number in numbers if isinstance(number, int))]
+    weight = graph.constants.get(node.inputs[1]) if node.op == "Conv" else None
     kernel = weight.shape[2:] if weight else node.attributes.get("kernel_shape")
-    if kernel and "pads" in node.attributes:  # auto_pad=SAME, written out for a stride of 1
+    if name == "pads" and old and kernel:  # auto_pad=SAME, written out for a stride of 1
         total = (np.array(kernel) - 1) * node.attributes.get("dilations", 1)
         less, more = (total // 2).tolist(), (total - total // 2).tolist()
-        yield from (("pads", less + more), ("pads", more + less))
-
-
-def _with_setting(graph: Graph, node: Node, name: str, value: object) -> Graph:
-    nodes = (each.edited(None, None, **{name: value}) if each.outputs == node.outputs else each for each in graph.nodes)
-    return graph.rebuilt(nodes)
+        return [less + more, more + less]
+    return _MODES.get(node.op, []) if name == "mode" else _CHOICES.get(name, [])

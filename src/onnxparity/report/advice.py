@@ -68,12 +68,14 @@ PASS_TRAINING = "pass training=self.training to the dropout call"
 PASS_THE_STATE = "pass the state in as an input, and return the new state as an output"
 PASS_THE_NOISE = "pass the random numbers in as an input"
 EXPORT_THIS_MODULE = "export this very module, with its checkpoint loaded strictly"
-EXPORT_IT_ALL = "export the whole module; and write in-place changes, through views above all, as plain assignments"
-FIND_EXPORT_BRANCH = "look for code that runs only during export; a guess is a branch on torch.onnx.is_in_onnx_export()"
+EXPORT_IT_ALL = "export the whole module"
+ASSIGN_PLAINLY = "a guess: build a new tensor in place of writing into one, above all through a view"
+FIND_EXPORT_BRANCH = "a guess: look for code that runs only during export, as under torch.onnx.is_in_onnx_export()"
+CHOOSE_STATISTICS = "give the module running statistics (track_running_stats=True), and call .eval() on it"
 NO_FAST_PATH = "call torch.backends.mha.set_fastpath_enabled(False), or mask the padded positions yourself"
 TRACEABLE_BRANCH = "replace the Python branch or loop by torch.where or torch.cond, or script the module"
 KEEP_THE_TENSOR = "compute with the tensor itself, not with item(), float(), numpy() or .data"
-USE_SHAPE = "take the size from tensor.shape without int() or len(), or export with dynamo=True and dynamic_shapes"
+USE_SHAPE = "take the size from tensor.shape, without int() or len()"
 NAME_THE_AXES = "name the axes to remove, so that a size of 1 keeps its axis"
 OWN_TENSORS = "give the exporter a separate tensor for each example input, and use each through torch operations only"
 
@@ -83,8 +85,31 @@ def use_through_torch(name: str) -> str:
 
 
 def write_otherwise(operations: Iterable[str]) -> str:
-    otherwise = "export with the other exporter (dynamo=) or a newer opset"
-    return f"write {listing(operations)} with other operations, or {otherwise}"
+    return f"a guess: express {listing(operations)} by other operations"
+
+
+def widen_first(dtype: str) -> str:
+    return f"cast the operand to torch.{dtype} yourself"
+
+
+def export_input(name: str) -> str:
+    return f'export with "{name}" among the example inputs'
+
+
+def rebuild_the_cache(name: str) -> str:
+    return f'export a module that has not been called yet, so that the graph computes "{name}"'
+
+
+def export_settings(dynamo: bool, opset: int) -> str:
+    return f"dynamo={dynamo}, opset_version={opset}"
+
+
+def export_with(dynamo: bool, opset: int) -> str:
+    return f"export with {export_settings(dynamo, opset)}"
+
+
+def export_again(version: str, dynamo: bool, opset: int) -> str:
+    return f"export this module again, with {version} ({export_settings(dynamo, opset)})"
 
 
 # Batches and Triton configurations

@@ -130,3 +130,7 @@ ACTIVATIONS_UNCLIPPED = "With no activation clipped or rounded, most of the erro
 SERVER_MERGES = "The server merges requests, so one caller's data reaches another's answer."
 COMPARED_TRIMMED = "Trimming the node's unused outputs makes the model valid, so it was compared that way."
 AGREES_THOUGH_INVALID = "Run in spite of that, the sides agree on this input."
+
+
+def fresh_exports_differ(settings: Iterable[str]) -> str:
+    return f"A fresh export differs too, with {listing(f'({each})' for each in settings)}."

@@ -168,6 +168,12 @@ def module_in_training_mode(submodules: int, is_all: bool) -> str:
 
 
 @statement
+def other_statistics(module_measures: bool) -> str:
+    running, measuring = ("file", "module") if module_measures else ("module", "file")
+    return f"The {running} normalizes with running statistics here, and the {measuring} with those of its input."
+
+
+@statement
 def dropout_is_on() -> str:
     return "Dropout is on here: with another seed, the module gives another answer."
 
@@ -213,7 +219,17 @@ def input_ignored(name: str, is_declared: bool) -> str:
     return f"The module's outputs follow the input \"{name}\", and the graph's do not: it {fact}."
 
 
+@statement
+def input_not_exported(name: str) -> str:
+    return f'"{name}" was not exported: the file has no such input, and gives what the module does without it.'
+
+
 # frozen-by-tracing
+
+
+@statement
+def cached_value(name: str) -> str:
+    return f'The module keeps "{name}" between calls. The graph holds it as a constant, made for another input size.'
 
 
 @statement
@@ -247,6 +263,22 @@ def frozen_size(here: int, exported: int) -> str:
 @statement
 def operations_missing(operations: Iterable[str]) -> str:
     return f"The graph has nothing for the module's {listing(operations)}. Given their result, the later nodes agree."
+
+
+@statement
+def export_stops_early(output: str, module: str, steps: Iterable[str]) -> str:
+    return f'The file stops before {listing(steps, 4)}: its output "{output}" is what "{module}" returns.'
+
+
+@statement
+def attribute_differs(operations: Iterable[str], node: NodeName, name: str, old: object, new: object) -> str:
+    present = f"no {name}" if old is None else f"{name}={old}"
+    return f"{node} has {present}. With {name}={new}, it agrees with the module's {listing(operations)}."
+
+
+@statement
+def integers_overflow(wide: str, narrow: str) -> str:
+    return f"The module computes in {wide} here. The graph keeps to {narrow}, which overflows."
 
 
 @statement

@@ -16,6 +16,7 @@ REASONS: dict[Reason, str] = {
     "masked": "the sides differ only in wholly masked rows, where a narrow type clamps the mask",
     "tolerance": "rounding alone takes the outputs past your tolerance",
     "dropout": "a Dropout is in training mode: turn it off",
+    "random": "each side draws its own random numbers",
     "too many regions": "more regions differ than are examined, though none of those reaches an output",
 }
 
@@ -60,6 +61,7 @@ def share_of_spread(gap: Gap) -> str:
 
 # Where the outputs' errors do not tell the story.
 
+DIFFERS_BESIDE_NOISE = "a part that no random number enters gives another result"
 DEPENDS_ON_CALLS = "the answer to one input depends on the calls before it"
 DEPENDS_ON_ROWS = "a row's answer depends on the other rows of its batch"
 NOT_REPEATED = "the model does not repeat its own answer"
@@ -108,7 +110,8 @@ def against_tolerance(gaps: list[Gap], tolerance: object) -> str:
 def random_by_design(nodes: Nodes, is_one_sided: bool) -> str:
     reason = "its draws cannot be fixed (that takes opset 11, the main graph, and no Multinomial)"
     reason = "the other side cannot be given the same draws" if is_one_sided else reason
-    return f"{listing(nodes)} draws random numbers, and {reason}. Make the noise an input of the model to settle it"
+    cure = "No fault was found beside it. Make the noise an input of the model to settle the rest"
+    return f"{listing(nodes)} draws random numbers, and {reason}. {cure}"
 
 
 def not_finite(outputs: Iterable[str], is_nan: bool, node: "NodeName | None" = None, source: str | None = None) -> str:

@@ -178,7 +178,7 @@ class Samples:
         quantized = [role for role, side in graphs.items() if quantized_nodes(side.graph)]
         if len(quantized) == 1 and not self.recordings:
             pair = pair.with_side(quantized[0], graphs[quantized[0]].in_qdq_form())
-        other.pair, other.obstacle = with_same_draws(pair, other.request.seed, other.notes)
+        other.pair, other.obstacle = with_same_draws(pair, other.request.seed, other.notes, lambda: next(self.values()))
         return other
 
     def only(self, sample: Values) -> "Samples":

@@ -4,14 +4,14 @@ Every side can `run`. The other capabilities are absent unless a kind of side ov
 
 - `fragments`: it has an ONNX graph, any piece of which it can run on given values. That allows replay.
 - `Run.traced`: it shows its inner values, their dataflow, and perhaps where in the source each comes from.
-- `after` and `reseeded`: it can be run after an earlier call, and with other random numbers.
+- `after`, `reseeded` and `with_draws`: it can be run after an earlier call, and with other or given random numbers.
 - `batcher`: it merges the requests of several callers.
 - `script`: it can be written out as Python that needs no onnxparity.
 """
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -23,7 +23,7 @@ from onnxparity.errors import RunError
 from onnxparity.findings import Role
 from onnxparity.graph import Graph, Node
 from onnxparity.once import once
-from onnxparity.tensors.values import DType, Spec, Value, Values, cast
+from onnxparity.tensors.values import Array, DType, Spec, Value, Values, cast
 
 _log = logging.getLogger(__name__)
 
@@ -98,6 +98,13 @@ class Side(ABC):
 
     def reseeded(self) -> "Side | None":
         """The side with other random numbers, if every run of it gets the same seed."""
+        return None
+
+    def with_draws(self, draws: Sequence[Sequence[Array]], feeds: Values) -> "Side | None":
+        """The side with given numbers for each of its random operations in turn: normal ones, and uniform ones.
+
+        None unless, on these feeds, it has just that many such operations, and nothing else in it is random.
+        """
         return None
 
     def script(self, run: "Run", output: str, text_of: Callable[[Values], str]) -> Call | None:
@@ -201,6 +208,8 @@ class TracedRun(Run, ABC):
 
     shared_names: frozenset[str] = frozenset()
     """Where its graph is the other side's, the values that it has of its own. They pair by name."""
+    quantized_values: frozenset[str] = frozenset()
+    """Those that one operation computes and puts on a grid. They are given as floats, like a dequantizer's result."""
 
     @cached_property
     @abstractmethod

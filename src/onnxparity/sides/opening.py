@@ -91,7 +91,7 @@ def open_sides(
 
 
 def _begin(program: object, opening: Opening) -> Callable[[], Side]:
-    if is_runnable(program):
+    if is_runnable(program) and type(program).__name__ != "ONNXProgram":
         return partial(_python_side, f"<{getattr(program, '__name__', type(program).__name__)}>", Live(program))
     if not isinstance(program, str | os.PathLike):
         return partial(_live, _as_proto(program), _engine(SideText(""), opening.workspace))
@@ -141,7 +141,7 @@ def _onnx_file(name: str, opening: Opening) -> Callable[[], Side]:
 
 def _is_python(name: str) -> bool:
     program = parse(name).program
-    return bool(SCRIPT.fullmatch(program)) or program.endswith(".pt2")
+    return bool(SCRIPT.fullmatch(program)) or program.endswith((".pt", ".pt2", ".pth", ".torchscript"))
 
 
 def _python_side(name: str, connection: Connection, origin: Origin | None = None) -> Side:
@@ -206,6 +206,8 @@ def _as_proto(program: Any) -> onnx.ModelProto:
         copy = onnx.ModelProto()
         copy.CopyFrom(program)
         return copy
+    if type(program).__name__ == "ONNXProgram":  # what `torch.onnx.export` returns
+        return _as_proto(program.model)
     if type(program).__module__.startswith("onnx_ir"):
         import onnx_ir
 

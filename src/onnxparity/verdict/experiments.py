@@ -1,5 +1,7 @@
 """The experiments on one trial that a verdict and its explanation share. Each is made once, when first asked for."""
 
+from dataclasses import replace
+
 from onnxparity.errors import RunError
 from onnxparity.graph.draws import random_nodes
 from onnxparity.localize.faults import Localization, localize
@@ -82,6 +84,14 @@ class Experiments:
         except RunError:
             return None
         return sampled(run.outputs, plain) if relative_error(run.outputs, plain) <= LAST_BITS else None
+
+
+def steady_part(trial: Trial) -> Trial:
+    """Run a trial again, comparing only the outputs that no random node reaches."""
+    cones = [(name, run.graph.cut([own])) for run in trial.graph_runs for name, own in run.names.items()]
+    reached = {name for name, cone in cones if random_nodes(cone)}
+    outputs = {name: own for name, own in trial.pair.outputs.items() if name not in reached}
+    return replace(trial.pair, outputs=outputs, has_same_draws=True).run(trial.sample, given=trial.given)
 
 
 def second_answer(run: Run) -> Values | RunError | None:

@@ -12,13 +12,14 @@ import numpy as np
 
 from onnxparity import policy
 from onnxparity.findings import Basis, Gap, Quality, Reason, Requirement, Verdict
+from onnxparity.localize.flips import tied_nodes
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.distance import identical
 from onnxparity.sides.base import Run
 from onnxparity.signals import Signal
 from onnxparity.tensors.values import Values, flatten, is_float, widened
 from onnxparity.verdict.excuses import Excuse, excuse, is_invalid_input, same_detections
-from onnxparity.verdict.experiments import Experiments, answers_differently, second_answer
+from onnxparity.verdict.experiments import Experiments, answers_differently, second_answer, steady_part
 from onnxparity.verdict.survival import arbitrate, erased_outputs
 from onnxparity.verdict.tolerance import Tolerance
 
@@ -60,6 +61,8 @@ def judge(
     if trial.has_failed():
         is_refused = not trial.given and all(run.failure.is_refusal for run in trial.runs if run.failure)
         return _set_aside("rejected") if is_refused and is_invalid_input(trial) else Judgement("crashed")
+    if not trial.pair.has_same_draws:
+        return _beside_random_values(experiments, tolerance)
     expected, actual = trial.reference.outputs, trial.candidate.outputs
     if identical(expected, actual):
         gaps = _gaps(experiments, Allowance.around(expected), "bits")
@@ -71,6 +74,22 @@ def judge(
     if judgement.verdict == "different" and not trial.given and is_invalid_input(trial):
         return _set_aside("rejected")
     return _set_aside("blank") if judgement.passes and not _says_something(expected) else judgement
+
+
+def _beside_random_values(experiments: Experiments, tolerance: Tolerance | None) -> Judgement:
+    """Judge sides that draw their own random numbers, by the outputs that those do not reach, and by the regions.
+
+    That can show a fault, but never that there is none.
+    """
+    steady, unknown = steady_part(experiments.trial), Judgement("inconclusive", reason="random")
+    if steady.pair.outputs:
+        judgement = judge(Experiments(steady), tolerance)
+        if judgement.verdict == "different":
+            return judgement
+        unknown = replace(unknown, outputs=judgement.outputs)
+    regions = experiments.regions()
+    has_faults = regions and not all(map(tied_nodes, (fault.region for fault in regions.faults)))
+    return Judgement("different", unknown.outputs) if has_faults and not tolerance else unknown
 
 
 def _left_to(requirements: Sequence[Requirement], experiments: Experiments, judgement: Judgement) -> Judgement:

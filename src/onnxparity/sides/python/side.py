@@ -163,7 +163,8 @@ class FunctionSide(Side):
         if self.origin is None:  # a live object cannot be built again
             return None
         file, function = self.origin.file.absolute(), self.origin.function
-        build = f"module = torch.export.load({str(file)!r}).module()"
+        load = "torch.export.load({!r}).module()" if file.suffix == ".pt2" else "torch.jit.load({!r}, 'cpu')"
+        build = f"module = {load.format(str(file))}"
         if function:
             path = f"sys.path.insert(0, {str(file.parent)!r})"
             build = f"{path}\n{self.noun} = runpy.run_path({str(file)!r})[{function!r}]()"

@@ -6,28 +6,39 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, Iterator
 
 import torch
+from torch.nn.utils import parametrize
 from torch.utils import _pytree as pytree
 
 from onnxparity.errors import UsageError
 from onnxparity.scripts import UsersCodeError
 from onnxparity.sides.python.probe import Argument, called_with, named, parameters_of
+from onnxparity.sides.pytorch.draws import FixedDraws
+from onnxparity.sides.pytorch.exporting import export_flat
 from onnxparity.sides.pytorch.recorder import Recorder, definition_of
-from onnxparity.sides.pytorch.state import preserved
+from onnxparity.sides.pytorch.state import is_training, preserved
 from onnxparity.sides.pytorch.structure import leaves, to_array, to_tensor
 from onnxparity.tensors.plain import array_of
 
+_RECORDED = ("operations", "values", "returns", "called", "quantized")
+
 
 def load_program(path: str) -> Any:
+    is_exported = path.endswith(".pt2")
     try:
-        return torch.export.load(path)
+        return torch.export.load(path) if is_exported else torch.jit.load(path, map_location="cpu")
     except Exception as error:
-        raise UsageError(f"it is not a program saved by torch.export.save: {error}") from error
+        if is_exported:
+            raise UsageError(f"it is not a program saved by torch.export.save: {error}") from error
+        cure = "For a checkpoint, write a function that builds the module and loads it, and name that as model.py:build"
+        reason = str(error).strip().partition("\n")[0]
+        raise UsageError(f"it does not load as TorchScript ({reason}). {cure}") from error
 
 
 class ModuleProbe:
     def __init__(self, program: Any) -> None:
         self._program: Any = program if isinstance(program, torch.export.ExportedProgram) else None
         self._module = program if self._program is None else _unflattened(program)
+        self._signature = self._parameters()
 
     def version(self) -> str:
         return f"torch {torch.__version__}"
@@ -36,10 +47,10 @@ class ModuleProbe:
         modules = self._module.named_modules()
         described = {path: [_class_of(each), definition_of(each), self._is_training(each)] for path, each in modules}
         types = sorted({str(weight.dtype).rpartition(".")[2] for weight in self._module.parameters()})
-        return {"parameters": self._parameters(), "modules": described, "types": types}
+        return {"parameters": self._signature, "modules": described, "types": types}
 
     def _is_training(self, module: torch.nn.Module) -> bool:
-        return module.training and self._program is None  # a program's mode was fixed when it was exported
+        return is_training(module) and self._program is None  # a program's mode was fixed when it was exported
 
     def _parameters(self) -> list[list[Any]]:
         """Each one's name, its kind, whether it is required, and what it takes."""
@@ -61,38 +72,59 @@ class ModuleProbe:
         known = dict((*self._module.named_parameters(), *self._module.named_buffers()))
         return {name: to_array(known[name]) for name in names}
 
-    def run(
-        self, calls: list[list[Argument]], evaluate: list[str], seed: int, fast_path: bool, record: str | None = None
-    ) -> dict[str, Any]:
+    def run(self, calls: list[list[Argument]], conditions: dict[str, Any], record: str | None = None) -> dict[str, Any]:
         """Make these calls in turn, from the module's first state, and answer for the last.
 
-        The submodules in `evaluate` are put in eval mode. `record` is "operations", or "values" for those too.
+        `conditions` are the fields of `Conditions`. `record` is "operations", or "values" for those too.
         """
-        with preserved(self._module, seed), nullcontext() if fast_path else _without_fast_path():
-            for path in evaluate:
-                self._module.get_submodule(path).training = False
+        with self._under(conditions):
             for arguments in calls[:-1]:
-                self._call_module(arguments, None)
+                self._call_module(self._values(arguments, None))
             recorder = Recorder(self._module, keep_values=record == "values") if record else None
-            result = self._call_module(calls[-1], recorder)
-            outputs = named(leaves(result))
+            values = self._values(calls[-1], recorder)
+            draws = FixedDraws(conditions["draws"]) if conditions["draws"] else None
+            with draws or nullcontext():
+                outputs = named(leaves(self._call_module(values, recorder)))
             tensors = {name: leaf for name, leaf in outputs.items() if torch.is_tensor(leaf)}
             arrays = {name: to_array(leaf) if name in tensors else array_of(leaf) for name, leaf in outputs.items()}
-            answer: dict[str, Any] = {"outputs": arrays}
+            answer: dict[str, Any] = {"outputs": arrays, "draws": draws.count if draws else 0}
             if recorder:
                 answer["names"] = {name: recorder.name_output(leaf) for name, leaf in tensors.items()}
-                answer.update((key, getattr(recorder, key)) for key in ("operations", "values", "returns", "called"))
+                answer.update((key, getattr(recorder, key)) for key in _RECORDED)
             return answer
 
-    def _call_module(self, arguments: list[Argument], recorder: Recorder | None) -> Any:
+    def export(self, arguments: list[Argument], conditions: dict[str, Any], **settings: Any) -> None:
+        """Export the module with these arguments as its example. `settings` are those of `export_flat`."""
+        with self._under(conditions):
+            values = self._values(arguments, None)
+            places = {name: place for place, (name, *_) in enumerate(arguments)}
+            places = {name: places[name] for name in settings["inputs"]}
+
+            def call(*tensors: Any) -> Any:
+                given = dict(zip(places.values(), tensors))
+                return self._call_module([(path, given.get(at, value)) for at, (path, value) in enumerate(values)])
+
+            export_flat(self._module, call, [values[place][1] for place in places.values()], **settings)
+
+    @contextmanager
+    def _under(self, conditions: dict[str, Any]) -> Iterator[None]:
+        fast_path = nullcontext() if conditions["fast_path"] else _without_fast_path()
+        with preserved(self._module, conditions["seed"]), fast_path:
+            for path in conditions["evaluate"]:
+                self._module.get_submodule(path).training = False
+            yield
+
+    def _values(self, arguments: list[Argument], recorder: Recorder | None) -> list[tuple[list[Any], Any]]:
         values = []
         for name, path, value, is_tensor in arguments:
             values.append((path, self._tensor(value) if is_tensor else value))
             if recorder and is_tensor:
                 recorder.name_input(name, values[-1][1])
+        return values
+
+    def _call_module(self, values: list[tuple[list[Any], Any]], recorder: Recorder | None = None) -> Any:
         try:
-            is_module = self._program is None
-            args, kwargs = called_with(self._parameters(), values) if is_module else self._as_exported(values)
+            args, kwargs = called_with(self._signature, values) if self._program is None else self._as_exported(values)
             with recorder.recording() if recorder else nullcontext():
                 return self._module(*args, **kwargs)
         except (Exception, SystemExit) as error:
@@ -100,7 +132,7 @@ class ModuleProbe:
 
     def _as_exported(self, values: list[tuple[list[Any], Any]]) -> Any:
         """A program takes only the very containers that it was exported with."""
-        order = [name for name, *_ in self._parameters()]
+        order = [name for name, *_ in self._signature]
         flat = [value for _, value in sorted(values, key=lambda item: order.index(item[0][0]))]
         return pytree.tree_unflatten(flat, self._program.call_spec.in_spec)
 
@@ -132,4 +164,5 @@ def _unflattened(program: Any) -> torch.nn.Module:
 
 
 def _class_of(module: torch.nn.Module) -> str:
-    return str(getattr(module, "_ty", None) or type(module).__name__).rpartition(".")[2]
+    name = module.original_name if isinstance(module, torch.jit.ScriptModule) else getattr(module, "_ty", None)
+    return str(name or parametrize.type_before_parametrizations(module).__name__).rpartition(".")[2]

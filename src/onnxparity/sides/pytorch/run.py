@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from onnxparity.sides.pytorch.side import ModuleSide
 
 _WEIGHT = "weight:"
+_SPOKEN = {"__getitem__": "indexing", "__setitem__": "assignment by index", "_convolution": "convolution"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,13 +42,24 @@ class Operation:
     def weights(self) -> list[str]:
         return [name.removeprefix(_WEIGHT) for name in self.reads if name.startswith(_WEIGHT)]
 
+    @property
+    def stored(self) -> list[str]:
+        """The parameters, buffers and tensor attributes that it reads."""
+        return [self.name.removeprefix("stored ")] if self.name.startswith("stored ") else self.weights
+
+    @property
+    def spoken(self) -> str:
+        """Its name as the module's author would know it."""
+        return _SPOKEN.get(self.name) or (self.name.strip("_") if self.name.startswith("__") else self.name)
+
 
 class Outline:
     """What one call of a module did, without its values."""
 
     def __init__(self, recording: dict[str, Any]) -> None:
         self.operations = [Operation(index, **entry) for index, entry in enumerate(recording["operations"])]
-        self.modules_called: list[str] = recording["called"]
+        self.modules_called: dict[str, list[str]] = recording["called"]
+        """Each with the values that it was given."""
 
 
 class ModuleRun(Run):
@@ -93,6 +105,7 @@ class ModuleTrace(ModuleRun, TracedRun, Outline):
         Outline.__init__(self, recording)
         self._recording = recording
         self.values = recording["values"]
+        self.quantized_values = frozenset(recording["quantized"])
         self.blames: dict[Region, Blame] = {}
 
     def unfused_trace(self) -> Trace:

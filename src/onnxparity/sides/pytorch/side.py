@@ -1,7 +1,7 @@
 """A PyTorch module as a side: a function that can also be traced, seeded, and put back into its first state."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from onnxparity.sides.base import Call, Run
 from onnxparity.sides.python.side import Connection, FunctionSide, Origin
 from onnxparity.sides.pytorch.run import ModuleRun
-from onnxparity.tensors.values import Values
+from onnxparity.tensors.values import Array, Values, same_bits
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,10 @@ class Conditions:
     seed: int = 0
     fast_path: bool = True
     """Whether PyTorch's transformer layers may take their fused inference path."""
+    draws: Sequence[Sequence[Array]] = ()
+    """For each random operation in turn, the normal and the uniform numbers that it gives."""
+    omitted: tuple[str, ...] = ()
+    """The inputs that the module is called without."""
 
 
 class ModuleSide(FunctionSide):
@@ -60,14 +64,33 @@ class ModuleSide(FunctionSide):
     def _call(self, feeds: Values) -> Values:
         return self.record(feeds, None)["outputs"]
 
+    def with_draws(self, draws: Sequence[Sequence[Array]], feeds: Values) -> "ModuleSide | None":
+        side = self.under(draws=draws)
+        answer, other = (each.record(feeds, None) for each in (side, side.reseeded()))
+        outputs = answer["outputs"]
+        is_fixed = all(same_bits(array, other["outputs"][name]) for name, array in outputs.items())
+        return side if is_fixed and answer["draws"] == len(draws) else None
+
     def record(self, feeds: Values, detail: str | None) -> dict[str, Any]:
-        calls = [self._arguments(each) for each in (*self.conditions.earlier_calls, feeds)]
-        evaluate, seed, fast_path = list(self.conditions.evaluate), self.conditions.seed, self.conditions.fast_path
-        request = {"calls": calls, "evaluate": evaluate, "seed": seed, "fast_path": fast_path, "record": detail}
-        answer = self._connection.call("run", **request)
+        calls = [self._passed(each) for each in (*self.conditions.earlier_calls, feeds)]
+        answer = self._connection.call("run", calls=calls, conditions=self._conditions(), record=detail)
         return answer | {key: self._renamed(answer[key]) for key in answer.keys() & {"outputs", "names"}}
 
+    def export(self, feeds: Values, **settings: Any) -> None:
+        """Export the module with these feeds as its example. Raises `RunError` if the exporter fails."""
+        self._connection.call("export", arguments=self._passed(feeds), conditions=self._conditions(), **settings)
+
+    def _passed(self, feeds: Values) -> list[list[Any]]:
+        return [each for each in self._arguments(feeds) if each[0] not in self.conditions.omitted]
+
+    def _conditions(self) -> dict[str, Any]:
+        own = self.conditions
+        draws = [list(pools) for pools in own.draws]
+        return {"evaluate": list(own.evaluate), "seed": own.seed, "fast_path": own.fast_path, "draws": draws}
+
     def script(self, run: Run, output: str, text_of: Callable[[Values], str]) -> Call | None:
+        if self.conditions.draws:  # a script would draw other numbers
+            return None
         return self._script(_MODULE, ", ".join(map(text_of, (*self.conditions.earlier_calls, run.feeds))), output)
 
     def weights(self, names: list[str]) -> Values:

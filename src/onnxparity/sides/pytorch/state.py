@@ -11,6 +11,10 @@ import numpy as np
 import torch
 
 
+def is_training(module: torch.nn.Module) -> bool:
+    return bool(getattr(module, "training", False))  # a frozen TorchScript module has no mode
+
+
 @contextmanager
 def preserved(root: torch.nn.Module, seed: int) -> Iterator[None]:
     """Seed every generator, and afterwards restore them and the module's attributes, modes and buffers.
@@ -19,6 +23,7 @@ def preserved(root: torch.nn.Module, seed: int) -> Iterator[None]:
     """
     modules = list(root.modules())
     attributes = [dict(vars(module)) for module in modules]
+    scripted = [each for each in modules if isinstance(each, torch.jit.ScriptModule) and is_training(each)]
     values = [value for own in attributes for value in own.values()]
     containers = [(value, copy.copy(value)) for value in values if isinstance(value, (dict, list, set))]
     tensors = [*root.buffers(), *(value for value in values if isinstance(value, torch.Tensor))]
@@ -40,6 +45,8 @@ def preserved(root: torch.nn.Module, seed: int) -> Iterator[None]:
         for module, own in zip(modules, attributes):
             vars(module).clear()
             vars(module).update(own)
+        for module in scripted:  # which keeps its mode outside Python
+            module.training = True
         for container, content in containers:
             container.clear()
             container.extend(content) if isinstance(container, list) else container.update(content)

@@ -17,7 +17,7 @@ _NARROW_BY_NAME = {name: dtype for dtype, name in _NARROW.items()}
 
 def to_array(tensor: torch.Tensor) -> Any:
     """A copy, since a later write in place would change a view."""
-    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    tensor = (tensor.dequantize() if tensor.is_quantized else tensor).detach().cpu().resolve_conj().resolve_neg()
     if tensor.is_complex():  # ONNX has no complex arithmetic, so exporters put the two parts on a last axis
         tensor = torch.view_as_real(tensor)
     if tensor.dtype in _NARROW:

@@ -16,7 +16,8 @@ from onnxparity.tensors.values import Array, cast, holds_floats, precise, roundi
 
 # These change no number, so they are never the ones at fault while a region has others.
 REARRANGING = ops.names("""
-    T clone contiguous detach dropout expand flatten float permute reshape squeeze t to transpose type_as unsqueeze view
+    T clone contiguous dequantize detach dropout expand flatten float permute reshape squeeze t to transpose type_as
+    unsqueeze view
 """)
 
 
@@ -164,8 +165,8 @@ def folded(region: Region, run: ModuleTrace) -> Fold | None:
     inner = run.unfused_trace().values[nodes[0].outputs[0]]
     if not inner.shape == region.actual.shape == region.expected.shape:
         return None
-    scale, shift, _ = _fit(inner, region.expected)
-    _, their_shift, residual = _fit(inner, region.actual)
+    scale, shift, _ = fit_channels(inner, region.expected)
+    _, their_shift, residual = fit_channels(inner, region.actual)
     error = float(np.linalg.norm(precise(region.actual) - precise(region.expected)))
     # Eight rounding steps of the result: what the fit may leave over although it holds exactly.
     noise = 8 * rounding_step(region.actual.dtype) * float(np.linalg.norm(precise(region.actual)))
@@ -183,12 +184,12 @@ def _skipped_inside_fold(region: Region, nodes: list[Node]) -> list[Node]:
     inner = region.values.get(nodes[0].outputs[0])
     if not holds_floats(inner) or not inner.shape == region.actual.shape == region.expected.shape:
         return []
-    ours, theirs = (_fit(inner, result)[2] for result in (region.expected, region.actual))
+    ours, theirs = (fit_channels(inner, result)[2] for result in (region.expected, region.actual))
     # The line must fit the graph's result far better than the module's, or it says nothing about what lies between.
     return nodes[1:-1] if theirs < ours / 20 else []
 
 
-def _fit(inner: Array, outer: Array) -> tuple[Array, Array, float]:
+def fit_channels(inner: Array, outer: Array) -> tuple[Array, Array, float]:
     """Fit a least-squares line to each channel. Give the slopes, the intercepts and the length of what is left."""
     x, y = (np.moveaxis(precise(array), 1, 0).reshape(array.shape[1], -1) for array in (inner, outer))
     dx, dy = x - x.mean(1, keepdims=True), y - y.mean(1, keepdims=True)

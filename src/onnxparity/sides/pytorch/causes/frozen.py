@@ -4,29 +4,20 @@ The evidence is a second input, on which the sides agree. Between the two, the m
 another value out of a tensor, passes another number, or meets another size where the graph holds the first.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
-from weakref import WeakKeyDictionary
+from functools import partial
 
 from onnxparity.causes.explanation import Explanation, of_region
 from onnxparity.causes.problem import Problem
 from onnxparity.findings import Statement
-from onnxparity.graph import Graph
-from onnxparity.localize.region import Region, small_constants
-from onnxparity.noise.allowance import Allowance
+from onnxparity.localize.region import Region
 from onnxparity.report import advice, evidence
 from onnxparity.scenarios.axes import dynamic_axes, resized
-from onnxparity.scenarios.generate import Hints
-from onnxparity.scenarios.roles import Roles
-from onnxparity.scenarios.vary import Variations
 from onnxparity.sides.pytorch.causes.blame import REARRANGING, Blame, blame, common_module, is_within
-from onnxparity.sides.pytorch.run import ModuleRun, ModuleTrace, Operation, Outline, module_runs
-from onnxparity.tensors.values import Values
+from onnxparity.sides.pytorch.causes.example import agreeing_run, small_integers
+from onnxparity.sides.pytorch.run import ModuleTrace, Operation, Outline
 from onnxparity.trial import Trial
-
-_MOST_TRIES = 16
-"""How many inputs are tried to find one on which the sides agree. It caps the cost, since each runs both sides."""
 
 _Sign = tuple[Statement, str, Blame]
 """What changed, the fix, and where."""
@@ -34,49 +25,18 @@ _Sign = tuple[Statement, str, Blame]
 
 def in_region(region: Region, problem: Problem) -> Explanation | None:
     """Explain a region by a path, a value or a size that the export froze."""
-    if not isinstance(run := region.base.run, ModuleTrace) or not (agreeing := _agreeing(region, problem.trial)):
+    if not isinstance(run := region.base.run, ModuleTrace) or not (agreeing := agreeing_run(region, problem.trial)):
         return None
     contrast = _Contrast(region, blame(region, run), run, agreeing.outline())
-    experiments = [contrast.other_path, contrast.other_readout]
+    experiments: list[Callable[[], Iterator[_Sign]]] = [contrast.other_path, contrast.other_readout]
     # On inputs of one shape, sizes that differ come from the data, and so may a mistranslation's error.
     if any(value.shape != agreeing.feeds[name].shape for name, value in run.feeds.items()):
-        experiments += [contrast.other_number, contrast.other_size]
+        experiments = [contrast.cached_value, *experiments, contrast.other_number, contrast.other_size]
+        experiments.append(partial(contrast.same_size, problem.trial))
     for experiment in experiments:
         for shown, fix, place in experiment():
             return of_region(region, "frozen-by-tracing", shown, fix, source=place.source_in(run))
     return None
-
-
-_agreeing_runs: WeakKeyDictionary[Trial, ModuleRun | None] = WeakKeyDictionary()
-"""Kept for the trial's other regions, since each try runs both sides."""
-
-
-def _agreeing(region: Region, trial: Trial) -> ModuleRun | None:
-    """Find the module's run on an input on which the sides agree."""
-    if trial not in _agreeing_runs:
-        tries = (trial.pair.run(sample, given=False) for sample in islice(_guesses(region, trial), _MOST_TRIES))
-        found = trial.origin or next(filter(_agrees, tries), None)
-        _agreeing_runs[trial] = module_runs(found.runs)[0] if found else None
-    return _agreeing_runs[trial]
-
-
-def _guesses(region: Region, trial: Trial) -> Iterator[Values]:
-    """Guess at the example that the model was exported with: first by the sizes that the graph holds."""
-    sample, wanted = trial.sample, trial.pair.wanted
-    # A 1 is in any graph. The upper bound and the four sizes for each axis cap the cost.
-    sizes = {size for size in _small_integers(region.subject.graph) if 1 < size <= 4096}
-    for axis in dynamic_axes(wanted, sample):
-        yield from (resized(sample, axis, size) for size in sorted(sizes - {axis.size})[:4])
-    yield from (variation.sample for variation in Variations(sample, wanted, Roles(), Hints(), 0).gentler())
-
-
-def _small_integers(graph: Graph) -> set[int]:
-    integers = [constant for constant in small_constants(graph).values() if constant.dtype.kind == "i"]
-    return {int(number) for constant in integers for number in constant.array().flat}
-
-
-def _agrees(trial: Trial) -> bool:
-    return not trial.has_failed() and Allowance.assumed(trial.reference.outputs).admits(trial.candidate.outputs)
 
 
 @dataclass
@@ -106,6 +66,17 @@ class _Contrast:
         pairs = zip(*self.within(self.scope), strict=False)
         return ((one, other) for one, other in pairs if one.name == other.name and one.index <= self.end)
 
+    def cached_value(self) -> Iterator[_Sign]:
+        """Yield a sign if a second call skips some of the region's work, and reads what the first one stored."""
+        second = self.run.under(earlier_calls=(self.run.feeds,))
+        if second.failure:
+            return
+        later = [each for each in second.outline().operations if is_within(each.module, self.scope)]
+        known = {name for node in self.run.graph.nodes for name in self.run.operation_of(node).stored}
+        skipped = {each.name for each in self.own}.difference(each.name for each in later)
+        for name in (name for each in later for name in each.stored if skipped and name not in known):
+            yield evidence.cached_value(name), advice.rebuild_the_cache(name), self.place
+
     def other_path(self) -> Iterator[_Sign]:
         """Yield a sign if the two calls take different paths in or just before the region."""
         # The fork may lie just before the region, as when a loop ends early and the graph goes on.
@@ -124,15 +95,20 @@ class _Contrast:
             reads = list(zip(one.reads, other.reads, strict=False))
             differing = [names for names in reads if same_value.get(names[0], names[1]) != names[1]]
             if differing or len(one.reads) != len(other.reads):
-                sources = [
-                    side[name].module
-                    for names in differing
-                    for side, name in zip(makers, names, strict=True)
-                    if name in side
-                ]
-                return Blame(common_module([one.module, *sources]), [one])
+                pairs = (pair for names in differing for pair in zip(makers, names, strict=True))
+                sources = [side[name].module for side, name in pairs if name in side]
+                return Blame(self.chooser(one.module, common_module([one.module, *sources]), same_value), [one])
             same_value |= zip(one.outputs, other.outputs, strict=True)
         return None
+
+    def chooser(self, reader: str, outermost: str, same_value: dict[str, str]) -> str:
+        """Find the module that chose another operand: the innermost one that both calls gave the same arguments."""
+        while reader != outermost:
+            ours, theirs = (run.modules_called.get(reader) for run in (self.run, self.agreeing))
+            if ours and [same_value.get(name, name) for name in ours] == theirs:
+                break
+            reader = reader.rpartition(".")[0]
+        return reader
 
     def branching_module(self, ours: list[Operation], theirs: list[Operation], index: int) -> Blame | None:
         """Find the innermost module that both calls entered, and in which they did different things."""
@@ -166,7 +142,7 @@ class _Contrast:
     def other_size(self) -> Iterator[_Sign]:
         """Yield a sign for each rank that differs, and each size where the graph holds the agreeing call's."""
         graph, gap = self.region.subject.graph, self.region.gap()
-        held = _small_integers(graph) | {size for constant in graph.used_constants.values() for size in constant.shape}
+        held = small_integers(graph) | {size for constant in graph.used_constants.values() for size in constant.shape}
         if gap and not gap.mismatch:  # a 1 is in any graph, so it takes a wrong shape to count
             held.discard(1)
         touched = {name for operation in self.place.operations for name in (*operation.reads, *operation.outputs)}
@@ -179,6 +155,23 @@ class _Contrast:
                     if was != now and was in held:
                         yield evidence.frozen_size(now, was), advice.USE_SHAPE, self.place
 
+    def same_size(self, trial: Trial) -> Iterator[_Sign]:
+        """Yield a sign if the graph's result has another size than the module's, and keeps it as the input grows."""
+        subject, ours, theirs = self.region.subject, _shape(self.region.expected), _shape(self.region.actual)
+        grown = trial.sample
+        for axis in dynamic_axes(trial.pair.wanted, grown):
+            grown = resized(grown, axis, 2 * axis.size)
+        again = subject.run.rerun(grown).fragments if len(ours) == len(theirs) and ours != theirs else None
+        later = _shape(again.trace().values.get(subject.output)) if again else ()
+        agreeing = {size for each in self.within(self.scope)[1] for shape in each.shapes for size in shape}
+        for now, was, still in zip(ours, theirs, later, strict=False):
+            if now != was == still and was in agreeing:
+                yield evidence.frozen_size(now, was), advice.USE_SHAPE, self.place
+
 
 def _kind(operation: Operation) -> tuple[str, str, int]:
     return operation.name, operation.module, len(operation.outputs)
+
+
+def _shape(value: object) -> tuple[int, ...]:
+    return getattr(value, "shape", ())

@@ -7,6 +7,7 @@ from onnxparity.causes.problem import Problem
 from onnxparity.localize.region import Region
 from onnxparity.noise.distance import identical
 from onnxparity.report import advice, evidence
+from onnxparity.sides.base import Run
 from onnxparity.sides.pytorch.run import ModuleTrace
 from onnxparity.tensors.values import Array, cast, is_float, same_bits
 from onnxparity.verdict.experiments import answers_differently
@@ -22,9 +23,19 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
         changed = module.sample | {name: _another(module.sample[name])}
         ours, theirs = module.rerun(changed), graph.rerun(changed)
         if answers_differently(module, ours) and not theirs.failure and identical(graph.outputs, theirs.outputs):
+            if name not in graph.inputs and _agrees_without(module, own, graph):
+                shown, fix = evidence.input_not_exported(name), advice.export_input(name)
+                return of_region(region, "input-ignored", shown, fix)
             fix = advice.OWN_TENSORS if name in graph.inputs else advice.use_through_torch(name)
             return of_region(region, "input-ignored", evidence.input_ignored(name, name in graph.inputs), fix)
     return None
+
+
+def _agrees_without(module: Run, name: str, graph: Run) -> bool:
+    """Say whether the graph gives what the module does when an argument is left out."""
+    assert isinstance(module, ModuleTrace)
+    without = module.under(omitted=(name,))
+    return not without.failure and not answers_differently(without, graph)
 
 
 def _another(array: Array) -> Array:

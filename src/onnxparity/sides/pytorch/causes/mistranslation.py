@@ -1,15 +1,21 @@
 """The exported nodes compute something other than the module's operations, and no narrower cause holds."""
 
 from dataclasses import replace
+from itertools import product
 from operator import methodcaller
+
+import numpy as np
 
 from onnxparity.causes.explanation import Explanation, of_region
 from onnxparity.causes.problem import Problem
 from onnxparity.localize.naming import nodes_to_name
 from onnxparity.localize.region import Region
-from onnxparity.repair.cures import reconfigured
+from onnxparity.noise.distance import plainly_close
+from onnxparity.policy import ASSUMED_NOISE
+from onnxparity.repair.cures import GraphCure, reconfigured
+from onnxparity.repair.edits import retuned
 from onnxparity.report import advice, evidence
-from onnxparity.sides.pytorch.causes.blame import blame
+from onnxparity.sides.pytorch.causes.blame import REARRANGING, Blame, blame, common_module
 from onnxparity.sides.pytorch.run import ModuleTrace, module_runs
 
 _WITH_A_FAST_PATH = ("TransformerEncoder", "TransformerEncoderLayer", "MultiheadAttention")
@@ -32,11 +38,60 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
     if not isinstance(run := region.base.run, ModuleTrace):
         return None
     place, nodes = blame(region, run), nodes_to_name(region, region.subject)
-    calls = list(dict.fromkeys(operation.name for operation in place.operations))
+    calls = list(dict.fromkeys(operation.spoken for operation in place.operations))
+    if found := _stops_early(region, run) or _with_other_attribute(region, run, calls):
+        return found
     if place.is_missing:
-        shown, fix = evidence.operations_missing(calls), advice.EXPORT_IT_ALL
+        is_in_place = any(call.endswith(("_", "by index", "through a view")) for call in calls)
+        shown = evidence.operations_missing(calls)
+        fix = advice.ASSIGN_PLAINLY if is_in_place else advice.write_otherwise(calls)
+    elif wrapped := _wrapped_around(region):
+        shown, fix = evidence.integers_overflow(*wrapped), advice.widen_first(wrapped[0])
     elif calls:
         shown, fix = evidence.mistranslated(calls, nodes), advice.write_otherwise(calls)
     else:
         shown, fix = evidence.nodes_added(nodes), advice.FIND_EXPORT_BRANCH
     return of_region(region, "export-mistranslation", shown, fix)
+
+
+def _stops_early(region: Region, run: ModuleTrace) -> Explanation | None:
+    """Explain an output that is one of the module's inner values: what a submodule returns, and others then work on."""
+    subject, piece, actual = region.subject, region.base.graph, region.actual
+    if subject.output not in subject.run.names.values() or not isinstance(actual, np.ndarray):
+        return None
+    for name in reversed([*piece.inputs, *piece.producer]):
+        returning, value = run.modules_returning(name), region.values.get(name)
+        if not (returning and isinstance(value, np.ndarray) and plainly_close(value, actual, ASSUMED_NOISE)):
+            continue
+        later = [run.operation_of(node) for node in run.graph.cut([region.base.output]).downstream([name])]
+        if later := [each for each in later if each.name not in REARRANGING]:
+            # What follows in the caller's own code is known by its operations, and a submodule by its name.
+            outer = common_module([returning[-1], *(each.module for each in later)])
+            inner = [each.module.removeprefix(outer).strip(".").partition(".")[0] for each in later]
+            steps = [f'"{child}"' if child else each.spoken for child, each in zip(inner, later, strict=True)]
+            shown = evidence.export_stops_early(subject.output, returning[-1], list(dict.fromkeys(steps)))
+            source = Blame(".".join(filter(None, [outer, inner[0]])), later[:1]).source_in(run)
+            return of_region(region, "export-mistranslation", shown, advice.EXPORT_IT_ALL, source=source)
+    return None
+
+
+def _with_other_attribute(region: Region, run: ModuleTrace, calls: list[str]) -> Explanation | None:
+    """Explain a region that one attribute cures, set to a usual choice or to a number that the module passes."""
+    numbers = [number for node in region.base.graph.nodes for number in run.operation_of(node).numbers]
+    if not (calls and (setting := retuned(region, region.subject, numbers))):
+        return None
+    shown = evidence.attribute_differs(calls, setting.node, setting.name, setting.old, setting.new)
+    cure = GraphCure(region.subject.run.role, setting.apply)
+    fix = advice.set_attribute(setting.node, setting.name, setting.new)
+    return of_region(region, "export-mistranslation", shown, fix, [setting.node], cures=[cure])
+
+
+def _wrapped_around(region: Region) -> tuple[str, str] | None:
+    """Give the types of an integer value of the module, and of the graph's copy of it, if that has overflowed."""
+    ours = [region.values.get(name) for name in region.base.graph.producer]
+    integers = [value for value in ours if isinstance(value, np.ndarray) and value.dtype.kind == "i"]
+    for wide, narrow in product(integers, region.subject.trace().values.values() if integers else ()):
+        is_narrower = isinstance(narrow, np.ndarray) and narrow.dtype.kind in "iu" and narrow.itemsize < wide.itemsize
+        if is_narrower and np.array_equal(wide.astype(narrow.dtype), narrow) and not np.array_equal(wide, narrow):
+            return wide.dtype.name, narrow.dtype.name
+    return None

@@ -25,7 +25,15 @@ def in_trial(problem: Problem) -> list[Explanation]:
                 continue
             others = problem.diagnose(problem.trial.with_side(run.role, evaluated.side)).explanations
         shown = evidence.module_in_training_mode(len(evaluated.side.conditions.evaluate), not others)
-        return [cured_by_eval(evaluated, shown, first_to_differ(run, evaluated).source_in(run)), *others]
+        place = first_to_differ(run, evaluated)
+        found = cured_by_eval(evaluated, shown, place.source_in(run))
+        if (
+            not others
+            and problem.trial.graph_runs
+            and any(each.name in ("batch_norm", "instance_norm") for each in place.operations)
+        ):
+            found.details.append(evidence.other_statistics(module_measures=True))
+        return [found, *others]
     return []
 
 

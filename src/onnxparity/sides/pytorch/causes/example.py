@@ -1,0 +1,111 @@
+"""Guessing at the example that a module was exported with, from an input on which the export fails."""
+
+import math
+from collections.abc import Iterator
+from functools import reduce
+from itertools import chain, combinations, islice, product
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from onnxparity.graph import Graph
+from onnxparity.localize.region import Region, small_constants
+from onnxparity.noise.allowance import Allowance
+from onnxparity.scenarios.axes import Axis, dynamic_axes, resized
+from onnxparity.scenarios.generate import Hints
+from onnxparity.scenarios.roles import Roles
+from onnxparity.scenarios.vary import Variations
+from onnxparity.sides.pytorch.run import ModuleRun, ModuleTrace, module_runs
+from onnxparity.tensors.values import Values
+from onnxparity.trial import Trial
+
+_MOST_SIZES, _MOST_VARIATIONS = 20, 12
+"""How many inputs of other sizes, and how many others, are tried. They cap the cost, since each runs both sides."""
+_LARGEST = 4096
+"""The largest size that is tried, for the same reason."""
+
+_Sizes = dict[Axis, float]
+_agreeing: WeakKeyDictionary[Trial, ModuleRun | None] = WeakKeyDictionary()
+"""Kept for the trial's other regions."""
+
+
+def agreeing_run(region: Region, trial: Trial) -> ModuleRun | None:
+    """Find the module's run on an input on which the sides agree."""
+    if trial not in _agreeing:
+        samples = chain(_other_sizes(region, trial), _variations(trial))
+        found = trial.origin or next(filter(_agrees, (trial.pair.run(each, given=False) for each in samples)), None)
+        _agreeing[trial] = module_runs(found.runs)[0] if found else None
+    return _agreeing[trial]
+
+
+def another_example(trial: Trial) -> ModuleRun | None:
+    """Find the module's run on another input: one that agrees, or else one of other sizes or values."""
+    if agreeing := _agreeing.get(trial):
+        return agreeing
+    (run,), axes = module_runs(trial.runs), dynamic_axes(trial.pair.wanted, trial.sample)
+    doubled = _resized(trial.sample, {axis: 2 * axis.size for axis in axes})
+    runs = (run.rerun(sample) for sample in chain([doubled] * bool(axes), _variations(trial)))
+    return next((each for each in runs if isinstance(each, ModuleRun) and not each.failure), None)
+
+
+def small_integers(graph: Graph) -> set[int]:
+    integers = [constant for constant in small_constants(graph).values() if constant.dtype.kind == "i"]
+    return {int(number) for constant in integers for number in constant.array().flat}
+
+
+def _agrees(trial: Trial) -> bool:
+    return not trial.has_failed() and Allowance.assumed(trial.reference.outputs).admits(trial.candidate.outputs)
+
+
+def _variations(trial: Trial) -> Iterator[Values]:
+    variations = Variations(trial.sample, trial.pair.wanted, Roles(), Hints(), 0)
+    return (each.sample for each in islice(chain(variations.gentler(), variations.quick()), _MOST_VARIATIONS))
+
+
+def _other_sizes(region: Region, trial: Trial) -> Iterator[Values]:
+    """Resize the sample so that the module might meet the sizes that the graph holds."""
+    axes = dynamic_axes(trial.pair.wanted, trial.sample)
+    # A 1 is in any graph.
+    held = sorted(size for size in small_integers(region.subject.graph) if size > 1)[:4]
+    guesses: Iterator[_Sizes] = chain(
+        (sizes for contrast in _contrasts(region) for sizes in _to_match(contrast, axes)),
+        ({axis: size} for axis, size in product(axes, held)),
+        (dict.fromkeys(two, size) for two in combinations(axes, 2) for size in (two[0].size, two[1].size, *held)),
+    )
+    whole = (sizes for sizes in guesses if all(abs(size - round(size)) < 1e-3 for size in sizes.values()))
+    changes = (tuple((axis, round(size)) for axis, size in each.items() if round(size) != axis.size) for each in whole)
+    allowed = [each for each in dict.fromkeys(changes) if each and all(0 < size <= _LARGEST for _, size in each)]
+    return (_resized(trial.sample, dict(sizes)) for sizes in allowed[:_MOST_SIZES])
+
+
+def _contrasts(region: Region) -> Iterator[list[tuple[float, float]]]:
+    """Yield what the module meets beside what the graph has in its place: the sizes of two shapes, or two numbers."""
+    run, graph = region.base.run, region.subject.graph
+    assert isinstance(run, ModuleTrace)
+    names = (*region.base.graph.inputs, *region.base.graph.producer)
+    met = dict.fromkeys(np.shape(region.values[name]) for name in names if name in region.values)
+    shapes = [(np.shape(region.expected), region.actual.shape)] if isinstance(region.actual, np.ndarray) else []
+    shapes += product(met, dict.fromkeys(constant.shape for constant in graph.used_constants.values()))
+    for ours, theirs in shapes:
+        # From the last axis on, as they are broadcast.
+        sizes = [(one, other) for one, other in zip(ours[::-1], theirs[::-1], strict=False) if 1 != other != one > 0]
+        yield from [sizes[::-1]] * (len(sizes) in (1, 2))
+    numbers = {number for node in region.base.graph.nodes for number in run.operation_of(node).numbers}
+    scalars = {constant.array().item() for constant in graph.used_constants.values() if constant.size == 1}
+    yield from ([pair] for pair in product(sorted(numbers), sorted(scalars)) if 0 < min(pair) < max(pair) < math.inf)
+
+
+def _to_match(contrast: list[tuple[float, float]], axes: list[Axis]) -> Iterator[_Sizes]:
+    """Yield sizes that would turn the module's numbers into the graph's, if those follow the axes."""
+    ratios = [held / met for met, held in contrast]
+    for chosen in combinations(axes, len(ratios)):
+        yield {axis: axis.size * ratio for axis, ratio in zip(chosen, ratios, strict=True)}
+        yield {axis: axis.size + held - met for axis, (met, held) in zip(chosen, contrast, strict=True)}
+    # One number may follow both sides of a picture, or its area if that was a square.
+    for one, other in combinations(axes, 2) if len(ratios) == 1 else ():
+        yield {one: one.size * ratios[0], other: other.size * ratios[0]}
+        yield dict.fromkeys((one, other), math.sqrt(one.size * other.size * ratios[0]))
+
+
+def _resized(sample: Values, sizes: dict[Axis, int]) -> Values:
+    return reduce(lambda changed, item: resized(changed, *item), sizes.items(), sample)

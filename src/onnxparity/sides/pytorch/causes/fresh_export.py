@@ -1,0 +1,85 @@
+"""Does a fresh export agree: as it was made, with a newer opset, or by the other exporter? Then that is the fix."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+
+from onnxparity import progress
+from onnxparity.causes.explanation import Explanation
+from onnxparity.causes.problem import Problem
+from onnxparity.errors import RunError, UsageError
+from onnxparity.findings import Role
+from onnxparity.graph import Graph
+from onnxparity.graph.load import load_model
+from onnxparity.limits import MAX_EXPORTED_BYTES
+from onnxparity.repair.cures import reconfigured
+from onnxparity.report import advice, details
+from onnxparity.sides.onnx_side import GraphRun, OnnxSide
+from onnxparity.sides.pytorch.causes.example import another_example
+from onnxparity.sides.pytorch.run import ModuleRun, module_runs
+from onnxparity.verdict.experiments import Experiments
+from onnxparity.verdict.judge import judge
+
+_log = logging.getLogger(__name__)
+
+_OF_THE_EXPORT = ("export-mistranslation", "frozen-by-tracing")
+_NEWER_OPSETS = (18, 20)
+"""The first that both exporters write, and the last that the legacy one does."""
+_SAY_WHAT_TO_EXPORT = ("cached_value", "export_stops_early")
+"""Kinds of evidence whose own fix amounts to a fresh export, and is the more telling."""
+
+
+def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
+    """Give the faults of an export the fix that an experiment supports, or else say what was tried in vain."""
+    trial = problem.trial
+    uncured = [each for each in found if each.cause in _OF_THE_EXPORT and not each.cures]
+    if not (uncured and problem.samples and module_runs(trial.runs) and trial.graph_runs):
+        return found
+    (run,), wrong = trial.graph_runs, []
+    # An export could pass on its own example merely by freezing it.
+    if run.graph.weight_bytes > MAX_EXPORTED_BYTES or not (example := another_example(trial)):
+        return found
+    for attempt, settings in enumerate(_settings(run.graph)):
+        if not (side := _exported(example, run, *settings)):
+            continue
+        if judge(Experiments(trial.with_side(run.role, side)), problem.tolerance).passes:
+            fix = advice.export_with(*settings) if attempt else advice.export_again(example.side.version(), *settings)
+            return [_cured(each, fix, run.role, side, is_as_before=not attempt) for each in found]
+        wrong.append(advice.export_settings(*settings))
+    if wrong and uncured[0].cause == "export-mistranslation":
+        uncured[0].details.append(details.fresh_exports_differ(wrong))
+    return found
+
+
+def _cured(found: Explanation, fix: str, role: Role, fresh: OnnxSide, *, is_as_before: bool) -> Explanation:
+    keeps_its_fix = is_as_before and found.evidence.kind in _SAY_WHAT_TO_EXPORT
+    return replace(found, fix=found.fix if keeps_its_fix else fix, cures=[reconfigured(role, lambda _: fresh)])
+
+
+def _settings(graph: Graph) -> Iterator[tuple[bool, int]]:
+    """Yield `dynamo` and the opset: as the file was exported, with a newer opset, and for the other exporter."""
+    dynamo = any(key.startswith("pkg.torch.onnx") for node in graph.nodes for key in node.metadata)
+    opset = graph.opsets[""]
+    yield dynamo, opset
+    yield from [(dynamo, newer) for newer in _NEWER_OPSETS if newer > opset and not dynamo][:1]
+    yield not dynamo, min(max(opset, _NEWER_OPSETS[0]), _NEWER_OPSETS[-1])
+
+
+def _exported(example: ModuleRun, like: GraphRun, dynamo: bool, opset: int) -> OnnxSide | None:
+    """Export the module with the names and the dynamic axes of the user's file; None if the exporter fails."""
+    progress.say(f"exporting again with {advice.export_settings(dynamo, opset)}")
+    side, path = like.side, like.engine.workspace.new_path(".onnx")
+    shared = {own: like.inputs[name] for name, own in example.inputs.items() if name in like.inputs}
+    shapes = {own: side.inputs[theirs].shape or () for own, theirs in shared.items()}
+    axes = {own: [axis for axis, dim in enumerate(shape) if not isinstance(dim, int)] for own, shape in shapes.items()}
+    names = {own: like.names[name] for name, own in example.names.items()}
+    outputs = [names.get(own, f"{own}~unpaired") for own in example.side.outputs]
+    inputs = {own: (theirs, axes[own]) for own, theirs in shared.items()}
+    try:
+        example.side.export(example.feeds, path=str(path), inputs=inputs, outputs=outputs, dynamo=dynamo, opset=opset)
+        fresh = OnnxSide(side.name, load_model(path), path, side.engine)
+    except (RunError, UsageError) as error:
+        _log.debug("the export with dynamo=%s and opset %d fails: %s", dynamo, opset, error)
+        return None
+    is_whole = fresh.inputs.keys() == set(like.inputs.values()) and fresh.outputs.keys() >= set(like.names.values())
+    return fresh if is_whole else None

@@ -1,0 +1,42 @@
+"""One side normalizes with stored, running statistics, and the other with those of its input."""
+
+import numpy as np
+
+from onnxparity.causes.explanation import Explanation, of_region
+from onnxparity.causes.problem import Problem
+from onnxparity.graph import ops
+from onnxparity.graph.edit import is_training
+from onnxparity.localize.region import Region
+from onnxparity.report import advice, evidence
+from onnxparity.sides.pytorch.causes.blame import REARRANGING, Blame, fit_channels, main_path
+from onnxparity.sides.pytorch.run import ModuleTrace
+from onnxparity.tensors.values import holds_floats, precise
+
+_MEASURING = ops.names("GlobalAveragePool GroupNormalization InstanceNormalization ReduceMean ReduceSum")
+
+
+def in_region(region: Region, problem: Problem) -> Explanation | None:
+    """Explain a region whose graph gives what the module's normalization would with the other kind of statistics."""
+    if not isinstance(run := region.base.run, ModuleTrace):
+        return None
+    operations = [run.operation_of(node) for node in main_path(region) if node.op not in REARRANGING]
+    if not operations or (norm := operations[-1]).name not in ("batch_norm", "instance_norm"):
+        return None
+    graph, inner, actual = region.subject.graph, region.values.get(norm.reads[0]), region.actual
+    module_measures = bool(norm.numbers[0])  # `training`, or `use_input_stats`
+    graph_measures = any(node.op in _MEASURING or is_training(graph, node) for node in graph.nodes)
+    if module_measures == graph_measures or not (holds_floats(inner) and holds_floats(actual)):
+        return None
+    if not inner.shape == actual.shape == region.expected.shape:
+        return None
+    if graph_measures:
+        axes = (0,) * (norm.name == "batch_norm") + tuple(range(2, inner.ndim))
+        inner = precise(inner) - precise(inner).mean(axes, keepdims=True)
+        inner = inner / np.sqrt(np.square(inner).mean(axes, keepdims=True) + norm.numbers[2])
+    # As for a folded layer, the fit holds if it leaves under a twentieth of the error.
+    if not fit_channels(inner, actual)[2] < np.linalg.norm(precise(actual) - precise(region.expected)) / 20:
+        return None
+    shown, source = evidence.other_statistics(module_measures), Blame(norm.module, [norm]).source_in(run)
+    if module_measures:
+        return of_region(region, "training-mode", shown, advice.CHOOSE_STATISTICS, source=source)
+    return of_region(region, "export-mistranslation", shown, source=source)
