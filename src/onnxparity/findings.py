@@ -26,6 +26,7 @@ Cause = Literal[
     "export-mistranslation",
     "batch-dependence",
     "nondeterminism",
+    "preprocessing",
     "unexplained",
 ]
 CAUSES_IN_THE_FILES: tuple[Cause, ...] = ("graph-rewrite", "weights-differ", "invalid-model")
@@ -93,6 +94,8 @@ class Fix:
     summary: str
     verified: bool = False
     """Whether the whole model, with all the report's fixes applied, was run and passed."""
+    code: list[str] = field(default_factory=list)
+    """The lines of Python that the summary refers to."""
 
 
 @dataclass

@@ -27,6 +27,9 @@ MAX_REPRODUCTIONS = 8
 """Findings that `--repro` writes a folder for."""
 MAX_SHRINK_SECONDS = 20.0
 """For one reproduction. It matters where every try crashes a runtime."""
+MAX_PREPROCESSING_RUNS = 400
+MAX_PREPROCESSING_SECONDS = 15.0
+"""For each kind of search for another preprocessing: from the picture, and from the array."""
 MAX_REPAIRS = 6
 """Rounds of repairing a model and comparing it again, as fresh inputs may show further faults."""
 

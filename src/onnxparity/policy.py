@@ -133,6 +133,9 @@ MOST = 0.5
 ACCOUNTS_FOR = 0.8
 """A region accounts for a difference if taking its effect away leaves less than this share: 36% of the square."""
 
+BY_CHANCE = 1e-3
+"""The largest chance, estimated over all the preprocessings that were tried, that one came so near by accident."""
+
 GROSS = 0.01
 """Where another batch size may choose other kernels and rounding cannot be measured, a relative error that counts."""
 

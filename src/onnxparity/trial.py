@@ -11,6 +11,7 @@ from onnxparity.findings import Role
 from onnxparity.report import note
 from onnxparity.sides.base import Run, Side
 from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.tensors.layout import agreement, turn_between
 from onnxparity.tensors.read import positional_name
 from onnxparity.tensors.values import Dim, Spec, Values, is_float, signature
 from onnxparity.wording import listing, quoted
@@ -40,8 +41,8 @@ class Pair:
     @property
     def wanted(self) -> dict[str, Spec]:
         """What a sample must hold to suit both sides."""
-        theirs = {name: self.candidate.inputs[own] for name, own in self.inputs.items()}
         ours = self.reference.inputs
+        theirs = {name: _as_compared(self.candidate, own, ours.get(name, Spec())) for name, own in self.inputs.items()}
         return {name: _stricter(ours.get(name, Spec()), theirs.get(name, Spec())) for name in {**ours, **theirs}}
 
     def with_side(self, role: Role, side: Side) -> "Pair":
@@ -82,7 +83,7 @@ def pair_inputs(reference: Side, candidate: Side, names: Mapping[str, str], note
     if own_inputs and len(inputs) < len(reference.inputs):
         raise UsageError(f"cannot tell which input is which: pair them with --map a=b\n{both}")
     for name, own in inputs.items():
-        if not _compatible(reference.inputs[name], candidate.inputs[own]):
+        if not _compatible(reference.inputs[name], _as_compared(candidate, own, reference.inputs[name])):
             raise UsageError(f'no value of "{name}" suits both sides\n{both}')
     return inputs | unchanged(own_inputs)
 
@@ -133,14 +134,16 @@ def _matched(
     return {name: paired[name] for name in ours if name in paired}
 
 
+def _as_compared(candidate: Side, name: str, theirs: Spec) -> Spec:
+    """Give the candidate's input in the reference's layout, if its graph will be turned to take that."""
+    spec = candidate.inputs[name]
+    return replace(spec, shape=theirs.shape) if candidate.fragments and turn_between(theirs, spec) else spec
+
+
 def _compatible(first: Spec, second: Spec) -> bool:
     if first.dtype is not None and second.dtype is not None and is_float(first.dtype) != is_float(second.dtype):
         return False
-    if first.shape is None or second.shape is None:
-        return True
-    fixed = [(one, other) for one, other in zip(first.shape, second.shape, strict=False) if isinstance(one, int)]
-    fit = all(one == other or not isinstance(other, int) for one, other in fixed)
-    return fit and len(first.shape) == len(second.shape)
+    return first.shape is None or second.shape is None or agreement(first.shape, second.shape) >= 0
 
 
 def _stricter(first: Spec, second: Spec) -> Spec:

@@ -46,6 +46,8 @@ class Explanation:
     """The input that shows it, with its description, if that is not the one that was being judged."""
     cures: list[Cure] = field(default_factory=list)
     """The changes that the fix stands for. Only a fix that has some can be verified."""
+    code: list[str] = field(default_factory=list)
+    """The lines of Python that the fix refers to."""
     kept_wide: list[Node] = field(default_factory=list)
     """The reference's nodes that a converter must leave in float32 to give the same as the cures."""
     site: Site | None = None
@@ -100,7 +102,7 @@ class Explanation:
             source=self.source.line if self.source else None,
             passes=self.passes,
             at_fault=self.at_fault,
-            fix=Fix(self.fix, self.is_verified) if self.fix else None,
+            fix=Fix(self.fix, self.is_verified, self.code) if self.fix else None,
             details=[details.in_functions(sorted(functions))] * bool(functions) + say(self.details, roles),
             gap=self.gap,
             accepted=self.is_accepted,

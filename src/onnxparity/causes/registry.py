@@ -21,6 +21,7 @@ from onnxparity.causes import (
     weights,
 )
 from onnxparity.causes.explanation import Explanation
+from onnxparity.causes.preprocessing import cause as preprocessing
 from onnxparity.causes.problem import Problem
 from onnxparity.findings import Cause
 from onnxparity.localize.region import Region
@@ -73,5 +74,6 @@ CAUSES = (
     Hypothesis("graph-rewrite", in_region=rewrite.in_region),
     Hypothesis("export-mistranslation", mistranslation.in_trial, mistranslation.in_region, fresh_export.in_the_end),
     Hypothesis("batch-dependence", in_the_end=batch_dependence.in_the_end),
+    Hypothesis("preprocessing", in_the_end=preprocessing.in_the_end),
     Hypothesis("unexplained", unexplained.in_trial, unexplained.in_region, unexplained.in_the_end),
 )

@@ -23,6 +23,7 @@ from onnxparity.quality.rescue import WORTH_CUTTING, Rescue, meet_requirements, 
 from onnxparity.repair.cures import with_graph
 from onnxparity.report import advice, written
 from onnxparity.report.statement import say
+from onnxparity.scenarios.layouts import relaid
 from onnxparity.trial import Trial
 from onnxparity.verdict.experiments import Experiments
 from onnxparity.wording import listing, sentences
@@ -84,7 +85,8 @@ class _Fixer:
         for _ in range(MAX_REPAIRS):
             trial = diagnosis.trial or comparison.first
             self._failed += [trial] * comparison.samples.is_new(trial)
-            graph = self._repaired(comparison, trial, diagnosis)
+            given = self._original.samples.as_given.candidate
+            graph = relaid(self._repaired(comparison, trial, diagnosis), given.inputs | given.outputs)
             if has_fixed_draws(graph):
                 raise _NoFixError(written.REGION_IS_RANDOM)
             if diagnosis.is_rounding and was_quantized and not quantized_nodes(graph):

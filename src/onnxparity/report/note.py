@@ -41,6 +41,10 @@ def paired_by_position(kind: str, pairs: Mapping[str, str]) -> str:
     return f"Paired {kind}s by position, as their names differ: {told}."
 
 
+def other_layout(kind: str, name: str, have: object, wanted: object) -> str:
+    return f"The candidate's {kind} \"{name}\" is {have}, and the reference's {wanted}: it was rearranged to compare."
+
+
 def same_draws(nodes: Sequence[NodeName]) -> str:
     return f"{listing(nodes)} {'are' if nodes[1:] else 'is'} random by design; every run was given the same draws."
 

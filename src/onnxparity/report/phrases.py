@@ -15,6 +15,7 @@ from onnxparity.findings import (
     SweepReport,
 )
 from onnxparity.report.headlines import REASONS, share_of_spread
+from onnxparity.report.preprocessing import NEXT_SUSPECT
 from onnxparity.wording import count, listing, one_line, printable, quoted
 
 _LONG_NAME = 48
@@ -111,6 +112,12 @@ def closing(report: Report) -> Iterator[str]:
     if told := " ".join(_coverage(report.coverage, bool(report.findings) and report.command != "optimize")):
         yield told
     yield from _set_aside(report.coverage.set_aside)
+    if (
+        report.command == "compare"
+        and report.verdict in ("identical", "equivalent")
+        and report.coverage.source != "recorded"
+    ):
+        yield NEXT_SUSPECT
     if report.trigger:
         yield f"It shows on a generated input: {report.trigger.description}."
 

@@ -40,7 +40,7 @@ class _Page:
         findings = report.findings[: _FINDINGS_IN_FULL + _FINDINGS_IN_BRIEF]
         titles = [self._title(number, each, report.command == "check") for number, each in enumerate(findings, 1)]
         for title, finding in zip(titles[:_FINDINGS_IN_FULL], findings, strict=False):
-            yield [title, *self._indented(phrases.story(finding))]
+            yield [title, *self._indented(phrases.story(finding)), *_code(finding)]
         yield [*titles[_FINDINGS_IN_FULL:], *_more(len(report.findings) - len(findings), "   ")]
         yield self._precision(report.precision) if report.precision else ()
         yield self._notes(report.notes)
@@ -103,6 +103,11 @@ class _Page:
 
 def _more(unshown: int, indent: str) -> list[str]:
     return [f"{indent}and {unshown} more; --json FILE lists them all."] if unshown > 0 else []
+
+
+def _code(finding: Finding) -> list[str]:
+    """Code must not be wrapped, or it could not be pasted."""
+    return [f"      {printable(line)}" for line in (finding.fix.code if finding.fix else ())]
 
 
 def _replay(command: str | None, indent: str = "") -> list[str]:

@@ -17,6 +17,7 @@ from onnxparity.report import note
 from onnxparity.scenarios.bind import bind
 from onnxparity.scenarios.calibrated import misfit
 from onnxparity.scenarios.generate import Hints, as_pixels, generate
+from onnxparity.scenarios.layouts import in_one_layout
 from onnxparity.scenarios.load import Files, load_samples
 from onnxparity.scenarios.randomness import with_same_draws
 from onnxparity.scenarios.roles import Roles
@@ -75,7 +76,7 @@ class Samples:
         self.request = request
         self.as_given = pair
         self.pair = pair
-        """The sides as they are compared: with QOperator nodes spelled out, and with the same random numbers."""
+        """The sides as they are compared: with QOperator nodes spelled out, in one layout, and with the same draws."""
         self.obstacle: str | None = None
         """Why the sides cannot be given the same random numbers."""
         self.roles = Roles()
@@ -178,6 +179,7 @@ class Samples:
         quantized = [role for role, side in graphs.items() if quantized_nodes(side.graph)]
         if len(quantized) == 1 and not self.recordings:
             pair = pair.with_side(quantized[0], graphs[quantized[0]].in_qdq_form())
+        pair = in_one_layout(pair, other.notes)
         other.pair, other.obstacle = with_same_draws(pair, other.request.seed, other.notes, lambda: next(self.values()))
         return other
 

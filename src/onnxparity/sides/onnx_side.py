@@ -90,6 +90,8 @@ class OnnxSide(Side):
         """This side with an edited graph in place of its file."""
         other = copy.copy(self)
         other.graph, other.path = graph, None
+        other.inputs = {name: graph.spec(name) for name in self.inputs}
+        other.outputs = {name: graph.spec(name) for name in self.outputs}
         return other
 
     def in_qdq_form(self) -> "OnnxSide":

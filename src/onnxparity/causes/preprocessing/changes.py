@@ -1,0 +1,241 @@
+"""The usual changes of an input or an output. Each is a line of Python, and that very line is what gets tested."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from onnxparity.findings import Statement
+from onnxparity.report import preprocessing as words
+from onnxparity.tensors.values import Array, precise, sample
+
+
+@dataclass(frozen=True)
+class Step:
+    """One change. Its code assigns to `x`, and may read `picture` and `mask`. No text of the user's enters it."""
+
+    code: str
+    told: Statement
+
+
+Factor = Sequence[Step]
+"""Alternatives, of which one is taken."""
+
+
+def step(name: str, code: str = "") -> Step:
+    return Step(code, words.usual_step(name))
+
+
+NOTHING = step("nothing")
+
+
+def line_of(steps: Sequence[Step]) -> str:
+    return "; ".join(each.code for each in steps if each.code)
+
+
+def evaluate(line: str, **variables: Any) -> Array:
+    """Run a line, and give its `x`."""
+    with np.errstate(all="ignore"):
+        exec(line, scope := {"np": np, **variables})
+    return np.asarray(scope["x"])
+
+
+def channel_axis(shape: Sequence[int]) -> int | None:
+    """Find the channels of a picture, or of a batch of them, as -3 or -1; None for any other shape."""
+    return next((axis for axis in (-3, -1) if len(shape) in (3, 4) and shape[axis] in (1, 3)), None)
+
+
+# Scales of pixels
+
+
+@dataclass(frozen=True)
+class Scale:
+    """A way to write pixels: those of 0..1 are multiplied by `factor`, and then normalized."""
+
+    name: str
+    factor: float = 1
+    mean: tuple[float, ...] = (0,)
+    deviation: tuple[float, ...] = (1,)
+
+    @property
+    def told(self) -> Statement:
+        return words.pixel_scale(self.name, self.mean, self.deviation)
+
+    def applied(self, axis: int) -> Step:
+        return self._step(axis, ("*", (self.factor,)), ("-", self.mean), ("/", self.deviation))
+
+    def undone(self, axis: int) -> Step:
+        return self._step(axis, ("*", self.deviation), ("+", self.mean), ("/", (self.factor,)))
+
+    def _step(self, axis: int, *operations: tuple[str, tuple[float, ...]]) -> Step:
+        text = "x"
+        for operator, numbers in operations:
+            if numbers == (int(operator in "*/"),):
+                continue
+            if numbers == (1 / 255,):
+                operator, numbers = "/" if operator == "*" else "*", (255,)
+            operand = f"np.float32({list(numbers)}){'[:, None, None]' * (axis == -3)}" if numbers[1:] else numbers[0]
+            is_sum = " - " in text or " + " in text
+            text = f"{f'({text})' if is_sum else text} {operator} {operand}"
+        return Step(f"x = {text}" * (text != "x"), self.told)
+
+
+_MEAN, _DEVIATION, _CAFFE = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), (123.68, 116.779, 103.939)
+_SCALES = (
+    Scale("unit"),
+    Scale("raw", 255),
+    Scale("imagenet", 1, _MEAN, _DEVIATION),
+    Scale("signed", 1, (0.5,), (0.5,)),
+    Scale("clip", 1, (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)),
+    Scale("caffe", 255, _CAFFE),
+    Scale("caffe reversed", 255, _CAFFE[::-1]),
+    Scale("centred", 1, (0.5,)),
+    # No model is trained on the rest. They are what a slip makes of those above.
+    Scale("imagenet reversed", 1, _MEAN[::-1], _DEVIATION[::-1]),
+    Scale("mean only", 1, _MEAN),
+    Scale("imagenet on raw", 255, _MEAN, _DEVIATION),
+    Scale("signed on raw", 255, (0.5,), (0.5,)),
+    Scale("divided twice", 1 / 255),
+    Scale("imagenet divided twice", 1 / 255, _MEAN, _DEVIATION),
+)
+
+
+def scales(channels: int) -> list[Scale]:
+    return [each for each in _SCALES if len(each.mean) in (1, channels)]
+
+
+def likely_scales(array: Array, axis: int) -> list[Scale]:
+    """List the scales in which an array could be a picture. The one whose range it fills best comes first."""
+    spans = {}
+    # A slip of layout mixes the channels, so each value is read as each channel.
+    for scale in scales(array.shape[axis]):
+        pixels = evaluate(scale.undone(axis).code, x=array)
+        is_mixed = len(scale.mean) > 1 and pixels.min() > -0.1 and pixels.max() < 1.1
+        if is_mixed or (pixels.min() > -1e-3 and pixels.max() < 1 + 1e-3):
+            spans[scale] = float(pixels.max().clip(max=1) - pixels.min().clip(min=0))
+    # No photograph keeps to a sixteenth of the range.
+    return sorted((each for each in spans if spans[each] > 1 / 16), key=lambda each: -spans[each]) or scales(1)[:2]
+
+
+# Inputs
+
+
+def channel_orders(shape: Sequence[int], axis: int) -> Factor:
+    flip = "x = x[..., ::-1, :, :]" if axis == -3 else "x = x[..., ::-1]"
+    return [step("in order"), *[step("reversed", flip)] * (shape[axis] == 3)]
+
+
+def layout_repairs(shape: Sequence[int], axis: int) -> Factor:
+    """What undoes a reshape that should have been a transpose, or a mix-up of height and width."""
+    if axis == -3:
+        mend = "x = np.moveaxis(x.reshape(-1, *x.shape[-2:], x.shape[-3]), -1, -3).reshape(x.shape)"
+    else:
+        mend = "x = np.moveaxis(x.reshape(-1, x.shape[-1], *x.shape[-3:-1]), -3, -1).reshape(x.shape)"
+    return [step("upright"), *[step("transposed", mend)] * (shape[axis] > 1), _swapped(axis)]
+
+
+def layout_slips(shape: Sequence[int], axis: int) -> Factor:
+    spoil = f"x = np.moveaxis(x, {axis}, {-4 - axis}).reshape(x.shape)"
+    return [step("upright"), *[step("reshaped", spoil)] * (shape[axis] > 1), _swapped(axis)]
+
+
+def _swapped(axis: int) -> Step:
+    return step("swapped", "x = x.swapaxes(-1, -2)" if axis == -3 else "x = x.swapaxes(-2, -3)")
+
+
+def rescalings() -> Factor:
+    """For values that are no picture: between 8 or 16 bits and the range of 1, or to a deviation of 1 as for speech."""
+    usual = product((255, 32768), "/*")
+    by_number = [Step(f"x = x {operator} {number}", words.scaled_by(operator, number)) for number, operator in usual]
+    standard = "x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-7)"
+    return [NOTHING, *by_number, step("standardized", standard)]
+
+
+# Pictures
+
+
+def resamplings() -> Factor:
+    names = "bilinear", "bicubic", "nearest", "lanczos", "box"
+    code = "from PIL import Image, ImageOps; how = Image.Resampling.{}"
+    return [Step(code.format(name.upper()), words.resampling(name)) for name in names]
+
+
+def geometries(width: int, height: int) -> Factor:
+    size = width, height
+    found = [
+        step("stretch", f"x = picture.resize({size}, how)"),
+        step("letterbox", f"x = ImageOps.pad(picture, {size}, how, (114, 114, 114))"),
+        step("black letterbox", f"x = ImageOps.pad(picture, {size}, how)"),
+    ]
+    if width != height:
+        return [*found, step("fit", f"x = ImageOps.fit(picture, {size}, how)")]
+    # The shares of the picture that torchvision and timm keep. They round the corner, and Transformers rounds it down.
+    sides = [math.floor(width / share) for share in (0.875, 0.9, 0.95, 0.965, 1)]
+    for side, corner in product(sides, (f"round((n - {width}) / 2)", f"(n - {width}) // 2")):
+        crop = f"left, top = ({corner} for n in x.size); x = x.crop((left, top, left + {width}, top + {width}))"
+        resize = f"x = picture.resize([{side} * n // min(picture.size) for n in picture.size], how)"
+        found.append(Step(f"{resize}; {crop}", words.resized_and_cropped(side, True)))
+    square = f"x = picture.resize({sides[0], sides[0]}, how)"
+    return [*found, Step(f"{square}; {crop}", words.resized_and_cropped(sides[0], False))]
+
+
+def as_array(shape: Sequence[int], axis: int) -> Step:
+    """Turn a picture into values of 0..1, laid out as this shape is."""
+    pixels = "np.float32(x)" if shape[axis] == 3 else 'np.float32(x.convert("L"))[..., None]'
+    return step("nothing", f"x = {pixels}{'.transpose(2, 0, 1)' * (axis == -3)}{'[None]' * (len(shape) == 4)} / 255")
+
+
+# Outputs
+
+
+def output_changes(have: Array, wanted: Array, mask: Array | None) -> Iterator[tuple[Step, ...]]:
+    """Yield the ways to give an output the wanted one's shape and kind. The first, if it has that shape, is none."""
+    for shaping in _shapings(have.shape, wanted.shape, mask):
+        if evaluate(shaping.code, x=have, mask=mask).shape == wanted.shape:
+            yield from ((shaping, last) for last in (NOTHING, *activations(wanted), *_as_pixels(wanted)))
+
+
+def _shapings(have: Sequence[int], wanted: Sequence[int], mask: Array | None) -> Iterator[Step]:
+    yield NOTHING
+    if len(have) == len(wanted) > 2:
+        yield step("channels last", "x = np.moveaxis(x, 1, -1)")
+        yield step("channels first", "x = np.moveaxis(x, -1, 1)")
+    if len(have) == len(wanted) + 1 == 3:
+        if mask is not None and mask.shape == have[:2]:
+            yield step("masked mean", "x = (x * mask[..., None]).sum(1) / mask.sum(1, keepdims=True)")
+        yield from (step("mean", "x = x.mean(1)"), step("max", "x = x.max(1)"))
+        yield from (step("first", "x = x[:, 0]"), step("last", "x = x[:, -1]"))
+    if len(have) == len(wanted) + 2 == 4:
+        yield from (step("mean", "x = x.mean((2, 3))"), step("max", "x = x.max((2, 3))"))
+
+
+def activations(result: Array) -> Iterator[Step]:
+    """Yield the last steps that could have given this result, going by its range and its sums."""
+    values = precise(result)
+    is_share = bool(values.min() >= 0 and values.max() <= 1)
+    # A hundredth leaves room for float16, and for numbers that were printed and typed in again.
+    for axis in dict.fromkeys((-1, 1 if values.ndim > 2 else -1)) if values.ndim else ():
+        shifted, total = f"x - x.max({axis}, keepdims=True)", f"sum({axis}, keepdims=True)"
+        if is_share and np.allclose(values.sum(axis), 1, 0, 0.01):
+            yield step("softmax", f"x = np.exp({shifted}); x = x / x.{total}")
+        if values.max() <= 0 and np.allclose(np.exp(values).sum(axis), 1, 0, 0.01):
+            yield step("log_softmax", f"x = {shifted}; x = x - np.log(np.exp(x).{total})")
+        if np.allclose(np.linalg.norm(values, axis=axis), 1, 0, 0.01):
+            yield step("unit length", f"x = x / np.linalg.norm(x, axis={axis}, keepdims=True)")
+    yield from [step("sigmoid", "x = 1 / (1 + np.exp(-x))")] * is_share
+
+
+def _as_pixels(result: Array) -> Sequence[Step]:
+    axis = channel_axis(result.shape) if result.ndim == 4 else None
+    return [*rescalings()[1:3], *channel_orders(result.shape, axis)[1:]] if axis else []
+
+
+def telling_values(array: Array) -> int:
+    """Count the values that a wrong input would hardly give too. A saturated probability is not one of them."""
+    values = np.unique(precise(sample(array, 4096)))
+    sizes = np.abs(values[np.isfinite(values)])
+    is_telling = (sizes > 1e-3 * sizes.max(initial=0)) & (np.abs(sizes - 1) > 1e-3)
+    return int(is_telling.sum())
