@@ -35,8 +35,8 @@ SLIPS = {
     "order": {"rgb": None, "bgr": "BGR"},
     "scale": {
         "imagenet": None,
-        "unit": "of 0..1",
-        "raw": "of 0..255",
+        "unit": "has 0..1)",
+        "raw": "has 0..255)",
         "signed": "-1..1",
         "undivided": "on 0..255",
         "mean only": "less ImageNet's mean",

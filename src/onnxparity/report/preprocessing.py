@@ -25,11 +25,12 @@ _SCALES = {
 }
 _STEPS = {
     "reversed": "its channels reversed, as between RGB and BGR",
-    "in order": "its channels in RGB order",
+    "RGB": "RGB order",
+    "BGR": "BGR order",
     "transposed": "its channels moved by a transpose, not by a reshape",
-    "reshaped": "its channels moved by a reshape, not by a transpose",
+    "reshaped": "a reshape of its channels",
     "swapped": "height and width swapped",
-    "upright": "height and width in order",
+    "upright": "the usual order of axes",
     "channels first": "its channels first",
     "channels last": "its channels last",
     "standardized": "a mean of 0 and a deviation of 1",
@@ -66,7 +67,7 @@ def pixel_scale(name: str, mean: Sequence[float], deviation: Sequence[float]) ->
 
 @statement
 def resized_and_cropped(size: int, keeps_proportions: bool) -> str:
-    return f"{'the shorter side' if keeps_proportions else 'both sides'} resized to {size} and a centre crop"
+    return f"a centre crop from {f'a shorter side of {size}' if keeps_proportions else f'{size} by {size}'}"
 
 
 @statement
@@ -76,7 +77,7 @@ def resampling(name: str) -> str:
 
 @statement
 def in_place_of(wanted: Text, present: Text) -> str:
-    return f"{wanted} in place of {present}"
+    return f"{wanted} (it has {present})"
 
 
 @statement

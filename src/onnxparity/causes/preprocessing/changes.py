@@ -123,9 +123,13 @@ def likely_scales(array: Array, axis: int) -> list[Scale]:
 # Inputs
 
 
-def channel_orders(shape: Sequence[int], axis: int) -> Factor:
+def channel_orders(shape: Sequence[int], axis: int, *, of_picture: bool = False) -> Factor:
+    """The order of a picture's channels is known, and that of an array's is not."""
     flip = "x = x[..., ::-1, :, :]" if axis == -3 else "x = x[..., ::-1]"
-    return [step("in order"), *[step("reversed", flip)] * (shape[axis] == 3)]
+    return [
+        step("RGB" if of_picture else "nothing"),
+        *[step("BGR" if of_picture else "reversed", flip)] * (shape[axis] == 3),
+    ]
 
 
 def layout_repairs(shape: Sequence[int], axis: int) -> Factor:
@@ -134,7 +138,7 @@ def layout_repairs(shape: Sequence[int], axis: int) -> Factor:
         mend = "x = np.moveaxis(x.reshape(-1, *x.shape[-2:], x.shape[-3]), -1, -3).reshape(x.shape)"
     else:
         mend = "x = np.moveaxis(x.reshape(-1, x.shape[-1], *x.shape[-3:-1]), -3, -1).reshape(x.shape)"
-    return [step("upright"), *[step("transposed", mend)] * (shape[axis] > 1), _swapped(axis)]
+    return [NOTHING, *[step("transposed", mend)] * (shape[axis] > 1), _swapped(axis)]
 
 
 def layout_slips(shape: Sequence[int], axis: int) -> Factor:
@@ -212,20 +216,27 @@ def _shapings(have: Sequence[int], wanted: Sequence[int], mask: Array | None) ->
         yield from (step("mean", "x = x.mean((2, 3))"), step("max", "x = x.max((2, 3))"))
 
 
+def is_distribution(values: Array, axis: int = -1) -> bool:
+    return bool(values.ndim and values.min() >= 0 and _is_one(precise(values).sum(axis)))
+
+
+def _is_one(values: Array) -> bool:
+    # A hundredth leaves room for float16, and for numbers that were printed and typed in again.
+    return bool(np.abs(values - 1).max() < 0.01)
+
+
 def activations(result: Array) -> Iterator[Step]:
     """Yield the last steps that could have given this result, going by its range and its sums."""
     values = precise(result)
-    is_share = bool(values.min() >= 0 and values.max() <= 1)
-    # A hundredth leaves room for float16, and for numbers that were printed and typed in again.
     for axis in dict.fromkeys((-1, 1 if values.ndim > 2 else -1)) if values.ndim else ():
         shifted, total = f"x - x.max({axis}, keepdims=True)", f"sum({axis}, keepdims=True)"
-        if is_share and np.allclose(values.sum(axis), 1, 0, 0.01):
+        if is_distribution(values, axis):
             yield step("softmax", f"x = np.exp({shifted}); x = x / x.{total}")
-        if values.max() <= 0 and np.allclose(np.exp(values).sum(axis), 1, 0, 0.01):
+        if values.max() <= 0 and is_distribution(np.exp(values), axis):
             yield step("log_softmax", f"x = {shifted}; x = x - np.log(np.exp(x).{total})")
-        if np.allclose(np.linalg.norm(values, axis=axis), 1, 0, 0.01):
+        if _is_one(np.linalg.norm(values, axis=axis)):
             yield step("unit length", f"x = x / np.linalg.norm(x, axis={axis}, keepdims=True)")
-    yield from [step("sigmoid", "x = 1 / (1 + np.exp(-x))")] * is_share
+    yield from [step("sigmoid", "x = 1 / (1 + np.exp(-x))")] * bool(values.min() >= 0 and values.max() <= 1)
 
 
 def _as_pixels(result: Array) -> Sequence[Step]:

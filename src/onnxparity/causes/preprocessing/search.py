@@ -27,6 +27,8 @@ Model = Callable[[Array], Arrays | None]
 """Gives the outputs for another value of the input; None if it fails."""
 State = tuple[int, ...]
 """One choice for each factor of a space."""
+_UNLIKELY = 1e-4
+"""Probabilities under this count alike, since a wanted answer may have been rounded."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ class Picture(Space):
             changes.resamplings(),
             changes.geometries(width, height),
             [changes.as_array(given.shape, axis)],
-            changes.channel_orders(given.shape, axis),
+            changes.channel_orders(given.shape, axis, of_picture=True),
             [scale.applied(axis) for scale in self._scales],
             changes.layout_slips(given.shape, axis),
         ]
@@ -143,13 +145,14 @@ def explore(space: Space, error_of: Callable[[State], float], deadline: float) -
     errors = {space.start: error_of(space.start)}
     # Last factors first: a wrong scale or layout swamps the effect of all the others.
     order = [-place for place in range(len(space.factors))]
-    waiting = sorted((errors[space.start], place, space.start) for place in order)
+    # Every single change is tried before any pair, whatever seems better on the way.
+    waiting = sorted((0.0, place, space.start) for place in order)
     while waiting and min(errors.values()) > policy.SAME_VALUE:
         _, negated, state = heapq.heappop(waiting)
         for choice in range(len(space.factors[-negated])):
             if len(errors) >= MAX_PREPROCESSING_RUNS or time.monotonic() > deadline:
                 return errors
-            if (other := (*state[: -negated or 0], choice, *state[1 - negated :])) not in errors:
+            if (other := (*state[:-negated], choice, *state[1 - negated :])) not in errors:
                 errors[other] = error_of(other)
                 for place in order:
                     heapq.heappush(waiting, (errors[other], place, other))
@@ -252,4 +255,7 @@ class Search:
 
 
 def _error(wanted: Array, have: Array) -> float:
+    if changes.is_distribution(wanted) and have.min() >= 0:
+        # A few classes hold nearly all of the probability, but the others tell as well whether a change came nearer.
+        wanted, have = (np.log(precise(each) + _UNLIKELY) for each in (wanted, have))
     return length_of_difference(wanted, have) / math.sqrt(wanted.size) / (spread_of(wanted) or 1)
