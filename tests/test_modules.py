@@ -10,36 +10,10 @@ import onnx
 import pytest
 import torch
 from helpers import chain, model, normal, only_finding, run, saved
+from modules import EXPORTERS, X, around, exported, exported_with_free_sizes, of, stack
 from torch import nn
 
 from onnxparity import UsageError, check, compare
-
-X = torch.from_numpy(normal(2, 5, 8))
-EXPORTERS = pytest.mark.parametrize("dynamo", [False, True], ids=["legacy", "dynamo"])
-
-
-def exported(module, *args, dynamo=False, path="model.onnx", **options):
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(module, args, path, dynamo=dynamo, **options)
-    return path
-
-
-def of(forward, **members):
-    """A module with this function as its `forward`."""
-    module = type("Net", (nn.Module,), {"forward": forward})()
-    for name, member in members.items():
-        setattr(module, name, member)
-    return module.eval()
-
-
-def stack():
-    torch.manual_seed(0)
-    return of(
-        lambda self, x: self.head(self.shared(torch.sin(self.shared(self.blocks(x))))),
-        blocks=nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8)) for _ in range(2))),
-        shared=nn.Linear(8, 8),
-        head=nn.Linear(8, 3),
-    )
 
 
 def without_names(path):
@@ -168,7 +142,7 @@ def test_a_mistranslation_that_shows_at_another_size_is_not_called_frozen():
 def test_randomness_in_the_module():
     module = of(lambda self, x: x + torch.randn_like(x))
     assert only_finding(compare(module, chain("y = Identity(x)")), "nondeterminism").module == ""
-    assert compare(module, chain("n = RandomNormalLike(x) y = Add(x, n)")).verdict == "inconclusive"
+    assert compare(module, chain("n = RandomNormalLike(x) y = Add(x, n)")).ok
 
 
 def test_a_module_that_mixes_rows():
@@ -247,20 +221,6 @@ def test_a_recurrent_state_between_two_files():
     assert compare(*sides, inputs, feedback={"next": "h"}, steps=5, search="none").coverage.steps == 3
     with pytest.raises(UsageError, match="matches no output"):
         compare(*sides, inputs, feedback={"state": "h"}, steps=5)
-
-
-def around(forward, **members):
-    torch.manual_seed(0)
-    return of(
-        lambda self, x: self.head(self.mid(self.stem(x))),
-        stem=nn.Linear(8, 8),
-        mid=of(forward, **members),
-        head=nn.Linear(8, 4),
-    )
-
-
-def exported_with_free_sizes(module):
-    return exported(module, X, input_names=["x"], dynamic_axes={"x": {0: "batch", 1: "time"}})
 
 
 FROZEN = {

@@ -87,7 +87,7 @@ class Explanation:
 
     def finding(self, *, one_model: bool = False) -> Finding:
         """Put it into words. With `one_model`, both sides are one model, whose nodes are listed once."""
-        ours, theirs = ({node.label: node.op for node in self.nodes.get(role, ())} for role in ROLES)
+        ours, theirs = ({node.label: node.shown_op for node in self.nodes.get(role, ())} for role in ROLES)
         ours, theirs, roles = ({}, theirs or ours, ONE_MODEL) if one_model else (ours, theirs, None)
         functions = {node.metadata[FUNCTION_KEY] for node in self.all_nodes if FUNCTION_KEY in node.metadata}
         return Finding(

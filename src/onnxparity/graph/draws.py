@@ -11,7 +11,7 @@ from onnxparity.graph import ops
 from onnxparity.graph.constant import Constant
 from onnxparity.graph.edit import is_training
 from onnxparity.graph.model import Graph
-from onnxparity.graph.node import Node, all_nodes
+from onnxparity.graph.node import DRAW_KEY, Node, all_nodes
 from onnxparity.tensors.values import Array
 
 _POOL = 65521  # a prime, so that the draws repeat in step with no axis
@@ -27,7 +27,7 @@ def random_nodes(graph: Graph) -> list[Node]:
 
 
 def has_fixed_draws(graph: Graph) -> bool:
-    return any("~draw" in name for name in graph.producer)
+    return any(DRAW_KEY in node.metadata for node in graph.nodes)
 
 
 def pools(seed: int, stream: str) -> tuple[Array, Array]:
@@ -47,7 +47,9 @@ def with_fixed_draws(graph: Graph, seed: int, stream: Callable[[Node], str]) -> 
         if node in graph.position and node.op != "Multinomial" and graph.opsets[""] >= _FIRST_OPSET_WITH_RANGE:
             recipe = _Recipe(graph, node, *pools(seed, stream(node)))
             nodes.remove(node)
-            nodes += recipe.nodes
+            for each in recipe.nodes:
+                each.proto.metadata_props.add(key=DRAW_KEY, value=node.op)
+            nodes += [Node(each.proto, node.label) for each in recipe.nodes]
             constants |= recipe.constants
     return graph.rebuilt(nodes, constants)
 
@@ -73,7 +75,7 @@ class _Recipe:
             draws = self.add("Less", draws, self.as_float(node.inputs[0]))
         elif node.op == "Dropout":
             draws = self.dropout(draws)
-        self.nodes.append(Node(helper.make_node("Cast", [draws], node.outputs[:1], to=dtype), node.label))
+        self.nodes.append(Node.make("Cast", [draws], node.outputs[0], to=dtype))
 
     def spread(self, pool: Array, shape: str) -> str:
         zero, one, length = (self.constant(np.array(number, np.int64)) for number in (0, 1, _POOL))
@@ -93,7 +95,7 @@ class _Recipe:
 
     def add(self, op: str, *inputs: str, **attributes: int) -> str:
         name = f"{self.node.outputs[0]}~draw{len(self.nodes)}"
-        self.nodes.append(Node(Node.make(op, inputs, name, **attributes).proto, self.node.label))
+        self.nodes.append(Node.make(op, inputs, name, **attributes))
         return name
 
     def constant(self, array: Array) -> str:

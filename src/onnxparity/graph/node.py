@@ -9,6 +9,9 @@ from onnx import helper
 
 LABEL_KEY = "onnxparity.label"
 FUNCTION_KEY = "onnxparity.function"
+DRAW_KEY = "onnxparity.draws"
+"""On the nodes that stand in for a random one: its operator."""
+OWN_KEYS = (LABEL_KEY, FUNCTION_KEY, DRAW_KEY)
 
 
 class Node:
@@ -26,7 +29,12 @@ class Node:
         """Its inputs, and the outer values that its subgraphs use."""
 
     def __repr__(self) -> str:
-        return self.label if self.label.startswith(f"{self.op}:") else f"{self.op} {self.label}"
+        return self.label if self.label.startswith(f"{self.shown_op}:") else f"{self.shown_op} {self.label}"
+
+    @property
+    def shown_op(self) -> str:
+        """The operator that the user's file has in its place."""
+        return self.metadata.get(DRAW_KEY, self.op)
 
     @classmethod
     def make(cls, op: str, inputs: Iterable[str], output: str, **attributes: Any) -> "Node":

@@ -12,7 +12,7 @@ from onnxparity.files import check_writable, replacing
 from onnxparity.graph.constant import Constant
 from onnxparity.graph.load import ELSEWHERE, Model, copy_of
 from onnxparity.graph.model import Graph
-from onnxparity.graph.node import FUNCTION_KEY, LABEL_KEY, all_nodes
+from onnxparity.graph.node import OWN_KEYS, all_nodes
 from onnxparity.graph.splice import with_plain_names
 
 _MOST_INLINE_BYTES = 2**31 - 2**24
@@ -68,7 +68,7 @@ def _tidy_nodes(nodes: Iterable[onnx.NodeProto]) -> None:
             node.name = f"{node.name}_{index}"
         taken.add(node.name)
         for inner in all_nodes([node]):
-            for entry in [entry for entry in inner.metadata_props if entry.key in (LABEL_KEY, FUNCTION_KEY)]:
+            for entry in [entry for entry in inner.metadata_props if entry.key in OWN_KEYS]:
                 inner.metadata_props.remove(entry)
 
 

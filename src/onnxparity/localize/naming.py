@@ -4,6 +4,7 @@ import numpy as np
 
 from onnxparity.graph import Node
 from onnxparity.graph.likeness import only_retypes
+from onnxparity.graph.node import DRAW_KEY
 from onnxparity.localize.region import Fragment, Region, small_constants
 from onnxparity.tensors.values import Value
 
@@ -43,7 +44,9 @@ def _size_nodes(part: Fragment) -> list[Node]:
 
 
 def _is_plumbing(part: Fragment, node: Node) -> bool:
-    """Say whether the node is a conversion's cast or an exporter's copy of a weight, which users do not care about."""
+    """Say whether the node is a conversion's cast, an exporter's copy of a weight, or a step towards fixed draws."""
+    if DRAW_KEY in node.metadata:
+        return any(each.label == node.label for each in part.graph.readers.get(node.outputs[0], ()))
     return only_retypes(part.graph, node) and (node.op == "Cast" or node.outputs[0] not in part.run.graph.variable)
 
 

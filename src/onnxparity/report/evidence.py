@@ -248,6 +248,11 @@ def frozen_argument(operation: str, here: Sequence[float], agreeing: Sequence[fl
 
 
 @statement
+def frozen_operand(operation: str) -> str:
+    return f"{operation} is given a value that changes with the input, and the graph has a constant in its place."
+
+
+@statement
 def frozen_rank(operation: str, here: int, exported: int) -> str:
     return f"The result of {operation} has rank {here} here, and the graph is built for {exported}."
 
@@ -284,6 +289,11 @@ def integers_overflow(wide: str, narrow: str) -> str:
 @statement
 def nodes_added(nodes: Nodes) -> str:
     return f"The graph applies {listing(nodes, 4)} to a value that the module returns as it is."
+
+
+@statement
+def node_too_many(node: NodeName) -> str:
+    return f"The module has nothing for {node}. Without it, the nodes agree."
 
 
 @statement

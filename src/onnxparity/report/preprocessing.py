@@ -82,7 +82,7 @@ def in_place_of(wanted: Text, present: Text) -> str:
 
 @statement
 def value_needs(role: Role, kind: str, name: str, steps: Sequence[Text]) -> str:
-    return f'The {role}\'s {kind} "{name}" needs {listing(steps, 8)}.'
+    return f'The {role}\'s {kind} "{name}" needs{":" * (len(steps) > 1)} {"; ".join(map(str, steps))}.'
 
 
 @statement
@@ -98,7 +98,7 @@ def recorded_differently(name: str, needs: Sequence[Text], others: Iterable[str]
 
 @statement
 def nearly_preprocessing(needs: Sequence[Text], share: float) -> str:
-    nearest = f"The nearest leaves {share:.1%} of the error. {' '.join(map(str, needs))}"
+    nearest = f"The nearest leaves {share:.1%} of the error, and is a guess. {' '.join(map(str, needs))}"
     return f"No usual change of the inputs or outputs makes the sides agree. {nearest}"
 
 

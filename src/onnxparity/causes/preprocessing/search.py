@@ -153,9 +153,11 @@ def explore(space: Space, error_of: Callable[[State], float], deadline: float) -
             if len(errors) >= MAX_PREPROCESSING_RUNS or time.monotonic() > deadline:
                 return errors
             if (other := (*state[:-negated], choice, *state[1 - negated :])) not in errors:
-                errors[other] = error_of(other)
-                for place in order:
-                    heapq.heappush(waiting, (errors[other], place, other))
+                error = error_of(other)
+                # The very same error comes from the same input by another name, which would only use up runs.
+                for place in order * (error not in errors.values()):
+                    heapq.heappush(waiting, (error, place, other))
+                errors[other] = error
     return errors
 
 

@@ -17,6 +17,7 @@ from onnxparity.sides.pytorch.exporting import export_flat
 from onnxparity.sides.pytorch.recorder import Recorder, definition_of
 from onnxparity.sides.pytorch.state import is_training, preserved
 from onnxparity.sides.pytorch.structure import leaves, to_array, to_tensor
+from onnxparity.sides.pytorch.torchscript import named_tensors
 from onnxparity.tensors.plain import array_of
 
 _RECORDED = ("operations", "values", "returns", "called", "quantized")
@@ -69,7 +70,7 @@ class ModuleProbe:
         return pytree.tree_unflatten(list(range(spec.num_leaves)), spec)
 
     def weights(self, names: list[str]) -> dict[str, Any]:
-        known = dict((*self._module.named_parameters(), *self._module.named_buffers()))
+        known = dict(named_tensors(self._module))
         return {name: to_array(known[name]) for name in names}
 
     def run(self, calls: list[list[Argument]], conditions: dict[str, Any], record: str | None = None) -> dict[str, Any]:

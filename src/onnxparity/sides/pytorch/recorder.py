@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from onnxparity.sides.pytorch.structure import leaves, to_array
-from onnxparity.sides.pytorch.torchscript import instrumented
+from onnxparity.sides.pytorch.torchscript import instrumented, named_tensors
 
 # These hand a tensor's content to Python, where a tracer cannot follow it.
 _READOUTS = {
@@ -33,7 +33,8 @@ _READOUTS = {
     "tolist",
 }
 _NOT_SOURCE = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}", "<")
-_IN_TORCH = re.compile(r"-packages[/\\]torch[/\\]")
+_IN_TORCH = re.compile(r"-packages[/\\]torch[/\\]|^code/__torch__")
+"""PyTorch's own files in any environment, and the code that a TorchScript file holds."""
 
 
 class _Scope(NamedTuple):
@@ -67,7 +68,7 @@ class Recorder(TorchFunctionMode):
         self._begun: tuple[Any, list[tuple[torch.Tensor, int, str]]] = (), []
         """The arguments of the operation that is running, and each tensor among them with its version and its name."""
         # Held, because a tensor that only TorchScript refers to loses its name.
-        self._held = [*root.named_parameters(), *root.named_buffers()]
+        self._held = named_tensors(root)
         for name, tensor in self._held:
             self._names[tensor] = f"weight:{name}", self._state_of(tensor)
 
@@ -230,7 +231,6 @@ def _name_of_function(func: Any) -> str:
 
 
 def _users_line(places: Sequence[str]) -> str | None:
-    # A TorchScript file may have been made in another environment, so PyTorch's folder is known by its name too.
     return next((each for each in places if not each.startswith(_NOT_SOURCE) and not _IN_TORCH.search(each)), None)
 
 

@@ -54,6 +54,14 @@ def instrumented(module: Any, path: str, recorder: Recorder) -> Iterator[None]:
         del _callbacks[first:]
 
 
+def named_tensors(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """List a module's parameters and buffers, and those that freezing has made constants of its graph."""
+    is_script = isinstance(module, torch.jit.ScriptModule) and module._c._has_method("forward")
+    constants = [node.output() for node in _nodes(module.graph) if node.kind() == "prim::Constant"] if is_script else []
+    frozen = [(re.sub(r"^self\.", "", each.debugName()), each.toIValue()) for each in constants]
+    return [*module.named_parameters(), *module.named_buffers(), *(each for each in frozen if torch.is_tensor(each[1]))]
+
+
 class _Instrumenter:
     def __init__(self, module: Any, path: str, recorder: Recorder) -> None:
         self._module, self._path, self._recorder = module, path, recorder

@@ -91,7 +91,21 @@ def scope_of(node: Node) -> str | None:
     """Give the submodule that an exporter says the node came from. It is only a hint: folding moves it."""
     with suppress(KeyError, ValueError, SyntaxError, IndexError, TypeError):
         return str(ast.literal_eval(node.metadata["pkg.torch.onnx.name_scopes"])[-2])
-    return ".".join(node.label.split("/")[1:-1]) if node.label.startswith("/") else None
+    if not node.label.startswith("/"):
+        return None
+    path: list[str] = []
+    for scope in node.label.split("/")[1:-1]:
+        # The legacy exporter repeats a container's name before an index: "/blocks/blocks.1/Add".
+        *container, last = scope.split(".")
+        path += [last] if path[len(path) - len(container) :] == container else [*container, last]
+    return ".".join(path)
+
+
+def hinted(node: Node, region: Region, run: ModuleTrace) -> Blame:
+    """Narrow the blame to the submodule that a node came from, once an experiment has singled out that node."""
+    place, scope = blame(region, run), scope_of(node)
+    inside = [operation for operation in place.operations if operation.module == scope]
+    return Blame(inside[0].module, inside) if inside else place
 
 
 def _skipped(region: Region) -> list[Node]:

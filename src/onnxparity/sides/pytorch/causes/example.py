@@ -40,12 +40,15 @@ def agreeing_run(region: Region, trial: Trial) -> ModuleRun | None:
 
 def another_example(trial: Trial) -> ModuleRun | None:
     """Find the module's run on another input: one that agrees, or else one of other sizes or values."""
-    if agreeing := _agreeing.get(trial):
-        return agreeing
+    return _agreeing.get(trial) or next(other_runs(trial), None)
+
+
+def other_runs(trial: Trial) -> Iterator[ModuleRun]:
+    """Run the module on an input of twice the sizes, and then on inputs of other values."""
     (run,), axes = module_runs(trial.runs), dynamic_axes(trial.pair.wanted, trial.sample)
     doubled = _resized(trial.sample, {axis: 2 * axis.size for axis in axes})
     runs = (run.rerun(sample) for sample in chain([doubled] * bool(axes), _variations(trial)))
-    return next((each for each in runs if isinstance(each, ModuleRun) and not each.failure), None)
+    return (each for each in runs if isinstance(each, ModuleRun) and not each.failure)
 
 
 def small_integers(graph: Graph) -> set[int]:

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain, islice
+from pathlib import Path
 
 from onnxparity import progress
 from onnxparity.causes.explanation import Explanation
@@ -10,12 +12,13 @@ from onnxparity.causes.problem import Problem
 from onnxparity.errors import RunError, UsageError
 from onnxparity.findings import Role
 from onnxparity.graph import Graph
+from onnxparity.graph.draws import has_fixed_draws, random_nodes
 from onnxparity.graph.load import load_model
 from onnxparity.limits import MAX_EXPORTED_BYTES
 from onnxparity.repair.cures import reconfigured
 from onnxparity.report import advice, details
 from onnxparity.sides.onnx_side import GraphRun, OnnxSide
-from onnxparity.sides.pytorch.causes.example import another_example
+from onnxparity.sides.pytorch.causes.example import another_example, other_runs
 from onnxparity.sides.pytorch.run import ModuleRun, module_runs
 from onnxparity.verdict.experiments import Experiments
 from onnxparity.verdict.judge import judge
@@ -25,6 +28,8 @@ _log = logging.getLogger(__name__)
 _OF_THE_EXPORT = ("export-mistranslation", "frozen-by-tracing")
 _NEWER_OPSETS = (18, 20)
 """The first that both exporters write, and the last that the legacy one does."""
+_OTHER_INPUTS = 3
+"""On which a fresh export must agree too: one of other sizes, and two of other values."""
 _SAY_WHAT_TO_EXPORT = ("cached_value", "export_stops_early")
 """Kinds of evidence whose own fix amounts to a fresh export, and is the more telling."""
 
@@ -36,13 +41,19 @@ def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
     if not (uncured and problem.samples and module_runs(trial.runs) and trial.graph_runs):
         return found
     (run,), wrong = trial.graph_runs, []
+    # A fresh export would draw other numbers than the module is given.
+    if run.graph.weight_bytes > MAX_EXPORTED_BYTES or has_fixed_draws(run.graph) or random_nodes(run.graph):
+        return found
     # An export could pass on its own example merely by freezing it.
-    if run.graph.weight_bytes > MAX_EXPORTED_BYTES or not (example := another_example(trial)):
+    if not (example := another_example(trial)):
         return found
     for attempt, settings in enumerate(_settings(run.graph)):
         if not (side := _exported(example, run, *settings)):
             continue
-        if judge(Experiments(trial.with_side(run.role, side)), problem.tolerance).passes:
+        fresh = trial.with_side(run.role, side)
+        # The example may share a frozen value with the failing input, as when it is that input twice over.
+        others = (fresh.pair.run(each.sample, given=False) for each in islice(other_runs(trial), _OTHER_INPUTS))
+        if all(judge(Experiments(each), problem.tolerance).passes for each in chain([fresh], others)):
             fix = advice.export_with(*settings) if attempt else advice.export_again(example.side.version(), *settings)
             return [_cured(each, fix, run.role, side, is_as_before=not attempt) for each in found]
         wrong.append(advice.export_settings(*settings))
@@ -73,13 +84,28 @@ def _exported(example: ModuleRun, like: GraphRun, dynamo: bool, opset: int) -> O
     shapes = {own: side.inputs[theirs].shape or () for own, theirs in shared.items()}
     axes = {own: [axis for axis, dim in enumerate(shape) if not isinstance(dim, int)] for own, shape in shapes.items()}
     names = {own: like.names[name] for name, own in example.names.items()}
-    outputs = [names.get(own, f"{own}~unpaired") for own in example.side.outputs]
+    # The legacy exporter refuses some names that it gives itself, such as "12", so they are put in afterwards.
+    outputs = {f"output~{place}": names.get(own, f"{own}~unpaired") for place, own in enumerate(example.side.outputs)}
     inputs = {own: (theirs, axes[own]) for own, theirs in shared.items()}
     try:
-        example.side.export(example.feeds, path=str(path), inputs=inputs, outputs=outputs, dynamo=dynamo, opset=opset)
+        example.side.export(
+            example.feeds, path=str(path), inputs=inputs, outputs=[*outputs], dynamo=dynamo, opset=opset
+        )
+        _rename_outputs(path, outputs)
         fresh = OnnxSide(side.name, load_model(path), path, side.engine)
     except (RunError, UsageError) as error:
         _log.debug("the export with dynamo=%s and opset %d fails: %s", dynamo, opset, error)
         return None
     is_whole = fresh.inputs.keys() == set(like.inputs.values()) and fresh.outputs.keys() >= set(like.names.values())
     return fresh if is_whole else None
+
+
+def _rename_outputs(path: Path, names: dict[str, str]) -> None:
+    import onnx_ir
+
+    model = onnx_ir.load(path)
+    for value in (value for node in model.graph.all_nodes() for value in node.outputs if value.name in names.values()):
+        value.name = f"{value.name}~inner"
+    for value in model.graph.outputs:
+        value.name = names.get(value.name or "", value.name)
+    onnx_ir.save(model, path)

@@ -2,22 +2,32 @@
 
 The evidence is a second input, on which the sides agree. Between the two, the module takes another path, reads
 another value out of a tensor, passes another number, or meets another size where the graph holds the first.
+Where no such input is found, the evidence is a constant of the graph that stands for a value which the input changes.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from itertools import chain, islice, product
+
+import numpy as np
 
 from onnxparity.causes.explanation import Explanation, of_region
 from onnxparity.causes.problem import Problem
 from onnxparity.findings import Statement
+from onnxparity.graph import Constant
+from onnxparity.graph.edit import with_constants
 from onnxparity.localize.region import Region
 from onnxparity.report import advice, evidence
 from onnxparity.scenarios.axes import dynamic_axes, resized
 from onnxparity.sides.pytorch.causes.blame import REARRANGING, Blame, blame, common_module, is_within
-from onnxparity.sides.pytorch.causes.example import agreeing_run, small_integers
+from onnxparity.sides.pytorch.causes.example import agreeing_run, other_runs, small_integers
 from onnxparity.sides.pytorch.run import ModuleTrace, Operation, Outline
+from onnxparity.tensors.values import Array, cast, same_bits
 from onnxparity.trial import Trial
+
+_MAKING_TENSORS = ("as_tensor", "code outside PyTorch", "tensor")
+_MOST_CONSTANTS, _MOST_OTHER_INPUTS = 24, 4
+"""That are tried for one region. They cap the cost, since each takes a run."""
 
 _Sign = tuple[Statement, str, Blame]
 """What changed, the fix, and where."""
@@ -25,18 +35,57 @@ _Sign = tuple[Statement, str, Blame]
 
 def in_region(region: Region, problem: Problem) -> Explanation | None:
     """Explain a region by a path, a value or a size that the export froze."""
-    if not isinstance(run := region.base.run, ModuleTrace) or not (agreeing := agreeing_run(region, problem.trial)):
+    if not isinstance(run := region.base.run, ModuleTrace):
         return None
+    signs = chain(_beside_an_agreeing_input(region, run, problem.trial), _held_as_constant(region, run, problem.trial))
+    for shown, fix, place in signs:
+        return of_region(region, "frozen-by-tracing", shown, fix, source=place.source_in(run))
+    return None
+
+
+def _beside_an_agreeing_input(region: Region, run: ModuleTrace, trial: Trial) -> Iterator[_Sign]:
+    if not (agreeing := agreeing_run(region, trial)):
+        return
     contrast = _Contrast(region, blame(region, run), run, agreeing.outline())
-    experiments: list[Callable[[], Iterator[_Sign]]] = [contrast.other_path, contrast.other_readout]
+    signs = [contrast.other_path(), contrast.other_readout()]
     # On inputs of one shape, sizes that differ come from the data, and so may a mistranslation's error.
     if any(value.shape != agreeing.feeds[name].shape for name, value in run.feeds.items()):
-        experiments = [contrast.cached_value, *experiments, contrast.other_number, contrast.other_size]
-        experiments.append(partial(contrast.same_size, problem.trial))
-    for experiment in experiments:
-        for shown, fix, place in experiment():
-            return of_region(region, "frozen-by-tracing", shown, fix, source=place.source_in(run))
-    return None
+        sizes = [contrast.other_number(), contrast.other_size(), contrast.same_size(trial)]
+        signs = [contrast.cached_value(), *signs, *sizes]
+    yield from chain(*signs)
+
+
+def _held_as_constant(region: Region, run: ModuleTrace, trial: Trial) -> Iterator[_Sign]:
+    """Yield a sign if a value from Python cures the region in place of a constant, and changes with the input."""
+    if not (curing := next(_curing_operations(region, run), None)):
+        return
+    for other in (each.record() for each in islice(other_runs(trial), _MOST_OTHER_INPUTS)):
+        contrast = _Contrast(region, blame(region, run), run, other)
+        for same in (theirs for ours, theirs in contrast.counterparts() if ours is curing):
+            ours, theirs = _from_python(curing, run), _from_python(same, other)
+            if len(ours) != len(theirs) or not all(map(same_bits, ours, theirs)):
+                yield from contrast.other_readout()
+                yield evidence.frozen_operand(curing.spoken), advice.USE_SHAPE, Blame(curing.module, [curing])
+
+
+def _curing_operations(region: Region, run: ModuleTrace) -> Iterator[Operation]:
+    graph, operations = region.subject.graph, map(run.operation_of, region.base.graph.nodes)
+    guesses = (
+        (operation, name, cast(value, constant.dtype).reshape(constant.shape))
+        for operation in operations
+        for value, (name, constant) in product(_from_python(operation, run), graph.used_constants.items())
+        if value.size == constant.size and operation.name not in REARRANGING
+    )
+    for operation, name, value in islice(guesses, _MOST_CONSTANTS):
+        if region.is_cured(region.subject.result_of(with_constants(graph, {name: Constant.of(value)}))):
+            yield operation
+
+
+def _from_python(operation: Operation, run: ModuleTrace) -> list[Array]:
+    """List the numbers that an operation is given, or the tensor that it makes from an array or a list."""
+    if operation.name in _MAKING_TENSORS:
+        return [run.values[name] for name in operation.outputs if name in run.values]
+    return [np.asarray(number) for number in operation.numbers]
 
 
 @dataclass

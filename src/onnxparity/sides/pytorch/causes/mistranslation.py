@@ -1,6 +1,7 @@
 """The exported nodes compute something other than the module's operations, and no narrower cause holds."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from operator import methodcaller
 
@@ -8,17 +9,20 @@ import numpy as np
 
 from onnxparity.causes.explanation import Explanation, of_region
 from onnxparity.causes.problem import Problem
+from onnxparity.graph import Graph, Node, ops
 from onnxparity.localize.naming import nodes_to_name
 from onnxparity.localize.region import Region
 from onnxparity.noise.distance import plainly_close
 from onnxparity.policy import ASSUMED_NOISE
-from onnxparity.repair.cures import GraphCure, reconfigured
+from onnxparity.repair.cures import Cure, GraphCure, reconfigured
 from onnxparity.repair.edits import retuned
 from onnxparity.report import advice, evidence
-from onnxparity.sides.pytorch.causes.blame import REARRANGING, Blame, blame, common_module
+from onnxparity.sides.pytorch.causes.blame import REARRANGING, Blame, blame, common_module, hinted, main_path, scope_of
 from onnxparity.sides.pytorch.run import ModuleTrace, module_runs
 
 _WITH_A_FAST_PATH = ("TransformerEncoder", "TransformerEncoderLayer", "MultiheadAttention")
+_MOST_LEFT_OUT = 12
+"""Of a region's nodes, each in turn. It caps the cost, since each takes a run."""
 
 
 def in_trial(problem: Problem) -> list[Explanation]:
@@ -39,7 +43,8 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
         return None
     place, nodes = blame(region, run), nodes_to_name(region, region.subject)
     calls = list(dict.fromkeys(operation.spoken for operation in place.operations))
-    if found := _stops_early(region, run) or _with_other_attribute(region, run, calls):
+    found = _stops_early(region, run) or _with_other_attribute(region, run, calls) or _one_node_too_many(region, run)
+    if found:
         return found
     if place.is_missing:
         is_in_place = any(call.endswith(("_", "by index", "through a view")) for call in calls)
@@ -83,7 +88,36 @@ def _with_other_attribute(region: Region, run: ModuleTrace, calls: list[str]) ->
     shown = evidence.attribute_differs(calls, setting.node, setting.name, setting.old, setting.new)
     cure = GraphCure(region.subject.run.role, setting.apply)
     fix = advice.set_attribute(setting.node, setting.name, setting.new)
-    return of_region(region, "export-mistranslation", shown, fix, [setting.node], cures=[cure])
+    source = hinted(setting.node, region, run).source_in(run)
+    return of_region(region, "export-mistranslation", shown, fix, [setting.node], cures=[cure], source=source)
+
+
+def _one_node_too_many(region: Region, run: ModuleTrace) -> Explanation | None:
+    """Explain a region that is cured by leaving out a node, such as one from code that runs only during export."""
+    path, values, subject = main_path(region), region.values, region.subject
+    working = [node for node in path if node.op not in REARRANGING and node.reads]
+    # An operation that is idle on this input, as a clamp may be, would make its own wrong translation look spare.
+    if not working or any(
+        np.array_equal(values.get(node.reads[0], ()), values.get(node.outputs[0], ())) for node in working
+    ):
+        return None
+    for node in subject.graph.nodes[:_MOST_LEFT_OUT]:
+        data = [name for name in node.reads if name in subject.run.graph.data]
+        if len(data) != 1 or len(node.outputs) != 1 or node.op in ops.REARRANGING:
+            continue
+        edit = partial(_without, node, data[0])
+        if region.is_cured(subject.result_of(edit(subject.graph))):
+            scope = scope_of(node)
+            source = run.source_in(scope) if scope is not None and scope in run.modules_called else None
+            shown, fix = evidence.node_too_many(node), advice.remove_nodes([node])
+            cures: list[Cure] = [GraphCure(subject.run.role, edit)]
+            return of_region(region, "export-mistranslation", shown, fix, [node], cures=cures, source=source)
+    return None
+
+
+def _without(node: Node, data: str, graph: Graph) -> Graph:
+    passing = Node.make("Identity", [data], node.outputs[0])
+    return graph.rebuilt(passing if each.outputs == node.outputs else each for each in graph.nodes)
 
 
 def _wrapped_around(region: Region) -> tuple[str, str] | None:
