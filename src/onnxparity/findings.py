@@ -269,6 +269,21 @@ class WorstSample:
 
 
 @dataclass
+class Generated:
+    """What each side generates from one prompt, when it always picks its likeliest token."""
+
+    prompt: str
+    reference: str
+    candidate: str
+    length: int
+    """How many tokens the reference generates."""
+    same: int
+    """How many come before the first that differs."""
+    parting: list[tuple[str, float]] = field(default_factory=list)
+    """Each side's token there, with the probability that the reference gives it."""
+
+
+@dataclass
 class Quality:
     """How well the candidate does the reference's job, over all the samples."""
 
@@ -286,6 +301,8 @@ class Quality:
     box_layout: str | None = None
     requirements: list[Requirement] = field(default_factory=list)
     worst: list[WorstSample] = field(default_factory=list)
+    generated: list[Generated] = field(default_factory=list)
+    """For the few prompts on which the sides part soonest."""
 
 
 @dataclass

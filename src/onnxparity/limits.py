@@ -41,3 +41,4 @@ MAX_SURVEYED = 16
 """Of the given samples, on which a diagnosis measures the ranges of a quantized model's values."""
 MAX_VERIFIED_BYTES = 1 << 26
 """Of samples, that a finding's fix is verified on."""
+MAX_SPEECH_BYTES = 1 << 28

@@ -142,8 +142,13 @@ class Options:
     boxes: BoxLayout | None = _not_replayed(None, "--boxes", _QUALITY, "The layout of detections. Default: a guess.")
     preprocess: Any = _choice_of_inputs(None, "--preprocess HOW", _ALL,
         "For --inputs that are pictures: imagenet, unit (0..1), raw (0..255) or file.py:function.", _last)
-    steps: int = _choice_of_inputs(1, "--steps", "compare",
-        "Decode this many steps, feeding outputs back as inputs.", min=1)
+    prompt: str | Sequence[str] = _choice_of_inputs((), "--prompt TEXT", "compare",
+        "Text for a language model, in place of --inputs. May be repeated.", list)
+    chat: bool = _choice_of_inputs(False, "--chat", "compare", "Put each prompt into the model's chat template.")
+    tokenizer: File = _choice_of_inputs(None, "--tokenizer FOLDER", "compare",
+        "A folder or hf:ORG/NAME with the tokenizer or feature extractor, if no side has one.")
+    steps: int | None = _choice_of_inputs(None, "--steps", "compare",
+        "Decode this many steps, feeding outputs back as inputs. Default: 32 for a prompt, and otherwise 1.", min=1)
     feedback: Mapping[str, str] | None = _choice_of_inputs(None, "--feedback OUTPUT=INPUT", "compare",
         "What to feed back; * matches the same text on both sides. Default: present.*=past_key_values.*",
         partial(_names, "--feedback", "present.*=past_key_values.*"))
@@ -153,7 +158,8 @@ class Options:
         "The shape of a generated input.", partial(_assignments, "--shape", "image=1,3,224,224", _shape))
     ranges: Mapping[str, tuple[float, float]] | None = _choice_of_inputs(None, "--range INPUT=LOW,HIGH", _GENERATING,
         "The range of a generated input's values.", partial(_assignments, "--range", "image=0,255", _range))
-    trust: bool = _option(False, "--trust", _ANY_SIDE, "Load a .pt or .pt2 file, whose pickles can run any code.")
+    trust: bool = _option(False, "--trust", _ANY_SIDE,
+        "Load a .pt or .pt2 file, or a Transformers model's own code. Either can run anything.")
     headers: Mapping[str, str] | None = _not_replayed(None, "--header 'NAME: VALUE'", _ANY_SIDE,
         "Sent to a server; so is each line of ONNXPARITY_HEADERS.", parse_headers, secret=True)
     ca_cert: File = _option(None, "--ca-cert FILE", _ANY_SIDE,

@@ -6,9 +6,10 @@ failure ends the comparison. `Comparison.verify` then applies the fixes, and com
 """
 
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, get_args
 
 from onnxparity import policy, progress
@@ -18,7 +19,7 @@ from onnxparity.causes.diagnose import explain
 from onnxparity.causes.explanation import record_verification
 from onnxparity.causes.problem import Diagnosis
 from onnxparity.causes.rounding import inaccurate_operator
-from onnxparity.causes.unexplained import blameless_miss
+from onnxparity.causes.unexplained import blameless_miss, drift
 from onnxparity.checks.validity import diagnose_invalid, violations_of
 from onnxparity.errors import UsageError
 from onnxparity.findings import Coverage, Gap, Measured, Quality, SetAside
@@ -29,18 +30,20 @@ from onnxparity.quality.accuracy import Tally, worst_first
 from onnxparity.quality.criteria import Criteria
 from onnxparity.quality.ranking import reduced_kind
 from onnxparity.quality.scorecard import Scorecard
-from onnxparity.repair.cures import cured
+from onnxparity.repair.cures import cured, for_later_steps
 from onnxparity.report import headlines, note
 from onnxparity.report.quality import missed_requirement
 from onnxparity.scenarios.decoding import Decoder
 from onnxparity.scenarios.samples import Samples
 from onnxparity.scenarios.search import Search
+from onnxparity.scenarios.text.feeds import LOGITS
+from onnxparity.scenarios.text.generation import Decoding, Generator, error_of
 from onnxparity.signals import Signal
 from onnxparity.tensors.values import Values, flatten
 from onnxparity.tensors.write import checksum
 from onnxparity.trial import Pair, Trial
 from onnxparity.verdict.experiments import Experiments
-from onnxparity.verdict.judge import Judgement, judge, judge_together
+from onnxparity.verdict.judge import Judgement, judge, judge_drift, judge_together
 from onnxparity.verdict.tolerance import Tolerance
 from onnxparity.wording import count, listing
 
@@ -62,6 +65,8 @@ class Plan:
     """Whether a failure is explained. The test of a fix needs only the verdict."""
     is_one_of_many: bool = False
     """Whether it is one sample of a sweep, which judges its samples together and tests no batches."""
+    generator: Generator | None = None
+    """For samples that are prompts."""
 
     def __post_init__(self) -> None:
         if self.search not in get_args(Depth):
@@ -90,6 +95,8 @@ class Comparison:
         self._starts: dict[str, Values] = {}
         """The few samples that decoding and the search start from."""
         self._noisiest: tuple[float, Experiments] | None = None
+        self._decoded: Decoding | None = None
+        """The latest prompt's decoding."""
 
     def run(self, also: Iterable[Trial] = ()) -> Diagnosis:
         """Compare the sides. `also` are trials of other sides, whose inputs are tried first."""
@@ -139,22 +146,28 @@ class Comparison:
 
     @property
     def measures_quality(self) -> bool:
-        return self.plan.criteria.is_asked or reduced_kind(self.samples.pair) is not None
+        return self.plan.criteria.is_asked or bool(self.plan.generator) or reduced_kind(self.samples.pair) is not None
 
     def _measuring(self, trials: Iterable[Trial]) -> Iterator[Trial]:
         """Pass the trials on, and measure each one's quality on the way."""
         is_wanted = self.measures_quality
         for number, trial in enumerate(trials, 1):
             if is_wanted:
-                self.measured = None
-                if not trial.has_failed():
-                    self.tally.add(trial.reference.outputs, trial.candidate.outputs, trial.sample)
-                    self.measured = self.plan.criteria.measure(
-                        trial.reference.outputs, trial.candidate.outputs, trial.sample
-                    )
+                self.measured = None if trial.has_failed() else self._measure(trial, self.samples.name(number))
                 self.scorecard.add(self.measured, self.samples.name(number))
             yield trial
         self._is_all_measured = True
+
+    def _measure(self, trial: Trial, name: str) -> Measured | None:
+        """Measure one sample. A prompt is decoded for that, and measured over all its steps."""
+        answers, self._decoded = (trial.reference.outputs, trial.candidate.outputs, trial.sample), None
+        if self.plan.generator and error_of(trial) < math.inf:
+            self._decoded = Decoding(self.plan.generator, trial).run()
+            answers = self._decoded.answers()
+            if self.plan.explains or self.plan.criteria.requirements:
+                self.scorecard.add_generated(self._decoded.generated(name))
+        self.tally.add(*answers)
+        return self.plan.criteria.measure(*answers)
 
     def measure_the_rest(self) -> bool:
         """Measure the samples that a failure left unread. False if a side died or hung, as it might on each."""
@@ -168,6 +181,7 @@ class Comparison:
         """Judge the user's samples, or else the one that was generated."""
         # Judging a quantized sample is costly and its quality takes all samples anyway, so a failure is sought early.
         is_sorted = reduced_kind(self.samples.pair) == "quantized" and not self.samples.recordings
+        is_sorted = is_sorted and not self.plan.generator
         numbered = enumerate(trials, 1)
         for judged, (number, trial) in enumerate(worst_first(numbered) if is_sorted else numbered, 1):
             self.coverage.samples = judged
@@ -176,13 +190,31 @@ class Comparison:
             starts = self._starts | {checksum(flatten(trial.sample)): trial.sample}
             self._starts = dict(sorted(starts.items())[:MAX_STARTS])
             description = f"sample {number}" if trial.given else "drawn from the input shapes"
-            for failure in self._try(trial, description, is_new=not trial.given):
+            for failure in chain(self._try(trial, description, is_new=not trial.given), self._steps()):
                 name = self.samples.name(number)
                 told = note.failing_sample(name) if is_sorted else note.first_failing_sample(number)
                 failure.notes[:0] = [told] * (number > 1)
                 yield failure
             if judged == 1 and self._is_all_measured and self.scorecard.samples > 1 and self.pooled:
                 yield from self._together({name: self.scorecard.signals[name] for name in self.pooled})
+
+    def _steps(self) -> Iterator[Diagnosis]:
+        """Judge the later steps of the latest prompt, and then what their errors add up to."""
+        if not (decoded := self._decoded):
+            return
+        self.coverage.steps = max(self.coverage.steps, decoded.steps)
+        self.samples.notes += decoded.notes()
+        for step, trial in decoded.trials():
+            for failure in self._try(trial, f"step {step} of decoding", is_new=False):
+                for each in failure.explanations if trial.pair.sides != decoded.first.pair.sides else ():
+                    each.cures = list(map(for_later_steps, each.cures))
+                yield replace(failure, headline=headlines.at_step(step, failure.summary()))
+        signal = self.measured.signals.get(LOGITS) if self.measured and not decoded.has_failed else None
+        if self.pooled:
+            self.pooled[LOGITS] = self.scorecard.signals[LOGITS]
+        is_left = self.pooled or self.plan.tolerance or self.plan.criteria.requirements
+        if not (judgement := judge_drift(LOGITS, signal, has_ceiling=not is_left)).passes:
+            yield Diagnosis(judgement.verdict, [drift(signal)], judgement.outputs, trial=decoded.first)
 
     def _decoding(self) -> Iterator[Diagnosis]:
         """Judge the later steps of decoding."""
@@ -225,10 +257,12 @@ class Comparison:
         if self.plan.search == "none" or self.samples.recordings:
             return
         search = Search(self.plan.search, self.plan.budget, self.coverage, self.samples.notes)
-        for start in self._start_trials():
-            for variation, trial in search.trials(start, self.samples.variations(start.sample)):
-                # A second call of a module has the same input, so there would be nothing to save.
-                yield from self._try(trial, variation.description, is_new=trial.sample is not start.sample)
+        # Variations on a prompt draw their own tokens, so one prompt is as good as several.
+        for start in islice(self._start_trials(), 1 if self._decoded else None):
+            for variation, tried in search.trials(start, self.samples.variations(start.sample)):
+                if trial := self._decoded.to_judge(tried) if self._decoded else tried:
+                    # A second call of a module has the same input, so there would be nothing to save.
+                    yield from self._try(trial, variation.description, is_new=trial.sample is not start.sample)
 
     def _served_batches(self) -> Iterator[Diagnosis]:
         """Test whether a server mixes its callers' rows."""

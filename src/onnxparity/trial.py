@@ -196,7 +196,9 @@ class Trial:
     def with_side(self, role: Role, side: Side, like: Run | None = None) -> "Trial":
         """Run the sample with one side changed, which has the names of the one that it replaces or those of `like`."""
         named = like or getattr(self, role)
-        run = side.run_as(role, self.sample, named.inputs, named.names)
-        ours, theirs = (run if each.role == role else each for each in self.runs)
+        return self.with_run(side.run_as(role, self.sample, named.inputs, named.names))
+
+    def with_run(self, run: Run) -> "Trial":
+        ours, theirs = (run if each.role == run.role else each for each in self.runs)
         pair = replace(self.pair, reference=ours.side, candidate=theirs.side)
         return replace(self, pair=pair, reference=ours, candidate=theirs)

@@ -86,12 +86,15 @@ def _in_regions(problem: Problem) -> list[Explanation]:
         found = _in_fault(fault, regions.replayer.links, problem)
         # A module that is called twice is one fault, and so is a runtime's setting, however many nodes it spoils.
         is_setting = found.cause in ("precision", "training-mode")
-        key = found.source or (repr(found.evidence) if is_setting else fault)
+        place = None if found.is_systematic else found.source
+        key = place or (repr(found.evidence) if is_setting or found.is_systematic else fault)
         groups.setdefault((found.cause, key), []).append(found)
     for first, *repeats in groups.values():
         first.cures += [cure for each in repeats for cure in each.cures]
         first.kept_wide += [node for each in repeats for node in each.kept_wide]
-        first.details += [details.later_regions(len(repeats))] * bool(repeats and not first.source)
+        first.details += [details.later_regions(len(repeats))] * bool(
+            repeats and (first.is_systematic or not first.source)
+        )
     return [group[0] for group in groups.values()]
 
 

@@ -14,11 +14,11 @@ from onnxparity.causes.site import OtherBatch, Site
 from onnxparity.errors import RunError
 from onnxparity.findings import CAUSES_IN_THE_FILES, ROLES, Cause, Finding, Fix, Gap, Picture, Role, Statement
 from onnxparity.graph.edit import Edit
-from onnxparity.graph.node import FUNCTION_KEY, Node
+from onnxparity.graph.node import FILE_KEY, FUNCTION_KEY, Node
 from onnxparity.localize.naming import nodes_to_name
 from onnxparity.localize.region import Fragment, Region
 from onnxparity.repair.cures import Cure, GraphCure
-from onnxparity.report import advice, details
+from onnxparity.report import advice, details, language
 from onnxparity.report.statement import ONE_MODEL, Text, say
 from onnxparity.sides.base import Source
 from onnxparity.tensors.pattern import relation, whereabouts
@@ -52,6 +52,8 @@ class Explanation:
     """The reference's nodes that a converter must leave in float32 to give the same as the cures."""
     site: Site | None = None
     other_batch: OtherBatch | None = None
+    is_systematic: bool = False
+    """Whether other regions with the same evidence are the same fault, as with a setting that every layer has."""
     is_verified: bool = False
     is_accepted: bool = False
 
@@ -90,6 +92,8 @@ class Explanation:
         ours, theirs = ({node.label: node.shown_op for node in self.nodes.get(role, ())} for role in ROLES)
         ours, theirs, roles = ({}, theirs or ours, ONE_MODEL) if one_model else (ours, theirs, None)
         functions = {node.metadata[FUNCTION_KEY] for node in self.all_nodes if FUNCTION_KEY in node.metadata}
+        files = list(dict.fromkeys(node.metadata[FILE_KEY] for node in self.all_nodes if FILE_KEY in node.metadata))
+        places = [language.in_file(files)] * bool(files) + [details.in_functions(sorted(functions))] * bool(functions)
         return Finding(
             self.cause,
             say(self.evidence, roles),
@@ -103,7 +107,7 @@ class Explanation:
             passes=self.passes,
             at_fault=self.at_fault,
             fix=Fix(self.fix, self.is_verified, self.code) if self.fix else None,
-            details=[details.in_functions(sorted(functions))] * bool(functions) + say(self.details, roles),
+            details=places + say(self.details, roles),
             gap=self.gap,
             accepted=self.is_accepted,
             picture=self.picture,

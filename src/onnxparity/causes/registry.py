@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from onnxparity.causes import (
+    attention,
     batch_dependence,
     calibration,
     invalid_model,
@@ -11,6 +12,7 @@ from onnxparity.causes import (
     misquantized,
     nondeterminism,
     optimization,
+    positions,
     precision,
     rewrite,
     rounding,
@@ -54,6 +56,8 @@ class Hypothesis:
 CAUSES = (
     Hypothesis("hidden-state", hidden_state.in_trial),
     Hypothesis("nondeterminism", nondeterminism.in_trial),
+    Hypothesis("export-mistranslation", positions.in_trial),
+    Hypothesis("graph-rewrite", attention.in_trial, attention.in_region, attention.in_the_end),
     Hypothesis("input-ignored", in_region=ignored.in_region),
     Hypothesis("training-mode", in_region=training_mode.in_region),
     Hypothesis("training-mode", in_region=statistics.in_region),

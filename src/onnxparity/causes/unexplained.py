@@ -15,10 +15,11 @@ from onnxparity.localize.replay import Replayer
 from onnxparity.quality.criteria import Criteria
 from onnxparity.quality.ranking import reduced_kind
 from onnxparity.quality.scorecard import Scorecard
-from onnxparity.report import details, evidence
+from onnxparity.report import details, evidence, language
 from onnxparity.scenarios.samples import Samples
 from onnxparity.sides.base import Run
 from onnxparity.sides.onnx_side import GraphRun, on_another_runtime
+from onnxparity.signals import Signal
 
 
 def in_trial(problem: Problem) -> list[Explanation]:
@@ -96,3 +97,9 @@ def _without_graphs(problem: Problem) -> Explanation:
         return Explanation("unexplained", evidence.no_graph())
     run, node = found
     return Explanation("unexplained", evidence.first_divergence(run.role, node.op), source=run.source_of(node))
+
+
+def drift(signal: Signal | None) -> Explanation:
+    """Describe a decoding that fails only on each side's own cache."""
+    shown = language.drifts(signal.error_to_spread if signal else None)
+    return Explanation("unexplained", shown, headline=language.DRIFTS)

@@ -47,9 +47,7 @@ def with_fixed_draws(graph: Graph, seed: int, stream: Callable[[Node], str]) -> 
         if node in graph.position and node.op != "Multinomial" and graph.opsets[""] >= _FIRST_OPSET_WITH_RANGE:
             recipe = _Recipe(graph, node, *pools(seed, stream(node)))
             nodes.remove(node)
-            for each in recipe.nodes:
-                each.proto.metadata_props.add(key=DRAW_KEY, value=node.op)
-            nodes += [Node(each.proto, node.label) for each in recipe.nodes]
+            nodes += [Node(each.proto, node.label).marked(DRAW_KEY, node.op) for each in recipe.nodes]
             constants |= recipe.constants
     return graph.rebuilt(nodes, constants)
 

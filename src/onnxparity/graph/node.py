@@ -11,7 +11,9 @@ LABEL_KEY = "onnxparity.label"
 FUNCTION_KEY = "onnxparity.function"
 DRAW_KEY = "onnxparity.draws"
 """On the nodes that stand in for a random one: its operator."""
-OWN_KEYS = (LABEL_KEY, FUNCTION_KEY, DRAW_KEY)
+FILE_KEY = "onnxparity.file"
+"""In a graph that is put together from several files: the one that a node is from."""
+OWN_KEYS = (LABEL_KEY, FUNCTION_KEY, DRAW_KEY, FILE_KEY)
 
 
 class Node:
@@ -72,6 +74,14 @@ class Node:
         proto = self._copy()
         proto.output[:] = [outputs.get(name, name) for name in proto.output]
         _rename_reads(proto, {name: reads[name] for name in self.reads if name in reads})
+        return Node(proto, self.label)
+
+    def marked(self, key: str, value: str) -> "Node":
+        """Give the node with this entry in its metadata, unless it has one under that key."""
+        if key in self.metadata:
+            return self
+        proto = self._copy()
+        proto.metadata_props.add(key=key, value=value)
         return Node(proto, self.label)
 
     def _copy(self) -> onnx.NodeProto:

@@ -43,7 +43,7 @@ def with_graph(model: Model, graph: Graph) -> Model:
     docs = {value.name: value.doc_string or None for value in (*old.input, *old.output)}
     for values, names in ((new.input, graph.inputs), (new.output, graph.outputs)):
         for name in names:
-            values.add(name=name, type=graph.declared[name], doc_string=docs[name])
+            values.add(name=name, type=graph.declared[name], doc_string=docs.get(name))
     # An initializer that is listed as an input stays one. Before IR 4, all had to be.
     listed = {value.name for value in old.input}
     for tensor in new.initializer:

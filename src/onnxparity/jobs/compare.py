@@ -1,5 +1,6 @@
 """Do two sides agree? If not, where and why?"""
 
+from dataclasses import replace
 from typing import Any
 
 from onnxparity.accept import Accepted
@@ -12,6 +13,7 @@ from onnxparity.quality.criteria import Criteria
 from onnxparity.scenarios.decoding import Decoder
 from onnxparity.scenarios.load import files_read
 from onnxparity.scenarios.samples import Request, pair_up
+from onnxparity.scenarios.text.generation import DEFAULT_STEPS, Generator
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.serving.address import Access
 from onnxparity.sides.workspace import Workspace
@@ -39,8 +41,14 @@ def compare(reference: object, candidate: object, inputs: object = None, **keywo
             raise UsageError("--require and --labels are about your own samples: pass them with --inputs")
         if options.fix:
             samples.hold()
-        decoder = Decoder(samples.pair, feedback or {}, steps) if feedback or steps > 1 else None
-        comparison = Comparison(samples, Plan(options.search, options.budget, tolerance, decoder, known, criteria))
+        plan = Plan(options.search, options.budget, tolerance, known=known, criteria=criteria)
+        if samples.is_decoded and not feedback:
+            plan = replace(
+                plan, generator=Generator(samples.language, steps or DEFAULT_STEPS, options.seed, bool(tolerance))
+            )
+        elif feedback or (steps or 1) > 1:
+            plan = replace(plan, decoder=Decoder(samples.pair, feedback or {}, steps or 1))
+        comparison = Comparison(samples, plan)
         diagnosis = comparison.run()
         comparison.verify(diagnosis)
         result = result_of(comparison, diagnosis)

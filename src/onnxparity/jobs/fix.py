@@ -21,7 +21,7 @@ from onnxparity.quality.holdout import Split
 from onnxparity.quality.ranking import can_rank, reduced_kind
 from onnxparity.quality.rescue import WORTH_CUTTING, Rescue, meet_requirements, outputs_on
 from onnxparity.repair.cures import with_graph
-from onnxparity.report import advice, written
+from onnxparity.report import advice, language, written
 from onnxparity.report.statement import say
 from onnxparity.scenarios.layouts import relaid
 from onnxparity.trial import Trial
@@ -44,6 +44,8 @@ def write_fix(comparison: Comparison, diagnosis: Diagnosis, path: Path) -> Writt
         return Written(written.nothing_to_fix(can_widen=bool(kind and not has_target)))
     if not (graphs := candidate.fragments):
         return Written(written.no_model(_cure_elsewhere(diagnosis)))
+    if graphs.is_assembled:
+        return Written(written.no_model(language.IN_SEVERAL_FILES))
     fixer = _Fixer(comparison)
     try:
         model, tried = fixer.fixed(diagnosis)

@@ -23,7 +23,7 @@ from onnxparity.tensors.values import Array, Values, flatten, is_float, is_integ
 from onnxparity.wording import listing
 
 _BUILT_IN = (*dict.fromkeys(name for kind in TASKS.values() for name in kind.metrics), "error_to_spread")
-_AT_MOST_ONE = ("top1", "matched", "iou", "cosine")
+_AT_MOST_ONE = ("top1", "matched", "iou", "cosine", "same_tokens")
 _ERRORS = ("kl", "max_error", "error_to_spread", "spectral_distance")
 _PERFECT = dict.fromkeys(_AT_MOST_ONE, 1) | dict.fromkeys(_ERRORS, 0)
 _MARGIN = 0.1

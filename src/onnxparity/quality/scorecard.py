@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from onnxparity.errors import UsageError
-from onnxparity.findings import Measured, Quality, WorstSample
+from onnxparity.findings import Generated, Measured, Quality, WorstSample
 from onnxparity.quality.criteria import Criteria
 from onnxparity.signals import Signal
 from onnxparity.tensors.values import Array
@@ -17,7 +17,7 @@ from onnxparity.wording import count
 _SHARES = ("top1", "accuracy", "matched")
 _TAIL = 0.025
 """On either side of an interval, which makes it the usual 95%."""
-_MOST_WORST = 6
+_MOST_WORST, _MOST_TEXTS = 6, 3
 _HOLDS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 
 
@@ -36,6 +36,7 @@ class Scorecard:
         """How each metric varies from sample to sample."""
         self.signals: dict[str, Signal] = defaultdict(Signal)
         self._worst: list[WorstSample] = []
+        self._generated: list[Generated] = []
 
     def add(self, measured: Measured | None, name: str = "") -> None:
         first = self._first = self._first or measured
@@ -56,6 +57,12 @@ class Scorecard:
         picked = measured.classes[0] if len(measured.classes) == 1 else None
         self._worst.append(WorstSample(name, _number(_worst_error(measured.signals)), picked))
         self._worst = sorted(self._worst, key=_badness, reverse=True)[:_MOST_WORST]
+
+    def add_generated(self, generated: Generated) -> None:
+        same, length = self._sums["same_tokens"]
+        self._sums["same_tokens"] = same + generated.same, length + generated.length
+        self._means["same_tokens"] += Signal(1, generated.same / generated.length)
+        self._generated = sorted([*self._generated, generated], key=lambda each: each.same / each.length)[:_MOST_TEXTS]
 
     def _accuracy(self, measured: Measured) -> dict[str, tuple[float | None, int]]:
         start, self.rows = self.rows, self.rows + len(measured.classes)
@@ -87,10 +94,12 @@ class Scorecard:
             is_met = not self.unmeasured and _HOLDS[each.operator](values.get(each.metric, math.nan), each.bound)
             quality.requirements.append(replace(each, is_met=is_met))
         quality.box_layout, quality.worst = first.box_layout, self._worst if self.samples > 1 else []
+        quality.generated = self._generated
         return quality
 
     def _metrics(self) -> dict[str, float]:
         means = {name: total / number for name, (total, number) in self._sums.items() if number}
+        means.pop("kl/squared", None)
         if by_class := [means.pop(name) for name in list(means) if name.startswith("iou/")]:
             means = {"iou": sum(by_class) / len(by_class)} | means
         if "matched" in self._sums:
@@ -111,6 +120,9 @@ class Scorecard:
             low = betaincinv(hits, number - hits + 1, _TAIL) if hits else 0
             return float(low), float(betaincinv(hits + 1, number - hits, 1 - _TAIL) if hits < number else 1)
         means = self._means.get(name)
+        if name == "kl" and self.samples == 1:  # whose positions then stand in for samples
+            squares, number = self._sums["kl/squared"]
+            means = Signal(number, value, max(squares - number * value**2, 0))
         if not means or means.count < 2 or name in ("max_error", "perplexity_ratio", "reference_accuracy"):
             return None
         margin = float(stdtrit(means.count - 1, 1 - _TAIL)) * math.sqrt(

@@ -100,8 +100,9 @@ def _generate(answers: Answers) -> Sums:
     from scipy.special import log_softmax
 
     ours, theirs = (log_softmax(rows, axis=-1) for rows in answers.rows())
-    divergence = np.where(np.isneginf(ours), 0, np.exp(ours) * (ours - theirs)).sum()
-    sums = {"kl": (divergence, len(ours)), **_classify(answers)}
+    divergence = np.where(np.isneginf(ours), 0, np.exp(ours) * (ours - theirs)).sum(-1)
+    sums = {"kl": (divergence.sum(), len(ours)), "kl/squared": (np.square(divergence).sum(), len(ours))}
+    sums |= _classify(answers)
     shape = answers.pair[0].shape
     tokens = _tokens(answers.sample)
     if tokens is not None and tokens.shape == shape[:-1] and tokens.min() >= 0 and tokens.max() < shape[-1]:
@@ -149,7 +150,9 @@ def _has_floats(*ranks: int, width: int = 0) -> Callable[[Array], bool]:
 
 
 TASKS: dict[Task, Kind] = {
-    "generate": Kind(("kl", "top1", "perplexity_ratio"), _generate, _has_floats(3, width=_VOCABULARY), "logit"),
+    "generate": Kind(
+        ("kl", "top1", "perplexity_ratio", "same_tokens"), _generate, _has_floats(3, width=_VOCABULARY), "logit"
+    ),
     "detect": Kind(("matched",), _detect, could_hold_boxes, "box|detect|dets", needs_one_shape=False),
     "audio": Kind(
         ("spectral_distance", "length_ratio"), _audio, _has_floats(1, 2, 3, width=_WAVEFORM), "audio|wav|speech", False

@@ -1,5 +1,6 @@
 """The changes that a finding's fix stands for."""
 
+import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
@@ -18,6 +19,7 @@ class GraphCure:
 
     role: Role
     edit: Edit
+    is_for_later_steps: bool = False
 
 
 Cure = GraphCure | Callable[[Pair], Pair]
@@ -29,11 +31,24 @@ def reconfigured(role: Role, change: Callable[..., Side]) -> Cure:
     return lambda pair: pair.with_side(role, change(pair.by_role[role]))
 
 
+def for_later_steps(cure: Cure) -> Cure:
+    """Make a cure that was found at a later step of decoding edit the graph that takes those steps."""
+    if not isinstance(cure, GraphCure):
+        return cure
+    return replace(cure, is_for_later_steps=True)
+
+
 def cured(pair: Pair, cures: Iterable[Cure], *, is_invalid: bool = False) -> Pair | None:
     """Apply all the cures to the pair; None if an edit does not fit."""
     edits: dict[Role, list[Edit]] = {}
     for cure in cures:
-        if isinstance(cure, GraphCure):
+        if isinstance(cure, GraphCure) and cure.is_for_later_steps and _graph_side(pair, cure.role).later:
+            side = copy.copy(_graph_side(pair, cure.role))
+            if (graph := applied((later := side.next_step()).graph, [cure.edit])) is None:
+                return None
+            side.later = later.reloaded(later.model, graph)
+            pair = pair.with_side(cure.role, side)
+        elif isinstance(cure, GraphCure):
             edits.setdefault(cure.role, []).append(cure.edit)
         else:
             pair = cure(pair)

@@ -4,10 +4,13 @@ import math
 from collections.abc import Iterator
 
 from onnxparity.findings import Quality, Requirement
+from onnxparity.report import language
 from onnxparity.wording import count, listing, percent
 
 _TOO_FEW, _GOOD = 0.1, 0.9
 """A share whose interval is wider than the first, and reaches the second, may be that of a good model or a poor one."""
+_NO_DIVERGENCE = 1e-6
+"""A KL divergence under this is float32 rounding, and its interval of no interest."""
 _PHRASES = {
     "cosine": "mean cosine {:.4f}",
     "iou": "mean IoU {:.3f}",
@@ -17,7 +20,11 @@ _PHRASES = {
     "length_ratio": "length {:.3f} times the reference's",
     "max_error": "largest error {:.3g}",
 }
-_SHARES = {"top1": "top-1 kept on {:,} of {:,}", "matched": "{:,} of {:,} detections matched"}
+_SHARES = {
+    "top1": "top-1 kept on {:,} of {:,}",
+    "matched": "{:,} of {:,} detections matched",
+    "same_tokens": "{:,} of {:,} freely generated tokens alike",
+}
 
 
 def figures(quality: Quality) -> str:
@@ -30,6 +37,9 @@ def _figure(quality: Quality, name: str) -> str:
         return f"{name} is spoilt by a NaN or an infinity"
     if name in _SHARES and name in quality.counts:
         return _SHARES[name].format(round(value * quality.counts[name]), quality.counts[name])
+    if name == "kl" and name in quality.intervals and value >= _NO_DIVERGENCE:
+        low, high = quality.intervals[name]
+        return f"{_PHRASES[name].format(value)} (95% interval {max(low, 0):.2g} to {high:.2g})"
     if name == "error_to_spread":
         return f"error {percent(value)} of the spread"
     if name == "accuracy" and (before := quality.metrics.get("reference_accuracy")) is not None:
@@ -49,9 +59,11 @@ def remarks(quality: Quality, is_generated: bool) -> Iterator[str]:
         yield "That input was generated, and says little about your task: pass real --inputs."
     for name, (low, high) in () if is_generated else quality.intervals.items():
         is_open = any(each.metric == name and low < each.bound < high for each in quality.requirements)
-        if is_open or (name in _SHARES and high - low > _TOO_FEW and high >= _GOOD):
+        if is_open or (name in _SHARES and not quality.generated and high - low > _TOO_FEW and high >= _GOOD):
             span = f"{low:.1%} to {high:.1%}" if name in (*_SHARES, "accuracy") else f"{low:.4g} to {high:.4g}"
             yield f"The samples are too few to tell: on more like them, {name} may be {span} (95% interval)."
+    for generated in () if is_generated else quality.generated:
+        yield from language.texts(generated)
 
 
 def missed_requirement(requirement: Requirement, value: float | None) -> str:

@@ -29,12 +29,16 @@ class Roles:
     """For an input that is quantized with a fixed scale, the range that all its quantizers hold."""
     keys: dict[str, dict[Columns, Keys]] = field(default_factory=dict)
     """For an input that is looked up among keys or categories, those of both sides."""
+    head_size: int | None = None
+    """That of a GroupQueryAttention, whose cache may not declare it."""
     graphs: int = 0
     """How many graphs were learned from."""
 
     def learn(self, graph: Graph, names: dict[str, str]) -> None:
         """Add what one graph does with its inputs. `names` maps the names used here to the graph's own."""
         self.has_branches |= any(node.op == "If" for node in graph.nodes)
+        attention = next((node for node in graph.nodes if node.op == "GroupQueryAttention"), None)
+        self.head_size = self.head_size or (_head_size(graph, attention) if attention else None)
         for name, columns, listed, closed in listed_keys(graph, names):
             keys = self.keys.setdefault(name, {}).setdefault(columns, Keys())
             keys.closed |= closed
@@ -59,6 +63,15 @@ class Roles:
             return np.empty(0, np.int64)
         differs = tables[0].array() != tables[1].array()
         return np.flatnonzero(differs.reshape(len(differs), -1).any(axis=1))
+
+
+def _head_size(graph: Graph, attention: Node) -> int | None:
+    """Divide the width of the layer that makes the queries, perhaps with the keys and values, among the heads."""
+    heads = attention.attributes["num_heads"] + 2 * attention.attributes["kv_num_heads"] * (not attention.inputs[1])
+    for node in reversed(graph.cut(attention.inputs[:1]).nodes):
+        if node.op in ("MatMul", "MatMulNBits") and (shape := _shape_of(graph, node.inputs[1])):
+            return node.attributes.get("N", shape[-1]) // heads
+    return None
 
 
 def _uses(graph: Graph, name: str) -> Iterator[tuple[Node, int, Graph]]:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from itertools import count, islice
 from typing import Literal
 
+import numpy as np
+
 from onnxparity.errors import UsageError
 from onnxparity.findings import Coverage, Role, other_role
 from onnxparity.limits import MAX_HELD_BYTES, MAX_VERIFIED_BYTES
@@ -21,6 +23,22 @@ from onnxparity.scenarios.layouts import in_one_layout
 from onnxparity.scenarios.load import Files, load_samples
 from onnxparity.scenarios.randomness import with_same_draws
 from onnxparity.scenarios.roles import Roles
+from onnxparity.scenarios.text.feeds import (
+    FEATURES,
+    LOGITS,
+    SOURCE_MASK,
+    SOURCE_STATES,
+    SOURCE_TOKENS,
+    SWITCH,
+    TOKENS,
+    completed,
+    fitted,
+    has_cache,
+    has_tokens,
+)
+from onnxparity.scenarios.text.generation import generates
+from onnxparity.scenarios.text.prompts import Language, Prompts
+from onnxparity.scenarios.text.variations import Bounds, TextVariations, drawn_prompt
 from onnxparity.scenarios.vary import Variations
 from onnxparity.sides.base import Run, Side
 from onnxparity.tensors.values import Spec, Values
@@ -40,12 +58,24 @@ class Request:
     names: Mapping[str, str] = field(default_factory=dict)
     outputs: Sequence[str] = ()
     preprocess: object = None
+    prompts: Prompts | None = None
+    trust: bool = False
 
     @classmethod
     def of(cls, inputs: object, options: Options) -> "Request":
         hints = Hints(options.dims or {}, options.shapes or {}, options.ranges or {})
         chosen = [options.outputs] if isinstance(options.outputs, str) else options.outputs
-        return cls(inputs, hints, options.seed, options.map or {}, chosen, options.preprocess)
+        prompts = Prompts.of(inputs, options)
+        return cls(
+            prompts or inputs,
+            hints,
+            options.seed,
+            options.map or {},
+            chosen,
+            options.preprocess,
+            prompts,
+            options.trust,
+        )
 
     def __post_init__(self) -> None:
         if not 0 <= self.seed < 2**63:
@@ -64,6 +94,7 @@ def pair_up(reference: Side, candidate: Side, request: Request, *, as_written: b
     samples = Samples(Pair(reference, candidate, {}, {}), request)
     samples.read_first()
     samples.pair_inputs()
+    samples.read_prompts()
     samples.pair_outputs()
     samples.as_given = samples.pair
     return samples if as_written else samples.of(samples.pair, unread=True)
@@ -80,6 +111,11 @@ class Samples:
         self.obstacle: str | None = None
         """Why the sides cannot be given the same random numbers."""
         self.roles = Roles()
+        self.language = Language(
+            [side.folder for side in pair.sides if side.folder], request.prompts, trust=request.trust
+        )
+        self.is_decoded = False
+        """Whether each sample is a prompt that the sides go on from, so that only their logits are compared."""
         self.notes: list[str] = []
         self.coverage = Coverage(self.source, request.seed)
         """What was tried."""
@@ -101,6 +137,8 @@ class Samples:
         """Get the first sample, which a side that declares no inputs needs to see."""
         declaring = [side for side in self.pair.sides if side.inputs and not (side.is_source or side.is_recorded)]
         declared = declaring[0].inputs if declaring else {}
+        if self.request.prompts:  # which are made to fit the inputs, once those are settled
+            return
         if self.request.inputs is not None:
             inputs, self.files.wanted = self.request.inputs, declared
             self._rest = (
@@ -116,7 +154,7 @@ class Samples:
                 name = self.recordings[0].name
                 raise UsageError(f"{name} does not hold the inputs that it was recorded on: pass them with --inputs")
             self._held = [holding[0].recorded_inputs()]
-        elif not declared and any(side.is_source for side in self.pair.sides):
+        elif not declared and any(side.is_source and not side.folder for side in self.pair.sides):
             raise UsageError("a module does not declare the shapes of its inputs: pass them with --inputs")
 
     def _meet(self, sides: Sequence[Side]) -> None:
@@ -139,6 +177,30 @@ class Samples:
             if side.fragments:
                 self.roles.learn(side.fragments.graph, own)
 
+    def read_prompts(self) -> None:
+        """Tokenize the first prompt, or read the first recording."""
+
+        def samples() -> Iterator[Values]:
+            for name, sample in self.language.samples(self.pair.wanted, self.notes):
+                self.files.names.append(name)
+                yield fitted(sample, self.pair.wanted, self._head_size)
+
+        if self.request.prompts:
+            self._rest = samples()
+            self._held = [next(self._rest)]
+
+    @property
+    def _head_size(self) -> int | None:
+        return self.roles.head_size or self.language.setting("head_size")
+
+    @property
+    def _takes_a_prompt(self) -> bool:
+        """Whether a generated sample is a prompt: other tokens, masks and caches would not fit each other."""
+        wanted, hints = self.pair.wanted, self.request.hints
+        is_whole = any(side.folder for side in self.pair.sides) and not wanted.keys() & {SOURCE_STATES}
+        is_whole = is_whole and (SOURCE_TOKENS in wanted or SOURCE_MASK not in wanted)
+        return TOKENS in wanted and bool(is_whole or self.roles.head_size) and not (hints.dims or hints.shapes)
+
     def pair_outputs(self) -> None:
         """Settle the same for the outputs. Those of a source, or of some servers, are known only once it has run."""
         (reference, candidate), names = self.pair.sides, self.request.names
@@ -159,7 +221,11 @@ class Samples:
             for side, theirs in ((reference, paired), (candidate, {own: name for name, own in paired.items()})):
                 nameless = [own for own in theirs if own.startswith("arr_") and own not in by_hand]
                 side.name_outputs({own: theirs[own] for own in nameless})
-        outputs = pair_outputs(reference, candidate, names, self.request.outputs, self.notes)
+        is_prompt = self.request.prompts or (self.source == "generated" and self._takes_a_prompt)
+        self.is_decoded = bool(is_prompt and not self.request.outputs) and generates(self.pair, self.language)
+        outputs = pair_outputs(
+            reference, candidate, names, [LOGITS] if self.is_decoded else self.request.outputs, self.notes
+        )
         self.pair = replace(self.pair, outputs=outputs)
 
     def _learn_outputs(self, role: Role, side: Side) -> None:
@@ -186,7 +252,7 @@ class Samples:
     def only(self, sample: Values) -> "Samples":
         """One sample in place of these, for the same sides."""
         other = copy.copy(self)
-        other.request = replace(self.request, inputs=sample, hints=Hints(), preprocess=None)
+        other.request = replace(self.request, inputs=sample, hints=Hints(), preprocess=None, prompts=None)
         other.notes, other._held, other._rest = [], [sample], iter(())
         other.coverage = Coverage("given", self.request.seed)
         return other
@@ -263,7 +329,13 @@ class Samples:
             self.notes.append(note.SPARE_INPUTS)
 
     def variations(self, sample: Values) -> Variations:
-        return Variations(sample, self.pair.wanted, self.roles, self.request.hints, self.request.seed)
+        wanted, seed = self.pair.wanted, self.request.seed
+        if self.is_decoded and not sample.keys() & FEATURES:
+            pads_left = all(side.pads_left for side in self.pair.sides)
+            bounds = Bounds(self.language.context_length, self._head_size, pads_left)
+            return TextVariations(sample, wanted, self.roles, bounds, seed)
+        fixed = {SWITCH, *[TOKENS] * self.is_decoded}
+        return Variations(sample, wanted, self.roles, self.request.hints, seed, fixed)
 
     def bound(self, values: Values) -> Values:
         """A user's sample under the reference's names, in the types that suit both sides."""
@@ -271,12 +343,14 @@ class Samples:
         for side in self.pair.sides:
             values = side.adopt(values)
         ours = {own: name for name, own in self.pair.inputs.items() if own not in wanted and name not in values}
-        return bind({ours.get(name, name): value for name, value in values.items()}, wanted, self.notes)
+        values = {ours.get(name, name): value for name, value in values.items()}
+        is_text = has_cache(wanted) and has_tokens(values)
+        return bind(completed(values, wanted, self._head_size) if is_text else values, wanted, self.notes)
 
     def _generated(self) -> Trial:
         """Run the first attempt that both sides accept, or else the first that the reference does, or the first."""
         fallback = None
-        for sample in generate(self.pair.wanted, self.roles, self.request.hints, self.request.seed):
+        for sample in self._attempts():
             trial = self.pair.run(bind(sample, self.pair.wanted, self.notes), given=False, at_once=True)
             if not any(run.failure and run.failure.is_refusal for run in trial.runs):
                 return self._like_calibration(trial)
@@ -284,6 +358,19 @@ class Samples:
                 fallback = trial
         assert fallback
         return fallback
+
+    def _attempts(self) -> Iterator[Values]:
+        wanted, seed = self.pair.wanted, self.request.seed
+        if self._takes_a_prompt:
+            vocabulary = self.roles.index_limits.get(TOKENS) or self.language.setting("vocab_size") or 2
+            prompt = drawn_prompt(wanted, vocabulary, seed)
+            yield fitted(prompt if TOKENS in prompt else prompt | self.language.start(), wanted, self._head_size)
+            return
+        # A merged decoder must use its cache just if the other side does.
+        switch = (
+            {SWITCH: np.full(1, all(has_cache(side.inputs) for side in self.pair.sides))} if SWITCH in wanted else {}
+        )
+        yield from (sample | switch for sample in generate(wanted, self.roles, self.request.hints, seed))
 
     def _like_calibration(self, trial: Trial) -> Trial:
         """Choose among the usual ranges of inputs by the quantizers inside the model, where none reads the input."""

@@ -1,6 +1,6 @@
 """Variations on a sample, each aimed at a kind of fault that one example input tends to hide."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -54,7 +54,10 @@ Change = Callable[[str, Array], Array]
 class Variations:
     """Makes variations of one sample that keep to its inputs' types, ranges and roles."""
 
-    def __init__(self, sample: Values, specs: dict[str, Spec], roles: Roles, hints: Hints, seed: int) -> None:
+    def __init__(
+        self, sample: Values, specs: dict[str, Spec], roles: Roles, hints: Hints, seed: int, fixed: Container[str] = ()
+    ) -> None:
+        """The inputs in `fixed` keep their values."""
         self._sample = sample
         self._axes = dynamic_axes(specs, sample)
         self._limits = roles.index_limits
@@ -63,6 +66,7 @@ class Variations:
         self._ranges = hints.ranges
         self._rng = np.random.default_rng(seed)
         arrays = {name: value for name, value in sample.items() if isinstance(value, np.ndarray) and value.size}
+        arrays = {name: array for name, array in arrays.items() if name not in fixed}
         numbers = {name: array for name, array in arrays.items() if is_float(array.dtype) or is_integer(array.dtype)}
         self._flags = [name for name, array in arrays.items() if array.dtype == np.bool_]
         self._flags += [name for name, array in numbers.items() if _is_mask(name, array)]

@@ -5,6 +5,7 @@ Every side can `run`. The other capabilities are absent unless a kind of side ov
 - `fragments`: it has an ONNX graph, any piece of which it can run on given values. That allows replay.
 - `Run.traced`: it shows its inner values, their dataflow, and perhaps where in the source each comes from.
 - `after`, `reseeded` and `with_draws`: it can be run after an earlier call, and with other or given random numbers.
+- `folder` and `next_step`: it has a configuration, and perhaps another graph for the later steps of decoding.
 - `batcher`: it merges the requests of several callers.
 - `script`: it can be written out as Python that needs no onnxparity.
 """
@@ -30,6 +31,7 @@ _log = logging.getLogger(__name__)
 if TYPE_CHECKING:
     from onnxparity.localize.region import Region
     from onnxparity.sides.onnx_side import GraphRun, OnnxSide
+    from onnxparity.sides.pretrained.folder import Folder
 
 
 class Batcher(Protocol):
@@ -69,6 +71,10 @@ class Side(ABC):
     narrow: DType | None = None
     """A float type narrower than float32 that it computes in, where no graph says so."""
     batcher: Batcher | None = None
+    folder: "Folder | None" = None
+    """The model's folder, with its configuration and perhaps its tokenizer."""
+    pads_left = True
+    """Whether it is meant to take text that is padded on the left."""
 
     @abstractmethod
     def run(self, feeds: Values) -> Values:
@@ -106,6 +112,14 @@ class Side(ABC):
         None unless, on these feeds, it has just that many such operations, and nothing else in it is random.
         """
         return None
+
+    def also_given(self, feeds: Values) -> "Side | None":
+        """The side with optional inputs set that it does not list; None if it has no such inputs."""
+        return None
+
+    def next_step(self) -> "Side":
+        """The side as it takes the steps of decoding after the first."""
+        return self
 
     def script(self, run: "Run", output: str, text_of: Callable[[Values], str]) -> Call | None:
         """Code that repeats a run and picks one output. `text_of` stores feeds, and gives an expression for them."""
@@ -228,6 +242,10 @@ class TracedRun(Run, ABC):
     def source_of(self, node: Node) -> Source | None:
         """Where in the program a node comes from."""
         return None
+
+    def numbers_in(self, piece: Graph) -> list[float]:
+        """The Python numbers that the program passes to a piece's operations."""
+        return []
 
     def source_at_fault(self, region: "Region") -> Source | None:
         """Find the part of the program that a region's error comes from."""

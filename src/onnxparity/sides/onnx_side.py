@@ -25,10 +25,16 @@ from onnxparity.tensors.values import Spec, Values
 
 
 class OnnxSide(Side):
+    later: "OnnxSide | None" = None
+    """The model for the steps of decoding after the first, if that is another."""
+    is_assembled = False
+    """Whether its graph was put together from a folder's files, so that no one file could take its place."""
+
     def __init__(self, name: str, model: Model, path: Path | None, engine: Engine) -> None:
         self.name = name
         self.engine = engine
         self.files = model.files
+        self.pads_left = model.skeleton.producer_name != "onnxruntime-genai"
         self._take(model)
         self._defaults: Values = {}
         self.path = path
@@ -97,13 +103,18 @@ class OnnxSide(Side):
     def in_qdq_form(self) -> "OnnxSide":
         """This side with its QOperator nodes spelled out for tracing and replay. Its own runs still use the file."""
         other = copy.copy(self)
-        other.graph = in_qdq_form(self.graph)
+        other.graph, other.later = in_qdq_form(self.graph), self.later and self.later.in_qdq_form()
         return other
 
     def reloaded(self, model: Model, graph: Graph) -> "OnnxSide":
         """This side with the file that `model` gives when it is saved with an edited graph."""
         path = self.engine.workspace.staged(with_graph(model, graph))
-        return OnnxSide(self.name, load_model(path).with_fed(self.inputs), path, self.engine)
+        other = OnnxSide(self.name, load_model(path).with_fed(self.inputs), path, self.engine)
+        other.folder, other.later = self.folder, self.later
+        return other
+
+    def next_step(self) -> "OnnxSide":
+        return self.later.with_engine(self.engine) if self.later else self
 
     @once
     def violation(self) -> Violation | None:

@@ -16,6 +16,9 @@ from onnxparity.scripts import SCRIPT
 from onnxparity.sides.base import Side
 from onnxparity.sides.engine import Engine
 from onnxparity.sides.onnx_side import OnnxSide
+from onnxparity.sides.pretrained.exported import exported_side
+from onnxparity.sides.pretrained.folder import GENAI_CONFIG, HUB_PREFIX, Folder, is_model_folder, located
+from onnxparity.sides.pretrained.side import PretrainedSide
 from onnxparity.sides.python.probe import is_runnable
 from onnxparity.sides.python.side import BUILDER, Connection, FunctionSide, InWorker, Live, Origin
 from onnxparity.sides.pytorch.side import ModuleSide
@@ -169,14 +172,40 @@ def _python_in_worker(name: str, opening: Opening) -> Callable[[], Side]:
     return partial(_python_side, name, InWorker(name, worker, path=str(path), **request), origin)
 
 
+def _is_pretrained(name: str) -> bool:
+    path = Path(parse(name).program)
+    return is_model_folder(path) and not any(path.glob("*.onnx")) and not (path / GENAI_CONFIG).exists()
+
+
+def _pretrained(name: str, opening: Opening) -> Callable[[], Side]:
+    text = parse(name)
+    if text.runtime not in (None, "torch"):
+        raise UsageError(f"{text.program} runs in PyTorch, not on @{text.runtime}")
+    worker = opening.workspace.worker(BUILDER, _options(text, Runtime()).get("python"))
+    folder = Folder.read(located(text.program, with_code=opening.trust))
+    if not any(folder.path.glob("*.safetensors")):
+        raise UsageError(f"{text.program} has no weights: no .safetensors file, and no .onnx file")
+    connection = InWorker(name, worker, "load_pretrained", path=str(folder.path), trust=opening.trust)
+    return partial(PretrainedSide, name, connection, folder)
+
+
+def _exported_folder(name: str, opening: Opening) -> Callable[[], Side]:
+    text = parse(name)
+    engine = _engine(text, opening.workspace)
+    return partial(exported_side, Folder.read(Path(text.program)), lambda path: _from_file(name, path, engine))
+
+
 def is_recording(name: str) -> bool:
     path = Path(parse(name).program)
-    is_folder = is_test_data(path) or (path.is_dir() and any(path.glob("*.json")))
+    is_folder = is_test_data(path) or (path.is_dir() and any(path.glob("*.json")) and not is_model_folder(path))
     return not is_url(name) and (path.suffix.lower() in READERS or is_folder)
 
 
 KINDS = (
     Kind(is_url, _server, is_path=False),
+    Kind(lambda name: name.startswith(HUB_PREFIX), _pretrained, is_path=False),
+    Kind(_is_pretrained, _pretrained),
+    Kind(lambda name: is_model_folder(Path(parse(name).program)), _exported_folder),
     Kind(_is_python, _python_in_worker),
     Kind(is_recording, _recording),
 )

@@ -128,6 +128,19 @@ def judge_together(outputs: list[Gap], pooled: Mapping[str, Signal], quality: Qu
     return Judgement("different" if is_ruined else "equivalent", list(gaps.values()), is_rounding=is_ruined)
 
 
+def judge_drift(name: str, signal: Signal | None, *, has_ceiling: bool) -> Judgement:
+    """Give the verdict on a decoding whose steps each passed, by its signal on each side's own cache.
+
+    There is none if a side gave no answer there.
+    """
+    if signal is None:
+        return Judgement("crashed")
+    if not has_ceiling or signal.error_to_spread <= policy.FLOAT_CEILING:
+        return Judgement("equivalent")
+    ratio = signal.error_to_spread if signal.error_to_spread < np.inf else None
+    return Judgement("different", [_ruined(Gap(name, False, None, None, 0, signal.count, error_to_spread=ratio))])
+
+
 def _ruined(gap: Gap) -> Gap:
     return replace(gap, agrees=False, basis=None, allowance=None, is_ruined=True)
 

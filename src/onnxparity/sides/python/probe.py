@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,11 @@ class Builder:
         from onnxparity.sides.pytorch.probe import load_program
 
         self._probe = probe_of(load_program(path))
+
+    def load_pretrained(self, path: str, trust: bool) -> None:
+        from onnxparity.sides.pretrained.probe import PretrainedProbe, load_pretrained
+
+        self._probe = PretrainedProbe(load_pretrained(path, trust))
 
     def __getattr__(self, request: str) -> Any:
         return getattr(self._probe, request)
@@ -129,7 +134,7 @@ def called_with(parameters: list[list[Any]], values: list[tuple[list[Any], Any]]
     arguments = _nested(values, top=True)
     for name, _, _, takes in parameters:
         if takes == "cache" and isinstance(arguments.get(name), tuple):
-            arguments[name] = _cache(arguments[name])
+            arguments[name] = cache_of(arguments[name])
     # By position as far as that goes: hooks and scripted modules tell the two ways of passing apart.
     positional = []
     for name, kind, _, _ in parameters:
@@ -152,13 +157,13 @@ def _nested(values: list[tuple[list[Any], Any]], top: bool = False) -> Any:
     return nested
 
 
-def _cache(layers: tuple[Any, ...]) -> Any:
+def cache_of(layers: Sequence[Any]) -> Any:
     """Transformers takes its key-value cache as an object; each layer here is keys and values, once or twice."""
     import transformers
 
-    if len(layers[0]) == 4:
+    if layers and len(layers[0]) == 4:
         own, cross = tuple(layer[:2] for layer in layers), tuple(layer[2:] for layer in layers)
-        return transformers.EncoderDecoderCache(_cache(own), _cache(cross))
+        return transformers.EncoderDecoderCache(cache_of(own), cache_of(cross))
     cache = transformers.DynamicCache()
     for index, (keys, values) in enumerate(layers):
         cache.update(keys, values, index)

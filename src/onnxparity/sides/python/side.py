@@ -44,7 +44,7 @@ class Live:
 class InWorker:
     """An object that a worker builds, and builds again after it dies."""
 
-    def __init__(self, name: str, worker: Worker, method: str, **arguments: str) -> None:
+    def __init__(self, name: str, worker: Worker, method: str, **arguments: object) -> None:
         self._name, self._worker, self._request = name, worker, (method, arguments)
         self._built_in: int | None = None
 
@@ -53,7 +53,8 @@ class InWorker:
             try:
                 self._worker.call(self._request[0], BUILD_TIMEOUT, **self._request[1])
             except MissingPackageError as error:
-                raise UsageError(f'{self._name} needs {error.package}: pip install "onnxparity[torch]"') from error
+                extra = "language,torch" if self._request[0] == "load_pretrained" else "torch"
+                raise UsageError(f'{self._name} needs {error.package}: pip install "onnxparity[{extra}]"') from error
             except (RunError, UsageError) as error:
                 raise UsageError(f"{self._name}: {error}") from error
             self._built_in = self._worker.generation

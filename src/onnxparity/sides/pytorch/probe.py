@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from contextlib import contextmanager, nullcontext
-from typing import Any, Iterator
+from functools import partial
+from typing import Any, Callable, Iterator
 
 import torch
 from torch.nn.utils import parametrize
@@ -117,19 +118,25 @@ class ModuleProbe:
 
     def _values(self, arguments: list[Argument], recorder: Recorder | None) -> list[tuple[list[Any], Any]]:
         values = []
+        weights = [weight for weight in self._module.parameters() if weight.is_floating_point()]
         for name, path, value, is_tensor in arguments:
-            values.append((path, self._tensor(value) if is_tensor else value))
+            values.append((path, _as_argument(value, weights) if is_tensor else value))
             if recorder and is_tensor:
                 recorder.name_input(name, values[-1][1])
         return values
 
     def _call_module(self, values: list[tuple[list[Any], Any]], recorder: Recorder | None = None) -> Any:
         try:
-            args, kwargs = called_with(self._signature, values) if self._program is None else self._as_exported(values)
+            call = self._prepared(values)
             with recorder.recording() if recorder else nullcontext():
-                return self._module(*args, **kwargs)
+                return call()
         except (Exception, SystemExit) as error:
             raise UsersCodeError(error) from error
+
+    def _prepared(self, values: list[tuple[list[Any], Any]]) -> Callable[[], Any]:
+        """Make the call's arguments, which is no part of what is recorded."""
+        args, kwargs = called_with(self._signature, values) if self._program is None else self._as_exported(values)
+        return partial(self._module, *args, **kwargs)
 
     def _as_exported(self, values: list[tuple[list[Any], Any]]) -> Any:
         """A program takes only the very containers that it was exported with."""
@@ -137,13 +144,13 @@ class ModuleProbe:
         flat = [value for _, value in sorted(values, key=lambda item: order.index(item[0][0]))]
         return pytree.tree_unflatten(flat, self._program.call_spec.in_spec)
 
-    def _tensor(self, array: Any) -> torch.Tensor:
-        tensor = to_tensor(array)
-        weights = [weight for weight in self._module.parameters() if weight.is_floating_point()]
-        # The other side may take its floats in another type, and JSON has only one.
-        if tensor.is_floating_point() and weights and tensor.dtype not in {weight.dtype for weight in weights}:
-            tensor = tensor.to(weights[0].dtype)
-        return tensor.to(weights[0].device) if weights else tensor
+
+def _as_argument(array: Any, weights: list[torch.Tensor]) -> torch.Tensor:
+    tensor = to_tensor(array)
+    # The other side may take its floats in another type, and JSON has only one.
+    if tensor.is_floating_point() and weights and not any(weight.dtype == tensor.dtype for weight in weights):
+        tensor = tensor.to(weights[0].dtype)
+    return tensor.to(weights[0].device) if weights else tensor
 
 
 @contextmanager

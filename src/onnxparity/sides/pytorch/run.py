@@ -137,6 +137,9 @@ class ModuleTrace(ModuleRun, TracedRun, Outline):
     def source_of(self, node: Node) -> Source:
         return self.source_in(self.operation_of(node).module, self.operation_of(node).source)
 
+    def numbers_in(self, piece: Graph) -> list[float]:
+        return [number for node in piece.nodes for number in self.operation_of(node).numbers]
+
     def source_at_fault(self, region: "Region") -> Source:
         from onnxparity.sides.pytorch.causes.blame import blame  # which stands on the layers above the sides
 

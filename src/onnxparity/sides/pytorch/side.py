@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,8 @@ class Conditions:
     """For each random operation in turn, the normal and the uniform numbers that it gives."""
     omitted: tuple[str, ...] = ()
     """The inputs that the module is called without."""
+    added: Values = field(default_factory=dict)
+    """Keyword arguments that it gets beside its inputs."""
 
 
 class ModuleSide(FunctionSide):
@@ -55,6 +57,9 @@ class ModuleSide(FunctionSide):
 
     def reseeded(self) -> "ModuleSide":
         return self.under(seed=self.conditions.seed + 1)
+
+    def also_given(self, feeds: Values) -> "ModuleSide | None":
+        return self.under(added=feeds) if feeds.keys() <= {each.name for each in self._parameters} else None
 
     def under(self, **changes: Any) -> "ModuleSide":
         other = copy.copy(self)
@@ -81,7 +86,8 @@ class ModuleSide(FunctionSide):
         self._connection.call("export", arguments=self._passed(feeds), conditions=self._conditions(), **settings)
 
     def _passed(self, feeds: Values) -> list[list[Any]]:
-        return [each for each in self._arguments(feeds) if each[0] not in self.conditions.omitted]
+        added = [[name, [name], value, True] for name, value in self.conditions.added.items()]
+        return [each for each in self._arguments(feeds) if each[0] not in self.conditions.omitted] + added
 
     def _conditions(self) -> dict[str, Any]:
         own = self.conditions

@@ -93,7 +93,7 @@ def _contrasts(region: Region) -> Iterator[list[tuple[float, float]]]:
         # From the last axis on, as they are broadcast.
         sizes = [(one, other) for one, other in zip(ours[::-1], theirs[::-1], strict=False) if 1 != other != one > 0]
         yield from [sizes[::-1]] * (len(sizes) in (1, 2))
-    numbers = {number for node in region.base.graph.nodes for number in run.operation_of(node).numbers}
+    numbers = set(run.numbers_in(region.base.graph))
     scalars = {constant.array().item() for constant in graph.used_constants.values() if constant.size == 1}
     yield from ([pair] for pair in product(sorted(numbers), sorted(scalars)) if 0 < min(pair) < max(pair) < math.inf)
 

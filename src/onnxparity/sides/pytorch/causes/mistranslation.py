@@ -82,8 +82,7 @@ def _stops_early(region: Region, run: ModuleTrace) -> Explanation | None:
 
 def _with_other_attribute(region: Region, run: ModuleTrace, calls: list[str]) -> Explanation | None:
     """Explain a region that one attribute cures, set to a usual choice or to a number that the module passes."""
-    numbers = [number for node in region.base.graph.nodes for number in run.operation_of(node).numbers]
-    if not (calls and (setting := retuned(region, region.subject, numbers))):
+    if not (calls and (setting := retuned(region, region.subject, run.numbers_in(region.base.graph)))):
         return None
     shown = evidence.attribute_differs(calls, setting.node, setting.name, setting.old, setting.new)
     cure = GraphCure(region.subject.run.role, setting.apply)

@@ -1,0 +1,185 @@
+"""One setting of attention is wrong: heads, window, rotary embedding, the cache's order, or the side of padding."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from onnxparity.causes.explanation import Explanation, of_region
+from onnxparity.causes.problem import Problem
+from onnxparity.findings import Cause, Role, Statement
+from onnxparity.graph import Constant, Graph, Node, ops
+from onnxparity.graph.edit import with_constants
+from onnxparity.localize.region import Fragment, Region
+from onnxparity.repair.cures import GraphCure
+from onnxparity.report import language
+from onnxparity.scenarios.text.feeds import MASK, PAST, without_padding
+from onnxparity.tensors.values import cast, precise
+from onnxparity.trial import Trial
+from onnxparity.verdict.experiments import Experiments
+from onnxparity.verdict.judge import judge
+
+_FUSED = ops.names("Attention GroupQueryAttention MultiHeadAttention")
+_SWITCHES = ("do_rotary", "interleaved", "is_causal", "rotary_interleaved", "unidirectional")
+_HEADS = ("num_heads", "kv_num_heads", "q_num_heads")
+_USUAL_BASES = (1e4, 1e5, 5e5, 1e6, 5e4, 1e7)
+_MOST_TRIES = 48
+"""For one region. It caps the cost, since each takes a run."""
+
+
+@dataclass(frozen=True)
+class _Guess:
+    node: Node
+    edit: Callable[[Graph], Graph]
+    """For this node alone."""
+    shown: Statement
+    fix: str
+    cause: Cause | None = None
+
+
+def in_region(region: Region, problem: Problem) -> Explanation | None:
+    """Explain a region that one other setting cures."""
+    part, other = region.by_role[::-1] if region.by_role[1].can_run else region.by_role
+    if not part.can_run:
+        return None
+    right = region.expected if part is region.subject else region.actual
+    for guess in islice(_guesses(part, other, problem), _MOST_TRIES):
+        if region.is_cured(part.result_of(guess.edit(part.graph)), instead_of=right):
+            cause = guess.cause or ("graph-rewrite" if other.can_run else "export-mistranslation")
+            found = of_region(region, cause, guess.shown, guess.fix, [guess.node], is_systematic=True)
+            twins = [node for node in other.graph.nodes if node.label == guess.node.label]
+            nodes = {other.run.role: twins, part.run.role: [guess.node]}
+            return replace(found, nodes=nodes, cures=[GraphCure(part.run.role, guess.edit)])
+    return None
+
+
+def _guesses(part: Fragment, other: Fragment, problem: Problem) -> Iterator[_Guess]:
+    role = part.run.role
+    for node in part.graph.nodes:
+        if node.op == "Concat" and len(node.inputs) == 2 and node.inputs[1].startswith(PAST):
+            edit = partial(_replaced, [node.edited(node.inputs[::-1])])
+            yield _Guess(node, edit, language.cache_in_wrong_order(role), language.CACHE_FIRST)
+        elif node.op in _FUSED or node.op == "RotaryEmbedding":
+            for name, new in dict.fromkeys(_settings(node, other, problem)):
+                if new != (old := _shown(node.attributes.get(name))):
+                    shown = language.attention_setting(role, node.op, name, old, new)
+                    fix = language.set_everywhere(name, new, node.op, 1)
+                    yield _Guess(node, partial(_replaced, [node.edited(None, None, **{name: new})]), shown, fix)
+            yield from _other_bases(node, part, other, problem)
+
+
+def _settings(node: Node, other: Fragment, problem: Problem) -> Iterator[tuple[str, float]]:
+    """Yield other values for a node's attributes: first those that the other side has, and then the usual ones."""
+    own = node.attributes
+    names = (*_HEADS, *_SWITCHES, "local_window_size", "scale", "softcap")
+    for twin in (each for each in other.graph.nodes if other.can_run and each.op == node.op):
+        yield from ((name, _shown(twin.attributes[name])) for name in names if name in twin.attributes)
+    yield from ((name, 1 - own[name]) for name in _SWITCHES if name in own)
+    yield from [("interleaved", 1)] * (node.op == "RotaryEmbedding")
+    if "local_window_size" in own:
+        yield from (("local_window_size", size) for size in (-1, *_configured(problem, "sliding_window")))
+    yield from [("softcap", 0.0)] * bool(own.get("softcap"))
+    if "scale" in own and not other.can_run:
+        numbers = other.run.numbers_in(other.graph)
+        yield from (("scale", _shown(number)) for number in numbers if isinstance(number, float) and 0 < number <= 1)
+    for name in (name for name in _HEADS if own.get(name)):
+        counts = sorted(
+            range(1, 65), key=lambda each: (bool(each % own[name] and own[name] % each), abs(each - own[name]))
+        )
+        yield from ((name, each) for each in counts[:16])
+
+
+def _shown(value: Any) -> Any:
+    return float(f"{value:.7g}") if isinstance(value, float) else value
+
+
+def _configured(problem: Problem, key: str) -> list[float]:
+    """List what the sides' folders set a key to."""
+    settings = [side.folder.settings for side in problem.trial.pair.sides if side.folder]
+    return [group[key] for each in settings for group in (each, each.get("rope_parameters") or {}) if group.get(key)]
+
+
+def _replaced(nodes: list[Node], graph: Graph) -> Graph:
+    new = {node.outputs: node for node in nodes}
+    return graph.rebuilt(new.get(node.outputs, node) for node in graph.nodes)
+
+
+def _other_bases(node: Node, part: Fragment, other: Fragment, problem: Problem) -> Iterator[_Guess]:
+    """Yield the node's rotary tables, made again from another base."""
+    if not (tables := _tables(node, part.graph)):
+        return
+    old, constants = _base_of(tables), part.graph.constants
+    twins = (_tables(each, other.graph) for each in other.graph.nodes if other.can_run)
+    bases = [*map(_base_of, filter(None, twins)), *_configured(problem, "rope_theta"), *_USUAL_BASES]
+    for base in (each for each in dict.fromkeys(bases) if each != old and each > 1 < old):
+        cosines, sines = tables
+        length, width = constants[cosines].shape
+        angles = np.outer(np.arange(length), base ** -(np.arange(width) / width))
+        made = {cosines: np.cos(angles), sines: np.sin(angles)}
+        edit = partial(
+            with_constants, constants={name: Constant.of(cast(made[name], constants[name].dtype)) for name in made}
+        )
+        shown = language.rotary_base(part.run.role, old, base)
+        yield _Guess(node, edit, shown, language.rebuild_tables(base), "weights-differ")
+
+
+def _tables(node: Node, graph: Graph) -> dict[str, Constant]:
+    """Find a node's constant tables of cosines and sines, which have a row for each position."""
+    names = [name for name in node.inputs if name in graph.constants and len(graph.constants[name].shape) == 2]
+    is_rotary = node.op in ("GroupQueryAttention", "RotaryEmbedding") and len(names) == 2
+    return (
+        {name: graph.constants[name] for name in names}
+        if is_rotary and min(graph.constants[names[0]].shape) > 1
+        else {}
+    )
+
+
+def _base_of(tables: dict[str, Constant]) -> float:
+    """Read the base from the angle at position 1 of the middle frequency, to the three digits that people write."""
+    cosines, sines = (precise(table.array()[1]) for table in tables.values())
+    middle = len(cosines) // 2
+    with np.errstate(all="ignore"):
+        return float(f"{np.arctan2(sines[middle], cosines[middle]) ** (-len(cosines) / middle):.3g}")
+
+
+def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
+    """Make the fix for one node that for all nodes like it, if the sides then agree."""
+    for each in (each for each in found if each.evidence.kind == "attention_setting"):
+        facts = each.evidence.facts
+        role, name, op = facts["role"], facts["name"], facts["op"]
+        side = problem.trial.pair.by_role[role].fragments
+        assert side
+        alike = [
+            node for node in side.graph.nodes if node.op == op and _shown(node.attributes.get(name)) == facts["old"]
+        ]
+        edit = partial(_replaced, [node.edited(None, None, **{name: facts["new"]}) for node in alike])
+        if len(alike) > 1 and _passes(problem, problem.trial.with_side(role, side.with_graph(edit(side.graph)))):
+            fix = language.set_everywhere(name, facts["new"], op, len(alike))
+            return [replace(each, fix=fix, cures=[GraphCure(role, edit)])]
+    return found
+
+
+def in_trial(problem: Problem) -> list[Explanation]:
+    """Explain a difference that goes when the same tokens are padded on the right."""
+    trial, mask = problem.trial, problem.trial.sample.get(MASK)
+    fused = {run.role: [node for node in run.graph.nodes if node.op in _FUSED] for run in trial.graph_runs}
+    roles: list[Role] = [role for role in fused if fused[role]]
+    if len(roles) != 1 or not isinstance(mask, np.ndarray) or mask.ndim != 2 or not (mask[:, 1:] > mask[:, :-1]).any():
+        return []
+    order = np.argsort(mask == 0, axis=1, kind="stable")
+    moved = {
+        name: np.take_along_axis(each, order, 1) for name, each in trial.sample.items() if np.shape(each) == mask.shape
+    }
+    if not _passes(problem, trial.pair.run(trial.sample | moved, given=trial.given)) or _passes(problem, trial):
+        return []
+    role = roles[0]
+    cause: Cause = "graph-rewrite" if len(fused) == 2 else "export-mistranslation"
+    shown = language.right_padding_only(role, fused[role][0].op)
+    return [Explanation(cause, shown, language.PAD_RIGHT, {role: fused[role][:1]})]
+
+
+def _passes(problem: Problem, trial: Trial) -> bool:
+    return judge(Experiments(without_padding(trial)), problem.tolerance).passes

@@ -1,0 +1,70 @@
+"""One side counts its tokens' positions in another way: the other agrees with it once it is given such positions."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from onnxparity.causes.explanation import Explanation, of_region
+from onnxparity.causes.problem import Problem
+from onnxparity.findings import Cause
+from onnxparity.report import language
+from onnxparity.scenarios.text.feeds import TOKENS, cached_length, completed, has_tokens, without_padding
+from onnxparity.sides.base import Run
+from onnxparity.tensors.values import Array, Spec, Values
+from onnxparity.trial import Trial
+
+_POSITIONS = "position_ids"
+
+
+def in_trial(problem: Problem) -> list[Explanation]:
+    trial = problem.trial
+    if not problem.is_beyond_rounding or trial.has_failed() or not has_tokens(trial.sample):
+        return []
+    for run in trial.runs:
+        other = trial.other(run)
+        for counting, positions in _countings(trial.sample):
+            if not (again := _given(run, positions)):
+                break
+            changed = without_padding(trial.with_run(again))
+            if not changed.has_failed() and _is_cured(problem, run, changed):
+                return [_explanation(problem, other, counting)]
+    return []
+
+
+def _countings(sample: Values) -> Iterator[tuple[str, Array]]:
+    rows, length = sample[TOKENS].shape
+    given = {name: value for name, value in sample.items() if name != _POSITIONS}
+    usual, steps = completed(given, {_POSITIONS: Spec()})[_POSITIONS], np.tile(np.arange(length), (rows, 1))
+    past = cached_length(sample)
+    if past:
+        yield "restart", steps
+    if not np.array_equal(usual, past + steps):
+        yield from (("with padding", past + steps), ("without padding", usual))
+    yield from (("one more", usual + 1), ("one less", np.maximum(usual - 1, 0)))
+
+
+def _given(run: Run, positions: Array) -> Run | None:
+    """Run a side with these positions; None if it takes none."""
+    if _POSITIONS in run.inputs:
+        return run.rerun(run.sample | {_POSITIONS: positions})
+    side = run.side.also_given({_POSITIONS: positions})
+    return run.rerun(side=side) if side else None
+
+
+def _is_cured(problem: Problem, run: Run, changed: Trial) -> bool:
+    right = changed.other(run).outputs
+    allowance = problem.experiments.noise().declared().centred_on(right)
+    return allowance.is_cured(
+        getattr(without_padding(problem.trial), run.role).outputs, getattr(changed, run.role).outputs
+    )
+
+
+def _explanation(problem: Problem, wrong: Run, counting: str) -> Explanation:
+    takes_them = _POSITIONS in wrong.inputs
+    shown = language.positions_differ(wrong.role, counting, takes_them)
+    fix, regions = None if takes_them else language.EXPORT_POSITIONS, problem.experiments.regions()
+    cause: Cause = "graph-rewrite" if len(problem.trial.graph_runs) == 2 else "export-mistranslation"
+    if not (regions and regions.faults):
+        return Explanation(cause, shown, fix)
+    region = regions.faults[0].region
+    return of_region(region, cause, shown, fix, source=region.base.run.source_at_fault(region))

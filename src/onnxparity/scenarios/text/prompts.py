@@ -1,0 +1,181 @@
+"""Prompts and WAV files as samples, through a folder's own tokenizer or feature extractor."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxparity.errors import UsageError
+from onnxparity.limits import MAX_SPEECH_BYTES
+from onnxparity.options import Options, several
+from onnxparity.report import language
+from onnxparity.scenarios.text.feeds import FEATURES, SOURCE_TOKENS, TOKENS
+from onnxparity.sides.pretrained.folder import Folder, located
+from onnxparity.tensors.read import check_readable, natural_order
+from onnxparity.tensors.values import Spec, Values
+from onnxparity.wording import listing, one_line
+
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
+_EXTRACTORS = ("preprocessor_config.json", "processor_config.json")
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """What the user wants a language or speech model to be given."""
+
+    texts: Sequence[str] = ()
+    recordings: Sequence[Path] = ()
+    is_chat: bool = False
+    tokenizer: str | None = None
+
+    @classmethod
+    def of(cls, inputs: object, options: Options) -> "Prompts | None":
+        """Read the options, and `inputs` if that names a file of prompts or WAV files."""
+        texts, path = several(options.prompt), Path(inputs) if isinstance(inputs, str | os.PathLike) else None
+        if texts and inputs is not None:
+            raise UsageError("give either --prompt or --inputs; a .txt file for --inputs has one prompt on each line")
+        if path and path.suffix.lower() == ".txt":
+            texts = _lines_of(path)
+        files = (
+            []
+            if not path
+            else sorted(path.iterdir(), key=lambda each: natural_order(each.name))
+            if path.is_dir()
+            else [path]
+        )
+        recordings = [file for file in files if file.suffix.lower() == ".wav" and not file.name.startswith(".")]
+        if options.chat and not texts:
+            raise UsageError("--chat is for prompts: pass --prompt, or a .txt file with --inputs")
+        if options.tokenizer and not (texts or recordings):
+            raise UsageError("--tokenizer is for prompts and WAV files: pass --prompt or --inputs")
+        tokenizer = os.fspath(options.tokenizer) if options.tokenizer else None
+        return cls(texts, recordings, options.chat, tokenizer) if texts or recordings else None
+
+
+def _lines_of(path: Path) -> list[str]:
+    check_readable(path)
+    try:
+        lines = [line for line in path.read_text("utf-8-sig").split("\n") if line.strip()]
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text: save it as that") from None
+    if not lines:
+        raise UsageError(f"{path} holds no prompt")
+    return lines
+
+
+class Language:
+    """What the sides' folders tell about tokens, and their tokenizer and feature extractor."""
+
+    def __init__(self, folders: Sequence[Folder], prompts: Prompts | None, *, trust: bool = False) -> None:
+        self._prompts, self._trust = prompts or Prompts(), trust
+        named = self._prompts.tokenizer
+        self._named = Folder.read(located(named, with_weights=False)) if named else None
+        self._folders = [*folders, *filter(None, [self._named])]
+        self.context_length = min(filter(None, (folder.context_length for folder in self._folders)), default=None)
+        self.end_tokens = [token for folder in self._folders for token in folder.end_tokens]
+
+    def setting(self, key: str) -> Any:
+        return next((each.settings[key] for each in self._folders if each.settings.get(key) is not None), None)
+
+    def samples(self, wanted: Mapping[str, Spec], notes: list[str]) -> Iterator[tuple[str, Values]]:
+        """Yield each prompt's tokens or each recording's features, with its name."""
+        features = wanted.keys() & FEATURES
+        if self._prompts.texts and (features or TOKENS not in wanted):
+            raise UsageError(f'a prompt is for a model that takes text as "{TOKENS}", and this one does not')
+        if self._prompts.recordings and not features:
+            raise UsageError('a WAV file is for a model that takes "input_features" or "input_values"')
+        for text in self._prompts.texts:
+            tokens = self._tokens(text)
+            yield text, {SOURCE_TOKENS: tokens[TOKENS], **self.start()} if SOURCE_TOKENS in wanted else tokens
+        for path in self._prompts.recordings:
+            yield str(path), self._features(path, notes) | (self.start() if TOKENS in wanted else {})
+
+    def start(self) -> Values:
+        """The token that a decoder behind an encoder starts from."""
+        if (token := self.setting("decoder_start_token_id")) is None:
+            raise UsageError("no config.json gives the decoder_start_token_id")
+        return {TOKENS: np.array([[token]], np.int64)}
+
+    def text_of(self, tokens: Sequence[int]) -> str:
+        """Decode tokens. Those of a generated prompt are shown as numbers, so that no tokenizer is needed."""
+        if not (self._prompts.texts or self._prompts.recordings):
+            return " ".join(map(str, tokens))
+        return self._tokenizer.decode(tokens, skip_special_tokens=len(tokens) > 1)
+
+    def _tokens(self, text: str) -> Values:
+        tokenizer, prompt = self._tokenizer, text
+        if self._prompts.is_chat:
+            if not tokenizer.chat_template:
+                raise UsageError(f"the tokenizer in {tokenizer.name_or_path} has no chat template: leave out --chat")
+            turn = [{"role": "user", "content": text}]
+            prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+        try:
+            encoded = tokenizer(prompt, add_special_tokens=not self._prompts.is_chat, verbose=False)
+        except Exception as error:  # the tokenizers library raises nothing narrower
+            raise UsageError(f"the prompt {language.excerpt(text)} cannot be tokenized: {one_line(error)}") from error
+        length, most = len(encoded[TOKENS]), self.context_length or math.inf
+        if not 0 < length <= most:
+            limit = f", and the model's context length is {most:,}" * bool(length)
+            raise UsageError(f"the prompt {language.excerpt(text)} has {length:,} tokens{limit}")
+        return {name: np.array([each], np.int64) for name, each in encoded.items()}
+
+    def _features(self, path: Path, notes: list[str]) -> Values:
+        extractor = self._extractor
+        waveform = _waveform(path, extractor.sampling_rate)
+        if len(waveform) > getattr(extractor, "n_samples", math.inf):
+            notes.append(language.only_the_start(path, extractor.n_samples / extractor.sampling_rate))
+        return dict(extractor(waveform, sampling_rate=extractor.sampling_rate, return_tensors="np"))
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        path = self._holding("tokenizer", _VOCABULARIES)
+        # The class that reads tokenizer.json loads seconds sooner, as it does not import PyTorch.
+        return self._loaded("PreTrainedTokenizerFast" if (path / _VOCABULARIES[0]).exists() else "AutoTokenizer", path)
+
+    @cached_property
+    def _extractor(self) -> Any:
+        return self._loaded("AutoFeatureExtractor", self._holding("feature extractor", _EXTRACTORS))
+
+    def _holding(self, kind: str, files: Sequence[str]) -> Path:
+        """Find the folder with one of these files. Without any, Transformers would make up an empty tokenizer."""
+        paths = [folder.path for folder in ([self._named] if self._named else self._folders)]
+        for path in (path for path in paths if any((path / name).is_file() for name in files)):
+            return path
+        lacking = f"no {files[0]} in {listing(paths, last='or')}" if paths else "no side is a model's folder"
+        raise UsageError(f"there is no {kind}: {lacking}. Name a folder or hf:ORG/NAME with --tokenizer")
+
+    def _loaded(self, loader: str, path: Path) -> Any:
+        try:
+            import transformers
+        except ImportError as error:
+            raise UsageError(f'{path} needs transformers: pip install "onnxparity[language]"') from error
+        try:
+            return getattr(transformers, loader).from_pretrained(path, trust_remote_code=self._trust)
+        except Exception as error:
+            raise UsageError(f"{loader} cannot load {path}: {one_line(error)}") from error
+
+
+def _waveform(path: Path, rate: int) -> Any:
+    """Read a sound file as one channel at this rate."""
+    from scipy.signal import resample_poly
+
+    try:
+        import soundfile
+    except ImportError as error:
+        raise UsageError(f'{path} needs soundfile: pip install "onnxparity[language]"') from error
+    check_readable(path)
+    if path.stat().st_size > MAX_SPEECH_BYTES:
+        raise UsageError(f"{path} is over {MAX_SPEECH_BYTES >> 20} MiB: pass a part of it")
+    try:
+        with path.open("rb") as file:
+            channels, own_rate = soundfile.read(file, dtype="float32", always_2d=True)
+    except soundfile.LibsndfileError as error:
+        raise UsageError(f"{path} cannot be read as audio: {error.error_string}") from error
+    if not len(channels):
+        raise UsageError(f"{path} holds no sound")
+    return resample_poly(channels.mean(axis=1), rate, own_rate)
