@@ -424,6 +424,7 @@ class Report:
     versions: dict[str, str] = field(default_factory=dict)
     precision: Precision | None = None
     repro: Written | None = None
+    sound: Written | None = None
     fix: Written | None = None
     optimization: Optimization | None = None
     profile: list[Point] = field(default_factory=list)

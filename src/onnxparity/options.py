@@ -174,6 +174,9 @@ class Options:
         "Where the model does not name it: a position, an axis name, or INPUT=POSITION.", _batch_axis)
     triton_config: File = _option(None, "--triton-config FILE", "check", "Check this config.pbtxt against the model.")
     html: File = _not_replayed(None, "--html FILE", f"{_SEARCHING} show", "Also write the report as one offline page.")
+    wav: File = _not_replayed(None, "--wav DIR", "compare",
+        "For text to speech: write both sides' sound on one input, as reference.wav and candidate.wav.")
+    sample_rate: int = _not_replayed(22050, "--sample-rate HZ", "compare", "Of the sound that --wav writes.", min=1)
     repro: File = _not_replayed(None, "--repro DIR", _SEARCHING,
         "Write the smallest models that show each fault, a script and a bug report.")
     random_weights: bool = _not_replayed(False, "--random-weights", _SEARCHING,

@@ -169,6 +169,11 @@ class Comparison:
         self.tally.add(*answers)
         return self.plan.criteria.measure(*answers)
 
+    def measured_trials(self) -> list[Trial]:
+        """Run the user's samples again. A prompt is run with all the tokens that it was decoded with, in one go."""
+        trials, generator = self.samples.held_trials(), self.plan.generator
+        return [Decoding(generator, trial).run().at_once() for trial in trials] if generator else trials
+
     def measure_the_rest(self) -> bool:
         """Measure the samples that a failure left unread. False if a side died or hung, as it might on each."""
         for number, trial in enumerate(self._unjudged if self.measures_quality else (), 1):

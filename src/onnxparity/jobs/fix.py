@@ -132,8 +132,10 @@ class _Fixer:
         replayed = diagnosis.replayed or Experiments(trial).replayed()
         if not (replayed and reduced_kind(comparison.samples.pair) and can_rank(replayed.replayer)):
             raise _NoFixError(written.NOTHING_TO_WIDEN)
+        if not replayed.replayer.base.fragments:
+            raise _NoFixError(written.NEEDS_FLOAT_NODES)
         plan, replayer = comparison.plan, replayed.replayer
-        split = Split.of((trial.given and comparison.samples.held_trials()) or [trial], plan.criteria)
+        split = Split.of((trial.given and comparison.measured_trials()) or [trial], plan.criteria)
         if is_calibration and (graph := self._refitted(replayer, split)):
             return graph
         if plan.criteria.requirements and not plan.tolerance:

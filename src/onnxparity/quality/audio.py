@@ -2,12 +2,20 @@
 
 import numpy as np
 
-from onnxparity.tensors.values import Array
+from onnxparity.tensors.values import Array, precise
 
 # A model does not declare its sampling rate. These are the usual settings of speech synthesis.
 _RATE, _WINDOW, _HOP, _BANDS = 22050, 1024, 256, 80
 _FLOOR = 1e-8
 """Of the reference's loudest band: 80 dB below it. Quieter bands are silence, whose level means nothing."""
+
+
+def sounds_like_speech(array: Array) -> bool:
+    """Say whether an array is one waveform: it swings about zero within full scale, and neighbours are alike."""
+    values = precise(array).ravel()
+    is_waveform = values.size == array.shape[-1] and -1 <= values.min() < 0 < values.max() <= 1
+    # Embeddings and scores correlate by about 0 with their neighbours, and speech by over 0.8.
+    return bool(is_waveform and values[1:] @ values[:-1] > 0.5 * (values @ values))
 
 
 def spectral_distance(expected: Array, actual: Array) -> float:

@@ -2,6 +2,7 @@
 
 Each region's own error is added to the base's graph, alone, and the outputs' movement is its effect. One run
 measures one stretch of regions, so a large graph is first taken in stretches, and the heaviest are then halved.
+A module has no graph to add to, so there the subject's own graph carries the error.
 """
 
 from collections.abc import Iterator
@@ -44,14 +45,14 @@ class Stretch:
 
 def shares(replayer: Replayer, runs: int) -> list[Stretch]:
     """Measure each stretch's share of the error, in at most `runs` runs of the base. The largest comes first."""
-    base = replayer.base.fragments
-    assert base
+    base = replayer.base.fragments or replayer.subject
     targets = [target for target in replayer.targets() if _rounds(replayer, target)]
     if not targets:
         return []
-    values = {name: replayer.values[name] for _, name in targets}
-    zeros = {f"{name}~error": np.zeros((1,) * value.ndim, value.dtype) for name, value in values.items()}
-    graph = intercepted(base.graph, {name: [("Add", f"{name}~error")] for _, name in targets})
+    places = {target: target[base is not replayer.subject] for target in targets}
+    values = replayer.values if base is not replayer.subject else base.trace().values
+    zeros = {f"{name}~error": np.zeros((1,) * values[name].ndim, values[name].dtype) for name in places.values()}
+    graph = intercepted(base.graph, {name: [("Add", f"{name}~error")] for name in places.values()})
     declared = {name: type_with_free_sizes(zero) for name, zero in zeros.items()}
     graph = replace(graph, declared={**graph.declared, **declared})
 
@@ -63,7 +64,7 @@ def shares(replayer: Replayer, runs: int) -> list[Stretch]:
     def feeds() -> Iterator[Values]:
         yield base.feeds | zeros
         while waiting:
-            yield base.feeds | zeros | _errors(replayer, waiting[0])
+            yield base.feeds | zeros | _errors(replayer, {target: places[target] for target in waiting[0]}, values)
 
     results = base.engine.unoptimized().run_each(graph, feeds())
     try:
@@ -94,12 +95,13 @@ def _rounds(replayer: Replayer, target: Target) -> bool:
     return computes or any(constant.is_large for constant in piece.used_constants.values())
 
 
-def _errors(replayer: Replayer, targets: list[Target]) -> Values:
-    """Give the regions' own errors. A node and the quantizer after it have one partner, so theirs add up."""
+def _errors(replayer: Replayer, places: dict[Target, str], values: Values) -> Values:
+    """Give the regions' own errors, each for its place. A node and the quantizer after it may share one."""
     errors: Values = {}
-    for (_, name), actual in replayer.results(targets):
-        if (error := additive_error(replayer.values[name], actual)) is not None:
-            errors[f"{name}~error"] = np.asarray(errors.get(f"{name}~error", 0) + error, error.dtype)
+    for target, actual in replayer.results(list(places)):
+        error, like, name = additive_error(replayer.values[target[1]], actual), values[places[target]], places[target]
+        if error is not None and error.size == like.size:
+            errors[f"{name}~error"] = np.asarray(errors.get(f"{name}~error", 0) + error.reshape(like.shape), like.dtype)
     return errors
 
 
@@ -127,8 +129,7 @@ def reduced_kind(pair: Pair) -> str | None:
 
 
 def can_rank(replayer: Replayer) -> bool:
-    """Say whether the candidate's regions can be ranked, which takes a base whose graph can be edited and run."""
-    return replayer.subject.role == "candidate" and bool(replayer.base.fragments) and not replayer.subject.failure
+    return replayer.subject.role == "candidate" and not replayer.subject.failure
 
 
 def precision_of(kind: str, replayer: Replayer | None) -> Precision:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxparity.findings import BoxLayout, Task
-from onnxparity.quality.audio import spectral_distance
+from onnxparity.quality.audio import sounds_like_speech, spectral_distance
 from onnxparity.tensors.detections import Detections, could_hold_boxes
 from onnxparity.tensors.spread import padding
 from onnxparity.tensors.values import Array, Values, is_float, is_integer, is_text, precise
@@ -155,7 +155,11 @@ TASKS: dict[Task, Kind] = {
     ),
     "detect": Kind(("matched",), _detect, could_hold_boxes, "box|detect|dets", needs_one_shape=False),
     "audio": Kind(
-        ("spectral_distance", "length_ratio"), _audio, _has_floats(1, 2, 3, width=_WAVEFORM), "audio|wav|speech", False
+        ("spectral_distance", "length_ratio"),
+        _audio,
+        _has_floats(1, 2, 3, 4, width=_WAVEFORM),
+        "audio|wav|speech",
+        False,
     ),
     "segment": Kind(("iou",), _segment, lambda array: array.ndim >= 3 and min(array.shape[2:]) > 1, "seg|mask|logit"),
     "classify": Kind(
@@ -184,6 +188,8 @@ def guesses(outputs: dict[str, Array], sample: Values) -> Iterator[Task]:
             if not (task == "generate" and not is_text_model) and not (task == "segment" and outputs[name].ndim < 4):
                 yield task
     first = _without_unit_axes(next(filter(_is_real, outputs.values()), np.zeros(())))
+    if TASKS["audio"].fits(first) and sounds_like_speech(first):
+        yield "audio"
     if is_float(first.dtype) and first.ndim in (2, 3) and first.shape[-1] > 1:
         if first.shape[-1] % _VECTOR == 0:
             yield "embed"

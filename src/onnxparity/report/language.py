@@ -58,6 +58,11 @@ def context_is_full(steps: int) -> str:
     return f"Decoding stopped after {count(steps, 'step')}, at the model's context length."
 
 
+def sound_written(files: list[Path], rate: int) -> str:
+    return f"Wrote {files[0]} and {files[1]}, at {rate:,} Hz. If their pitch is wrong, set --sample-rate."
+
+
+NO_SOUND = "Wrote no sound: a side gave no waveform."
 DRIFTS = "the sides drift apart while they decode"
 NO_LEFT_PADDING = "Left padding was not tried: onnxruntime-genai's models are made for padding on the right."
 IN_SEVERAL_FILES = (

@@ -46,7 +46,7 @@ class _Page:
         yield self._notes(report.notes)
         replay = _replay(report.trigger.command if report.trigger else None)
         yield [*map(self._wrapped, phrases.closing(report)), *replay]
-        yield [self._wrapped(each.summary) for each in (report.repro, report.fix) if each]
+        yield [self._wrapped(each.summary) for each in (report.repro, report.fix, report.sound) if each]
 
     def of_sweep(self, report: SweepReport) -> Iterator[Iterable[str]]:
         counts = listing(f"{number:,} {each}" for each, number in report.verdicts.items())

@@ -9,6 +9,7 @@ from onnxparity.wording import count, listing, sentences
 
 NEEDS_A_REFERENCE = "a repair takes a reference, as in `compare`. The findings say what to change"
 REGION_IS_RANDOM = "the faulty region draws random numbers"
+NEEDS_FLOAT_NODES = "layers are widened with the reference's own nodes, so give a float32 ONNX export as the reference"
 NOTHING_TO_WIDEN = "the candidate rounds no more than the reference, so no region can be widened"
 NODES_DO_NOT_FIT = "the reference's nodes do not fit into the candidate"
 DEFAULT_TARGET = "a sixth of its error"

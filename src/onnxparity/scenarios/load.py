@@ -49,6 +49,10 @@ def files_of(source: object) -> list[Path]:
     return list(path.rglob("*")) if path.is_dir() else [path]
 
 
+def holds_pictures(source: object) -> bool:
+    return any(file.suffix.lower() in FORMATS for file in files_of(source))
+
+
 def files_read(inputs: object, options: Options) -> list[Path]:
     """List the files that the samples and their measurement come from."""
     sources = inputs, options.labels, options.preprocess, *several(options.metric)

@@ -20,7 +20,7 @@ from onnxparity.scenarios.bind import bind
 from onnxparity.scenarios.calibrated import misfit
 from onnxparity.scenarios.generate import Hints, as_pixels, generate
 from onnxparity.scenarios.layouts import in_one_layout
-from onnxparity.scenarios.load import Files, load_samples
+from onnxparity.scenarios.load import Files, holds_pictures, load_samples
 from onnxparity.scenarios.randomness import with_same_draws
 from onnxparity.scenarios.roles import Roles
 from onnxparity.scenarios.text.feeds import (
@@ -31,6 +31,7 @@ from onnxparity.scenarios.text.feeds import (
     SOURCE_TOKENS,
     SWITCH,
     TOKENS,
+    as_exported,
     completed,
     fitted,
     has_cache,
@@ -141,6 +142,8 @@ class Samples:
             return
         if self.request.inputs is not None:
             inputs, self.files.wanted = self.request.inputs, declared
+            if self.language.takes_pictures and holds_pictures(inputs) and not self.request.preprocess:
+                self.files.preprocess = self.language.pixels
             self._rest = (
                 self.files.samples(inputs) if isinstance(inputs, str | os.PathLike) else load_samples(inputs, declared)
             )
@@ -220,7 +223,8 @@ class Samples:
             paired, by_hand = pair_outputs(reference, candidate, names, (), []), {*names, *names.values()}
             for side, theirs in ((reference, paired), (candidate, {own: name for name, own in paired.items()})):
                 nameless = [own for own in theirs if own.startswith("arr_") and own not in by_hand]
-                side.name_outputs({own: theirs[own] for own in nameless})
+                caches = as_exported(side.outputs) if self.request.prompts else {}
+                side.name_outputs({own: theirs[own] for own in nameless} | caches)
         is_prompt = self.request.prompts or (self.source == "generated" and self._takes_a_prompt)
         self.is_decoded = bool(is_prompt and not self.request.outputs) and generates(self.pair, self.language)
         outputs = pair_outputs(

@@ -25,6 +25,9 @@ from onnxparity.verdict.tolerance import Tolerance
 
 _log = logging.getLogger(__name__)
 
+_BEAR_TIES = ("matched", "spectral_distance")
+"""Metrics that tell what a tie has cost, where it reorders detections or shifts speech in time."""
+
 
 @dataclass(frozen=True)
 class Judgement:
@@ -98,7 +101,7 @@ def _left_to(requirements: Sequence[Requirement], experiments: Experiments, judg
     A metric of the whole output can overlook an erased part of it, so that still fails.
     """
     is_tie = judgement.excuse and judgement.excuse.kind == "tie"
-    is_left = judgement.is_rounding or (is_tie and any(each.metric == "matched" for each in requirements))
+    is_left = judgement.is_rounding or (is_tie and any(each.metric in _BEAR_TIES for each in requirements))
     erased = erased_outputs(experiments) if judgement.is_rounding else None
     if is_left and not (erased and any(each.is_of_a_part for each in erased.erasures)):
         gaps = [

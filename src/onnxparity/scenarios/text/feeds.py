@@ -1,5 +1,6 @@
 """The masks, positions, caches and flags that go with some tokens, under the names that Transformers gives them."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -17,6 +18,12 @@ SOURCE_TOKENS, SOURCE_MASK, SOURCE_STATES = "encoder_input_ids", "encoder_attent
 
 def has_cache(names: Iterable[str]) -> bool:
     return any(name.startswith(PAST) for name in names)
+
+
+def as_exported(outputs: Iterable[str]) -> dict[str, str]:
+    """Give the cache that a Transformers decoder returns the names that its exports have for it."""
+    matches = filter(None, (re.fullmatch(r"(?:past_key_values|cache)\.(\d+)\.([01])", name) for name in outputs))
+    return {match[0]: f"{PRESENT}{match[1]}.{('key', 'value')[int(match[2])]}" for match in matches}
 
 
 def has_tokens(sample: Values) -> bool:

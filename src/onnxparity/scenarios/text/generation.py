@@ -4,6 +4,7 @@ Both sides are first forced through the same varied tokens, since greedy ones ca
 generates freely, which gives the texts to read, and no verdict: one near tie sends them different ways.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -21,6 +22,7 @@ from onnxparity.scenarios.text.feeds import (
     SOURCE_MASK,
     SOURCE_STATES,
     TOKENS,
+    cached_length,
     fitted,
     has_cache,
     without_padding,
@@ -35,6 +37,8 @@ DEFAULT_STEPS = 32
 _DECODERS = ("ForCausalLM", "LMHeadModel")
 _AS_FAR_OFF = 2
 """An error up to this many times one that was judged and passed is no news. Judging every step would take minutes."""
+_STRETCH = 32
+"""Positions whose error is taken together. The worst single one of hundreds would stand out by chance."""
 _FROM_THE_CACHE = 4
 """A step that errs this many times more on its own cache than on the reference's was given a wrong cache."""
 
@@ -74,10 +78,14 @@ class _Decoder:
 
     def sample(self, state: _State) -> Values:
         """What a step is made from: the last token and the cache or, for a side that keeps none, all tokens."""
-        if has_cache(self.later.inputs) and has_cache(state.kept):
+        if has_cache(self.later.inputs) and cached_length(state.kept):
             return state.kept | {TOKENS: state.tokens[:, -1:]}
-        source = {name: value for name, value in self._prompt.items() if name.startswith(("encoder_", "input_"))}
-        return source | {TOKENS: state.tokens}
+        return self.whole(state.tokens)
+
+    def whole(self, tokens: Array) -> Values:
+        """Put these tokens in the prompt's place, beside what the encoder takes and the empty cache."""
+        kept = {name: each for name, each in self._prompt.items() if name.startswith(("encoder_", "input_", PAST))}
+        return kept | {TOKENS: tokens}
 
     def step(self, state: _State, token: int) -> _State:
         """Raises `RunError` if the side fails."""
@@ -161,6 +169,10 @@ class Decoding:
         ours, theirs = ({LOGITS: np.concatenate(self.logits[role], axis=1)} for role in ROLES)
         return ours, theirs, {TOKENS: self.tokens}
 
+    def at_once(self) -> Trial:
+        """Run both sides on the prompt and the forced tokens together, which gives the same logits in one step."""
+        return self._trial(self._decoders[0].whole(self.tokens))
+
     def notes(self) -> list[str]:
         notes = [words.context_is_full(self.steps)] * (self._most_steps < self.generator.steps)
         return notes + [words.NO_LEFT_PADDING] * (not all(side.pads_left for side in self.first.pair.sides))
@@ -226,15 +238,14 @@ class Decoding:
 
     def _shared(self, state: _State) -> Values:
         """Make a step's sample for both sides. Unless both keep a cache, that is all the tokens, as for a prompt."""
-        return min((decoder.sample(state) for decoder in self._decoders), key=has_cache)
+        return min((decoder.sample(state) for decoder in self._decoders), key=cached_length)
 
     def _trial(self, sample: Values) -> Trial:
         pair = self.first.pair
-        if has_cache(sample):
+        if cached_length(sample):
             ours, theirs = (decoder.later for decoder in self._decoders)
             pair = Pair(ours, theirs, unchanged(theirs.inputs), pair.outputs)
-        empty = {name: value for name, value in self.first.sample.items() if name.startswith(PAST)}
-        return pair.run(fitted(empty | sample, pair.wanted), given=self.first.given)
+        return pair.run(fitted(sample, pair.wanted), given=self.first.given)
 
     def _drawn(self, state: _State, rng: np.random.Generator) -> int:
         """Draw the next token, but never the last one again, or one that ends the text."""
@@ -255,8 +266,9 @@ def error_of(trial: Trial) -> float:
 
 
 def _error(ours: Array, theirs: Array) -> float:
-    """Give the error over the spread at the position where that is largest."""
+    """Give the error over the spread in the stretch of positions where that is largest."""
     if ours.shape != theirs.shape or not np.array_equal(np.isfinite(ours), np.isfinite(theirs)):
         return np.inf
-    rows = (each.reshape(-1, each.shape[-1]) for each in (ours, theirs))
+    parts = math.ceil(ours[..., 0].size / _STRETCH)
+    rows = (np.array_split(each.reshape(-1, each.shape[-1]), parts) for each in (ours, theirs))
     return max(signal_of(one, other).error_to_spread for one, other in zip(*rows, strict=True))

@@ -95,6 +95,15 @@ class Language:
         for path in self._prompts.recordings:
             yield str(path), self._features(path, notes) | (self.start() if TOKENS in wanted else {})
 
+    @property
+    def takes_pictures(self) -> bool:
+        return any((folder.path / _EXTRACTORS[0]).is_file() for folder in self._folders)
+
+    def pixels(self, picture: object) -> Values:
+        """Prepare a picture by the folder's own image processor."""
+        prepared = self._image_processor(picture, return_tensors="np")["pixel_values"]
+        return {"pixel_values": np.asarray(prepared, np.float32)}
+
     def start(self) -> Values:
         """The token that a decoder behind an encoder starts from."""
         if (token := self.setting("decoder_start_token_id")) is None:
@@ -105,7 +114,7 @@ class Language:
         """Decode tokens. Those of a generated prompt are shown as numbers, so that no tokenizer is needed."""
         if not (self._prompts.texts or self._prompts.recordings):
             return " ".join(map(str, tokens))
-        return self._tokenizer.decode(tokens, skip_special_tokens=len(tokens) > 1)
+        return self._tokenizer.decode(tokens, skip_special_tokens=len(tokens) > 1, clean_up_tokenization_spaces=False)
 
     def _tokens(self, text: str) -> Values:
         tokenizer, prompt = self._tokenizer, text
@@ -140,6 +149,10 @@ class Language:
     @cached_property
     def _extractor(self) -> Any:
         return self._loaded("AutoFeatureExtractor", self._holding("feature extractor", _EXTRACTORS))
+
+    @cached_property
+    def _image_processor(self) -> Any:
+        return self._loaded("AutoImageProcessor", self._holding("image processor", _EXTRACTORS))
 
     def _holding(self, kind: str, files: Sequence[str]) -> Path:
         """Find the folder with one of these files. Without any, Transformers would make up an empty tokenizer."""

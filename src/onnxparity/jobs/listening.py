@@ -1,0 +1,40 @@
+"""Both sides' speech as WAV files to listen to."""
+
+from pathlib import Path
+
+import numpy as np
+
+from onnxparity.errors import UsageError
+from onnxparity.files import check_writable, replacing
+from onnxparity.findings import ROLES, Written
+from onnxparity.quality.tasks import main_output
+from onnxparity.report import language
+from onnxparity.tensors.values import flatten
+from onnxparity.trial import Trial
+
+
+def sound_files(folder: Path) -> list[Path]:
+    return [folder / f"{role}.wav" for role in ROLES]
+
+
+def check_sound_folder(folder: Path, read: list[Path]) -> None:
+    if folder.is_file() or not folder.parent.is_dir():
+        raise UsageError(f"cannot write {folder}: it is a file, or there is no folder {folder.parent}")
+    for path in sound_files(folder) if folder.exists() else ():
+        check_writable(path, read)
+
+
+def write_sound(trial: Trial | None, folder: Path, rate: int) -> Written:
+    """Write each side's first waveform."""
+    from scipy.io import wavfile
+
+    answers = [] if trial is None or trial.has_failed() else [flatten(run.outputs) for run in trial.runs]
+    if not (answers and (name := main_output("audio", answers[0]))):
+        return Written(language.NO_SOUND)
+    folder.mkdir(exist_ok=True)
+    for path, outputs in zip(sound_files(folder), answers, strict=True):
+        waveform = outputs[name].reshape(-1, outputs[name].shape[-1])[0].astype(np.float32)
+        with replacing(path) as partial:
+            # In 16 bits, which every player takes.
+            wavfile.write(partial, rate, (np.nan_to_num(waveform).clip(-1, 1) * 32767).astype(np.int16))
+    return Written(language.sound_written(sound_files(folder), rate), str(folder))
