@@ -1,14 +1,22 @@
 """Makes the exports that the language benchmarks compare, with the real exporters, and keeps them in a cache."""
 
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+import numpy as np
+import onnx
+import onnxruntime
+import soundfile
+from huggingface_hub import hf_hub_download, snapshot_download
+from onnxruntime.quantization import QuantType, quantize_dynamic
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "onnxparity-benchmarks"
 SMOL, T5, WHISPER = "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small", "openai/whisper-tiny"
+PIPER, KOKORO = "rhasspy/piper-voices", "onnx-community/Kokoro-82M-v1.0-ONNX"
+PROMPT, PHONEMES = "Name three rivers.", "ðə tɹˈeɪn tə ðə kˈoʊst lˈiːvz æt nˈaɪn."  # noqa: RUF001
 # Optimum needs an older Transformers, and PyTorch's legacy exporter.
 OPTIMUM = ["optimum-onnx==0.1.0", "optimum==2.1.0", "transformers==4.57.6", "tokenizers==0.22.1", "huggingface_hub<1"]
 RUN_OPTIMUM = """
@@ -50,3 +58,44 @@ def optimum(name):
             [sys.executable, "-c", RUN_OPTIMUM, source(name), folder, f"{task}-with-past"], check=True, env=environment
         )
     return folder
+
+
+def piper():
+    """A voice, its int8 copy, and the phonemes of one sentence."""
+    path = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    voice, copy, inputs = hf_hub_download(PIPER, path), CACHE / "piper-int8.onnx", CACHE / "piper.npz"
+    if not inputs.exists():
+        CACHE.mkdir(exist_ok=True)
+        quantize_dynamic(onnx.load(voice), copy, weight_type=QuantType.QUInt8)
+        numbers = json.loads(Path(hf_hub_download(PIPER, f"{path}.json")).read_bytes())["phoneme_id_map"]
+        ids = [1, 0, *(each for sound in PHONEMES for each in (numbers[sound][0], 0)), 2]
+        np.savez(inputs, input=[ids], input_lengths=[len(ids)], scales=np.float32([0.667, 1, 0.8]))
+    return voice, copy, ["--inputs", inputs]
+
+
+def kokoro():
+    """The published files. Its voices are files of their own, so a random style stands in."""
+    files = [hf_hub_download(KOKORO, f"onnx/{name}.onnx") for name in ("model", "model_quantized")]
+    ids = [0, 50, 157, 43, 135, 16, 53, 135, 46, 16, 43, 102, 16, 56, 156, 57, 135, 6, 16, 102, 62, 61, 4, 0]
+    style = np.float32(np.random.default_rng(0).normal(0, 0.15, (1, 256)))
+    np.savez(CACHE / "kokoro.npz", input_ids=[ids], style=style, speed=np.float32([1]))
+    return *files, ["--inputs", CACHE / "kokoro.npz"]
+
+
+def speech():
+    """That sentence, as the voice says it."""
+    if not (path := CACHE / "speech.wav").exists():
+        voice, _, (_, inputs) = piper()
+        soundfile.write(path, onnxruntime.InferenceSession(voice).run(None, dict(np.load(inputs)))[0].ravel(), 22050)
+    return path
+
+
+def pair(name):
+    """A model, its export, and the options that give them an input."""
+    if name.startswith("smol"):
+        return f"hf:{SMOL}", genai("int4" if name == "smol-int4" else "fp32"), ["--prompt", PROMPT]
+    if name == "t5":
+        return f"hf:{T5}", optimum(T5), ["--prompt", "translate English to German: The train leaves at nine."]
+    if name == "whisper":
+        return f"hf:{WHISPER}", optimum(WHISPER), ["--inputs", speech()]
+    return {"piper": piper, "kokoro": kokoro}[name]()

@@ -21,6 +21,8 @@ from onnxparity.sides.base import TracedRun
 from onnxparity.sides.onnx_side import GraphRun
 from onnxparity.tensors.values import Array, DType, Value, Values, holds_floats, rounding_step, widened
 
+_TAKE_FLOATS = ops.names("DynamicQuantizeLinear MatMulNBits QuantizeLinear")
+"""The nodes at which a float value meets a grid: its own, or that of the weights."""
 _NEARBY = 96
 """About how many later values are candidates for a partner, where very many have the same shape. It caps the cost."""
 _NEAR_PLACES = 12
@@ -178,14 +180,18 @@ class Pairing:
         """
         piece = self.subject.cut([name], Cuts(state.links))
         options = [*filter(self.can_be_partner, self.base.cut([theirs], state.links.partners(piece.inputs)).producer)]
-        for own in (node.inputs[0] for node in piece.nodes if node.op in ("QuantizeLinear", "DynamicQuantizeLinear")):
-            value = state.pending.get(own)
+        for reader in (node for node in piece.nodes if node.op in _TAKE_FLOATS):
+            value = state.pending.get(own := reader.inputs[0])
             if not holds_floats(value) or own in self._smoothed:
                 continue
             if quantized_nodes(self.subject.cut([own], Cuts(state.links))):
                 continue
             gaps = {each: distance(self.values.get(each), value) for each in options}
-            if (best := min(gaps, key=gaps.__getitem__, default=None)) and gaps[best] <= policy.SAME_BUT_QUANTIZED:
+            # The tools that quantize only weights leave the other nodes as they are, names included.
+            kept = repr(self.subject.producer[own]) if reader.op == "MatMulNBits" else None
+            twins = [each for each in options if repr(self.base.producer[each]) == kept and gaps[each] < np.inf]
+            best = min(twins or gaps, key=gaps.__getitem__, default=None)
+            if best and (twins or gaps[best] <= policy.SAME_BUT_QUANTIZED):
                 state.links[own] = self.link(best, value.dtype, LinkKind.RESYNC)
                 del state.pending[own]
 
@@ -199,6 +205,8 @@ class Pairing:
         piece = self.subject.cut([name], Cuts(state.links))
         if behind := {each: state.pending[each] for each in self._smoothed.intersection(piece.producer, state.pending)}:
             return ops.ON_INTEGERS.issuperset(float_operators(self.subject.cut([name], Cuts(state.links, behind))))
+        if piece.nodes and piece.nodes[-1].op in ("GroupQueryAttention", "MultiHeadAttention"):
+            return False  # it has no weights to hold the factors, and at a step of decoding any one row would fit
         rounding = [node for node in piece.nodes if node.op in ops.QUANTIZED]
         is_read_quantized = any(node.op in ops.QUANTIZED for node in self.subject.readers.get(name, ()))
         if not is_read_quantized or any(node.outputs[0] in piece.data for node in rounding):

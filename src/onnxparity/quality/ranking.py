@@ -66,7 +66,9 @@ def shares(replayer: Replayer, runs: int) -> list[Stretch]:
         while waiting:
             yield base.feeds | zeros | _errors(replayer, {target: places[target] for target in waiting[0]}, values)
 
-    results = base.engine.unoptimized().run_each(graph, feeds())
+    # The subject's worker is needed for the regions' errors in between.
+    engine = base.engine.in_new_worker() if base is replayer.subject else base.engine
+    results = engine.unoptimized().run_each(graph, feeds())
     try:
         clean = next(results)
         for done, moved in enumerate(results, 1):

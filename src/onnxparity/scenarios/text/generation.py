@@ -122,6 +122,8 @@ class _Suspect:
     sample: Values
     earlier: Values | None
     """The sample of the step before; None if that was the prompt."""
+    usual: float
+    """The largest error among the earlier steps that are judged."""
 
 
 @dataclass
@@ -152,12 +154,12 @@ class Decoding:
             try:
                 states = [each.step(state, token) for each, state in zip(self._decoders, states, strict=True)]
             except RunError:
-                self._suspects.append(_Suspect(self.steps, np.inf, sample, earlier))
+                self._suspects.append(_Suspect(self.steps, np.inf, sample, earlier, self._judged))
                 break
             error = _error(*(state.logits[:, -1:] for state in states))
             is_usual = self.generator.judges_all or self.steps in (2, self._most_steps)
             if is_usual or not error <= _AS_FAR_OFF * self._judged:
-                self._suspects.append(_Suspect(self.steps, error, sample, earlier))
+                self._suspects.append(_Suspect(self.steps, error, sample, earlier, self._judged))
                 self._judged = max(self._judged, error)
             for role, state in zip(ROLES, states, strict=True):
                 self.logits[role].append(state.logits[:, -1:])
@@ -184,7 +186,7 @@ class Decoding:
             if failure := trial.reference.failure:
                 raise UsageError(f"the reference {failure.how} at step {suspect.number} of decoding: {failure}")
             yield suspect.number, trial
-            if not suspect.error <= _FROM_THE_CACHE * max(error_of(trial), policy.LAST_BITS):
+            if not suspect.error <= _FROM_THE_CACHE * max(error_of(trial), suspect.usual, policy.LAST_BITS):
                 yield suspect.number - 1, _with_caches(self._trial(suspect.earlier) if suspect.earlier else self.first)
 
     @property

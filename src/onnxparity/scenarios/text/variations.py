@@ -72,7 +72,9 @@ class TextVariations(Variations):
     def _long(self, wanted: int) -> Iterator[Variation]:
         length = min(wanted, self._bounds.context_length or wanted)
         if length > len(self._prompt) and not self._fixes_length:
-            yield Variation(f"a context of {length:,} tokens", self._of(self._drawn(length)))
+            # Mostly the prompt over again, since a quantized model errs far more on random tokens than on text.
+            tokens = np.resize(np.append(self._prompt, self._drawn(1)), length)
+            yield Variation(f"a context of {length:,} tokens", self._of(tokens))
 
     def _drawn(self, length: int) -> Array:
         return self._rng.integers(0, self._vocabulary, length)
