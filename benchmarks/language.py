@@ -37,7 +37,8 @@ for start, end in zip([0, *ends], ends):
     with torch.no_grad():
         result = model(torch.from_numpy(tokens[:, start:end]), past_key_values=cache)
     feeds = {"input_ids": tokens[:, start:end], "attention_mask": np.ones((1, end), "i8")}
-    logits, *present = session.run(["logits", *(name.replace("past_key_values", "present") for name in past)], feeds | past)
+    names = [name.replace("past_key_values", "present") for name in past]
+    logits, *present = session.run(["logits", *names], feeds | past)
     cache, past = result.past_key_values, dict(zip(past, present))
     ours, theirs = (torch.as_tensor(each)[0].double().log_softmax(-1) for each in (result.logits, logits))
     divergences += (ours.exp() * (ours - theirs)).sum(-1).tolist()
@@ -63,10 +64,8 @@ def main():
             )
             if name.startswith("smol"):
                 floor = command(folder, "python", "-c", PLAIN_LOOP, folders.source(folders.SMOL), export)
-                divergence = float(floor.output.split()[-1])
-                print(
-                    f"  plain loop: kl {divergence:.4g}, {floor.seconds:.1f} s; {cost.seconds / floor.seconds:.1f} floors"
-                )
+                divergence, floors = float(floor.output.split()[-1]), cost.seconds / floor.seconds
+                print(f"  plain loop: kl {divergence:.4g}, {floor.seconds:.1f} s; {floors:.1f} floors", flush=True)
 
 
 if __name__ == "__main__":

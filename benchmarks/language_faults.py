@@ -2,7 +2,8 @@
 
     python benchmarks/language_faults.py
 
-A fault is *found* if the first finding names its node. The exit code is 1 if under 90% are found.
+A fault is *found* if the first finding names its node or, for a mask that is dropped, a node of the same attention.
+The exit code is 1 if under 90% are found.
 """
 
 import argparse
@@ -155,7 +156,9 @@ def main():
             cost = command(folder, "onnxparity", "compare", source, "export", *inputs, "--json", "report.json")
             path = Path(folder, "report.json")
             findings = json.loads(path.read_text())["findings"] if path.exists() else []
-        is_found = bool(findings) and node in findings[0]["candidate_nodes"]
+        place = node.rpartition("/")[0] if when == "padding" else None
+        named = findings[0]["candidate_nodes"] if findings else []
+        is_found = any(each == node or each.rpartition("/")[0] == place for each in named)
         found += is_found
         told = f"{len(findings[0]['candidate_nodes'])} nodes: {findings[0]['summary']}" if is_found else cost.output
         print(

@@ -116,7 +116,8 @@ def test_only_padded_positions_may_differ():
     leaking = as_folder(padded_decoder("logits = CumSum(e, axis)"), "leaking")
     assert (result := compare(right, spare, prompt=PROMPT)).ok, result
     result = compare(right, leaking, prompt=PROMPT)
-    assert result.verdict == "different" and result.trigger.description == "left padding"
+    assert "does not apply" in only_finding(result, "input-ignored").summary
+    assert result.trigger.description == "left padding"
 
 
 def test_a_fusion_that_takes_right_padding_only():

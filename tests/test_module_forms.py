@@ -183,6 +183,11 @@ def test_a_wrong_node_is_not_called_spare_because_its_operation_is_idle():
     assert "remove" not in finding.fix.summary
 
 
+def test_a_wrong_node_that_leaves_the_right_result_alone_is_not_called_missing():
+    file = exported(around(lambda self, x: nn.functional.leaky_relu(x)), X)
+    assert "LeakyRelu" in compare(around(lambda self, x: x.relu()), file, X).findings[0].summary
+
+
 def test_a_fresh_export_that_is_as_wrong_is_no_fix():
     module = around(lambda self, x: x.sin() if torch.onnx.is_in_onnx_export() else x.cos())
     finding = only_finding(compare(module, exported(module, X), X), "export-mistranslation")

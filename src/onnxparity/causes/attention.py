@@ -16,7 +16,7 @@ from onnxparity.graph.edit import with_constants
 from onnxparity.localize.region import Fragment, Region
 from onnxparity.repair.cures import GraphCure
 from onnxparity.report import language
-from onnxparity.scenarios.text.feeds import MASK, PAST, without_padding
+from onnxparity.scenarios.text.feeds import MASK, PAST, SOURCE_MASK, without_padding
 from onnxparity.tensors.values import cast, precise
 from onnxparity.trial import Trial
 from onnxparity.verdict.experiments import Experiments
@@ -53,7 +53,28 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
             twins = [node for node in other.graph.nodes if node.label == guess.node.label]
             nodes = {other.run.role: twins, part.run.role: [guess.node]}
             return replace(found, nodes=nodes, cures=[GraphCure(part.run.role, guess.edit)])
+    return _ignored_mask(region, problem)
+
+
+def _ignored_mask(region: Region, problem: Problem) -> Explanation | None:
+    """Explain a region in which only one side reads the padding mask, if the sides agree without padding."""
+    trial = problem.trial
+    for name in (name for name in (MASK, SOURCE_MASK) if not np.all(trial.sample.get(name, True))):
+        deaf = [part for part in region.by_role if not _reads_mask(part, name)]
+        unpadded = trial.sample | {name: np.ones_like(trial.sample[name])}
+        if len(deaf) == 1 and _passes(problem, trial.pair.run(unpadded, given=trial.given)):
+            shown = language.mask_ignored(deaf[0].run.role, name)
+            return of_region(region, "input-ignored", shown, language.EXPORT_WITH_PADDING, is_systematic=True)
     return None
+
+
+def _reads_mask(part: Fragment, name: str) -> bool:
+    """Say whether a piece reads a value that is made from what the mask holds, and from no other input's content."""
+    graph, own = part.run.graph, part.run.inputs.get(name)
+    reached = {each: {each} for each in graph.inputs}
+    for node in (node for node in graph.nodes if node.op not in ops.SHAPE_READERS):
+        reached |= dict.fromkeys(node.outputs, set().union(*(reached.get(read, ()) for read in node.reads)))
+    return any(reached.get(each) == {own} for each in part.graph.inputs)
 
 
 def _guesses(part: Fragment, other: Fragment, problem: Problem) -> Iterator[_Guess]:

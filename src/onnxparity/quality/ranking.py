@@ -144,6 +144,7 @@ def precision_of(kind: str, replayer: Replayer | None) -> Precision:
 def _share(stretch: Stretch, replayer: Replayer) -> Share:
     """Describe a stretch for the report, by the nodes of its first and last region."""
     regions = [replayer.region(target, None) for target in dict.fromkeys([stretch.targets[0], stretch.targets[-1]])]
-    named = ([node for region in regions for node in nodes_to_name(region, region.by_role[side])] for side in (0, 1))
+    parts = ([(region, region.by_role[side]) for region in regions] for side in (0, 1))
+    named = ([node for region, part in each if part.can_run for node in nodes_to_name(region, part)] for each in parts)
     ours, theirs = ([node.label for node in nodes] for nodes in named)
     return Share(round(stretch.share, 4), len(stretch.targets), ours, theirs)

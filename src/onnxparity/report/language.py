@@ -104,6 +104,11 @@ def right_padding_only(role: Role, op: str) -> str:
 
 
 @statement
+def mask_ignored(role: Role, name: str) -> str:
+    return f'The {role} does not apply "{name}" here, and so attends to padding. Without padding, the sides agree.'
+
+
+@statement
 def drifts(share: float | None) -> str:
     outcome = "the candidate gives no answer" if share is None else f"the error grows to {percent(share)} of the spread"
     return f"The steps that were judged agree on the reference's cache. On each side's own, {outcome}."
@@ -119,4 +124,5 @@ def rebuild_tables(base: float) -> str:
 
 CACHE_FIRST = "concatenate the cache first, and then the new keys or values"
 EXPORT_POSITIONS = "export with position_ids as an input, and feed it"
+EXPORT_WITH_PADDING = "a guess: export with a padded example, since Transformers skips a mask of all ones"
 PAD_RIGHT = "pad on the right, or leave the attention unfused"

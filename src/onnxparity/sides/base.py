@@ -160,6 +160,8 @@ class Run:
     feeds: Values
     """The sample, under the side's names and in its types."""
     outcome: Values | RunError
+    overlay: Callable[[Values], Values] | None = None
+    """What was done to the side's answer to give `outcome`, and must be done to a second one too."""
 
     @property
     def failure(self) -> RunError | None:
@@ -179,7 +181,8 @@ class Run:
     @once
     def second_outcome(self) -> Values | RunError:
         """Ask the side the same again."""
-        return _attempt(self.side, self.feeds, self.names)
+        again = _attempt(self.side, self.feeds, self.names)
+        return self.overlay(again) if self.overlay and not isinstance(again, RunError) else again
 
     def rerun(self, sample: Values | None = None, side: Side | None = None) -> "Run":
         """Run again, on another sample or with another side of the same names."""

@@ -77,8 +77,12 @@ def without_padding(trial: Trial) -> Trial:
     mask = trial.sample.get(MASK)
     if trial.has_failed() or not isinstance(mask, np.ndarray) or mask.all():
         return trial
-    outputs = dict(trial.candidate.outputs)
-    for name, ours in trial.reference.outputs.items():
-        if np.shape(ours) == np.shape(outputs[name]) and np.shape(ours)[:-1] == mask.shape:
-            outputs[name] = np.where(mask[..., None], outputs[name], cast(ours, outputs[name].dtype))
-    return trial.with_run(replace(trial.candidate, outcome=outputs))
+
+    def overlay(outputs: Values) -> Values:
+        return outputs | {
+            name: np.where(mask[..., None], outputs[name], cast(ours, outputs[name].dtype))
+            for name, ours in trial.reference.outputs.items()
+            if np.shape(ours) == np.shape(outputs[name]) and np.shape(ours)[:-1] == mask.shape
+        }
+
+    return trial.with_run(replace(trial.candidate, outcome=overlay(trial.candidate.outputs), overlay=overlay))

@@ -117,7 +117,10 @@ def _skipped(region: Region) -> list[Node]:
         if not isinstance(value := values.get(node.outputs[0]), np.ndarray):
             continue
         for own, fed in subject.feeds.items():
-            if getattr(fed, "shape", None) == value.shape and own in subject.run.graph.data:
+            # Nodes that do change their input may yet leave the right result alone, as a LeakyRelu does a Relu's.
+            is_changed = holds_floats(fed) and holds_floats(region.actual) and not plainly_close(fed, region.actual)
+            is_vacuous = is_changed and node.outputs[0] == region.base.output
+            if getattr(fed, "shape", None) == value.shape and own in subject.run.graph.data and not is_vacuous:
                 moved = replace(subject, feeds=subject.feeds | {own: cast(value, fed.dtype)})
                 if region.admits(moved.result()):
                     before = region.base.graph.cut(node.outputs[:1]).position

@@ -11,16 +11,21 @@ import numpy as np
 from onnxparity.graph import Graph
 from onnxparity.localize.region import Region, small_constants
 from onnxparity.noise.allowance import Allowance
+from onnxparity.noise.distance import relative_error
 from onnxparity.scenarios.axes import Axis, dynamic_axes, resized
 from onnxparity.scenarios.generate import Hints
 from onnxparity.scenarios.roles import Roles
 from onnxparity.scenarios.vary import Variations
 from onnxparity.sides.pytorch.run import ModuleRun, ModuleTrace, module_runs
-from onnxparity.tensors.values import Values
+from onnxparity.tensors.values import Values, flatten
 from onnxparity.trial import Trial
 
 _MOST_SIZES, _MOST_VARIATIONS = 20, 12
 """How many inputs of other sizes, and how many others, are tried. They cap the cost, since each runs both sides."""
+_MOST_BYTES = 1 << 26
+"""Of a grown input with its outputs. Any size in a graph may be guessed for the batch, and would fill the memory."""
+_FAR_BETTER = 0.01
+"""From one input to another, the error of one fault seldom varies a hundredfold."""
 _LARGEST = 4096
 """The largest size that is tried, for the same reason."""
 
@@ -33,7 +38,8 @@ def agreeing_run(region: Region, trial: Trial) -> ModuleRun | None:
     """Find the module's run on an input on which the sides agree."""
     if trial not in _agreeing:
         samples = chain(_other_sizes(region, trial), _variations(trial))
-        found = trial.origin or next(filter(_agrees, (trial.pair.run(each, given=False) for each in samples)), None)
+        others = (trial.pair.run(each, given=False) for each in samples)
+        found = trial.origin or next((each for each in others if _agrees(each, trial)), None)
         _agreeing[trial] = module_runs(found.runs)[0] if found else None
     return _agreeing[trial]
 
@@ -56,8 +62,15 @@ def small_integers(graph: Graph) -> set[int]:
     return {int(number) for constant in integers for number in constant.array().flat}
 
 
-def _agrees(trial: Trial) -> bool:
-    return not trial.has_failed() and Allowance.assumed(trial.reference.outputs).admits(trial.candidate.outputs)
+def _agrees(trial: Trial, failing: Trial) -> bool:
+    """Say whether the sides agree, and far better than on the failing input: a slight fault may merely show less."""
+    if trial.has_failed() or not Allowance.assumed(trial.reference.outputs).admits(trial.candidate.outputs):
+        return False
+    return failing.has_failed() or _error(trial) < _FAR_BETTER * _error(failing)
+
+
+def _error(trial: Trial) -> float:
+    return relative_error(trial.reference.outputs, trial.candidate.outputs)
 
 
 def _variations(trial: Trial) -> Iterator[Values]:
@@ -78,6 +91,10 @@ def _other_sizes(region: Region, trial: Trial) -> Iterator[Values]:
     whole = (sizes for sizes in guesses if all(abs(size - round(size)) < 1e-3 for size in sizes.values()))
     changes = (tuple((axis, round(size)) for axis, size in each.items() if round(size) != axis.size) for each in whole)
     allowed = [each for each in dict.fromkeys(changes) if each and all(0 < size <= _LARGEST for _, size in each)]
+    (run,) = module_runs(trial.runs)
+    weight = sum(array.nbytes for values in (trial.sample, run.outputs) for array in flatten(values).values())
+    growths = {each: math.prod(size / max(axis.size, 1) for axis, size in each) for each in allowed}
+    allowed = [each for each in allowed if growths[each] <= 1 or weight * growths[each] <= _MOST_BYTES]
     return (_resized(trial.sample, dict(sizes)) for sizes in allowed[:_MOST_SIZES])
 
 

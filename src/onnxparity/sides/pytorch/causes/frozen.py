@@ -196,6 +196,8 @@ class _Contrast:
             held.discard(1)
         touched = {name for operation in self.place.operations for name in (*operation.reads, *operation.outputs)}
         for one, other in zip(*self.within(self.wider), strict=False):
+            if _kind(one) != _kind(other):  # from here on, the calls are out of step
+                return
             for shapes in zip(other.shapes, one.shapes, strict=False) if touched.intersection(one.outputs) else ():
                 was_rank, rank = map(len, shapes)
                 if rank != was_rank:
