@@ -19,6 +19,7 @@ from onnxparity.repair.edits import retuned
 from onnxparity.report import advice, evidence
 from onnxparity.sides.pytorch.causes.blame import REARRANGING, Blame, blame, common_module, hinted, main_path, scope_of
 from onnxparity.sides.pytorch.run import ModuleTrace, module_runs
+from onnxparity.tensors.values import Value
 
 _WITH_A_FAST_PATH = ("TransformerEncoder", "TransformerEncoderLayer", "MultiheadAttention")
 _MOST_LEFT_OUT = 12
@@ -96,9 +97,7 @@ def _one_node_too_many(region: Region, run: ModuleTrace) -> Explanation | None:
     path, values, subject = main_path(region), region.values, region.subject
     working = [node for node in path if node.op not in REARRANGING and node.reads]
     # An operation that is idle on this input, as a clamp may be, would make its own wrong translation look spare.
-    if not working or any(
-        np.array_equal(values.get(node.reads[0], ()), values.get(node.outputs[0], ())) for node in working
-    ):
+    if not working or any(_is_idle(values.get(node.reads[0]), values.get(node.outputs[0])) for node in working):
         return None
     for node in subject.graph.nodes[:_MOST_LEFT_OUT]:
         data = [name for name in node.reads if name in subject.run.graph.data]
@@ -112,6 +111,11 @@ def _one_node_too_many(region: Region, run: ModuleTrace) -> Explanation | None:
             cures: list[Cure] = [GraphCure(subject.run.role, edit)]
             return of_region(region, "export-mistranslation", shown, fix, [node], cures=cures, source=source)
     return None
+
+
+def _is_idle(operand: Value, result: Value) -> bool:
+    are_arrays = isinstance(operand, np.ndarray) and isinstance(result, np.ndarray)
+    return are_arrays and plainly_close(operand, result, ASSUMED_NOISE)
 
 
 def _without(node: Node, data: str, graph: Graph) -> Graph:
