@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import soundfile
-from helpers import CASES, model, normal, only_finding, plain_run, run, saved
+from helpers import CASES, chain, model, normal, only_finding, plain_run, run, saved
 from onnx import helper, numpy_helper
 from scipy.special import log_softmax
 
@@ -166,6 +166,25 @@ def test_the_chat_template_is_applied_and_the_prompt_stays_text():
     assert result.quality.counts["kl"] == 5
     result.quality.generated[0].prompt = "<script>alert(1)</script>"
     assert "<script>alert" not in result.to_html()
+
+
+def test_two_files_take_the_tokenizer_of_their_folder():
+    assert compare(GENAI / "model.onnx", INT4 / "model.onnx", prompt=PROMPT, steps=2).coverage.steps == 2
+
+
+def test_a_folder_whose_files_have_an_ending_and_a_pass_that_left_one_out():
+    shutil.copytree(T5, "folder")
+    for file in list(Path("folder").glob("*.onnx")):
+        file.rename(file.with_stem(f"{file.stem}_optimized"))
+    result = compare(T5, "folder", prompt=PROMPT, steps=1)
+    assert result.ok and any("later steps" in note for note in result.notes)
+
+
+def test_wav_files_beside_arrays_are_not_the_inputs():
+    Path("data").mkdir()
+    Path("data/a.wav").touch()
+    np.savez("data/a.npz", x=normal(4, 8))
+    assert compare(chain("y = Abs(x)"), chain("y = Abs(x)"), "data").ok
 
 
 def test_decoding_stops_at_the_context_length():

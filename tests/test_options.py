@@ -23,7 +23,8 @@ pytestmark = pytest.mark.quick
 DUMP = {"inputs": None, "seed": 0, "dims": None, "shapes": None, "ranges": None, "timeout": 60.0, "memory": 1 << 30}
 SHARED = DUMP | {"search": "quick", "trust": False, "random_weights": False}
 SHARED |= dict.fromkeys(["headers", "ca_cert", "budget", "accept", "html", "repro", "fix"])
-COMPARE = SHARED | {"outputs": (), "map": None, "atol": None, "rtol": None, "feedback": None, "steps": 1}
+COMPARE = SHARED | {"outputs": (), "map": None, "atol": None, "rtol": None, "feedback": None}
+COMPARE |= {"steps": None}  # which is still 1, but for prompts
 KEYWORDS = {
     "compare": COMPARE,
     "assert_parity": COMPARE,

@@ -17,7 +17,7 @@ from onnxparity.localize.region import Fragment, Region
 from onnxparity.repair.cures import GraphCure
 from onnxparity.report import language
 from onnxparity.scenarios.text.feeds import MASK, PAST, SOURCE_MASK, without_padding
-from onnxparity.tensors.values import cast, precise
+from onnxparity.tensors.values import Value, cast, precise
 from onnxparity.trial import Trial
 from onnxparity.verdict.experiments import Experiments
 from onnxparity.verdict.judge import judge
@@ -59,13 +59,17 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
 def _ignored_mask(region: Region, problem: Problem) -> Explanation | None:
     """Explain a region in which only one side reads the padding mask, if the sides agree without padding."""
     trial = problem.trial
-    for name in (name for name in (MASK, SOURCE_MASK) if not np.all(trial.sample.get(name, True))):
+    for name in (name for name in (MASK, SOURCE_MASK) if _has_padding(trial.sample.get(name))):
         deaf = [part for part in region.by_role if not _reads_mask(part, name)]
         unpadded = trial.sample | {name: np.ones_like(trial.sample[name])}
         if len(deaf) == 1 and _passes(problem, trial.pair.run(unpadded, given=trial.given)):
             shown = language.mask_ignored(deaf[0].run.role, name)
             return of_region(region, "input-ignored", shown, language.EXPORT_WITH_PADDING, is_systematic=True)
     return None
+
+
+def _has_padding(mask: Value) -> bool:
+    return isinstance(mask, np.ndarray) and mask.ndim == 2 and set(mask.flat) == {0, 1}
 
 
 def _reads_mask(part: Fragment, name: str) -> bool:
@@ -185,10 +189,10 @@ def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
 
 def in_trial(problem: Problem) -> list[Explanation]:
     """Explain a difference that goes when the same tokens are padded on the right."""
-    trial, mask = problem.trial, problem.trial.sample.get(MASK)
+    trial, mask = problem.trial, problem.trial.sample.get(MASK, np.empty(0))
     fused = {run.role: [node for node in run.graph.nodes if node.op in _FUSED] for run in trial.graph_runs}
     roles: list[Role] = [role for role in fused if fused[role]]
-    if len(roles) != 1 or not isinstance(mask, np.ndarray) or mask.ndim != 2 or not (mask[:, 1:] > mask[:, :-1]).any():
+    if len(roles) != 1 or not _has_padding(mask) or not (mask[:, 1:] > mask[:, :-1]).any():
         return []
     order = np.argsort(mask == 0, axis=1, kind="stable")
     moved = {

@@ -10,7 +10,7 @@ from onnxparity.causes.problem import Diagnosis
 from onnxparity.findings import Report, Trigger
 from onnxparity.graph.unreached import unreached_constants
 from onnxparity.pipeline import Comparison
-from onnxparity.report import note, terminal
+from onnxparity.report import language, note, terminal
 from onnxparity.report.saved import json_of
 from onnxparity.sides.base import Side
 from onnxparity.tensors.values import Values
@@ -57,6 +57,8 @@ def result_of(comparison: Comparison, diagnosis: Diagnosis, *, one_model: bool =
     sides = samples.as_given.sides
     comparison.coverage.regions_agreeing = diagnosis.replayed.agreeing if diagnosis.replayed else None
     notes = diagnosis.notes + (_unreached(samples.as_given) if diagnosis.agrees else []) + samples.notes
+    has_later_graph = any(side.fragments and side.fragments.later for side in sides)
+    notes += [language.FIRST_STEP_ONLY] * (diagnosis.agrees and has_later_graph and comparison.coverage.steps == 1)
     return Result(
         verdict=diagnosis.verdict,
         summary=diagnosis.summary(one_model=one_model),

@@ -62,6 +62,7 @@ def sound_written(files: list[Path], rate: int) -> str:
     return f"Wrote {files[0]} and {files[1]}, at {rate:,} Hz. If their pitch is wrong, set --sample-rate."
 
 
+FIRST_STEP_ONLY = "The graph for the later steps of decoding was not run: `compare` with --prompt tests it."
 NO_SOUND = "Wrote no sound: a side gave no waveform."
 DRIFTS = "the sides drift apart while they decode"
 NO_LEFT_PADDING = "Left padding was not tried: onnxruntime-genai's models are made for padding on the right."

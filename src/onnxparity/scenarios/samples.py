@@ -112,9 +112,7 @@ class Samples:
         self.obstacle: str | None = None
         """Why the sides cannot be given the same random numbers."""
         self.roles = Roles()
-        self.language = Language(
-            [side.folder for side in pair.sides if side.folder], request.prompts, trust=request.trust
-        )
+        self.language = Language(pair.sides, request.prompts, trust=request.trust)
         self.is_decoded = False
         """Whether each sample is a prompt that the sides go on from, so that only their logits are compared."""
         self.notes: list[str] = []
@@ -226,7 +224,9 @@ class Samples:
                 caches = as_exported(side.outputs) if self.request.prompts else {}
                 side.name_outputs({own: theirs[own] for own in nameless} | caches)
         is_prompt = self.request.prompts or (self.source == "generated" and self._takes_a_prompt)
-        self.is_decoded = bool(is_prompt and not self.request.outputs) and generates(self.pair, self.language)
+        self.is_decoded = bool(is_prompt and set(self.request.outputs) <= {LOGITS}) and generates(
+            self.pair, self.language
+        )
         outputs = pair_outputs(
             reference, candidate, names, [LOGITS] if self.is_decoded else self.request.outputs, self.notes
         )
@@ -348,7 +348,7 @@ class Samples:
             values = side.adopt(values)
         ours = {own: name for name, own in self.pair.inputs.items() if own not in wanted and name not in values}
         values = {ours.get(name, name): value for name, value in values.items()}
-        is_text = has_cache(wanted) and has_tokens(values)
+        is_text = has_cache(wanted) and has_tokens(values) and wanted.keys() > values.keys()
         return bind(completed(values, wanted, self._head_size) if is_text else values, wanted, self.notes)
 
     def _generated(self) -> Trial:

@@ -27,7 +27,11 @@ def as_exported(outputs: Iterable[str]) -> dict[str, str]:
 
 
 def has_tokens(sample: Values) -> bool:
-    return isinstance(tokens := sample.get(TOKENS), np.ndarray) and tokens.ndim == 2
+    """Say whether a sample has tokens, with any mask and cache in the usual form."""
+    ranks = {
+        name: 4 if name.startswith(PAST) else 2 for name in sample if name.startswith(PAST) or name in (TOKENS, MASK)
+    }
+    return TOKENS in sample and all(getattr(sample[name], "ndim", None) == rank for name, rank in ranks.items())
 
 
 def cached_length(sample: Values) -> int:

@@ -48,7 +48,8 @@ def generates(pair: Pair, language: Language) -> bool:
     named = [*pair.reference.outputs, *pair.candidate.outputs]
     is_decoder = any(name.startswith(PRESENT) for name in named) or language.setting("is_encoder_decoder")
     is_decoder = is_decoder or any(name.endswith(_DECODERS) for name in language.setting("architectures") or ())
-    return bool(is_decoder) and all(TOKENS in side.inputs and LOGITS in side.outputs for side in pair.sides)
+    can_go_on = (TOKENS in side.inputs and LOGITS in side.outputs and not side.is_recorded for side in pair.sides)
+    return bool(is_decoder) and all(can_go_on)
 
 
 @dataclass(frozen=True)
@@ -70,10 +71,8 @@ class _Decoder:
     """One side's steps."""
 
     def __init__(self, side: Side, prompt: Values) -> None:
-        self._side, self._prompt = side, prompt
-        self.start = self._state(
-            prompt[TOKENS], {name: prompt[name] for name in prompt.keys() & {SOURCE_MASK}}, side, prompt
-        )
+        mask = {name: prompt[name] for name in prompt.keys() & {SOURCE_MASK}}
+        self._prompt, self.start = prompt, self._state(prompt[TOKENS], mask, side, prompt)
         self.later = side.next_step()
 
     def sample(self, state: _State) -> Values:

@@ -15,8 +15,9 @@ from onnxparity.limits import MAX_SPEECH_BYTES
 from onnxparity.options import Options, several
 from onnxparity.report import language
 from onnxparity.scenarios.text.feeds import FEATURES, SOURCE_TOKENS, TOKENS
+from onnxparity.sides.base import Side
 from onnxparity.sides.pretrained.folder import Folder, located
-from onnxparity.tensors.read import check_readable, natural_order
+from onnxparity.tensors.read import READERS, check_readable, natural_order
 from onnxparity.tensors.values import Spec, Values
 from onnxparity.wording import listing, one_line
 
@@ -41,20 +42,21 @@ class Prompts:
             raise UsageError("give either --prompt or --inputs; a .txt file for --inputs has one prompt on each line")
         if path and path.suffix.lower() == ".txt":
             texts = _lines_of(path)
-        files = (
-            []
-            if not path
-            else sorted(path.iterdir(), key=lambda each: natural_order(each.name))
-            if path.is_dir()
-            else [path]
-        )
-        recordings = [file for file in files if file.suffix.lower() == ".wav" and not file.name.startswith(".")]
+        recordings = _sound_files(path) if path and not options.preprocess else []
         if options.chat and not texts:
             raise UsageError("--chat is for prompts: pass --prompt, or a .txt file with --inputs")
         if options.tokenizer and not (texts or recordings):
             raise UsageError("--tokenizer is for prompts and WAV files: pass --prompt or --inputs")
         tokenizer = os.fspath(options.tokenizer) if options.tokenizer else None
         return cls(texts, recordings, options.chat, tokenizer) if texts or recordings else None
+
+
+def _sound_files(path: Path) -> list[Path]:
+    """List the WAV files that a path names. Beside files of arrays, they are only what those were made from."""
+    files = sorted(path.iterdir(), key=lambda each: natural_order(each.name)) if path.is_dir() else [path]
+    files = [file for file in files if not file.name.startswith((".", "__"))]
+    has_arrays = any(file.is_dir() or file.suffix.lower() in (*READERS, ".pb") for file in files)
+    return [] if has_arrays else [file for file in files if file.suffix.lower() == ".wav"]
 
 
 def _lines_of(path: Path) -> list[str]:
@@ -71,11 +73,12 @@ def _lines_of(path: Path) -> list[str]:
 class Language:
     """What the sides' folders tell about tokens, and their tokenizer and feature extractor."""
 
-    def __init__(self, folders: Sequence[Folder], prompts: Prompts | None, *, trust: bool = False) -> None:
+    def __init__(self, sides: Sequence[Side], prompts: Prompts | None, *, trust: bool = False) -> None:
         self._prompts, self._trust = prompts or Prompts(), trust
         named = self._prompts.tokenizer
         self._named = Folder.read(located(named, with_weights=False)) if named else None
-        self._folders = [*folders, *filter(None, [self._named])]
+        files = [side.files[0] for side in sides if prompts and side.fragments and not side.folder]
+        self._folders = list(filter(None, [*(side.folder for side in sides), self._named, *map(Folder.around, files)]))
         self.context_length = min(filter(None, (folder.context_length for folder in self._folders)), default=None)
         self.end_tokens = [token for folder in self._folders for token in folder.end_tokens]
 

@@ -18,6 +18,8 @@ from onnxparity.sides.onnx_side import OnnxSide
 from onnxparity.sides.pretrained.folder import Folder
 from onnxparity.wording import listing
 
+_PARTS = ("decoder_model_merged", "decoder_model", "model", "decoder_with_past_model", "encoder_model")
+"""The first three can take the first step of decoding, and the earliest of them does."""
 _SWITCH = "use_cache_branch"
 _OF_THE_ENCODER = {
     "input_ids": "encoder_input_ids",
@@ -28,29 +30,41 @@ _OF_THE_ENCODER = {
 
 def exported_side(folder: Folder, open_file: Callable[[Path], OnnxSide]) -> OnnxSide:
     """Open the files that the folder's maker would run."""
-    first, later = _decoder(folder, open_file)
-    if (encoder := folder.path / "encoder_model.onnx").exists():
-        first = _behind(open_file(encoder), first)
+    files = _by_part(folder)
+    first, later = _decoder(folder, files, open_file)
+    if "encoder_model" in files:
+        first = _behind(open_file(files["encoder_model"]), first)
     elif "encoder_hidden_states" in first.inputs:
-        raise UsageError(f"{folder.path} lacks {encoder.name}, whose result its decoder takes")
+        raise UsageError(f"{folder.path} lacks encoder_model.onnx, whose result its decoder takes")
     first.folder, first.later = folder, later
     first.files = tuple(dict.fromkeys([*first.files, *folder.files]))
     return first
 
 
-def _decoder(folder: Folder, open_file: Callable[[Path], OnnxSide]) -> tuple[OnnxSide, OnnxSide | None]:
-    """Open the model for the first step and, if that is another, the one for the later steps."""
+def _by_part(folder: Folder) -> dict[str, Path]:
+    """Find the file for each part of the model. Optimum's quantizer and optimizer add one ending to all their names."""
     if "filename" in folder.settings:
-        return open_file(folder.path / Path(folder.settings["filename"]).name), None
-    names = [path.name for path in folder.files if path.suffix == ".onnx"]
-    usual = [name for name in ("decoder_model_merged.onnx", "decoder_model.onnx", "model.onnx") if name in names]
-    if not usual and (len(names) > 1 or names[0].startswith(("encoder_", "decoder_with_past"))):
-        raise UsageError(f"{folder.path} has {listing(names, 8)}, but no model.onnx or decoder_model.onnx")
-    side = open_file(folder.path / (usual or names)[0])
+        return {"model": folder.path / Path(folder.settings["filename"]).name}
+    variants: dict[str, dict[str, Path]] = {}
+    for path in (path for path in folder.files if path.suffix == ".onnx"):
+        part = next((part for part in _PARTS if path.stem.startswith(part)), "model")
+        variants.setdefault(path.stem.removeprefix(part), {})[part] = path
+    if "" not in variants and len(variants) > 1:
+        raise UsageError(f"{folder.path} holds several variants of a model: name one file, or give it a folder")
+    return variants.get("") or next(iter(variants.values()), {})
+
+
+def _decoder(
+    folder: Folder, files: dict[str, Path], open_file: Callable[[Path], OnnxSide]
+) -> tuple[OnnxSide, OnnxSide | None]:
+    """Open the model for the first step and, if that is another, the one for the later steps."""
+    if not (part := next((part for part in _PARTS[:3] if part in files), None)):
+        raise UsageError(f"{folder.path} has no model.onnx or decoder_model.onnx")
+    side = open_file(files[part])
     if switch := next((node for node in side.graph.readers.get(_SWITCH, ()) if node.op == "If"), None):
         return _branch(side, switch, "else_branch"), _branch(side, switch, "then_branch")
-    if usual[:1] == ["decoder_model.onnx"] and "decoder_with_past_model.onnx" in names:
-        later = open_file(folder.path / "decoder_with_past_model.onnx")
+    if part == "decoder_model" and "decoder_with_past_model" in files:
+        later = open_file(files["decoder_with_past_model"])
         return _as_side(side, _marked(side)), _as_side(later, _marked(later))
     return side, None
 

@@ -28,6 +28,12 @@ class Folder:
         }
         return cls(path, _json_in(path / CONFIG) | generation | genai | genai.get("decoder", {}))
 
+    @classmethod
+    def around(cls, file: Path) -> "Folder | None":
+        """Find the model's folder that an ONNX file lies in. Many repositories keep those in a subfolder."""
+        places = file.absolute().parents[: 1 + (file.absolute().parent.name == "onnx")] if file.is_file() else ()
+        return next((cls.read(place) for place in places if is_model_folder(place)), None)
+
     @property
     def files(self) -> tuple[Path, ...]:
         return tuple(sorted(path for path in self.path.iterdir() if path.is_file()))
