@@ -16,6 +16,7 @@ from onnxparity.localize.misquantized import stores_other_weights
 from onnxparity.localize.structure import StructuralMatcher
 from onnxparity.localize.value_index import ValueIndex, distance, distance_without_zeros
 from onnxparity.noise.declared import is_quantized_alone, narrowest_type, quantized_nodes
+from onnxparity.noise.distance import length_of_difference
 from onnxparity.policy import MOST
 from onnxparity.sides.base import TracedRun
 from onnxparity.sides.onnx_side import GraphRun
@@ -23,6 +24,7 @@ from onnxparity.tensors.values import Array, DType, Value, Values, holds_floats,
 
 _TAKE_FLOATS = ops.names("DynamicQuantizeLinear MatMulNBits QuantizeLinear")
 """The nodes at which a float value meets a grid: its own, or that of the weights."""
+_PRODUCTS = ops.names("MatMul linear matmul")
 _NEARBY = 96
 """About how many later values are candidates for a partner, where very many have the same shape. It caps the cost."""
 _NEAR_PLACES = 12
@@ -159,10 +161,16 @@ class Pairing:
             if is_quantized and name not in self.goals and (is_grid or self.is_unfinished(name)):
                 matches = []
             elif is_quantized:
-                matches = self._in_the_same_place(name, results.get(name), nearest, state) or [
+                value = results.get(name)
+                placed = self._in_the_same_place(name, value, nearest, state) or self._product_beside(
+                    node, value, state
+                )
+                matches = placed or [
                     each for each in matches if not self._is_near_by_chance(name, results[name], each, state)
                 ]
-            if name not in self.goals and self._is_smoothed(name, results.get(name), edited, state):
+            # One token with huge activations lets factors fit by chance, so a value that the base has is not asked.
+            is_exact = any(nearest[other] <= self._tolerance for other in matches if other in nearest)
+            if name not in self.goals and not is_exact and self._is_smoothed(name, results.get(name), edited, state):
                 matches = []
             if matches:
                 theirs = self._likeliest(name, matches, edited, fragment, state)
@@ -242,6 +250,23 @@ class Pairing:
             return []  # a module may quantize too, with operations whose names say nothing here
         is_near = MOST * gaps[best] <= least < policy.SAME_BUT_QUANTIZED
         return [best] if is_copy or is_near else []
+
+    def _product_beside(self, node: Node, value: Value, state: State) -> list[str]:
+        """Find the base's product that a MatMulNBits stands for: it reads the same value, and is near as a whole.
+
+        One huge activation spreads its weights' rounding over a whole row, so most elements may be far off.
+        """
+        link = state.links.get(node.inputs[0]) if node.op == "MatMulNBits" and holds_floats(value) else None
+        readers = self.base.readers.get(link.base, ()) if link else ()
+        products = {each.outputs[0]: self.values.get(each.outputs[0]) for each in readers if each.op in _PRODUCTS}
+        errors = {
+            name: length_of_difference(theirs, value) / (np.linalg.norm(widened(theirs)) or 1)
+            for name, theirs in products.items()
+            if holds_floats(theirs) and theirs.shape == value.shape
+        }
+        return [
+            each for each in sorted(errors, key=errors.__getitem__)[:1] if errors[each] <= policy.SAME_BUT_QUANTIZED
+        ]
 
     def _is_near_by_chance(self, name: str, value: Array, theirs: str, state: State) -> bool:
         """Say whether a quantized piece's value is near one of the base's only because the tolerance is so wide.
