@@ -7,14 +7,17 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import rewrites
 import torch
-from helpers import chain, normal, only_finding, run
+from helpers import chain, normal, only_finding, run, trial_of
 from modules import EXPORTERS, X, around, exported, exported_with_free_sizes, of, stack
 from torch import nn
 from torch.ao import quantization
 from torch.nn.utils import parametrizations, parametrize
 
 from onnxparity import UsageError, assert_parity, compare
+from onnxparity.localize.align import align
+from onnxparity.localize.alignment import LinkKind
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -245,3 +248,14 @@ def test_assert_parity_takes_numbers_among_the_arguments():
     assert_parity(module, torch.onnx.export(module, args, dynamo=True, verbose=False), args)
     with pytest.raises(AssertionError):
         assert_parity(module, torch.onnx.export(module, args, dynamo=True, verbose=False), (X, X + 1, 3))
+
+
+def test_one_huge_activation_does_not_unpair_a_four_bit_product():
+    x = normal(2, 64, seed=6)
+    x[0, 0], weights = 3000, normal(64, 64) / 8
+    weights[0] = np.where(np.arange(64) == 5, 8, weights[0] / 100)
+    module = nn.Linear(64, 64, bias=False)
+    module.weight.data = torch.from_numpy(weights.T.copy())
+    export = rewrites.int4(chain("a = MatMul(x, u) y = Tanh(a)", "2,64", u=weights))
+    with trial_of(nn.Sequential(module, nn.Tanh()), export, {"input": x}) as trial:
+        assert align(trial.reference.traced(trial.candidate), trial.candidate)["a"].kind is LinkKind.VALUE
