@@ -5,6 +5,7 @@ import threading
 import warnings
 from pathlib import Path
 
+import modules
 import numpy as np
 import onnx
 import pytest
@@ -33,7 +34,7 @@ def test_the_deepest_module_is_named_with_or_without_names_in_the_file(dynamo):
     for candidate in (path, without_names(path)):
         finding = only_finding(compare(module, candidate, X), "export-mistranslation")
         assert (finding.module, finding.module_class) == ("blocks.1.2", "LayerNorm")
-        assert "LayerNormalization" in finding.candidate_ops and finding.source.startswith(f"{__file__}:")
+        assert "LayerNormalization" in finding.candidate_ops and finding.source.startswith(f"{modules.__file__}:")
 
 
 def test_a_module_called_twice_is_one_finding_in_either_direction():
