@@ -1,6 +1,6 @@
 """Public reports of export faults, each rebuilt in a few lines. The numbers are issues of pytorch/pytorch.
 
-Where today's exporter no longer makes the mistake, it is put back into the file by an edit.
+Where today's exporter no longer makes the mistake, the file is edited, or made from a module that computes it.
 """
 
 import onnx

@@ -238,6 +238,20 @@ def test_sound_at_any_rate_and_in_stereo_gives_the_same_transcript():
         compare(folder, folder, prompt=PROMPT)
 
 
+def test_pictures_go_through_the_folders_image_processor():
+    from PIL import Image
+
+    Path("folder").mkdir()
+    Path("folder/config.json").write_text("{}")
+    settings = {"image_processor_type": "ViTImageProcessor", "size": {"height": 8, "width": 8}}
+    Path("folder/preprocessor_config.json").write_text(json.dumps(settings))
+    text = "(float[1,3,8,8] pixel_values) => (float[1,3,8,8] y) {{ y = {}(pixel_values) }}"
+    saved(model(text.format("Abs")), "folder/model.onnx")
+    Image.new("RGB", (30, 20), "red").save("red.png")
+    result = compare("folder", model(text.format("Relu")), "red.png")
+    np.testing.assert_allclose(result.failing_input["pixel_values"][0, :, 0, 0], [1, -1, -1])
+
+
 def test_speech_of_another_length_gets_the_audio_figures_and_files_to_listen_to():
     def voice(length):
         text = "(float[1] pitch) => (float[1,1,1,n] output) { t = Mul(time, pitch) s = Sin(t) output = Mul(s, loud) }"
