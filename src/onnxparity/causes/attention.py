@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
@@ -12,9 +11,10 @@ from onnxparity.causes.explanation import Explanation, of_region
 from onnxparity.causes.problem import Problem
 from onnxparity.findings import Cause, Role, Statement
 from onnxparity.graph import Constant, Graph, Node, ops
-from onnxparity.graph.edit import with_constants
+from onnxparity.graph.edit import with_constants, with_nodes
 from onnxparity.localize.region import Fragment, Region
 from onnxparity.repair.cures import GraphCure
+from onnxparity.repair.edits import as_typed
 from onnxparity.report import language
 from onnxparity.scenarios.text.feeds import MASK, PAST, SOURCE_MASK, without_padding
 from onnxparity.tensors.values import Value, cast, precise
@@ -85,14 +85,14 @@ def _guesses(part: Fragment, other: Fragment, problem: Problem) -> Iterator[_Gue
     role = part.run.role
     for node in part.graph.nodes:
         if node.op == "Concat" and len(node.inputs) == 2 and node.inputs[1].startswith(PAST):
-            edit = partial(_replaced, [node.edited(node.inputs[::-1])])
+            edit = partial(with_nodes, nodes=[node.edited(node.inputs[::-1])])
             yield _Guess(node, edit, language.cache_in_wrong_order(role), language.CACHE_FIRST)
         elif node.op in _FUSED or node.op == "RotaryEmbedding":
             for name, new in dict.fromkeys(_settings(node, other, problem)):
-                if new != (old := _shown(node.attributes.get(name))):
+                if new != (old := as_typed(node.attributes.get(name))):
                     shown = language.attention_setting(role, node.op, name, old, new)
                     fix = language.set_everywhere(name, new, node.op, 1)
-                    yield _Guess(node, partial(_replaced, [node.edited(None, None, **{name: new})]), shown, fix)
+                    yield _Guess(node, partial(with_nodes, nodes=[node.edited(None, None, **{name: new})]), shown, fix)
             yield from _other_bases(node, part, other, problem)
 
 
@@ -101,7 +101,7 @@ def _settings(node: Node, other: Fragment, problem: Problem) -> Iterator[tuple[s
     own = node.attributes
     names = (*_HEADS, *_SWITCHES, "local_window_size", "scale", "softcap")
     for twin in (each for each in other.graph.nodes if other.can_run and each.op == node.op):
-        yield from ((name, _shown(twin.attributes[name])) for name in names if name in twin.attributes)
+        yield from ((name, as_typed(twin.attributes[name])) for name in names if name in twin.attributes)
     yield from ((name, 1 - own[name]) for name in _SWITCHES if name in own)
     yield from [("interleaved", 1)] * (node.op == "RotaryEmbedding")
     if "local_window_size" in own:
@@ -109,7 +109,7 @@ def _settings(node: Node, other: Fragment, problem: Problem) -> Iterator[tuple[s
     yield from [("softcap", 0.0)] * bool(own.get("softcap"))
     if "scale" in own and not other.can_run:
         numbers = other.run.numbers_in(other.graph)
-        yield from (("scale", _shown(number)) for number in numbers if isinstance(number, float) and 0 < number <= 1)
+        yield from (("scale", as_typed(number)) for number in numbers if isinstance(number, float) and 0 < number <= 1)
     for name in (name for name in _HEADS if own.get(name)):
         counts = sorted(
             range(1, 65), key=lambda each: (bool(each % own[name] and own[name] % each), abs(each - own[name]))
@@ -117,19 +117,10 @@ def _settings(node: Node, other: Fragment, problem: Problem) -> Iterator[tuple[s
         yield from ((name, each) for each in counts[:16])
 
 
-def _shown(value: Any) -> Any:
-    return float(f"{value:.7g}") if isinstance(value, float) else value
-
-
 def _configured(problem: Problem, key: str) -> list[float]:
     """List what the sides' folders set a key to."""
     settings = [side.folder.settings for side in problem.trial.pair.sides if side.folder]
     return [group[key] for each in settings for group in (each, each.get("rope_parameters") or {}) if group.get(key)]
-
-
-def _replaced(nodes: list[Node], graph: Graph) -> Graph:
-    new = {node.outputs: node for node in nodes}
-    return graph.rebuilt(new.get(node.outputs, node) for node in graph.nodes)
 
 
 def _other_bases(node: Node, part: Fragment, other: Fragment, problem: Problem) -> Iterator[_Guess]:
@@ -178,9 +169,9 @@ def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
         side = problem.trial.pair.by_role[role].fragments
         assert side
         alike = [
-            node for node in side.graph.nodes if node.op == op and _shown(node.attributes.get(name)) == facts["old"]
+            node for node in side.graph.nodes if node.op == op and as_typed(node.attributes.get(name)) == facts["old"]
         ]
-        edit = partial(_replaced, [node.edited(None, None, **{name: facts["new"]}) for node in alike])
+        edit = partial(with_nodes, nodes=[node.edited(None, None, **{name: facts["new"]}) for node in alike])
         if len(alike) > 1 and _passes(problem, problem.trial.with_side(role, side.with_graph(edit(side.graph)))):
             fix = language.set_everywhere(name, facts["new"], op, len(alike))
             return [replace(each, fix=fix, cures=[GraphCure(role, edit)])]

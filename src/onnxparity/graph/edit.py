@@ -39,6 +39,18 @@ def renamed(graph: Graph, names: Mapping[str, str]) -> Graph:
     return replace(graph, nodes=nodes, constants=constants, declared=keyed(graph.declared), dtypes=keyed(graph.dtypes))
 
 
+def with_names(graph: Graph, names: Mapping[str, str]) -> Graph:
+    """Rename values, in the graph's lists of inputs and outputs too."""
+    inputs, outputs = (tuple(names.get(name, name) for name in each) for each in (graph.inputs, graph.outputs))
+    return replace(renamed(graph, names), inputs=inputs, outputs=outputs)
+
+
+def with_nodes(graph: Graph, nodes: Iterable[Node]) -> Graph:
+    """Put each of these nodes in place of the one that has its outputs."""
+    new = {node.outputs: node for node in nodes}
+    return graph.rebuilt(new.get(node.outputs, node) for node in graph.nodes)
+
+
 def intercepted(graph: Graph, steps: Mapping[str, Sequence[tuple[str, str]]]) -> Graph:
     """Pass values through further nodes before anything reads them.
 

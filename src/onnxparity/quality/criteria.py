@@ -17,7 +17,7 @@ from onnxparity.options import Options, several
 from onnxparity.quality.tasks import TASKS, Answers, classes, guesses, main_output
 from onnxparity.scripts import SCRIPT, load_function, users_error
 from onnxparity.tensors.detections import Detections
-from onnxparity.tensors.read import check_readable, read_samples
+from onnxparity.tensors.read import read_samples, read_text
 from onnxparity.tensors.spread import signals_of
 from onnxparity.tensors.values import Array, Values, flatten, is_float, is_integer
 from onnxparity.wording import listing
@@ -145,11 +145,7 @@ def _labels(given: Any) -> Array:
     elif (path := Path(given)).suffix.lower() == ".npy":
         (labels,) = read_samples(path)[0].values()
     else:
-        check_readable(path)
-        try:
-            lines = path.read_text("utf-8-sig").strip().splitlines()
-        except UnicodeDecodeError:
-            raise UsageError(f"{path} is not UTF-8 text: save it as that, or as .npy") from None
+        lines = read_text(path, save_as="that, or as .npy").strip().splitlines()
         labels = np.empty(len(lines))
         for index, line in enumerate(lines):
             try:

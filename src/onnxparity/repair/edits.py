@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -105,11 +106,16 @@ def retuned(region: Region, part: Fragment, numbers: Sequence[float] = ()) -> Se
     return None
 
 
+def as_typed(value: Any) -> Any:
+    """Give an attribute's value as its author wrote it, without the digits that float32 adds."""
+    return float(f"{value:.7g}") if isinstance(value, float) else value
+
+
 def _settings(graph: Graph, node: Node, numbers: Sequence[float]) -> Iterator[Setting]:
     schema, present = graph.schema(node), graph.settings(node)
     for name in sorted(schema.attributes) if schema else ():
         old = present.get(name)
-        old = old.decode() if isinstance(old, bytes) else float(f"{old:.7g}") if isinstance(old, float) else old
+        old = old.decode() if isinstance(old, bytes) else as_typed(old)
         yield from (Setting(node, name, old, new) for new in _values(graph, node, name, old, numbers) if new != old)
 
 

@@ -59,24 +59,18 @@ class Request:
     names: Mapping[str, str] = field(default_factory=dict)
     outputs: Sequence[str] = ()
     preprocess: object = None
-    prompts: Prompts | None = None
     trust: bool = False
 
     @classmethod
     def of(cls, inputs: object, options: Options) -> "Request":
         hints = Hints(options.dims or {}, options.shapes or {}, options.ranges or {})
         chosen = [options.outputs] if isinstance(options.outputs, str) else options.outputs
-        prompts = Prompts.of(inputs, options)
-        return cls(
-            prompts or inputs,
-            hints,
-            options.seed,
-            options.map or {},
-            chosen,
-            options.preprocess,
-            prompts,
-            options.trust,
-        )
+        inputs = Prompts.of(inputs, options) or inputs
+        return cls(inputs, hints, options.seed, options.map or {}, chosen, options.preprocess, options.trust)
+
+    @property
+    def prompts(self) -> Prompts | None:
+        return self.inputs if isinstance(self.inputs, Prompts) else None
 
     def __post_init__(self) -> None:
         if not 0 <= self.seed < 2**63:
@@ -256,7 +250,7 @@ class Samples:
     def only(self, sample: Values) -> "Samples":
         """One sample in place of these, for the same sides."""
         other = copy.copy(self)
-        other.request = replace(self.request, inputs=sample, hints=Hints(), preprocess=None, prompts=None)
+        other.request = replace(self.request, inputs=sample, hints=Hints(), preprocess=None)
         other.notes, other._held, other._rest = [], [sample], iter(())
         other.coverage = Coverage("given", self.request.seed)
         return other

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from onnxparity.errors import RunError
 from onnxparity.findings import Role
 from onnxparity.sides.base import Run, Side
 from onnxparity.tensors.values import Values
@@ -24,17 +23,16 @@ class Adapted(Side):
     def run_as(self, role: Role, sample: Values, inputs: dict[str, str], names: dict[str, str]) -> Run:
         """Without `after`, the run is the side's own, so that its rounding can still be measured."""
         run = self._side.run_as(role, self._before(sample) if self._before else sample, inputs, names)
-        if run.failure or not self._after:
+        if run.failure or not (after := self._after):
             return run
-        return _ChangedRun(role, self, sample, inputs, names, run.feeds, self._after(run.outputs, sample))
+
+        def overlay(outputs: Values) -> Values:
+            return after(outputs, sample)
+
+        return Run(role, self, sample, inputs, names, run.feeds, overlay(run.outputs), overlay)
 
     def version(self) -> str | None:
         return self._side.version()
 
     def adopt(self, sample: Values) -> Values:
         return self._side.adopt(sample)
-
-
-class _ChangedRun(Run):
-    def second_outcome(self) -> Values | RunError:
-        return self.rerun().outcome

@@ -15,7 +15,7 @@ from onnxparity.files import is_among
 from onnxparity.scenarios.load import Files, files_of, would_be_read
 from onnxparity.sides.opening import absolute, identity, is_recording, parse, peek
 from onnxparity.sides.serving.address import without_credentials
-from onnxparity.tensors.read import check_readable
+from onnxparity.tensors.read import read_text
 from onnxparity.tensors.values import Values, flatten
 from onnxparity.tensors.write import checksum
 
@@ -66,11 +66,7 @@ class Pairs:
     digest = ""
 
     def __init__(self, path: Path, inputs: str | None) -> None:
-        check_readable(path)
-        try:
-            text = path.read_text("utf-8-sig").lstrip()
-        except UnicodeDecodeError:
-            raise UsageError(f"{path} is not UTF-8 text: save it as CSV in UTF-8") from None
+        text = read_text(path, save_as="CSV in UTF-8").lstrip()
         # Spreadsheets separate with semicolons where the comma is a decimal sign. The first line has no other.
         delimiter = max(",;\t", key=text.partition("\n")[0].count)
         try:

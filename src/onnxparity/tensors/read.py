@@ -30,6 +30,15 @@ def positional_name(index: int) -> str:
     return f"arr_{index}"
 
 
+def read_text(path: Path, save_as: str = "that") -> str:
+    """Read a user's text file, with or without a byte order mark. `save_as` is the advice if it is no UTF-8."""
+    check_readable(path)
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text: save it as {save_as}") from None
+
+
 def check_readable(path: Path) -> bytes:
     """Refuse what is plainly no data, whatever the format. Returns the file's first bytes."""
     try:

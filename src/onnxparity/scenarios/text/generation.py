@@ -89,7 +89,7 @@ class _Decoder:
     def step(self, state: _State, token: int) -> _State:
         """Raises `RunError` if the side fails."""
         state = state.then(token)
-        return self._state(state.tokens, state.kept, self.later, fitted(self.sample(state), self.later.inputs))
+        return self._state(state.tokens, state.kept, self.later, self.sample(state))
 
     @staticmethod
     def _state(tokens: Array, kept: Values, side: Side, sample: Values) -> _State:

@@ -17,7 +17,7 @@ from onnxparity.report import language
 from onnxparity.scenarios.text.feeds import FEATURES, SOURCE_TOKENS, TOKENS
 from onnxparity.sides.base import Side
 from onnxparity.sides.pretrained.folder import Folder, located
-from onnxparity.tensors.read import READERS, check_readable, natural_order
+from onnxparity.tensors.read import READERS, check_readable, natural_order, read_text
 from onnxparity.tensors.values import Spec, Values
 from onnxparity.wording import listing, one_line
 
@@ -53,18 +53,14 @@ class Prompts:
 
 def _sound_files(path: Path) -> list[Path]:
     """List the WAV files that a path names. Beside files of arrays, they are only what those were made from."""
-    files = sorted(path.iterdir(), key=lambda each: natural_order(each.name)) if path.is_dir() else [path]
-    files = [file for file in files if not file.name.startswith((".", "__"))]
+    files = [file for file in (path.iterdir() if path.is_dir() else [path]) if not file.name.startswith((".", "__"))]
     has_arrays = any(file.is_dir() or file.suffix.lower() in (*READERS, ".pb") for file in files)
-    return [] if has_arrays else [file for file in files if file.suffix.lower() == ".wav"]
+    sounds = [] if has_arrays else [file for file in files if file.suffix.lower() == ".wav"]
+    return sorted(sounds, key=lambda file: natural_order(file.name))
 
 
 def _lines_of(path: Path) -> list[str]:
-    check_readable(path)
-    try:
-        lines = [line for line in path.read_text("utf-8-sig").split("\n") if line.strip()]
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text: save it as that") from None
+    lines = [line for line in read_text(path).split("\n") if line.strip()]
     if not lines:
         raise UsageError(f"{path} holds no prompt")
     return lines

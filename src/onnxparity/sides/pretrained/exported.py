@@ -4,13 +4,13 @@ The first holds the encoder too. Its inputs are the encoder's, as `encoder_input
 as `input_features`, and the decoder's `input_ids`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from onnxparity.errors import UsageError
 from onnxparity.graph import Graph, Node
-from onnxparity.graph.edit import renamed
+from onnxparity.graph.edit import renamed, with_names
 from onnxparity.graph.load import graph_from
 from onnxparity.graph.model import in_order
 from onnxparity.graph.node import FILE_KEY
@@ -89,7 +89,7 @@ def _behind(encoder: OnnxSide, decoder: OnnxSide) -> OnnxSide:
         raise UsageError(f"{listing([encoder.files[0], decoder.files[0]])} have different opsets: export them together")
     taken = {*second.producer, *second.used_constants}
     names = {name: f"encoder~{name}" for name in (*first.producer, *first.used_constants) if name in taken}
-    first = _with_names(first, names | _OF_THE_ENCODER)
+    first = with_names(first, names | _OF_THE_ENCODER)
     joined = replace(
         second,
         nodes=(*first.nodes, *second.nodes),
@@ -104,11 +104,6 @@ def _behind(encoder: OnnxSide, decoder: OnnxSide) -> OnnxSide:
     return side
 
 
-def _with_names(graph: Graph, names: Mapping[str, str]) -> Graph:
-    inputs, outputs = (tuple(names.get(name, name) for name in each) for each in (graph.inputs, graph.outputs))
-    return replace(renamed(graph, names), inputs=inputs, outputs=outputs)
-
-
 def _marked(side: OnnxSide, graph: Graph | None = None) -> Graph:
     """Give the side's graph, or one made from it, with the name of its file on each node."""
     graph = graph or side.graph
@@ -118,8 +113,7 @@ def _marked(side: OnnxSide, graph: Graph | None = None) -> Graph:
 def _as_side(like: OnnxSide, graph: Graph) -> OnnxSide:
     """Save a graph, so that its runtime keeps one session for it. Saving drops the marks, so they are put back."""
     side = like.reloaded(like.model, graph)
-    files = [node.metadata[FILE_KEY] for node in graph.nodes]
-    labelled = zip(side.graph.nodes, graph.nodes, files, strict=True)
-    nodes = tuple(Node(node.marked(FILE_KEY, file).proto, old.label) for node, old, file in labelled)
+    saved = zip(side.graph.nodes, graph.nodes, strict=True)
+    nodes = tuple(Node(node.marked(FILE_KEY, old.metadata[FILE_KEY]).proto, old.label) for node, old in saved)
     side.graph, side.files, side.is_assembled = replace(side.graph, nodes=nodes), like.files, True
     return side

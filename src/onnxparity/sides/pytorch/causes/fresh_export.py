@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, islice
-from pathlib import Path
 
 from onnxparity import progress
 from onnxparity.causes.explanation import Explanation
@@ -13,6 +12,7 @@ from onnxparity.errors import RunError, UsageError
 from onnxparity.findings import Role
 from onnxparity.graph import Graph
 from onnxparity.graph.draws import has_fixed_draws, random_nodes
+from onnxparity.graph.edit import with_names
 from onnxparity.graph.load import load_model
 from onnxparity.limits import MAX_EXPORTED_BYTES
 from onnxparity.repair.cures import reconfigured
@@ -91,8 +91,7 @@ def _exported(example: ModuleRun, like: GraphRun, dynamo: bool, opset: int) -> O
         example.side.export(
             example.feeds, path=str(path), inputs=inputs, outputs=[*outputs], dynamo=dynamo, opset=opset
         )
-        _rename_outputs(path, outputs)
-        fresh = OnnxSide(side.name, load_model(path), path, side.engine)
+        fresh = _with_outputs_renamed(OnnxSide(side.name, load_model(path), path, side.engine), outputs)
     except (RunError, UsageError) as error:
         _log.debug("the export with dynamo=%s and opset %d fails: %s", dynamo, opset, error)
         return None
@@ -100,12 +99,6 @@ def _exported(example: ModuleRun, like: GraphRun, dynamo: bool, opset: int) -> O
     return fresh if is_whole else None
 
 
-def _rename_outputs(path: Path, names: dict[str, str]) -> None:
-    import onnx_ir
-
-    model = onnx_ir.load(path)
-    for value in (value for node in model.graph.all_nodes() for value in node.outputs if value.name in names.values()):
-        value.name = f"{value.name}~inner"
-    for value in model.graph.outputs:
-        value.name = names.get(value.name or "", value.name)
-    onnx_ir.save(model, path)
+def _with_outputs_renamed(side: OnnxSide, names: dict[str, str]) -> OnnxSide:
+    in_the_way = {name: f"{name}~inner" for name in names.values() if name not in side.inputs}
+    return side.reloaded(side.model, with_names(side.graph, in_the_way | names))

@@ -9,7 +9,8 @@ import numpy as np
 
 from onnxparity.causes.explanation import Explanation, of_region
 from onnxparity.causes.problem import Problem
-from onnxparity.graph import Graph, Node, ops
+from onnxparity.graph import Node, ops
+from onnxparity.graph.edit import with_nodes
 from onnxparity.localize.naming import nodes_to_name
 from onnxparity.localize.region import Region
 from onnxparity.noise.distance import plainly_close
@@ -103,7 +104,7 @@ def _one_node_too_many(region: Region, run: ModuleTrace) -> Explanation | None:
         data = [name for name in node.reads if name in subject.run.graph.data]
         if len(data) != 1 or len(node.outputs) != 1 or node.op in ops.REARRANGING:
             continue
-        edit = partial(_without, node, data[0])
+        edit = partial(with_nodes, nodes=[Node.make("Identity", data, node.outputs[0])])
         if region.is_cured(subject.result_of(edit(subject.graph))):
             scope = scope_of(node)
             source = run.source_in(scope) if scope is not None and scope in run.modules_called else None
@@ -116,11 +117,6 @@ def _one_node_too_many(region: Region, run: ModuleTrace) -> Explanation | None:
 def _is_idle(operand: Value, result: Value) -> bool:
     are_arrays = isinstance(operand, np.ndarray) and isinstance(result, np.ndarray)
     return are_arrays and plainly_close(operand, result, ASSUMED_NOISE)
-
-
-def _without(node: Node, data: str, graph: Graph) -> Graph:
-    passing = Node.make("Identity", [data], node.outputs[0])
-    return graph.rebuilt(passing if each.outputs == node.outputs else each for each in graph.nodes)
 
 
 def _wrapped_around(region: Region) -> tuple[str, str] | None:
