@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 import folders
-from measuring import command
+from measuring import command, watching
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -51,7 +51,7 @@ def main():
     parser.add_argument("--models", nargs="+", choices=NAMES, default=NAMES)
     for name in parser.parse_args().models:
         source, export, options = folders.pair(name)
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, watching():
             Path(folder, "keep.py").write_text(KEEP_TOKENS)
             options += ["--metric", "keep.py:length"] * name.startswith("smol")
             cost = command(folder, "onnxparity", "compare", source, export, *options, "--json", "report.json")

@@ -1,16 +1,18 @@
 """Whole commands, start-up included: their time, and the peak memory of all their processes together."""
 
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 PROGRAMS = Path(sys.executable).parent
+_is_watching = False
 
 
 @dataclass
@@ -23,31 +25,41 @@ class Cost:
         return Cost(self.seconds + later.seconds, max(self.megabytes, later.megabytes), later.output)
 
 
+@contextmanager
+def watching():
+    """Reading the memory slows a command by a fifth or more, so times are taken in other runs."""
+    global _is_watching
+    _is_watching = True
+    try:
+        yield
+    finally:
+        _is_watching = False
+
+
 def command(folder, program, *arguments):
-    """Memory is the sum of resident sets, so a page that two processes share counts twice."""
+    """Run a program. Its memory, the sum of its processes' proportional set sizes, is read only inside `watching`."""
     with tempfile.TemporaryFile("w+") as log:
         start, peak = time.perf_counter(), 0
-        process = psutil.Popen([PROGRAMS / program, *map(str, arguments)], cwd=folder, stdout=log, stderr=log)
-        while True:
+        process = subprocess.Popen([PROGRAMS / program, *map(str, arguments)], cwd=folder, stdout=log, stderr=log)
+        while _is_watching and process.poll() is None:
             with suppress(psutil.NoSuchProcess):
-                peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
-            with suppress(psutil.TimeoutExpired):
-                process.wait(0.03)
-                break
+                family = (parent := psutil.Process(process.pid)), *parent.children(recursive=True)
+                peak = max(peak, sum(each.memory_full_info().pss for each in family))
+            time.sleep(0.01)
+        process.wait()
         seconds = time.perf_counter() - start
         log.seek(0)
         return Cost(seconds, peak / 1e6, log.read())
 
 
-def in_turn(contenders, rounds):
-    """Each contender gives its cost and a word on its answer. Returns the median time and the highest peak."""
-    costs = {name: [] for name in contenders}
+def in_turn(contenders, rounds, memory_of=()):
+    """Each contender gives its cost and a word on its answer. Returns the median times, and some peaks of memory."""
+    seconds = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, contend in contenders.items():
             cost, answer = contend()
-            costs[name].append(cost)
-            print(f"  {name}: {cost.seconds:.2f} s, {cost.megabytes:,.0f} MB; {answer}", flush=True)
-    return {
-        name: Cost(statistics.median(each.seconds for each in found), max(each.megabytes for each in found))
-        for name, found in costs.items()
-    }
+            seconds[name].append(cost.seconds)
+            print(f"  {name}: {cost.seconds:.2f} s; {answer}", flush=True)
+    with watching():
+        peaks = {name: contenders[name]()[0].megabytes for name in memory_of if name in contenders}
+    return {name: Cost(statistics.median(found) if found else 0, peaks.get(name, 0)) for name, found in seconds.items()}

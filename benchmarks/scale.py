@@ -12,6 +12,29 @@ from measuring import command, in_turn
 from onnx import helper, numpy_helper
 
 FLOAT = onnx.TensorProto.FLOAT
+PLAIN = """
+import numpy, onnxruntime
+x, sessions = numpy.load("x.npz")["x"], []
+run = lambda path: sessions.append(onnxruntime.InferenceSession(path)) or sessions[-1].run(None, dict(x=x))
+run("candidate.onnx")
+{}
+"""
+MODULE = """
+import numpy, torch
+
+class Stack(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        draws = (numpy.random.default_rng(seed).standard_normal((64, 64), "f") for seed in range(50))
+        self.matrices = torch.nn.ParameterList(torch.tensor(each / 8) for each in draws)
+
+    def forward(self, x):
+        for matrix in self.matrices:
+            x = x + x.tanh() @ matrix * 0.05
+        return x
+
+build = Stack
+"""
 
 
 def stack(layers, width, weight, fault=None, folded=False):
@@ -75,7 +98,7 @@ def mark_all(folder):
 def tenfold(costs):
     for (name, small), large in zip(list(costs.items())[::2], list(costs.values())[1::2], strict=True):
         times = f"{small.seconds:.1f} s, then {large.seconds:.1f} s ({large.seconds / small.seconds:.1f} times)"
-        print(f"{name}, then ten times as many: {times}; {small.megabytes:,.0f} MB, then {large.megabytes:,.0f} MB")
+        print(f"{name}, then ten times as many: {times}")
 
 
 def nodes(root, rounds):
@@ -107,8 +130,11 @@ def samples(folder, rounds):
         )
         return cost, cost.output.partition("\n")[0]
 
-    sizes = [("clean", 1000), ("clean", 10000), ("candidate", 100), ("candidate", 1000)]
-    tenfold(in_turn({f"{count:,} samples of {side}": partial(sweep, side, count) for side, count in sizes}, rounds))
+    sizes = [(side, count) for side in ("clean", "candidate") for count in (100, 1000)]
+    costs = in_turn({f"{count:,} samples of {side}": partial(sweep, side, count) for side, count in sizes}, rounds)
+    tenfold(costs)
+    _, clean, _, failing = costs.values()
+    print(f"1,000 failing samples take {failing.seconds / clean.seconds:.1f} times as long as clean ones")
 
 
 def weights(folder, rounds):
@@ -132,18 +158,33 @@ def weights(folder, rounds):
         for tool in ("onnxscript", "onnxoptimizer", "onnxslim", "onnxsim")
     }
     np.savez(folder / "x.npz", x=np.ones((2, 4096), np.float32))
-    for name, cost in in_turn(contenders, rounds).items():
+    for name, cost in in_turn(contenders, rounds, memory_of=contenders).items():
         print(f"{name}: {cost.seconds:.0f} s, {cost.megabytes / size:.2f} times both models' {size:,.0f} MB of weights")
 
 
 def activations(folder, rounds):
-    """200 values of 16 MB."""
+    """200 values of 16 MB, of a graph and of a module, beside a plain run of both sides."""
     culprit = write_pair(folder, 50, 64, folded=True)
+    np.savez(folder / "x.npz", x=np.random.default_rng(0).standard_normal((65536, 64), np.float32))
+    (folder / "module.py").write_text(MODULE)
+    options = "--inputs", "x.npz", "--memory", "256M"
+
+    def of_module():
+        cost = command(folder, "onnxparity", "compare", "module.py", "candidate.onnx", *options)
+        assert culprit in cost.output, cost.output
+        return cost, f"found {culprit}"
+
+    def plain(reference):
+        return command(folder, "python", "-c", PLAIN.format(reference)), "both ran"
+
     contenders = {
-        f"--memory {size}": partial(locate, folder, culprit, "--dim", "batch=65536", "--memory", size)
-        for size in ("256M", "1G", "16G")
+        "two graphs, plain": partial(plain, 'run("reference.onnx")'),
+        "two graphs, --memory 256M": partial(locate, folder, culprit, *options),
+        "a module, plain": partial(plain, "import module, torch; torch.no_grad()(module.build())(torch.tensor(x))"),
+        "a module, --memory 256M": of_module,
     }
-    in_turn(contenders, rounds)
+    for name, cost in in_turn(contenders, 0, memory_of=contenders).items():
+        print(f"{name}: {cost.megabytes:,.0f} MB")
 
 
 def main():

@@ -11,6 +11,8 @@ import onnx
 from measuring import PROGRAMS, command, in_turn
 from onnx import numpy_helper
 from published import MODELS
+from quantized import cached
+from rewrites import dynamic_int8
 from variants import twin
 
 FAULTY_NODES = {
@@ -24,6 +26,13 @@ for path in sys.argv[1:]:
 """
 
 
+def _dynamic_int8(path):
+    from onnxruntime.quantization import QuantType
+
+    # Unsigned weights, since signed ones overflow in the kernels for x86 without VNNI.
+    return dynamic_int8(onnx.load(path), weight_type=QuantType.QUInt8, op_types_to_quantize=["MatMul", "Gemm"])
+
+
 class Contest:
     def __init__(self, name, folder):
         from polygraphy.json import save_json
@@ -32,6 +41,7 @@ class Contest:
         self.folder, self.node = folder, FAULTY_NODES[name]
         self.reference = MODELS[name].path()
         self.clean, self.float16 = (twin(MODELS[name], rewrite) for rewrite in ("slimmed", "float16"))
+        self.int8 = cached(f"{name}.dynamic-int8.onnx", lambda path: onnx.save(_dynamic_int8(self.reference), path))
         model = onnx.load(self.reference)
         name_of_weight = next(node.input[1] for node in model.graph.node if node.name == self.node)
         weight = next(tensor for tensor in model.graph.initializer if tensor.name == name_of_weight)
@@ -81,7 +91,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=FAULTY_NODES, default=list(FAULTY_NODES))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--without", nargs="+", choices=("mark all", "debug reduce"), default=())
+    parser.add_argument("--without", nargs="+", default=(), metavar="ROW")
     options = parser.parse_args()
     for name in options.models:
         print(name)
@@ -92,17 +102,20 @@ def main():
                 "clean": partial(contest.compare, contest.clean),
                 "clean, no search": partial(contest.compare, contest.clean, "--search", "none"),
                 "clean, float16": partial(contest.compare, contest.float16),
+                "clean, int8": partial(contest.compare, contest.int8),
                 "fault": partial(contest.compare, "faulty.onnx"),
                 "mark all": contest.mark_all,
                 "repro": partial(contest.compare, "faulty.onnx", "--repro", "repro"),
                 "debug reduce": contest.reduce,
             }
-            costs = in_turn(
-                {key: each for key, each in contenders.items() if key not in options.without}, options.rounds
-            )
+            chosen = {key: each for key, each in contenders.items() if key not in options.without}
+            costs = in_turn(chosen, options.rounds, memory_of=("floor", "fault", "mark all"))
         for key, cost in costs.items():
             floors = cost.seconds / costs["floor"].seconds
-            print(f"{key}: {cost.seconds:.2f} s, {floors:.1f} floors, {cost.megabytes:,.0f} MB")
+            print(
+                f"{key}: {cost.seconds:.2f} s, {floors:.1f} floors"
+                + f", {cost.megabytes:,.0f} MB" * bool(cost.megabytes)
+            )
         for ours, theirs in (("fault", "mark all"), ("repro", "debug reduce")):
             if theirs in costs:
                 print(f"{ours} is {costs[theirs].seconds / costs[ours].seconds:.1f} times as fast as {theirs}")

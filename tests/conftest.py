@@ -1,4 +1,6 @@
 import os
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -16,6 +18,22 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def web_modules(tmp_path_factory):
+    if not shutil.which("npm") and "ONNXPARITY_TEST_NO_SKIPS" not in os.environ:
+        pytest.skip("there is no npm on the PATH")
+    folder = tmp_path_factory.mktemp("web")
+    install = ["npm", "install", "--ignore-scripts", "--no-audit", "--no-fund", "onnxruntime-web@1.31.1"]
+    subprocess.run([*install, "--prefix", folder], check=True, capture_output=True)
+    return folder / "node_modules"
+
+
+@pytest.fixture
+def web(web_modules, monkeypatch):
+    """Installs onnxruntime-web where Node finds it."""
+    monkeypatch.setenv("NODE_PATH", str(web_modules))
 
 
 @pytest.fixture

@@ -189,7 +189,7 @@ def test_every_input_format_gives_the_same_input():
         ("a.npz", b"PK\x03\x04 cut short", "cannot read a.npz"),
         ("a.json", b'{"x": [[1, 2], [3]]}', "differ in length"),
         ("a.json", b'{"x": [1, 2,]}', "line 1"),
-        ("a.csv", b"1,2", "should end in .npz"),
+        ("a.xlsx", b"1,2", "should end in .npz"),
         ("a.py", b"def load_data():\n    return 1 / 0", "line 2, in load_data"),
     ],
 )

@@ -21,13 +21,15 @@ def marked(path):
     """A file that differs from itself on another runtime shows a bug of one of them."""
     case, name = json.loads(path.read_text()), path.parent.name
     files = [side.partition("@")[0] for side in case["args"][1:3]]
-    is_a_runtimes = files == ["model.onnx"] * 2 and "causes" in case["expect"]
+    is_a_runtimes = files == ["model.onnx"] * 2 and "causes" in case["expect"] and "web" not in name  # which is pinned
     return pytest.param(path, id=name, marks=[upstream.relies_on(name)] if is_a_runtimes else [])
 
 
 @pytest.mark.parametrize("path", [marked(path) for path in sorted(CASES.rglob("case.json"))])
-def test_case(path):
+def test_case(path, request):
     case = json.loads(path.read_text())
+    if any(side.endswith("@web") for side in case["args"]):
+        request.getfixturevalue("web")
     if flag := case.get("unless_cpu_has"):
         cpu = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
         if "avx2" not in cpu or flag in cpu:

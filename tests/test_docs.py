@@ -27,10 +27,10 @@ def squeezed(text):
     return re.sub(r"\d[\d.]*(e-\d+|%)|\d+\.\d+", "#", " ".join(text.split()))
 
 
-def test_the_readme_shows_what_the_example_prints():
-    shown = next(text for language, text in blocks(ROOT / "README.md") if language == "text")
+def test_the_example_prints_what_the_first_page_explains():
+    shown = blocks(ROOT / "docs/report.md")[0][1].partition("inputs.npz\n")[2]
     outcome = run("example")
-    assert outcome.code == 0 and squeezed(shown) in squeezed(outcome.text)
+    assert outcome.code == 0 and "Fix, verified" in shown and squeezed(shown) in squeezed(outcome.text)
 
 
 def test_the_toy_cause_and_side_of_the_contributing_page_work():

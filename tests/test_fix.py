@@ -7,7 +7,7 @@ import onnx
 import onnx.reference
 import pytest
 import upstream
-from helpers import case, chain, model, normal, operators, plain_run, run, saved, to_float16
+from helpers import case, chain, model, normal, only_finding, operators, plain_run, run, saved, to_float16
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnxruntime.quantization import quantize_dynamic
@@ -187,3 +187,12 @@ def test_the_reference_is_not_handed_back():
     quantize_dynamic(saved(layers(), "float.onnx"), "int8.onnx")
     result = compare("float.onnx", "int8.onnx", atol=1e-5, fix="fixed.onnx")
     assert "which is the reference" in result.fix.summary and not Path("fixed.onnx").exists()
+
+
+def test_a_fix_that_leaves_another_difference_is_still_searched():
+    """Only a graph that is the reference's again can do without the search."""
+    reference = chain("h = Mul(x, k) y = Min(h, top)", k=2.0, top=1e9)
+    result = compare(reference, chain("h = Mul(x, k) y = Min(h, top)", k=3.0, top=12.0), normal(4, 8))
+    assert not only_finding(result, "weights-differ").fix.verified
+    result = compare(reference, chain("h = Mul(x, k) y = Min(h, top)", k=3.0, top=1e9), normal(4, 8))
+    assert only_finding(result, "weights-differ").fix.verified

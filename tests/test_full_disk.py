@@ -1,5 +1,6 @@
 """A full disk is one clear message. It is no finding, no row of a sweep, and no bug of ours."""
 
+import os
 import resource
 import shutil
 import subprocess
@@ -17,7 +18,11 @@ SHAPE = "256,256"
 
 def with_room_for(size, *arguments):
     """A limit on the size of files makes a write fail as a full disk does."""
-    outcome = run(*arguments, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)))
+    outcome = run(
+        *arguments,
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},  # Python would keep a cut-off .pyc, and fail on it later
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)),
+    )
     assert outcome.code == 2 and not outcome.out and len(outcome.err.splitlines()) == 1, outcome
     return outcome.err
 

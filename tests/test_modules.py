@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from helpers import chain, model, normal, only_finding, run, saved
+from helpers import chain, model, normal, only_finding, run, saved, trial_of
 from modules import EXPORTERS, X, around, exported, exported_with_free_sizes, of, stack
 from torch import nn
 
@@ -318,3 +318,12 @@ def test_two_modules_part_at_the_first_value_that_differs():
 
     finding = only_finding(compare(stack(nn.GELU()), stack(nn.SiLU()), (normal(4, 8),)), "unexplained")
     assert (finding.module, finding.module_class) == ("1", "SiLU")
+
+
+def test_a_modules_inner_values_wait_in_a_file():
+    """So that `--memory` holds for them as it does for a graph's."""
+    module = torch.nn.Sequential(*[torch.nn.Tanh() for _ in range(6)])
+    with trial_of(module, chain("y = Tanh(x)", "512,512"), {"x": normal(512, 512)}) as trial:
+        values = trial.reference.traced(trial.candidate).unfused_trace().values
+        assert len(values) == 7 and all(isinstance(each.base, np.memmap) for each in values.values())
+        np.testing.assert_array_equal(list(values.values())[-1], *trial.reference.outputs.values())

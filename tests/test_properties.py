@@ -17,13 +17,15 @@ from onnxparity.graph.load import model_from
 from onnxparity.graph.model import in_order
 from onnxparity.localize.bisect import minimal, shortest_prefix
 from onnxparity.noise.allowance import Allowance
+from onnxparity.noise.distance import length_of_difference
 from onnxparity.scenarios.generate import Hints
 from onnxparity.scenarios.roles import Roles
 from onnxparity.scenarios.vary import Variations
 from onnxparity.sides.wire import Channel
 from onnxparity.sides.workspace import Mappings
 from onnxparity.tensors.read import read_samples
-from onnxparity.tensors.values import Spec, flatten
+from onnxparity.tensors.spread import signal_of
+from onnxparity.tensors.values import Spec, flatten, in_chunks
 from onnxparity.tensors.write import write_arrays
 
 pytestmark = pytest.mark.quick
@@ -111,3 +113,13 @@ def test_one_changed_node_is_the_one_finding_under_other_names(lines, data):
     changed = [*lines[:index], f"v{index} = Cos(v{index - 1})", *lines[index + 1 :]]
     result = compare(built(lines), built([line.replace("v", "other") for line in changed]), search="none")
     assert [finding.candidate_nodes for finding in result.findings] == [[f"other{index}"]], result
+
+
+@given(st.integers(0, 200_000), st.integers(0, 9))
+def test_work_in_chunks_gives_what_work_on_the_whole_does(size, seed):
+    one, other = (normal(size, seed=seed + offset) + 3 for offset in (0, 10))
+    np.testing.assert_array_equal(in_chunks(np.subtract, one, other), one - other)
+    signal, error = signal_of(one, other), np.linalg.norm(np.float64(other) - one)
+    assert length_of_difference(one, other) == pytest.approx(error)
+    if size >= 8:
+        assert (signal.spread, signal.noise) == pytest.approx((np.float64(one).std(), error / size**0.5))

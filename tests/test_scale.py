@@ -13,6 +13,7 @@ from onnx import numpy_helper
 from onnxparity import UsageError, compare, dump
 from onnxparity.graph.load import load_model
 from onnxparity.sides.engine import Engine
+from onnxparity.sides.workspace import Mappings
 
 
 def stack(layers, width, *, folded=False, fault=None, factor=1.0):
@@ -121,3 +122,17 @@ def test_a_model_over_two_gigabytes():
     assert only_finding(result, "graph-rewrite").candidate_nodes == ["y"] and repro() == 1
     assert result.fix.path and Path("fixed.onnx.data").stat().st_size > 2**31
     Path("fixed.onnx.data").unlink()
+
+
+def test_past_the_budget_the_inner_values_of_a_passed_input_leave_the_temporary_folder(monkeypatch):
+    sizes, own = [], Mappings.own
+
+    def measuring(self, path):
+        sizes.append(sum(each.stat().st_size for each in path.parent.glob("*.values")))
+        return own(self, path)
+
+    monkeypatch.setattr(Mappings, "own", measuring)
+    samples = [{"x": normal(1024, 64, seed=seed)} for seed in range(6)]
+    assert compare(stack(20, 64), stack(20, 64, folded=True), samples, memory=8 << 20, search="none").ok
+    one_trace = sum(each.nbytes for each in dump(stack(20, 64), samples[0]).arrays.values())
+    assert one_trace / 2 < max(sizes) < 3 * one_trace

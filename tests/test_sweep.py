@@ -15,8 +15,9 @@ import numpy as np
 import onnx
 import psutil
 import pytest
-from helpers import chain, normal, report_of, run, saved, wait_until
+from helpers import chain, normal, report_of, run, saved, swept, wait_until
 
+from onnxparity.localize import faults
 from onnxparity.tensors.write import write_arrays
 
 SWEEP = ("sweep", "reference.onnx", "candidate.onnx", "--inputs", "data")
@@ -226,3 +227,34 @@ def test_no_scheduler():
     data_set(1)
     outcome = run(*SWEEP, "--scheduler", f"127.0.0.1:{free_port()}", "--timeout", 1)
     assert outcome.code == 2 and "cannot reach a Dask scheduler" in outcome.err
+
+
+def gated(first, second):
+    """Two branches, each of which shows only on inputs of one sign."""
+    return chain(f"p = Relu(x) m = Neg(x) n = Relu(m) a = {first}(p) b = {second}(n) y = Add(a, b)")
+
+
+def causes_by_row(rows):
+    return [[node for finding in row["findings"] for node in finding["candidate_nodes"]] for row in rows]
+
+
+def test_a_failing_sample_is_first_tested_against_the_known_findings(monkeypatch):
+    samples = [{"x": normal(4, 8, seed=seed)} for seed in range(4)]
+    samples[2]["x"] *= 0.3
+    diagnosed = []
+    monkeypatch.setattr(faults, "align", lambda *runs, align=faults.align: diagnosed.append(runs) or align(*runs))
+    report, rows = swept(gated("Tanh", "Sin"), gated("Erf", "Sin"), samples)
+    assert len(diagnosed) == 2  # the first, and the worst for the report
+    assert [row["diagnosed"] for row in rows] == [False] * 4 and causes_by_row(rows) == [["a"]] * 4
+    assert len({row["findings"][0]["key"] for row in rows}) == 1 and report["groups"][0]["count"] == 4
+    assert "On the same input" in report["groups"][0]["finding"]["details"][0]
+
+
+def test_a_known_finding_hides_no_new_one_and_is_not_claimed_where_it_does_not_show():
+    positive, mixed = np.abs(normal(4, 8)), normal(4, 8)
+    samples = [{"x": each} for each in (mixed, positive, -positive, positive * 0, mixed * 2, positive * 2)]
+    for order in (samples, samples[::-1]):
+        _, rows = swept(gated("Tanh", "Sin"), gated("Erf", "Atan"), order)
+        found = causes_by_row(rows if order is samples else rows[::-1])
+        assert found == [["a", "b"], ["a"], ["b"], [], ["a", "b"], ["a"]]
+        assert sum(not row["diagnosed"] for row in rows) == 5

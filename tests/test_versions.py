@@ -39,7 +39,7 @@ def test_each_package_that_is_imported_is_declared():
     declared = {re.match(r"\w+", each)[0].lower() for each in project["dependencies"]}
     source = "\n".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
     imported = set(re.findall(r"^(?:from (?=\S+ import )|import )(\w+)", source, re.MULTILINE))
-    known, of_extras = packages_distributions(), ("grpc", "torch", "transformers")
+    known, of_extras = packages_distributions(), ("ai_edge_litert", "grpc", "keras", "ncnn", "torch", "transformers")
     for name in imported - sys.stdlib_module_names - {"onnxparity", *of_extras}:
         assert declared & {each.lower().replace("-", "_") for each in known[name]}, name
 

@@ -17,12 +17,18 @@ class Accepted:
         report = Report(verdict="identical", summary="") if path is None else read_report(Path(path))
         if not isinstance(report, Report):
             raise UsageError(f"{path} holds no findings: --accept takes a report of compare or check")
+        if report.unfinished:
+            raise UsageError(f"{path} is of a diagnosis that did not finish: make it again, with more --diagnosis-time")
         self._report = report
         self._unseen = set(range(len(report.findings)))
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._report.findings
+
     def accepts(self, diagnosis: Diagnosis) -> bool:
         """Mark the explanations that are known, and say whether there is no other."""
-        if not self._report.findings:
+        if self.is_empty or diagnosis.unfinished:
             return False
         # A finding with no place could stand for any fault, so its size has to tell.
         is_variation, before = diagnosis.trial and diagnosis.trial.is_variation, largest_error(self._report.outputs)

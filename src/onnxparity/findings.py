@@ -47,9 +47,20 @@ Basis = Literal[
 ]
 """What an output's pass rests on."""
 Reason = Literal[
-    "rejected", "blank", "clipped", "swamped", "masked", "tolerance", "dropout", "random", "too many regions"
+    "rejected",
+    "blank",
+    "clipped",
+    "swamped",
+    "masked",
+    "tolerance",
+    "dropout",
+    "random",
+    "too many regions",
+    "unmeasured",
 ]
 """Why an input gives no verdict."""
+Unfinished = Literal["out of time", "interrupted"]
+"""Why the work stopped before its end."""
 BoxLayout = Literal["xyxy", "xywh", "cxcywh"]
 Task = Literal["classify", "embed", "detect", "segment", "generate", "audio", "regress"]
 
@@ -62,6 +73,8 @@ EXIT_CODES: dict[Verdict, int] = {
     "crashed": 1,
     "inconclusive": 3,
 }
+INTERRUPTED = 130
+"""The exit code that shells give a program which Ctrl-C has ended."""
 _WORST_FIRST: tuple[Verdict | Literal["error"], ...] = (
     "invalid", "crashed", "different", "error", "inconclusive", "equivalent", "identical"
 )  # fmt: skip
@@ -431,9 +444,12 @@ class Report:
     quality: Quality | None = None
     overview: Overview | None = None
     """It is made only for `--html`."""
+    unfinished: Unfinished | None = None
 
     @property
     def exit_code(self) -> int:
+        if self.unfinished == "interrupted":
+            return INTERRUPTED
         is_known = self.verdict != "inconclusive" and self.findings and all(each.accepted for each in self.findings)
         return 0 if is_known else EXIT_CODES[self.verdict]
 
@@ -483,7 +499,7 @@ class Row:
     error: float | None = None
     """For a sample, relative to the outputs' scale; for a pair, the largest. None where it is no number."""
     diagnosed: bool = False
-    """Whether the sample was judged on its own evidence, as every one now is."""
+    """Whether its findings have this sample's own figures. If not, it is their fixes that were tested on it."""
     findings: list[Finding] = field(default_factory=list)
     signals: dict[str, Signal] | None = None
     """Those of its quantized outputs, which are judged over all rows. None in a row of the first release."""

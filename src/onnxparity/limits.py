@@ -2,8 +2,10 @@
 
 DEFAULT_TIMEOUT = 60.0
 """Seconds for one run of one side."""
+DEFAULT_DIAGNOSIS_TIME = 240.0
+"""Seconds for explaining one failure and verifying its fix."""
 DEFAULT_MEMORY = 1 << 30
-"""Bytes of inner values in memory at once."""
+"""Bytes of memory beyond a plain run of both sides."""
 BUILD_TIMEOUT = 900.0
 """Seconds for the function that builds a module, which may download weights."""
 MAX_GENERATED_BYTES = 1 << 30
@@ -42,3 +44,5 @@ MAX_SURVEYED = 16
 MAX_VERIFIED_BYTES = 1 << 26
 """Of samples, that a finding's fix is verified on."""
 MAX_SPEECH_BYTES = 1 << 28
+MAX_TABLE_BYTES = 1 << 30
+"""Of a CSV or Parquet file, which is read whole."""

@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeVar
 
 from onnxparity.errors import UsageError
 from onnxparity.findings import BoxLayout, Task
-from onnxparity.limits import DEFAULT_MEMORY, DEFAULT_TIMEOUT
+from onnxparity.limits import DEFAULT_DIAGNOSIS_TIME, DEFAULT_MEMORY, DEFAULT_TIMEOUT
 from onnxparity.sides.serving.address import parse_headers
 
 Depth = Literal["none", "quick", "thorough"]
@@ -159,16 +159,18 @@ class Options:
     ranges: Mapping[str, tuple[float, float]] | None = _choice_of_inputs(None, "--range INPUT=LOW,HIGH", _GENERATING,
         "The range of a generated input's values.", partial(_assignments, "--range", "image=0,255", _range))
     trust: bool = _option(False, "--trust", _ANY_SIDE,
-        "Load a .pt or .pt2 file, or a Transformers model's own code. Either can run anything.")
+        "Load a .pt, .pt2, .joblib or .pkl file, or a Keras or Transformers model's own code. Each can run anything.")
     headers: Mapping[str, str] | None = _not_replayed(None, "--header 'NAME: VALUE'", _ANY_SIDE,
         "Sent to a server; so is each line of ONNXPARITY_HEADERS.", parse_headers, secret=True)
     ca_cert: File = _option(None, "--ca-cert FILE", _ANY_SIDE,
         "The certificate authority to trust for https:// and grpcs://.")
     budget: float | None = _choice_of_inputs(None, "--budget SECONDS", _SEARCHING,
         "Stop the search after this long.", min=0)
+    diagnosis_time: float = _option(DEFAULT_DIAGNOSIS_TIME, "--diagnosis-time SECONDS", _ANY_SIDE,
+        "Stop looking for a failure's cause after this long, and report what is known.", min=0)
     timeout: float = _option(DEFAULT_TIMEOUT, "--timeout SECONDS", _ALL, "One run that takes longer has hung.")
     memory: int = _option(DEFAULT_MEMORY, "--memory SIZE", _ALL,
-        "How much of the inner values to hold at once, such as 500M (in Python, bytes). Default: 1G.", _bytes,
+        "The memory to take beyond a plain run of both sides, such as 500M (in Python, bytes). Default: 1G.", _bytes,
         lambda size: f"{size / 2**20:.12g}M")
     batch_axis: BatchAxis = _option(None, "--batch-axis AXIS", "check",
         "Where the model does not name it: a position, an axis name, or INPUT=POSITION.", _batch_axis)

@@ -45,6 +45,12 @@ PLAIN_STEPS = 8
 PLAIN_STRAYS = 0.005
 """The share of such a region's elements that may be off by a quarter of themselves, as cancellation leaves a few."""
 
+CLIPPING_OVER_ROUNDING = 8.0
+"""How many times the effect of its grids' rounding a file that is not ONNX may lose by clipping.
+
+That is what a quantized ONNX graph's allowance comes to: `LIMIT` times a noise of about twice the real error.
+"""
+
 # Are quantized weights the reference's, rounded? Distances are root mean squares, in steps of their grid.
 
 WRONG_BLOCK = 1.5
@@ -121,6 +127,9 @@ SAME_VALUE = 2e-5
 
 SAME_OPERATOR = 0.05
 """Where the same operator makes both from partners, so that a small fault in it does not lose the trail."""
+
+SAME_ON_A_GRID = 0.1
+"""Where one is a single operator of a quantized file that is not ONNX, on that file's values. It is off by 0.03."""
 
 SAME_BUT_QUANTIZED = 0.25
 """Where one went through a grid. A layer in 4 bits is off by 0.1, and unrelated values by over 0.5."""

@@ -1,13 +1,17 @@
 """Two sides tied together by their names, and both run on one sample."""
 
+import gc
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from threading import Thread
+from typing import Any
 
 from onnxparity import progress
 from onnxparity.errors import UsageError
 from onnxparity.findings import Role
+from onnxparity.graph.likeness import computes_the_same
+from onnxparity.once import forget
 from onnxparity.report import note
 from onnxparity.sides.base import Run, Side
 from onnxparity.sides.onnx_side import GraphRun
@@ -44,6 +48,15 @@ class Pair:
         ours = self.reference.inputs
         theirs = {name: _as_compared(self.candidate, own, ours.get(name, Spec())) for name, own in self.inputs.items()}
         return {name: _stricter(ours.get(name, Spec()), theirs.get(name, Spec())) for name in {**ours, **theirs}}
+
+    def is_one_model(self) -> bool:
+        """Say whether the sides are the same graph on the same runtime, paired as they stand."""
+        ours, theirs = self.reference.fragments, self.candidate.fragments
+        if not (ours and theirs) or ours.later or theirs.later or ours.engine.options != theirs.engine.options:
+            return False
+        is_in_order = list(self.outputs.items()) == list(zip(ours.outputs, theirs.outputs, strict=False))
+        is_straight = is_in_order and self.inputs == unchanged(self.inputs) and ours.engine.computes_like(theirs.engine)
+        return is_straight and computes_the_same(ours.graph, theirs.graph)
 
     def with_side(self, role: Role, side: Side) -> "Pair":
         """Where one side plays both roles, it is replaced in both."""
@@ -168,6 +181,12 @@ class Trial:
     """Whether the user supplied the sample."""
     origin: "Trial | None" = None
     """A trial on which the sides agreed, if this one is a variation of it or the next step of decoding."""
+    _shared: dict[object, Any] = field(default_factory=dict)
+
+    @property
+    def shared(self) -> dict[object, Any]:
+        """Where a sample and the inputs that come from it keep what they have learnt about the graphs."""
+        return self.origin.shared if self.origin else self._shared
 
     @property
     def sample(self) -> Values:
@@ -185,6 +204,13 @@ class Trial:
     def graph_runs(self) -> list[GraphRun]:
         """The runs whose graphs can be cut up and run again."""
         return [run.fragments for run in self.runs if run.fragments]
+
+    def drop_inner_values(self) -> None:
+        """Let go of both sides' inner values, and so of their files, if they have outgrown the memory budget."""
+        if any(run.engine.workspace.mappings.outgrow_the_budget() for run in self.graph_runs):
+            for run in self.runs:
+                forget(run)
+            gc.collect()
 
     def has_failed(self) -> bool:
         """Whether a side gives no answer."""

@@ -4,10 +4,11 @@ import logging
 from dataclasses import replace
 
 from onnxparity import progress
-from onnxparity.causes import kernel, tie, unexplained
+from onnxparity.causes import kernel, unexplained
 from onnxparity.causes.explanation import Explanation, restore, role_to_repair
 from onnxparity.causes.problem import Diagnosis, Problem
 from onnxparity.causes.registry import CAUSES
+from onnxparity.findings import Cause
 from onnxparity.limits import MAX_SUSPECTS
 from onnxparity.localize.alignment import Alignment
 from onnxparity.localize.faults import Fault
@@ -17,7 +18,7 @@ from onnxparity.noise.declared import precision_rank
 from onnxparity.quality.rescue import nodes_to_exclude
 from onnxparity.repair.cures import GraphCure
 from onnxparity.repair.edits import retuned, splice
-from onnxparity.report import advice, details, headlines, note
+from onnxparity.report import advice, details, evidence, foreign, headlines, note
 from onnxparity.scenarios.samples import Samples
 from onnxparity.trial import Trial
 from onnxparity.verdict.experiments import Experiments, steady_part
@@ -32,24 +33,43 @@ CURED_BY_SPLICING = ("graph-rewrite", "weights-differ", "training-mode", "precis
 def diagnose(trial: Trial, tolerance: Tolerance | None = None) -> Diagnosis:
     """Judge a trial, and explain the verdict."""
     experiments = Experiments(trial)
-    return explain(experiments, judge(experiments, tolerance), tolerance)
+    return explain(problem_of(experiments, judge(experiments, tolerance), tolerance))
 
 
-def explain(
+def problem_of(
     experiments: Experiments, judgement: Judgement, tolerance: Tolerance | None = None, samples: Samples | None = None
-) -> Diagnosis:
+) -> Problem:
+    return Problem(experiments, judgement, diagnose, _in_region, tolerance, samples)
+
+
+def explain(problem: Problem) -> Diagnosis:
     """Give a verdict its notes and, if it is a failure, at least one explanation."""
-    problem, verdict = Problem(experiments, judgement, diagnose, _in_region, tolerance, samples), judgement.verdict
+    verdict = problem.judgement.verdict
     if verdict == "different" and not problem.trial.pair.has_same_draws:
         return _beside_random_values(problem)
-    found = _explanations(problem) if verdict in ("different", "crashed") else []
-    diagnosis = Diagnosis(verdict, found, judgement.outputs, _notes(problem), trial=problem.trial)
-    diagnosis.is_rounding = judgement.is_rounding
-    diagnosis.replayed = experiments.localized.replayed if experiments.localized else None
+    return _diagnosis(problem, _explanations(problem) if verdict in ("different", "crashed") else [], _notes(problem))
+
+
+def explained_so_far(problem: Problem) -> Diagnosis:
+    """Give what is known of a failure without a further experiment: the causes found, and the other faults' places."""
+    regions = problem.experiments.localized
+    found = list(problem.found)
+    named = {node for each in found for node in each.all_nodes}
+    for region in (fault.region for fault in regions.faults) if regions and not problem.excuse else ():
+        if named.isdisjoint(region.subject.graph.nodes):
+            nodes = {part.run.role: part.graph.nodes for part in region.by_role if part.run.names_nodes}
+            found.append(Explanation("unexplained", evidence.not_examined(is_placed=True), nodes=nodes))
+    return _diagnosis(problem, found or [Explanation("unexplained", evidence.not_examined(is_placed=False))], [])
+
+
+def _diagnosis(problem: Problem, found: list[Explanation], notes: list[str]) -> Diagnosis:
+    judgement, regions = problem.judgement, problem.experiments.localized
+    diagnosis = Diagnosis(judgement.verdict, found, judgement.outputs, notes, trial=problem.trial)
+    diagnosis.is_rounding, diagnosis.replayed = judgement.is_rounding, regions.replayed if regions else None
     if (run := problem.crashed) and run.failure:
         diagnosis.headline = diagnosis.headline or headlines.crash(run.role, run.failure.how, run.failure.loading)
-    elif tolerance and verdict in ("equivalent", "different"):
-        diagnosis.headline = diagnosis.headline or headlines.against_tolerance(judgement.outputs, tolerance)
+    elif problem.tolerance and judgement.verdict in ("equivalent", "different"):
+        diagnosis.headline = diagnosis.headline or headlines.against_tolerance(judgement.outputs, problem.tolerance)
     return diagnosis
 
 
@@ -64,17 +84,23 @@ def _beside_random_values(problem: Problem) -> Diagnosis:
 def _explanations(problem: Problem) -> list[Explanation]:
     """Ask about the whole trial, then about each region at fault, and then about what is left."""
     progress.say("finding the cause")
+    if found := _as_a_whole(problem):
+        return found
+    found = _in_regions(problem)
     for hypothesis in CAUSES:
-        if hypothesis.in_trial:
+        problem.found[:] = found = hypothesis.in_the_end(problem, found) if hypothesis.in_the_end else found
+    _log.debug("the causes are %s", [each.cause for each in found])
+    return found
+
+
+def _as_a_whole(problem: Problem, only: Cause | None = None) -> list[Explanation]:
+    for hypothesis in CAUSES:
+        if hypothesis.in_trial and only in (None, hypothesis.cause):
             found = hypothesis.in_trial(problem)
             _log.debug("%s as the whole difference: %s", hypothesis.cause, "confirmed" if found else "no")
             if found:
                 return found
-    found = _in_regions(problem)
-    for hypothesis in CAUSES:
-        found = hypothesis.in_the_end(problem, found) if hypothesis.in_the_end else found
-    _log.debug("the causes are %s", [each.cause for each in found])
-    return found
+    return []
 
 
 def _in_regions(problem: Problem) -> list[Explanation]:
@@ -89,6 +115,7 @@ def _in_regions(problem: Problem) -> list[Explanation]:
         place = None if found.is_systematic else found.source
         key = place or (repr(found.evidence) if is_setting or found.is_systematic else fault)
         groups.setdefault((found.cause, key), []).append(found)
+        problem.found.append(found)
     for first, *repeats in groups.values():
         first.cures += [cure for each in repeats for cure in each.cures]
         first.kept_wide += [node for each in repeats for node in each.kept_wide]
@@ -156,7 +183,9 @@ def _notes(problem: Problem) -> list[str]:
         notes.append(note.harmless_regions([node for nodes in named for node in nodes[-1:]]))
     if judgement.passes and regions and regions.replayed.saturated:
         notes.append(note.slight_saturation(kernel.saturation(experiments).evidence))
+    if judgement.tied_labels:
+        notes.append(foreign.tied_labels(judgement.tied_labels.name, judgement.tied_labels.rows))
     if judgement.passes and judgement.excuse and judgement.excuse.kind == "tie":
-        ties = tie.in_trial(problem) or _in_regions(problem)
+        ties = _as_a_whole(problem, "tie") or _in_regions(problem)
         notes += [note.harmless_tie(each.evidence, problem.trial.given) for each in ties]
     return notes

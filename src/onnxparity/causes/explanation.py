@@ -134,9 +134,10 @@ def of_region(
         chosen = set(list(region.subject.trace().failures)[:1])
     labels = {node.label for node in chosen}
     nodes = {
-        part.run.role: [node for node in part.graph.nodes if node.label in labels] or nodes_to_name(region, part)
+        part.run.role: [node for node in part.graph.nodes if node.label in labels and part.can_run]
+        or nodes_to_name(region, part)
         for part in region.by_role
-        if part.can_run
+        if part.run.names_nodes
     }
     are_arrays = isinstance(region.actual, np.ndarray) and isinstance(region.expected, np.ndarray)
     beyond = region.allowance().beyond(region.base.output, np.asarray(region.actual)) if are_arrays else None

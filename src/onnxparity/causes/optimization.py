@@ -34,7 +34,9 @@ def in_trial(problem: Problem) -> list[Explanation]:
 
 def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
     """Add each optimizer's faults, which replay cannot see. Beside other faults, only those that a window confirms."""
-    for run in problem.trial.graph_runs if problem.is_beyond_rounding else ():
+    regions = problem.experiments.localized
+    is_all_found = bool(found and regions and regions.is_whole)
+    for run in problem.trial.graph_runs if problem.is_beyond_rounding and not is_all_found else ():
         own = _explanations(problem, run, problem.experiments.noise().declared, problem.experiments.noise().of_both)
         found = found + [each for each in own if each.labels or not found]
     return found

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from onnxparity.causes.explanation import Explanation
-from onnxparity.findings import Gap, Verdict
+from onnxparity.findings import Gap, Unfinished, Verdict
 from onnxparity.localize.inside import inner_trials
 from onnxparity.localize.region import Fragment, Region
 from onnxparity.localize.replay_result import ReplayResult
-from onnxparity.report import details, headlines
+from onnxparity.report import details, headlines, note
 from onnxparity.report.statement import ONE_MODEL, Text, say
 from onnxparity.scenarios.samples import Samples
 from onnxparity.sides.base import Run
@@ -37,6 +37,7 @@ class Diagnosis:
     """What its input is, if the user did not supply it."""
     is_rounding: bool = False
     """Whether rounding alone fails the outputs, by the ceiling or by the user's tolerance."""
+    unfinished: Unfinished | None = None
 
     def __post_init__(self) -> None:
         for first in self.explanations[:1]:
@@ -46,6 +47,13 @@ class Diagnosis:
     @property
     def agrees(self) -> bool:
         return self.verdict in ("identical", "equivalent")
+
+    def cut_short(self, why: Unfinished) -> "Diagnosis":
+        """Mark it as unfinished. None of its findings is then accepted, since there may be others."""
+        self.unfinished, self.notes = why, [note.unfinished(why), *self.notes]
+        for each in self.explanations:
+            each.is_accepted = False
+        return self
 
     def summary(self, *, one_model: bool = False) -> str:
         """Write the report's first line."""
@@ -65,6 +73,8 @@ class Problem:
     tolerance: Tolerance | None = None
     samples: Samples | None = None
     """Where the trial's sample came from; None for a trial that a cause made."""
+    found: list[Explanation] = field(default_factory=list)
+    """The explanations so far, for a diagnosis that is cut short."""
 
     @property
     def trial(self) -> Trial:

@@ -27,6 +27,8 @@ from onnxparity.causes.preprocessing import cause as preprocessing
 from onnxparity.causes.problem import Problem
 from onnxparity.findings import Cause
 from onnxparity.localize.region import Region
+from onnxparity.sides.foreign.causes import conversion, crash, grids, splits
+from onnxparity.sides.foreign.causes import weights as foreign_weights
 from onnxparity.sides.pytorch.causes import (
     exported_weights,
     fresh_export,
@@ -65,6 +67,8 @@ CAUSES = (
     Hypothesis("weights-differ", in_region=misquantized.in_region),
     Hypothesis("precision", in_region=precision.in_region),
     Hypothesis("weights-differ", in_region=weights.in_region),
+    Hypothesis("weights-differ", in_region=foreign_weights.in_region),
+    Hypothesis("tie", splits.in_trial, splits.in_region),
     Hypothesis("tie", tie.in_trial, tie.in_region, tie.in_the_end),
     Hypothesis("names-swapped", swapped.in_trial, in_the_end=swapped.in_the_end),
     Hypothesis("training-mode", module_mode.in_trial),
@@ -72,12 +76,15 @@ CAUSES = (
     Hypothesis("frozen-by-tracing", in_region=frozen.in_region),
     Hypothesis("runtime-optimization", optimization.in_trial, in_the_end=optimization.in_the_end),
     Hypothesis("calibration", calibration.in_trial, calibration.in_region, calibration.in_the_end),
+    Hypothesis("calibration", grids.in_trial),
     Hypothesis("precision", rounding.in_trial, in_the_end=rounding.in_the_end),
     Hypothesis("invalid-model", in_the_end=invalid_model.in_the_end),
     Hypothesis("runtime-kernel", kernel.in_trial, kernel.in_region, kernel.in_the_end),
     Hypothesis("graph-rewrite", in_region=rewrite.in_region),
     Hypothesis("export-mistranslation", mistranslation.in_trial, mistranslation.in_region),
     Hypothesis("export-mistranslation", in_the_end=fresh_export.in_the_end),
+    Hypothesis("export-mistranslation", in_region=conversion.in_region),
+    Hypothesis("export-mistranslation", in_the_end=crash.in_the_end),
     Hypothesis("batch-dependence", in_the_end=batch_dependence.in_the_end),
     Hypothesis("preprocessing", in_the_end=preprocessing.in_the_end),
     Hypothesis("unexplained", unexplained.in_trial, unexplained.in_region, unexplained.in_the_end),

@@ -35,7 +35,8 @@ _MOST_REGIONS_IN_FLOAT64 = 3
 
 def in_trial(problem: Problem) -> list[Explanation]:
     is_ruined = problem.judgement.is_rounding and not problem.tolerance
-    return [_ruin(problem.experiments, problem.failing)] if is_ruined else []
+    is_unmeasured = any(side.bits for side in problem.trial.pair.sides) and not problem.experiments.regions()
+    return [_ruin(problem.experiments, problem.failing)] if is_ruined and not is_unmeasured else []
 
 
 def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
@@ -53,6 +54,8 @@ def has_ruined_scores(problem: Problem) -> bool:
 def _ruin(experiments: Experiments, names: Sequence[str]) -> Explanation:
     """Explain outputs that rounding alone ruins, as narrowly as an experiment allows."""
     regions, noise = experiments.regions(), experiments.noise()
+    if regions and regions.replayer.base.names_nodes and not regions.replayer.base.fragments:
+        return Explanation("precision", evidence.regions_ruin(names), at_fault=regions.replayer.base.role)
     if regions and (found := _in_one_region(experiments, regions, names)):
         return found
     if (run := noise.quantized_run()) and (found := _coarse_grids(experiments, run, names)):

@@ -95,8 +95,10 @@ def _behind_outputs(problem: Problem, base: GraphRun) -> list[Explanation]:
 def _without_graphs(problem: Problem) -> Explanation:
     if not (found := first_divergence(problem.trial)):
         return Explanation("unexplained", evidence.no_graph())
-    run, node = found
-    return Explanation("unexplained", evidence.first_divergence(run.role, node.op), source=run.source_of(node))
+    (run, node), *_ = found.values()
+    nodes = {role: [each] for role, (its_run, each) in found.items() if its_run.names_nodes}
+    source = next(filter(None, (its_run.source_of(each) for its_run, each in found.values())), None)
+    return Explanation("unexplained", evidence.first_divergence(run.role, node.op), nodes=nodes, source=source)
 
 
 def drift(signal: Signal | None) -> Explanation:

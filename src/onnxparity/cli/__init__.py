@@ -1,5 +1,6 @@
 """The `onnxparity` command. It imports numpy and onnx only once there is work, so that `--help` is quick."""
 
+import gc
 import io
 import os
 import signal
@@ -27,6 +28,8 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):  # its encoding may lack a name's letters, as cp1252 lacks Chinese
             stream.reconfigure(errors="backslashreplace")
     os.environ.update(NO_SPINNING | os.environ)
+    # The imports and the graphs make very many objects that all stay, and at the usual pace each is looked at often.
+    gc.set_threshold(100_000)
     try:
         app(prog_name="onnxparity", windows_expand_args=False)  # a * in an argument is ours, and names no files
     except _Terminated:

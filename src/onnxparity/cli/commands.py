@@ -18,7 +18,7 @@ from onnxparity.options import CommandOptions, path_of
 
 _SIDE = Argument(help="PROGRAM[@RUNTIME[:key=value,...]], such as model.onnx or model.onnx@ort:opt=none.")
 _CANDIDATE = Argument(help="The side that should compute the same.")
-_INPUTS = "A .npz, .npy, .safetensors, .json or picture file, a folder, or script.py:function. Default: generated."
+_INPUTS = "A file of arrays, a table, a picture, a folder of samples, or script.py:function. Default: generated."
 Side = Annotated[str, _SIDE]
 Inputs = Annotated[str | None, Option(metavar="PATH", help=_INPUTS)]
 

@@ -3,16 +3,17 @@
 import shutil
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import typer
 
-from onnxparity import system
-from onnxparity.cli.status import reporting
+from onnxparity import progress, system
+from onnxparity.cli.status import reporting, without_status_line
 from onnxparity.errors import UsageError
 from onnxparity.files import check_distinct, check_writable, write_text
-from onnxparity.findings import DumpReport, Report, SweepReport
+from onnxparity.findings import DumpReport, Report, SweepReport, Verdict
 from onnxparity.options import CommandOptions, path_of
 from onnxparity.report import note, terminal
 from onnxparity.sides.serving.address import without_credentials
@@ -50,11 +51,24 @@ class Delivery:
                 raise UsageError(f"will not write {path}: the next run would take it for a sample")
 
     def report(self, job: Callable[[], "Result"]) -> None:
-        with reporting(self._options.verbose):
-            result = job()
+        from onnxparity.jobs.conclusion import Interrupted
+
+        announced: list[str] = []
+
+        def announce(verdict: str, summary: str) -> None:
+            if not announced:
+                announced.append(summary)
+                with without_status_line(), suppress(OSError):  # which printing the report meets again
+                    typer.echo(terminal.first_line(cast(Verdict, verdict), summary, _width(), _styled))
+
+        try:
+            with reporting(self._options.verbose), progress.verdict_heard_by(announce):
+                result = job()
+        except Interrupted as interruption:
+            result = interruption.result
         if result.trigger and result.failing_input is not None and result.exit_code and result.command != "optimize":
             self._save_trigger(result)
-        echo(result)
+        echo(result, *announced)
         self._finish(result)
 
     def table(self, job: Callable[[], "Dump"]) -> None:
@@ -99,11 +113,16 @@ def show_saved(path: Path, page: Path | None) -> None:
     raise typer.Exit(report.exit_code)
 
 
-def echo(result: Report | SweepReport) -> None:
-    width = min(shutil.get_terminal_size((100, 24)).columns, 120)
-    typer.echo(
-        terminal.render(result, max(width, 40), lambda text, mood: typer.style(text, fg=_COLOURS.get(mood), bold=True))
-    )
+def echo(result: Report | SweepReport, announced: str | None = None) -> None:
+    typer.echo(terminal.render(result, _width(), _styled, announced))
+
+
+def _width() -> int:
+    return max(min(shutil.get_terminal_size((100, 24)).columns, 120), 40)
+
+
+def _styled(text: str, mood: str) -> str:
+    return typer.style(text, fg=_COLOURS.get(mood), bold=True)
 
 
 def _replayed(command: str, inputs: Path) -> list[str]:

@@ -14,6 +14,7 @@ from onnxparity.wording import printable
 
 _QUIET_SECONDS = 1.0
 _ERASE = "\r\x1b[K"
+_terminal = threading.Lock()
 
 
 @contextmanager
@@ -23,6 +24,14 @@ def reporting(verbose: bool) -> Iterator[Callable[[], None]]:
     start_log()
     with _status_line() if sys.stderr.isatty() and not verbose else nullcontext():
         yield start_log
+
+
+@contextmanager
+def without_status_line() -> Iterator[None]:
+    """Take the line off the terminal, so that something else can be printed. It comes back by itself."""
+    with _terminal:
+        print(_ERASE * sys.stderr.isatty(), end="", file=sys.stderr, flush=True)
+        yield
 
 
 def _start_log(verbose: bool, start: float) -> None:
@@ -47,7 +56,9 @@ def _status_line() -> Iterator[None]:
         done.wait(_QUIET_SECONDS)
         while not done.is_set():
             line = f"{time.monotonic() - start:3.0f} s  {printable(doing[0])}"
-            print(_ERASE, line[: shutil.get_terminal_size().columns - 1], sep="", end="", file=sys.stderr, flush=True)
+            line = line[: shutil.get_terminal_size().columns - 1]
+            with _terminal:
+                print(_ERASE, line, sep="", end="", file=sys.stderr, flush=True)
             if done.wait(0.2):
                 print(_ERASE, end="", file=sys.stderr, flush=True)
 

@@ -54,7 +54,7 @@ def with_nodes(graph: Graph, nodes: Iterable[Node]) -> Graph:
 def intercepted(graph: Graph, steps: Mapping[str, Sequence[tuple[str, str]]]) -> Graph:
     """Pass values through further nodes before anything reads them.
 
-    Each step is an operator and the name of its second operand, which becomes an input.
+    Each step is an operator and the name of its second operand, if it has one, which becomes an input.
     """
     raw = {name: f"{name}~raw" for name in steps if name in graph.producer}
     changed_inputs = {name: f"{name}~changed" for name in steps if name not in raw}
@@ -63,8 +63,8 @@ def intercepted(graph: Graph, steps: Mapping[str, Sequence[tuple[str, str]]]) ->
         stages = [raw.get(name, name), *(f"{name}~{index}" for index in range(1, len(chain)))]
         stages.append(changed_inputs.get(name, name))
         for index, (op, operand) in enumerate(chain):
-            nodes.append(Node.make(op, [stages[index], operand], stages[index + 1]))
-    return graph.rebuilt(nodes, inputs={operand: None for chain in steps.values() for _, operand in chain})
+            nodes.append(Node.make(op, filter(None, [stages[index], operand]), stages[index + 1]))
+    return graph.rebuilt(nodes, inputs={operand: None for chain in steps.values() for _, operand in chain if operand})
 
 
 def with_constants(graph: Graph, constants: Mapping[str, Constant]) -> Graph:

@@ -136,3 +136,26 @@ def float_types(graph: Graph) -> set[DType]:
     dtypes.update(constant.dtype for constant in graph.used_constants.values())
     dtypes.update(dtype_of(node.attributes.get("to", 0)) for node in graph.nodes if node.op == "Cast")
     return {dtype for dtype in dtypes if dtype is not None and is_float(dtype)}
+
+
+def computes_the_same(first: Graph, second: Graph) -> bool:
+    """Say whether two graphs have the same nodes, wiring and constants, whatever those are called."""
+    resemblance = Resemblance(first, second)
+    declared = [[graph.spec(name) for name in (*graph.inputs, *graph.outputs)] for graph in (first, second)]
+    if len(first.nodes) != len(second.nodes) or declared[0] != declared[1] or first.inputs != second.inputs:
+        return False
+    twins = {name: name for name in ("", *first.inputs)}
+
+    def is_twin(one: str, other: str) -> bool:
+        if one in twins or one not in first.constants or other not in second.constants:
+            return twins.get(one) == other
+        return resemblance.of_fixed_values(one, other) is Likeness.SAME
+
+    for one, other in zip(first.nodes, second.nodes, strict=True):
+        is_alike = resemblance.of_operators(one, other) is Likeness.SAME and len(one.reads) == len(other.reads)
+        reads = zip((*one.inputs, *one.reads), (*other.inputs, *other.reads), strict=False)
+        is_wired_alike = len(one.proto.output) == len(other.proto.output) and all(is_twin(*each) for each in reads)
+        if not (is_alike and is_wired_alike):
+            return False
+        twins.update(zip(one.proto.output, other.proto.output, strict=True))
+    return all(is_twin(*each) for each in zip(first.outputs, second.outputs, strict=True))

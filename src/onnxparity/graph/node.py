@@ -13,6 +13,8 @@ DRAW_KEY = "onnxparity.draws"
 """On the nodes that stand in for a random one: its operator."""
 FILE_KEY = "onnxparity.file"
 """In a graph that is put together from several files: the one that a node is from."""
+BITS_KEY = "onnxparity.bits"
+"""On a quantized operator of a file that is not ONNX: the width of its integers."""
 OWN_KEYS = (LABEL_KEY, FUNCTION_KEY, DRAW_KEY, FILE_KEY)
 
 

@@ -246,3 +246,17 @@ class _FloatChain:
                 Node.make(INTEGER_PRODUCTS[node.op], [name, centred], output, **node.attributes),
             ]
         return node in self.replaced or node.op in ops.SHAPE_READERS
+
+
+def concatenated(graph: Graph, name: str) -> list[str]:
+    """List the value itself, and the operands of each Concat that it is only a rearrangement of."""
+    parts, waiting = [name], [name]
+    while waiting:
+        node = graph.producer.get(waiting.pop())
+        if node and node.op == "Concat":
+            operands = [operand for operand in node.inputs if operand in graph.data and operand not in parts]
+            parts += operands
+            waiting += operands
+        elif node and node.op in ops.RESHAPING:
+            waiting.append(node.inputs[0])
+    return parts

@@ -8,7 +8,7 @@ from typing import Any
 
 from onnxparity.accept import Accepted
 from onnxparity.causes.batch_dependence import batch_dependence
-from onnxparity.causes.diagnose import explain
+from onnxparity.causes.diagnose import explain, problem_of
 from onnxparity.causes.invalid_model import of_violation, only_runs_fused, site_of, unknown_operator
 from onnxparity.causes.problem import Diagnosis
 from onnxparity.checks.sizes import frozen_axis
@@ -16,12 +16,14 @@ from onnxparity.checks.triton_config import TritonConfig
 from onnxparity.checks.values import float16_overflow, non_finite_outputs
 from onnxparity.errors import UsageError
 from onnxparity.graph.validity import is_wired
+from onnxparity.jobs.conclusion import conclude
 from onnxparity.jobs.follow_up import FollowUp
-from onnxparity.jobs.result import Result, result_of
+from onnxparity.jobs.result import Result
 from onnxparity.localize.optimizer import optimizes
 from onnxparity.localize.region import first_failing_node
 from onnxparity.options import BatchAxis, Options, with_keywords_of
-from onnxparity.pipeline import Comparison, Plan
+from onnxparity.pipeline.comparison import Comparison
+from onnxparity.pipeline.plan import Plan
 from onnxparity.report import headlines
 from onnxparity.scenarios.load import files_of
 from onnxparity.scenarios.samples import Request, pair_up
@@ -54,13 +56,9 @@ def check(side: object, inputs: object = None, **keywords: Any) -> Result:
         samples = pair_up(plain, subject, request)
         if config and batch_axis is None and config.batches(subject):
             batch_axis = 0
-        comparison = Comparison(samples, Plan(options.search, options.budget, known=known))
-        diagnosis = _checked(comparison, config, batch_axis)
-        comparison.verify(diagnosis, partial(_checked, config=config, batch_axis=batch_axis))
-        result = result_of(comparison, diagnosis, one_model=True)
-        result.command, result.reference = "check", None
-        follow_up.complete(result, comparison, diagnosis, workspace)
-    return result
+        plan = Plan(options.search, options.budget, known=known, diagnosis_time=options.diagnosis_time, command="check")
+        procedure = partial(_checked, config=config, batch_axis=batch_axis)
+        return conclude(Comparison(samples, plan), follow_up, workspace, procedure)
 
 
 def _checked(comparison: Comparison, config: TritonConfig | None, batch_axis: BatchAxis) -> Diagnosis:
@@ -90,7 +88,7 @@ def _stages(comparison: Comparison, config: TritonConfig | None, batch_axis: Bat
             yield Diagnosis("inconclusive", headline=samples.obstacle)
         checks += ["repeatability", "finite values"]
         if not (repeated := judge_repeatability(run)).passes:
-            yield replace(explain(Experiments(first), repeated), headline=headlines.NOT_REPEATED)
+            yield replace(explain(problem_of(Experiments(first), repeated)), headline=headlines.NOT_REPEATED)
             return  # nothing can be measured on it
         if run.fragments and (overflow := float16_overflow(run.fragments, notes)):
             yield Diagnosis("different", [overflow], headline=non_finite_outputs(run))

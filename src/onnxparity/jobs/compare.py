@@ -5,10 +5,12 @@ from typing import Any
 
 from onnxparity.accept import Accepted
 from onnxparity.errors import UsageError
+from onnxparity.jobs.conclusion import conclude
 from onnxparity.jobs.follow_up import FollowUp
-from onnxparity.jobs.result import Result, result_of
+from onnxparity.jobs.result import Result
 from onnxparity.options import Options, with_keywords_of
-from onnxparity.pipeline import Comparison, Plan
+from onnxparity.pipeline.comparison import Comparison
+from onnxparity.pipeline.plan import Plan
 from onnxparity.quality.criteria import Criteria
 from onnxparity.scenarios.decoding import Decoder
 from onnxparity.scenarios.load import files_read
@@ -41,16 +43,12 @@ def compare(reference: object, candidate: object, inputs: object = None, **keywo
             raise UsageError("--require and --labels are about your own samples: pass them with --inputs")
         if options.fix:
             samples.hold()
-        plan = Plan(options.search, options.budget, tolerance, known=known, criteria=criteria)
+        plan = Plan(options.search, options.budget, tolerance, known=known, criteria=criteria, command="compare")
+        plan = replace(plan, diagnosis_time=options.diagnosis_time)
         if samples.is_decoded and not feedback:
             plan = replace(
                 plan, generator=Generator(samples.language, steps or DEFAULT_STEPS, options.seed, bool(tolerance))
             )
         elif feedback or (steps or 1) > 1:
             plan = replace(plan, decoder=Decoder(samples.pair, feedback or {}, steps or 1))
-        comparison = Comparison(samples, plan)
-        diagnosis = comparison.run()
-        comparison.verify(diagnosis)
-        result = result_of(comparison, diagnosis)
-        follow_up.complete(result, comparison, diagnosis, workspace)
-    return result
+        return conclude(Comparison(samples, plan), follow_up, workspace)

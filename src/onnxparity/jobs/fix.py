@@ -14,7 +14,7 @@ from onnxparity.graph.saving import write_model
 from onnxparity.limits import MAX_REPAIRS
 from onnxparity.localize.replay import Replayer
 from onnxparity.noise.declared import quantized_nodes
-from onnxparity.pipeline import Comparison
+from onnxparity.pipeline.comparison import Comparison
 from onnxparity.quality.accuracy import error_left
 from onnxparity.quality.calibration import refitted, survey
 from onnxparity.quality.holdout import Split

@@ -15,7 +15,7 @@ from onnxparity.jobs.result import Result
 from onnxparity.limits import MAX_SURVEYED
 from onnxparity.localize.replay_result import overview, profile
 from onnxparity.options import Options, path_of
-from onnxparity.pipeline import Comparison
+from onnxparity.pipeline.comparison import Comparison
 from onnxparity.quality.calibration import survey
 from onnxparity.quality.ranking import precision_of, reduced_kind
 from onnxparity.report import note, written
@@ -61,7 +61,8 @@ class FollowUp:
         """Add to the result what the user asked for, and write the files."""
         kind = reduced_kind(comparison.samples.pair) if comparison.tally.accuracies() else None
         trial, replayed = diagnosis.trial or getattr(comparison, "first", None), diagnosis.replayed
-        if replayed is None and trial and (kind or self.html) and result.verdict not in ("invalid", "inconclusive"):
+        can_replay = result.verdict not in ("invalid", "inconclusive") and not result.unfinished
+        if replayed is None and trial and (kind or self.html) and can_replay:
             replayed = Experiments(trial).replayed()
         if kind:
             result.precision = precision_of(kind, replayed.replayer if replayed else None)
@@ -73,8 +74,9 @@ class FollowUp:
         if replayed:
             result.profile = profile(replayed.replayer, replayed.readings, carried=self.html is not None)
             result.overview = overview(replayed.replayer, replayed.readings) if self.html else None
-        if self.fix and result.command == "check":
-            result.fix = Written(written.no_model(written.NEEDS_A_REFERENCE))
+        if self.fix and (result.command == "check" or result.unfinished):
+            reason = written.UNFINISHED if result.unfinished else written.NEEDS_A_REFERENCE
+            result.fix = Written(written.no_model(reason))
         elif self.fix:
             from onnxparity.jobs.fix import write_fix
 

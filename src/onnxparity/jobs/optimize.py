@@ -18,7 +18,8 @@ from onnxparity.limits import MAX_REPAIRS
 from onnxparity.localize.bisect import minimal
 from onnxparity.optimizers.optimizer import Optimizer
 from onnxparity.options import Options
-from onnxparity.pipeline import Comparison, Plan
+from onnxparity.pipeline.comparison import Comparison
+from onnxparity.pipeline.plan import Plan
 from onnxparity.report import advice, evidence, headlines, note
 from onnxparity.scenarios.load import files_of
 from onnxparity.scenarios.samples import Request, Samples, pair_up

@@ -9,7 +9,7 @@ import onnxparity
 from onnxparity.causes.problem import Diagnosis
 from onnxparity.findings import Report, Trigger
 from onnxparity.graph.unreached import unreached_constants
-from onnxparity.pipeline import Comparison
+from onnxparity.pipeline.comparison import Comparison
 from onnxparity.report import language, note, terminal
 from onnxparity.report.saved import json_of
 from onnxparity.sides.base import Side
@@ -51,9 +51,10 @@ class Result(Report):
     __repr__ = __str__
 
 
-def result_of(comparison: Comparison, diagnosis: Diagnosis, *, one_model: bool = False) -> Result:
-    """Put a diagnosis into words. `one_model` is for `check`, whose two sides are one."""
+def result_of(comparison: Comparison, diagnosis: Diagnosis) -> Result:
+    """Put a diagnosis into words."""
     samples, trial = comparison.samples, diagnosis.trial
+    one_model, is_interrupted = comparison.plan.command == "check", diagnosis.unfinished == "interrupted"
     sides = samples.as_given.sides
     comparison.coverage.regions_agreeing = diagnosis.replayed.agreeing if diagnosis.replayed else None
     notes = diagnosis.notes + (_unreached(samples.as_given) if diagnosis.agrees else []) + samples.notes
@@ -66,10 +67,12 @@ def result_of(comparison: Comparison, diagnosis: Diagnosis, *, one_model: bool =
         outputs=diagnosis.outputs,
         notes=list(dict.fromkeys(notes)),
         coverage=comparison.coverage,
-        reference=sides[0].name,
+        command="check" if one_model else "compare",
+        reference=None if one_model else sides[0].name,
         candidate=sides[1].name,
         trigger=Trigger(diagnosis.trigger) if diagnosis.trigger and diagnosis.explanations else None,
-        versions=versions(sides),
+        versions=versions(() if is_interrupted else sides),  # whose workers would have to start again
+        unfinished=diagnosis.unfinished,
         _files=tuple(file for side in sides for file in side.files),
         failing_input=trial.sample if trial and diagnosis.explanations else None,
     )

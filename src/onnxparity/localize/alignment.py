@@ -1,6 +1,6 @@
 """Pairs of corresponding values, which cut two graphs into small regions."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -23,6 +23,8 @@ class LinkKind(Enum):
     """Other nodes, which gave about the same value."""
     RESYNC = auto()
     """The values differ, but putting the base's in place of the subject's brings the graphs back into step."""
+    ROUNDED = auto()
+    """An input that the base puts on a grid before it computes anything. The subject is fed the result too."""
 
 
 @dataclass(frozen=True)
@@ -55,10 +57,11 @@ class Alignment(dict[str, Link]):
     def partners(self, names: Iterable[str]) -> list[str]:
         return [self[name].base for name in names if name in self]
 
-    def feeds(self, names: Iterable[str], base_values: Values, own: Values) -> Values:
+    def feeds(self, names: Collection[str], base_values: Values, own: Values) -> Values:
         """Give the base's values under the subject's names and types. Those in `own` are taken from there instead."""
+        kept = {name for name in names if name in own and not (name in self and self[name].kind is LinkKind.ROUNDED)}
         return {
-            name: own[name] if name in own else _converted(base_values[self[name].base], self[name].dtype)
+            name: own[name] if name in kept else _converted(base_values[self[name].base], self[name].dtype)
             for name in names
         }
 

@@ -1,6 +1,7 @@
 """Regions that differ only because a calibrated quantizer clips, or because a kernel for integers saturates."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -8,15 +9,21 @@ import numpy as np
 from onnxparity import policy
 from onnxparity.errors import RunError
 from onnxparity.graph import Graph
+from onnxparity.graph.edit import intercepted
 from onnxparity.graph.quantization import Grid, float_operators, grids, unrounded
 from onnxparity.localize.region import Region
+from onnxparity.localize.replay import Replayer
 from onnxparity.noise.declared import is_quantized_alone, quantized_nodes
+from onnxparity.sides.base import Levels
+from onnxparity.sides.onnx_side import GraphRun
 from onnxparity.tensors.values import Array, Values, holds_floats, precise, widened
 
 
 def clips(region: Region) -> bool:
     """Say whether clipping explains all of the region's error that rounding does not."""
     subject, expected, actual = region.subject, region.expected, region.actual
+    if levels := region.base.run.grids.get(region.base.output):
+        return holds_floats(actual) and region.admits(levels.clipped(actual))
     if not is_quantized_alone(subject.graph, region.base.graph):
         return False
     if not (holds_floats(expected) and holds_floats(actual) and expected.shape == actual.shape):
@@ -29,6 +36,31 @@ def clips(region: Region) -> bool:
     # A range may stand in for a Clip that the quantizer removed, so the right value may lie short of the free one.
     nearest = np.clip(expected, np.minimum(actual, free), np.maximum(actual, free))
     return region.admits(nearest)
+
+
+def levels_of(replayer: Replayer) -> dict[str, Levels]:
+    """Give the grid that the base has for each of the subject's values, where the base is not ONNX."""
+    grids, values = replayer.base.grids, replayer.subject.trace().values if replayer.base.grids else {}
+    return {
+        own: grids[link.base]
+        for own, link in replayer.links.items()
+        if link.base in grids and holds_floats(values.get(own))
+    }
+
+
+def outputs_on_levels(run: GraphRun, levels: Mapping[str, Levels], *, rounds: bool = True) -> Values:
+    """Give a run's outputs with its values put on these grids, or only into their ranges; none if that fails."""
+    steps, feeds = {}, dict(run.feeds)
+    for name, each in levels.items():
+        operands = {f"{name}~{field}": number for field, number in vars(each).items()}
+        feeds |= {key: np.array(number, run.trace().values[name].dtype) for key, number in operands.items()}
+        step, low, high = operands
+        rounding = [("Div", step), ("Round", ""), ("Mul", step)] if rounds else []
+        steps[name] = [*rounding, ("Max", low), ("Min", high)]
+    try:
+        return run.compared(run.engine.unoptimized().run(intercepted(run.graph, steps), feeds))
+    except RunError:
+        return {}
 
 
 def acts_as_relu(region: Region) -> Grid | None:

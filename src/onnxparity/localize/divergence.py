@@ -1,36 +1,52 @@
 """Where two sides part if neither can run a piece of itself: the first value that does, while all it reads agrees."""
 
+from functools import cache
+
 from onnxparity.errors import RunError
+from onnxparity.findings import Role
 from onnxparity.graph import Node
 from onnxparity.localize.value_index import ValueIndex
 from onnxparity.noise.allowance import Allowance
-from onnxparity.policy import SAME_OPERATOR
+from onnxparity.policy import SAME_BUT_QUANTIZED, SAME_OPERATOR
 from onnxparity.sides.base import TracedRun
 from onnxparity.trial import Trial
 
 
-def first_divergence(trial: Trial) -> tuple[TracedRun, Node] | None:
-    """Find the candidate's first node whose value the reference does not have, and after which none agrees again.
+def first_divergence(trial: Trial) -> dict[Role, tuple[TracedRun, Node]]:
+    """Find the first node whose value the other side does not have, and after which none agrees again.
 
-    A value with no partner may only lie inside a stretch that the sides compute in different steps.
+    A value with no partner may only lie inside a stretch that the sides compute in different steps, so the side with
+    fewer steps is searched. The other side's node that reads the same values is given too, if there is one.
     """
     try:
         base, subject = (run.traced(trial.other(run)) for run in trial.runs)
     except RunError:
-        return None
+        return {}
     if not (base and subject):
-        return None
+        return {}
+    if base.names_nodes and not subject.names_nodes:  # a converter fuses what a source has apart
+        base, subject = subject, base
     theirs, ours = base.unfused_trace().values, subject.unfused_trace().values
     index = ValueIndex(theirs, [name for name in theirs if name in base.graph.data])
 
-    def has_partner(name: str) -> bool:
-        nearest = index.nearest(ours.get(name), SAME_OPERATOR, lambda: theirs)
-        return any(Allowance.assumed({"": theirs[other]}).admits({"": ours[name]}) for other in nearest)
+    narrow, is_quantized = base.side.narrow or subject.side.narrow, bool(base.side.bits or subject.side.bits)
+
+    @cache
+    def partners(name: str) -> list[str]:
+        nearest = index.nearest(ours.get(name), SAME_BUT_QUANTIZED if is_quantized else SAME_OPERATOR, lambda: theirs)
+        allowances = {other: Allowance.assumed({"": theirs[other]}, narrow) for other in nearest}
+        return [other for other in nearest if is_quantized or allowances[other].admits({"": ours[name]})]
 
     # Back from the outputs that differ, for as long as the values do.
-    reached, waiting = set(), [name for name in subject.graph.outputs if not has_partner(name)]
+    reached, waiting = set(), [name for name in subject.graph.outputs if not partners(name)]
     while waiting:
         if (node := subject.graph.producer.get(waiting.pop())) and node not in reached:
             reached.add(node)
-            waiting += [name for name in node.reads if name in subject.graph.data and not has_partner(name)]
-    return (subject, min(reached, key=subject.graph.position.__getitem__)) if reached else None
+            waiting += [name for name in node.reads if name in subject.graph.data and not partners(name)]
+    if not reached:
+        return {}
+    node = min(reached, key=subject.graph.position.__getitem__)
+    sources = [other for name in node.reads for other in partners(name)]
+    latest = max(sources, key=base.graph.place_of, default="")
+    readers = [(base.role, (base, reader)) for reader in base.graph.readers.get(latest, ())]
+    return dict([(subject.role, (subject, node)), *readers[:1]])

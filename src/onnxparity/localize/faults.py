@@ -9,7 +9,7 @@ from onnxparity.errors import RunError
 from onnxparity.graph.draws import random_nodes
 from onnxparity.graph.edit import intercepted
 from onnxparity.localize.align import align
-from onnxparity.localize.alignment import Alignment, Cuts
+from onnxparity.localize.alignment import Alignment, Cuts, Link, can_feed
 from onnxparity.localize.bisect import shortest_prefix
 from onnxparity.localize.naming import misshaping_node
 from onnxparity.localize.region import Region
@@ -19,6 +19,7 @@ from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.distance import norm_of_difference
 from onnxparity.noise.model import NoiseModel
 from onnxparity.policy import ACCOUNTS_FOR, CLEAR, LIMIT, MOST
+from onnxparity.sides.base import TracedRun
 from onnxparity.sides.onnx_side import GraphRun
 from onnxparity.sides.trace import Tensors
 from onnxparity.tensors.values import Value, Values, cast, holds_floats, widened
@@ -48,6 +49,8 @@ class Localization:
     """Earliest first."""
     harmless: list[Fault]
     """Those that differ, but reach no output on this input."""
+    is_whole: bool = False
+    """Whether one fault, put into the base's plain graph, gives the subject's outputs, so that no optimizer errs."""
 
     @property
     def replayer(self) -> Replayer:
@@ -63,22 +66,56 @@ def localize(trial: Trial, noise: NoiseModel) -> Localization | None:
     base = trial.other(subject).traced(subject) if subject else None
     if not (subject and base):
         return None
-    is_same_runtime = base.fragments is not None and base.fragments.engine.computes_like(subject.engine)
-    replayed = replay_regions(base, subject, align(base, subject), trust_matches=is_same_runtime)
+    replayed = _replayed(trial, base, subject)
+
+    reproduced = []
 
     def reaches_an_output(fault: Fault) -> bool:
-        if base.fragments:
-            # What the file itself shows to be wrong need not stand out from the other regions' quantization.
-            allowance = noise.of_base() if fault.region.misquantization() else noise.declared()
-            return _moves_the_base(fault, base.fragments, allowance.centred_on(base.outputs), subject)
-        return _moves_the_subject(fault.region, replayed.replayer, noise.declared())
+        if not base.fragments:
+            return _moves_the_subject(fault.region, replayed.replayer, noise.declared())
+        try:
+            moved = _with_error_of(fault, base.fragments)
+        except RunError:
+            return True
+        # What the file itself shows to be wrong need not stand out from the other regions' quantization.
+        allowance = (noise.of_base() if fault.region.misquantization() else noise.declared()).centred_on(base.outputs)
+        reproduced.append(not subject.failure and allowance.centred_on(moved).score(subject.outputs) <= CLEAR)
+        return _moves_the_base(moved, base.fragments, allowance, subject)
 
     suspects = _grouped([region for region in replayed.suspects if not _draws_apart(region, trial)])
     faults = list(filter(reaches_an_output, suspects))
     _log.debug("replayed the %s: %d regions agree", subject.role, replayed.agreeing)
     for fault in suspects:
         _log.debug("%s differs, and reaches %s output", fault.region.subject.output, "an" if fault in faults else "no")
-    return Localization(replayed, faults, [fault for fault in suspects if fault not in faults])
+    is_whole = any(reproduced) and noise.declared().centred_on(base.outputs).score(_plain_outputs(base)) <= CLEAR
+    return Localization(replayed, faults, [fault for fault in suspects if fault not in faults], is_whole)
+
+
+def _replayed(trial: Trial, base: TracedRun, subject: GraphRun) -> ReplayResult:
+    """Align and replay. Two graphs keep the links that the trial's origin gave, unless a region differs under those."""
+    graphs = base.fragments
+    is_same_runtime = graphs is not None and graphs.engine.computes_like(subject.engine)
+    key = (graphs.side.graph, subject.side.graph, *base.names) if graphs and not base.shared_names else None
+    values = base.unfused_trace().values
+    if trial.origin and (old := trial.shared.get(key)) and all(_is_unchanged(link, values) for link in old.values()):
+        replayed = replay_regions(base, subject, old, trust_matches=is_same_runtime)
+        if not replayed.suspects:
+            return replayed
+    replayed = replay_regions(base, subject, align(base, subject), trust_matches=is_same_runtime)
+    if key and not replayed.suspects:
+        trial.shared.setdefault(key, replayed.replayer.links)
+    return replayed
+
+
+def _is_unchanged(link: Link, values: Values) -> bool:
+    """Say whether a link ends a region on these values just as it did on those that it was made from."""
+    return link.base in values and link.is_cut == can_feed(values[link.base], link.dtype)
+
+
+def _plain_outputs(base: TracedRun) -> Values:
+    """Give the outputs of the traced run, in which nothing was fused."""
+    traced = base.unfused_trace().values
+    return base.compared(traced) if set(base.names.values()) <= traced.keys() else base.outputs
 
 
 def _draws_apart(region: Region, trial: Trial) -> bool:
@@ -98,15 +135,9 @@ def _grouped(suspects: list[Region]) -> list[Fault]:
     return list(dict.fromkeys(faults.values()))
 
 
-def _moves_the_base(fault: Fault, base: GraphRun, allowance: Allowance, subject: GraphRun) -> bool:
-    """Say whether the fault's error alone, put into the base's graph, moves an output."""
-    observed = None if subject.failure else subject.outputs
-    traced = base.unfused_trace().values
-    clean = base.compared(traced) if set(base.names.values()) <= traced.keys() else base.outputs
-    try:
-        moved = _with_error_of(fault, base)
-    except RunError:
-        return True
+def _moves_the_base(moved: Values, base: GraphRun, allowance: Allowance, subject: GraphRun) -> bool:
+    """Say whether a fault's error alone moves an output. `moved` are the base's outputs with that error put in."""
+    observed, clean = None if subject.failure else subject.outputs, _plain_outputs(base)
     effect = allowance.centred_on(clean).score(moved)
     if observed is None:
         return effect > LIMIT

@@ -13,6 +13,7 @@ from onnxparity.localize.alignment import Alignment
 from onnxparity.localize.faults import with_values_spliced
 from onnxparity.localize.region import Region
 from onnxparity.localize.replay import Replayer, Target
+from onnxparity.localize.splits import Splits
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.declared import DeclaredPrecision, is_quantized_alone, narrower_type
 from onnxparity.noise.distance import identical
@@ -46,6 +47,8 @@ def tied_nodes(region: Region) -> list[Node]:
         return []
     if suppresses_other_boxes(region):
         return choices
+    if (splits := Splits.in_region(region)) and (is_tie := splits.is_tie()) is not None:
+        return [splits.node] * is_tie
     precision = DeclaredPrecision(narrower_type(region.subject.graph, than=part.graph), choices=True)
     output = region.base.output
     measured = measure(part.engine, part.graph, values, precision)

@@ -62,3 +62,11 @@ def _wrong_shape_node(region: Region) -> list[Node]:
         if isinstance(value, np.ndarray) and not any(np.array_equal(value, other) for other in known):
             return [node]
     return []
+
+
+def main_path(region: Region) -> list[Node]:
+    """List the operations from the region's latest input on. A mask that was built long before is not its work."""
+    piece, whole = region.base.graph, region.base.run.graph
+    made = [name for name in piece.inputs if name in whole.data and name in whole.producer]
+    starts = sorted(made, key=whole.place_of)[-1:] or piece.inputs
+    return list(piece.downstream(starts)) or list(piece.nodes)

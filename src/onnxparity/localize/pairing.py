@@ -15,7 +15,7 @@ from onnxparity.localize.alignment import Alignment, Cuts, Link, LinkKind, can_f
 from onnxparity.localize.misquantized import stores_other_weights
 from onnxparity.localize.structure import StructuralMatcher
 from onnxparity.localize.value_index import ValueIndex, distance, distance_without_zeros
-from onnxparity.noise.declared import is_quantized_alone, narrowest_type, quantized_nodes
+from onnxparity.noise.declared import is_quantized_alone, narrowest_type, quantized_nodes, stated_bits
 from onnxparity.noise.distance import length_of_difference
 from onnxparity.policy import MOST
 from onnxparity.sides.base import TracedRun
@@ -29,6 +29,8 @@ _NEARBY = 96
 """About how many later values are candidates for a partner, where very many have the same shape. It caps the cost."""
 _NEAR_PLACES = 12
 """How many values after its inputs are looked at for a quantized piece, which has a few operators at most."""
+_NEAR_OPERATORS = 3
+"""What one node may become in a quantized file that is not ONNX, such as a PAD, a CONV_2D and a QUANTIZE."""
 _RESCALED = 0.1
 """The share of a difference that factors may leave unexplained. It is rounding, which is larger in float16."""
 _SCATTER = 0.02
@@ -81,13 +83,14 @@ class Pairing:
         self._is_quantized_alone = is_quantized_alone(self.subject, self.base)
         step = max(rounding_step(narrowest_type(graph)) for graph in (self.base, self.subject))
         # Where a graph has a narrow type, a few of its rounding steps are more than float32's bound.
-        self._tolerance = max(policy.SAME_VALUE, 4 * step)
+        self._tolerance = max(policy.SAME_VALUE, 4 * step, policy.SAME_ON_A_GRID * bool(stated_bits(self.base)))
 
     def start(self) -> State:
         """Give the first state, in which only the inputs are linked."""
         links = Alignment()
         for own, theirs in self._inputs.items():
-            links[own] = Link(theirs, getattr(self._run.feeds[own], "dtype", None), LinkKind.SAME, is_cut=True)
+            kind = LinkKind.ROUNDED if theirs in self._base_run.grids else LinkKind.SAME
+            links[own] = Link(theirs, getattr(self._run.feeds[own], "dtype", None), kind, is_cut=True)
         return State(links)
 
     def can_be_partner(self, theirs: str) -> bool:
@@ -156,6 +159,8 @@ class Pairing:
             if name not in self.goals and not is_quantized:
                 # Nodes that only give an earlier value back may be meant to do more, so they stay pending.
                 matches = [other for other in matches if other not in state.links.taken]
+            if self._base_run.grids:
+                matches = self._on_the_next_grids(matches, results.get(name), fragment, state)
             # A grid's integers would pass for a mask, and a product for itself with a small bias.
             is_grid = getattr(results.get(name), "dtype", None) in (np.int8, np.uint8)
             if is_quantized and name not in self.goals and (is_grid or self.is_unfinished(name)):
@@ -180,6 +185,23 @@ class Pairing:
             else:
                 depths = [state.depth.get(origin(self.subject, read)[0], 0) for read in node.reads]
                 state.pending[name], state.depth[name] = results.get(name), 1 + max(depths, default=0)
+
+    def _on_the_next_grids(self, matches: list[str], value: Value, fragment: Graph, state: State) -> list[str]:
+        """Keep the matches among a quantized base's next few values: further on, a fault's error may have faded.
+
+        If there is none, take the next value of this shape if it is this one on its grid, however coarse or narrow.
+        """
+        sources = state.links.partners(fragment.inputs)
+        pieces = {each: {node.label for node in self.base.cut([each], state.links.taken).nodes} for each in matches}
+        if near := [each for each in matches if len(pieces[each]) <= _NEAR_OPERATORS]:
+            return near
+        ahead = {each for source in sources for each in self.base.following(source, _NEAR_PLACES)} - state.links.taken
+        for theirs in sorted(ahead, key=self.base.place_of) if holds_floats(value) else ():
+            levels, other = self._base_run.grids.get(theirs), self.values.get(theirs)
+            is_placed = self.base.place_of(theirs) > max(map(self.base.place_of, sources))
+            if levels and is_placed and holds_floats(other) and other.shape == value.shape:
+                return [theirs] * bool(np.abs(levels.clipped(value) - other).mean() < levels.step / 2)
+        return []
 
     def _link_before_rounding(self, name: str, theirs: str, state: State) -> None:
         """Link what a quantized piece computes in floats before it rounds, to the nearest value of the base's piece.

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from itertools import chain
 
 import numpy as np
 
@@ -16,7 +17,13 @@ from onnxparity.graph.likeness import is_narrowed
 from onnxparity.graph.quantization import scale_and_zero
 from onnxparity.localize.misquantized import Misquantization, misquantized
 from onnxparity.noise.allowance import Allowance
-from onnxparity.noise.declared import DeclaredPrecision, exported_precision, is_quantized_alone, narrower_type
+from onnxparity.noise.declared import (
+    DeclaredPrecision,
+    exported_precision,
+    is_quantized_alone,
+    narrower_type,
+    stated_bits,
+)
 from onnxparity.noise.distance import length_of_difference
 from onnxparity.noise.measure import least_quantization_noise, measure, sampled
 from onnxparity.once import once
@@ -24,7 +31,7 @@ from onnxparity.policy import DRAWS_TO_CONFIRM, FEW_ELEMENTS, LAST_BITS, LIMIT, 
 from onnxparity.sides.base import Run, Trace, TracedRun
 from onnxparity.sides.engine import Engine
 from onnxparity.sides.trace import Tensors, trace
-from onnxparity.tensors.values import Value, Values, cast, holds_floats, sample
+from onnxparity.tensors.values import Array, Value, Values, cast, holds_floats, is_float, sample
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,7 +148,23 @@ class Region:
             allowance = allowance.joined(self._rounding_of(part, other, draws))
             if allowance.admits({self.base.output: self.actual}):
                 return allowance
-        return reduce(Allowance.joined, self._rounding_of_tied_weights(), allowance)
+        last_resorts = chain(self._rounding_of_tied_weights(), self._rounding_of_stated_weights())
+        return reduce(Allowance.joined, last_resorts, allowance)
+
+    def _rounding_of_stated_weights(self) -> Iterator[Allowance]:
+        """Measure what it does to the subject's piece to round its weights, as a quantized base that is not ONNX has.
+
+        Noise on the inputs mostly stands in for that, but not on a smooth picture, over which a weight's error adds up.
+        """
+        graph, bits = self.subject.graph, stated_bits(self.base.graph)
+        weights = {
+            name: each for name, each in graph.used_constants.items() if len(each.shape) > 1 and is_float(each.dtype)
+        }
+        if bits and weights and holds_floats(self.actual):
+            rng = np.random.default_rng(0)
+            dithered = {name: Constant.of(_dithered(each.array(), bits, rng)) for name, each in weights.items()}
+            if holds_floats(result := self.subject.result_of(with_constants(graph, dithered))):
+                yield sampled({self.base.output: self.actual}, {self.base.output: result}).levelled()
 
     def _rounding_of_tied_weights(self) -> Iterator[Allowance]:
         """Measure what it does to a piece that quantizes its own weights if those on a boundary go the other way.
@@ -202,10 +225,15 @@ class Region:
         narrow = narrower_type(other.graph, than=part.graph) or exported
         values = self.values if part is self.base else part.trace().values
         is_quantized = is_quantized_alone(part.graph, other.graph)
-        own = measure(part.engine, part.graph, values, DeclaredPrecision(narrow, is_quantized), draws)
+        precision = DeclaredPrecision(narrow, is_quantized, bits=stated_bits(other.graph))
+        own = measure(part.engine, part.graph, values, precision, draws)
         # Within one region, a grid's noise does not depend on the size of the element.
-        own = own.levelled() if is_quantized else own
-        return own.centred_on({self.base.output: self.expected}, {self.base.output: part.output})
+        own = own.levelled() if is_quantized or precision.bits else own
+        own = own.centred_on({self.base.output: self.expected}, {self.base.output: part.output})
+        if levels := other.run.grids.get(other.output):
+            noise = np.broadcast_to(np.float32(levels.step / 2), self.expected.shape)
+            return own.joined(replace(own, noise={self.base.output: noise}))
+        return own
 
     @once
     def score(self) -> float:
@@ -239,6 +267,12 @@ class Region:
         ours, theirs = self.results_by_role
         gaps = self.allowance().centred_on({self.base.output: ours}).gaps({self.base.output: theirs})
         return replace(min(gaps, key=lambda gap: gap.agrees), name=self.by_role[1].output)
+
+
+def _dithered(weight: Array, bits: int, rng: np.random.Generator) -> Array:
+    """Move each weight by up to half a step of a symmetric grid for each output channel."""
+    steps = np.abs(weight).max(axis=tuple(range(1, weight.ndim)), keepdims=True) / 2 ** (bits - 1)
+    return cast(weight + steps * rng.uniform(-0.5, 0.5, weight.shape), weight.dtype)
 
 
 def small_constants(graph: Graph) -> dict[str, Constant]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from onnxparity.errors import RunError
+from onnxparity.graph import Graph
 from onnxparity.graph.likeness import origin
 from onnxparity.localize.alignment import Alignment, Cuts, Link, LinkKind
 from onnxparity.localize.region import Fragment, Region
@@ -70,7 +71,7 @@ class Replayer:
     def _run(self, batch: Sequence[Target]) -> Iterator[tuple[Target, Value | RunError]]:
         if not batch:
             return
-        part = self._subject_part([own for own, _ in batch])
+        part = self._fed(self.subject.graph.cut([own for own, _ in batch], Cuts(self.links)))
         try:
             results = self.subject.engine.unoptimized().run(part.graph, part.feeds)
         except RunError as error:
@@ -82,14 +83,20 @@ class Replayer:
         else:
             yield from ((target, results[target[0]]) for target in batch)
 
-    def _subject_part(self, names: list[str]) -> Fragment:
-        graph = self.subject.graph.cut(names, Cuts(self.links))
+    def _fed(self, graph: Graph) -> Fragment:
         return Fragment(self.subject, graph, self.links.feeds(graph.inputs, self.values, self.subject.feeds))
 
     def region(self, target: Target, actual: Value | RunError) -> Region:
         """Cut out both sides' pieces for a target, given what the subject's piece gave."""
+        return self._with_feeds(self._outline(target, actual))
+
+    def _with_feeds(self, region: Region) -> Region:
+        return replace(region, subject=self._fed(region.subject.graph))
+
+    def _outline(self, target: Target, actual: Value | RunError) -> Region:
+        """Give a region whose subject has no feeds yet, since converting those to a narrow type is slow."""
         own, theirs = target
-        subject = self._subject_part([own])
+        subject = Fragment(self.subject, self.subject.graph.cut([own], Cuts(self.links)), {})
         sources = {name: self.links[name].base for name in subject.graph.inputs if name in self.links}
         graph = self.base.graph
         if theirs in sources.values():  # the subject has nodes here that the base does without
@@ -114,9 +121,9 @@ class Replayer:
         link = self.links.get(origin(self.subject.graph, target[0])[0])
         if is_close and link and link.kind is LinkKind.SAME:
             return None
-        region = self.region(target, actual)
+        region = self._outline(target, actual)
         # A narrow type elsewhere in the graph earns this region nothing.
         step = max(rounding_step(narrowest_type(part.graph)) for part in region.by_role)
         is_close = is_close and (step >= self.step or plainly_close(expected, np.asarray(actual), step))
         # A small change to a setting or a scalar may do its damage further on, so it always gets measured.
-        return None if is_close and not region.has_edited_setting else region
+        return None if is_close and not region.has_edited_setting else self._with_feeds(region)

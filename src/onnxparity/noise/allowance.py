@@ -17,6 +17,7 @@ from onnxparity.tensors.values import (
     flatten,
     float_range,
     holds_floats,
+    in_chunks,
     is_float,
     is_text,
     precise,
@@ -145,12 +146,15 @@ class Allowance:
         return np.where(differs, np.float32(np.inf), np.float32(0))
 
     def _float_excess(self, name: str, expected: Array, actual: Array) -> Array:
-        with np.errstate(all="ignore"):
-            excess = np.asarray(np.abs(widened(actual) - widened(expected)) / self._unit(name, actual))
-            if not np.isfinite(excess).all():
-                agree = (expected == actual) | (np.isnan(widened(expected)) & np.isnan(widened(actual)))
-                excess = np.where(agree, 0, np.nan_to_num(excess, nan=np.inf, posinf=np.inf))
-        return excess
+        def in_units(one: Array, other: Array, unit: Array) -> Array:
+            with np.errstate(all="ignore"):
+                excess = np.abs(widened(other) - widened(one)) / unit
+            if np.isfinite(excess).all():
+                return excess
+            agree = (one == other) | (np.isnan(widened(one)) & np.isnan(widened(other)))
+            return np.where(agree, 0, np.nan_to_num(excess, nan=np.inf, posinf=np.inf))
+
+        return in_chunks(in_units, expected, actual, self._unit(name, actual))
 
     def _unit(self, name: str, actual: Array) -> Array:
         """Give each element's unit of rounding: its measured noise, half a step of its own, and room for underflow."""
@@ -169,7 +173,10 @@ class Allowance:
             min(smallest / step, step * typical_magnitude(size) / 10),
         )
         flushed = float(np.finfo(size.dtype).tiny)  # many kernels flush subnormals to zero
-        return self.noise.get(name, 0) + (step / 2) * size + max(underflow, flushed)
+        with np.errstate(all="ignore"):
+            size *= step / 2
+            size += max(underflow, flushed)
+            return np.asarray(size + self.noise[name] if name in self.noise else size)
 
     def tolerance(self, name: str, actual: Array) -> Array | None:
         """Give a bound on each element's error that `actual`, which is not admitted, breaks; None for equality."""
@@ -201,13 +208,14 @@ class Allowance:
             same = expected.shape == actual.shape and is_text(expected.dtype) == is_text(actual.dtype)
             return replace(gap, mismatch=None if same else differences.other_spec(Spec.of(expected), Spec.of(actual)))
         with np.errstate(all="ignore"):
-            error = np.asarray(np.abs(precise(actual) - precise(expected)))
+            error = in_chunks(lambda one, other: np.abs(precise(other) - precise(one)), expected, actual)
         finite = np.isfinite(error)
         if (odd := int((~finite & (excess > LIMIT)).sum())) > 0:
             gap.non_finite, gap.mismatch = odd, differences.stray_values(odd, expected.size)
         counted = finite if gap.agrees else finite & (excess > LIMIT)
         if counted.any():
-            worst = int(np.where(counted, error, -1).argmax())
+            error[~counted] = -1
+            worst = int(error.argmax())
             gap.max_error = float(error.flat[worst])
             if name in self.noise and is_float(expected.dtype) and is_float(actual.dtype):
                 unit = float(np.asarray(self._unit(name, actual)).flat[worst])

@@ -6,6 +6,7 @@ import numpy as np
 
 from onnxparity.graph import Graph, ops
 from onnxparity.graph.likeness import float_types
+from onnxparity.graph.node import BITS_KEY
 from onnxparity.tensors.values import DType, rounding_step
 
 FLOAT32_RANK = (False, rounding_step(np.dtype(np.float32)))
@@ -22,6 +23,8 @@ class DeclaredPrecision:
     """Count the graph's own quantization as rounding."""
     choices: bool = False
     """Let discrete choices flip. Otherwise they are held, since a flip would excuse anything after it."""
+    bits: int | None = None
+    """Let each value lie on a grid of this many bits over its own range, as it does in a file that is not ONNX."""
 
 
 def narrowest_type(graph: Graph) -> DType:
@@ -47,6 +50,11 @@ def exported_precision(graph: Graph) -> DType | None:
 
 def quantized_nodes(graph: Graph) -> int:
     return sum(node.op in ops.QUANTIZED for node in graph.nodes)
+
+
+def stated_bits(graph: Graph) -> int | None:
+    """Give the width of the narrowest integers among the operators of a quantized file that is not ONNX."""
+    return min((int(node.metadata[BITS_KEY]) for node in graph.nodes if BITS_KEY in node.metadata), default=None)
 
 
 def is_quantized_alone(graph: Graph, other: Graph) -> bool:

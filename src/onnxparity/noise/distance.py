@@ -1,5 +1,7 @@
 """Cheap distances between values, for where measuring an allowance would be wasted."""
 
+import math
+
 import numpy as np
 
 from onnxparity import policy
@@ -7,7 +9,9 @@ from onnxparity.tensors.values import (
     Array,
     Values,
     cast,
+    chunks,
     flatten,
+    in_chunks,
     is_float,
     is_text,
     rounding_step,
@@ -41,14 +45,15 @@ def plainly_close(expected: Array, actual: Array, step: float = 0.0) -> bool:
     if expected.shape != actual.shape or not (is_float(expected.dtype) and is_float(actual.dtype)):
         return False
     step = max(step, rounding_step(expected.dtype), rounding_step(actual.dtype))
-    tolerance = plain_tolerance(step)
-    with np.errstate(all="ignore"):
-        size = np.abs(widened(expected))
-        error = np.abs(widened(actual) - widened(expected))
-        # The tensor's typical magnitude is added, since a small element may be what is left of a sum of larger ones.
-        if not (error <= tolerance * (size + 2 * typical_magnitude(expected))).all():
-            return False
-        return bool(np.count_nonzero(error > 0.25 * size) <= policy.PLAIN_STRAYS * size.size)
+    tolerance, typical, strays = plain_tolerance(step), typical_magnitude(expected), 0
+    for one, other in chunks(expected, actual):
+        with np.errstate(all="ignore"):
+            size, error = np.abs(widened(one)), np.abs(widened(other) - widened(one))
+            # The typical magnitude is added, since a small element may be what is left of a sum of larger ones.
+            if not (error <= tolerance * (size + 2 * typical)).all():
+                return False
+            strays += int(np.count_nonzero(error > 0.25 * size))
+    return strays <= policy.PLAIN_STRAYS * expected.size
 
 
 def relative_error(expected: Values, actual: Values) -> float:
@@ -64,11 +69,18 @@ def _relative_error(expected: Array, actual: Array) -> float:
         return 0.0
     if expected.shape != actual.shape or not (is_float(expected.dtype) and is_float(actual.dtype)):
         return np.inf
-    one, other = widened(expected), widened(actual)
-    with np.errstate(all="ignore"):
-        error = np.abs(other - one) / (np.abs(one) + typical_magnitude(expected))
-    same = (one == other) | (np.isnan(one) & np.isnan(other))
-    error = np.nan_to_num(np.where(same, 0, error), nan=np.inf, posinf=np.inf)
+    typical = typical_magnitude(expected)
+
+    def relative(one: Array, other: Array) -> Array:
+        one, other = widened(one), widened(other)
+        with np.errstate(all="ignore"):
+            shares = np.abs(other - one) / (np.abs(one) + typical)
+        if np.isfinite(shares).all():
+            return shares
+        same = (one == other) | (np.isnan(one) & np.isnan(other))
+        return np.nan_to_num(np.where(same, 0, shares), nan=np.inf, posinf=np.inf)
+
+    error = in_chunks(relative, expected, actual)
     peak = float(error.max())
     # Past 1e9 the squares could overflow. A tenth of the peak keeps one wrong element of many from vanishing.
     return peak if peak > 1e9 else max(float(np.linalg.norm(error.reshape(-1)) / np.sqrt(error.size)), peak / 10)
@@ -86,6 +98,10 @@ def length_of_difference(first: Array, second: Array) -> float:
         return np.inf
     if is_text(first.dtype) or is_text(second.dtype) or first.dtype.kind == "c":
         return float(np.sqrt(np.count_nonzero(first != second)))
+    return math.hypot(*(_length_of_difference(*parts) for parts in chunks(first, second)))
+
+
+def _length_of_difference(first: Array, second: Array) -> float:
     one, other = cast(first, np.dtype(np.float64)), cast(second, np.dtype(np.float64))
     with np.errstate(all="ignore"):
         error = np.where((one == other) | (np.isnan(one) & np.isnan(other)), 0, other - one)

@@ -25,8 +25,10 @@ from onnxparity.tensors.values import (
     Spec,
     Values,
     cast,
+    chunks,
     flatten,
     holds_floats,
+    in_chunks,
     is_float,
     is_integer,
     widened,
@@ -59,15 +61,17 @@ def measure(engine: Engine, graph: Graph, values: Values, precision: DeclaredPre
             centre, perturbed = map(flatten, runs)
             for name in expected.keys() & centre.keys() & perturbed.keys():
                 if expected[name].shape == centre[name].shape == perturbed[name].shape:
-                    squares[name] = squares.get(name, 0) + _squared_error(centre[name], perturbed[name])
+                    total = squares.setdefault(name, np.zeros(expected[name].shape))
+                    for part, *pair in chunks(total, centre[name], perturbed[name]):
+                        part += _squared_error(*pair) / draws
     except RunError:
         return Allowance.assumed(expected, precision.narrow or narrowest_type(graph))
     noise = {}
     for name, total in squares.items():
         if precision.choices or expected[name].dtype.kind == "c":
-            noise[name] = np.sqrt(total / draws)
+            noise[name] = np.sqrt(total)
         elif is_float(expected[name].dtype):
-            noise[name] = _pooled(expected[name], total / draws)
+            noise[name] = _pooled(expected[name], total)
     stepped = [name for name in graph.outputs if name in graph.producer and _is_quantized(graph, name)]
     narrow = dict.fromkeys(expected, precision.narrow) if precision.narrow else {}
     return Allowance(expected, noise, frozenset(stepped), narrow)
@@ -98,7 +102,7 @@ def sampled(values: Values, again: Values) -> Allowance:
     """Estimate an allowance from one other rounding of the same computation, which must itself be close."""
     expected, other = flatten(values), flatten(again)
     floats = [name for name, array in expected.items() if is_float(array.dtype)]
-    noise = {name: _pooled(expected[name], _squared_error(expected[name], other[name])) for name in floats}
+    noise = {name: _pooled(expected[name], in_chunks(_squared_error, expected[name], other[name])) for name in floats}
     return Allowance(expected, noise)
 
 
@@ -126,18 +130,28 @@ def _pooled(expected: Array, variance: Array) -> Array:
     Pooling over the whole tensor would let a mask of -3e38 excuse its neighbours, and a probability
     of 0.9 excuse one of 1e-9 that a Log reads next.
     """
-    numbers = widened(expected).reshape(-1)
-    if not numbers.size:
+    if not expected.size:
         return widened(expected)
-    octaves = np.frexp(numbers)[1] + _OCTAVES // 2
-    zeros = numbers == 0
-    if zeros.any() and not zeros.all():  # a zero that Relu made might as well have been the smallest positive value
-        octaves[zeros] = octaves[~zeros].min()
-    counts = np.bincount(octaves[~zeros], minlength=_OCTAVES) if not zeros.all() else np.full(_OCTAVES, zeros.size)
-    shared = np.bincount(octaves, np.reshape(variance, -1), _OCTAVES) / np.maximum(counts, 1)
-    with np.errstate(over="ignore"):
-        pooled = np.maximum(np.reshape(variance, -1), shared[octaves])
-        return cast(np.sqrt(pooled), numbers.dtype).reshape(expected.shape)
+    counts, totals = np.zeros(_OCTAVES + 1), np.zeros(_OCTAVES + 1)
+    for numbers, part in chunks(expected, variance):
+        counts += np.bincount(octaves := _octaves(numbers), minlength=_OCTAVES + 1)
+        totals += np.bincount(octaves, part, _OCTAVES + 1)
+    # A zero that Relu made might as well have been the smallest positive value.
+    lowest = int(np.argmax(counts > 0))
+    totals[lowest] += totals[_OCTAVES] * (lowest != _OCTAVES)
+    shared = totals / np.maximum(counts, 1)
+    shared[_OCTAVES] = shared[lowest]
+
+    def pooled(numbers: Array, part: Array) -> Array:
+        return cast(np.sqrt(np.maximum(part, shared[_octaves(numbers)])), widened(numbers[:0]).dtype)
+
+    return in_chunks(pooled, expected, variance)
+
+
+def _octaves(numbers: Array) -> Array:
+    """Give each number's power of two, counted from the smallest. Zero gets one past the largest."""
+    numbers = widened(numbers)
+    return np.where(numbers == 0, _OCTAVES, np.frexp(numbers)[1] + _OCTAVES // 2)
 
 
 def _perturbed_outputs(

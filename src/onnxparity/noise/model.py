@@ -30,6 +30,14 @@ def noise_model(trial: Trial) -> "NoiseModel":
     return NoiseModel(base, trial.other(base))
 
 
+def is_reduced(*runs: Run) -> bool:
+    """Say whether one side declares a coarser precision than the other."""
+    ranks = [precision_rank(run.fragments.graph) for run in runs if run.fragments]
+    if len(ranks) == 2:
+        return len(set(ranks)) > 1
+    return any(run.side.bits or run.side.narrow for run in runs) or any(rank > FLOAT32_RANK for rank in ranks)
+
+
 def _preference(run: GraphRun) -> tuple[object, ...]:
     """Rank a run for measuring: the finer graph, then the runtime that is quick on small graphs, then the reference."""
     return precision_rank(run.graph), not run.engine.is_quick_to_open, run.role != "reference"
@@ -51,9 +59,9 @@ class NoiseModel:
     def declared(self) -> Allowance:
         """Measure the base's rounding, with the narrower types and the quantization that only the subject declares."""
         base, subject = self.base.fragments, self.subject.fragments
-        if base and self.subject.side.is_source:
+        if base and self.subject.side.states_precision:
             narrow = self.subject.side.narrow or exported_precision(base.graph)
-            precision = DeclaredPrecision(narrow, quantized_nodes(base.graph) > 0)
+            precision = DeclaredPrecision(narrow, quantized_nodes(base.graph) > 0, bits=self.subject.side.bits)
             own = self.of_base()
             return own if precision == DeclaredPrecision() else own.joined(self._measured(base, precision))
         if not (base and subject):
@@ -92,7 +100,11 @@ class NoiseModel:
     def quantized_run(self) -> GraphRun | None:
         """Find the side that is quantized where the other is not."""
         for run, other in ((self.subject.fragments, self.base), (self.base.fragments, self.subject)):
-            is_float = not quantized_nodes(other.fragments.graph) if other.fragments else other.side.is_source
+            is_float = (
+                not quantized_nodes(other.fragments.graph)
+                if other.fragments
+                else other.side.states_precision and not other.side.bits
+            )
             if run and is_float and quantized_nodes(run.graph):
                 return run
         return None
@@ -100,18 +112,26 @@ class NoiseModel:
     def quantized_outputs(self) -> list[str]:
         """List the outputs that pass through quantization which only one side has."""
         run = self.quantized_run()
-        return [name for name in run.names if quantized_nodes(_cone(run, name))] if run else []
+        if run is None:
+            return list(self.base.names) if self.base.side.bits or self.subject.side.bits else []
+        return [name for name in run.names if quantized_nodes(_cone(run, name))]
 
     def is_reduced(self) -> bool:
-        """Say whether one side declares a coarser precision than the other."""
-        ranks = [precision_rank(run.graph) for run in (self.base.fragments, self.subject.fragments) if run]
-        return len(set(ranks)) > 1 if len(ranks) == 2 else any(rank > FLOAT32_RANK for rank in ranks)
+        return is_reduced(self.base, self.subject)
 
     def _measured(self, side: Run, precision: DeclaredPrecision, names: list[str] | None = None) -> Allowance:
         if not (run := side.fragments) or run.trace().failures:
-            return Allowance.assumed(self.base.outputs)
+            return Allowance.assumed(self.base.outputs, self.subject.side.narrow or self.base.side.narrow)
         graph = run.graph if names is None else run.graph.cut(run.names[name] for name in names)
-        return measure(run.engine, graph, run.trace().values, precision).centred_on(self.base.outputs, run.names)
+        is_plain = names is None and precision == DeclaredPrecision()
+        measured = _own_rounding(run) if is_plain else measure(run.engine, graph, run.trace().values, precision)
+        return measured.centred_on(self.base.outputs, run.names)
+
+
+@once
+def _own_rounding(run: GraphRun) -> Allowance:
+    """Measure a run's rounding. The run keeps that, for each candidate that it is held against."""
+    return measure(run.engine, run.graph, run.trace().values, DeclaredPrecision())
 
 
 def _cone(run: GraphRun, output: str) -> Graph:

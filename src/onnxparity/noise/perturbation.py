@@ -109,6 +109,8 @@ def perturbations_of(graph: Graph, name: str, values: Values, precision: Declare
         absolute = max(absolute, relative * (typical_magnitude(value) or 1) * bool((value == 0).any()))
     if precision.quantized and math.isfinite(grid_step := _grid_step(graph, name, producer, values)):
         absolute = max(absolute, grid_step / 2)
+    if precision.bits and math.isfinite(span := float(max(value.max(), 0) - min(value.min(), 0))):
+        absolute = max(absolute, 0 if is_masked(value) else span / 2 ** (precision.bits + 1))
     scaling = Perturbation("Mul", relative, drifts=relative == step * growth and growth > policy.LONG_SUM)
     return [scaling, Perturbation("Add", absolute)] if absolute else [scaling]
 

@@ -121,7 +121,10 @@ def reduced_kind(pair: Pair) -> str | None:
     """Say how the candidate rounds more than the reference: "quantized", the name of a float type, or None."""
     reference, candidate = pair.reference.fragments, pair.candidate.fragments
     if candidate is None:
-        return None
+        side = pair.candidate
+        if side.bits:
+            return "quantized"
+        return side.narrow.name if side.layouts and side.narrow and side.narrow != pair.reference.narrow else None
     if reference and precision_rank(reference.graph) >= precision_rank(candidate.graph):
         return None
     if quantized_nodes(candidate.graph):

@@ -134,3 +134,6 @@ AGREES_THOUGH_INVALID = "Run in spite of that, the sides agree on this input."
 
 def fresh_exports_differ(settings: Iterable[str]) -> str:
     return f"A fresh export differs too, with {listing(f'({each})' for each in settings)}."
+
+
+CURED_BY_A_KNOWN_FIX = "The fix makes the sides agree on this sample. `compare` on it gives the figures."

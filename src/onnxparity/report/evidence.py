@@ -517,6 +517,11 @@ def first_divergence(role: Role, operation: str) -> str:
 
 
 @statement
+def not_examined(is_placed: bool) -> str:
+    return f"{'The sides part here. ' * is_placed}The diagnosis stopped before it found a cause."
+
+
+@statement
 def no_graph() -> str:
     return "Neither side has a graph to look into, so the place is unknown."
 

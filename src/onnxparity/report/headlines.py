@@ -18,6 +18,7 @@ REASONS: dict[Reason, str] = {
     "dropout": "a Dropout is in training mode: turn it off",
     "random": "each side draws its own random numbers",
     "too many regions": "more regions differ than are examined, though none of those reaches an output",
+    "unmeasured": "only an ONNX model shows what quantization should cost: compare with one, or pass --require",
 }
 
 
@@ -61,6 +62,7 @@ def share_of_spread(gap: Gap) -> str:
 
 # Where the outputs' errors do not tell the story.
 
+INTERRUPTED = "the run was interrupted before a verdict"
 DIFFERS_BESIDE_NOISE = "a part that no random number enters gives another result"
 DEPENDS_ON_CALLS = "the answer to one input depends on the calls before it"
 DEPENDS_ON_ROWS = "a row's answer depends on the other rows of its batch"

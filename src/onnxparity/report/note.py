@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxparity.findings import Role, Statement
+from onnxparity.findings import Role, Statement, Unfinished
 from onnxparity.report.advice import UNSATURATE
 from onnxparity.report.statement import NodeName, Nodes, say
 from onnxparity.wording import count, listing, quoted
@@ -200,3 +200,9 @@ def passed_laxly(rows: int) -> str:
 
 def ungrouped(findings: int, groups: int) -> str:
     return f"{count(findings, 'finding')} fell outside the first {groups} groups."
+
+
+def unfinished(why: Unfinished) -> str:
+    if why == "interrupted":
+        return "Unfinished: the run was interrupted, and this is what was known by then."
+    return "Unfinished: the diagnosis ran out of time, and this is what was known by then. --diagnosis-time gives more."

@@ -18,6 +18,8 @@ from onnxparity.report.headlines import REASONS, share_of_spread
 from onnxparity.report.preprocessing import NEXT_SUSPECT
 from onnxparity.wording import count, listing, one_line, printable, quoted
 
+MOODS = {0: "good", 2: "unsure", 3: "unsure"}
+"""By the exit code. Any other is "bad"."""
 _LONG_NAME = 48
 """A node name longer than this is cut to its last two parts in a sentence, or it would take up most of a line."""
 _MERGING = {
@@ -65,7 +67,7 @@ def _set_aside(set_aside: list[SetAside]) -> Iterator[str]:
 
 def mood(report: Report | SweepReport) -> str:
     """Give the style of the verdict, by the exit code: "good", "unsure" or "bad"."""
-    return {0: "good", 2: "unsure", 3: "unsure"}.get(report.exit_code, "bad")
+    return MOODS.get(report.exit_code, "bad")
 
 
 def summary(report: Report) -> str:

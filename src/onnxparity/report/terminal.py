@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from onnxparity.findings import Finding, Precision, Quality, Report, SweepReport
+from onnxparity.findings import EXIT_CODES, Finding, Precision, Quality, Report, SweepReport, Verdict
 from onnxparity.report import phrases
 from onnxparity.report.quality import figures, remarks
 from onnxparity.report.table import columns
@@ -21,10 +21,22 @@ _MOST_SHARES = 5
 _ERRORS = {"sample": "relative error", "pair": "largest error"}
 
 
-def render(report: Report | SweepReport, width: int = 100, style: Style = lambda text, _: text) -> str:
+def render(
+    report: Report | SweepReport, width: int = 100, style: Style = lambda text, _: text, announced: str | None = None
+) -> str:
+    """Write a report. If its verdict was printed already, with the summary `announced`, write only what follows."""
     page = _Page(width, style)
-    blocks = page.of_sweep(report) if isinstance(report, SweepReport) else page.of_report(report)
-    return "\n\n".join(filter(None, map("\n".join, blocks)))
+    blocks = list(page.of_sweep(report) if isinstance(report, SweepReport) else page.of_report(report))
+    if announced is None or isinstance(report, SweepReport):
+        return "\n\n".join(filter(None, map("\n".join, blocks)))
+    # A cause may give a better summary than the outputs did.
+    indent = " " * (len(report.verdict) + 2)
+    better = f"{page.wrapped(report.summary, indent, indent)}\n" if report.summary != announced else ""
+    return f"{better}\n" + "\n\n".join(filter(None, map("\n".join, blocks[1:])))
+
+
+def first_line(verdict: Verdict, summary: str, width: int, style: Style) -> str:
+    return _Page(width, style).verdict(verdict, summary, phrases.MOODS.get(EXIT_CODES[verdict], "bad"))
 
 
 @dataclass(frozen=True)
@@ -33,7 +45,7 @@ class _Page:
     style: Style
 
     def of_report(self, report: Report) -> Iterator[Iterable[str]]:
-        yield [self._verdict(report.verdict, phrases.summary(report), phrases.mood(report))]
+        yield [self.verdict(report.verdict, phrases.summary(report), phrases.mood(report))]
         yield self._quality(report.quality, is_generated=report.coverage.source == "generated")
         if report.command == "optimize" and report.findings and report.exit_code == 0:
             yield ["With all its passes, the optimizer breaks the model:"]
@@ -45,15 +57,15 @@ class _Page:
         yield self._precision(report.precision) if report.precision else ()
         yield self._notes(report.notes)
         replay = _replay(report.trigger.command if report.trigger else None)
-        yield [*map(self._wrapped, phrases.closing(report)), *replay]
-        yield [self._wrapped(each.summary) for each in (report.repro, report.fix, report.sound) if each]
+        yield [*map(self.wrapped, phrases.closing(report)), *replay]
+        yield [self.wrapped(each.summary) for each in (report.repro, report.fix, report.sound) if each]
 
     def of_sweep(self, report: SweepReport) -> Iterator[Iterable[str]]:
         counts = listing(f"{number:,} {each}" for each, number in report.verdicts.items())
         summary = f"of {count(report.total, report.unit)}: {counts}"
-        yield [self._verdict(str(report.verdict), summary, phrases.mood(report))]
+        yield [self.verdict(str(report.verdict), summary, phrases.mood(report))]
         yield self._quality(report.quality)
-        yield map(self._wrapped, phrases.together(report))
+        yield map(self.wrapped, phrases.together(report))
         rows = []
         for number, group in enumerate(report.groups, 1):
             error = "-" if group.error is None else f"{group.error:.2g}"
@@ -63,42 +75,42 @@ class _Page:
         for number, group in enumerate(report.groups[:_FINDINGS_IN_FULL], 1):
             told = [f"On {group.worst}, {group.summary}.", *phrases.story(group.finding)]
             yield [self._title(number, group.finding, False), *self._indented(told), *_replay(group.command, "   ")]
-        yield [self._wrapped(f"{row.name}: {phrases.reason(row)}.", "No verdict: ", "   ") for row in report.unjudged]
+        yield [self.wrapped(f"{row.name}: {phrases.reason(row)}.", "No verdict: ", "   ") for row in report.unjudged]
         yield self._notes(report.notes)
 
-    def _wrapped(self, text: str, first: str = "", rest: str = "") -> str:
+    def wrapped(self, text: str, first: str = "", rest: str = "") -> str:
         wrapper = textwrap.TextWrapper(self.width, first, rest, break_on_hyphens=False, break_long_words=False)
         return wrapper.fill(printable(text))
 
     def _indented(self, lines: Iterable[str]) -> list[str]:
-        return [self._wrapped(line, "   ", "   ") for line in lines]
+        return [self.wrapped(line, "   ", "   ") for line in lines]
 
-    def _verdict(self, verdict: str, summary: str, mood: str) -> str:
+    def verdict(self, verdict: str, summary: str, mood: str) -> str:
         word = verdict.upper()
-        return self._wrapped(summary, f"{word}  ", " " * (len(word) + 2)).replace(word, self.style(word, mood), 1)
+        return self.wrapped(summary, f"{word}  ", " " * (len(word) + 2)).replace(word, self.style(word, mood), 1)
 
     def _title(self, number: int, finding: Finding, one_model: bool) -> str:
-        title = self._wrapped(phrases.heading(finding, one_model=one_model), f"{number:<3}", "   ")
+        title = self.wrapped(phrases.heading(finding, one_model=one_model), f"{number:<3}", "   ")
         return title.replace(finding.cause, self.style(finding.cause, "strong"), 1)
 
     def _notes(self, notes: list[str]) -> list[str]:
-        shown = [self._wrapped(note, "Note: ", " " * 6) for note in notes[:_MOST_NOTES]]
+        shown = [self.wrapped(note, "Note: ", " " * 6) for note in notes[:_MOST_NOTES]]
         return [*shown, *_more(len(notes) - _MOST_NOTES, " " * 6)]
 
     def _quality(self, quality: Quality | None, *, is_generated: bool = False) -> list[str]:
         if not quality or not quality.metrics:
             return []
-        lead = self._wrapped(f"{figures(quality)}.", "Quality: ", "   ")
+        lead = self.wrapped(f"{figures(quality)}.", "Quality: ", "   ")
         return [lead, *self._indented(remarks(quality, is_generated))]
 
     def _precision(self, precision: Precision) -> Iterator[str]:
         yield f"The candidate is {precision.kind}:"
         for output in precision.outputs[:_MOST_OUTPUTS]:
-            yield self._wrapped(f'"{output.name}": {phrases.accuracy(output)}', "   ", " " * 6)
+            yield self.wrapped(f'"{output.name}": {phrases.accuracy(output)}', "   ", " " * 6)
         if precision.shares:
             yield "Its error comes most from:"
         for share in [each for each in precision.shares[:_MOST_SHARES] if each.share >= 0.01] or precision.shares[:1]:
-            yield self._wrapped(phrases.stretch(share), f"{share.share:7.0%}  ", " " * 9)
+            yield self.wrapped(phrases.stretch(share), f"{share.share:7.0%}  ", " " * 9)
 
 
 def _more(unshown: int, indent: str) -> list[str]:

@@ -7,6 +7,7 @@ from onnxparity.findings import Quality, Role
 from onnxparity.report.quality import figures
 from onnxparity.wording import count, listing, sentences
 
+UNFINISHED = "the diagnosis did not finish"
 NEEDS_A_REFERENCE = "a repair takes a reference, as in `compare`. The findings say what to change"
 REGION_IS_RANDOM = "the faulty region draws random numbers"
 NEEDS_FLOAT_NODES = "layers are widened with the reference's own nodes, so give a float32 ONNX export as the reference"

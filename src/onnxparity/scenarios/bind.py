@@ -1,6 +1,7 @@
 """Fitting the values that a user gave to the inputs that a model declares."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,10 +15,12 @@ from onnxparity.wording import quoted
 _MOST_TO_PERMUTE = 7
 
 
-def bind(given: Values, wanted: dict[str, Spec], notes: list[str]) -> Values:
-    """`given` under the wanted names, in the wanted types."""
+def bind(given: Values, wanted: dict[str, Spec], notes: list[str], *, keeps_float64: bool = False) -> Values:
+    """Give `given` under the wanted names, in the wanted types. An estimator gets float64 as its user has it."""
     try:
         named = _by_name(given, wanted)
+        wide = [name for name, value in named.items() if keeps_float64 and getattr(value, "dtype", None) == np.float64]
+        wanted = wanted | {name: replace(wanted[name], dtype=None) for name in wide if is_float(wanted[name].dtype)}
         return {name: _fitted(name, named.get(name), spec, notes) for name, spec in wanted.items()}
     except UsageError as error:
         have = {name: Spec.of(value) for name, value in given.items()}

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -17,6 +17,7 @@ from onnxparity.graph.constant import LARGE_BYTES
 from onnxparity.graph.load import graph_from
 from onnxparity.graph.model import Graph, dtype_of
 from onnxparity.graph.node import Node, all_nodes, bodies
+from onnxparity.graph.trees import thresholds_of
 from onnxparity.scenarios.calibrated import fixed_value
 from onnxparity.tensors.values import Array, DType, is_float, is_integer, is_text
 
@@ -89,13 +90,10 @@ def listed_keys(graph: Graph, names: Mapping[str, str]) -> Iterator[tuple[str, C
     """Yield, for each lookup, the input, its columns, what each key maps to, and whether the list is closed."""
     if not any(node.op_type in _LOOKUPS for node in all_nodes(node.proto for node in graph.nodes)):
         return
-    origins, spans, start = {}, {}, 0
-    for name, own in names.items():
-        shape = graph.spec(own).shape
-        width = shape[-1] if shape and isinstance(shape[-1], int) else None
-        spans[name] = range(start, start := start + (width or 1))
-        origins[own] = _Origins(np.array(spans[name]), len(shape) if shape and width else None)
-    for node, numbers, pairs in _lookups(graph, origins):
+    origins, spans = _numbered_columns(graph, names)
+    for node, owner, read in _readers(graph, origins, _LOOKUPS):
+        numbers = np.concatenate([each.numbers for each in read])
+        pairs = [(key, repr(meaning)) for key, meaning in _listed(owner, node)]
         for name, span in spans.items():
             columns = tuple(sorted({number - span.start for number in numbers.tolist() if number in span}))
             if columns and (dtype := _key_type(graph, names[name])):
@@ -104,19 +102,46 @@ def listed_keys(graph: Graph, names: Mapping[str, str]) -> Iterator[tuple[str, C
                     yield name, None if len(columns) == len(span) else columns, typed, node.op != "Equal"
 
 
-def _lookups(graph: Graph, outer: dict[str, _Origins]) -> Iterator[tuple[Node, Array, list[tuple[Any, str]]]]:
+def listed_thresholds(graph: Graph, names: Mapping[str, str]) -> Iterator[tuple[str, int, Array]]:
+    """Yield each input and column that an ensemble of trees reads as it is, with the thresholds of its splits."""
+    origins, spans = _numbered_columns(graph, names)
+    for node, _, (read,) in _readers(graph, origins, ops.TREES):
+        if read.rank and "nodes_modes" in node.attributes:
+            listed, thresholds = node.attributes, thresholds_of(node)
+            is_split = (np.array(listed["nodes_modes"]) != b"LEAF") & np.isfinite(thresholds)
+            numbers = np.where(is_split, np.take(read.numbers, listed["nodes_featureids"], mode="clip"), -1)
+            for name, span in spans.items():
+                for number in np.intersect1d(numbers, span).tolist():
+                    yield name, number - span.start, thresholds[numbers == number]
+
+
+def _numbered_columns(graph: Graph, names: Mapping[str, str]) -> tuple[dict[str, _Origins], dict[str, range]]:
+    """Number the columns of all inputs through. Gives the origins by the graph's names, and the spans by the pair's."""
+    origins, spans, start = {}, {}, 0
+    for name, own in names.items():
+        shape = graph.spec(own).shape
+        width = shape[-1] if shape and isinstance(shape[-1], int) else None
+        spans[name] = range(start, start := start + (width or 1))
+        origins[own] = _Origins(np.array(spans[name]), len(shape) if shape and width else None)
+    return origins, spans
+
+
+def _readers(
+    graph: Graph, outer: dict[str, _Origins], kinds: Container[str]
+) -> Iterator[tuple[Node, Graph, list[_Origins]]]:
+    """Yield the nodes of these kinds that read columns of an input, each with its graph and what it reads."""
     origins = dict(outer)
     for node in graph.nodes:
         if origins.keys().isdisjoint(node.reads):
             continue
         for body in bodies(node.proto):
-            yield from _lookups(graph_from(body, graph), origins)
+            yield from _readers(graph_from(body, graph), origins, kinds)
         data = node.inputs if node.op in ("Concat", "Equal") else node.inputs[1:] if node.op == "Where" else None
         if not (read := [origins[name] for name in data or node.inputs[:1] if name in origins]):
             continue
         numbers = np.concatenate([each.numbers for each in read])
-        if node.op in _LOOKUPS:
-            yield node, numbers, [(key, repr(meaning)) for key, meaning in _listed(graph, node)]
+        if node.op in kinds:
+            yield node, graph, read
         elif node.op in _PASSING:
             results = [_Origins(np.unique(numbers), None)] * len(node.outputs)
             # Indices or axes that are computed, or out of range, leave only which columns there may be.

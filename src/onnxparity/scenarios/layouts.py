@@ -1,17 +1,21 @@
-"""A candidate that takes the reference's input with its channels last, or with an axis of 1 more or less."""
+"""A side that takes the other's input with its channels last, or with an axis of 1 more or less."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 from onnx import helper
 
+from onnxparity.findings import Role, other_role
 from onnxparity.graph import Constant, Graph, Node
 from onnxparity.graph.edit import renamed
-from onnxparity.report import note
-from onnxparity.tensors.layout import Turn, turn_between
-from onnxparity.tensors.values import Spec
-from onnxparity.trial import Pair
+from onnxparity.noise.distance import length_of_difference
+from onnxparity.policy import MOST
+from onnxparity.report import foreign, note
+from onnxparity.tensors.layout import Turn, turn_between, turned, turns_between
+from onnxparity.tensors.values import Spec, Value, Values
+from onnxparity.trial import Pair, unchanged
 
 
 def in_one_layout(pair: Pair, notes: list[str]) -> Pair:
@@ -57,3 +61,46 @@ def _turned(graph: Graph, name: str, spec: Spec, turn: Turn) -> Graph:
     moved = renamed(graph, {name: inner})
     moved = replace(moved, declared={**graph.declared, name: declared}, dtypes={**graph.dtypes, **moved.dtypes})
     return moved.rebuilt([node, *moved.nodes], {axes: Constant.of(np.array(turn.axes, np.int64))})
+
+
+def settle_layouts(pair: Pair, sample: Values, notes: list[str]) -> None:
+    """Choose the turns of a side that has its own layout. Where sizes are equal and do not tell, the values do."""
+    role: Role = "candidate" if pair.candidate.layouts else "reference"
+    layouts, theirs = pair.by_role[role].layouts, pair.run_side(other_role(role), sample)
+    assert layouts
+    is_usual = any(side.layouts and side.layouts.may_be_channels_last for side in pair.sides)
+
+    def best_turns() -> tuple[float, dict[str, tuple[Turn, ...]]]:
+        run = pair.run_side(role, sample)
+        if run.failure or theirs.failure:
+            return math.inf, {}
+        best = {own: _nearest(run.outputs[name], theirs.outputs[name], is_usual) for name, own in run.names.items()}
+        return sum(error for error, _ in best.values()), {own: turns for own, (_, turns) in best.items() if turns}
+
+    error, outputs = best_turns()
+    inputs = pair.inputs if role == "candidate" else unchanged(pair.reference.inputs)
+    for name, own in inputs.items() if layouts.may_be_channels_last else ():
+        shape = np.shape(sample[name]) if isinstance(sample.get(name), np.ndarray) else ()
+        for turns in turns_between(shape, shape, moves_channels=True)[1:] if own not in layouts.inputs else ():
+            before, layouts.inputs = layouts.inputs, layouts.inputs | {own: turns}
+            if (tried := best_turns())[0] < MOST * error:
+                error, outputs = tried
+            else:
+                layouts.inputs = before
+    layouts.outputs = outputs
+    for kind, turned_ones in (("input", layouts.inputs), ("output", outputs)):
+        for own, turns in turned_ones.items():
+            notes.append(foreign.rearranged(role, kind, own, any(turn.op == "Transpose" for turn in turns)))
+
+
+def _nearest(ours: Value, theirs: Value, is_usual: bool) -> tuple[float, tuple[Turn, ...]]:
+    """Find the turns that bring an output nearest to its twin, and give the distance that is left.
+
+    Unless channels last `is_usual` for a side, values in another order under one shape are a fault, and no layout.
+    """
+    if not (isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray)):
+        return 0.0, ()
+    ways = turns_between(ours.shape, theirs.shape, moves_channels=is_usual or ours.shape != theirs.shape) or [()]
+    errors = [length_of_difference(turned(ours, turns), theirs) for turns in ways]
+    best = int(np.argmin(errors)) if min(errors) < MOST * errors[0] else 0
+    return errors[best], ways[best]

@@ -15,6 +15,7 @@ from onnxparity.nesting import children
 from onnxparity.options import Options, several
 from onnxparity.report import note
 from onnxparity.scenarios.pictures import FORMATS, preprocessor
+from onnxparity.scenarios.tables import SUFFIXES, Tables, is_table
 from onnxparity.scripts import SCRIPT, load_function, users_error
 from onnxparity.tensors.plain import array_of
 from onnxparity.tensors.read import READERS, is_test_data, natural_order, positional_name, read_samples, read_test_data
@@ -25,10 +26,12 @@ from onnxparity.wording import listing
 _SAY_HOW = "say how the model takes them, with --preprocess imagenet, unit, raw or file.py:function"
 
 
-def load_samples(source: Any, wanted: dict[str, Spec]) -> Iterator[Values]:
+def load_samples(source: Any, wanted: dict[str, Spec], tables: Tables | None = None) -> Iterator[Values]:
     """Yield the samples of a path, or of Python objects."""
     if isinstance(source, str | os.PathLike):
         yield from Files(wanted).samples(source)
+    elif is_table(source):
+        yield from (tables or Tables(wanted)).samples(source)
     elif isinstance(source, Mapping | tuple) or hasattr(source, "shape"):
         yield _sample(source, wanted)
     elif isinstance(source, Iterable) or hasattr(source, "__getitem__"):  # as Polygraphy's DataLoader has
@@ -90,6 +93,7 @@ class Files:
     """Of what `samples` has given so far."""
     left_out: list[Path] = field(default_factory=list)
     """The files in its folders that are of another kind."""
+    tables: Tables | None = None
 
     def samples(self, source: str | os.PathLike[str]) -> Iterator[Values]:
         for name, sample in self.named_samples(os.fspath(source)):
@@ -104,7 +108,7 @@ class Files:
         if (script := SCRIPT.fullmatch(text)) and not self.preprocess:
             function = load_function(Path(script[1]), script[2] or "load_data")
             with users_error(Path(script[1])):
-                samples = load_samples(function(), self.wanted)
+                samples = load_samples(function(), self.wanted, self.tables)
                 yield from ((f"{text}#{number}", each) for number, each in enumerate(samples, 1))
             return
         read = preprocessor(self.preprocess, self.wanted) if self.preprocess else None
@@ -126,7 +130,10 @@ class Files:
             return [(str(path), _sample(read(path), self.wanted))]
         if path.suffix.lower() in FORMATS:
             raise UsageError(f"{path} is a picture: {_SAY_HOW}")
-        samples = [read_test_data(path, "input", self.wanted)] if is_test_data(path) else read_samples(path)
+        if path.suffix.lower() in SUFFIXES:
+            samples = (self.tables or Tables(self.wanted)).in_file(path)
+        else:
+            samples = [read_test_data(path, "input", self.wanted)] if is_test_data(path) else read_samples(path)
         if len(samples) == 1:
             return [(str(path), samples[0])]
         return [(f"{path}#{number}", sample) for number, sample in enumerate(samples, 1)]

@@ -29,7 +29,7 @@ def with_same_draws(
     if not (ours or theirs):
         return pair, None
     both_graphs = all(side.fragments for side in sides)
-    can_be_explained = all(side.fragments or side.is_source for side in sides)
+    can_be_explained = all(side.fragments or side.states_precision for side in sides)
     if can_be_explained and not (ours and theirs) and all(node.op == "Dropout" for node in ours + theirs):
         return pair, None  # training mode on one side only is a finding, not a design
     if can_be_explained and not both_graphs and (shared := _shared_with_source(pair, seed, first_sample())):

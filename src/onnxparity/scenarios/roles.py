@@ -9,7 +9,7 @@ from onnxparity.graph import Constant, Graph, ops
 from onnxparity.graph.load import graph_from
 from onnxparity.graph.node import Node, bodies
 from onnxparity.scenarios.calibrated import CalibratedRange, calibrated_ranges
-from onnxparity.scenarios.keys import Columns, Keys, listed_keys
+from onnxparity.scenarios.keys import Columns, Keys, listed_keys, listed_thresholds
 from onnxparity.tensors.values import Array
 
 
@@ -29,12 +29,14 @@ class Roles:
     """For an input that is quantized with a fixed scale, the range that all its quantizers hold."""
     keys: dict[str, dict[Columns, Keys]] = field(default_factory=dict)
     """For an input that is looked up among keys or categories, those of both sides."""
+    thresholds: dict[str, dict[int, Array]] = field(default_factory=dict)
+    """For an input that trees read as it is, the thresholds of each column."""
     head_size: int | None = None
     """That of a GroupQueryAttention, whose cache may not declare it."""
     graphs: int = 0
     """How many graphs were learned from."""
 
-    def learn(self, graph: Graph, names: dict[str, str]) -> None:
+    def learn(self, graph: Graph, names: dict[str, str], *, thresholds: bool = False) -> None:
         """Add what one graph does with its inputs. `names` maps the names used here to the graph's own."""
         self.has_branches |= any(node.op == "If" for node in graph.nodes)
         attention = next((node for node in graph.nodes if node.op == "GroupQueryAttention"), None)
@@ -45,6 +47,8 @@ class Roles:
             for key, meaning in listed.items():
                 keys.sides.setdefault(self.graphs, {}).setdefault(key, set()).add(meaning)
         self.graphs += 1
+        for name, column, found_there in listed_thresholds(graph, names) if thresholds else ():
+            self.thresholds.setdefault(name, {})[column] = found_there
         for name, own in names.items():
             for found in calibrated_ranges(graph, own):
                 self.calibrated[name] = self.calibrated.get(name, found).narrowed_by(found)

@@ -1,7 +1,6 @@
 """Tying two sides and their inputs together. The inputs come from the user, a recording, or the signature."""
 
 import copy
-import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,18 +16,18 @@ from onnxparity.noise.declared import quantized_nodes
 from onnxparity.options import Options
 from onnxparity.report import note
 from onnxparity.scenarios.bind import bind
-from onnxparity.scenarios.calibrated import misfit
-from onnxparity.scenarios.generate import Hints, as_pixels, generate
-from onnxparity.scenarios.layouts import in_one_layout
+from onnxparity.scenarios.calibrated import CalibratedRange
+from onnxparity.scenarios.first_sample import FirstSample
+from onnxparity.scenarios.generate import Hints
+from onnxparity.scenarios.layouts import in_one_layout, settle_layouts
 from onnxparity.scenarios.load import Files, holds_pictures, load_samples
 from onnxparity.scenarios.randomness import with_same_draws
 from onnxparity.scenarios.roles import Roles
+from onnxparity.scenarios.table_variations import TableVariations, some_rows
+from onnxparity.scenarios.tables import Tables
 from onnxparity.scenarios.text.feeds import (
     FEATURES,
     LOGITS,
-    SOURCE_MASK,
-    SOURCE_STATES,
-    SOURCE_TOKENS,
     SWITCH,
     TOKENS,
     as_exported,
@@ -39,7 +38,7 @@ from onnxparity.scenarios.text.feeds import (
 )
 from onnxparity.scenarios.text.generation import generates
 from onnxparity.scenarios.text.prompts import Language, Prompts
-from onnxparity.scenarios.text.variations import Bounds, TextVariations, drawn_prompt
+from onnxparity.scenarios.text.variations import Bounds, TextVariations
 from onnxparity.scenarios.vary import Variations
 from onnxparity.sides.base import Run, Side
 from onnxparity.tensors.values import Spec, Values
@@ -136,9 +135,10 @@ class Samples:
             inputs, self.files.wanted = self.request.inputs, declared
             if self.language.takes_pictures and holds_pictures(inputs) and not self.request.preprocess:
                 self.files.preprocess = self.language.pixels
-            self._rest = (
-                self.files.samples(inputs) if isinstance(inputs, str | os.PathLike) else load_samples(inputs, declared)
-            )
+            columns = next((side.columns for side in self.pair.sides if side.columns), None)
+            tables = self.files.tables = Tables(declared, columns, self._takes_tables, self.notes)
+            is_path = isinstance(inputs, str | os.PathLike)
+            self._rest = self.files.samples(inputs) if is_path else load_samples(inputs, declared, tables)  # type: ignore[arg-type]
             self._held = list(islice(self._rest, 1))
             if not self._held:
                 raise UsageError("the inputs hold no sample")
@@ -170,7 +170,10 @@ class Samples:
         self.request.hints.check(self.pair.wanted)
         for side, own in ((reference, unchanged(reference.inputs)), (candidate, self.pair.inputs)):
             if side.fragments:
-                self.roles.learn(side.fragments.graph, own)
+                self.roles.learn(side.fragments.graph, own, thresholds=self._takes_tables)
+            for name in (name for name in own if own[name] in side.input_levels):
+                levels = side.input_levels[own[name]]
+                self.roles.calibrated[name] = CalibratedRange.between(*map(np.array, (levels.low, levels.high, 0.0)))
 
     def read_prompts(self) -> None:
         """Tokenize the first prompt, or read the first recording."""
@@ -178,23 +181,15 @@ class Samples:
         def samples() -> Iterator[Values]:
             for name, sample in self.language.samples(self.pair.wanted, self.notes):
                 self.files.names.append(name)
-                yield fitted(sample, self.pair.wanted, self._head_size)
+                yield fitted(sample, self.pair.wanted, self._generated.head_size)
 
         if self.request.prompts:
             self._rest = samples()
             self._held = [next(self._rest)]
 
     @property
-    def _head_size(self) -> int | None:
-        return self.roles.head_size or self.language.setting("head_size")
-
-    @property
-    def _takes_a_prompt(self) -> bool:
-        """Whether a generated sample is a prompt: other tokens, masks and caches would not fit each other."""
-        wanted, hints = self.pair.wanted, self.request.hints
-        is_whole = any(side.folder for side in self.pair.sides) and not wanted.keys() & {SOURCE_STATES}
-        is_whole = is_whole and (SOURCE_TOKENS in wanted or SOURCE_MASK not in wanted)
-        return TOKENS in wanted and bool(is_whole or self.roles.head_size) and not (hints.dims or hints.shapes)
+    def _generated(self) -> FirstSample:
+        return FirstSample(self.pair, self.roles, self.language, self.request.hints, self.request.seed)
 
     def pair_outputs(self) -> None:
         """Settle the same for the outputs. Those of a source, or of some servers, are known only once it has run."""
@@ -203,7 +198,7 @@ class Samples:
             if not (side.outputs or side.is_source or side.is_recorded):
                 self._learn_outputs(role, side)
         if sources := [role for role, side in self.pair.by_role.items() if side.is_source]:
-            sample = next(self.values())
+            sample = self._small_sample()
             for run in (self.pair.run_side(role, sample) for role in sources):
                 if run.failure:
                     advice = " that was generated; pass --inputs" if self.source == "generated" else ""
@@ -217,7 +212,7 @@ class Samples:
                 nameless = [own for own in theirs if own.startswith("arr_") and own not in by_hand]
                 caches = as_exported(side.outputs) if self.request.prompts else {}
                 side.name_outputs({own: theirs[own] for own in nameless} | caches)
-        is_prompt = self.request.prompts or (self.source == "generated" and self._takes_a_prompt)
+        is_prompt = self.request.prompts or (self.source == "generated" and self._generated.is_a_prompt)
         self.is_decoded = bool(is_prompt and set(self.request.outputs) <= {LOGITS}) and generates(
             self.pair, self.language
         )
@@ -225,6 +220,17 @@ class Samples:
             reference, candidate, names, [LOGITS] if self.is_decoded else self.request.outputs, self.notes
         )
         self.pair = replace(self.pair, outputs=outputs)
+        if any(side.layouts for side in self.pair.sides) and not self.recordings:
+            settle_layouts(self.pair, self._small_sample(), self.notes)
+
+    @property
+    def _takes_tables(self) -> bool:
+        return any(side.takes_tables for side in self.pair.sides)
+
+    def _small_sample(self) -> Values:
+        """Give the first sample or, of a table, a few rows."""
+        sample = next(self.values())
+        return some_rows(sample, self.pair.wanted) if self._takes_tables else sample
 
     def _learn_outputs(self, role: Role, side: Side) -> None:
         """Run a side that lists no outputs. If it fails, the other's stand in, so that the failure is a result."""
@@ -301,7 +307,7 @@ class Samples:
     def trials(self) -> Iterator[Trial]:
         """Run both sides on each sample in turn."""
         if self.source == "generated":
-            yield self._generated()
+            yield self._generated.trial(self.notes)
         elif self._latest:  # a recording cannot go back
             yield self.pair.run(self._latest)
         else:
@@ -312,7 +318,7 @@ class Samples:
     def values(self) -> Iterator[Values]:
         """Each sample, under the reference's names. The sides are run only to find one that can be generated."""
         if self.source == "generated":
-            yield self._generated().sample
+            yield self._generated.trial(self.notes).sample
             return
         supplied = self._supplied()
         yield self.bound(next(supplied))
@@ -330,8 +336,10 @@ class Samples:
         wanted, seed = self.pair.wanted, self.request.seed
         if self.is_decoded and not sample.keys() & FEATURES:
             pads_left = all(side.pads_left for side in self.pair.sides)
-            bounds = Bounds(self.language.context_length, self._head_size, pads_left)
+            bounds = Bounds(self.language.context_length, self._generated.head_size, pads_left)
             return TextVariations(sample, wanted, self.roles, bounds, seed)
+        if self._takes_tables:
+            return TableVariations(sample, wanted, self.roles, self.request.hints, seed)
         fixed = {SWITCH, *[TOKENS] * self.is_decoded}
         return Variations(sample, wanted, self.roles, self.request.hints, seed, fixed)
 
@@ -343,45 +351,8 @@ class Samples:
         ours = {own: name for name, own in self.pair.inputs.items() if own not in wanted and name not in values}
         values = {ours.get(name, name): value for name, value in values.items()}
         is_text = has_cache(wanted) and has_tokens(values) and wanted.keys() > values.keys()
-        return bind(completed(values, wanted, self._head_size) if is_text else values, wanted, self.notes)
-
-    def _generated(self) -> Trial:
-        """Run the first attempt that both sides accept, or else the first that the reference does, or the first."""
-        fallback = None
-        for sample in self._attempts():
-            trial = self.pair.run(bind(sample, self.pair.wanted, self.notes), given=False, at_once=True)
-            if not any(run.failure and run.failure.is_refusal for run in trial.runs):
-                return self._like_calibration(trial)
-            if fallback is None or (fallback.reference.failure and not trial.reference.failure):
-                fallback = trial
-        assert fallback
-        return fallback
-
-    def _attempts(self) -> Iterator[Values]:
-        wanted, seed = self.pair.wanted, self.request.seed
-        if self._takes_a_prompt:
-            vocabulary = self.roles.index_limits.get(TOKENS) or self.language.setting("vocab_size") or 2
-            prompt = drawn_prompt(wanted, vocabulary, seed)
-            yield fitted(prompt if TOKENS in prompt else prompt | self.language.start(), wanted, self._head_size)
-            return
-        # A merged decoder must use its cache just if the other side does.
-        switch = (
-            {SWITCH: np.full(1, all(has_cache(side.inputs) for side in self.pair.sides))} if SWITCH in wanted else {}
-        )
-        yield from (sample | switch for sample in generate(wanted, self.roles, self.request.hints, seed))
-
-    def _like_calibration(self, trial: Trial) -> Trial:
-        """Choose among the usual ranges of inputs by the quantizers inside the model, where none reads the input."""
-
-        def unlikeness(each: Trial) -> float:
-            runs = (run for run in each.graph_runs if run.role in roles)
-            return math.inf if each.has_failed() else sum(misfit(run.graph, run.trace().values) for run in runs)
-
-        roles = [run.role for run in trial.graph_runs if any(node.op == "QuantizeLinear" for node in run.graph.nodes)]
-        samples = list(as_pixels(trial.sample, self.roles, self.request.hints, self.request.seed)) if roles else []
-        if not samples or trial.has_failed():
-            return trial
-        return min([trial, *(self.pair.run(sample, given=False) for sample in samples)], key=unlikeness)
+        values = completed(values, wanted, self._generated.head_size) if is_text else values
+        return bind(values, wanted, self.notes, keeps_float64=self._takes_tables)
 
 
 def _declare_ranks(run: Run) -> None:

@@ -12,7 +12,7 @@ from onnxparity.causes.site import OtherBatch
 from onnxparity.findings import Role
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.model import noise_model
-from onnxparity.policy import FLOAT_CEILING
+from onnxparity.policy import FLOAT_CEILING, MOST
 from onnxparity.report import written
 from onnxparity.report.statement import say
 from onnxparity.scenarios.axes import dynamic_axes, resized
@@ -86,6 +86,16 @@ def _sighting(trial: Trial, fault: Explanation, tolerance: Tolerance | None) -> 
                 results = {"reference": expected[name], "candidate": actual[name]}
                 bound = max(FLOAT_CEILING * signal.spread, signal.noise / 2)
                 return Sighting(Symptom("values"), index, results, np.full(expected[name].shape, bound))
+    return _within_the_allowance(trial) if fault.gap and any(side.layouts for side in trial.pair.sides) else None
+
+
+def _within_the_allowance(trial: Trial) -> Sighting | None:
+    """Tell a region's fault by the outputs, though a wide allowance admits them. It makes most of their error."""
+    for index, name in enumerate(trial.pair.outputs):
+        expected, actual = (run.outputs[name] for run in trial.runs)
+        if holds_floats(expected) and holds_floats(actual) and (error := np.abs(actual - expected).max(initial=0)):
+            results: dict[Role, np.ndarray] = {"reference": expected, "candidate": actual}
+            return Sighting(Symptom("values"), index, results, np.full(expected.shape, MOST * error))
     return None
 
 

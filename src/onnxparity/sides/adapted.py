@@ -16,6 +16,7 @@ class Adapted(Side):
         self._side, self._before, self._after = side, before, after
         self.name, self.inputs, self.outputs, self.files = side.name, side.inputs, side.outputs, side.files
         self.is_recorded, self.is_source, self.narrow = side.is_recorded, side.is_source, side.narrow
+        self.bits, self.states_precision, self.classifier = side.bits, side.states_precision, side.classifier
 
     def run(self, feeds: Values) -> Values:
         return self._side.run(feeds)

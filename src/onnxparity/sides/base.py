@@ -7,6 +7,7 @@ Every side can `run`. The other capabilities are absent unless a kind of side ov
 - `after`, `reseeded` and `with_draws`: it can be run after an earlier call, and with other or given random numbers.
 - `folder` and `next_step`: it has a configuration, and perhaps another graph for the later steps of decoding.
 - `batcher`: it merges the requests of several callers.
+- `layouts`: it has a layout of its own, into which inputs are put, and out of which outputs are taken.
 - `script`: it can be written out as Python that needs no onnxparity.
 """
 
@@ -20,10 +21,14 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
+from onnxparity import deadline
 from onnxparity.errors import RunError
 from onnxparity.findings import Role
 from onnxparity.graph import Graph, Node
+from onnxparity.graph.trees import Ensemble
 from onnxparity.once import once
+from onnxparity.policy import RANGE_TAIL
+from onnxparity.tensors.layout import Turn
 from onnxparity.tensors.values import Array, DType, Spec, Value, Values, cast
 
 _log = logging.getLogger(__name__)
@@ -57,6 +62,41 @@ class Call:
     """The variables that it needs, such as credentials, which are never written to a file."""
 
 
+@dataclass
+class Layouts:
+    """The turns that put each input into a side's own layout, and each of its outputs into the other side's."""
+
+    may_be_channels_last: bool
+    inputs: dict[str, tuple[Turn, ...]] = field(default_factory=dict)
+    outputs: dict[str, tuple[Turn, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """The names of a classifier's two outputs, and the class of each column of its scores."""
+
+    labels: str
+    scores: str
+    classes: list[str]
+
+
+@dataclass(frozen=True)
+class Levels:
+    """The grid of a quantized value, in a file that is not ONNX."""
+
+    step: float
+    low: float
+    high: float
+
+    def rounded(self, array: Array) -> Array:
+        return cast(np.clip(np.rint(array / self.step) * self.step, self.low, self.high), array.dtype)
+
+    def clipped(self, array: Array) -> Array:
+        """Cut off what lies outside the range. One that starts at zero, with many values below, stands for a Relu."""
+        is_relu = self.low == 0 and np.mean(array < -self.step / 2) > RANGE_TAIL
+        return np.clip(array, -np.inf if is_relu else self.low, self.high)
+
+
 class Side(ABC):
     name: str
     """As the user would type it."""
@@ -70,6 +110,18 @@ class Side(ABC):
     """Whether it only repeats what was computed earlier, and so takes no new input."""
     narrow: DType | None = None
     """A float type narrower than float32 that it computes in, where no graph says so."""
+    bits: int | None = None
+    """The width of its integers, if it is quantized and no graph says so."""
+    input_levels: Mapping[str, Levels] = {}
+    """The grids that it then puts its inputs on."""
+    states_precision = False
+    """Whether `narrow` and `bits` are known. A server or a recording may compute in anything."""
+    layouts: Layouts | None = None
+    takes_tables = False
+    """Whether it is an estimator, whose inputs are rows in any float type."""
+    columns: list[str] | None = None
+    """The names of the columns that it was fitted on."""
+    classifier: Classifier | None = None
     batcher: Batcher | None = None
     folder: "Folder | None" = None
     """The model's folder, with its configuration and perhaps its tokenizer."""
@@ -227,6 +279,10 @@ class TracedRun(Run, ABC):
     """Where its graph is the other side's, the values that it has of its own. They pair by name."""
     quantized_values: frozenset[str] = frozenset()
     """Those that one operation computes and puts on a grid. They are given as floats, like a dequantizer's result."""
+    grids: Mapping[str, Levels] = {}
+    """For a quantized file that is not ONNX, the grid of each value. These too are given as floats."""
+    names_nodes = False
+    """Whether findings list the nodes of its graph. A source is told by `source_of`."""
 
     @cached_property
     @abstractmethod
@@ -250,12 +306,17 @@ class TracedRun(Run, ABC):
         """The Python numbers that the program passes to a piece's operations."""
         return []
 
+    def ensemble(self) -> Ensemble | None:
+        """Get the trees that it ends in, if it is an estimator that has some."""
+        return None
+
     def source_at_fault(self, region: "Region") -> Source | None:
         """Find the part of the program that a region's error comes from."""
         return None
 
 
 def _attempt(side: Side, feeds: Values, names: dict[str, str]) -> Values | RunError:
+    deadline.check()
     try:
         values = side.run(feeds)
     except RunError as error:

@@ -73,7 +73,13 @@ class Engine:
     def output_shapes(self, path: Path) -> dict[str, list[int | None]]:
         return self._call("output_shapes", path=str(path), options=self.options)
 
-    def run_file(self, path: Path, feeds: Values, key: str = "file") -> Values:
+    def as_onnx(self, path: Path) -> Path:
+        """Have ONNX Runtime write the graph of a .ort file as a temporary ONNX model."""
+        target = self.workspace.new_path(".onnx")
+        self._call("write_as_onnx", path=str(path), target=str(target), options=self.options)
+        return target
+
+    def run_file(self, path: Path, feeds: Values, key: str) -> Values:
         """The session stays open for the next input under this key."""
         state = (self._worker.generation, path, self.options)
         if self._open.get(key) != state:
@@ -92,7 +98,7 @@ class Engine:
         `path` is a file that holds the graph already.
         """
         names = {name: name for name in graph.outputs} if path else output_names(graph)
-        is_heavy = graph.weight_bytes > HEAVY_BYTES
+        is_heavy = graph.weight_bytes > HEAVY_BYTES or self.workspace.mappings.is_tight
         options = self.options | self.runtime.frugal if is_heavy else self.options
         for index, feeds in enumerate(samples):
             if index == 0:

@@ -1,14 +1,18 @@
 """An ONNX model on a runtime: the one kind of side that can run any graph, and so show its inner values."""
 
 import copy
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
+import numpy as np
+
 from onnxparity.errors import RunError, UsageError
-from onnxparity.graph import Graph
+from onnxparity.graph import Graph, Node
+from onnxparity.graph.likeness import origin
 from onnxparity.graph.load import Model, load_model
 from onnxparity.graph.quantization import in_qdq_form
 from onnxparity.graph.saving import with_graph
@@ -29,12 +33,16 @@ class OnnxSide(Side):
     """The model for the steps of decoding after the first, if that is another."""
     is_assembled = False
     """Whether its graph was put together from a folder's files, so that no one file could take its place."""
+    _session = "file"
+    """The key under which the worker keeps the file open."""
 
     def __init__(self, name: str, model: Model, path: Path | None, engine: Engine) -> None:
         self.name = name
         self.engine = engine
         self.files = model.files
         self.pads_left = model.skeleton.producer_name != "onnxruntime-genai"
+        self._zipmaps: dict[str, Node] = {}
+        """For each output whose scores are compared as a matrix, its ZipMap."""
         self._take(model)
         self._defaults: Values = {}
         self.path = path
@@ -44,6 +52,31 @@ class OnnxSide(Side):
         self.model, self.graph = model, model.graph
         self.inputs = {name: model.graph.spec(name) for name in model.graph.inputs}
         self.outputs = {name: model.graph.spec(name) for name in model.graph.outputs}
+        if self._zipmaps:
+            self.unzip()
+
+    def unzip(self) -> list[str | int] | None:
+        """Give a ZipMap's scores as a matrix from now on, as an estimator does. Gives the class of each column."""
+        makers = [self.graph.producer.get(origin(self.graph, name)[0]) for name in self.graph.outputs]
+        zipped = {
+            name: node for name, node in zip(self.graph.outputs, makers, strict=True) if node and node.op == "ZipMap"
+        }
+        self._zipmaps |= zipped
+        self.outputs = dict(
+            (zipped[name].inputs[0], Spec(np.dtype(np.float32), (None, len(_classes(zipped[name])))))
+            if name in zipped
+            else (name, spec)
+            for name, spec in self.outputs.items()
+        )
+        return next(map(_classes, zipped.values()), None)
+
+    def _answers(self, results: Values) -> Values:
+        """Pick the outputs from what the whole graph gives."""
+        for name, node in self._zipmaps.items():
+            classes, rows = _classes(node), results.pop(name)
+            scores = np.array([[row[each] for each in classes] for row in rows], np.float32)
+            results[node.inputs[0]] = scores.reshape(-1, len(classes))
+        return picked(results, {name: name for name in self.outputs})
 
     def meet(self, other: Side, sample: Values | None) -> None:
         """Treat an input with a default as a weight, unless the sample or the other side has it."""
@@ -62,9 +95,10 @@ class OnnxSide(Side):
 
     def run(self, feeds: Values) -> Values:
         try:
-            if self.path is None:
-                return self.engine.run(self.graph, feeds)
-            return picked(self.engine.run_file(self.path, feeds), {name: name for name in self.outputs})
+            engine = self.engine
+            return self._answers(
+                engine.run_file(self.path, feeds, self._session) if self.path else engine.run(self.graph, feeds)
+            )
         except UsageError as error:
             raise UsageError(f"{self.name}: {error}") from error
 
@@ -77,14 +111,19 @@ class OnnxSide(Side):
 
     def script(self, run: Run, output: str, text_of: Callable[[Values], str]) -> Call:
         path = repr(str(self.file)) if self.file else f'str(HERE / "{run.role}.onnx")'
-        return self.engine.script(path, text_of(run.feeds), list(self.outputs).index(output))
+        index = list(self.outputs).index(output)
+        call = self.engine.script(path, text_of(run.feeds), index)
+        if node := self._zipmaps.get(self.graph.outputs[index]):
+            as_matrix = f"result = [[row[key] for key in {_classes(node)!r}] for row in result]"
+            return replace(call, code=f"{call.code}\n{as_matrix}")
+        return call
 
     def run_once(self, engine: Engine, feeds: Values) -> Values:
         """Under other options, while its own session stays open."""
         if self.path and self.graph.weight_bytes <= HEAVY_BYTES:
-            return picked(engine.run_file(self.path, feeds, "other"), {name: name for name in self.outputs})
+            return self._answers(engine.run_file(self.path, feeds, "other"))
         (results,) = engine.run_each(self.graph, [feeds], self.path)
-        return results
+        return self._answers(results)
 
     def version(self) -> str:
         try:
@@ -97,7 +136,9 @@ class OnnxSide(Side):
         other = copy.copy(self)
         other.graph, other.path = graph, None
         other.inputs = {name: graph.spec(name) for name in self.inputs}
-        other.outputs = {name: graph.spec(name) for name in self.outputs}
+        other.outputs = {
+            name: graph.spec(name) if name in graph.outputs else spec for name, spec in self.outputs.items()
+        }
         return other
 
     def in_qdq_form(self) -> "OnnxSide":
@@ -108,9 +149,12 @@ class OnnxSide(Side):
 
     def reloaded(self, model: Model, graph: Graph) -> "OnnxSide":
         """This side with the file that `model` gives when it is saved with an edited graph."""
+        self.engine.workspace.mappings.release()  # as loading a model is when the most memory is in use
         path = self.engine.workspace.staged(with_graph(model, graph))
         other = OnnxSide(self.name, load_model(path).with_fed(self.inputs), path, self.engine)
         other.folder, other.later = self.folder, self.later
+        if self._zipmaps:
+            other.unzip()
         return other
 
     def next_step(self) -> "OnnxSide":
@@ -121,6 +165,12 @@ class OnnxSide(Side):
         """What the checker objects to in the file."""
         return violation_in(self.model.skeleton)
 
+    def in_its_own_session(self) -> "OnnxSide":
+        """This side, open in the worker beside the one that it was made from."""
+        other = copy.copy(self)
+        other._session = uuid.uuid4().hex
+        return other
+
     def with_options(self, **options: str) -> "OnnxSide":
         return self.with_engine(self.engine.with_options(**options))
 
@@ -130,10 +180,16 @@ class OnnxSide(Side):
         return other
 
 
+def _classes(zipmap: Node) -> list[str | int]:
+    texts = [each.decode(errors="replace") for each in zipmap.attributes.get("classlabels_strings", ())]
+    return [*texts, *zipmap.attributes.get("classlabels_int64s", ())]
+
+
 class GraphRun(TracedRun):
     """A run whose graph can be cut up and run again."""
 
     side: OnnxSide
+    names_nodes = True
 
     @property
     def engine(self) -> Engine:

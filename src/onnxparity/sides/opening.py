@@ -15,12 +15,14 @@ from onnxparity.graph.load import Model, load_model, model_from
 from onnxparity.scripts import SCRIPT
 from onnxparity.sides.base import Side
 from onnxparity.sides.engine import Engine
+from onnxparity.sides.foreign.side import ForeignSide
 from onnxparity.sides.onnx_side import OnnxSide
+from onnxparity.sides.ort_format import ort_format_side
 from onnxparity.sides.pretrained.exported import exported_side
 from onnxparity.sides.pretrained.folder import GENAI_CONFIG, HUB_PREFIX, Folder, is_model_folder, located
 from onnxparity.sides.pretrained.side import PretrainedSide
-from onnxparity.sides.python.probe import is_runnable
-from onnxparity.sides.python.side import BUILDER, Connection, FunctionSide, InWorker, Live, Origin
+from onnxparity.sides.python.probe import DEPLOYED, is_runnable
+from onnxparity.sides.python.side import Connection, FunctionSide, InWorker, Live, Origin
 from onnxparity.sides.pytorch.side import ModuleSide
 from onnxparity.sides.recording import Recording
 from onnxparity.sides.runtimes import Options, Runtime
@@ -28,6 +30,7 @@ from onnxparity.sides.runtimes.converters import Onnx2PyTorch, Onnx2Torch
 from onnxparity.sides.runtimes.openvino import OpenVino
 from onnxparity.sides.runtimes.ort import OnnxRuntime
 from onnxparity.sides.runtimes.reference import Reference
+from onnxparity.sides.runtimes.web import Web
 from onnxparity.sides.serving.address import Access, Address, is_url, without_credentials
 from onnxparity.sides.serving.side import ServerSide
 from onnxparity.sides.workspace import Workspace
@@ -39,9 +42,13 @@ _BUILT_IN: dict[str, type[Runtime]] = {
     "ort": OnnxRuntime,
     "reference": Reference,
     "openvino": OpenVino,
+    "web": Web,
     "onnx2torch": Onnx2Torch,
     "onnx2pytorch": Onnx2PyTorch,
 }
+_PICKLES = (".joblib", ".pkl", ".pt", ".pt2", ".pth", ".torchscript")
+_IN_PYTHON = ("keras", "litert", "ncnn", "openvino", "python", "torch")
+"""What may follow the @ of a side that is not ONNX, to give it options. The file itself says what runs it."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +102,8 @@ def open_sides(
 
 def _begin(program: object, opening: Opening) -> Callable[[], Side]:
     if is_runnable(program) and type(program).__name__ != "ONNXProgram":
-        return partial(_python_side, f"<{getattr(program, '__name__', type(program).__name__)}>", Live(program))
+        name = f"<{getattr(program, '__name__', type(program).__name__)}>"
+        return partial(_python_side, name, Live(program, opening.workspace))
     if not isinstance(program, str | os.PathLike):
         return partial(_live, _as_proto(program), _engine(SideText(""), opening.workspace))
     name = os.fspath(program)
@@ -123,7 +131,7 @@ def peek(name: str) -> tuple[list[Path], Model | None]:
     if (kind := _kind_of(name)) is _ONNX_FILE:
         return list((model := load_model(Path(parse(name).program))).files), model
     path = file_of(parse(name))
-    return [] if not kind.is_path else list(path.rglob("*")) if path.is_dir() else [path], None
+    return [] if not kind.is_path else list(path.rglob("*")) if path.is_dir() else [path, *_weights_beside(path)], None
 
 
 def _server(name: str, opening: Opening) -> Callable[[], Side]:
@@ -142,34 +150,52 @@ def _onnx_file(name: str, opening: Opening) -> Callable[[], Side]:
     return partial(_from_file, name, Path(text.program), _engine(text, opening.workspace))
 
 
+def _ort_format(name: str, opening: Opening) -> Callable[[], Side]:
+    text = parse(name)
+    return partial(ort_format_side, name, Path(text.program), _engine(text, opening.workspace))
+
+
+def _suffix(name: str) -> str:
+    return Path(parse(name).program).suffix.lower()
+
+
 def _is_python(name: str) -> bool:
-    program = parse(name).program
-    return bool(SCRIPT.fullmatch(program)) or program.endswith((".pt", ".pt2", ".pth", ".torchscript"))
+    return bool(SCRIPT.fullmatch(parse(name).program)) or _suffix(name) in (*_PICKLES, *DEPLOYED, ".keras")
 
 
 def _python_side(name: str, connection: Connection, origin: Origin | None = None) -> Side:
     """Have the object built, and learn what it is."""
     description = connection.call("describe")
-    return (ModuleSide if "modules" in description else FunctionSide)(name, connection, description, origin)
+    kind = ForeignSide if "format" in description else ModuleSide if "modules" in description else FunctionSide
+    return kind(name, connection, description, origin)
 
 
 def _python_in_worker(name: str, opening: Opening) -> Callable[[], Side]:
     text = parse(name)
-    if text.runtime not in (None, "torch"):
-        raise UsageError(f"{text.program} runs in Python, not on @{text.runtime}")
-    path = file_of(text)
+    if text.runtime not in (None, *_IN_PYTHON):
+        raise UsageError(f"{text.program} is not an ONNX model, so it does not run on @{text.runtime}")
+    path, script = file_of(text), SCRIPT.fullmatch(text.program)
     check_readable(path)
-    if script := SCRIPT.fullmatch(text.program):
-        request = {"method": "build", "function": script[2] or "build"}
-    elif opening.trust:
-        request = {"method": "load"}
-    else:
+    if _suffix(name) in _PICKLES and not opening.trust:
         raise UsageError(
             f"{path} holds pickles, which can run any code when loaded: pass --trust if you trust the file"
         )
-    origin = Origin(path, request.get("function"), _options(text, Runtime()).get("python"))
-    worker = opening.workspace.worker(BUILDER, origin.python)
-    return partial(_python_side, name, InWorker(name, worker, path=str(path), **request), origin)
+    function = (script[2] or "build") if script else None
+    origin = Origin(path, function, _options(text, Runtime()).get("python"), _weights_beside(path))
+    request = {"method": "build", "function": function} if script else {"method": "load", "trust": opening.trust}
+    return partial(
+        _python_side, name, InWorker(name, opening.workspace, origin.python, path=str(path), **request), origin
+    )
+
+
+def _weights_beside(path: Path) -> tuple[Path, ...]:
+    if path.suffix.lower() not in (".param", ".xml"):
+        return ()
+    if not (weights := path.with_suffix(".bin")).is_file():
+        raise UsageError(f"{path} keeps its weights in {weights}, which is missing: put it beside the model")
+    if weights.stat().st_size:  # a model may have none
+        check_readable(weights)
+    return (weights,)
 
 
 def _is_pretrained(name: str) -> bool:
@@ -181,11 +207,13 @@ def _pretrained(name: str, opening: Opening) -> Callable[[], Side]:
     text = parse(name)
     if text.runtime not in (None, "torch"):
         raise UsageError(f"{text.program} runs in PyTorch, not on @{text.runtime}")
-    worker = opening.workspace.worker(BUILDER, _options(text, Runtime()).get("python"))
+    python = _options(text, Runtime()).get("python")
     folder = Folder.read(located(text.program, with_code=opening.trust))
     if not any(folder.path.glob("*.safetensors")):
         raise UsageError(f"{text.program} has no weights: no .safetensors file, and no .onnx file")
-    connection = InWorker(name, worker, "load_pretrained", path=str(folder.path), trust=opening.trust)
+    connection = InWorker(
+        name, opening.workspace, python, "load_pretrained", path=str(folder.path), trust=opening.trust
+    )
     return partial(PretrainedSide, name, connection, folder)
 
 
@@ -207,6 +235,7 @@ KINDS = (
     Kind(_is_pretrained, _pretrained),
     Kind(lambda name: is_model_folder(Path(parse(name).program)), _exported_folder),
     Kind(_is_python, _python_in_worker),
+    Kind(lambda name: _suffix(name) == ".ort", _ort_format),
     Kind(is_recording, _recording),
 )
 """The first that claims a text opens it. Any other text names an ONNX file."""

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnxparity
-from onnxparity import system
+from onnxparity import deadline, system
 from onnxparity.errors import RunError, UsageError
 from onnxparity.limits import NO_SPINNING
 from onnxparity.sides.wire import Channel
@@ -216,6 +216,7 @@ class Worker:
 
     def call(self, method: str, patience: float = 0, /, **arguments: Any) -> Any:
         """Make a request. `patience` gives it more seconds than a run gets."""
+        deadline.check()
         if self._closed:
             raise RunError("the worker was stopped", how="died")
         try:

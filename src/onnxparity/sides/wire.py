@@ -10,7 +10,7 @@ import struct
 import uuid
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Callable
+from typing import IO, Any, Callable
 
 import numpy as np
 
@@ -91,6 +91,18 @@ class Channel:
             rest = rest[self._writer.write(rest) :]
 
 
+def append_array(file: IO[bytes], array: Any) -> list[Any]:
+    """Write an array to the end of a file, and give what `stored_array` needs to find it again."""
+    file.write(bytes(-file.tell() % _ALIGNMENT))
+    place = [_name_of(array.dtype), array.itemsize, array.shape, file.tell()]
+    file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return place
+
+
+def stored_array(data: Any, name: str, width: int, shape: list[int], offset: int) -> Any:
+    return np.ndarray(shape, element_type(name, width), data, offset)
+
+
 def _location(array: Any, folder: Path) -> tuple[str, int] | None:
     root = array
     while isinstance(root.base, np.ndarray):
@@ -131,7 +143,7 @@ def _decode(tree: Any, buffer: Any) -> Any:
     if "strings" in tree:
         return np.array(tree["strings"], object).reshape(tree["shape"])
     file, offset = tree["at"]
-    return np.ndarray(tree["shape"], element_type(tree["type"], tree["width"]), buffer(file), offset)
+    return stored_array(buffer(file), tree["type"], tree["width"], tree["shape"], offset)
 
 
 @lru_cache(maxsize=None)

@@ -21,6 +21,8 @@ from onnxparity.sides.wire import Channel
 
 # Allocators keep much of what a large model freed. Next to running such a model, starting a worker costs little.
 _MAX_KEPT_BYTES = 1 << 27
+# Loading a model copies its weights twice. Below this, handing those copies back takes more time than it is worth.
+_WORTH_RELEASING = 1 << 25
 
 
 class Server:
@@ -35,16 +37,27 @@ class Server:
 
     def open(self, key: str, path: str, options: dict[str, str]) -> None:
         self._sessions.pop(key, None)  # before the next one takes its memory
+        before = system.resident_bytes()
         self._sessions[key] = self._runtime.load(path, options)
+        if system.resident_bytes() - before > _WORTH_RELEASING:
+            system.release_heap()
 
     def run(self, key: str, feeds: dict[str, Any]) -> Any:
-        return self._sessions[key](feeds)
+        before = system.resident_bytes()
+        outputs = self._sessions[key](feeds)
+        if system.resident_bytes() - before > _WORTH_RELEASING:
+            system.release_heap()
+        return outputs
 
     def close(self, key: str) -> None:
         self._sessions.pop(key, None)
+        system.release_heap()
 
     def passes(self, path: str, options: dict[str, str]) -> Any:
         return self._runtime.passes(path, options)
+
+    def write_as_onnx(self, path: str, target: str, options: dict[str, str]) -> None:
+        self._runtime.write_as_onnx(path, target, options)
 
     def output_shapes(self, path: str, options: dict[str, str]) -> Any:
         return self._runtime.output_shapes(path, options)

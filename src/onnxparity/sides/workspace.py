@@ -19,12 +19,14 @@ from onnxparity.graph import Constant
 from onnxparity.graph.load import Model
 from onnxparity.limits import DEFAULT_MEMORY, DEFAULT_TIMEOUT
 from onnxparity.sides.process import Worker
-from onnxparity.system import release_pages, remove
+from onnxparity.system import release_heap, release_pages, remove
 from onnxparity.tensors.values import Array, Value, Values, sample
 
 Made = TypeVar("Made")
 _PAGE = 4096
 _ALIGNMENT = 64
+_VALUES_AT_ONCE = 32
+"""About how many copies of a value the workers and their allocators hold, unless they are told to save memory."""
 _MAP_BYTES = 1 << 22
 """A mapping holds a file descriptor open, so smaller files are read into memory instead."""
 
@@ -37,12 +39,12 @@ class Workspace(ExitStack):
         if memory < 1 << 20:
             raise UsageError("the memory budget should be 1 MB or more")
         self.timeout = timeout
-        self.window_bytes = memory // 4
+        self.window_bytes = memory // 8
         """Of inner values from one run. They are in memory in the worker, on their way to a file, and as read."""
         self.folder = self.enter_context(temporary_folder())
         self.place = WeightStore(self.folder / "weights").place
         self._made: dict[Hashable, Any] = {}
-        self.mappings = Mappings(memory // 2)
+        self.mappings = Mappings(memory)
 
     def worker(self, factory: str, python: str | None, *, reusable: bool = False) -> Worker:
         worker = Worker(factory, python, self.folder, self.timeout, self.mappings.own, reusable=reusable)
@@ -106,13 +108,20 @@ class WeightStore:
 
 
 class Mappings:
-    """A page that was read stays resident, so all are handed back each time that `budget` bytes may have been read."""
+    """A page that was read stays resident, so all are handed back each time that a quarter of `memory` was read."""
 
-    def __init__(self, budget: int) -> None:
-        self._budget = budget
+    def __init__(self, memory: int) -> None:
+        self._budget = memory // 4
         self._open: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
         self._read: set[int] = set()
         self._bytes_read = 0
+        self._memory = memory
+        self.is_tight = False
+        """Whether single values are so large beside the budget that workers must save memory at the cost of time."""
+
+    def outgrow_the_budget(self) -> bool:
+        """Say whether the values in files are more than the whole budget."""
+        return sum(len(mapping) for mapping in self._open) > self._memory
 
     def own(self, path: Path) -> Array:
         """A file's bytes. The file goes when the last view of them does; until then they are sent by reference."""
@@ -129,12 +138,17 @@ class Mappings:
     def about_to_read(self, value: Value) -> None:
         if id(value) in self._read or not (size := getattr(value, "nbytes", 0)):
             return
+        self.is_tight |= size * _VALUES_AT_ONCE > self._memory
         if self._bytes_read + size > self._budget:
-            for mapping in list(self._open):
-                release_pages(mapping)
-            self._read, self._bytes_read = set(), 0
+            self.release()
         self._read.add(id(value))
         self._bytes_read += size
+
+    def release(self) -> None:
+        for mapping in list(self._open):
+            release_pages(mapping)
+        release_heap()
+        self._read, self._bytes_read = set(), 0
 
 
 class Metered(Values):

@@ -13,6 +13,7 @@ import numpy as np
 from onnxparity.errors import UsageError
 from onnxparity.files import is_among
 from onnxparity.scenarios.load import Files, files_of, would_be_read
+from onnxparity.scenarios.tables import SUFFIXES
 from onnxparity.sides.opening import absolute, identity, is_recording, parse, peek
 from onnxparity.sides.serving.address import without_credentials
 from onnxparity.tensors.read import read_text
@@ -41,6 +42,8 @@ class DataSet:
         for side in (reference, candidate):
             if is_recording(side):
                 raise UsageError(f"{side} is a recording, which cannot be run: `compare` goes through its samples")
+        if Path(inputs).suffix.lower() in SUFFIXES:
+            raise UsageError(f"{inputs} is a table, which is one sample: `compare` goes through its rows")
         peeked = [peek(reference), peek(candidate)]
         declared = ({name: model.graph.spec(name) for name in model.graph.inputs} for _, model in peeked if model)
         self._reader = Files(next(declared, {}), preprocess)

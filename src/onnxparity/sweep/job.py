@@ -14,16 +14,16 @@ from typing import Any
 from onnxparity import progress, system
 from onnxparity.errors import UsageError
 from onnxparity.files import check_distinct, check_writable, replacing, temporary_folder
-from onnxparity.findings import Row, SweepReport
+from onnxparity.findings import Group, Row, SweepReport
 from onnxparity.options import CommandOptions, Options
 from onnxparity.quality.criteria import Criteria
-from onnxparity.report import junit, note
+from onnxparity.report import details, junit, note
 from onnxparity.scenarios.load import files_read, save_sample
 from onnxparity.scenarios.pictures import PRESETS
 from onnxparity.sides.serving.address import without_credentials
 from onnxparity.sweep.executors import Executor, executor
 from onnxparity.sweep.items import DataSet, Item, Pairs
-from onnxparity.sweep.judging import Plan, judge_pair, judge_sample
+from onnxparity.sweep.judging import Settings, judge_pair, judge_sample
 from onnxparity.sweep.results import Journal, Totals
 from onnxparity.verdict.tolerance import Tolerance
 
@@ -36,7 +36,7 @@ def sweep(items: DataSet | Pairs, options: CommandOptions, start_log: Callable[[
         check_writable(path, files_read(None, options))
         if items.is_read(path):
             raise UsageError(f"will not write {path}: this run, or the next, reads it")
-    plan = Plan(uuid.uuid4().hex, _for_any_folder(options))
+    settings = Settings(uuid.uuid4().hex, _for_any_folder(options))
     identity = _identity(items, options)
     totals, waiting = Totals(items.unit, Criteria.of(options)), iter(items)
     report = totals.report
@@ -54,7 +54,7 @@ def sweep(items: DataSet | Pairs, options: CommandOptions, start_log: Callable[[
         if report.total:
             report.notes.append(note.resumed(report.total, items.unit))
         last: list[Row] = []
-        for item, row in _judged(_until_failure(waiting, last), running, plan, items.unit == "sample"):
+        for item, row in _judged(_until_failure(waiting, last), running, settings, items.unit == "sample"):
             row = replace(row, sweep=identity, index=report.total, name=item.name, digest=item.digest)
             journal.add(row)
             totals.add(row, item)
@@ -63,13 +63,23 @@ def sweep(items: DataSet | Pairs, options: CommandOptions, start_log: Callable[[
         for row in last:  # not in the journal, so that a later run can go on from here
             totals.add(row, Item(row.name, "", ("", ""), None))
         worst = totals.finish()
+        _diagnose_afresh(report.groups, worst, running, settings)
         report.notes += items.notes()
         if options.junit:
             with replacing(options.junit) as partial, partial.open("w", encoding="utf-8", errors="replace") as file:
                 file.writelines(junit.lines(report, chain(journal.rows(), last)))
     for item, group in zip(worst, report.groups, strict=True):
-        group.command = replay_command(item, plan.options)
+        group.command = replay_command(item, settings.options)
     return report
+
+
+def _diagnose_afresh(groups: list[Group], worst: list[Item], running: Executor, settings: Settings) -> None:
+    """Give each group the figures of its own worst sample, where only known fixes were tested on that."""
+    for group, item in zip(groups, worst, strict=True):
+        if details.CURED_BY_A_KNOWN_FIX in group.finding.details:
+            row = running.submit(judge_sample, replace(settings, reuses_findings=False), item)()
+            if own := [each for each in row.findings if each.identity == group.finding.identity]:
+                group.finding, group.summary = own[0], row.summary
 
 
 def _for_any_folder(options: Options) -> Options:
@@ -83,11 +93,11 @@ def _for_any_folder(options: Options) -> Options:
 
 def _identity(items: DataSet | Pairs, options: Options) -> str:
     """Of the items and the options that decide a verdict. Stored sweeps hold it, so its text may not change."""
-    settings = (
+    decisive = (
         f"Settings(outputs={list(options.outputs)}, map={options.map or {}}, search={options.search!r}, "
         f"seed={options.seed}, atol={options.atol}, rtol={options.rtol})"
     )
-    text = f"({items.unit!r}, {items.digest!r}, {settings}, {options.timeout})"
+    text = f"({items.unit!r}, {items.digest!r}, {decisive}, {options.timeout})"
     if any(asked := (options.task, options.boxes, options.require, options.metric, options.labels is not None)):
         text += repr(asked)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
@@ -101,7 +111,9 @@ def _until_failure(items: Iterator[Item], failures: list[Row]) -> Iterator[Item]
         failures.append(Row(name="the rest of the inputs", verdict="error", summary=str(error)))
 
 
-def _judged(items: Iterator[Item], running: Executor, plan: Plan, are_samples: bool) -> Iterator[tuple[Item, Row]]:
+def _judged(
+    items: Iterator[Item], running: Executor, settings: Settings, are_samples: bool
+) -> Iterator[tuple[Item, Row]]:
     """Each item with its row, in order."""
     under_way: deque[tuple[Item, Callable[[], Row]]] = deque()
 
@@ -113,7 +125,7 @@ def _judged(items: Iterator[Item], running: Executor, plan: Plan, are_samples: b
             yield item, row
 
     for item in items:
-        under_way.append((item, running.submit(judge_sample if are_samples else judge_pair, plan, item)))
+        under_way.append((item, running.submit(judge_sample if are_samples else judge_pair, settings, item)))
         yield from finished(running.width - 1)
     yield from finished(0)
 

@@ -6,6 +6,7 @@ import sys
 
 assert sys.platform != "win32"
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -21,6 +22,7 @@ from typing import IO, Any, Callable
 from onnxparity.system.common import BaseChild
 from onnxparity.system.common import remove as remove
 
+_M_MMAP_THRESHOLD = -3
 STOP_SIGNAL = signal.SIGTERM
 """By which another program asks this one to end."""
 
@@ -84,6 +86,18 @@ def resident_bytes() -> int:
         return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
     except OSError:  # macOS tells only the peak
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def release_heap() -> None:
+    """Hands back the memory that was freed. Left alone, glibc keeps most of what a model's loading took."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def keep_no_heap() -> None:
+    """Has this process hand back each block of over 1 MB as it is freed, which costs time. Only glibc needs telling."""
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(_M_MMAP_THRESHOLD, 1 << 20)
 
 
 def release_pages(mapping: mmap.mmap) -> None:

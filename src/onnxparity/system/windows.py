@@ -115,6 +115,14 @@ def resident_bytes() -> int:
     return counters[2]
 
 
+def release_heap() -> None:
+    """Its allocator hands large blocks back by itself."""
+
+
+def keep_no_heap() -> None:
+    """The same."""
+
+
 def release_pages(mapping: mmap.mmap) -> None:
     """There is no `madvise`. Windows takes these pages back by itself when memory runs short."""
 

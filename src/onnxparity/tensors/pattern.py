@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxparity.findings import Statement
 from onnxparity.report import differences
-from onnxparity.tensors.values import Array, sample
+from onnxparity.tensors.values import Array, precise, sample
 
 _MOST_RANK = 5
 """The highest rank at which swapped and flipped axes are looked for. It caps the cost of trying each pair."""
@@ -78,3 +78,12 @@ def _on_border(wrong: Array) -> bool:
 def rounded(number: float, digits: int) -> float:
     """Keep some significant digits. A figure that enters a finding's key must not vary with the machine's last bits."""
     return float(f"{number:.{digits}g}")
+
+
+def fit_channels(inner: Array, outer: Array) -> tuple[Array, Array, float]:
+    """Fit a least-squares line to each channel. Give the slopes, the intercepts and the length of what is left."""
+    x, y = (np.moveaxis(precise(array), 1, 0).reshape(array.shape[1], -1) for array in (inner, outer))
+    dx, dy = x - x.mean(1, keepdims=True), y - y.mean(1, keepdims=True)
+    with np.errstate(all="ignore"):
+        scale = np.nan_to_num((dx * dy).sum(1) / (dx * dx).sum(1))
+        return scale, y.mean(1) - scale * x.mean(1), float(np.linalg.norm(dy - scale[:, None] * dx))

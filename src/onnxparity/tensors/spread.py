@@ -1,10 +1,22 @@
 """The signal of an array, without the sentinels and the padding that would drown it."""
 
+from functools import reduce
+
 import numpy as np
 
 from onnxparity import policy
 from onnxparity.signals import Signal
-from onnxparity.tensors.values import Array, Values, is_float, is_text, precise, sample, without_sentinels
+from onnxparity.tensors.values import (
+    Array,
+    Values,
+    chunks,
+    is_float,
+    is_text,
+    precise,
+    sample,
+    widened,
+    without_sentinels,
+)
 
 _ENOUGH = 1 << 15
 """Elements that give a spread to within a few percent, even where most of them are zero."""
@@ -12,8 +24,16 @@ _ENOUGH = 1 << 15
 
 def signal_of(expected: Array, actual: Array, inputs: Values | None = None) -> Signal:
     """Measure the signal and the error, leaving out sentinels, what is not finite, and what a mask turns off."""
+    counted = np.broadcast_to(~padding(expected.shape, inputs or {}), expected.shape)
+    # A sentinel is told by all the other values, so an array that may hold one is taken whole.
+    if any((np.abs(widened(part)) >= policy.SENTINEL_SIZE).any() for (part,) in chunks(expected)):
+        return _signal(expected, actual, counted)
+    return reduce(Signal.__add__, (_signal(*parts) for parts in chunks(expected, actual, counted)))
+
+
+def _signal(expected: Array, actual: Array, counted: Array) -> Signal:
     one, other = precise(expected), precise(actual)
-    kept = np.isfinite(one) & np.isfinite(other) & ~padding(expected.shape, inputs or {})
+    kept = np.isfinite(one) & np.isfinite(other) & counted
     one, other = one[kept], other[kept]
     with np.errstate(over="ignore", invalid="ignore"):
         kept = without_sentinels(one) | (np.abs(other - one) > policy.SENTINEL_MATCH * np.abs(one))

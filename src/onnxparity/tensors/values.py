@@ -1,8 +1,8 @@
 """ONNX values as numpy arrays, lists and dicts, and the types that describe them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeAlias, TypeGuard
 
 import ml_dtypes
@@ -20,6 +20,7 @@ Values: TypeAlias = dict[str, Value]
 Dim: TypeAlias = int | str | None
 
 _MASK_LEVEL = 1e4
+_CHUNK = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -95,8 +96,13 @@ def sample(array: Array, size: int) -> Array:
     flat = array.reshape(-1)
     if flat.size <= size:
         return flat
+    return flat[_places(size, flat.size)]
+
+
+@lru_cache(maxsize=64)
+def _places(count: int, size: int) -> Array:
     # Steps of the golden ratio never fall in line with an axis, as a fixed stride would.
-    return flat[(np.arange(size) * 0.6180339887498949 % 1 * flat.size).astype(np.intp)]
+    return (np.arange(count) * 0.6180339887498949 % 1 * size).astype(np.intp)
 
 
 def typical_magnitude(array: Array) -> float:
@@ -151,3 +157,21 @@ def _leaves(name: str, value: Value) -> Iterator[tuple[str, Array]]:
 
 def signature(specs: dict[str, Spec]) -> str:
     return ", ".join(f"{name} {spec}" for name, spec in specs.items()) or "nothing"
+
+
+def chunks(*arrays: Array) -> Iterator[tuple[Array, ...]]:
+    """Yield like pieces of arrays of one size, flat. Work on those takes little memory, and stays in the cache."""
+    flat = [array.reshape(-1) for array in arrays]
+    for start in range(0, max(flat[0].size, 1), _CHUNK):
+        yield tuple(array[start : start + _CHUNK] for array in flat)
+
+
+def in_chunks(function: Callable[..., Array], *arrays: Array) -> Array:
+    """Apply an elementwise function to arrays of one shape, a piece at a time."""
+    result, start = None, 0
+    for pieces in chunks(*arrays):
+        part = function(*pieces)
+        result = np.empty(arrays[0].size, part.dtype) if result is None else result
+        result[start : (start := start + part.size)] = part
+    assert result is not None
+    return result.reshape(arrays[0].shape)

@@ -1,6 +1,6 @@
 """Differences that are no fault. Each excuse is an experiment which must account for the whole difference."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -10,13 +10,13 @@ from onnxparity.errors import RunError
 from onnxparity.findings import Gap
 from onnxparity.graph import Node
 from onnxparity.graph.likeness import is_narrowed
-from onnxparity.localize.clipping import acts_as_relu, has_signed_weights
+from onnxparity.localize.clipping import acts_as_relu, has_signed_weights, levels_of, outputs_on_levels
 from onnxparity.localize.faults import Localization, with_values_spliced
 from onnxparity.localize.flips import Flip, first_flip, tied_nodes
 from onnxparity.localize.optimizer import Windows, optimizes, unoptimized_outputs
 from onnxparity.localize.region import Region
 from onnxparity.noise.declared import quantized_nodes
-from onnxparity.noise.distance import identical
+from onnxparity.noise.distance import identical, norm_of_difference
 from onnxparity.noise.measure import choices_of
 from onnxparity.sides.onnx_side import GraphRun, built_in_engine
 from onnxparity.sides.runtimes.ort import OnnxRuntime
@@ -34,7 +34,9 @@ _RANKING = ("NonMaxSuppression", "TopK")
 class Excuse:
     """A harmless reason for a difference that the allowance does not explain."""
 
-    kind: Literal["tie", "shared grid", "clipping", "saturation", "overall", "masked", "clipped", "swamped"]
+    kind: Literal[
+        "tie", "shared grid", "clipping", "saturation", "overall", "unmeasured", "masked", "clipped", "swamped"
+    ]
     """The last three excuse a generated input, which then counts for nothing."""
     outputs: Values | None = None
     """What the subject gives with the excused difference taken out."""
@@ -44,6 +46,8 @@ class Excuse:
 def excuse(experiments: Experiments) -> Excuse | None:
     """Look for an excuse for a trial that has an output beyond its allowance, or a region at fault."""
     noise, regions = experiments.noise(), experiments.regions()
+    if regions is None and any(side.bits for side in experiments.trial.pair.sides):
+        return Excuse("unmeasured")
     if regions is None:
         can_flip = noise.base.fragments and noise.with_flips().admits(noise.subject.outputs)
         return _shared_grid(experiments) or (Excuse("tie") if can_flip else None)
@@ -62,6 +66,8 @@ def excuse(experiments: Experiments) -> Excuse | None:
     if not regions.replayed.complete:
         return None
     if _is_optimizer_sound(experiments):
+        if regions.replayer.base.side.bits:
+            return _by_its_own_grids(experiments, regions)
         if noise.of_both().admits_overall(noise.subject.outputs):
             return Excuse("overall")
         if regions.replayed.clipped and (held := _without(experiments, regions, regions.replayed.clipped)):
@@ -71,6 +77,26 @@ def excuse(experiments: Experiments) -> Excuse | None:
         if not experiments.trial.given and noise.is_reduced() and ruined_operands(experiments, regions):
             return Excuse("swamped")
     return _saturation(experiments, regions)
+
+
+def _by_its_own_grids(experiments: Experiments, regions: Localization) -> Excuse | None:
+    """Excuse a quantized file that is not ONNX, each operator of which is right on its own grid.
+
+    The outputs' allowance only guesses at those grids. Clipping is no rounding, so it may not dwarf what is.
+    """
+    replayer = regions.replayer
+    base, subject = replayer.base, replayer.subject
+    if not experiments.noise().declared().centred_on(base.compared(replayer.values)).admits(base.outputs):
+        return None  # the run that was looked into is not the one that was judged
+    levels, clipped = levels_of(replayer), {*subject.feeds, *(each.subject.output for each in regions.replayed.clipped)}
+    ranges = {name: levels[name] for name in levels.keys() & clipped}
+    endless = {name: replace(each, low=-np.inf, high=np.inf) for name, each in levels.items()}
+    clipping, rounding = (
+        norm_of_difference(subject.outputs, outputs)
+        for outputs in (outputs_on_levels(subject, ranges, rounds=False), outputs_on_levels(subject, endless))
+    )
+    is_slight = all(clipping[name] <= policy.CLIPPING_OVER_ROUNDING * rounding[name] < np.inf for name in clipping)
+    return Excuse("overall" if is_slight or not ranges else "clipping")
 
 
 def _saturation(experiments: Experiments, regions: Localization) -> Excuse | None:

@@ -1,7 +1,10 @@
 """The experiments on one trial that a verdict and its explanation share. Each is made once, when first asked for."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 
+from onnxparity import deadline
 from onnxparity.errors import RunError
 from onnxparity.graph.draws import random_nodes
 from onnxparity.localize.faults import Localization, localize
@@ -28,8 +31,12 @@ _COSTLY_BYTES = 1 << 22
 class Experiments:
     """The costly measurements on one trial."""
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: Trial, patience: float = math.inf) -> None:
         self.trial = trial
+        self.patience = patience
+        """Seconds for the regions, if the outputs fail whatever those show, short of an excuse."""
+        self.has_given_up = False
+        """Whether that time ran out."""
         self.trace_failure: RunError | None = None
         """Why a side's inner values could not be had."""
         self.localized: Localization | None = None
@@ -42,12 +49,19 @@ class Experiments:
     @once
     def regions(self) -> Localization | None:
         """Replay each region, and find the faults; None where a side shows no inner values."""
-        if all(run.failure for run in self.trial.runs):
+        if self.has_given_up or all(run.failure for run in self.trial.runs):
             return None
         try:
             self.localized = localize(self.trial, self.noise())
         except RunError as error:
             self.trace_failure = error
+        return self.localized
+
+    def regions_of_a_failure(self) -> Localization | None:
+        """Give the regions, unless that takes too long: a lost alignment can search for hours."""
+        with deadline.within(self.patience) as limit:
+            self.regions()
+        self.has_given_up |= limit.has_cut_short
         return self.localized
 
     def replayed(self) -> ReplayResult | None:
@@ -68,22 +82,25 @@ class Experiments:
         """Measure the signal and the error of each float output that has one shape on both sides."""
         return signals_of(flatten(reference), flatten(candidate), self.trial.sample)
 
-    def second_rounding(self) -> Allowance | None:
-        """Estimate a large model's allowance from one run of the reference with its optimizations off.
+    def second_roundings(self) -> Iterator[Allowance]:
+        """Estimate a large model's allowance from a run of the reference with its optimizations off, and then of both.
 
-        That run is a second, correct rounding, and costs far less than tracing and perturbing the graph.
+        Such a run is a second, correct rounding, and costs far less than tracing and perturbing the graph.
         """
-        run = self.trial.reference.fragments
-        if run is None or run.engine.runtime.as_written is None or not optimizes(run.engine):
-            return None
-        is_costly = run.graph.weight_bytes >= _COSTLY_BYTES
-        if not is_costly or relative_error(run.outputs, self.trial.candidate.outputs) > LAST_BITS:
-            return None
-        try:
-            plain = run.compared(run.side.run_once(run.engine.unoptimized(), run.feeds))
-        except RunError:
-            return None
-        return sampled(run.outputs, plain) if relative_error(run.outputs, plain) <= LAST_BITS else None
+        trial, allowance = self.trial, Allowance.around(self.trial.reference.outputs)
+        for run in (each.fragments for each in trial.runs):
+            if run is None or run.engine.runtime.as_written is None or not optimizes(run.engine):
+                return
+            is_costly = run.graph.weight_bytes >= _COSTLY_BYTES
+            if not is_costly or relative_error(trial.reference.outputs, trial.candidate.outputs) > LAST_BITS:
+                return
+            try:
+                plain = run.compared(run.side.run_once(run.engine.unoptimized(), run.feeds))
+            except RunError:
+                return
+            if relative_error(run.outputs, plain) > LAST_BITS:
+                return
+            yield (allowance := allowance.joined(sampled(run.outputs, plain)))
 
 
 def steady_part(trial: Trial) -> Trial:

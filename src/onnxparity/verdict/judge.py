@@ -7,6 +7,7 @@ explains much, outputs alone are weak evidence, so each region must be within it
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import numpy as np
 
@@ -15,11 +16,13 @@ from onnxparity.findings import Basis, Gap, Quality, Reason, Requirement, Verdic
 from onnxparity.localize.flips import tied_nodes
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.distance import identical
+from onnxparity.noise.model import is_reduced
 from onnxparity.sides.base import Run
 from onnxparity.signals import Signal
 from onnxparity.tensors.values import Values, flatten, is_float, widened
 from onnxparity.verdict.excuses import Excuse, excuse, is_invalid_input, same_detections
 from onnxparity.verdict.experiments import Experiments, answers_differently, second_answer, steady_part
+from onnxparity.verdict.labels import TiedLabels, tied_labels
 from onnxparity.verdict.survival import arbitrate, erased_outputs
 from onnxparity.verdict.tolerance import Tolerance
 
@@ -46,6 +49,7 @@ class Judgement:
     excuse: Excuse | None = None
     unsteady: Run | None = None
     """A side that does not repeat its own answer."""
+    tied_labels: TiedLabels | None = None
 
     @property
     def passes(self) -> bool:
@@ -71,12 +75,35 @@ def judge(
         gaps = _gaps(experiments, Allowance.around(expected), "bits")
         return Judgement("identical", gaps) if _says_something(expected) else _set_aside("blank")
 
+    if (tied := tied_labels(trial)) and (rest := judge(Experiments(tied.rest), tolerance, requirements)).passes:
+        gap = Gap(tied.name, False, None, None, tied.rows, expected[tied.name].size, basis="tie")
+        return replace(rest, verdict="equivalent", outputs=[gap, *rest.outputs], excuse=None, tied_labels=tied)
+
     judgement = _by_tolerance(experiments, tolerance) if tolerance else _by_rounding(experiments)
     if requirements and trial.given and not tolerance:
         judgement = _left_to(requirements, experiments, judgement)
     if judgement.verdict == "different" and not trial.given and is_invalid_input(trial):
         return _set_aside("rejected")
     return _set_aside("blank") if judgement.passes and not _says_something(expected) else judgement
+
+
+def judge_if_plainly_different(experiments: Experiments) -> Judgement | None:
+    """Fail a trial whose outputs are so far apart that `judge` would look for a faulty region. None for any other.
+
+    That is a verdict only together with an experiment which shows such a region.
+    """
+    trial = experiments.trial
+    if trial.has_failed() or identical(expected := trial.reference.outputs, actual := trial.candidate.outputs):
+        return None
+    worst = max((signal.error_to_spread for signal in experiments.signals(expected, actual).values()), default=0.0)
+    if worst > policy.WIDE and not is_reduced(*trial.runs):
+        gaps = _gaps(experiments, Allowance.assumed(expected), "rounding")
+        return Judgement("different", [replace(gap, allowance=None) for gap in gaps])
+    if worst <= policy.NEGLIGIBLE and Allowance.assumed(expected).admits(actual):
+        return None
+    noise = experiments.noise()
+    is_beyond = not noise.declared().admits(noise.subject.outputs)
+    return Judgement("different", _gaps(experiments, noise.declared(), "rounding")) if is_beyond else None
 
 
 def _beside_random_values(experiments: Experiments, tolerance: Tolerance | None) -> Judgement:
@@ -103,7 +130,7 @@ def _left_to(requirements: Sequence[Requirement], experiments: Experiments, judg
     is_tie = judgement.excuse and judgement.excuse.kind == "tie"
     is_left = judgement.is_rounding or (is_tie and any(each.metric in _BEAR_TIES for each in requirements))
     erased = erased_outputs(experiments) if judgement.is_rounding else None
-    if is_left and not (erased and any(each.is_of_a_part for each in erased.erasures)):
+    if is_left and not (erased and erased.is_of_a_part):
         gaps = [
             gap if gap.agrees else replace(gap, agrees=True, is_ruined=False, differing=0, basis="requirement")
             for gap in judgement.outputs
@@ -177,13 +204,14 @@ def _by_rounding(experiments: Experiments) -> Judgement:
 
     # The last few bits need no measurement.
     if worst <= policy.NEGLIGIBLE:
-        own = Allowance.around(expected)
-        quick = own if own.admits(actual) else experiments.second_rounding()
-        if quick and quick.admits(actual):
+        estimates = chain([Allowance.around(expected)], experiments.second_roundings())
+        if quick := next((each for each in estimates if each.admits(actual)), None):
             return Judgement("equivalent", _gaps(experiments, quick, "rounding"))
 
     # A side that does not hold still would spoil every measurement.
-    if not Allowance.assumed(expected).admits(actual):
+    # Sides of two precisions are always this far apart, and were tested on the sample that a variation comes from.
+    is_tested = trial.is_variation and is_reduced(*trial.runs)
+    if not is_tested and not Allowance.assumed(expected).admits(actual):
         for run in (run for run in trial.runs if second_answer(run) is not None):
             if run.fragments and any(node.op == "Dropout" and node.inputs[2:] for node in run.fragments.graph.nodes):
                 return Judgement("inconclusive", reason="dropout")  # which an input has switched on
@@ -194,13 +222,17 @@ def _by_rounding(experiments: Experiments) -> Judgement:
     score = allowance.score(observed)
     _log.debug("the outputs score %.3g against rounding; the worst error is %.2g of its spread", score, worst)
     is_wide = worst > policy.WIDE or (noise.is_reduced() and not trial.is_variation)
-    regions = experiments.regions() if score > policy.CLEAR or is_wide else None
+    if score > policy.LIMIT and not noise.is_reduced():
+        regions = experiments.regions_of_a_failure()
+    else:
+        regions = experiments.regions() if score > policy.CLEAR or is_wide else None
     has_faults = bool(regions and regions.faults)
     if score > policy.LIMIT and not has_faults:
         allowance = noise.of_both()
     gaps = _gaps(experiments, allowance, "rounding" if allowance.measured else "assumed")
 
-    if regions and not regions.replayed.complete and not has_faults and allowance.admits(observed):
+    is_incomplete = experiments.has_given_up or (regions and not regions.replayed.complete and not has_faults)
+    if is_incomplete and allowance.admits(observed):
         return Judgement("inconclusive", gaps, "too many regions")
     if has_faults or not allowance.admits(observed):
         return _excused(experiments, gaps, excuse(experiments))
@@ -217,6 +249,11 @@ def _excused(experiments: Experiments, gaps: list[Gap], found: Excuse | None) ->
     beyond = [gap for gap in gaps if not gap.agrees]
     if found.kind == "masked" or found.kind == "clipped" or found.kind == "swamped":
         return _set_aside(found.kind)
+    if found.kind == "unmeasured":  # the ceiling can fail it, and only a requirement can pass it
+        signals = experiments.signals(trial.reference.outputs, trial.candidate.outputs)
+        unknown = Judgement("inconclusive", gaps, "unmeasured", is_rounding=True, pooled=signals)
+        is_misshapen = any(gap.mismatch for gap in gaps)
+        return Judgement("different", gaps) if is_misshapen else unknown if trial.given else _set_aside("unmeasured")
     if found.kind == "tie":
         floats = {name for name, array in flatten(trial.reference.outputs).items() if is_float(array.dtype)}
         if trial.given and any(gap.name in floats for gap in beyond):

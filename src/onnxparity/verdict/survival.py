@@ -6,10 +6,14 @@ from typing import Literal
 import numpy as np
 
 from onnxparity import policy
-from onnxparity.graph import Graph, ops
-from onnxparity.graph.quantization import Grid, grids, unrounded
+from onnxparity.graph import Graph
+from onnxparity.graph.quantization import Grid, concatenated, grids, unrounded
+from onnxparity.localize.clipping import levels_of, outputs_on_levels
+from onnxparity.localize.replay import Replayer
+from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.declared import FLOAT32_RANK, DeclaredPrecision, narrowest_type, precision_rank
 from onnxparity.noise.measure import measure
+from onnxparity.sides.base import Levels
 from onnxparity.sides.onnx_side import GraphRun
 from onnxparity.sides.trace import trace
 from onnxparity.signals import Signal
@@ -75,29 +79,65 @@ class Erased:
 
     run: GraphRun
     erasures: list[Erasure]
+    """None are listed for a file that is not ONNX. `run` is then the other side's."""
     lost: dict[str, Array]
     """For each output that they ruin, the elements that no other rounding explains."""
+
+    @property
+    def is_of_a_part(self) -> bool:
+        if self.erasures:
+            return any(each.is_of_a_part for each in self.erasures)
+        return any(elements.mean() < policy.ACCOUNTS_FOR for elements in self.lost.values())
 
 
 def erased_outputs(experiments: Experiments) -> Erased | None:
     """Find the outputs that are ruined in part, once the grids that erase a tensor no longer count as rounding."""
-    run = experiments.noise().quantized_run()
+    run, regions = experiments.noise().quantized_run(), experiments.localized
+    if run is None and regions and (erasing := erasing_levels(regions.replayer)):
+        return _erased_in_a_file(experiments, regions.replayer, erasing)
     if run is None or not (erasures := _erasures(run.graph, run.trace().values)):
         return None
     graph = unrounded(run.graph, {erasure.grid for erasure in erasures})
     traced = trace(run.engine, graph, run.feeds)
     if traced.failures:
         return None
-    right, actual = experiments.trial.other(run).outputs, flatten(run.outputs)
     measured = measure(run.engine, graph, traced.values, DeclaredPrecision(quantized=True))
-    allowance = measured.centred_on(right, run.names)
+    lost = _lost(measured.centred_on(experiments.trial.other(run).outputs, run.names), flatten(run.outputs))
+    return Erased(run, erasures, lost) if lost else None
+
+
+def erasing_levels(replayer: Replayer) -> dict[str, Levels]:
+    """Find the subject's values that a file which is not ONNX erases: on their own grid, or on that of a Concat."""
+    graph, found = replayer.subject.graph, {}
+    for name, levels in levels_of(replayer).items():
+        for part in concatenated(graph, name):
+            if holds_floats(value := replayer.subject.trace().values.get(part)) and 0 < spread_of(value) < levels.step:
+                found[part] = levels
+    return found
+
+
+def _erased_in_a_file(experiments: Experiments, replayer: Replayer, erasing: dict[str, Levels]) -> Erased | None:
+    """Find the elements that these grids move in the ONNX model, and see whether the file ruins them.
+
+    The allowance is for a grid over each value's own range, which erases nothing.
+    """
+    subject, actual = replayer.subject, flatten(replayer.base.outputs)
+    moved = flatten(outputs_on_levels(subject, erasing))
+    allowance = experiments.noise().declared().centred_on(subject.outputs)
+    for name, right in allowance.expected.items():
+        if holds_floats(right) and name in moved and right.shape == actual[name].shape == moved[name].shape:
+            actual[name] = np.where(allowance.beyond(name, moved[name]), actual[name], right)
+    return Erased(subject, [], lost) if (lost := _lost(allowance, actual)) else None
+
+
+def _lost(allowance: Allowance, actual: dict[str, Array]) -> dict[str, Array]:
     lost = {}
     for name, expected in allowance.expected.items():
         if holds_floats(expected) and holds_floats(actual.get(name)) and not allowance.only([name]).admits(actual):
             beyond = allowance.beyond(name, actual[name])
             if beyond.shape == expected.shape and _is_ruined(expected[beyond], actual[name][beyond]):
                 lost[name] = beyond
-    return Erased(run, erasures, lost) if lost else None
+    return lost
 
 
 def _is_ruined(expected: Array, actual: Array) -> bool:
@@ -107,21 +147,7 @@ def _is_ruined(expected: Array, actual: Array) -> bool:
 def _erasures(graph: Graph, values: Values) -> list[Erasure]:
     found = []
     for grid in grids(graph, values):
-        parts = [name for name in _parts(graph, grid.tensor) if holds_floats(values.get(name))]
+        parts = [name for name in concatenated(graph, grid.tensor) if holds_floats(values.get(name))]
         spreads = {name: spread_of(values[name]) for name in parts}
         found += [Erasure(grid, name, spread) for name, spread in spreads.items() if 0 < spread < grid.step][:1]
     return found
-
-
-def _parts(graph: Graph, name: str) -> list[str]:
-    """List the value itself, and the operands of each Concat that it is only a rearrangement of."""
-    parts, waiting = [name], [name]
-    while waiting:
-        node = graph.producer.get(waiting.pop())
-        if node and node.op == "Concat":
-            operands = [operand for operand in node.inputs if operand in graph.data and operand not in parts]
-            parts += operands
-            waiting += operands
-        elif node and node.op in ops.RESHAPING:
-            waiting.append(node.inputs[0])
-    return parts

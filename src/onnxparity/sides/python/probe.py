@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import platform
 from collections.abc import Iterator, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,21 @@ from onnxparity.tensors.plain import array_of
 
 Argument = Any
 """A name, a path into the arguments, a value, and whether it is passed as a tensor."""
+EXTRAS = {
+    "ai_edge_litert": "litert",
+    "joblib": "sklearn",
+    "keras": "keras",
+    "lightgbm": "lightgbm",
+    "ncnn": "ncnn",
+    "openvino": "openvino",
+    "pandas": "tables",
+    "sklearn": "sklearn",
+    "torch": "torch",
+    "xgboost": "xgboost",
+}
+"""The extra of this package that brings each of these."""
+DEPLOYED = {".param": "ncnn:NcnnProbe", ".tflite": "litert:LiteRtProbe", ".xml": "openvino_ir:OpenVinoProbe"}
+"""The probe for each kind of file that holds no code."""
 
 
 class Builder:
@@ -27,20 +43,35 @@ class Builder:
     def build(self, path: str, function: str) -> None:
         try:
             builder = load_function(Path(path), function)
-        except UsageError as error:  # a missing PyTorch goes back as such, so that the caller can name our extra
-            if isinstance(error.__cause__, ModuleNotFoundError) and error.__cause__.name == "torch":
+            with users_error(Path(path)):
+                built = builder()
+        except UsageError as error:  # a missing framework goes back as such, so that the caller can name our extra
+            if isinstance(error.__cause__, ModuleNotFoundError) and error.__cause__.name in EXTRAS:
                 raise error.__cause__ from None
             raise
-        with users_error(Path(path)):
-            built = builder()
         if not is_runnable(built):
-            raise UsageError(f"{function}() returned {type(built).__name__}, not an nn.Module or a function")
+            raise UsageError(f"{function}() returned {type(built).__name__}, not a model or a function")
         self._probe = probe_of(built)
 
-    def load(self, path: str) -> None:
-        from onnxparity.sides.pytorch.probe import load_program
+    def load(self, path: str, trust: bool) -> None:
+        suffix = Path(path).suffix.lower()
+        if suffix in DEPLOYED:
+            module, name = DEPLOYED[suffix].split(":")
+            self._probe = getattr(import_module(f"onnxparity.sides.foreign.probes.{module}"), name)(path)
+            return
+        if suffix == ".keras":
+            from onnxparity.sides.foreign.probes.keras_model import load_keras
 
-        self._probe = probe_of(load_program(path))
+            program = load_keras(path, trust)
+        elif suffix in (".joblib", ".pkl"):
+            program = import_module("joblib").load(path)
+        else:
+            from onnxparity.sides.pytorch.probe import load_program
+
+            program = load_program(path)
+        if not is_runnable(program):
+            raise UsageError(f"it holds a {type(program).__name__}, not a model")
+        self._probe = probe_of(program)
 
     def load_pretrained(self, path: str, trust: bool) -> None:
         from onnxparity.sides.pretrained.probe import PretrainedProbe, load_pretrained
@@ -51,17 +82,33 @@ class Builder:
         return getattr(self._probe, request)
 
 
+def _is_a(program: object, library: str, *classes: str) -> bool:
+    """Tell an instance of a library's class, without importing the library."""
+    return any(kind.__name__ in classes and kind.__module__.startswith(library) for kind in type(program).__mro__)
+
+
 def _is_pytorch(program: object) -> bool:
-    """Tell a module or an exported program, without importing PyTorch."""
-    kinds = [kind.__name__ for kind in type(program).__mro__ if kind.__module__.startswith("torch.")]
-    return "Module" in kinds or "ExportedProgram" in kinds
+    return _is_a(program, "torch.", "Module", "ExportedProgram")
+
+
+def _is_estimator(program: object) -> bool:
+    is_booster = _is_a(program, "xgboost.", "Booster") or _is_a(program, "lightgbm.", "Booster")
+    return is_booster or _is_a(program, "sklearn.", "BaseEstimator")
 
 
 def is_runnable(program: object) -> bool:
-    return _is_pytorch(program) or (callable(program) and not isinstance(program, type))
+    return _is_pytorch(program) or _is_estimator(program) or (callable(program) and not isinstance(program, type))
 
 
 def probe_of(program: Any) -> Any:
+    if _is_a(program, "keras.", "Model"):  # which on one backend is a PyTorch module too
+        from onnxparity.sides.foreign.probes.keras_model import KerasProbe
+
+        return KerasProbe(program)
+    if _is_estimator(program):
+        from onnxparity.sides.foreign.probes.estimator import EstimatorProbe
+
+        return EstimatorProbe(program)
     if not _is_pytorch(program):
         return FunctionProbe(program)
     from onnxparity.sides.pytorch.probe import ModuleProbe

@@ -13,9 +13,10 @@ from onnxparity.errors import RunError, UsageError
 from onnxparity.limits import BUILD_TIMEOUT
 from onnxparity.scripts import UsersCodeError
 from onnxparity.sides.base import Call, Run, Side
-from onnxparity.sides.process import MissingPackageError, Worker
+from onnxparity.sides.process import MissingPackageError
 from onnxparity.sides.python import arguments
-from onnxparity.sides.python.probe import probe_of
+from onnxparity.sides.python.probe import EXTRAS, probe_of
+from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.read import positional_name
 from onnxparity.tensors.values import Spec, Values
 from onnxparity.wording import one_line
@@ -25,14 +26,16 @@ _POSITIONAL = re.compile(r"^arr_(\d+)(.*)")
 
 
 class Connection(Protocol):
+    workspace: Workspace
+
     def call(self, method: str, /, **arguments: Any) -> Any: ...
 
 
 class Live:
     """An object in the caller's process, which need not be picklable."""
 
-    def __init__(self, program: object) -> None:
-        self._probe = probe_of(program)
+    def __init__(self, program: object, workspace: Workspace) -> None:
+        self._probe, self.workspace = probe_of(program), workspace
 
     def call(self, method: str, /, **arguments: Any) -> Any:
         try:
@@ -44,8 +47,9 @@ class Live:
 class InWorker:
     """An object that a worker builds, and builds again after it dies."""
 
-    def __init__(self, name: str, worker: Worker, method: str, **arguments: object) -> None:
-        self._name, self._worker, self._request = name, worker, (method, arguments)
+    def __init__(self, name: str, workspace: Workspace, python: str | None, method: str, **arguments: object) -> None:
+        self._name, self.workspace, self._request = name, workspace, (method, arguments)
+        self._worker = workspace.worker(BUILDER, python)
         self._built_in: int | None = None
 
     def call(self, method: str, /, **arguments: Any) -> Any:
@@ -53,7 +57,8 @@ class InWorker:
             try:
                 self._worker.call(self._request[0], BUILD_TIMEOUT, **self._request[1])
             except MissingPackageError as error:
-                extra = "language,torch" if self._request[0] == "load_pretrained" else "torch"
+                extra = EXTRAS.get(error.package.partition(".")[0], "all")
+                extra = "language,torch" if self._request[0] == "load_pretrained" else extra
                 raise UsageError(f'{self._name} needs {error.package}: pip install "onnxparity[{extra}]"') from error
             except (RunError, UsageError) as error:
                 raise UsageError(f"{self._name}: {error}") from error
@@ -67,6 +72,7 @@ class Origin:
     function: str | None
     """None for a saved program."""
     python: str | None
+    other_files: tuple[Path, ...] = ()
 
 
 @dataclass
@@ -80,7 +86,7 @@ class _Binding:
 
 
 class FunctionSide(Side):
-    is_source = True
+    is_source = states_precision = True
     noun = "function"
 
     def __init__(self, name: str, connection: Connection, description: dict[str, Any], origin: Origin | None) -> None:

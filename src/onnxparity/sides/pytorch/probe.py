@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any, Callable, Iterator
 
 import torch
@@ -74,15 +75,22 @@ class ModuleProbe:
         known = dict(named_tensors(self._module))
         return {name: to_array(known[name]) for name in names}
 
-    def run(self, calls: list[list[Argument]], conditions: dict[str, Any], record: str | None = None) -> dict[str, Any]:
+    def run(
+        self,
+        calls: list[list[Argument]],
+        conditions: dict[str, Any],
+        records: bool = False,
+        values_in: str | None = None,
+    ) -> dict[str, Any]:
         """Make these calls in turn, from the module's first state, and answer for the last.
 
-        `conditions` are the fields of `Conditions`. `record` is "operations", or "values" for those too.
+        `conditions` are the fields of `Conditions`. A call that `records` gives its operations, and
+        writes their values to the file `values_in`, if there is one.
         """
-        with self._under(conditions):
+        with self._under(conditions), Path(values_in).open("wb") if values_in else nullcontext() as file:
             for arguments in calls[:-1]:
                 self._call_module(self._values(arguments, None))
-            recorder = Recorder(self._module, keep_values=record == "values") if record else None
+            recorder = Recorder(self._module, file) if records else None
             values = self._values(calls[-1], recorder)
             draws = FixedDraws(conditions["draws"]) if conditions["draws"] else None
             with draws or nullcontext():

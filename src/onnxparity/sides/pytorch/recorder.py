@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -18,6 +18,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from onnxparity.sides.pytorch.structure import leaves, to_array
 from onnxparity.sides.pytorch.torchscript import instrumented, named_tensors
+from onnxparity.sides.wire import append_array
 
 # These hand a tensor's content to Python, where a tracer cannot follow it.
 _READOUTS = {
@@ -49,17 +50,18 @@ class _Scope(NamedTuple):
 class Recorder(TorchFunctionMode):
     """Records each PyTorch operation of a call, and names the tensors that it reads and makes."""
 
-    def __init__(self, root: torch.nn.Module, keep_values: bool) -> None:
+    def __init__(self, root: torch.nn.Module, file: IO[bytes] | None) -> None:
         super().__init__()
         self.operations: list[dict[str, Any]] = []
         self.values: dict[str, Any] = {}
+        """Where each lies in the file. All together, they may not fit in memory."""
         self.returns: dict[str, list[str]] = {}
         """For each value, the submodules that returned it, innermost first."""
         self.called: dict[str, list[str]] = {}
         """For each submodule that was called, the values that it was given."""
         self.quantized: list[str] = []
         self._root = root
-        self._keep_values = keep_values
+        self._file = file
         self._scopes = [_Scope("", [])]
         self._names = WeakTensorKeyDictionary()
         self._last_write: dict[int, int] = {}
@@ -173,9 +175,9 @@ class Recorder(TorchFunctionMode):
 
     def _remember(self, tensor: torch.Tensor, name: str) -> None:
         self._names[tensor] = name, self._state_of(tensor)
-        if self._keep_values:
+        if self._file:
             with suppress(RuntimeError, TypeError):  # sparse and nested tensors have no plain array
-                self.values[name] = to_array(tensor)
+                self.values[name] = append_array(self._file, to_array(tensor))
 
     def _state_of(self, tensor: torch.Tensor) -> tuple[int, int | None]:
         """Give a tensor's version and its storage's last write, since a write through `data` keeps the version."""

@@ -73,12 +73,12 @@ class ModuleRun(Run):
     @once
     def record(self) -> "ModuleTrace":
         """Call the module again, and keep each operation and its result. Raises `RunError` if that fails."""
-        return ModuleTrace(self, self.side.record(self.feeds, "values"))
+        return ModuleTrace(self, self.side.record(self.feeds, with_values=True))
 
     @once
     def outline(self) -> Outline:
         """Call the module again, and keep only its operations."""
-        return Outline(self.side.record(self.feeds, "operations"))
+        return Outline(self.side.record(self.feeds, with_values=False))
 
     def under(self, **conditions: Any) -> "ModuleRun":
         """Run the module on the same sample under other conditions."""

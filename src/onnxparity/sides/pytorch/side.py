@@ -10,6 +10,8 @@ import numpy as np
 from onnxparity.sides.base import Call, Run
 from onnxparity.sides.python.side import Connection, FunctionSide, Origin
 from onnxparity.sides.pytorch.run import ModuleRun
+from onnxparity.sides.wire import stored_array
+from onnxparity.sides.workspace import Metered
 from onnxparity.tensors.values import Array, Values, same_bits
 
 
@@ -67,18 +69,28 @@ class ModuleSide(FunctionSide):
         return other
 
     def _call(self, feeds: Values) -> Values:
-        return self.record(feeds, None)["outputs"]
+        return self._answer(feeds)["outputs"]
 
     def with_draws(self, draws: Sequence[Sequence[Array]], feeds: Values) -> "ModuleSide | None":
         side = self.under(draws=draws)
-        answer, other = (each.record(feeds, None) for each in (side, side.reseeded()))
+        answer, other = (each._answer(feeds) for each in (side, side.reseeded()))
         outputs = answer["outputs"]
         is_fixed = all(same_bits(array, other["outputs"][name]) for name, array in outputs.items())
         return side if is_fixed and answer["draws"] == len(draws) else None
 
-    def record(self, feeds: Values, detail: str | None) -> dict[str, Any]:
+    def record(self, feeds: Values, *, with_values: bool) -> dict[str, Any]:
+        """Call the module, and get its operations. Their values come in a mapped file, within the memory budget."""
+        if not with_values:
+            return self._answer(feeds, records=True)
+        workspace = self._connection.workspace
+        answer = self._answer(feeds, records=True, values_in=str(path := workspace.new_path(".values")))
+        data = workspace.mappings.own(path)
+        values = {name: stored_array(data, *place) for name, place in answer["values"].items()}
+        return answer | {"values": Metered(values, workspace.mappings)}
+
+    def _answer(self, feeds: Values, **recording: object) -> dict[str, Any]:
         calls = [self._passed(each) for each in (*self.conditions.earlier_calls, feeds)]
-        answer = self._connection.call("run", calls=calls, conditions=self._conditions(), record=detail)
+        answer = self._connection.call("run", calls=calls, conditions=self._conditions(), **recording)
         return answer | {key: self._renamed(answer[key]) for key in answer.keys() & {"outputs", "names"}}
 
     def export(self, feeds: Values, **settings: Any) -> None:

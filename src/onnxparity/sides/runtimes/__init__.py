@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, ClassVar, Dict, NamedTuple
+import io
+import os
+import tempfile
+from contextlib import contextmanager
+from typing import Any, Callable, ClassVar, Dict, Iterator, NamedTuple
 
 Options = Dict[str, str]
 Session = Callable[[Dict[str, Any]], Dict[str, Any]]
@@ -70,3 +74,19 @@ class Runtime:
     def remedies(self, options: Options) -> list[Remedy]:
         """Settings worth trying when this runtime, under these options, differs from another."""
         return []
+
+
+@contextmanager
+def captured_log() -> Iterator[io.StringIO]:
+    """Collect a runtime's log, which goes straight to file descriptor 2. The text is there once the block ends."""
+    text = io.StringIO()
+    with tempfile.TemporaryFile() as log:
+        stderr = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            yield text
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
+            log.seek(0)
+            text.write(log.read().replace(b"\0", b"").decode(errors="replace"))  # on Windows it is UTF-16

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import ctypes
-import io
 import math
-import os
 import re
-import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar, Iterator
 
 import numpy as np
 
+from onnxparity import system
 from onnxparity.errors import UsageError
-from onnxparity.sides.runtimes import Options, Remedy, Runtime, Session
+from onnxparity.sides.runtimes import Options, Remedy, Runtime, Session, captured_log
 from onnxparity.sides.wire import element_type
 
 _LEVELS = {
@@ -26,7 +24,7 @@ _LEVELS = {
 }
 
 # The log names a rule-based transformer, but not the rules in it, though each can be disabled by name.
-_REWRITE_RULES = """
+REWRITE_RULES = """
     CastChainElimination CastElimination ClipQuantRewrite ConvAddFusion ConvBNFusion ConvMulFusion DivMulFusion
     EliminateDropout EliminateIdentity EliminateSlice ExpandElimination FuseReluClip GemmSumFusion GemmTransposeFusion
     LabelEncoderFusion MatMul_BatchNormalization_Fusion NoopElimination NotWhereFusion Pad_Fusion
@@ -48,12 +46,14 @@ _NARROW_TYPES = {
     "int2": ("int2", 26, 2),
 }
 
+_LARGE_INPUT = 1 << 23
+"""Bytes. A smaller input's inner values seldom take more memory than the runtime itself."""
 _TOO_NEW = re.compile(
     r"Unsupported model IR version: \d+, max supported IR version: \d+"
     r"|Opset \d+ is under development|Current official support for domain \S+ is till opset \d+"
 )
 # Status codes, the path of a temporary file, and the C++ file and signature that an assertion was in.
-_CLUTTER = re.compile(
+CLUTTER = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : |Load model from .*? failed:"
     r"|\S*/onnxruntime/core/\S+:\d+ .*?\)(?: const)? (?:\[with .*?\] )?"
 )
@@ -93,14 +93,19 @@ class OnnxRuntime(Runtime):
 
     def passes(self, path: str, options: Options) -> list[str]:
         # Only the log tells which transformers a release has. A pass that raises is among those logged so far.
-        with _captured_log() as log, suppress(Exception):
+        with captured_log() as log, suppress(Exception):
             _session(path, options, log_level=1)
         logged = re.findall(r"GraphTransformer (\S+) modified", log.getvalue())
-        return list(dict.fromkeys([*logged, *_REWRITE_RULES]))
+        return list(dict.fromkeys([*logged, *REWRITE_RULES]))
 
     def output_shapes(self, path: str, options: Options) -> dict[str, list[int | None]]:
         outputs = _session(path, options).get_outputs()
         return {each.name: [size if isinstance(size, int) else None for size in each.shape] for each in outputs}
+
+    def write_as_onnx(self, path: str, target: str, options: Options) -> None:
+        """Write the graph of a .ort file as an ONNX model."""
+        with _plain_errors():
+            _session(path, {**options, "opt": "none", "save_as": target})
 
     def advice(self, passes: list[str]) -> str:
         if passes:
@@ -166,29 +171,13 @@ def _is_cpu(options: Options) -> bool:
 
 
 @contextmanager
-def _captured_log() -> Iterator[io.StringIO]:
-    """Collect ONNX Runtime's log, which goes straight to file descriptor 2. The text is there once the block ends."""
-    text = io.StringIO()
-    with tempfile.TemporaryFile() as log:
-        stderr = os.dup(2)
-        os.dup2(log.fileno(), 2)
-        try:
-            yield text
-        finally:
-            os.dup2(stderr, 2)
-            os.close(stderr)
-            log.seek(0)
-            text.write(log.read().replace(b"\0", b"").decode(errors="replace"))  # on Windows it is UTF-16
-
-
-@contextmanager
 def _plain_errors() -> Iterator[None]:
     try:
         yield
     except (UsageError, ImportError):
         raise
     except Exception as error:
-        raise RuntimeError(_CLUTTER.sub("", str(error))) from error
+        raise RuntimeError(CLUTTER.sub("", str(error))) from error
 
 
 def _open(path: str, options: Options) -> Any:
@@ -198,7 +187,7 @@ def _open(path: str, options: Options) -> Any:
     if _is_cpu(options):
         return _session(path, options)
     wanted, failure = _provider(_providers(options)[0][0]), None
-    with _captured_log() as log:
+    with captured_log() as log:
         if wanted.startswith(("CUDA", "Tensorrt")) and hasattr(onnxruntime, "preload_dlls"):
             onnxruntime.preload_dlls()  # finds the CUDA libraries that pip installed
         try:
@@ -209,7 +198,7 @@ def _open(path: str, options: Options) -> Any:
         reasons = (
             [failure] if failure else re.findall(r"\[[EW]:onnxruntime[^\]]*\] (.*?)(?:\x1b.*)?$", log.getvalue(), re.M)
         )
-        reason = " ".join(_CLUTTER.sub("", " ".join(reasons)).split()) or "ONNX Runtime gives no reason"
+        reason = " ".join(CLUTTER.sub("", " ".join(reasons)).split()) or "ONNX Runtime gives no reason"
         raise UsageError(f"{wanted} did not start: {reason}")
     return session
 
@@ -251,7 +240,11 @@ def _settings(options: Options) -> Any:
     settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if "frugal" in options:
         settings.add_session_config_entry("session.disable_prepacking", "1")
-        settings.enable_cpu_mem_arena = False
+        settings.enable_cpu_mem_arena = settings.enable_mem_pattern = False
+        system.keep_no_heap()
+    if "save_as" in options:
+        settings.optimized_model_filepath = options["save_as"]
+        settings.add_session_config_entry("session.save_model_format", "ONNX")
     if "exact_integers" in options:
         settings.add_session_config_entry("session.x64quantprecision", "1")
     for key, value in _entries(options, "config").items():
@@ -293,12 +286,24 @@ def _run(session: Any, feeds: dict[str, Any]) -> dict[str, Any]:
         feeds[name] = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array, inputs[name][1])  # type: ignore[index]
 
     ordinary = [name for name, narrow in outputs.items() if not narrow]
-    results = dict(zip(ordinary, session.run(ordinary, feeds) if ordinary else ()))
+    results = dict(zip(ordinary, session.run(ordinary, feeds, _run_options(session, feeds)) if ordinary else ()))
     if special := {name: narrow for name, narrow in outputs.items() if narrow}:
         wrapped = {name: value if name in packed else _ort_value(value) for name, value in feeds.items()}
         for (name, narrow), value in zip(special.items(), session.run_with_ort_values(list(special), wrapped)):
             results[name] = _unpack(value, narrow[0], narrow[2])
     return {name: results[name] for name in outputs}
+
+
+def _run_options(session: Any, feeds: dict[str, Any]) -> Any:
+    """After a large input, have the session give back the memory that it would keep for the next."""
+    import onnxruntime
+
+    is_large = any(getattr(value, "nbytes", 0) > _LARGE_INPUT for value in feeds.values())
+    if not (is_large and session.get_session_options().enable_cpu_mem_arena):
+        return None
+    options = onnxruntime.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    return options
 
 
 def _ort_value(array: Any) -> Any:

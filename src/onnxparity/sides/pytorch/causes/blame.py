@@ -8,10 +8,12 @@ from itertools import product, takewhile, zip_longest
 import numpy as np
 
 from onnxparity.graph import Node, ops
+from onnxparity.localize.naming import main_path
 from onnxparity.localize.region import Fragment, Region
 from onnxparity.noise.distance import plainly_close
 from onnxparity.sides.base import Source
 from onnxparity.sides.pytorch.run import ModuleRun, ModuleTrace, Operation
+from onnxparity.tensors.pattern import fit_channels
 from onnxparity.tensors.values import Array, cast, holds_floats, precise, rounding_step
 
 # These change no number, so they are never the ones at fault while a region has others.
@@ -77,14 +79,6 @@ def _blame_of(nodes: list[Node], run: ModuleTrace) -> Blame:
     operations = [run.operation_of(node) for node in nodes]
     operations = [operation for operation in operations if operation.name not in REARRANGING] or operations
     return Blame(common_module([operation.module for operation in operations]), operations)
-
-
-def main_path(region: Region) -> list[Node]:
-    """List the operations from the region's latest input on. A mask that was built long before is not its work."""
-    piece, whole = region.base.graph, region.base.run.graph
-    made = [name for name in piece.inputs if name in whole.data and name in whole.producer]
-    starts = sorted(made, key=whole.place_of)[-1:] or piece.inputs
-    return list(piece.downstream(starts)) or list(piece.nodes)
 
 
 def scope_of(node: Node) -> str | None:
@@ -204,15 +198,6 @@ def _skipped_inside_fold(region: Region, nodes: list[Node]) -> list[Node]:
     ours, theirs = (fit_channels(inner, result)[2] for result in (region.expected, region.actual))
     # The line must fit the graph's result far better than the module's, or it says nothing about what lies between.
     return nodes[1:-1] if theirs < ours / 20 else []
-
-
-def fit_channels(inner: Array, outer: Array) -> tuple[Array, Array, float]:
-    """Fit a least-squares line to each channel. Give the slopes, the intercepts and the length of what is left."""
-    x, y = (np.moveaxis(precise(array), 1, 0).reshape(array.shape[1], -1) for array in (inner, outer))
-    dx, dy = x - x.mean(1, keepdims=True), y - y.mean(1, keepdims=True)
-    with np.errstate(all="ignore"):
-        scale = np.nan_to_num((dx * dy).sum(1) / (dx * dx).sum(1))
-        return scale, y.mean(1) - scale * x.mean(1), float(np.linalg.norm(dy - scale[:, None] * dx))
 
 
 def first_to_differ(run: ModuleRun, other: ModuleRun) -> Blame:

@@ -6,10 +6,12 @@ from onnxparity.causes.explanation import Explanation, of_region
 from onnxparity.causes.problem import Problem
 from onnxparity.graph import ops
 from onnxparity.graph.edit import is_training
+from onnxparity.localize.naming import main_path
 from onnxparity.localize.region import Region
 from onnxparity.report import advice, evidence
-from onnxparity.sides.pytorch.causes.blame import REARRANGING, Blame, fit_channels, main_path
+from onnxparity.sides.pytorch.causes.blame import REARRANGING, Blame
 from onnxparity.sides.pytorch.run import ModuleTrace
+from onnxparity.tensors.pattern import fit_channels
 from onnxparity.tensors.values import holds_floats, precise
 
 _MEASURING = ops.names("GlobalAveragePool GroupNormalization InstanceNormalization ReduceMean ReduceSum")

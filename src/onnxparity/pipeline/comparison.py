@@ -7,70 +7,46 @@ failure ends the comparison. `Comparison.verify` then applies the fixes, and com
 
 import logging
 import math
+import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
-from typing import Any, get_args
+from typing import Any
 
-from onnxparity import policy, progress
+from onnxparity import deadline, progress
 from onnxparity.accept import Accepted
 from onnxparity.causes.batch_dependence import batch_dependence
-from onnxparity.causes.diagnose import explain
+from onnxparity.causes.diagnose import explain, explained_so_far, problem_of
 from onnxparity.causes.explanation import record_verification
 from onnxparity.causes.problem import Diagnosis
-from onnxparity.causes.rounding import inaccurate_operator
 from onnxparity.causes.unexplained import blameless_miss, drift
 from onnxparity.checks.validity import diagnose_invalid, violations_of
 from onnxparity.errors import UsageError
-from onnxparity.findings import Coverage, Gap, Measured, Quality, SetAside
-from onnxparity.limits import MAX_STARTS, MAX_VERIFIED_BYTES
+from onnxparity.findings import Measured, SetAside
+from onnxparity.limits import DEFAULT_DIAGNOSIS_TIME, MAX_STARTS, MAX_VERIFIED_BYTES
 from onnxparity.localize.optimizer import unknown_passes
-from onnxparity.options import Depth
+from onnxparity.pipeline.agreement import Agreement
+from onnxparity.pipeline.plan import Plan
 from onnxparity.quality.accuracy import Tally, worst_first
-from onnxparity.quality.criteria import Criteria
 from onnxparity.quality.ranking import reduced_kind
 from onnxparity.quality.scorecard import Scorecard
 from onnxparity.repair.cures import cured, for_later_steps
 from onnxparity.report import headlines, note
 from onnxparity.report.quality import missed_requirement
-from onnxparity.scenarios.decoding import Decoder
 from onnxparity.scenarios.samples import Samples
 from onnxparity.scenarios.search import Search
 from onnxparity.scenarios.text.feeds import LOGITS
-from onnxparity.scenarios.text.generation import Decoding, Generator, error_of
+from onnxparity.scenarios.text.generation import Decoding, error_of
 from onnxparity.signals import Signal
 from onnxparity.tensors.values import Values, flatten
 from onnxparity.tensors.write import checksum
 from onnxparity.trial import Pair, Trial
 from onnxparity.verdict.experiments import Experiments
 from onnxparity.verdict.judge import Judgement, judge, judge_drift, judge_together
-from onnxparity.verdict.tolerance import Tolerance
-from onnxparity.wording import count, listing
+from onnxparity.wording import count
 
 _log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What a comparison tries, and by what standard."""
-
-    search: Depth
-    budget: float | None = None
-    """Seconds for the search."""
-    tolerance: Tolerance | None = None
-    decoder: Decoder | None = None
-    known: Accepted = field(default_factory=Accepted)
-    criteria: Criteria = field(default_factory=Criteria)
-    explains: bool = True
-    """Whether a failure is explained. The test of a fix needs only the verdict."""
-    is_one_of_many: bool = False
-    """Whether it is one sample of a sweep, which judges its samples together and tests no batches."""
-    generator: Generator | None = None
-    """For samples that are prompts."""
-
-    def __post_init__(self) -> None:
-        if self.search not in get_args(Depth):
-            raise UsageError(f"search takes {listing(get_args(Depth), last='or')}, not {self.search!r}")
 
 
 class Comparison:
@@ -90,23 +66,33 @@ class Comparison:
         self._is_all_measured = False
         self.pooled: dict[str, Signal] = {}
         """Each quantized output's signal over the given samples."""
-        self._passes = _Passes(plan)
+        self._agreement = Agreement(plan)
         self._inconclusive: Diagnosis | None = None
         self._starts: dict[str, Values] = {}
         """The few samples that decoding and the search start from."""
         self._noisiest: tuple[float, Experiments] | None = None
         self._decoded: Decoding | None = None
         """The latest prompt's decoding."""
+        self.so_far: Callable[[], Diagnosis] = partial(Diagnosis, "inconclusive", headline=headlines.INTERRUPTED)
+        """Gives what is known by now, with no further experiment."""
+        self._diagnosed_for = 0.0
+        """The seconds that the latest diagnosis took."""
 
-    def run(self, also: Iterable[Trial] = ()) -> Diagnosis:
-        """Compare the sides. `also` are trials of other sides, whose inputs are tried first."""
-        return self.conclude(self._stages(also))
+    def run(self, also: Iterable[Trial] = (), started: Iterator[Trial] | None = None) -> Diagnosis:
+        """Compare the sides. `also` are trials of other sides, whose inputs are tried first.
 
-    def _stages(self, also: Iterable[Trial]) -> Iterator[Diagnosis]:
-        trials = self.start()
+        `started` is what `start` gave, if the caller has called that.
+        """
+        return self.conclude(self._stages(also, started or self.start()))
+
+    def _stages(self, also: Iterable[Trial], trials: Iterator[Trial]) -> Iterator[Diagnosis]:
         if violations := violations_of(self.first, self.samples.notes):
             self.coverage.samples = 1
-            yield (invalid := diagnose_invalid(self.first, violations, can_compare=not self.samples.obstacle))
+            invalid = diagnose_invalid(self.first, violations, can_compare=False)
+            self.settle(invalid)
+            with deadline.within(self.plan.diagnosis_time) as limit:
+                invalid = diagnose_invalid(self.first, violations, can_compare=not self.samples.obstacle)
+            yield invalid.cut_short("out of time") if limit.has_cut_short else invalid
             if not invalid.outputs or not all(gap.agrees for gap in invalid.outputs) or self.first.has_failed():
                 return
         if self.samples.obstacle and not self.first.has_failed():
@@ -130,10 +116,22 @@ class Comparison:
         diagnosis = (
             self._inconclusive
             or accepted
-            or self._passes.diagnosis(self.coverage, self.pooled, self.scorecard.quality())
+            or self._agreement.diagnosis(self.coverage, self.pooled, self.scorecard.quality())
         )
         diagnosis.notes += known.notes()
         return diagnosis
+
+    def settle(self, diagnosis: Diagnosis) -> None:
+        """Take this as the outcome, which only gets further details."""
+        if self._is_all_measured:  # too many labels are a mistake of usage, which has no verdict
+            self.scorecard.check_complete()
+        self.so_far = lambda: diagnosis
+        self._announce(diagnosis)
+
+    def _announce(self, diagnosis: Diagnosis) -> None:
+        """Tell the verdict. Beside `--accept`, what that means is known only at the end."""
+        if self.plan.command and self.plan.known.is_empty:
+            progress.announce(diagnosis.verdict, diagnosis.summary(one_model=self.plan.command == "check"))
 
     def start(self) -> Iterator[Trial]:
         """Run both sides on the first sample, and give the trials of all."""
@@ -210,10 +208,10 @@ class Comparison:
         self.coverage.steps = max(self.coverage.steps, decoded.steps)
         self.samples.notes += decoded.notes()
         for step, trial in decoded.trials():
-            for failure in self._try(trial, f"step {step} of decoding", is_new=False):
+            for failure in self._try(trial, f"step {step} of decoding", is_new=False, step=step):
                 for each in failure.explanations if trial.pair.sides != decoded.first.pair.sides else ():
                     each.cures = list(map(for_later_steps, each.cures))
-                yield replace(failure, headline=headlines.at_step(step, failure.summary()))
+                yield failure
         signal = self.measured.signals.get(LOGITS) if self.measured and not decoded.has_failed else None
         if self.pooled:
             self.pooled[LOGITS] = self.scorecard.signals[LOGITS]
@@ -228,15 +226,14 @@ class Comparison:
         for start in self._start_trials():
             for step, trial in enumerate(decoder.later_steps(start), 2):
                 self.coverage.steps = step
-                for failure in self._try(trial, f"step {step} of decoding"):
-                    yield replace(failure, headline=headlines.at_step(step, failure.summary()))
+                yield from self._try(trial, f"step {step} of decoding", step=step)
 
     def _together(self, pooled: dict[str, Signal]) -> Iterator[Diagnosis]:
         """Judge the requirements or the quantized outputs over all the samples. The worst explains a failure."""
         quality = self.scorecard.quality()
         if self.plan.criteria.requirements and quality is None:
             raise UsageError("no output can be measured, so --require cannot be checked")
-        judgement = judge_together(self._passes.outputs(), pooled, quality)
+        judgement = judge_together(self._agreement.outputs(), pooled, quality)
         _log.debug("all samples together: %s", judgement.verdict)
         if judgement.passes:
             return
@@ -246,11 +243,12 @@ class Comparison:
         if not (quality and missed):
             yield self._diagnosis(worst, judgement)
             return
+        told = missed_requirement(missed, quality.metrics.get(missed.metric))
         blameless = blameless_miss(self.samples, self.plan.criteria, missed) if self.plan.explains else None
-        diagnosis = (
-            Diagnosis("different", [blameless], judgement.outputs) if blameless else self._diagnosis(worst, judgement)
-        )
-        yield replace(diagnosis, headline=missed_requirement(missed, quality.metrics.get(missed.metric)))
+        if blameless:
+            yield Diagnosis("different", [blameless], judgement.outputs, headline=told)
+        else:
+            yield self._diagnosis(worst, judgement, lambda _: told)
 
     def searched_again(self, seed: int) -> Diagnosis:
         """Go on from a comparison that passed, with another search."""
@@ -280,9 +278,12 @@ class Comparison:
         trials = (first if sample is first.sample else first.pair.run(sample) for sample in self._starts.values())
         return (trial for trial in trials if not trial.reference.failure)
 
-    def _try(self, trial: Trial, description: str, *, is_new: bool = True) -> Iterator[Diagnosis]:
+    def _try(
+        self, trial: Trial, description: str, *, is_new: bool = True, step: int | None = None
+    ) -> Iterator[Diagnosis]:
         """Judge one input, and yield its diagnosis if it fails. `is_new` says that the user does not have it."""
-        experiments = Experiments(trial)
+        # A short limit on the diagnosis must not change a verdict.
+        experiments = Experiments(trial, max(self.plan.diagnosis_time, DEFAULT_DIAGNOSIS_TIME))
         judgement = judge(experiments, self.plan.tolerance, self.plan.criteria.requirements)
         _log.debug("%s: %s", description, judgement.reason or judgement.verdict)
         for name, signal in judgement.pooled.items():
@@ -290,96 +291,64 @@ class Comparison:
             if self._noisiest is None or signal.error_to_spread > self._noisiest[0]:
                 self._noisiest = signal.error_to_spread, experiments
         if judgement.passes:
-            self._passes.add(experiments, judgement)
+            self._agreement.add(experiments, judgement)
+            del experiments
+            trial.drop_inner_values()
         elif judgement.reason and judgement.is_set_aside:
             self.coverage.set_aside.append(SetAside(description, judgement.reason))
         elif judgement.reason:  # a later input may still show a fault, which says more
             told = headlines.no_verdict(description, judgement.reason)
             self._inconclusive = self._inconclusive or Diagnosis("inconclusive", [], judgement.outputs, headline=told)
         else:
-            diagnosis = self._diagnosis(experiments, judgement)
+            diagnosis = self._diagnosis(experiments, judgement, partial(headlines.at_step, step) if step else None)
             yield replace(diagnosis, trigger=diagnosis.trigger or (description if is_new else None))
 
-    def _diagnosis(self, experiments: Experiments, judgement: Judgement) -> Diagnosis:
+    def _diagnosis(
+        self, experiments: Experiments, judgement: Judgement, retell: Callable[[str], str] | None = None
+    ) -> Diagnosis:
+        """Announce a failure, and explain it while there is time. `retell` makes its headline from the usual one."""
         if not self.plan.explains:
             return Diagnosis(judgement.verdict, outputs=judgement.outputs)
-        return explain(experiments, judgement, self.plan.tolerance, None if self.plan.is_one_of_many else self.samples)
+        samples, start = None if self.plan.is_one_of_many else self.samples, time.monotonic()
+        problem = problem_of(experiments, judgement, self.plan.tolerance, samples)
+
+        def told(diagnosis: Diagnosis) -> Diagnosis:
+            return replace(diagnosis, headline=retell(diagnosis.summary())) if retell else diagnosis
+
+        self.so_far = lambda: told(explained_so_far(problem))
+        # An input that both sides refuse may turn out to be the user's mistake.
+        if not all(run.failure for run in experiments.trial.runs):
+            self._announce(self.so_far())
+        diagnosis = None
+        with deadline.within(0 if experiments.has_given_up else self.plan.diagnosis_time):
+            deadline.check()
+            diagnosis = told(explain(problem))
+        self._diagnosed_for = time.monotonic() - start
+        return diagnosis or self.so_far().cut_short("out of time")
 
     def verify(self, diagnosis: Diagnosis, procedure: Callable[["Comparison"], Diagnosis] | None = None) -> None:
         """Apply all the fixes, and compare again, by `procedure` if it is given. They are verified if that passes."""
         cures = [explanation.cures for explanation in diagnosis.explanations]
-        if not cures or not all(cures) or not diagnosis.trial:
+        if not cures or not all(cures) or not diagnosis.trial or diagnosis.unfinished:
             return
         progress.say("verifying the fix")
         _log.debug("comparing again, with the fixes applied")
-        try:
-            self.samples.hold(MAX_VERIFIED_BYTES)
-            if pair := cured(self.samples.pair, chain(*cures), is_invalid=diagnosis.verdict == "invalid"):
-                again, failed = self.of(pair, explains=False), [diagnosis.trial] * self.samples.is_new(diagnosis.trial)
-                outcome = procedure(again) if procedure else again.run(failed)
-                _log.debug("with the fixes: %s", outcome.verdict)
-                record_verification(diagnosis.explanations, passed=outcome.agrees)
-        except UsageError as error:
-            _log.debug("the fixed model cannot be compared, so nothing is verified: %s", error)
+        with deadline.within(self.plan.diagnosis_time - self._diagnosed_for) as limit:
+            try:
+                self.samples.hold(MAX_VERIFIED_BYTES)
+                if pair := cured(self.samples.pair, chain(*cures), is_invalid=diagnosis.verdict == "invalid"):
+                    # No input can tell a graph from itself, so a fix that restores all of it needs no search.
+                    is_restored = not procedure and self.plan.search != "none" and pair.is_one_model()
+                    again = self.of(pair, explains=False, search="none" if is_restored else self.plan.search)
+                    failed = [diagnosis.trial] * self.samples.is_new(diagnosis.trial)
+                    outcome = procedure(again) if procedure else again.run(failed)
+                    _log.debug("with the fixes: %s", outcome.verdict)
+                    record_verification(diagnosis.explanations, passed=outcome.agrees)
+            except UsageError as error:
+                _log.debug("the fixed model cannot be compared, so nothing is verified: %s", error)
+        if limit.has_cut_short and not all(each.is_accepted for each in diagnosis.explanations):
+            diagnosis.cut_short("out of time")
 
     def of(self, pair: Pair, seed: int | None = None, **changes: Any) -> "Comparison":
         """Make a new comparison of other sides, on the samples that are held, with `changes` to the plan."""
-        return Comparison(self.samples.of(pair, seed), replace(self.plan, known=Accepted(), **changes))
-
-
-class _Passes:
-    """What the inputs that passed have shown, which becomes the report if none fails."""
-
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._count = 0
-        self._worst: dict[bool, dict[str, Gap]] = {True: {}, False: {}}
-        """For the samples and for their variations, each output's worst gap."""
-        self._shown: Diagnosis | None = None
-        """That of the first input on which the bits differ, or else of the first input."""
-        self._notes: dict[object, list[str]] = {}
-        """By the kind of excuse, so that each is told once."""
-        self._noisy: Experiments | None = None
-        """The first float32 sample with enough error to look for an inaccurate operator."""
-
-    def add(self, experiments: Experiments, judgement: Judgement) -> None:
-        plan, is_sample = self._plan, not experiments.trial.is_variation
-        self._count += 1
-        for gap in judgement.outputs:
-            self._worst[is_sample][gap.name] = max(self._worst[is_sample].get(gap.name, gap), gap, key=_weakness)
-        kind, diagnosis = judgement.excuse and judgement.excuse.kind, Diagnosis(judgement.verdict)
-        is_shown = self._shown is None or (self._shown.verdict == "identical" and judgement.verdict != "identical")
-        if plan.explains and (is_shown or not self._notes.get(kind)):
-            diagnosis = explain(experiments, judgement)
-            self._notes[kind] = self._notes.get(kind) or diagnosis.notes
-        self._shown = diagnosis if is_shown else self._shown
-        errors = [gap.error_to_spread or 0 for gap in judgement.outputs if gap.basis == "rounding"]
-        is_wanted = plan.explains and not plan.is_one_of_many and is_sample and not self._noisy
-        if is_wanted and max(errors, default=0) > policy.NOTEWORTHY and not experiments.noise().is_reduced():
-            self._noisy = experiments
-
-    def outputs(self) -> list[Gap]:
-        """Give the samples' worst gaps; or, where those gave the same bits, their variations'."""
-        samples, variations = self._worst[True], self._worst[False]
-        differ = any(gap.basis != "bits" for gap in samples.values())
-        return list((samples if differ else samples | variations).values())
-
-    def diagnosis(self, coverage: Coverage, pooled: dict[str, Signal], quality: Quality | None) -> Diagnosis:
-        # With no sample of the user's, a few quiet variations do not outweigh the inputs that rounding swamped.
-        swamped = sum(each.reason == "swamped" for each in coverage.set_aside)
-        if self._shown is None or (coverage.source == "generated" and swamped >= self._count):
-            return Diagnosis("inconclusive", headline=headlines.nothing_left(coverage.set_aside))
-        inaccurate = inaccurate_operator(self._noisy) if self._noisy else None
-        notes = [*chain(*self._notes.values()), *filter(None, [inaccurate])]
-        outputs = (
-            self.outputs() if self._plan.is_one_of_many else judge_together(self.outputs(), pooled, quality).outputs
-        )
-        tolerance = self._plan.tolerance if self._shown.verdict != "identical" else None
-        headline = headlines.against_tolerance(outputs, tolerance) if tolerance else None
-        return replace(self._shown, outputs=outputs, notes=notes, headline=headline, trial=None)
-
-
-def _weakness(gap: Gap) -> tuple[object, ...]:
-    """Order gaps from the best evidence for a pass to the weakest."""
-    is_excused = gap.basis not in ("bits", "rounding")
-    return not gap.agrees, is_excused, gap.error_to_spread or 0, gap.max_error or 0, gap.basis != "bits"
+        return Comparison(self.samples.of(pair, seed), replace(self.plan, known=Accepted(), command=None, **changes))

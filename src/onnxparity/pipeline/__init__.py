@@ -1,0 +1,1 @@
+"""One comparison: its plan, its stages, and the report that they come to if no input fails."""

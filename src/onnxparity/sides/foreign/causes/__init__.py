@@ -1,0 +1,1 @@
+"""The causes that only a foreign model can have."""

@@ -1,0 +1,78 @@
+"""A quantized foreign file's ranges do not fit the inputs, or a grid erases a part of an output."""
+
+import numpy as np
+
+from onnxparity import policy
+from onnxparity.causes.explanation import Explanation
+from onnxparity.causes.problem import Problem
+from onnxparity.findings import Role
+from onnxparity.graph import Node
+from onnxparity.localize.clipping import levels_of, outputs_on_levels
+from onnxparity.localize.replay import Replayer
+from onnxparity.noise.distance import length_of_difference, norm_of_difference
+from onnxparity.report import advice, foreign
+from onnxparity.sides.base import Levels
+from onnxparity.tensors.spread import spread_of
+from onnxparity.tensors.values import Array, Values, flatten
+from onnxparity.verdict.survival import erased_outputs, erasing_levels
+
+
+def in_trial(problem: Problem) -> list[Explanation]:
+    regions = problem.experiments.regions() if problem.judgement.is_rounding else None
+    if not (regions and regions.replayer.base.grids):
+        return []
+    return list(filter(None, [_erasure(problem, regions.replayer) or _bad_ranges(regions.replayer)]))
+
+
+def _erasure(problem: Problem, replayer: Replayer) -> Explanation | None:
+    """Put the ONNX model on one erasing grid alone, and see whether it loses the same part of an output."""
+    if not (erased := erased_outputs(problem.experiments)) or not erased.is_of_a_part:
+        return None
+    base, subject = replayer.base, replayer.subject
+    output, lost = next(iter(erased.lost.items()))
+    right, wrong = (flatten(run.outputs)[output][lost] for run in (subject, base))
+    for name, levels in erasing_levels(replayer).items():
+        moved = flatten(outputs_on_levels(subject, {name: levels})).get(output)
+        left = np.inf if moved is None else length_of_difference(moved[lost], wrong)
+        if left < policy.MOST * length_of_difference(right, wrong):
+            shown = foreign.part_erased(name, levels.step, spread_of(subject.trace().values[name]))
+            return Explanation("calibration", shown, advice.OPERANDS_APART, _makers(replayer, name), base.role)
+    return None
+
+
+def _bad_ranges(replayer: Replayer) -> Explanation | None:
+    """Put the ONNX model on the file's grids, and then on grids of as many levels that are fitted to this input."""
+    base, subject = replayer.base, replayer.subject
+    values, levels = subject.trace().values, levels_of(replayer)
+    fitted = {name: _fitted(each, values[name]) for name, each in levels.items()}
+    if not (bad := {name: fitted[name] for name in levels if _is_bad(levels[name], fitted[name], values[name])}):
+        return None
+
+    def error_of(outputs: Values) -> float:
+        return sum(norm_of_difference(subject.outputs, outputs).values())
+
+    real = error_of(base.outputs)
+    before, after = (error_of(outputs_on_levels(subject, each)) for each in (levels, levels | bad))
+    if not (policy.MOST * real < before < np.inf and after < policy.MOST * min(before, real)):
+        return None
+    name = min(bad, key=subject.graph.place_of)
+    calibrated, seen = (levels[name].low, levels[name].high), (values[name].min(), values[name].max())
+    shown, nodes = foreign.ranges_do_not_fit(name, calibrated, seen, len(bad) - 1), _makers(replayer, name)
+    told = foreign.fitted_ranges_cure(1 - after / before)
+    return Explanation("calibration", shown, foreign.CALIBRATE_AGAIN, nodes, base.role, details=[told])
+
+
+def _makers(replayer: Replayer, name: str) -> dict[Role, list[Node]]:
+    """Give each side's node that makes one of the subject's values."""
+    places = (replayer.subject, name), (replayer.base, replayer.links.partner(name) or "")
+    return {run.role: [run.graph.producer[own]] for run, own in places if own in run.graph.producer}
+
+
+def _fitted(levels: Levels, array: Array) -> Levels:
+    low, high = min(float(array.min()), 0), max(float(array.max()), 0)
+    return Levels(levels.step * (high - low) / (levels.high - levels.low) or levels.step, low, high)
+
+
+def _is_bad(levels: Levels, fitted: Levels, array: Array) -> bool:
+    outside = np.mean((array < levels.low - levels.step) | (array > levels.high + levels.step))
+    return bool(outside > policy.CLIPS_MUCH or levels.step > policy.TOO_WIDE * fitted.step)
