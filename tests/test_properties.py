@@ -25,7 +25,7 @@ from onnxparity.sides.wire import Channel
 from onnxparity.sides.workspace import Mappings
 from onnxparity.tensors.read import read_samples
 from onnxparity.tensors.spread import signal_of
-from onnxparity.tensors.values import Spec, flatten, in_chunks
+from onnxparity.tensors.values import Spec, cast, flatten, in_chunks, same_bits
 from onnxparity.tensors.write import write_arrays
 
 pytestmark = pytest.mark.quick
@@ -123,3 +123,27 @@ def test_work_in_chunks_gives_what_work_on_the_whole_does(size, seed):
     assert length_of_difference(one, other) == pytest.approx(error)
     if size >= 8:
         assert (signal.spread, signal.noise) == pytest.approx((np.float64(one).std(), error / size**0.5))
+
+
+def test_every_float16_widens_to_the_bits_that_numpy_gives():
+    every = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    assert cast(every, np.dtype(np.float32)).tobytes() == every.astype(np.float32).tobytes()
+
+
+@pytest.mark.parametrize("others", [[np.inf, 65519.99, 65520, 1e30, 1e-45], [np.nan]])
+def test_floats_at_and_beside_every_tie_narrow_to_the_bits_that_numpy_gives(others):
+    finite = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = (finite[1:] + finite[:-1]) / 2
+    sizes = np.concatenate([finite, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), np.float32(others)])
+    numbers = np.stack([sizes, -sizes]).T
+    with np.errstate(over="ignore"):
+        assert cast(numbers, np.dtype(np.float16)).tobytes() == numbers.astype(np.float16).tobytes()
+
+
+@pytest.mark.parametrize("place", [0, 100_000, -1])
+def test_one_changed_element_of_a_large_array_with_a_nan_is_not_the_same_bits(place):
+    array = np.append(normal(100_003), np.float32([np.nan, *range(100_000)]))
+    changed = array.copy()
+    assert same_bits(array, changed)
+    changed[place] += 1
+    assert not same_bits(array, changed)

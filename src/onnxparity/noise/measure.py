@@ -151,7 +151,9 @@ def _pooled(expected: Array, variance: Array) -> Array:
 def _octaves(numbers: Array) -> Array:
     """Give each number's power of two, counted from the smallest. Zero gets one past the largest."""
     numbers = widened(numbers)
-    return np.where(numbers == 0, _OCTAVES, np.frexp(numbers)[1] + _OCTAVES // 2)
+    # Branches are slow on a Relu's scattered zeros. So each is made a one, whose exponent is 1, and then moved up.
+    is_zero = numbers == 0
+    return np.asarray(np.frexp(numbers + is_zero)[1] + _OCTAVES // 2 + is_zero * np.int32(_OCTAVES // 2 - 1))
 
 
 def _perturbed_outputs(

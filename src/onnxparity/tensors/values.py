@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from onnxparity import policy
+from onnxparity.tensors.float16 import CONVERSIONS
 from onnxparity.tensors.plain import array_of
 
 Array: TypeAlias = npt.NDArray[Any]
@@ -21,6 +22,8 @@ Dim: TypeAlias = int | str | None
 
 _MASK_LEVEL = 1e4
 _CHUNK = 1 << 16
+_WORTH_CONVERTING = 1 << 12
+"""On fewer elements than this, numpy's single call beats the several of our own float16 conversions."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,8 @@ def float_range(dtype: DType) -> tuple[float, float]:
 
 def cast(array: Array, dtype: DType) -> Array:
     with np.errstate(over="ignore", invalid="ignore"):
+        if array.size >= _WORTH_CONVERTING and (conversion := CONVERSIONS.get((array.dtype, dtype))):
+            return in_chunks(conversion, array)
         return array.astype(dtype, copy=False)
 
 
@@ -129,9 +134,11 @@ def same_bits(first: Array, second: Array) -> bool:
     """Equality in which a NaN equals a NaN."""
     if first.shape != second.shape or type_name(first.dtype) != type_name(second.dtype):
         return False
-    if np.array_equal(first, second):
-        return True
-    return is_float(first.dtype) and np.array_equal(widened(first), widened(second), equal_nan=True)
+    return all(
+        np.array_equal(one, other)
+        or (is_float(one.dtype) and np.array_equal(widened(one), widened(other), equal_nan=True))
+        for one, other in chunks(first, second)
+    )
 
 
 def flatten(values: Mapping[str, Value]) -> dict[str, Array]:
