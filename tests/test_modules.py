@@ -327,3 +327,13 @@ def test_a_modules_inner_values_wait_in_a_file():
         values = trial.reference.traced(trial.candidate).unfused_trace().values
         assert len(values) == 7 and all(isinstance(each.base, np.memmap) for each in values.values())
         np.testing.assert_array_equal(list(values.values())[-1], *trial.reference.outputs.values())
+
+
+@pytest.mark.parametrize(("memory", "other_size"), [(1 << 30, 4096), (4 << 20, 1024)])
+def test_a_fresh_export_is_tried_on_a_larger_input_only_if_memory_allows(memory, other_size):
+    rows = []
+    module = nn.Sequential(nn.Tanh())
+    module.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    result = compare(module, chain("y = Erf(x)", "N,64"), {"x": normal(2048, 64)}, memory=memory, search="none")
+    assert only_finding(result, "export-mistranslation").fix.verified
+    assert {1024, 4096}.intersection(rows) == {other_size}

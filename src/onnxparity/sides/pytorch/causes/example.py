@@ -50,10 +50,12 @@ def another_example(trial: Trial) -> ModuleRun | None:
 
 
 def other_runs(trial: Trial) -> Iterator[ModuleRun]:
-    """Run the module on an input of twice the sizes, and then on inputs of other values."""
+    """Run the module on an input of twice the sizes (half, if memory is tight), and then on inputs of other values."""
     (run,), axes = module_runs(trial.runs), dynamic_axes(trial.pair.wanted, trial.sample)
-    doubled = _resized(trial.sample, {axis: 2 * axis.size for axis in axes})
-    runs = (run.rerun(sample) for sample in chain([doubled] * bool(axes), _variations(trial)))
+    is_tight = any(each.engine.workspace.mappings.is_tight for each in trial.graph_runs)
+    # An export takes a size of 1 for fixed, so halving stops at 2.
+    sizes = {axis: axis.size // 2 if is_tight and axis.size >= 4 else 2 * axis.size for axis in axes}
+    runs = (run.rerun(sample) for sample in chain([_resized(trial.sample, sizes)] * bool(axes), _variations(trial)))
     return (each for each in runs if isinstance(each, ModuleRun) and not each.failure)
 
 
