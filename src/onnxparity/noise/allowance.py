@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from onnxparity.findings import Gap
-from onnxparity.noise.distance import length_of_difference
+from onnxparity.noise.distance import in_units, length_of_difference
 from onnxparity.policy import ASSUMED_NOISE, LIMIT, MOST, ON_A_BOUNDARY, OVERALL, PEAK
 from onnxparity.report import differences
 from onnxparity.tensors.values import (
@@ -136,7 +136,7 @@ class Allowance:
         if expected.shape != actual.shape or is_text(expected.dtype) != is_text(actual.dtype):
             return np.array(0.0 if expected.size == actual.size == 0 else np.inf)
         if expected.dtype.kind == "c" or (is_float(expected.dtype) and is_float(actual.dtype)):
-            return self._float_excess(name, expected, actual)
+            return in_chunks(in_units, expected, actual, self._unit(name, actual))
         differs = np.asarray(expected != actual)
         # Two values may always lie on a boundary, since the share comes to nothing in a small tensor.
         if name in self.stepped and differs.sum() <= max(2, ON_A_BOUNDARY * differs.size):
@@ -144,17 +144,6 @@ class Allowance:
         elif name in self.noise:
             differs = differs & (self.noise[name] == 0)
         return np.where(differs, np.float32(np.inf), np.float32(0))
-
-    def _float_excess(self, name: str, expected: Array, actual: Array) -> Array:
-        def in_units(one: Array, other: Array, unit: Array) -> Array:
-            with np.errstate(all="ignore"):
-                excess = np.abs(widened(other) - widened(one)) / unit
-            if np.isfinite(excess).all():
-                return excess
-            agree = (one == other) | (np.isnan(widened(one)) & np.isnan(widened(other)))
-            return np.where(agree, 0, np.nan_to_num(excess, nan=np.inf, posinf=np.inf))
-
-        return in_chunks(in_units, expected, actual, self._unit(name, actual))
 
     def _unit(self, name: str, actual: Array) -> Array:
         """Give each element's unit of rounding: its measured noise, half a step of its own, and room for underflow."""

@@ -70,20 +70,22 @@ def _relative_error(expected: Array, actual: Array) -> float:
     if expected.shape != actual.shape or not (is_float(expected.dtype) and is_float(actual.dtype)):
         return np.inf
     typical = typical_magnitude(expected)
-
-    def relative(one: Array, other: Array) -> Array:
-        one, other = widened(one), widened(other)
-        with np.errstate(all="ignore"):
-            shares = np.abs(other - one) / (np.abs(one) + typical)
-        if np.isfinite(shares).all():
-            return shares
-        same = (one == other) | (np.isnan(one) & np.isnan(other))
-        return np.nan_to_num(np.where(same, 0, shares), nan=np.inf, posinf=np.inf)
-
-    error = in_chunks(relative, expected, actual)
+    with np.errstate(all="ignore"):
+        error = in_chunks(lambda one, other: in_units(one, other, np.abs(widened(one)) + typical), expected, actual)
     peak = float(error.max())
     # Past 1e9 the squares could overflow. A tenth of the peak keeps one wrong element of many from vanishing.
     return peak if peak > 1e9 else max(float(np.linalg.norm(error.reshape(-1)) / np.sqrt(error.size)), peak / 10)
+
+
+def in_units(expected: Array, actual: Array, unit: Array) -> Array:
+    """Give each element's error over its unit: zero for like NaNs or infinities, and infinite for one on one side."""
+    one, other = widened(expected), widened(actual)
+    with np.errstate(all="ignore"):
+        error = np.asarray(np.abs(other - one) / unit)
+    if np.isfinite(error).all():
+        return error
+    same = (one == other) | (np.isnan(one) & np.isnan(other))
+    return np.where(same, 0, np.nan_to_num(error, nan=np.inf, posinf=np.inf))
 
 
 def norm_of_difference(first: Values, second: Values) -> dict[str, float]:
