@@ -9,10 +9,10 @@ import gc
 import os
 import sys
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, Iterator
 
 from onnxparity import system
 from onnxparity.errors import UsageError, is_lack_of_room
@@ -37,17 +37,12 @@ class Server:
 
     def open(self, key: str, path: str, options: dict[str, str]) -> None:
         self._sessions.pop(key, None)  # before the next one takes its memory
-        before = system.resident_bytes()
-        self._sessions[key] = self._runtime.load(path, options)
-        if system.resident_bytes() - before > _WORTH_RELEASING:
-            system.release_heap()
+        with _releasing_heap():
+            self._sessions[key] = self._runtime.load(path, options)
 
     def run(self, key: str, feeds: dict[str, Any]) -> Any:
-        before = system.resident_bytes()
-        outputs = self._sessions[key](feeds)
-        if system.resident_bytes() - before > _WORTH_RELEASING:
-            system.release_heap()
-        return outputs
+        with _releasing_heap():
+            return self._sessions[key](feeds)
 
     def close(self, key: str) -> None:
         self._sessions.pop(key, None)
@@ -61,6 +56,15 @@ class Server:
 
     def output_shapes(self, path: str, options: dict[str, str]) -> Any:
         return self._runtime.output_shapes(path, options)
+
+
+@contextmanager
+def _releasing_heap() -> Iterator[None]:
+    """Hand back the memory that the block has freed, if it took much."""
+    before = system.resident_bytes()
+    yield
+    if system.resident_bytes() - before > _WORTH_RELEASING:
+        system.release_heap()
 
 
 class Jobs:

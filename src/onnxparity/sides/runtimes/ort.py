@@ -24,7 +24,7 @@ _LEVELS = {
 }
 
 # The log names a rule-based transformer, but not the rules in it, though each can be disabled by name.
-REWRITE_RULES = """
+_REWRITE_RULES = """
     CastChainElimination CastElimination ClipQuantRewrite ConvAddFusion ConvBNFusion ConvMulFusion DivMulFusion
     EliminateDropout EliminateIdentity EliminateSlice ExpandElimination FuseReluClip GemmSumFusion GemmTransposeFusion
     LabelEncoderFusion MatMul_BatchNormalization_Fusion NoopElimination NotWhereFusion Pad_Fusion
@@ -95,8 +95,7 @@ class OnnxRuntime(Runtime):
         # Only the log tells which transformers a release has. A pass that raises is among those logged so far.
         with captured_log() as log, suppress(Exception):
             _session(path, options, log_level=1)
-        logged = re.findall(r"GraphTransformer (\S+) modified", log.getvalue())
-        return list(dict.fromkeys([*logged, *REWRITE_RULES]))
+        return passes_in(log.getvalue())
 
     def output_shapes(self, path: str, options: Options) -> dict[str, list[int | None]]:
         outputs = _session(path, options).get_outputs()
@@ -140,6 +139,11 @@ class OnnxRuntime(Runtime):
             return []
         explanation = "CUDA multiplies float32 matrices in TF32, which keeps 10 bits of the 23."
         return [Remedy("precision", {"tf32": "0"}, explanation, 'give the CUDA provider the option {"use_tf32": "0"}')]
+
+
+def passes_in(log: str) -> list[str]:
+    """List the passes that can be disabled: the transformers that a session's log names, and the rewrite rules."""
+    return list(dict.fromkeys([*re.findall(r"GraphTransformer (\S+) modified", log), *_REWRITE_RULES]))
 
 
 def _items(options: Options, key: str) -> list[str]:

@@ -15,7 +15,7 @@ import numpy as np
 
 from onnxparity.errors import UsageError
 from onnxparity.sides.runtimes import Options, Runtime, Session
-from onnxparity.sides.runtimes.ort import CLUTTER, REWRITE_RULES
+from onnxparity.sides.runtimes.ort import CLUTTER, passes_in
 
 _SERVER = Path(__file__).with_suffix(".js")
 _LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f])")
@@ -50,7 +50,7 @@ class Web(Runtime):
 
     def passes(self, path: str, options: Options) -> list[str]:
         log = self._ask("log", path=path, data=_external_data(path), settings=_settings(options))[0]
-        return list(dict.fromkeys([*re.findall(r"GraphTransformer (\S+) modified", log), *REWRITE_RULES]))
+        return passes_in(log)
 
     def advice(self, passes: list[str]) -> str:
         settings = _settings({"disable": ",".join(passes)} if passes else {"opt": "none"})
