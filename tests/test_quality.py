@@ -14,6 +14,7 @@ from onnxparity import UsageError, assert_parity, compare
 from onnxparity.options import Options
 from onnxparity.quality.criteria import Criteria
 from onnxparity.quality.scorecard import Scorecard
+from onnxparity.report.quality import figures
 from onnxparity.report.saved import read_report
 
 pytestmark = pytest.mark.quick
@@ -223,6 +224,13 @@ def test_a_sweep_holds_its_total_to_a_requirement_and_no_row():
 def test_bad_options_are_refused(options, message):
     with pytest.raises(UsageError, match=message):
         compare(CLASSIFIER, CLASSIFIER, **{"inputs": ROWS} | options)
+
+
+def test_the_error_names_its_output_if_that_is_not_the_tasks():
+    expected = {"logits": normal(4, 10), "state": normal(4, 3, 5)}
+    told = {name: figures(quality_of((expected, expected | {name: noisy(expected[name])}))) for name in expected}
+    assert told["logits"].endswith("% of the spread") and told["state"].endswith('% of the spread of "state"')
+    assert figures(quality_of((expected, expected))).endswith("of the spread")
 
 
 def test_the_report_leads_with_quality_and_overwrites_no_labels():

@@ -316,6 +316,8 @@ class Quality:
     worst: list[WorstSample] = field(default_factory=list)
     generated: list[Generated] = field(default_factory=list)
     """For the few prompts on which the sides part soonest."""
+    worst_output: str | None = None
+    """The one that `error_to_spread` is of."""
 
 
 @dataclass

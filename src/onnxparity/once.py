@@ -11,15 +11,19 @@ _PREFIX = "_once_"
 
 def once(method: Callable[[Owner], Result]) -> Callable[[Owner], Result]:
     """Run a method that takes no arguments the first time that it is called on an object, and keep what it returns."""
-    key = _PREFIX + method.__name__
 
     @wraps(method)
     def remembering(self: Owner) -> Result:
-        if key not in vars(self):
-            vars(self)[key] = method(self)
-        return vars(self)[key]
+        return kept(self, method.__name__, lambda: method(self))
 
     return remembering
+
+
+def kept(owner: object, name: str, make: Callable[[], Result]) -> Result:
+    """Give what an object keeps under a name, and make it if it has nothing yet."""
+    if (key := _PREFIX + name) not in vars(owner):
+        vars(owner)[key] = make()
+    return vars(owner)[key]
 
 
 def forget(owner: object) -> None:

@@ -39,7 +39,7 @@ _log = logging.getLogger(__name__)
 
 _WORTH_TELLING = 50
 """A graph of more nodes than this gets a progress message. Smaller ones, such as regions, are soon done."""
-_OCTAVES = 2200  # those of float64, from its subnormals up
+_OCTAVES = 1 << 11  # those of float64
 _MOST_ALIKE = 128
 """How many like values get a noise input of their own. More slow the runtime, and fewer make the noise less random."""
 _HELD = "~held"
@@ -133,27 +133,27 @@ def _pooled(expected: Array, variance: Array) -> Array:
     if not expected.size:
         return widened(expected)
     counts, totals = np.zeros(_OCTAVES + 1), np.zeros(_OCTAVES + 1)
-    for numbers, part in chunks(expected, variance):
-        counts += np.bincount(octaves := _octaves(numbers), minlength=_OCTAVES + 1)
-        totals += np.bincount(octaves, part, _OCTAVES + 1)
+    octaves = in_chunks(_octaves, expected)
+    for bins, part in chunks(octaves, variance):
+        counts += np.bincount(bins, minlength=_OCTAVES + 1)
+        totals += np.bincount(bins, part, _OCTAVES + 1)
     # A zero that Relu made might as well have been the smallest positive value.
     lowest = int(np.argmax(counts > 0))
     totals[lowest] += totals[_OCTAVES] * (lowest != _OCTAVES)
     shared = totals / np.maximum(counts, 1)
     shared[_OCTAVES] = shared[lowest]
-
-    def pooled(numbers: Array, part: Array) -> Array:
-        return cast(np.sqrt(np.maximum(part, shared[_octaves(numbers)])), widened(numbers[:0]).dtype)
-
-    return in_chunks(pooled, expected, variance)
+    dtype = widened(np.empty(0, expected.dtype)).dtype
+    return in_chunks(lambda bins, part: cast(np.sqrt(np.maximum(part, shared.take(bins))), dtype), octaves, variance)
 
 
 def _octaves(numbers: Array) -> Array:
-    """Give each number's power of two, counted from the smallest. Zero gets one past the largest."""
+    """Give each number's power of two as its exponent field has it, which is ten times as quick as `frexp`.
+
+    Zero gets one past the largest.
+    """
     numbers = widened(numbers)
-    # Branches are slow on a Relu's scattered zeros. So each is made a one, whose exponent is 1, and then moved up.
-    is_zero = numbers == 0
-    return np.asarray(np.frexp(numbers + is_zero)[1] + _OCTAVES // 2 + is_zero * np.int32(_OCTAVES // 2 - 1))
+    fields = np.abs(numbers).view(f"u{numbers.itemsize}") >> np.finfo(numbers.dtype).nmant
+    return np.asarray(fields.astype(np.int16) + (numbers == 0) * np.int16(_OCTAVES))
 
 
 def _perturbed_outputs(

@@ -95,6 +95,8 @@ class Scorecard:
             quality.requirements.append(replace(each, is_met=is_met))
         quality.box_layout, quality.worst = first.box_layout, self._worst if self.samples > 1 else []
         quality.generated = self._generated
+        errors = {name: signal.error_to_spread for name, signal in self.signals.items()}
+        quality.worst_output = max(errors, key=lambda name: (errors[name], name == first.output), default=None)
         return quality
 
     def _metrics(self) -> dict[str, float]:

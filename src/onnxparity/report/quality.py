@@ -41,7 +41,8 @@ def _figure(quality: Quality, name: str) -> str:
         low, high = quality.intervals[name]
         return f"{_PHRASES[name].format(value)} (95% interval {max(low, 0):.2g} to {high:.2g})"
     if name == "error_to_spread":
-        return f"error {percent(value)} of the spread"
+        elsewhere = f' of "{quality.worst_output}"' * (quality.worst_output not in (None, quality.output))
+        return f"error {percent(value)} of the spread{elsewhere}"
     if name == "accuracy" and (before := quality.metrics.get("reference_accuracy")) is not None:
         return f"accuracy {before:.1%} to {value:.1%}"
     return _PHRASES[name].format(value) if name in _PHRASES else f"{name} {value:.4g}"

@@ -11,7 +11,7 @@ from onnx import helper
 from onnxparity.graph import Constant, Graph, Node
 from onnxparity.graph.node import BITS_KEY
 from onnxparity.graph.trees import Ensemble, Trees
-from onnxparity.once import once
+from onnxparity.once import kept, once
 from onnxparity.sides.base import Levels, Run, Source, Trace, TracedRun
 from onnxparity.sides.foreign.probes import Operator
 from onnxparity.tensors.layout import turned, turns_between
@@ -26,14 +26,13 @@ class ForeignRun(Run):
     side: "ForeignSide"
 
     def traced(self, other: Run) -> "ForeignTrace | None":
-        if self.failure:
-            return None
-        if "_trace" not in vars(self):
-            # Of two foreign sides, the candidate takes the reference's layouts.
-            leads = isinstance(other, ForeignRun) and self.role == "reference"
-            lender = None if leads or (other.failure and not other.fragments) else other.traced(self)
-            self._trace = ForeignTrace(self, lender.unfused_trace().values if lender else {})
-        return self._trace
+        return None if self.failure else kept(self, "traced", lambda: self._traced_beside(other))
+
+    def _traced_beside(self, other: Run) -> "ForeignTrace":
+        # Of two foreign sides, the candidate takes the reference's layouts.
+        leads = isinstance(other, ForeignRun) and self.role == "reference"
+        lender = None if leads or (other.failure and not other.fragments) else other.traced(self)
+        return ForeignTrace(self, lender.unfused_trace().values if lender else {})
 
 
 class ForeignTrace(ForeignRun, TracedRun):
