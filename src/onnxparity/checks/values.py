@@ -68,5 +68,6 @@ def float16_overflow(run: GraphRun, notes: list[str]) -> Explanation | None:
 
 def _peak(array: Array) -> float:
     """The largest size, leaving out a mask of -65504 that the scores added to it take just past the limit."""
-    finite = array[np.isfinite(array)]
-    return float(np.abs(finite[(finite > 0) | (finite < -1.01 * _LARGEST)]).max(initial=0))
+    is_finite = np.isfinite(array)
+    lowest, highest = (float(extreme(array, initial=0, where=is_finite)) for extreme in (np.min, np.max))
+    return max(highest, -lowest if lowest < -1.01 * _LARGEST else 0)

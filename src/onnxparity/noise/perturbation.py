@@ -23,7 +23,7 @@ from onnxparity.tensors.values import (
 )
 
 _PERIOD, _SHORT_PERIOD = 524287, 16381  # primes, so that the noise repeats in step with no axis
-_PERTURBED_TYPES = ("float16", "float32", "float64")
+_PERTURBED_TYPES = frozenset(map(np.dtype, ("float16", "float32", "float64")))
 _FLOAT32_STEP = rounding_step(np.dtype(np.float32))
 _EXP_UNDERFLOW = 104
 """Below its negative, exp is zero in float32, and the argument no longer enters the result."""
@@ -88,7 +88,7 @@ def _pattern(drifts: bool) -> Array:
 def perturbations_of(graph: Graph, name: str, values: Values, precision: DeclaredPrecision) -> list[Perturbation]:
     """Choose the noise for one value; none if it is exact, or if no node next to it rounds."""
     value = values.get(name)
-    if name not in graph.data or not holds_floats(value) or value.dtype.name not in _PERTURBED_TYPES or not value.size:
+    if name not in graph.data or not holds_floats(value) or value.dtype not in _PERTURBED_TYPES or not value.size:
         return []
     producer = None if name in graph.inputs else graph.producer[name]
     maker = producer.op if producer else None

@@ -46,6 +46,7 @@ class Spec:
         return cls(kind="optional" if value is None else "map" if isinstance(value, dict) else "sequence")
 
 
+@cache
 def type_name(dtype: DType) -> str:
     return "string" if is_text(dtype) else dtype.name
 
@@ -68,11 +69,13 @@ def holds_floats(value: Value) -> TypeGuard[Array]:
     return isinstance(value, np.ndarray) and is_float(value.dtype)
 
 
+@cache
 def rounding_step(dtype: DType) -> float:
     """The relative distance between neighbouring values of a float type."""
     return float(ml_dtypes.finfo(dtype).eps)
 
 
+@cache
 def float_range(dtype: DType) -> tuple[float, float]:
     """The smallest and the largest magnitude of a float type, subnormals included."""
     info = ml_dtypes.finfo(dtype)
