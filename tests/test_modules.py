@@ -15,6 +15,7 @@ from modules import EXPORTERS, X, around, exported, exported_with_free_sizes, of
 from torch import nn
 
 from onnxparity import UsageError, check, compare
+from onnxparity.sides.pytorch.side import ModuleSide
 
 
 def without_names(path):
@@ -337,3 +338,22 @@ def test_a_fresh_export_is_tried_on_a_larger_input_only_if_memory_allows(memory,
     result = compare(module, chain("y = Erf(x)", "N,64"), {"x": normal(2048, 64)}, memory=memory, search="none")
     assert only_finding(result, "export-mistranslation").fix.verified
     assert {1024, 4096}.intersection(rows) == {other_size}
+
+
+@pytest.mark.parametrize(
+    ("memory", "least_rows", "rows"), [(1 << 30, 1, 8192), (1 << 20, 1, 1024), (1 << 20, 2000, 2048)]
+)
+def test_a_fresh_export_gets_the_largest_example_that_the_budget_and_the_module_allow(
+    monkeypatch, memory, least_rows, rows
+):
+    def forward(self, x):
+        assert len(x) >= least_rows
+        return x.tanh() * 2
+
+    x, export, shapes = torch.from_numpy(normal(4096, 8)), ModuleSide.export, []
+    path = exported(of(lambda self, x: x.erf() * 2), x, input_names=["x"], dynamic_axes={"x": {0: "batch"}})
+    monkeypatch.setattr(
+        ModuleSide, "export", lambda self, feeds, **rest: shapes.append(feeds["x"].shape) or export(self, feeds, **rest)
+    )
+    finding = only_finding(compare(of(forward), path, x, memory=memory, search="none"), "export-mistranslation")
+    assert finding.fix.verified and shapes == [(rows, 8)]

@@ -9,10 +9,12 @@ from helpers import chain, model, normal, only_finding, repro, run, saved
 from hypothesis import given
 from hypothesis import strategies as st
 from onnx import numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 from onnxparity import UsageError, compare, dump
 from onnxparity.graph.load import load_model
 from onnxparity.sides.engine import Engine
+from onnxparity.sides.runtimes.reference import Reference
 from onnxparity.sides.workspace import Mappings
 
 
@@ -136,3 +138,11 @@ def test_past_the_budget_the_inner_values_of_a_passed_input_leave_the_temporary_
     assert compare(stack(20, 64), stack(20, 64, folded=True), samples, memory=8 << 20, search="none").ok
     one_trace = sum(each.nbytes for each in dump(stack(20, 64), samples[0]).arrays.values())
     assert one_trace / 2 < max(sizes) < 3 * one_trace
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (3, 50001)])
+def test_the_reference_runtime_gives_its_own_erf_though_it_works_in_pieces(shape):
+    proto, x = chain("y = Erf(x)", ",".join(map(str, shape))), np.asarray(normal(*shape))
+    (expected,) = ReferenceEvaluator(proto).run(None, {"x": x})
+    actual = Reference().load(saved(proto, "erf.onnx"), {})({"x": x})["y"]
+    np.testing.assert_array_equal(actual, expected, strict=True)

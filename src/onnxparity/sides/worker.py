@@ -41,8 +41,7 @@ class Server:
             self._sessions[key] = self._runtime.load(path, options)
 
     def run(self, key: str, feeds: dict[str, Any]) -> Any:
-        with _releasing_heap():
-            return self._sessions[key](feeds)
+        return self._sessions[key](feeds)
 
     def close(self, key: str) -> None:
         self._sessions.pop(key, None)
@@ -113,7 +112,8 @@ def serve(factory: str, folder: str) -> None:
     jobs = Jobs(factory, channel)
     with suppress(EOFError, BrokenPipeError):  # a caller that ends in order kills its workers first
         while True:
-            _reply(channel, jobs, *channel.receive())
+            with _releasing_heap():
+                _reply(channel, jobs, *channel.receive())
             with suppress(OSError):
                 sys.stdout.flush()
     _end(channel)

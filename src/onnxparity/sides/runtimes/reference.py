@@ -8,6 +8,8 @@ import numpy as np
 
 from onnxparity.sides.runtimes import Options, Runtime, Session
 
+_PIECE = 1 << 16
+
 
 class Reference(Runtime):
     as_written: ClassVar[Options | None] = {}
@@ -22,7 +24,7 @@ class Reference(Runtime):
         import onnx
         from onnx.reference import ReferenceEvaluator
 
-        evaluator = ReferenceEvaluator(onnx.load(path, format="protobuf"))
+        evaluator = ReferenceEvaluator(onnx.load(path, format="protobuf"), new_ops=[_erf_in_pieces()])
 
         def run(feeds: dict[str, Any]) -> dict[str, Any]:
             with np.errstate(all="ignore"):
@@ -32,3 +34,21 @@ class Reference(Runtime):
 
     def script(self, options: Options) -> str:
         return "import onnx.reference\n\noutputs = onnx.reference.ReferenceEvaluator(onnx.load(path)).run(None, feeds)"
+
+
+def _erf_in_pieces() -> Any:
+    """Give the evaluator's own Erf, made to take a piece at a time.
+
+    It turns each element into a Python float, so a whole tensor of a GELU would take 20 times its own memory.
+    """
+    from onnx.reference.ops import op_erf
+
+    class Erf(op_erf.Erf):
+        op_domain = ""
+
+        def _run(self, x: Any) -> tuple[Any]:
+            pieces = np.array_split(x.reshape(-1), x.size // _PIECE + 1)
+            of_piece: Any = super()._run
+            return (np.concatenate([of_piece(piece)[0] for piece in pieces]).reshape(x.shape),)
+
+    return Erf

@@ -37,7 +37,7 @@ _agreeing: WeakKeyDictionary[Trial, ModuleRun | None] = WeakKeyDictionary()
 def agreeing_run(region: Region, trial: Trial) -> ModuleRun | None:
     """Find the module's run on an input on which the sides agree."""
     if trial not in _agreeing:
-        samples = chain(_other_sizes(region, trial), _variations(trial))
+        samples = chain(_other_sizes(region, trial), _variations(trial, trial.sample))
         others = (trial.pair.run(each, given=False) for each in samples)
         found = trial.origin or next((each for each in others if _agrees(each, trial)), None)
         _agreeing[trial] = module_runs(found.runs)[0] if found else None
@@ -50,13 +50,34 @@ def another_example(trial: Trial) -> ModuleRun | None:
 
 
 def other_runs(trial: Trial) -> Iterator[ModuleRun]:
-    """Run the module on an input of twice the sizes (half, if memory is tight), and then on inputs of other values."""
+    """Run the module on an input of other sizes, and then on inputs of other values."""
     (run,), axes = module_runs(trial.runs), dynamic_axes(trial.pair.wanted, trial.sample)
-    is_tight = any(each.engine.workspace.mappings.is_tight for each in trial.graph_runs)
+    if small := _within_the_budget(trial):
+        samples = chain([small], _variations(trial, small))
+    else:
+        doubled = _resized(trial.sample, {axis: 2 * axis.size for axis in axes})
+        samples = chain([doubled] * bool(axes), _variations(trial, trial.sample))
+    return (each for each in map(run.rerun, samples) if isinstance(each, ModuleRun) and not each.failure)
+
+
+def _within_the_budget(trial: Trial) -> Values | None:
+    """Where memory is tight, cut the sample down until its inner values fit, since an exporter holds them all at once.
+
+    None if that is not needed, or the module takes no such input.
+    """
+    (run,), workspaces = module_runs(trial.runs), (each.engine.workspace for each in trial.graph_runs)
+    if not (workspace := next((each for each in workspaces if each.mappings.is_tight), None)):
+        return None
+    sizes = {axis: axis.size for axis in dynamic_axes(trial.pair.wanted, trial.sample)}
+    inner_bytes, small = sum(value.nbytes for value in dict.values(run.record().values)), None
     # An export takes a size of 1 for fixed, so halving stops at 2.
-    sizes = {axis: axis.size // 2 if is_tight and axis.size >= 4 else 2 * axis.size for axis in axes}
-    runs = (run.rerun(sample) for sample in chain([_resized(trial.sample, sizes)] * bool(axes), _variations(trial)))
-    return (each for each in runs if isinstance(each, ModuleRun) and not each.failure)
+    while inner_bytes > workspace.window_bytes and max(sizes.values(), default=0) >= 4:
+        sizes[max(sizes, key=sizes.__getitem__)] //= 2
+        inner_bytes //= 2
+        if run.rerun(smaller := _resized(trial.sample, sizes)).failure:
+            break
+        small = smaller
+    return small
 
 
 def small_integers(graph: Graph) -> set[int]:
@@ -75,8 +96,8 @@ def _error(trial: Trial) -> float:
     return relative_error(trial.reference.outputs, trial.candidate.outputs)
 
 
-def _variations(trial: Trial) -> Iterator[Values]:
-    variations = Variations(trial.sample, trial.pair.wanted, Roles(), Hints(), 0)
+def _variations(trial: Trial, sample: Values) -> Iterator[Values]:
+    variations = Variations(sample, trial.pair.wanted, Roles(), Hints(), 0)
     return (each.sample for each in islice(chain(variations.gentler(), variations.quick()), _MOST_VARIATIONS))
 
 
