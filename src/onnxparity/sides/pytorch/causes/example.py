@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from functools import reduce
+from functools import partial, reduce
 from itertools import chain, combinations, islice, product
 from weakref import WeakKeyDictionary
 
@@ -38,8 +38,9 @@ def agreeing_run(region: Region, trial: Trial) -> ModuleRun | None:
     """Find the module's run on an input on which the sides agree."""
     if trial not in _agreeing:
         samples = chain(_other_sizes(region, trial), _variations(trial, trial.sample))
-        others = (trial.pair.run(each, given=False) for each in samples)
-        found = trial.origin or next((each for each in others if _agrees(each, trial)), None)
+        # Unlike a loop's variable, these let go of each trial before they run the next.
+        others = map(partial(trial.pair.run, given=False), samples)
+        found = trial.origin or next(filter(partial(_agrees, failing=trial), others), None)
         _agreeing[trial] = module_runs(found.runs)[0] if found else None
     return _agreeing[trial]
 
