@@ -12,8 +12,8 @@ import onnxruntime
 import soundfile
 from huggingface_hub import hf_hub_download, snapshot_download
 from onnxruntime.quantization import QuantType, quantize_dynamic
+from published import CACHE
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "onnxparity-benchmarks"
 SMOL, T5, WHISPER = "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small", "openai/whisper-tiny"
 PIPER, KOKORO = "rhasspy/piper-voices", "onnx-community/Kokoro-82M-v1.0-ONNX"
 PROMPT, PHONEMES = "Name three rivers.", "ðə tɹˈeɪn tə ðə kˈoʊst lˈiːvz æt nˈaɪn."  # noqa: RUF001
@@ -65,7 +65,6 @@ def piper():
     path = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
     voice, copy, inputs = hf_hub_download(PIPER, path), CACHE / "piper-int8.onnx", CACHE / "piper.npz"
     if not inputs.exists():
-        CACHE.mkdir(exist_ok=True)
         quantize_dynamic(onnx.load(voice), copy, weight_type=QuantType.QUInt8)
         numbers = json.loads(Path(hf_hub_download(PIPER, f"{path}.json")).read_bytes())["phoneme_id_map"]
         ids = [1, 0, *(each for sound in PHONEMES for each in (numbers[sound][0], 0)), 2]

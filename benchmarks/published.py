@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "onnxparity-benchmarks"
+CACHE.mkdir(parents=True, exist_ok=True)
 
 
 def tokens(vocabulary, batch, length, *names):
@@ -65,7 +66,6 @@ class Published:
     def path(self):
         path = CACHE / f"{self.name}.onnx"
         if not path.exists():
-            CACHE.mkdir(parents=True, exist_ok=True)
             partial = path.with_suffix(".partial")
             (self._export if self.load else self._download)(partial)
             partial.rename(path)

@@ -57,7 +57,6 @@ def cached(name, write):
     """The path of a file or folder in the cache, which `write` makes the first time."""
     path = CACHE / name
     if not path.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_name(f"partial.{name}")
         write(unfinished)
         unfinished.rename(path)
