@@ -130,3 +130,27 @@ def test_a_table_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr(tables, "MAX_TABLE_BYTES", 10)
     with pytest.raises(UsageError, match="the limit for a table"):
         read(CLEAN)
+
+
+MATRIX = {"x": Spec(np.dtype(np.float32), (None, 2))}
+
+
+@pytest.mark.parametrize("first", ["1.5e+00,-5.0e+00", "3,3", "1,", "nan,2", "1,5;2,5", "true,0"])
+@pytest.mark.parametrize("wanted", [MATRIX, WANTED, {}])
+def test_a_first_line_of_numbers_is_no_header(first, wanted):
+    with pytest.raises(UsageError, match="has no header"):
+        read(f"{first}\n{first}\n", wanted)
+
+
+def test_numbers_that_the_model_knows_as_names_are_a_header():
+    assert read("2020,2021\n1,2\n", {"2021": WANTED["kids"]}) == {"2021": "[2]"}
+
+
+@pytest.mark.parametrize(
+    ("content", "wanted"), [("0,1\n3,4\n", MATRIX), ("A fine film\nA dull one\n", {"text": WANTED["zip_code"]})]
+)
+def test_a_first_line_that_may_be_either_gets_a_note(content, wanted):
+    Path("rows.csv").write_text(content)
+    reader = Tables(wanted)
+    assert [len(array) for array in reader.in_file(Path("rows.csv"))[0].values()] == [1]
+    assert any("taken for its header" in note for note in reader.notes)

@@ -154,5 +154,8 @@ def unused_columns(names: Iterable[str]) -> str:
     return f"No input takes the table's {quoted(names)}."
 
 
+FIRST_LINE_IS_HEADER = "The table's first line was taken for its header, and so was not compared."
+
+
 def columns_in_order(name: str) -> str:
     return f'Nothing names the columns of "{name}", so it gets the table\'s in their order.'

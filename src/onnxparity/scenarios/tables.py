@@ -54,9 +54,24 @@ class Tables:
         except (ValueError, OSError) as error:
             raise UsageError(f"cannot read {path} as a table: {one_line(error)}") from error
         try:
+            if path.suffix.lower() != ".parquet":
+                self._check_header(frame)
             return self.samples(frame, marks)
         except UsageError as error:
             raise UsageError(f"{path}: {error}") from None
+
+    def _check_header(self, frame: Any) -> None:
+        """Refuse a first line that is a row of data. Where that cannot be told, say how the line was taken."""
+        cells = frame.columns.to_series()
+        names = [name for name in cells.str.strip() if name]
+        if set(map(_plain, names)) & set(map(_plain, [*self.wanted, *(self.columns or ())])):
+            return
+        is_numbered = len(names) > 1 and names == [*map(str, range(len(names)))]  # as pandas heads a plain array
+        if _readings(cells) and not is_numbered:
+            raise UsageError("it has no header, as its first line holds only numbers: add one that names the columns")
+        takes_text = any(spec.dtype is not None and is_text(spec.dtype) for spec in self.wanted.values())
+        if is_numbered or takes_text:
+            self.notes.append(foreign.FIRST_LINE_IS_HEADER)
 
     def samples(self, frame: Any, marks: str = ".") -> list[Values]:
         """Make one sample of all rows, or as many as the model's fixed batch size calls for.
