@@ -59,7 +59,7 @@ def test_help_loads_no_runtime():
     assert "typer" in imported and imported.isdisjoint({"numpy", "onnx", "onnxruntime"})
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupt_leaves_no_worker_and_no_file(number, tmp_path):
     endless = model(
         """(float[1] x) => (float[1] y) { y = Loop(trips, "", x) <body = step (int64 i, bool go, float[1] a)
@@ -84,6 +84,14 @@ def test_an_interrupt_leaves_no_worker_and_no_file(number, tmp_path):
     _, errors = process.communicate(timeout=20)
     assert len(workers) == 2 and not any(worker.is_running() for worker in workers)
     assert "Traceback" not in errors and not list(scratch.glob("onnxparity*"))
+
+
+def test_a_hang_up_is_ignored_under_nohup():
+    hangs_up = "import os, signal, numpy\ndef load_data():\n    os.kill(os.getpid(), signal.SIGHUP)\n"
+    Path("data.py").write_text(f"{hangs_up}    yield numpy.ones((4, 8), 'f')")
+    arguments = ("dump", saved(chain("y = Neg(x)"), "m.onnx"), "--inputs", "data.py")
+    assert run(*arguments, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN)).code == 0
+    assert run(*arguments, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)).code == 128 + signal.SIGHUP
 
 
 def test_no_output_goes_where_it_would_spoil_another_or_the_next_run():

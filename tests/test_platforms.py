@@ -232,3 +232,20 @@ def test_a_slow_start_is_no_hang(unruly, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path("slow").absolute()), prepend=os.pathsep)
     stop_idle_workers()
     assert compare(unruly, unruly, X, timeout=5).ok
+
+
+def test_the_files_and_the_exit_code_need_no_reader_of_the_output():
+    def code_of(*arguments):
+        reader, writer = os.pipe()
+        os.close(reader)
+        with os.fdopen(writer, "wb") as unread:
+            return subprocess.call([sys.executable, "-m", "onnxparity", *arguments], stdout=unread, stderr=unread)
+
+    path = saved(chain("y = Neg(x)"), "m.onnx")
+    np.savez("x.npz", **X)
+    assert code_of("compare", path, path, "--json", "compare.json", "--verbose") == 0
+    assert code_of("sweep", path, path, "--inputs", "x.npz", "--json", "sweep.json") == 0
+    assert code_of("dump", path, "--json", "dump.json") == 0
+    assert code_of("show", "compare.json", "--html", "page.html") == 0
+    assert code_of("show", "missing.json") == 2
+    assert all(Path(name).stat().st_size for name in ("sweep.json", "dump.json", "page.html"))

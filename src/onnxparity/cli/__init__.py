@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import traceback
+from typing import Any, TextIO
 
 from onnxparity import system
 from onnxparity.cli.commands import app
@@ -18,22 +19,47 @@ class _Terminated(BaseException):
     """It unwinds as Ctrl-C does, so that no worker or temporary file stays behind."""
 
 
-def _terminate(*_: object) -> None:
-    raise _Terminated
+def _terminate(number: int, _: object) -> None:
+    for each in system.STOP_SIGNALS:  # a terminal that closes sends two, and the second would cut the unwinding short
+        signal.signal(each, signal.SIG_IGN)
+    raise _Terminated(number)
+
+
+class _Outlet(io.FileIO):
+    """Drops what nobody reads any more, as after `| head`. The files and the exit code are still wanted."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if not system.is_unread(error):
+                raise
+            return len(data)
+
+
+def _tolerant(stream: TextIO | Any) -> TextIO | Any:
+    """Give a standard stream that outlives its reader, and takes any letter. A name's may be missing from cp1252."""
+    if not isinstance(stream, io.TextIOWrapper):
+        return stream
+    if stream.isatty():  # Windows has a stream of its own for a console
+        stream.reconfigure(errors="backslashreplace")
+        return stream
+    outlet = io.BufferedWriter(_Outlet(stream.fileno(), "w", closefd=False))
+    return io.TextIOWrapper(outlet, stream.encoding, "backslashreplace", line_buffering=True)
 
 
 def main() -> None:
-    signal.signal(system.STOP_SIGNAL, _terminate)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # its encoding may lack a name's letters, as cp1252 lacks Chinese
-            stream.reconfigure(errors="backslashreplace")
+    for number in system.STOP_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
+            signal.signal(number, _terminate)
+    sys.stdout, sys.stderr = _tolerant(sys.stdout), _tolerant(sys.stderr)
     os.environ.update(NO_SPINNING | os.environ)
     # The imports and the graphs make very many objects that all stay, and at the usual pace each is looked at often.
     gc.set_threshold(100_000)
     try:
         app(prog_name="onnxparity", windows_expand_args=False)  # a * in an argument is ours, and names no files
-    except _Terminated:
-        sys.exit(128 + system.STOP_SIGNAL)
+    except _Terminated as signalled:
+        sys.exit(128 + signalled.args[0])
     except UsageError as error:
         print("error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         sys.exit(2)

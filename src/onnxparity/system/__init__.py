@@ -12,11 +12,12 @@ if sys.platform == "win32":
 else:
     from onnxparity.system import posix as _here
 
-STOP_SIGNAL = _here.STOP_SIGNAL
+STOP_SIGNALS = _here.STOP_SIGNALS
 Child = _here.Child
 after_fork = _here.after_fork
 crash_without_asking = _here.crash_without_asking
 end_with_children = _here.end_with_children
+is_unread = _here.is_unread
 keep_no_heap = _here.keep_no_heap
 lock = _here.lock
 release_heap = _here.release_heap

@@ -23,8 +23,8 @@ from onnxparity.system.common import BaseChild
 from onnxparity.system.common import remove as remove
 
 _M_MMAP_THRESHOLD = -3
-STOP_SIGNAL = signal.SIGTERM
-"""By which another program asks this one to end."""
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
+"""By which another program, or a terminal that closes, asks this one to end."""
 
 
 class Child(BaseChild):
@@ -107,6 +107,11 @@ def release_pages(mapping: mmap.mmap) -> None:
 
 def remove_after_exit(folder: Path) -> None:
     """Sees to it that a temporary folder goes even if this process is killed. Here its workers do that."""
+
+
+def is_unread(error: OSError) -> bool:
+    """Whether a write failed because nothing reads the pipe any more."""
+    return isinstance(error, BrokenPipeError)
 
 
 def lock(file: IO[bytes]) -> bool:

@@ -7,6 +7,7 @@ import sys
 assert sys.platform == "win32"
 
 import ctypes
+import errno
 import mmap
 import msvcrt
 import os
@@ -21,7 +22,7 @@ from typing import IO, Any, Callable
 
 from onnxparity.system import common
 
-STOP_SIGNAL = signal.SIGBREAK
+STOP_SIGNALS = (signal.SIGBREAK,)
 
 _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
 _kernel.CreateJobObjectW.restype = _kernel.OpenProcess.restype = c_void_p
@@ -168,6 +169,11 @@ def remove_after_exit(folder: Path) -> None:
         _janitor().stdin.write(os.fsencode(folder) + b"\n")
     except OSError:  # it was killed, and the next folder gets another
         _janitor.cache_clear()
+
+
+def is_unread(error: OSError) -> bool:
+    """A dead pipe gives "invalid argument"."""
+    return error.errno in (errno.EPIPE, errno.EINVAL)
 
 
 def lock(file: IO[bytes]) -> bool:
