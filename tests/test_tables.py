@@ -135,7 +135,7 @@ def test_a_table_past_the_limit_is_refused(monkeypatch):
 MATRIX = {"x": Spec(np.dtype(np.float32), (None, 2))}
 
 
-@pytest.mark.parametrize("first", ["1.5e+00,-5.0e+00", "3,3", "1,", "nan,2", "1,5;2,5", "true,0"])
+@pytest.mark.parametrize("first", ["1.5e+00,-5.0e+00", "3,3", "1,", "nan,2", "1,5;2;3", "true,0"])
 @pytest.mark.parametrize("wanted", [MATRIX, WANTED, {}])
 def test_a_first_line_of_numbers_is_no_header(first, wanted):
     with pytest.raises(UsageError, match="has no header"):
