@@ -159,6 +159,16 @@ def test_a_file_of_prompts_as_notepad_saves_it():
     assert from_file.quality == typed.quality and typed.quality.samples == 2
 
 
+def test_prompts_and_generated_texts_stay_out_of_the_json():
+    result = compare(GENAI, INT4, prompt=[PROMPT, "7 8 9"], steps=3)
+    Path("report.json").write_text(saved_text := result.to_json())
+    texts = [text for each in result.quality.generated for text in (each.prompt, each.reference, each.candidate)]
+    assert len(texts) == 6 and all(text in str(result) and text in result.to_html() for text in texts)
+    assert not [text for text in texts if text in saved_text]
+    assert {each["name"] for each in json.loads(saved_text)["quality"]["worst"]} == {"prompt 1", "prompt 2"}
+    assert "From 'prompt 2', the first" in run("show", "report.json").text
+
+
 def test_the_chat_template_is_applied_and_the_prompt_stays_text():
     shutil.copytree(GENAI, "chat")
     Path("chat/chat_template.jinja").write_text("3 4 {{ messages[0].content }} 6")

@@ -10,6 +10,8 @@ from helpers import model, run, saved, to_float16
 from PIL import Image
 
 from onnxparity import UsageError, compare, dump
+from onnxparity.findings import Report
+from onnxparity.report.saved import json_of
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 4, 3), np.uint8)
 
@@ -71,6 +73,10 @@ def test_a_folder_gives_the_worst_samples_with_their_pictures_and_names_other_fi
         "<b>.jpeg",
     ]
     assert Image.open(io.BytesIO(base64.b64decode(result.quality.worst[0].thumbnail))).size == (4, 6)
+    thumbnail = result.quality.worst[0].thumbnail
+    assert thumbnail not in result.to_json() and thumbnail in result.to_html()
+    Path("old.json").write_text(json_of(result, Report))
+    assert run("show", "old.json", "--html", "old.html").code == 0 and thumbnail in Path("old.html").read_text()
     assert any("notes.txt" in note for note in result.notes)
     swept = run("sweep", *sides, "--inputs", "photos", "--preprocess", "unit")
     assert swept.code == 0 and "3 samples" in swept.text and "notes.txt" in swept.text

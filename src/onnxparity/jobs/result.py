@@ -1,6 +1,6 @@
 """What `compare` and `check` return."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -11,7 +11,7 @@ from onnxparity.findings import Report, Trigger
 from onnxparity.graph.unreached import unreached_constants
 from onnxparity.pipeline.comparison import Comparison
 from onnxparity.report import language, note, terminal
-from onnxparity.report.saved import json_of
+from onnxparity.report.saved import json_of, without_users_data
 from onnxparity.sides.base import Side
 from onnxparity.tensors.values import Values
 from onnxparity.trial import Pair
@@ -26,13 +26,15 @@ class Result(Report):
     failing_input: Values | None = field(default=None, compare=False)
     """The input on which the findings show."""
     _files: tuple[Path, ...] = field(default=(), compare=False)
+    _prompts: Sequence[str] = field(default=(), compare=False)
 
     @property
     def ok(self) -> bool:
         return self.exit_code == 0
 
     def to_json(self) -> str:
-        return json_of(self, Report)
+        """The report without the user's pictures, prompts and generated texts, since people commit it."""
+        return json_of(without_users_data(self, self._prompts), Report)
 
     def to_html(self) -> str:
         """A whole page, which needs no network."""
@@ -74,6 +76,7 @@ def result_of(comparison: Comparison, diagnosis: Diagnosis) -> Result:
         versions=versions(() if is_interrupted else sides),  # whose workers would have to start again
         unfinished=diagnosis.unfinished,
         _files=tuple(file for side in sides for file in side.files),
+        _prompts=samples.request.prompts.texts if samples.request.prompts else (),
         failing_input=trial.sample if trial and diagnosis.explanations else None,
     )
 

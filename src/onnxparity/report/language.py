@@ -37,6 +37,10 @@ def excerpt(text: str) -> str:
 
 def texts(generated: Generated) -> Iterator[str]:
     """Show what each side generated from a prompt, and where the two part."""
+    if not (generated.reference or generated.candidate):  # as in a saved report
+        alike = f"the first {generated.same:,} of {count(generated.length, 'generated token')} are alike"
+        yield f"From {excerpt(generated.prompt)}, {alike}."
+        return
     if generated.same == generated.length:
         yield f"From {excerpt(generated.prompt)}, both generate {generated.reference!r}"
         return

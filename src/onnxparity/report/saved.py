@@ -1,7 +1,8 @@
 """Reports as JSON, and back."""
 
 import json
-from dataclasses import fields
+from collections.abc import Sequence
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import msgspec
 
 from onnxparity.errors import UsageError
 from onnxparity.findings import SCHEMA, DumpReport, Report, SweepReport
+from onnxparity.report import note
 from onnxparity.wording import one_line
 
 _TYPES: dict[str, Any] = {"dump": DumpReport, "sweep": SweepReport}
@@ -23,6 +25,27 @@ def json_of(result: object, report_type: type) -> str:
     """The fields that `report_type` declares, and not the arrays that a result adds for Python callers."""
     document = {entry.name: getattr(result, entry.name) for entry in fields(report_type)}
     return msgspec.json.format(encoded(document)).decode() + "\n"
+
+
+def without_users_data(report: Report, prompts: Sequence[str]) -> Report:
+    """Leave out the pictures and the generated texts, and name each prompt by its number."""
+    names = {prompt: f"prompt {number}" for number, prompt in enumerate(prompts, 1)}
+    notes = {note.failing_sample(prompt): note.failing_sample(name) for prompt, name in names.items()}
+    report = replace(report, notes=[notes.get(each, each) for each in report.notes])
+    if quality := report.quality:
+        worst = [replace(each, name=names.get(each.name, each.name), thumbnail=None) for each in quality.worst]
+        generated = [
+            replace(
+                each,
+                prompt=names.get(each.prompt, each.prompt),
+                reference="",
+                candidate="",
+                parting=[("", chance) for _, chance in each.parting],
+            )
+            for each in quality.generated
+        ]
+        report.quality = replace(quality, worst=worst, generated=generated)
+    return report
 
 
 def encoded(document: object) -> bytes:
