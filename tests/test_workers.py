@@ -13,6 +13,7 @@ import pytest
 from helpers import CASES, chain, has_ended, normal, only_finding, python_with, saved, wait_until
 
 from onnxparity import UsageError, check, compare, dump
+from onnxparity.sides import process
 from onnxparity.sides.process import stop_idle_workers
 
 X = {"x": normal(4, 8)}
@@ -128,6 +129,41 @@ def test_a_death_while_idle_is_no_verdict(workers):
     frozen.suspend()
     assert compare(proto, proto, X).verdict == "identical"
     assert workers().isdisjoint({killed, frozen})
+
+
+def killed_at(monkeypatch, *numbers):
+    """Kills the worker of each of these requests just before it is made. Gives the list of all requests."""
+    requests, ask = [], process._Process.ask
+
+    def counted(self, method, *arguments):
+        if method not in ("begin_job", "end_job"):
+            if len(requests) in numbers:
+                self._child._process.kill()
+            requests.append(method)
+        return ask(self, method, *arguments)
+
+    monkeypatch.setattr(process._Process, "ask", counted)
+    return requests
+
+
+@pytest.mark.parametrize("reference", ["a.onnx", "a.py"])
+@pytest.mark.parametrize("operator", ["Sin", "Cos"])
+def test_a_worker_that_is_killed_from_outside_changes_no_result(monkeypatch, reference, operator):
+    saved(chain("y = Sin(x)"), "a.onnx")
+    Path("a.py").write_text("import numpy\ndef build():\n    return lambda x: numpy.sin(x)")
+    sides = reference, saved(chain(f"y = {operator}(x)"), "b.onnx")
+    calm = compare(*sides, X, search="none")
+    requests = killed_at(monkeypatch, *range(0, 60, 5))
+    result = compare(*sides, X, search="none")
+    assert (result.verdict, result.findings) == (calm.verdict, calm.findings) and len(requests) > 5
+    assert any("killed by SIGKILL" in note for note in result.notes)
+
+
+def test_a_crash_that_comes_on_every_second_call_is_still_one():
+    Path("m.py").write_text(
+        "import os\ncalls = []\ndef build():\n    return lambda x: os.abort() if calls else calls.append(1) or -x"
+    )
+    assert compare(chain("y = Neg(x)"), "m.py", X).verdict == "crashed"
 
 
 def test_threads_share_no_worker():

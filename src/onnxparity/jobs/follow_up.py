@@ -94,6 +94,7 @@ class FollowUp:
         if self.wav:
             result.sound = write_sound(trial, self.wav, self.sample_rate)
         _add_quality(result, comparison)
+        result.notes += workspace.notes()
         if self.html:
             write_text(self.html, result.to_html())
 

@@ -186,6 +186,10 @@ def ran_on_reference(error: Exception) -> str:
     return f"ONNX Runtime does not run the original ({error}), so both models ran on @reference."
 
 
+def passing_death(ending: str) -> str:
+    return f"A worker ended ({ending}). The same call went through in a new one, so that is no finding."
+
+
 def weights_file(path: Path) -> str:
     return f"Its weights are in {path}."
 

@@ -1,8 +1,9 @@
 """A runtime in its worker, which runs any graph that it is given."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -81,12 +82,14 @@ class Engine:
 
     def run_file(self, path: Path, feeds: Values, key: str) -> Values:
         """The session stays open for the next input under this key."""
-        state = (self._worker.generation, path, self.options)
-        if self._open.get(key) != state:
-            self._open.pop(key, None)
-            self._call("open", key=key, path=str(path), options=self.options)
-            self._open[key] = state
-        return self._call("run", key=key, feeds=feeds)
+
+        def open_session() -> None:
+            if self._open.get(key) != (self._worker.generation, path, self.options):
+                self._open.pop(key, None)
+                self._call("open", key=key, path=str(path), options=self.options)
+                self._open[key] = (self._worker.generation, path, self.options)
+
+        return self._call("run", open_session, key=key, feeds=feeds)
 
     def run(self, graph: Graph, feeds: Values) -> Values:
         (results,) = self.run_each(graph, [feeds])
@@ -100,11 +103,18 @@ class Engine:
         names = {name: name for name in graph.outputs} if path else output_names(graph)
         is_heavy = graph.weight_bytes > HEAVY_BYTES or self.workspace.mappings.is_tight
         options = self.options | self.runtime.frugal if is_heavy else self.options
-        for index, feeds in enumerate(samples):
-            if index == 0:
+        opened_in: int | None = None
+
+        def open_session(feeds: Values) -> None:
+            nonlocal opened_in
+            if opened_in != self._worker.generation:
                 with nullcontext(path) if path else self._written(graph, feeds) as opened:
                     self._call("open", key="fragment", path=str(opened), options=options)
-            results = self._call("run", key="fragment", feeds={name: feeds[name] for name in graph.inputs})
+                opened_in = self._worker.generation
+
+        for feeds in samples:
+            taken = {name: feeds[name] for name in graph.inputs}
+            results = self._call("run", partial(open_session, feeds), key="fragment", feeds=taken)
             yield picked(results, names)
         if is_heavy:
             self._call("close", key="fragment")
@@ -127,9 +137,9 @@ class Engine:
         finally:
             remove(path)
 
-    def _call(self, method: str, **arguments: Any) -> Any:
+    def _call(self, method: str, prepare: Callable[[], None] = lambda: None, **arguments: Any) -> Any:
         try:
-            return self._worker.call(method, **arguments)
+            return self._worker.call(method, 0, prepare, **arguments)
         except MissingPackageError as error:
             where = f" in the environment of {self.options['python']}" if "python" in self.options else ""
             missing = f"it needs {error.package}, which is not installed{where}"

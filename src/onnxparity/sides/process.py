@@ -55,6 +55,12 @@ class MissingPackageError(RunError):
         self.package = package
 
 
+class _DeathError(RunError):
+    def __init__(self, ending: str, code: int) -> None:
+        super().__init__(ending, how="died")
+        self.code = code
+
+
 class _Launch(NamedTuple):
     """All that makes one worker differ from another, but for its folders."""
 
@@ -95,14 +101,15 @@ class _Process:
         self.channel = Channel(self._child, self._child, folder)
 
     def ask(self, method: str, arguments: dict[str, Any], seconds: float) -> Any:
-        """The reply. Raises TimeoutError if none comes in time, and EOFError, with the cause, if the process dies."""
+        """The reply. Raises TimeoutError if none comes in time, and `_DeathError` if the process dies."""
         self._child.deadline = time.monotonic() + seconds
         self._logged = self._log.tell()
         try:
             self.channel.send([method, arguments])
             reply = self.channel.receive()
         except EOFError:
-            raise EOFError(self._ending(self._child.wait())) from None
+            code = self._child.wait()
+            raise _DeathError(self._ending(code), code) from None
         self.has_answered = True
         return reply
 
@@ -117,7 +124,7 @@ class _Process:
         """Whether it begins or ends a job as asked. If not, it is stopped."""
         agrees = False
         try:
-            with suppress(EOFError, OSError):
+            with suppress(_DeathError, OSError):
                 if self._child.is_alive() and self.ask(method, arguments, _HANDOVER_SECONDS).get("result"):
                     self._log.truncate(self._log.seek(0))
                     agrees = True
@@ -204,6 +211,9 @@ class Worker:
         self._timeout_after_hang = max(timeout / 6, min(timeout, 3))
         self._reusable = reusable
         self._closed = False
+        self._crashes: set[int] = set()
+        self.passing_deaths: list[str] = []
+        """How it ended each time that the same request then went through."""
         self.generation = 0
         """Rises whenever the worker dies, and its sessions with it."""
         self._process: _Process | None = self._started()
@@ -214,8 +224,30 @@ class Worker:
         process.channel.own = self._own
         return process
 
-    def call(self, method: str, patience: float = 0, /, **arguments: Any) -> Any:
-        """Make a request. `patience` gives it more seconds than a run gets."""
+    def call(
+        self, method: str, patience: float = 0, prepare: Callable[[], None] = lambda: None, /, **arguments: Any
+    ) -> Any:
+        """Make a request, and make it again in a new process if that one dies. A death counts only if it comes again.
+
+        `patience` gives it more seconds than a run gets. `prepare` is called before each attempt, to set up what the
+        request needs in the process, such as its session.
+        """
+        prepare()
+        try:
+            return self._attempt(method, patience, arguments)
+        except _DeathError as death:
+            # A crash that takes several calls to build up would never show on the first call in a new process.
+            if death.code in self._crashes:
+                raise
+            if not system.Child.may_be_from_outside(death.code):
+                self._crashes.add(death.code)
+            ending = str(death)
+        prepare()
+        result = self._attempt(method, patience, arguments)
+        self.passing_deaths.append(ending)
+        return result
+
+    def _attempt(self, method: str, patience: float, arguments: dict[str, Any]) -> Any:
         deadline.check()
         if self._closed:
             raise RunError("the worker was stopped", how="died")
@@ -232,8 +264,9 @@ class Worker:
         loading = method != "run"
         try:
             reply = self._ask(method, arguments, max(self._timeout, patience))
-        except EOFError as error:
-            raise RunError(str(error), how="died", loading=loading) from None
+        except _DeathError as death:
+            death.loading = loading
+            raise
         except TimeoutError:
             message = f"no answer in {self._timeout:g} s (--timeout sets the limit)"
             self._timeout = self._timeout_after_hang

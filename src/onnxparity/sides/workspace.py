@@ -18,6 +18,7 @@ from onnxparity.files import temporary_folder
 from onnxparity.graph import Constant
 from onnxparity.graph.load import Model
 from onnxparity.limits import DEFAULT_MEMORY, DEFAULT_TIMEOUT
+from onnxparity.report import note
 from onnxparity.sides.process import Worker
 from onnxparity.system import release_heap, release_pages, remove
 from onnxparity.tensors.values import Array, Value, Values, sample
@@ -45,11 +46,17 @@ class Workspace(ExitStack):
         self.place = WeightStore(self.folder / "weights").place
         self._made: dict[Hashable, Any] = {}
         self.mappings = Mappings(memory)
+        self._workers: list[Worker] = []
 
     def worker(self, factory: str, python: str | None, *, reusable: bool = False) -> Worker:
         worker = Worker(factory, python, self.folder, self.timeout, self.mappings.own, reusable=reusable)
         self.callback(worker.close)
+        self._workers.append(worker)
         return worker
+
+    def notes(self) -> list[str]:
+        endings = (ending for worker in self._workers for ending in worker.passing_deaths)
+        return list(map(note.passing_death, dict.fromkeys(endings)))
 
     def new_path(self, suffix: str) -> Path:
         return self.folder / f"{uuid.uuid4().hex}{suffix}"

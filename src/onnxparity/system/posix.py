@@ -61,6 +61,11 @@ class Child(BaseChild):
         names = {-each.value: each.name for each in signal.Signals}
         return names.get(code, f"signal {-code}") if code < 0 else None
 
+    @staticmethod
+    def may_be_from_outside(code: int) -> bool:
+        """Whether another program, or the kernel when memory runs out, ends a process with this exit code."""
+        return -code in (signal.SIGKILL, signal.SIGINT, *STOP_SIGNALS)
+
 
 def after_fork(function: Callable[[], None]) -> None:
     """Has the function called in each forked child."""

@@ -90,6 +90,11 @@ class Child(common.BaseChild):
     def crash(code: int) -> str | None:
         return f"{_CRASHES.get(code, 'an exception')} (0x{code:08X})" if code >= _FIRST_CRASH else None
 
+    @staticmethod
+    def may_be_from_outside(code: int) -> bool:
+        """Whoever ends a process chooses its exit code."""
+        return code < _FIRST_CRASH
+
 
 def after_fork(function: Callable[[], None]) -> None:
     """Nothing forks."""

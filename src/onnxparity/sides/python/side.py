@@ -53,6 +53,9 @@ class InWorker:
         self._built_in: int | None = None
 
     def call(self, method: str, /, **arguments: Any) -> Any:
+        return self._worker.call(method, 0, self._build, **arguments)
+
+    def _build(self) -> None:
         if self._built_in != self._worker.generation:
             try:
                 self._worker.call(self._request[0], BUILD_TIMEOUT, **self._request[1])
@@ -63,7 +66,6 @@ class InWorker:
             except (RunError, UsageError) as error:
                 raise UsageError(f"{self._name}: {error}") from error
             self._built_in = self._worker.generation
-        return self._worker.call(method, **arguments)
 
 
 @dataclass(frozen=True)

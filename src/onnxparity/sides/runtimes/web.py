@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import weakref
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, ClassVar
@@ -73,9 +74,10 @@ class Web(Runtime):
             "tensors": {name: _header(each) for name, each in arrays.items()},
             "dropped": dropped,
         }
-        self._node.stdin.write(json.dumps({**request, **arguments}).encode() + b"\n")
-        self._node.stdin.writelines(each.tobytes() for each in arrays.values() if each.dtype.kind not in "OUS")
-        self._node.stdin.flush()
+        with suppress(BrokenPipeError):  # it has ended since the last request, which the missing reply shows
+            self._node.stdin.write(json.dumps({**request, **arguments}).encode() + b"\n")
+            self._node.stdin.writelines(each.tobytes() for each in arrays.values() if each.dtype.kind not in "OUS")
+            self._node.stdin.flush()
         if not (line := self._node.stdout.readline()):
             raise SystemExit(f"node exited with status {self._node.wait()}")  # and its sessions went with it
         reply = json.loads(line)

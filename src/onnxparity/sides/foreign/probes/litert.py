@@ -136,6 +136,7 @@ class LiteRtProbe(Probe):
         return interpreter
 
     def run(self, feeds: Arrays, plan: Plan) -> Arrays:
+        self.open()
         return self._invoked(self._interpreter, feeds, self._outputs)
 
     def inner_values(self, feeds: Arrays, plan: Plan) -> Arrays:

@@ -81,6 +81,7 @@ class OpenVinoProbe(Probe):
         self._compiled = self._compiled or self._core.compile_model(self._model or self._path, "CPU", _CONFIG)
 
     def run(self, feeds: Arrays, plan: Plan) -> Arrays:
+        self.open()
         results = self._compiled([feeds[name] for name in self._inputs]).to_tuple()
         return dict(zip(map(_name_of, self._model.outputs), results))
 
