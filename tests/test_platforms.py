@@ -184,7 +184,7 @@ def test_a_restart_empties_no_input_by_way_of_a_link():
         content = Path(file).read_bytes()
         os.link(file, f"{number}.jsonl")
         outcome = run("sweep", *items, "--jsonl", f"{number}.jsonl", "--restart")
-        assert outcome.code == 2 and "reads it" in outcome.err and Path(file).read_bytes() == content
+        assert outcome.code == 2 and "reads that file" in outcome.err and Path(file).read_bytes() == content
 
 
 def test_replay_commands_survive_the_shell_and_a_double_dash():

@@ -148,7 +148,41 @@ def test_it_does_not_go_on_from_something_else():
     assert run(*arguments, "--restart").code == 0 and len(rows()) == 3
     Path("notes.txt").write_text("mine")
     assert run(*SWEEP, "--jsonl", "notes.txt").code == 2 and Path("notes.txt").read_text() == "mine"
-    assert "or the next, reads it" in run(*SWEEP, "--json", "data/report.json").err
+    assert "take it for a sample" in run(*SWEEP, "--json", "data/report.json").err
+
+
+SCRIPTS = {
+    "side.py": "def build():\n    from parts import negate\n    return negate.run",
+    "parts/negate.py": "from .sign import SIGN\ndef run(x):\n    return SIGN * x",
+    "parts/sign.py": "SIGN = -1",
+    "data.py": "import rows\ndef load_data():\n    yield {'x': rows.X}",
+    "rows.py": "import numpy\nX = numpy.eye(4, 8, dtype='f')",
+    "metric.py": "import scale\ndef own(*values):\n    return scale.ONE",
+    "scale.py": "ONE = 1",
+    "labels.txt": "0\n1\n2\n3",
+    "pairs.csv": "reference,candidate,inputs\nside.py,m.onnx,data.py",
+}
+
+
+@pytest.mark.parametrize(
+    ("items", "files"),
+    [
+        (["side.py", "m.onnx", "--inputs", "data.py", "--labels", "labels.txt"], ["parts/sign.py", "labels.txt"]),
+        (["--pairs", "pairs.csv", "--search", "none"], ["parts/sign.py", "rows.py", "metric.py", "scale.py"]),
+    ],
+)
+def test_it_does_not_go_on_after_an_import_or_a_measure_has_changed(items, files):
+    Path("parts").mkdir()
+    saved(chain("y = Neg(x)"), "m.onnx")
+    for name, text in SCRIPTS.items():
+        Path(name).write_text(text)
+    arguments = ("sweep", *items, "--metric", "metric.py:own", "--jsonl", "rows.jsonl")
+    assert run(*arguments).code == 0
+    for name in files:
+        Path(name).write_text(SCRIPTS[name] + "0")
+        assert "has changed since" in run(*arguments).err
+        Path(name).write_text(SCRIPTS[name])
+    assert "came from an earlier run" in run(*arguments).text
 
 
 def test_a_list_of_pairs_as_a_spreadsheet_saves_it():

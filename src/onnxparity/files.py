@@ -3,35 +3,49 @@
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 from onnxparity import system
 from onnxparity.errors import NoRoomError, UsageError, is_lack_of_room
 
 _ADVICE = "TMPDIR names another folder"
+_outputs: ContextVar[tuple[dict[Path, bool], ...]] = ContextVar("outputs", default=())
+"""For each run under way, the files that it is to replace, and whether it has come to read each."""
 
 
-def check_writable(path: Path, inputs: Iterable[Path]) -> None:
-    """Refuse before the work starts, so that none of it is lost."""
-    if path.is_dir():
-        raise UsageError(f"cannot write {path}: it is a folder")
-    if not path.parent.is_dir():
-        raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
-    if is_among(path, inputs):
-        raise UsageError(f"will not write {path}: this run reads that file")
+@contextmanager
+def to_be_replaced(outputs: Iterable[Path]) -> Iterator[None]:
+    """Have `reading` refuse these files during the block."""
+    token = _outputs.set((*_outputs.get(), dict.fromkeys(outputs, False)))
+    try:
+        yield
+    finally:
+        _outputs.reset(token)
+
+
+def reading(files: Iterable[Path]) -> None:
+    """Refuse to go on if one of these files, which the run reads, is also one of its outputs."""
+    files = list(files)
+    for outputs in _outputs.get():
+        for path in outputs:
+            if is_among(path, files):
+                outputs[path] = True
+                raise _is_read(path)
+
+
+def _is_read(path: Path) -> UsageError:
+    return UsageError(f"will not write {path}: this run reads that file")
 
 
 def is_among(path: Path, files: Iterable[Path]) -> bool:
     """Tell whether a file exists and is one of these, by whatever name or link."""
-    return path.exists() and any(file.exists() and path.samefile(file) for file in files)
-
-
-def check_distinct(*outputs: Path | None) -> None:
-    paths = [path.resolve() for path in outputs if path]
-    for path in filter(None, outputs):
-        if paths.count(path.resolve()) > 1:
-            raise UsageError(f"{path} is named for two different outputs")
+    for file in files:
+        with suppress(OSError, ValueError):
+            if path.samefile(file):
+                return True
+    return False
 
 
 def write_text(path: Path, text: str) -> None:
@@ -42,6 +56,8 @@ def write_text(path: Path, text: str) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Give a temporary path, which becomes `path` if the block succeeds."""
+    if any(outputs.get(path) for outputs in _outputs.get()):  # the user's code may have caught the first refusal
+        raise _is_read(path)
     target = path.resolve()
     partial = target.with_name(f".{uuid.uuid4().hex}{path.suffix}")
     try:

@@ -14,7 +14,7 @@ from onnxparity.cli.flags import with_flags
 from onnxparity.cli.status import reporting
 from onnxparity.files import write_text
 from onnxparity.findings import SweepReport
-from onnxparity.options import CommandOptions, path_of
+from onnxparity.options import CommandOptions
 
 _SIDE = Argument(help="PROGRAM[@RUNTIME[:key=value,...]], such as model.onnx or model.onnx@ort:opt=none.")
 _CANDIDATE = Argument(help="The side that should compute the same.")
@@ -107,15 +107,18 @@ def sweep(
 
     --search is for each of --pairs.
     """
+    from onnxparity.jobs.outputs import guarded
     from onnxparity.report.saved import json_of
     from onnxparity.sweep import job
     from onnxparity.sweep.items import items_of
 
-    with reporting(options.verbose) as start_log:
-        report = job.sweep(items_of(reference, candidate, inputs, pairs, options.preprocess), options, start_log)
-    echo(report)
-    if options.json:
-        write_text(options.json, json_of(report, SweepReport))
+    items = items_of(reference, candidate, inputs, pairs, options.preprocess)
+    with guarded(options, *items.sources()):
+        with reporting(options.verbose) as start_log:
+            report = job.sweep(items, options, start_log)
+        echo(report)
+        if options.json:
+            write_text(options.json, json_of(report, SweepReport))
     raise typer.Exit(report.exit_code)
 
 
@@ -123,7 +126,7 @@ def sweep(
 @with_flags
 def show(options: CommandOptions, report: Annotated[Path, Argument(help="A file that --json wrote.")]) -> None:
     """Show a saved report again, and exit as its run did."""
-    show_saved(report, path_of(options.html))
+    show_saved(report, options)
 
 
 @app.command()

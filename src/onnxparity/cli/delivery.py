@@ -4,6 +4,8 @@ import shutil
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -12,9 +14,9 @@ import typer
 from onnxparity import progress, system
 from onnxparity.cli.status import reporting, without_status_line
 from onnxparity.errors import UsageError
-from onnxparity.files import check_distinct, check_writable, write_text
+from onnxparity.files import write_text
 from onnxparity.findings import DumpReport, Report, SweepReport, Verdict
-from onnxparity.options import CommandOptions, path_of
+from onnxparity.options import CommandOptions
 from onnxparity.report import note, terminal
 from onnxparity.sides.serving.address import without_credentials
 
@@ -26,29 +28,16 @@ _COLOURS = {"good": "green", "bad": "red", "unsure": "yellow"}
 
 
 class Delivery:
-    """Made before the work starts, so that a file that cannot be written costs no work."""
+    """Runs a job under the guard on its outputs, among which are those that only the command has."""
 
     def __init__(
         self, sides: list[str], inputs: str | None, options: CommandOptions, model: Path | None = None
     ) -> None:
         """`model` is where the job writes one."""
-        from onnxparity.jobs.folders import files_of_reproductions
-        from onnxparity.scenarios.load import files_of, files_read, would_be_read
-        from onnxparity.sides.opening import parse
-        from onnxparity.tensors.write import check_format
+        from onnxparity.jobs.outputs import guarded
 
         self._options = options
-        json, arrays, repro = options.json, options.save_input or path_of(options.output), path_of(options.repro)
-        others = model, path_of(options.html), path_of(options.fix)
-        sources = (*(parse(side).program for side in sides), options.accept)
-        self._read = [file for source in sources for file in files_of(source)] + files_read(inputs, options)
-        if arrays:
-            check_format(arrays)
-        check_distinct(json, arrays, *others, repro, *(files_of_reproductions(repro) if repro else ()))
-        for path in filter(None, (json, arrays)):
-            check_writable(path, self._read)
-            if inputs and would_be_read(path, inputs):
-                raise UsageError(f"will not write {path}: the next run would take it for a sample")
+        self._guarded = partial(guarded, sides=sides, inputs=[inputs], model=model)
 
     def report(self, job: Callable[[], "Result"]) -> None:
         from onnxparity.jobs.conclusion import Interrupted
@@ -61,34 +50,38 @@ class Delivery:
                 with without_status_line(), suppress(OSError):  # which printing the report meets again
                     typer.echo(terminal.first_line(cast(Verdict, verdict), summary, _width(), _styled))
 
-        try:
-            with reporting(self._options.verbose), progress.verdict_heard_by(announce):
-                result = job()
-        except Interrupted as interruption:
-            result = interruption.result
-        if result.trigger and result.failing_input is not None and result.exit_code and result.command != "optimize":
-            self._save_trigger(result)
-        echo(result, *announced)
-        self._finish(result)
+        with self._guarded(self._options):
+            try:
+                with reporting(self._options.verbose), progress.verdict_heard_by(announce):
+                    result = job()
+            except Interrupted as interruption:
+                result = interruption.result
+            has_trigger = result.trigger and result.failing_input is not None
+            if has_trigger and result.exit_code and result.command != "optimize":
+                self._save_trigger(result)
+            echo(result, *announced)
+            self._finish(result)
 
     def table(self, job: Callable[[], "Dump"]) -> None:
-        with reporting(self._options.verbose):
-            dump = job()
-        typer.echo(str(dump))
-        self._finish(dump)
+        with self._guarded(self._options):
+            with reporting(self._options.verbose):
+                dump = job()
+            typer.echo(str(dump))
+            self._finish(dump)
 
     def _finish(self, result: "Result | Dump") -> None:
         if json := self._options.json:
-            check_writable(json, result._files)  # external weights are known only now
             write_text(json, result.to_json())
         raise typer.Exit(result.exit_code)
 
     def _save_trigger(self, result: "Result") -> None:
-        from onnxparity.scenarios.load import save_sample
+        from onnxparity.scenarios.load import name_for, save_sample
 
         assert result.trigger and result.failing_input is not None
+        path = self._options.save_input or name_for(result.failing_input)
         try:
-            path = save_sample(result.failing_input, self._options.save_input, [*self._read, *result._files])
+            with self._guarded(replace(self._options, save_input=path, fix=None, repro=None, wav=None)):
+                save_sample(result.failing_input, path)
         except UsageError as error:
             result.notes.append(note.input_not_saved(error))
             return
@@ -96,16 +89,18 @@ class Delivery:
         result.trigger.command = system.command_line(["onnxparity", *_replayed(result.command, path)])
 
 
-def show_saved(path: Path, page: Path | None) -> None:
+def show_saved(path: Path, options: CommandOptions) -> None:
     from onnxparity.report import html, table
     from onnxparity.report.saved import read_report
 
     report = read_report(path)
-    if page:
+    if options.html:
+        from onnxparity.jobs.outputs import guarded
+
         if not isinstance(report, Report):
             raise UsageError(f"{path} is the table of a {report.command}, which has no page")
-        check_writable(page, [path])
-        write_text(page, html.page(report))
+        with guarded(options, [], [path]):
+            write_text(Path(options.html), html.page(report))
     if isinstance(report, DumpReport):
         typer.echo(table.render(report))
     else:

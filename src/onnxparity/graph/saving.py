@@ -1,6 +1,6 @@
 """Models that users keep: an edited graph in the form of the file that it came from, and the writing of one."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
-from onnxparity.files import check_writable, replacing
+from onnxparity.files import replacing
 from onnxparity.graph.constant import Constant
 from onnxparity.graph.load import ELSEWHERE, Model, copy_of
 from onnxparity.graph.model import Graph
@@ -72,19 +72,14 @@ def _tidy_nodes(nodes: Iterable[onnx.NodeProto]) -> None:
                 inner.metadata_props.remove(entry)
 
 
-def check_model_writable(path: Path, read: Sequence[Path]) -> None:
-    check_writable(path, read)
-    check_writable(_data_path(path), read)
-
-
-def _data_path(path: Path) -> Path:
+def data_path_of(path: Path) -> Path:
     return path.with_name(f"{path.name}.data")
 
 
 def write_model(model: Model, path: Path, *, external: bool) -> list[Path]:
     """The weights go to `NAME.data` if `external`, or if they are too large for one file. Returns the files."""
     size = sum(weight.nbytes for weight in model.weights.values())
-    data_path = _data_path(path)
+    data_path = data_path_of(path)
     is_apart = bool(model.weights) and (external or size > _MOST_INLINE_BYTES)
     with ExitStack() as files:
         partial = files.enter_context(replacing(path))

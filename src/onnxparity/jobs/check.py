@@ -18,6 +18,7 @@ from onnxparity.errors import UsageError
 from onnxparity.graph.validity import is_wired
 from onnxparity.jobs.conclusion import conclude
 from onnxparity.jobs.follow_up import FollowUp
+from onnxparity.jobs.outputs import guarded
 from onnxparity.jobs.result import Result
 from onnxparity.localize.optimizer import optimizes
 from onnxparity.localize.region import first_failing_node
@@ -25,7 +26,6 @@ from onnxparity.options import BatchAxis, Options, with_keywords_of
 from onnxparity.pipeline.comparison import Comparison
 from onnxparity.pipeline.plan import Plan
 from onnxparity.report import headlines
-from onnxparity.scenarios.load import files_of
 from onnxparity.scenarios.samples import Request, pair_up
 from onnxparity.sides.onnx_side import GraphRun, unoptimized_side
 from onnxparity.sides.opening import open_sides
@@ -46,11 +46,10 @@ def check(side: object, inputs: object = None, **keywords: Any) -> Result:
     known, follow_up, batch_axis = Accepted(options.accept), FollowUp.of(options), options.batch_axis
     request, access = Request.of(inputs, options), Access.of(options.headers, options.ca_cert)
     config = TritonConfig.read(Path(options.triton_config)) if options.triton_config else None
-    with Workspace(options.timeout, options.memory) as workspace:
+    with guarded(options, [side], [inputs]), Workspace(options.timeout, options.memory) as workspace:
         (subject,) = open_sides(workspace, side, trust=options.trust, access=access)
         if subject.is_recorded:
             raise UsageError(f"{subject.name} is a recording, which cannot be run: compare it with a model instead")
-        follow_up.check([*subject.files, *files_of(inputs), *known.files, *([config.path] if config else [])])
         graphs = subject.fragments
         plain = unoptimized_side(graphs) if graphs and optimizes(graphs.engine) else subject
         samples = pair_up(plain, subject, request)

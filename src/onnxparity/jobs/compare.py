@@ -7,13 +7,13 @@ from onnxparity.accept import Accepted
 from onnxparity.errors import UsageError
 from onnxparity.jobs.conclusion import conclude
 from onnxparity.jobs.follow_up import FollowUp
+from onnxparity.jobs.outputs import guarded
 from onnxparity.jobs.result import Result
 from onnxparity.options import Options, with_keywords_of
 from onnxparity.pipeline.comparison import Comparison
 from onnxparity.pipeline.plan import Plan
 from onnxparity.quality.criteria import Criteria
 from onnxparity.scenarios.decoding import Decoder
-from onnxparity.scenarios.load import files_read
 from onnxparity.scenarios.samples import Request, pair_up
 from onnxparity.scenarios.text.generation import DEFAULT_STEPS, Generator
 from onnxparity.sides.opening import open_sides
@@ -35,9 +35,8 @@ def compare(reference: object, candidate: object, inputs: object = None, **keywo
     follow_up, access = FollowUp.of(options), Access.of(options.headers, options.ca_cert)
     request, feedback, steps = Request.of(inputs, options), options.feedback, options.steps
     criteria = Criteria.of(options)
-    with Workspace(options.timeout, options.memory) as workspace:
+    with guarded(options, [reference, candidate], [inputs]), Workspace(options.timeout, options.memory) as workspace:
         ours, theirs = open_sides(workspace, reference, candidate, trust=options.trust, access=access)
-        follow_up.check([*ours.files, *theirs.files, *files_read(inputs, options), *known.files])
         samples = pair_up(ours, theirs, request)
         if samples.source == "generated" and (criteria.requirements or criteria.labels is not None):
             raise UsageError("--require and --labels are about your own samples: pass them with --inputs")

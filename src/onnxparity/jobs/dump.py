@@ -3,31 +3,29 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from onnxparity.errors import UsageError
-from onnxparity.files import check_writable
 from onnxparity.findings import DumpReport, ValueSummary
 from onnxparity.graph import Graph
 from onnxparity.graph import ops as operators
 from onnxparity.graph.validity import is_wired
+from onnxparity.jobs.outputs import guarded
 from onnxparity.jobs.result import versions
 from onnxparity.limits import MAX_PASSES
 from onnxparity.localize.inside import passes_through
 from onnxparity.options import Options, path_of, with_keywords_of
 from onnxparity.report import note, table
 from onnxparity.report.saved import json_of
-from onnxparity.scenarios.load import files_of
 from onnxparity.scenarios.samples import Request, pair_up
 from onnxparity.sides.engine import Engine
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.trace import trace
 from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.values import Array, Values, flatten, is_text, precise, type_name, widened
-from onnxparity.tensors.write import check_format, write_arrays
+from onnxparity.tensors.write import write_arrays
 from onnxparity.wording import listing
 
 
@@ -36,7 +34,6 @@ class Dump(DumpReport):
     """`print` gives the table that the command prints."""
 
     arrays: dict[str, Array] = field(compare=False)
-    _files: tuple[Path, ...] = field(compare=False)
 
     def to_json(self) -> str:
         return json_of(self, DumpReport)
@@ -55,15 +52,12 @@ def dump(side: object, inputs: object = None, **keywords: Any) -> Dump:
     """
     options = Options.of("dump", keywords)
     path, names, ops = path_of(options.output), options.names, options.ops
-    with Workspace(options.timeout, options.memory) as workspace:
+    with guarded(options, [side], [inputs]), Workspace(options.timeout, options.memory) as workspace:
         (opened,) = open_sides(workspace, side)
         if not (subject := opened.fragments):
             raise UsageError(f"{opened.name} shows no inner values: dump takes an ONNX model")
         if not is_wired(subject.model.skeleton, subject.graph):
             raise UsageError(f"{subject.name} defines a value twice or not at all: `onnxparity check` says where")
-        if path:
-            check_format(path)
-            check_writable(path, [*subject.files, *files_of(inputs)])
         samples = pair_up(subject, subject, Request.of(inputs, options), as_written=True)
         notes, values = samples.notes, samples.values()
         feeds = next(values)
@@ -85,7 +79,6 @@ def dump(side: object, inputs: object = None, **keywords: Any) -> Dump:
             notes=list(dict.fromkeys(notes + workspace.notes())),
             versions=versions([subject]),
             arrays=collector.arrays,
-            _files=subject.files,
         )
 
 

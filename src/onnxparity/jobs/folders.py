@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from onnxparity.errors import UsageError
-from onnxparity.files import check_writable
 from onnxparity.limits import MAX_REPRODUCTIONS
 
 _FILES = ("repro.py", "report.md", "inputs.npz", "expected.npz", "reference.onnx", "candidate.onnx")
@@ -18,9 +17,7 @@ def files_of_reproductions(root: Path) -> list[Path]:
     return [folder_of(number, root) / name for number in range(1, MAX_REPRODUCTIONS + 1) for name in _FILES]
 
 
-def check_folder(root: Path, inputs: list[Path]) -> None:
-    if not root.parent.is_dir():
-        raise UsageError(f"cannot write {root}: there is no folder {root.parent}")
+def check_folder(root: Path) -> None:
     for path in files_of_reproductions(root):
         if path.parent.is_file():
             raise UsageError(f"cannot write {path.parent}: it is a file")
@@ -28,4 +25,3 @@ def check_folder(root: Path, inputs: list[Path]) -> None:
             script = path.with_name("repro.py")
             if not (script.is_file() and script.read_bytes().startswith(_MARK)):
                 raise UsageError(f"will not overwrite {path}: give --repro a folder of its own")
-            check_writable(path, inputs)

@@ -6,11 +6,9 @@ from pathlib import Path
 from onnxparity.causes.problem import Diagnosis
 from onnxparity.checks.values import float16_overflow
 from onnxparity.errors import UsageError
-from onnxparity.files import check_distinct, check_writable, write_text
+from onnxparity.files import write_text
 from onnxparity.findings import Written
-from onnxparity.graph.saving import check_model_writable
-from onnxparity.jobs.folders import check_folder, files_of_reproductions
-from onnxparity.jobs.listening import check_sound_folder, sound_files, write_sound
+from onnxparity.jobs.listening import write_sound
 from onnxparity.jobs.result import Result
 from onnxparity.limits import MAX_SURVEYED
 from onnxparity.localize.replay_result import overview, profile
@@ -41,21 +39,6 @@ class FollowUp:
     def of(cls, options: Options) -> "FollowUp":
         html, repro, fix, wav = map(path_of, (options.html, options.repro, options.fix, options.wav))
         return cls(html, repro, fix, options.random_weights, wav, options.sample_rate)
-
-    def check(self, read: list[Path], *others: Path) -> None:
-        """Refuse a file that cannot be written. Call it before the work starts, so that none of that is lost."""
-        reproductions = files_of_reproductions(self.repro) if self.repro else []
-        check_distinct(
-            self.html, self.repro, self.fix, *others, *reproductions, *(sound_files(self.wav) if self.wav else ())
-        )
-        if self.html:
-            check_writable(self.html, read)
-        if self.fix:
-            check_model_writable(self.fix, read)
-        if self.repro:
-            check_folder(self.repro, read)
-        if self.wav:
-            check_sound_folder(self.wav, read)
 
     def complete(self, result: Result, comparison: Comparison, diagnosis: Diagnosis, workspace: Workspace) -> None:
         """Add to the result what the user asked for, and write the files."""

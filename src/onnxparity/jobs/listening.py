@@ -4,8 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxparity.errors import UsageError
-from onnxparity.files import check_writable, replacing
+from onnxparity.files import replacing
 from onnxparity.findings import ROLES, Written
 from onnxparity.quality.tasks import main_output
 from onnxparity.report import language
@@ -15,13 +14,6 @@ from onnxparity.trial import Trial
 
 def sound_files(folder: Path) -> list[Path]:
     return [folder / f"{role}.wav" for role in ROLES]
-
-
-def check_sound_folder(folder: Path, read: list[Path]) -> None:
-    if folder.is_file() or not folder.parent.is_dir():
-        raise UsageError(f"cannot write {folder}: it is a file, or there is no folder {folder.parent}")
-    for path in sound_files(folder) if folder.exists() else ():
-        check_writable(path, read)
 
 
 def write_sound(trial: Trial | None, folder: Path, rate: int) -> Written:

@@ -11,8 +11,9 @@ from onnxparity.causes.problem import Diagnosis
 from onnxparity.errors import RunError, UsageError
 from onnxparity.findings import Optimization
 from onnxparity.graph.load import Model
-from onnxparity.graph.saving import check_model_writable, write_model
+from onnxparity.graph.saving import write_model
 from onnxparity.jobs.follow_up import FollowUp
+from onnxparity.jobs.outputs import guarded
 from onnxparity.jobs.result import Result, result_of
 from onnxparity.limits import MAX_REPAIRS
 from onnxparity.localize.bisect import minimal
@@ -21,7 +22,6 @@ from onnxparity.options import Options
 from onnxparity.pipeline.comparison import Comparison
 from onnxparity.pipeline.plan import Plan
 from onnxparity.report import advice, evidence, headlines, note
-from onnxparity.scenarios.load import files_of
 from onnxparity.scenarios.samples import Request, Samples, pair_up
 from onnxparity.sides.engine import Engine
 from onnxparity.sides.onnx_side import OnnxSide
@@ -37,13 +37,10 @@ def optimize(model: str, tool: str, output: Path, inputs: object, options: Optio
     request = Request.of(inputs, options)
     search, budget, tolerance = options.search, options.budget, Tolerance.of(options.atol, options.rtol)
     follow_up = FollowUp.of(options)
-    with Workspace(options.timeout, options.memory) as workspace:
+    with guarded(options, [model], [inputs], output), Workspace(options.timeout, options.memory) as workspace:
         (opened,) = open_sides(workspace, model)
         if not (original := opened.fragments):
             raise UsageError(f"{opened.name} cannot be optimized: optimize takes an ONNX model")
-        read = [*original.files, *files_of(request.inputs)]
-        check_model_writable(output, read)
-        follow_up.check(read, output)
         optimizer = Optimizer(tool, original.model, workspace)
         samples = _on_a_runtime_that_runs_it(original, request, can_change=parse(model).runtime is None)
         attempts = _Attempts(optimizer, Comparison(samples.of(samples.as_given), Plan(search, budget, tolerance)))

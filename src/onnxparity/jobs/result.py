@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
-from pathlib import Path
 
 import onnxparity
 from onnxparity.causes.problem import Diagnosis
@@ -25,7 +24,6 @@ class Result(Report):
 
     failing_input: Values | None = field(default=None, compare=False)
     """The input on which the findings show."""
-    _files: tuple[Path, ...] = field(default=(), compare=False)
     _prompts: Sequence[str] = field(default=(), compare=False)
 
     @property
@@ -75,7 +73,6 @@ def result_of(comparison: Comparison, diagnosis: Diagnosis) -> Result:
         trigger=Trigger(diagnosis.trigger) if diagnosis.trigger and diagnosis.explanations else None,
         versions=versions(() if is_interrupted else sides),  # whose workers would have to start again
         unfinished=diagnosis.unfinished,
-        _files=tuple(file for side in sides for file in side.files),
         _prompts=samples.request.prompts.texts if samples.request.prompts else (),
         failing_input=trial.sample if trial and diagnosis.explanations else None,
     )

@@ -1,6 +1,7 @@
 """Reports as JSON, and back."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
@@ -14,6 +15,14 @@ from onnxparity.report import note
 from onnxparity.wording import one_line
 
 _TYPES: dict[str, Any] = {"dump": DumpReport, "sweep": SweepReport}
+_REPORT = re.compile(
+    rb'\{\s*"schema": ?\d+,\s*"(verdict|command|sweep)":'
+    rb'|<\?xml .*<testsuite name="onnxparity"'
+    rb"|<!doctype html>.*default-src 'none'; style-src 'unsafe-inline'; img-src data:",
+    re.DOTALL,
+)
+_HEAD_BYTES = 512
+"""Each of those marks lies well within this many."""
 
 
 class _Head(msgspec.Struct):
@@ -62,6 +71,16 @@ def _spelled_out(value: object) -> object:
     if isinstance(value, list | tuple):
         return list(map(_spelled_out, value))
     return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+
+
+def is_report(path: Path) -> bool:
+    """Tell a file that we wrote as a report: JSON, a sweep's rows, JUnit XML or a page."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+    except OSError:
+        return False
+    return bool(_REPORT.match(head))
 
 
 def read_report(path: Path) -> Report | DumpReport | SweepReport:

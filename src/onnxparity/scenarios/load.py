@@ -10,13 +10,11 @@ from typing import Any
 import numpy as np
 
 from onnxparity.errors import UsageError
-from onnxparity.files import check_writable, is_among
 from onnxparity.nesting import children
-from onnxparity.options import Options, several
 from onnxparity.report import note
 from onnxparity.scenarios.pictures import FORMATS, preprocessor
 from onnxparity.scenarios.tables import SUFFIXES, Tables, is_table
-from onnxparity.scripts import SCRIPT, load_function, users_error
+from onnxparity.scripts import SCRIPT, Script, users_error
 from onnxparity.tensors.plain import array_of
 from onnxparity.tensors.read import READERS, is_test_data, natural_order, positional_name, read_samples, read_test_data
 from onnxparity.tensors.values import Array, Spec, Value, Values, flatten
@@ -56,29 +54,21 @@ def holds_pictures(source: object) -> bool:
     return any(file.suffix.lower() in FORMATS for file in files_of(source))
 
 
-def files_read(inputs: object, options: Options) -> list[Path]:
-    """List the files that the samples and their measurement come from."""
-    sources = inputs, options.labels, options.preprocess, *several(options.metric)
-    return [file for source in sources for file in files_of(source)]
+def would_be_a_sample(path: Path, source: object) -> bool:
+    """Whether a file written there would lie among the source's samples, and be taken for one."""
+    if not isinstance(source, str | os.PathLike):
+        return False
+    folder, written = Path(source).resolve(), path.resolve()
+    return folder in written.parents and written.suffix.lower() in READERS and not is_test_data(folder)
 
 
-def would_be_read(path: Path, source: str) -> bool:
-    """Whether a file written there would be one of the source's."""
-    script = SCRIPT.fullmatch(source)
-    place, written = Path(script[1] if script else source).resolve(), path.resolve()
-    is_new_sample = place in written.parents and written.suffix.lower() in READERS and not is_test_data(place)
-    is_test_data_file = written.exists() and written.suffix == ".pb" and place in written.parents
-    files = files_of(source) if path.exists() else []
-    is_linked = is_among(path, (file for file in files if file.suffix.lower() in (*READERS, ".pb", ".py")))
-    return written == place or is_new_sample or is_test_data_file or is_linked
+def name_for(sample: Values) -> Path:
+    """Name a sample's file after its content, so that it overwrites nothing but an earlier copy of itself."""
+    return Path(f"onnxparity-input-{checksum(flatten(sample))}.npz")
 
 
-def save_sample(sample: Values, path: Path | None, read: Iterable[Path]) -> Path:
-    arrays = flatten(sample)
-    # Named after its content, so that it overwrites nothing but an earlier copy of itself.
-    path = path or Path(f"onnxparity-input-{checksum(arrays)}.npz")
-    check_writable(path, read)
-    write_arrays(path, arrays)
+def save_sample(sample: Values, path: Path) -> Path:
+    write_arrays(path, flatten(sample))
     return path
 
 
@@ -106,10 +96,8 @@ class Files:
         """Yield each sample with its name. An unreadable file in a folder gives the reason, and the others go on."""
         path = Path(text)
         if (script := SCRIPT.fullmatch(text)) and not self.preprocess:
-            function = load_function(Path(script[1]), script[2] or "load_data")
-            with users_error(Path(script[1])):
-                samples = load_samples(function(), self.wanted, self.tables)
-                yield from ((f"{text}#{number}", each) for number, each in enumerate(samples, 1))
+            samples = self._from_script(Path(script[1]), script[2] or "load_data")
+            yield from ((f"{text}#{number}", each) for number, each in enumerate(samples, 1))
             return
         read = preprocessor(self.preprocess, self.wanted) if self.preprocess else None
         if not path.is_dir() or is_test_data(path):
@@ -124,6 +112,18 @@ class Files:
             raise UsageError(f"{path} holds pictures: {_SAY_HOW}")
         else:
             raise UsageError(f"{path} holds no samples: no test-data folder, and no {listing(READERS, last='or')} file")
+
+    def _from_script(self, path: Path, name: str) -> Iterator[Values]:
+        script = Script(path)
+        function = script.function(name)
+        with script.running(), users_error(path):
+            samples = load_samples(function(), self.wanted, self.tables)
+        while True:
+            with script.running(), users_error(path):  # for one sample at a time, as other scripts run in between
+                sample = next(samples, None)
+            if sample is None:
+                return
+            yield sample
 
     def _in_file(self, path: Path, read: Callable[[Path], Any] | None) -> list[tuple[str, Values]]:
         if read:

@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from onnxparity.errors import UsageError
-from onnxparity.files import is_among
-from onnxparity.scenarios.load import Files, files_of, would_be_read
+from onnxparity.report.saved import is_report
+from onnxparity.scenarios.load import Files, files_of
 from onnxparity.scenarios.tables import SUFFIXES
+from onnxparity.scripts import imported_by, watching
 from onnxparity.sides.opening import absolute, identity, is_recording, parse, peek
 from onnxparity.sides.serving.address import without_credentials
 from onnxparity.tensors.read import read_text
@@ -32,6 +33,8 @@ class Item:
     """With absolute paths, since a worker has another working folder."""
     inputs: Values | str | UsageError | None
     """A sample, or why it could not be read; for a pair, what `--inputs` would take."""
+    imports: str = ""
+    """The digest of the files that its scripts import."""
 
 
 class DataSet:
@@ -47,11 +50,12 @@ class DataSet:
         peeked = [peek(reference), peek(candidate)]
         declared = ({name: model.graph.spec(name) for name in model.graph.inputs} for _, model in peeked if model)
         self._reader = Files(next(declared, {}), preprocess)
-        self.files = [file.absolute() for files, _ in peeked for file in files]
-        self.digest = _digest(self._sides, self.files)
+        self.digest = _digest(self._sides, [file for files, _ in peeked for file in files])
+        self._imports = _imports_of(self._sides)
 
-    def is_read(self, path: Path) -> bool:
-        return would_be_read(path, self._inputs) or is_among(path, self.files)
+    def sources(self) -> tuple[list[str], list[object]]:
+        """List all the sides, and all the inputs."""
+        return list(self._sides), [self._inputs]
 
     def notes(self) -> list[str]:
         return self._reader.notes()
@@ -59,7 +63,7 @@ class DataSet:
     def __iter__(self) -> Iterator[Item]:
         for name, sample in self._reader.named_samples(self._inputs):
             digest = "" if isinstance(sample, UsageError) else checksum(flatten(_arrays(sample)))
-            yield Item(name, digest, self._sides, sample)
+            yield Item(name, digest, self._sides, sample, self._imports)
 
 
 class Pairs:
@@ -102,15 +106,17 @@ class Pairs:
         if not self._items:
             raise UsageError(f"{path} lists no pair")
 
-    def is_read(self, path: Path) -> bool:
-        listed = (file for item in self._items for file in _files_of(item))
-        return path.exists() and is_among(path, [self._path, *listed])
+    def sources(self) -> tuple[list[str], list[object]]:
+        sides = dict.fromkeys(side for item in self._items for side in item.sides)
+        return list(sides), [self._path, *dict.fromkeys(item.inputs for item in self._items)]
 
     def notes(self) -> list[str]:
         return []
 
     def __iter__(self) -> Iterator[Item]:
-        return (replace(item, digest=_digest(item.sides, _files_of(item))) for item in self._items)
+        for item in self._items:
+            imports = _imports_of(item.sides, item.inputs)
+            yield replace(item, digest=_digest(item.sides, _files_of(item)), imports=imports)
 
 
 def items_of(
@@ -133,14 +139,24 @@ def _files_of(item: Item) -> list[Path]:
     return files
 
 
+def _imports_of(sides: tuple[str, str], inputs: object = None) -> str:
+    sources = [*(parse(side).program for side in sides), inputs]
+    return digest_of([], [file for source in sources for file in imported_by(source)])
+
+
 def _digest(sides: tuple[str, str], files: list[Path]) -> str:
     """Of what the sides are, and not of where they lie, so that a sweep can go on in another checkout."""
-    digest = hashlib.sha256()
-    for text in map(identity, sides):
-        digest.update(repr((text.program, text.runtime, text.options)).encode())
-    for file in files:
-        with suppress(OSError), file.open("rb") as opened:
-            digest.update(hashlib.file_digest(opened, "sha256").digest())
+    return digest_of([repr((text.program, text.runtime, text.options)) for text in map(identity, sides)], files)
+
+
+def digest_of(texts: list[str], files: list[Path]) -> str:
+    """Reports are left out, as a model's folder may be where the sweep writes its own."""
+    digest = hashlib.sha256("".join(texts).encode(errors="backslashreplace"))
+    with watching(None):  # a look at an output is no use of it
+        for file in files:
+            with suppress(OSError), file.open("rb") as opened:
+                if not is_report(file):
+                    digest.update(hashlib.file_digest(opened, "sha256").digest())
     return digest.hexdigest()[:16]
 
 

@@ -7,22 +7,24 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from onnxparity import progress, system
 from onnxparity.errors import UsageError
-from onnxparity.files import check_distinct, check_writable, replacing, temporary_folder
+from onnxparity.files import replacing, temporary_folder
 from onnxparity.findings import Group, Row, SweepReport
+from onnxparity.jobs.outputs import measuring_sources
 from onnxparity.options import CommandOptions, Options
 from onnxparity.quality.criteria import Criteria
 from onnxparity.report import details, junit, note
-from onnxparity.scenarios.load import files_read, save_sample
+from onnxparity.scenarios.load import files_of, name_for, save_sample
 from onnxparity.scenarios.pictures import PRESETS
+from onnxparity.scripts import imported_by
 from onnxparity.sides.serving.address import without_credentials
 from onnxparity.sweep.executors import Executor, executor
-from onnxparity.sweep.items import DataSet, Item, Pairs
+from onnxparity.sweep.items import DataSet, Item, Pairs, digest_of
 from onnxparity.sweep.judging import Settings, judge_pair, judge_sample
 from onnxparity.sweep.results import Journal, Totals
 from onnxparity.verdict.tolerance import Tolerance
@@ -31,14 +33,10 @@ from onnxparity.verdict.tolerance import Tolerance
 def sweep(items: DataSet | Pairs, options: CommandOptions, start_log: Callable[[], None]) -> SweepReport:
     """Each local job begins with `start_log`."""
     Tolerance.of(options.atol, options.rtol)
-    check_distinct(*(written := (options.jsonl, options.junit, options.json)))
-    for path in filter(None, written):
-        check_writable(path, files_read(None, options))
-        if items.is_read(path):
-            raise UsageError(f"will not write {path}: this run, or the next, reads it")
     settings = Settings(uuid.uuid4().hex, _for_any_folder(options))
     identity = _identity(items, options)
-    totals, waiting = Totals(items.unit, Criteria.of(options)), iter(items)
+    totals, waiting, measuring = Totals(items.unit, Criteria.of(options)), iter(items), _measuring_digest(options)
+    waiting = chain(list(islice(waiting, 1)), waiting)  # the loader may read the very file that --restart would empty
     report = totals.report
     with (
         temporary_folder() as folder,
@@ -48,14 +46,20 @@ def sweep(items: DataSet | Pairs, options: CommandOptions, start_log: Callable[[
         for row in journal.rows():
             if row.sweep != identity:
                 raise journal.refusal("it is of other sides or options")
-            if not (item := next(waiting, None)) or (row.index, row.digest) != (report.total, item.digest):
+            content, *code = row.digest.split("+")
+            if not (item := next(waiting, None)) or (row.index, content) != (report.total, item.digest):
                 raise journal.refusal(f"{row.name} has changed since")
+            if code and code[0] != item.imports:  # a row of an earlier release has neither of these two
+                raise journal.refusal(f"a file that a script imports for {row.name} has changed since")
+            if code and code[1:] != [measuring]:
+                raise journal.refusal("--labels, --metric or --preprocess has changed since")
             totals.add(row, item)
         if report.total:
             report.notes.append(note.resumed(report.total, items.unit))
         last: list[Row] = []
         for item, row in _judged(_until_failure(waiting, last), running, settings, items.unit == "sample"):
-            row = replace(row, sweep=identity, index=report.total, name=item.name, digest=item.digest)
+            digest = f"{item.digest}+{item.imports}+{measuring}"
+            row = replace(row, sweep=identity, index=report.total, name=item.name, digest=digest)
             journal.add(row)
             totals.add(row, item)
         if not report.total:
@@ -103,6 +107,12 @@ def _identity(items: DataSet | Pairs, options: Options) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
+def _measuring_digest(options: Options) -> str:
+    sources = [str(source) for source in measuring_sources(options) if source is not None]
+    files = [file for source in sources for file in (*files_of(source), *imported_by(source))]
+    return digest_of([Path(source).name for source in sources], files)
+
+
 def _until_failure(items: Iterator[Item], failures: list[Row]) -> Iterator[Item]:
     """A loader that raises ends the data set, but what it gave before is still judged."""
     try:
@@ -135,7 +145,7 @@ def replay_command(item: Item, options: Options) -> str | None:
     inputs = item.inputs
     try:
         if isinstance(inputs, dict):
-            inputs = item.name if Path(item.name).exists() else str(save_sample(inputs, None, ()))
+            inputs = item.name if Path(item.name).exists() else str(save_sample(inputs, name_for(inputs)))
     except UsageError:
         return None
     words = [*map(without_credentials, item.sides), *(["--inputs", str(inputs)] if inputs else [])]

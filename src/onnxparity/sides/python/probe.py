@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import platform
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 
 from onnxparity.errors import UsageError
 from onnxparity.nesting import children
-from onnxparity.scripts import UsersCodeError, load_function, users_error
+from onnxparity.scripts import Script, UsersCodeError, users_error, watching
 from onnxparity.tensors.plain import array_of
 
 Argument = Any
@@ -40,11 +41,17 @@ class Builder:
 
     _probe: Any = None
 
-    def build(self, path: str, function: str) -> None:
+    def build(self, path: str, function: str) -> list[str]:
+        """Gives the files that the script has read."""
+        read: set[str] = set()
         try:
-            builder = load_function(Path(path), function)
-            with users_error(Path(path)):
-                built = builder()
+            with watching(lambda file: read.add(str(file.absolute()))):
+                script = Script(Path(path))
+                builder = script.function(function)
+                self._running = ExitStack()  # for good, as the process is this script's alone
+                self._running.enter_context(script.running())
+                with users_error(Path(path)):
+                    built = builder()
         except UsageError as error:  # a missing framework goes back as such, so that the caller can name our extra
             if isinstance(error.__cause__, ModuleNotFoundError) and error.__cause__.name in EXTRAS:
                 raise error.__cause__ from None
@@ -52,6 +59,7 @@ class Builder:
         if not is_runnable(built):
             raise UsageError(f"{function}() returned {type(built).__name__}, not a model or a function")
         self._probe = probe_of(built)
+        return list(read)
 
     def load(self, path: str, trust: bool) -> None:
         suffix = Path(path).suffix.lower()

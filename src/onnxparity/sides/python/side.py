@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from onnxparity.errors import RunError, UsageError
+from onnxparity.files import reading
 from onnxparity.limits import BUILD_TIMEOUT
 from onnxparity.scripts import UsersCodeError
 from onnxparity.sides.base import Call, Run, Side
@@ -58,7 +59,7 @@ class InWorker:
     def _build(self) -> None:
         if self._built_in != self._worker.generation:
             try:
-                self._worker.call(self._request[0], BUILD_TIMEOUT, **self._request[1])
+                read = self._worker.call(self._request[0], BUILD_TIMEOUT, **self._request[1])
             except MissingPackageError as error:
                 extra = EXTRAS.get(error.package.partition(".")[0], "all")
                 extra = "language,torch" if self._request[0] == "load_pretrained" else extra
@@ -66,6 +67,7 @@ class InWorker:
             except (RunError, UsageError) as error:
                 raise UsageError(f"{self._name}: {error}") from error
             self._built_in = self._worker.generation
+            reading(map(Path, read or ()))
 
 
 @dataclass(frozen=True)
