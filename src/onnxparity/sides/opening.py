@@ -11,6 +11,7 @@ from typing import Any
 import onnx
 
 from onnxparity.errors import UsageError
+from onnxparity.files import is_among
 from onnxparity.graph.load import Model, load_model, model_from
 from onnxparity.scripts import SCRIPT
 from onnxparity.sides.base import Side
@@ -19,7 +20,14 @@ from onnxparity.sides.foreign.side import ForeignSide
 from onnxparity.sides.onnx_side import OnnxSide
 from onnxparity.sides.ort_format import ort_format_side
 from onnxparity.sides.pretrained.exported import exported_side
-from onnxparity.sides.pretrained.folder import GENAI_CONFIG, HUB_PREFIX, Folder, is_model_folder, located
+from onnxparity.sides.pretrained.folder import (
+    GENAI_CONFIG,
+    HUB_PREFIX,
+    Folder,
+    holds_checkpoint,
+    is_model_folder,
+    located,
+)
 from onnxparity.sides.pretrained.side import PretrainedSide
 from onnxparity.sides.python.probe import DEPLOYED, is_runnable
 from onnxparity.sides.python.side import Connection, FunctionSide, InWorker, Live, Origin
@@ -78,6 +86,8 @@ class Opening:
     workspace: Workspace
     trust: bool
     access: Access
+    names: tuple[str, ...]
+    """Of all the sides that are opened together."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +106,8 @@ def open_sides(
     workspace: Workspace, *programs: object, trust: bool = False, access: Access | None = None
 ) -> list[Side]:
     """Open a side for each text or live object. All workers start before any model is read, so that the two overlap."""
-    opening = Opening(workspace, trust, access or Access())
+    names = tuple(os.fspath(program) for program in programs if isinstance(program, str | os.PathLike))
+    opening = Opening(workspace, trust, access or Access(), names)
     return [finish() for finish in [_begin(program, opening) for program in programs]]
 
 
@@ -199,8 +210,31 @@ def _weights_beside(path: Path) -> tuple[Path, ...]:
 
 
 def _is_pretrained(name: str) -> bool:
-    path = Path(parse(name).program)
-    return is_model_folder(path) and not any(path.glob("*.onnx")) and not (path / GENAI_CONFIG).exists()
+    text = parse(name)
+    path = Path(text.program)
+    is_exported = any(path.glob("*.onnx")) or (path / GENAI_CONFIG).exists()
+    return is_model_folder(path) and (text.runtime == "torch" or not is_exported)
+
+
+def _is_ambiguous(name: str) -> bool:
+    """Say whether a folder holds both a checkpoint and an export, and no runtime tells which is meant."""
+    text = parse(name)
+    path = Path(text.program)
+    return text.runtime is None and is_model_folder(path) and holds_checkpoint(path) and any(path.glob("*.onnx"))
+
+
+def _checkpoint_beside_export(name: str, opening: Opening) -> Callable[[], Side]:
+    """Open the folder's checkpoint, if the other side is its export."""
+    folder = Path(name)
+    exports = sorted(folder.glob("*.onnx"))
+    for other in map(parse, opening.names):
+        is_the_export = other.runtime not in (None, "torch") and is_among(Path(other.program), [folder])
+        if is_the_export or is_among(Path(other.program), exports):
+            return _pretrained(name, opening)
+    raise UsageError(
+        f"{name} holds both a checkpoint and {listing([file.name for file in exports])}: "
+        f"type {name}@torch for the checkpoint, or {name}@ort for the export"
+    )
 
 
 def _pretrained(name: str, opening: Opening) -> Callable[[], Side]:
@@ -210,7 +244,10 @@ def _pretrained(name: str, opening: Opening) -> Callable[[], Side]:
     python = _options(text, Runtime()).get("python")
     folder = Folder.read(located(text.program, with_code=opening.trust))
     if not any(folder.path.glob("*.safetensors")):
-        raise UsageError(f"{text.program} has no weights: no .safetensors file, and no .onnx file")
+        if holds_checkpoint(folder.path):
+            raise UsageError(f"{text.program} has no .safetensors file: save its checkpoint again in that format")
+        lacking = "" if any(folder.path.glob("*.onnx")) else ", and no .onnx file"
+        raise UsageError(f"{text.program} has no weights: no .safetensors file{lacking}")
     connection = InWorker(
         name, opening.workspace, python, "load_pretrained", path=str(folder.path), trust=opening.trust
     )
@@ -233,6 +270,7 @@ KINDS = (
     Kind(is_url, _server, is_path=False),
     Kind(lambda name: name.startswith(HUB_PREFIX), _pretrained, is_path=False),
     Kind(_is_pretrained, _pretrained),
+    Kind(_is_ambiguous, _checkpoint_beside_export),
     Kind(lambda name: is_model_folder(Path(parse(name).program)), _exported_folder),
     Kind(_is_python, _python_in_worker),
     Kind(lambda name: _suffix(name) == ".ort", _ort_format),

@@ -12,6 +12,7 @@ HUB_PREFIX = "hf:"
 CONFIG, GENAI_CONFIG = "config.json", "genai_config.json"
 _FETCHED = ["*.jinja", "*.json", "*.model", "*.safetensors", "*.txt"]
 """A repository often holds its weights in several formats, of which one is enough."""
+_CHECKPOINTS = ("model*.safetensors", "pytorch_model*.bin", "tf_model*.h5", "flax_model*.msgpack")
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,10 @@ def _json_in(path: Path) -> dict[str, Any]:
 
 def is_model_folder(path: Path) -> bool:
     return any((path / name).is_file() for name in (CONFIG, GENAI_CONFIG))
+
+
+def holds_checkpoint(path: Path) -> bool:
+    return any(any(path.glob(pattern)) for pattern in _CHECKPOINTS)
 
 
 def located(name: str, *, with_weights: bool = True, with_code: bool = False) -> Path:
