@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -27,12 +28,17 @@ from onnxparity.sides.trace import trace
 from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.values import Spec, Values
 
+if TYPE_CHECKING:
+    from onnxparity.sides.pretrained.shipped import Shipped
+
 
 class OnnxSide(Side):
     later: "OnnxSide | None" = None
     """The model for the steps of decoding after the first, if that is another."""
     is_assembled = False
     """Whether its graph was put together from a folder's files, so that no one file could take its place."""
+    shipped: "Shipped | None" = None
+    """Those files. Its own runs go through them, and its graph only serves to locate a fault, until it is edited."""
     _session = "file"
     """The key under which the worker keeps the file open."""
 
@@ -94,6 +100,8 @@ class OnnxSide(Side):
         return self.files[0].absolute() if self.files[0].is_file() else None
 
     def run(self, feeds: Values) -> Values:
+        if self.shipped:
+            return self._answers(self.shipped.run(feeds, lambda file, own: file.with_engine(self.engine).run(own)))
         try:
             engine = self.engine
             return self._answers(
@@ -120,6 +128,8 @@ class OnnxSide(Side):
 
     def run_once(self, engine: Engine, feeds: Values) -> Values:
         """Under other options, while its own session stays open."""
+        if self.shipped:
+            return self._answers(self.shipped.run(feeds, lambda file, own: file.run_once(engine, own)))
         if self.path and self.graph.weight_bytes <= HEAVY_BYTES:
             return self._answers(engine.run_file(self.path, feeds, "other"))
         (results,) = engine.run_each(self.graph, [feeds], self.path)
@@ -134,7 +144,7 @@ class OnnxSide(Side):
     def with_graph(self, graph: Graph) -> "OnnxSide":
         """This side with an edited graph in place of its file."""
         other = copy.copy(self)
-        other.graph, other.path = graph, None
+        other.graph, other.path, other.shipped = graph, None, None
         other.inputs = {name: graph.spec(name) for name in self.inputs}
         other.outputs = {
             name: graph.spec(name) if name in graph.outputs else spec for name, spec in self.outputs.items()
@@ -162,8 +172,11 @@ class OnnxSide(Side):
 
     @once
     def violation(self) -> Violation | None:
-        """What the checker objects to in the file."""
-        return violation_in(self.model.skeleton)
+        """What the checker objects to in the file or, if its graph was put together, in one of the files."""
+        if not self.shipped:
+            return violation_in(self.model.skeleton)
+        found = filter(None, (file.violation() for file in self.shipped.files))
+        return min(found, key=lambda violation: bool(violation.harmless), default=None)
 
     def in_its_own_session(self) -> "OnnxSide":
         """This side, open in the worker beside the one that it was made from."""
@@ -230,7 +243,9 @@ class NodeByNode(OnnxSide):
 def unoptimized_side(side: OnnxSide) -> OnnxSide:
     """In a worker of its own, so that both sessions stay open."""
     kind = NodeByNode if side.engine.runtime.as_written is None else OnnxSide
-    return kind(side.name, side.model, side.path, side.engine.unoptimized().in_new_worker())
+    plain = kind(side.name, side.model, side.path, side.engine.unoptimized().in_new_worker())
+    plain.shipped = side.shipped
+    return plain
 
 
 def on_another_runtime(side: OnnxSide) -> OnnxSide:

@@ -1,31 +1,28 @@
 """The ONNX files of a folder as one model: a graph for the first step of decoding, and one for the later steps.
 
 The first holds the encoder too. Its inputs are the encoder's, as `encoder_input_ids` and `encoder_attention_mask` or
-as `input_features`, and the decoder's `input_ids`.
+as `input_features`, and the decoder's `input_ids`. The graphs serve to locate a fault. A side's own runs go through
+the files, as `shipped.py` has it.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from onnxparity.errors import UsageError
-from onnxparity.graph import Graph, Node
-from onnxparity.graph.edit import renamed, with_names
+from onnxparity.errors import RunError, UsageError
+from onnxparity.graph import Constant, Graph, Node
+from onnxparity.graph.edit import renamed, with_constants, with_names
 from onnxparity.graph.load import graph_from
 from onnxparity.graph.model import in_order
 from onnxparity.graph.node import FILE_KEY
+from onnxparity.sides.engine import Engine
 from onnxparity.sides.onnx_side import OnnxSide
 from onnxparity.sides.pretrained.folder import Folder
+from onnxparity.sides.pretrained.shipped import OF_THE_ENCODER, PAST, SWITCH, Shipped, switch_of
 from onnxparity.wording import listing
 
 _PARTS = ("decoder_model_merged", "decoder_model", "model", "decoder_with_past_model", "encoder_model")
 """The first three can take the first step of decoding, and the earliest of them does."""
-_SWITCH = "use_cache_branch"
-_OF_THE_ENCODER = {
-    "input_ids": "encoder_input_ids",
-    "attention_mask": "encoder_attention_mask",
-    "last_hidden_state": "encoder_hidden_states",
-}
 
 
 def exported_side(folder: Folder, open_file: Callable[[Path], OnnxSide]) -> OnnxSide:
@@ -61,25 +58,46 @@ def _decoder(
     if not (part := next((part for part in _PARTS[:3] if part in files), None)):
         raise UsageError(f"{folder.path} has no model.onnx or decoder_model.onnx")
     side = open_file(files[part])
-    if switch := next((node for node in side.graph.readers.get(_SWITCH, ()) if node.op == "If"), None):
-        return _branch(side, switch, "else_branch"), _branch(side, switch, "then_branch")
+    if SWITCH in side.inputs:
+        return _branch(side, uses_cache=False), _branch(side, uses_cache=True)
     if part == "decoder_model" and "decoder_with_past_model" in files:
         later = open_file(files["decoder_with_past_model"])
-        return _as_side(side, _marked(side)), _as_side(later, _marked(later))
+        return _as_side(side, _marked(side), Shipped(side)), _as_side(later, _marked(later), Shipped(later))
     return side, None
 
 
-def _branch(side: OnnxSide, switch: Node, name: str) -> OnnxSide:
-    """Put one branch of a merged decoder in its If's place, so that a fault in it can be located."""
-    graph = side.graph
-    body = graph_from(switch.attributes[name], graph)
-    body = renamed(replace(body, outputs=()), dict(zip(body.outputs, switch.outputs, strict=True)))
-    nodes = in_order([*(node for node in graph.nodes if node is not switch), *body.nodes])
-    whole = replace(graph, nodes=nodes, constants={**graph.constants, **body.constants})
+def _branch(side: OnnxSide, *, uses_cache: bool) -> OnnxSide:
+    """Fix a merged decoder's switch, and put the branch that it then takes in its If's place."""
+    switch = Constant.of(switch_of(side, uses_cache))
+    inputs = tuple(name for name in side.graph.inputs if name != SWITCH)
+    graph = replace(with_constants(side.graph, {SWITCH: switch}), inputs=inputs)
+    for node in side.graph.downstream([SWITCH]):
+        if node.op == "If" and node.inputs[0] not in graph.variable:
+            graph = _without_if(graph, node, side.engine)
     # The cached branch gives empty stand-ins for the encoder's cache.
-    kept = whole.cut(output for output in graph.outputs if output in whole.variable)
-    kept = replace(kept, inputs=tuple(name for name in graph.inputs if name in kept.inputs))
-    return _as_side(side, _marked(side, kept))
+    kept = graph.cut(output for output in graph.outputs if output in graph.variable or "encoder" not in output)
+    # A later step is given its cache even if it does not read it, so that it gets only the latest token.
+    inputs = tuple(name for name in inputs if uses_cache or name in kept.inputs or not name.startswith(PAST))
+    return _as_side(side, _marked(side, replace(kept, inputs=inputs)), Shipped(side, uses_cache=uses_cache))
+
+
+def _without_if(graph: Graph, node: Node, engine: Engine) -> Graph:
+    """Put the branch that a fixed condition picks in the If's place. A malformed If stays as it is."""
+    condition = node.inputs[0]
+    try:
+        if condition in graph.constants:
+            holds = graph.constants[condition].array()
+        else:
+            holds = engine.unoptimized().run(graph.cut([condition]), {})[condition]
+    except RunError:
+        return graph
+    branch = node.attributes.get("then_branch" if holds.all() else "else_branch")
+    if branch is None or len(branch.output) != len(node.outputs):
+        return graph
+    body = graph_from(branch, graph)
+    body = renamed(replace(body, outputs=()), dict(zip(body.outputs, node.outputs, strict=True)))
+    nodes = in_order([*(other for other in graph.nodes if other is not node), *body.nodes])
+    return replace(graph, nodes=nodes, constants={**graph.constants, **body.constants})
 
 
 def _behind(encoder: OnnxSide, decoder: OnnxSide) -> OnnxSide:
@@ -89,7 +107,7 @@ def _behind(encoder: OnnxSide, decoder: OnnxSide) -> OnnxSide:
         raise UsageError(f"{listing([encoder.files[0], decoder.files[0]])} have different opsets: export them together")
     taken = {*second.producer, *second.used_constants}
     names = {name: f"encoder~{name}" for name in (*first.producer, *first.used_constants) if name in taken}
-    first = with_names(first, names | _OF_THE_ENCODER)
+    first = with_names(first, names | OF_THE_ENCODER)
     joined = replace(
         second,
         nodes=(*first.nodes, *second.nodes),
@@ -99,7 +117,8 @@ def _behind(encoder: OnnxSide, decoder: OnnxSide) -> OnnxSide:
         opsets={**first.opsets, **second.opsets},
         declared={**second.declared, **first.declared},
     )
-    side = _as_side(decoder, joined)
+    shipped = replace(decoder.shipped or Shipped(decoder), encoder=encoder.in_its_own_session())
+    side = _as_side(decoder, joined, shipped)
     side.files += encoder.files
     return side
 
@@ -110,10 +129,11 @@ def _marked(side: OnnxSide, graph: Graph | None = None) -> Graph:
     return replace(graph, nodes=tuple(node.marked(FILE_KEY, side.files[0].name) for node in graph.nodes))
 
 
-def _as_side(like: OnnxSide, graph: Graph) -> OnnxSide:
-    """Save a graph, so that its runtime keeps one session for it. Saving drops the marks, so they are put back."""
+def _as_side(like: OnnxSide, graph: Graph, shipped: Shipped) -> OnnxSide:
+    """Make a side whose graph stands for these files. Saving the graph drops the marks, so they are put back."""
     side = like.reloaded(like.model, graph)
     saved = zip(side.graph.nodes, graph.nodes, strict=True)
     nodes = tuple(Node(node.marked(FILE_KEY, old.metadata[FILE_KEY]).proto, old.label) for node, old in saved)
     side.graph, side.files, side.is_assembled = replace(side.graph, nodes=nodes), like.files, True
+    side.shipped = shipped
     return side
