@@ -10,8 +10,8 @@ from onnxruntime.quantization import QuantFormat, QuantType
 
 from onnxparity import check, compare
 from onnxparity.causes import swapped
+from onnxparity.evidence.experiments import Experiments
 from onnxparity.noise.allowance import Allowance
-from onnxparity.verdict.experiments import Experiments
 from onnxparity.verdict.judge import judge
 
 pytestmark = pytest.mark.quick

@@ -17,12 +17,12 @@ from onnxparity.graph.load import model_from
 from onnxparity.graph.model import in_order
 from onnxparity.localize.bisect import minimal, shortest_prefix
 from onnxparity.noise.allowance import Allowance
-from onnxparity.noise.distance import length_of_difference
 from onnxparity.scenarios.generate import Hints
 from onnxparity.scenarios.roles import Roles
 from onnxparity.scenarios.vary import Variations
 from onnxparity.sides.wire import Channel
 from onnxparity.sides.workspace import Mappings
+from onnxparity.tensors.distance import length_of_difference
 from onnxparity.tensors.read import read_samples
 from onnxparity.tensors.spread import signal_of
 from onnxparity.tensors.values import Spec, cast, flatten, in_chunks, same_bits

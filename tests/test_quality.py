@@ -8,11 +8,11 @@ import pytest
 from helpers import case, chain, model, normal, only_finding, quantized, run, swept, to_float16
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnxparity.quality.criteria import Criteria
 from scipy import special, stats
 
 from onnxparity import UsageError, assert_parity, compare
 from onnxparity.options import Options
-from onnxparity.quality.criteria import Criteria
 from onnxparity.quality.scorecard import Scorecard
 from onnxparity.report.quality import figures
 from onnxparity.report.saved import read_report

@@ -102,7 +102,7 @@ def test_the_quick_check_passes_rounding_and_not_a_small_fault(monkeypatch):
 
     plain, inputs = "m = MatMul(h, w) y = Mul(m, k)", {"x": normal(16, 1100, seed=1)}
     assert only_finding(compare(normalized(plain), normalized(plain, 1.0001), inputs), "weights-differ")
-    monkeypatch.setattr("onnxparity.verdict.experiments.noise_model", None)
+    monkeypatch.setattr("onnxparity.evidence.experiments.noise_model", None)
     assert (
         compare(normalized(plain), normalized("m = MatMul(h, w) y = Div(m, third)"), inputs, search="none").verdict
         == "equivalent"

@@ -1,14 +1,17 @@
-"""`--accept`: the findings of an earlier report, which no longer fail a run."""
+"""`--accept`: the findings of an earlier report, which no longer fail a run as long as they do not grow."""
 
 import os
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from onnxparity import policy
 from onnxparity.causes.problem import Diagnosis
 from onnxparity.errors import UsageError
-from onnxparity.findings import Finding, Report, largest_error
+from onnxparity.findings import RULES, Finding, Gap, Quality, Report
 from onnxparity.report import format1, note
 from onnxparity.report.saved import read_report
+from onnxparity.verdict.criteria import ERRORS, SHARES
+from onnxparity.verdict.judge import Miss
 
 
 class Accepted:
@@ -20,24 +23,71 @@ class Accepted:
         if report.unfinished:
             raise UsageError(f"{path} is of a diagnosis that did not finish: make it again, with more --diagnosis-time")
         self._report = report
+        self._gaps = {gap.name: gap for gap in report.outputs}
         self._unseen = set(range(len(report.findings)))
+        self._is_first = True
+        self.outputs: set[str] = set()
+        """Those that an accepted finding has failed on one of the samples."""
 
     @property
     def is_empty(self) -> bool:
         return not self._report.findings
 
     def accepts(self, diagnosis: Diagnosis) -> bool:
-        """Mark the explanations that are known, and say whether there is no other."""
+        """Mark the explanations that are known, and say whether there is no other.
+
+        A report tells of the first failure of its run, so this run's first is held to that size.
+        """
         if self.is_empty or diagnosis.unfinished:
             return False
-        # A finding with no place could stand for any fault, so its size has to tell.
-        is_variation, before = diagnosis.trial and diagnosis.trial.is_variation, largest_error(self._report.outputs)
-        has_grown = not is_variation and largest_error(diagnosis.outputs) > policy.ACCEPTED_GROWTH * before
+        failing = [gap for gap in diagnosis.outputs if not gap.agrees]
+        grown = list(self._grown(failing, {})) if self._is_first else []
+        # A finding with no place could stand for any fault, so it is known only on the outputs that it had.
+        is_elsewhere = any(gap.name not in self._gaps or self._gaps[gap.name].agrees for gap in failing)
         for each in diagnosis.explanations:
             matches = self._places_of(each.finding())
-            each.is_accepted = bool(matches and (each.labels or each.source or not has_grown))
+            each.is_accepted = bool(matches and not grown and (each.labels or each.source or not is_elsewhere))
             self._unseen -= matches
+            if matches:
+                diagnosis.notes += [told for told in grown if told not in diagnosis.notes]
+        self._is_first = False
+        if diagnosis.trial is None or diagnosis.trial.origin is None:
+            self.outputs.update(gap.name for gap in failing)
         return bool(diagnosis.explanations) and all(each.is_accepted for each in diagnosis.explanations)
+
+    def covers(self, miss: Miss) -> bool:
+        """Say whether a miss over all samples follows from an accepted finding, whose size `growth` then checks."""
+        missed = self._report.quality.requirements if self._report.quality else []
+        is_known = not miss.is_required or any(str(each) == str(miss.bound) and not each.is_met for each in missed)
+        return miss.output in self.outputs and is_known
+
+    def growth(self, gaps: Iterable[Gap], quality: Quality | None, by_values: Mapping[str, float]) -> list[str]:
+        """Tell how the accepted outputs have got worse, over all the samples.
+
+        `by_values` has each one's error over the spread of all its values, which earlier rules measured.
+        """
+        grown = list(self._grown([gap for gap in gaps if gap.name in self.outputs], by_values))
+        before = self._report.quality
+        for name, old in before.metrics.items() if before and quality else ():
+            assert before and quality
+            if old is not None and name in quality.metrics and _is_worse(name, old, quality.metrics[name], before):
+                grown.append(note.accepted_metric_is_worse(name, old, quality.metrics[name]))
+        return grown
+
+    def _grown(self, gaps: list[Gap], by_values: Mapping[str, float]) -> Iterator[str]:
+        for gap in gaps:
+            old = self._gaps.get(gap.name)
+            if old is None or (gap.mismatch and not old.mismatch):
+                yield note.accepted_elsewhere(gap.name)
+                continue
+            ratio = gap.error_to_spread if self._report.rules == RULES else by_values.get(gap.name)
+            sizes = [(gap.max_error, old.max_error), (ratio, old.error_to_spread), (gap.as_written, old.as_written)]
+            sizes.append((gap.non_finite, old.non_finite))
+            if gap.max_error is None and not gap.mismatch:  # as for text
+                sizes.append((gap.differing, old.differing))
+            growths = [now / then if then else float("inf") for now, then in sizes if now and then is not None]
+            if max(growths, default=0) > policy.ACCEPTED_GROWTH:
+                yield note.accepted_has_grown(gap.name, max(growths))
 
     def _places_of(self, found: Finding) -> set[int]:
         known = enumerate(self._report.findings)
@@ -45,3 +95,16 @@ class Accepted:
 
     def notes(self) -> list[str]:
         return [note.unseen_findings(self.files[0], len(self._unseen))] if self._unseen else []
+
+
+def _is_worse(metric: str, old: float, new: float | None, before: Quality) -> bool:
+    """Say whether a metric has got worse. The errors may grow, and are held to their own limit."""
+    facing = {each.metric: each.operator[0] for each in before.requirements}.get(metric)
+    if new is None or metric in ("error_to_spread", "max_error"):
+        return new is None
+    if metric in SHARES:
+        return new < old - policy.ACCEPTED_SLACK * (1 - old) - policy.ASSUMED_NOISE
+    slack = policy.ACCEPTED_SLACK * abs(old) + policy.ASSUMED_NOISE
+    if metric in (*ERRORS, "perplexity_ratio") or facing == "<":
+        return new > old + slack
+    return facing == ">" and new < old - slack

@@ -48,6 +48,11 @@ def is_among(path: Path, files: Iterable[Path]) -> bool:
     return False
 
 
+def sums_path_of(journal: Path) -> Path:
+    """Name the file beside a sweep's rows that holds what their pooled tests need."""
+    return journal.with_name(f"{journal.name}.sums")
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")

@@ -57,14 +57,46 @@ Reason = Literal[
     "random",
     "too many regions",
     "unmeasured",
+    "empty",
+    "out of range",
+    "nan",
+    "not as written",
+    "incomplete",
+    "unanswered",
+    "lacks an output",
+    "nothing left",
+    "no real inputs",
+    "too few samples",
+    "alike samples",
 ]
-"""Why an input gives no verdict."""
+"""Why an input, or a whole comparison, gives no verdict."""
+Waiver = Literal[
+    "overall",
+    "tie",
+    "same detections",
+    "shared grid",
+    "clipping",
+    "saturation",
+    "noisy reference",
+    "no signal",
+    "alike samples",
+    "rejected",
+    "masked",
+    "clipped",
+    "swamped",
+    "out of range",
+]
+"""The kinds of `Exemption`."""
 Unfinished = Literal["out of time", "interrupted"]
 """Why the work stopped before its end."""
 BoxLayout = Literal["xyxy", "xywh", "cxcywh"]
 Task = Literal["classify", "embed", "detect", "segment", "generate", "audio", "regress"]
 
 SCHEMA = 1
+RULES = 2
+"""The edition of the verdict's rules. A stored row that an earlier one judged is judged again."""
+ALL_SAMPLES = "all samples"
+"""The input that an exemption names if it is about all the samples together."""
 EXIT_CODES: dict[Verdict, int] = {
     "identical": 0,
     "equivalent": 0,
@@ -127,12 +159,32 @@ class Gap:
     mismatch: str | None = None
     """A difference that is no number: of shape, of type, or a NaN on one side."""
     error_to_spread: float | None = None
-    """For a float output, the error's root mean square over the reference's spread, without sentinels and padding."""
+    """For a float output, the error's root mean square over the reference's spread, in the part where that is worst."""
     basis: Basis | None = None
     is_ruined: bool = False
     """Whether rounding explains the error, and the signal does not survive it."""
     non_finite: int = 0
     """How many elements are a NaN or an infinity on one side only."""
+    as_written: float | None = None
+    """Its `error_to_spread` when each float16 result is rounded."""
+
+
+@dataclass(frozen=True)
+class Exemption:
+    """An experiment that removes a difference, and so waives a rule for one output on one input."""
+
+    kind: Waiver
+    input: str
+    output: str
+    elements: int
+    """How many of the output's elements it covers or, over all the samples together, how many of its channels."""
+    experiment: str
+    score: float
+    """What the experiment leaves of the error, in units of rounding."""
+    error_to_spread: float
+    """The same over the output's spread."""
+    regions: frozenset[str] = frozenset()
+    """The regions at fault that it accounts for, by the names of their results."""
 
 
 def largest_error(gaps: list[Gap]) -> float:
@@ -318,11 +370,15 @@ class Quality:
     """For the few prompts on which the sides part soonest."""
     worst_output: str | None = None
     """The one that `error_to_spread` is of."""
+    rows: int = 0
+    """Of `output`: its batch entries or positions, over all the samples."""
+    by_output: dict[str, dict[str, float | None]] = field(default_factory=dict)
+    """Each output's own metrics. In `metrics`, the worst output's value stands for all."""
 
 
 @dataclass
 class Measured:
-    """What one sample adds to the quality."""
+    """The quality of the main output on one sample of a sweep."""
 
     task: Task
     output: str
@@ -412,6 +468,14 @@ class Coverage:
     merging: Literal["seen", "not seen", "unknown"] | None = None
     """Whether a server merged the requests that were sent to it at once; None if none were."""
     set_aside: list[SetAside] = field(default_factory=list)
+    rows: int = 0
+    """How many batch entries the samples hold."""
+    is_thin: bool = False
+    """Whether an output has too few rows to show what varies with the input."""
+    float16: Literal["as-written", "as-run"] | None = None
+    """How a float16 candidate was judged."""
+    exemptions: list[Exemption] = field(default_factory=list)
+    """The first of each kind for each output."""
 
 
 @dataclass
@@ -447,6 +511,7 @@ class Report:
     overview: Overview | None = None
     """It is made only for `--html`."""
     unfinished: Unfinished | None = None
+    rules: int = 1
 
     @property
     def exit_code(self) -> int:
@@ -504,10 +569,11 @@ class Row:
     """Whether its findings have this sample's own figures. If not, it is their fixes that were tested on it."""
     findings: list[Finding] = field(default_factory=list)
     signals: dict[str, Signal] | None = None
-    """Those of its quantized outputs, which are judged over all rows. None in a row of the first release."""
+    """Those of its quantized outputs, which are judged over all rows."""
     is_set_aside: bool = False
-    """Whether it is inconclusive only because its outputs are empty or all NaN, which holds no sweep back."""
+    """Whether it is inconclusive only because its outputs are empty, which holds no sweep back."""
     measured: Measured | None = None
+    rules: int = 1
 
 
 @dataclass
@@ -537,7 +603,9 @@ class SweepReport:
     verdict: Verdict | Literal["error"] | None = None
     """Of the whole sweep. A report of the first release lacks it, and gets the worst of its rows'."""
     outputs: list[Gap] = field(default_factory=list)
-    """The quantized outputs, over all samples together."""
+    """The outputs that are quantized or fail, over all samples together."""
+    together: str | None = None
+    """Why they do not pass."""
     quality: Quality | None = None
 
     def __post_init__(self) -> None:

@@ -39,6 +39,10 @@ NO_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
 """The processes take turns, and idle threads that spin take the cores from the others."""
 MAX_STARTS = 4
 """Of the given samples, that the search varies and decoding starts from."""
+MAX_AUDITED_STEPS = 32
+"""Of a decoding with `--feedback`. A later step is audited only if its error stands out, or it is the last."""
+MAX_MEASURING_SECONDS = 30.0
+"""For running the samples after the one that failed, to find the largest error."""
 MAX_SURVEYED = 16
 """Of the given samples, on which a diagnosis measures the ranges of a quantized model's values."""
 MAX_VERIFIED_BYTES = 1 << 26

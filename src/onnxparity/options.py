@@ -19,6 +19,7 @@ from onnxparity.limits import DEFAULT_DIAGNOSIS_TIME, DEFAULT_MEMORY, DEFAULT_TI
 from onnxparity.sides.serving.address import parse_headers
 
 Depth = Literal["none", "quick", "thorough"]
+Float16 = Literal["as-written", "as-run"]
 BatchAxis = int | str | Mapping[str, int] | None
 """A position in every input, the name of an axis, or a position for each input that has one."""
 File = str | os.PathLike[str] | None
@@ -132,11 +133,13 @@ class Options:
     atol: float | None = _option(None, "--atol", _TWO_SIDED,
         "An absolute tolerance of your own, in place of the measured allowance.")
     rtol: float | None = _option(None, "--rtol", _TWO_SIDED, "A relative tolerance of your own.")
+    float16: Float16 = _option("as-written", "--float16", f"{_SEARCHING} sweep",
+        "as-run leaves out the test in which each float16 result is rounded, as a GPU does and an x86 CPU does not.")
     task: Task | None = _not_replayed(None, "--task", _QUALITY, "What the model is for. Default: a guess.")
     labels: Any = _not_replayed(None, "--labels FILE", _QUALITY,
         "A class for each row, in .npy or one on each line, to measure accuracy.", _last)
     require: str | Sequence[str] = _not_replayed((), "--require 'top1>=0.99'", _QUALITY,
-        "Fail unless a metric is this good, however much or little the candidate rounds. May be repeated.", _split)
+        "A bound in place of the default ones, for the outputs that its metric measures. May be repeated.", _split)
     metric: Any = _not_replayed((), "--metric FILE.py:FUNCTION", _QUALITY,
         "A metric of your own: function(reference, candidate, inputs) gives a number for one sample.", list)
     boxes: BoxLayout | None = _not_replayed(None, "--boxes", _QUALITY, "The layout of detections. Default: a guess.")

@@ -81,6 +81,30 @@ FLOAT_CEILING = 0.05
 QUANTIZED_CEILING = 0.5
 """Sound int8 and int4 models reach 0.15 to 0.31. A ResNet-18 with wrong calibration, top-1 kept 35%, reaches 0.71."""
 
+FEW_ROWS = 8
+"""Fewer rows do not show what varies with the input, so the spread is then taken over all of an output's values."""
+
+OTHER_UNITS = 10.0
+"""Channels whose spreads are this many times apart are judged apart. The louder would hide any error in the other."""
+
+OUTLYING_ROWS = 0.02
+"""The share of the rows that a ceiling must also hold without: those that add most to the spread."""
+
+OUTLYING_SAMPLE = 4.0
+"""It must hold without a sample whose rows add this many times as much to the variance as the others' do."""
+
+UNDECIDED = 0.1
+"""A probability that stays below this on both sides is far from any decision. Detectors decide from 0.25 on."""
+
+ALIKE = 10.0
+"""Samples are too alike to show what varies if inputs redrawn from their values move an output this many times more."""
+
+FLOATS_EXPLAIN = 2.0
+"""An error within this many times the measured rounding of the floats is not quantization's, whatever is declared."""
+
+STANDS_OUT = 2.0
+"""An input whose error is this many times that of any audited one is audited too. Like inputs differ by less."""
+
 WIDE = 0.01
 """Where rounding explains an error this large, a fault can hide in it, so each region is replayed too."""
 
@@ -120,6 +144,23 @@ NOTEWORTHY = 1e-5
 RANGE_TAIL = 0.05
 """The share of a tensor that calibration may have missed below zero. If more is cut there, the range is a Relu."""
 
+# Does a float16 or quantized candidate keep its task's answers?
+
+EXPECTED_ACCURACY = 0.97
+"""A well calibrated int8 ResNet-18 reaches 0.99. An int4 SmolLM2, which changes a quarter of its tokens, has 0.92."""
+
+NEIGHBOURS = 0.8
+"""MiniLM's published int8 file keeps 0.91 of its neighbours, and an embedding that two outliers have coarsened 0.54."""
+
+MATCHED = 0.8
+"""Sound int8 detectors keep over 0.9 of their detections. Those that they lose have a score near the threshold."""
+
+WORST_SHARE = 0.5
+"""For the worst class or size. Below it, the candidate loses more of that class than it keeps."""
+
+SPECTRAL_DISTANCE = 4.0
+"""In dB."""
+
 # Which values are partners? These are mean relative distances. Replay then decides whether they really agree.
 
 SAME_VALUE = 2e-5
@@ -152,7 +193,10 @@ GROSS_SHARE = 0.05
 """The same for integers: the share of them that must differ. Rounding flips only those that are nearly tied."""
 
 ACCEPTED_GROWTH = 2.0
-"""A finding with no place could stand for any fault, so `--accept` knows it only while it grows no more than this."""
+"""How much an output's error may grow under `--accept`. Another machine or another version moves it by less."""
+
+ACCEPTED_SLACK = 0.01
+"""The share by which a metric's loss may grow under `--accept`, since its last digits differ between machines."""
 
 # How much noise stands in for rounding?
 

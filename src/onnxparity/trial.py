@@ -1,9 +1,11 @@
 """Two sides tied together by their names, and both run on one sample."""
 
 import gc
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Container, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from threading import Thread
 from typing import Any
 
@@ -12,13 +14,19 @@ from onnxparity.errors import UsageError
 from onnxparity.findings import Role
 from onnxparity.graph.likeness import computes_the_same
 from onnxparity.once import forget
+from onnxparity.padding import padding_of
 from onnxparity.report import note
 from onnxparity.sides.base import Run, Side
 from onnxparity.sides.onnx_side import GraphRun
 from onnxparity.tensors.layout import agreement, turn_between
 from onnxparity.tensors.read import positional_name
-from onnxparity.tensors.values import Dim, Spec, Values, is_float, signature
+from onnxparity.tensors.values import Array, Dim, Spec, Values, is_float, signature
 from onnxparity.wording import listing, quoted
+
+_OPTIONAL_IN_TRANSFORMERS = re.compile(
+    r"(pooler_output|past_key_values|cache|present|loss|(\w+_)?(last_hidden_state|hidden_states|attentions))(\.|$)"
+)
+"""What a Transformers model returns beside the output that its task is about, and exporters leave out."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,8 @@ class Pair:
     """The candidate's name for each output that is compared."""
     has_same_draws: bool = True
     """False if a graph is random by design, and the other side could not be given its draws."""
+    lacking: tuple[str, ...] = ()
+    """The reference's outputs that the candidate should have, and does not."""
 
     @property
     def sides(self) -> tuple[Side, Side]:
@@ -125,6 +135,23 @@ def pair_outputs(
     return outputs
 
 
+def lacking_outputs(reference: Side, candidate: Side, paired: Container[str]) -> tuple[str, ...]:
+    """List the reference's outputs that have no partner, but for those that a candidate may well leave out."""
+    keeps_its_state = not any(map(is_cache, candidate.inputs))
+
+    def may_lack(name: str) -> bool:
+        return bool(reference.is_source and _OPTIONAL_IN_TRANSFORMERS.match(name)) or (
+            keeps_its_state and is_cache(name)
+        )
+
+    return tuple(name for name in reference.outputs if name not in paired and not may_lack(name))
+
+
+def is_cache(name: str) -> bool:
+    """Say whether an input or an output is named as a decoder's key-value cache is."""
+    return bool(re.match(r"(present|past|past_key_values?|present_key_values?|cache)([._]|$)", name))
+
+
 def unchanged(names: Iterable[str]) -> dict[str, str]:
     return {name: name for name in names}
 
@@ -181,6 +208,10 @@ class Trial:
     """Whether the user supplied the sample."""
     origin: "Trial | None" = None
     """A trial on which the sides agreed, if this one is a variation of it or the next step of decoding."""
+    is_typical: bool = True
+    """Whether its values are of the samples' size."""
+    is_extreme: bool = False
+    """Whether the search gave it NaNs, infinities or sizes that are legal and unusual."""
     _shared: dict[object, Any] = field(default_factory=dict)
 
     @property
@@ -191,6 +222,16 @@ class Trial:
     @property
     def sample(self) -> Values:
         return self.reference.sample
+
+    @property
+    def is_as_written(self) -> bool:
+        return any(run.engine.rounds_float16 for run in self.graph_runs)
+
+    @cached_property
+    def padding(self) -> Array | None:
+        """Which token positions of the sample are padding."""
+        run = next((run for run in self.runs if not (run.side.is_recorded or run.failure)), None)
+        return padding_of(run) if run else None
 
     @property
     def is_variation(self) -> bool:
@@ -223,6 +264,10 @@ class Trial:
         """Run the sample with one side changed, which has the names of the one that it replaces or those of `like`."""
         named = like or getattr(self, role)
         return self.with_run(side.run_as(role, self.sample, named.inputs, named.names))
+
+    def with_answer(self, outputs: Values) -> "Trial":
+        """Give the trial as if the candidate had answered so."""
+        return replace(self, candidate=replace(self.candidate, outcome=outputs))
 
     def with_run(self, run: Run) -> "Trial":
         ours, theirs = (run if each.role == run.role else each for each in self.runs)

@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxparity.causes.explanation import Explanation, of_region
 from onnxparity.causes.problem import Problem
+from onnxparity.evidence.examine import passes
 from onnxparity.findings import Cause, Role, Statement
 from onnxparity.graph import Constant, Graph, Node, ops
 from onnxparity.graph.edit import with_constants, with_nodes
@@ -19,8 +20,6 @@ from onnxparity.report import language
 from onnxparity.scenarios.text.feeds import MASK, PAST, SOURCE_MASK, without_padding
 from onnxparity.tensors.values import Value, cast, precise
 from onnxparity.trial import Trial
-from onnxparity.verdict.experiments import Experiments
-from onnxparity.verdict.judge import judge
 
 _FUSED = ops.names("Attention GroupQueryAttention MultiHeadAttention")
 _SWITCHES = ("do_rotary", "interleaved", "is_causal", "rotary_interleaved", "unidirectional")
@@ -198,4 +197,4 @@ def in_trial(problem: Problem) -> list[Explanation]:
 
 
 def _passes(problem: Problem, trial: Trial) -> bool:
-    return judge(Experiments(without_padding(trial)), problem.tolerance).passes
+    return passes(without_padding(trial), problem.tolerance)

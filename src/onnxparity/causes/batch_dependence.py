@@ -10,13 +10,13 @@ from onnxparity.causes.explanation import Explanation
 from onnxparity.causes.problem import Problem
 from onnxparity.causes.site import OtherBatch
 from onnxparity.errors import RunError
+from onnxparity.evidence.examine import passes
 from onnxparity.findings import Gap, other_role
 from onnxparity.graph import Node, ops
 from onnxparity.limits import MAX_CONCURRENT_REQUESTS
 from onnxparity.localize.mixing import first_mixing_node, mixing_of
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.declared import DeclaredPrecision
-from onnxparity.noise.distance import relative_error
 from onnxparity.noise.measure import choices_of, measure
 from onnxparity.options import BatchAxis
 from onnxparity.report import advice, details, evidence, headlines, note
@@ -25,10 +25,9 @@ from onnxparity.scenarios.rows import Rows, batch_axis_between
 from onnxparity.scenarios.samples import Samples
 from onnxparity.sides.base import Batcher, Run
 from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.tensors.distance import relative_error
 from onnxparity.tensors.values import Values, flatten, is_float
 from onnxparity.trial import Trial
-from onnxparity.verdict.experiments import Experiments
-from onnxparity.verdict.judge import judge
 
 _SIZE = 3
 """The smallest batch in which a row has a neighbour on each side, and reversing leaves one in place."""
@@ -57,7 +56,7 @@ def _rows_agree_alone(problem: Problem) -> bool:
         return False
     singles = (rows.joined([row], trial.sample) for row in rows.distinct([trial.sample], 8))
     trials = (trial.pair.run(each, given=trial.given) for each in singles)
-    return all(judge(Experiments(each), problem.tolerance).passes for each in trials)
+    return all(passes(each, problem.tolerance) for each in trials)
 
 
 def batch_dependence(samples: Samples, trial: Trial, run: Run, chosen: BatchAxis = None) -> Explanation | None:

@@ -9,6 +9,8 @@ from onnxparity import policy
 from onnxparity.causes.explanation import Explanation
 from onnxparity.causes.problem import Problem
 from onnxparity.causes.rounding import OutputError, has_ruined_scores, nodes_at
+from onnxparity.evidence.experiments import Experiments
+from onnxparity.evidence.survival import erased_outputs
 from onnxparity.findings import Cause, Range
 from onnxparity.graph.quantization import Grid, dequantizers, grids, unrounded
 from onnxparity.limits import MAX_SURVEYED
@@ -26,8 +28,6 @@ from onnxparity.report import advice, details, evidence
 from onnxparity.sides.onnx_side import GraphRun
 from onnxparity.tensors.values import Array, precise, sample, without_sentinels
 from onnxparity.trial import Trial
-from onnxparity.verdict.experiments import Experiments
-from onnxparity.verdict.survival import erased_outputs
 
 _MOST_TO_PRUNE = 8
 """Up to this many bad ranges are each tried for leaving out. With more, the calibration as a whole is wrong."""

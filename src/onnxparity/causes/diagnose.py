@@ -8,6 +8,8 @@ from onnxparity.causes import kernel, unexplained
 from onnxparity.causes.explanation import Explanation, restore, role_to_repair
 from onnxparity.causes.problem import Diagnosis, Problem
 from onnxparity.causes.registry import CAUSES
+from onnxparity.evidence.examine import Examination, examine
+from onnxparity.evidence.experiments import Experiments, steady_part
 from onnxparity.findings import Cause
 from onnxparity.limits import MAX_SUSPECTS
 from onnxparity.localize.alignment import Alignment
@@ -15,15 +17,15 @@ from onnxparity.localize.faults import Fault
 from onnxparity.localize.naming import nodes_to_name
 from onnxparity.localize.region import Region
 from onnxparity.noise.declared import precision_rank
+from onnxparity.noise.tolerance import Tolerance
 from onnxparity.quality.rescue import nodes_to_exclude
 from onnxparity.repair.cures import GraphCure
 from onnxparity.repair.edits import retuned, splice
 from onnxparity.report import advice, details, evidence, foreign, headlines, note
 from onnxparity.scenarios.samples import Samples
 from onnxparity.trial import Trial
-from onnxparity.verdict.experiments import Experiments, steady_part
-from onnxparity.verdict.judge import Judgement, judge
-from onnxparity.verdict.tolerance import Tolerance
+from onnxparity.verdict.criteria import Criteria
+from onnxparity.verdict.judge import Judgement
 
 _log = logging.getLogger(__name__)
 
@@ -32,14 +34,14 @@ CURED_BY_SPLICING = ("graph-rewrite", "weights-differ", "training-mode", "precis
 
 def diagnose(trial: Trial, tolerance: Tolerance | None = None) -> Diagnosis:
     """Judge a trial, and explain the verdict."""
-    experiments = Experiments(trial)
-    return explain(problem_of(experiments, judge(experiments, tolerance), tolerance))
+    examination = examine(Experiments(trial), tolerance)
+    return explain(problem_of(examination, examination.judged(Criteria(has_tolerance=bool(tolerance))), tolerance))
 
 
 def problem_of(
-    experiments: Experiments, judgement: Judgement, tolerance: Tolerance | None = None, samples: Samples | None = None
+    examination: Examination, judgement: Judgement, tolerance: Tolerance | None = None, samples: Samples | None = None
 ) -> Problem:
-    return Problem(experiments, judgement, diagnose, _in_region, tolerance, samples)
+    return Problem(examination, judgement, diagnose, _in_region, tolerance, samples)
 
 
 def explain(problem: Problem) -> Diagnosis:
@@ -55,7 +57,7 @@ def explained_so_far(problem: Problem) -> Diagnosis:
     regions = problem.experiments.localized
     found = list(problem.found)
     named = {node for each in found for node in each.all_nodes}
-    for region in (fault.region for fault in regions.faults) if regions and not problem.excuse else ():
+    for region in (fault.region for fault in regions.faults) if regions and not problem.removal else ():
         if named.isdisjoint(region.subject.graph.nodes):
             nodes = {part.run.role: part.graph.nodes for part in region.by_role if part.run.names_nodes}
             found.append(Explanation("unexplained", evidence.not_examined(is_placed=True), nodes=nodes))
@@ -64,12 +66,12 @@ def explained_so_far(problem: Problem) -> Diagnosis:
 
 def _diagnosis(problem: Problem, found: list[Explanation], notes: list[str]) -> Diagnosis:
     judgement, regions = problem.judgement, problem.experiments.localized
-    diagnosis = Diagnosis(judgement.verdict, found, judgement.outputs, notes, trial=problem.trial)
+    diagnosis = Diagnosis(
+        judgement.verdict, found, judgement.outputs, notes, trial=problem.trial, tolerance=problem.tolerance
+    )
     diagnosis.is_rounding, diagnosis.replayed = judgement.is_rounding, regions.replayed if regions else None
     if (run := problem.crashed) and run.failure:
         diagnosis.headline = diagnosis.headline or headlines.crash(run.role, run.failure.how, run.failure.loading)
-    elif problem.tolerance and judgement.verdict in ("equivalent", "different"):
-        diagnosis.headline = diagnosis.headline or headlines.against_tolerance(judgement.outputs, problem.tolerance)
     return diagnosis
 
 
@@ -78,7 +80,9 @@ def _beside_random_values(problem: Problem) -> Diagnosis:
     if problem.failing:
         return diagnose(steady_part(problem.trial), problem.tolerance)
     found, outputs = _in_regions(problem), problem.judgement.outputs
-    return Diagnosis("different", found, outputs, _notes(problem), headlines.DIFFERS_BESIDE_NOISE, trial=problem.trial)
+    return Diagnosis(
+        problem.judgement.verdict, found, outputs, _notes(problem), headlines.DIFFERS_BESIDE_NOISE, trial=problem.trial
+    )
 
 
 def _explanations(problem: Problem) -> list[Explanation]:
@@ -183,9 +187,9 @@ def _notes(problem: Problem) -> list[str]:
         notes.append(note.harmless_regions([node for nodes in named for node in nodes[-1:]]))
     if judgement.passes and regions and regions.replayed.saturated:
         notes.append(note.slight_saturation(kernel.saturation(experiments).evidence))
-    if judgement.tied_labels:
-        notes.append(foreign.tied_labels(judgement.tied_labels.name, judgement.tied_labels.rows))
-    if judgement.passes and judgement.excuse and judgement.excuse.kind == "tie":
+    if tied := problem.examination.tied_labels:
+        notes.append(foreign.tied_labels(tied.name, tied.rows))
+    if judgement.passes and problem.removal and problem.removal.kind == "tie":
         ties = _as_a_whole(problem, "tie") or _in_regions(problem)
         notes += [note.harmless_tie(each.evidence, problem.trial.given) for each in ties]
     return notes

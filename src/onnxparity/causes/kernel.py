@@ -8,24 +8,24 @@ import numpy as np
 from onnxparity.causes.explanation import Explanation, of_failing_node, of_region
 from onnxparity.causes.problem import Problem
 from onnxparity.errors import RunError
+from onnxparity.evidence.experiments import Experiments
 from onnxparity.findings import Cause
 from onnxparity.graph import Node
 from onnxparity.graph.validity import specified_shape
 from onnxparity.localize.region import Fragment, Region, first_failing_node
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.declared import DeclaredPrecision
-from onnxparity.noise.distance import plainly_close
 from onnxparity.noise.measure import measure
 from onnxparity.repair.cures import reconfigured
 from onnxparity.report import advice, details, evidence
 from onnxparity.sides.engine import Engine
 from onnxparity.sides.onnx_side import on_another_runtime
+from onnxparity.tensors.distance import plainly_close
 from onnxparity.tensors.values import holds_floats
-from onnxparity.verdict.experiments import Experiments
 
 
 def in_trial(problem: Problem) -> list[Explanation]:
-    return [saturation(problem.experiments)] if problem.excuse and problem.excuse.kind == "saturation" else []
+    return [saturation(problem.experiments)] if problem.removal and problem.removal.kind == "saturation" else []
 
 
 def saturation(experiments: Experiments) -> Explanation:

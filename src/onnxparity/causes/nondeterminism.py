@@ -3,18 +3,18 @@
 from onnxparity.causes.explanation import Explanation
 from onnxparity.causes.problem import Problem
 from onnxparity.errors import RunError
+from onnxparity.evidence.experiments import second_answer
 from onnxparity.findings import Statement
 from onnxparity.graph import Node
-from onnxparity.noise.distance import plainly_close
 from onnxparity.report import details, evidence
 from onnxparity.sides.base import Run
 from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.tensors.distance import plainly_close
 from onnxparity.tensors.values import flatten
-from onnxparity.verdict.experiments import second_answer
 
 
 def in_trial(problem: Problem) -> list[Explanation]:
-    run = problem.judgement.unsteady
+    run = problem.examination.unsteady
     if not (run and (shown := unrepeated(run))):
         return []
     nodes = _first_to_vary(run.fragments) if run.fragments else []

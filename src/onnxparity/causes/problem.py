@@ -4,20 +4,21 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from onnxparity.causes.explanation import Explanation
-from onnxparity.findings import Gap, Unfinished, Verdict
+from onnxparity.evidence.examine import Examination
+from onnxparity.evidence.exemptions import Removal
+from onnxparity.evidence.experiments import Experiments
+from onnxparity.findings import Gap, Requirement, Unfinished, Verdict
 from onnxparity.localize.inside import inner_trials
 from onnxparity.localize.region import Fragment, Region
 from onnxparity.localize.replay_result import ReplayResult
+from onnxparity.noise.tolerance import Tolerance
 from onnxparity.report import details, headlines, note
 from onnxparity.report.statement import ONE_MODEL, Text, say
 from onnxparity.scenarios.samples import Samples
 from onnxparity.sides.base import Run
 from onnxparity.sides.engine import Engine
 from onnxparity.trial import Trial
-from onnxparity.verdict.excuses import Excuse
-from onnxparity.verdict.experiments import Experiments
 from onnxparity.verdict.judge import Judgement
-from onnxparity.verdict.tolerance import Tolerance
 
 
 @dataclass
@@ -38,6 +39,9 @@ class Diagnosis:
     is_rounding: bool = False
     """Whether rounding alone fails the outputs, by the ceiling or by the user's tolerance."""
     unfinished: Unfinished | None = None
+    accepting: list[Requirement] = field(default_factory=list)
+    """The requirements under which that loss would pass."""
+    tolerance: Tolerance | None = None
 
     def __post_init__(self) -> None:
         for first in self.explanations[:1]:
@@ -57,14 +61,18 @@ class Diagnosis:
 
     def summary(self, *, one_model: bool = False) -> str:
         """Write the report's first line."""
-        return say(self.headline, ONE_MODEL if one_model else None) or headlines.of_outputs(self.verdict, self.outputs)
+        told = say(self.headline, ONE_MODEL if one_model else None)
+        if not told and self.tolerance and self.outputs and self.verdict in ("equivalent", "different"):
+            told = headlines.against_tolerance(self.outputs, self.tolerance)
+        told = told or headlines.of_outputs(self.verdict, self.outputs)
+        return headlines.correct_and_lossy(told, self.accepting) if self.accepting else told
 
 
 @dataclass(frozen=True)
 class Problem:
     """A trial that was judged, with the experiments that were made on it so far."""
 
-    experiments: Experiments
+    examination: Examination
     judgement: Judgement
     diagnose: Callable[[Trial], Diagnosis]
     """Diagnoses another trial, for a cause that changes a side and asks what is left."""
@@ -75,6 +83,10 @@ class Problem:
     """Where the trial's sample came from; None for a trial that a cause made."""
     found: list[Explanation] = field(default_factory=list)
     """The explanations so far, for a diagnosis that is cut short."""
+
+    @property
+    def experiments(self) -> Experiments:
+        return self.examination.experiments
 
     @property
     def trial(self) -> Trial:
@@ -88,13 +100,13 @@ class Problem:
     @property
     def is_beyond_rounding(self) -> bool:
         """Whether an output fails, and the judge has not already seen why."""
-        judgement = self.judgement
-        return bool(self.failing) and not (judgement.is_rounding or judgement.excuse or judgement.unsteady)
+        return bool(self.failing) and not (self.judgement.is_rounding or self.removal or self.examination.unsteady)
 
     @property
-    def excuse(self) -> Excuse | None:
-        """The tie or the saturation that the judge found to be the whole difference."""
-        return None if self.judgement.is_rounding else self.judgement.excuse
+    def removal(self) -> Removal | None:
+        """The tie or the saturation that an experiment has shown to be the whole difference."""
+        found = None if self.judgement.is_rounding else self.examination.removal
+        return found if found and found.kind in ("tie", "saturation") else None
 
     @property
     def crashed(self) -> Run | None:

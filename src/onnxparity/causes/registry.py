@@ -7,9 +7,11 @@ from onnxparity.causes import (
     attention,
     batch_dependence,
     calibration,
+    float16,
     invalid_model,
     kernel,
     misquantized,
+    non_finite,
     nondeterminism,
     optimization,
     positions,
@@ -56,6 +58,8 @@ class Hypothesis:
 
 
 CAUSES = (
+    Hypothesis("unexplained", non_finite.in_trial),
+    Hypothesis("precision", float16.in_trial),
     Hypothesis("hidden-state", hidden_state.in_trial),
     Hypothesis("nondeterminism", nondeterminism.in_trial),
     Hypothesis("export-mistranslation", positions.in_trial),

@@ -9,6 +9,8 @@ from onnxparity.causes.explanation import Explanation, restore
 from onnxparity.causes.picture import picture_of
 from onnxparity.causes.problem import Problem
 from onnxparity.errors import RunError
+from onnxparity.evidence.exemptions import ruined_operands
+from onnxparity.evidence.experiments import Experiments
 from onnxparity.findings import ROLES, Role
 from onnxparity.graph import Graph, Node
 from onnxparity.graph.quantization import Grid, grids, unrounded
@@ -18,17 +20,15 @@ from onnxparity.localize.naming import nodes_to_name
 from onnxparity.localize.region import Region
 from onnxparity.localize.replay import Target
 from onnxparity.noise.declared import narrowest_type, precision_rank, quantized_nodes
-from onnxparity.noise.distance import length_of_difference
 from onnxparity.noise.float64 import in_float64
 from onnxparity.quality.rescue import nodes_to_exclude
 from onnxparity.repair.cures import GraphCure
 from onnxparity.repair.edits import splice
 from onnxparity.report import advice, details, evidence, note
 from onnxparity.sides.onnx_side import GraphRun
-from onnxparity.tensors.spread import padding, signal_of, spread_of
+from onnxparity.tensors.distance import length_of_difference
+from onnxparity.tensors.spread import is_padding, signal_of, spread_of
 from onnxparity.tensors.values import Array, Values, flatten, holds_floats
-from onnxparity.verdict.excuses import ruined_operands
-from onnxparity.verdict.experiments import Experiments
 
 _MOST_REGIONS_IN_FLOAT64 = 3
 
@@ -77,8 +77,8 @@ class OutputError:
     @classmethod
     def in_outputs(cls, experiments: Experiments, run: GraphRun, names: Sequence[str]) -> "OutputError":
         shapes = {name: array.shape for name, array in flatten(run.outputs).items() if name in names}
-        sample = experiments.trial.sample
-        counted = {name: np.broadcast_to(~padding(shape, sample), shape) for name, shape in shapes.items()}
+        padding = experiments.trial.padding
+        counted = {name: np.broadcast_to(~is_padding(shape, padding), shape) for name, shape in shapes.items()}
         return cls(experiments, run, counted)
 
     def of(self, outputs: Values) -> float:

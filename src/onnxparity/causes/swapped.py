@@ -10,11 +10,11 @@ from onnxparity.causes.problem import Problem
 from onnxparity.errors import RunError
 from onnxparity.graph.edit import renamed
 from onnxparity.noise.allowance import Allowance
-from onnxparity.noise.distance import identical, norm_of_difference
 from onnxparity.policy import MOST
 from onnxparity.repair.cures import GraphCure
 from onnxparity.report import advice, evidence
 from onnxparity.sides.base import Run
+from onnxparity.tensors.distance import identical, norm_of_difference
 from onnxparity.tensors.values import Spec, Values
 from onnxparity.trial import Pair, Trial
 

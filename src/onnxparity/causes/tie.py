@@ -14,11 +14,11 @@ from onnxparity.report import advice, evidence
 
 def in_trial(problem: Problem) -> list[Explanation]:
     """Explain the flip that the judge found to be the whole difference, unless a region holds it."""
-    if not (problem.excuse and problem.excuse.kind == "tie"):
+    if not (problem.removal and problem.removal.kind == "tie"):
         return []
     if not (regions := problem.experiments.regions()):
         return [Explanation("tie", evidence.unplaced_flip(), advice.ROBUST_CHOICE)]
-    return [_of_flip(problem.excuse.flip, regions.replayer)] if problem.excuse.flip else []
+    return [_of_flip(problem.removal.flip, regions.replayer)] if problem.removal.flip else []
 
 
 def in_region(region: Region, problem: Problem) -> Explanation | None:

@@ -5,21 +5,21 @@ from dataclasses import replace
 from onnxparity.causes.explanation import Explanation, of_failing_node, of_region
 from onnxparity.causes.problem import Problem
 from onnxparity.errors import UsageError
-from onnxparity.findings import Requirement
+from onnxparity.findings import Gap, Requirement
 from onnxparity.localize.divergence import first_divergence
 from onnxparity.localize.faults import last_needed_splice
 from onnxparity.localize.naming import FEW_NODES, nodes_to_name
 from onnxparity.localize.optimizer import unoptimized_outputs
 from onnxparity.localize.region import Region, first_failing_node
 from onnxparity.localize.replay import Replayer
-from onnxparity.quality.criteria import Criteria
+from onnxparity.quality.measuring import measure
 from onnxparity.quality.ranking import reduced_kind
 from onnxparity.quality.scorecard import Scorecard
+from onnxparity.quality.scoring import Scoring
 from onnxparity.report import details, evidence, language
 from onnxparity.scenarios.samples import Samples
 from onnxparity.sides.base import Run
 from onnxparity.sides.onnx_side import GraphRun, on_another_runtime
-from onnxparity.signals import Signal
 
 
 def in_trial(problem: Problem) -> list[Explanation]:
@@ -27,11 +27,11 @@ def in_trial(problem: Problem) -> list[Explanation]:
     return [Explanation("unexplained", evidence.rounding_exceeds_tolerance())] if is_rounding else []
 
 
-def blameless_miss(samples: Samples, criteria: Criteria, missed: Requirement) -> Explanation | None:
+def blameless_miss(samples: Samples, scoring: Scoring, missed: Requirement) -> Explanation | None:
     """Explain a missed requirement that no reduced precision is to blame for; None if that may be."""
-    scorecard = Scorecard(replace(criteria, requirements=[missed]))
+    scorecard = Scorecard(replace(scoring, requirements=[missed]))
     for trial in samples.held_trials():
-        scorecard.add(criteria.measure(trial.reference.outputs, trial.reference.outputs, trial.sample))
+        scorecard.add(measure(trial.with_answer(trial.reference.outputs), scoring))
     if scorecard.samples and not scorecard.meets_requirements():
         return Explanation("unexplained", evidence.reference_misses(str(missed)))
     return None if reduced_kind(samples.pair) else Explanation("unexplained", evidence.requirement_missed(str(missed)))
@@ -101,7 +101,8 @@ def _without_graphs(problem: Problem) -> Explanation:
     return Explanation("unexplained", evidence.first_divergence(run.role, node.op), nodes=nodes, source=source)
 
 
-def drift(signal: Signal | None) -> Explanation:
-    """Describe a decoding that fails only on each side's own cache."""
-    shown = language.drifts(signal.error_to_spread if signal else None)
+def drift(outputs: list[Gap]) -> Explanation:
+    """Describe a decoding that fails only on each side's own state."""
+    errors = [gap.error_to_spread for gap in outputs if not gap.agrees]
+    shown = language.drifts(max(filter(None, errors), default=None))
     return Explanation("unexplained", shown, headline=language.DRIFTS)

@@ -8,9 +8,10 @@ from onnxparity.causes.explanation import Explanation
 from onnxparity.causes.invalid_model import of_violation, site_of, unknown_operator
 from onnxparity.causes.problem import Diagnosis
 from onnxparity.errors import UsageError
-from onnxparity.findings import ROLES, Role
+from onnxparity.findings import ROLES, Role, Verdict
 from onnxparity.graph.edit import without_unused_outputs
 from onnxparity.graph.validity import Violation, is_wired, violation_in_graph
+from onnxparity.policy import FLOAT_CEILING
 from onnxparity.repair.cures import GraphCure
 from onnxparity.report import details, headlines, note
 from onnxparity.sides.onnx_side import OnnxSide
@@ -30,10 +31,12 @@ def violations_of(trial: Trial, notes: list[str]) -> dict[Role, Violation]:
     return found
 
 
-def diagnose_invalid(trial: Trial, violations: dict[Role, Violation], *, can_compare: bool) -> Diagnosis:
+def diagnose_invalid(
+    verdict: Verdict, trial: Trial, violations: dict[Role, Violation], *, can_compare: bool
+) -> Diagnosis:
     """Explain each violation, and compare the sides in spite of them if they can be run."""
     invalid = {role: of_violation(role, violation) for role, violation in reversed(violations.items())}
-    diagnosis = Diagnosis("invalid", list(invalid.values()), headline=headlines.invalid(violations), trial=trial)
+    diagnosis = Diagnosis(verdict, list(invalid.values()), headline=headlines.invalid(violations), trial=trial)
     sides = {run.role: run.side for run in trial.graph_runs if run.role in violations}
     if not can_compare or not all(is_wired(side.model.skeleton, side.graph) for side in sides.values()):
         return diagnosis
@@ -59,7 +62,12 @@ def _mended(side: OnnxSide, role: Role, invalid: Explanation) -> OnnxSide:
 def _add_differences(diagnosis: Diagnosis, compared: Diagnosis) -> None:
     diagnosis.outputs, diagnosis.replayed, diagnosis.notes = compared.outputs, compared.replayed, compared.notes
     invalid = diagnosis.explanations[0]
-    invalid.details += [details.AGREES_THOUGH_INVALID] * compared.agrees
+    # One input's verdict leaves a quantized output's ceiling to all the samples together, which are not run.
+    worst = max(compared.outputs, key=lambda gap: gap.error_to_spread or 0, default=None)
+    if compared.agrees and worst and (worst.error_to_spread or 0) > FLOAT_CEILING:
+        invalid.details.append(details.off_though_invalid(worst.name, worst.error_to_spread or 0))
+    elif compared.agrees:
+        invalid.details.append(details.AGREES_THOUGH_INVALID)
     stop = invalid.labels
     for found in compared.explanations:
         # The checker stops where a wrong shape first hurts, which may be well after the rewrite that made it.

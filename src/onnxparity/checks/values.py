@@ -1,69 +1,49 @@
-"""Where a NaN or an infinity is born, and where float16 overflows though the CPU hides it."""
-
-from collections.abc import Callable
+"""How near a float16 graph's values come to the limit of their type, which a CPU hides."""
 
 import numpy as np
 
 from onnxparity.causes.explanation import Explanation
+from onnxparity.evidence.as_written import values_in_float32
 from onnxparity.graph import Node
-from onnxparity.graph.edit import in_float32
+from onnxparity.graph.float16 import FLOAT16
 from onnxparity.graph.likeness import float_types
-from onnxparity.report import advice, evidence, headlines, note
-from onnxparity.sides.base import Run
+from onnxparity.report import advice, evidence, note
 from onnxparity.sides.onnx_side import GraphRun
-from onnxparity.sides.trace import trace
-from onnxparity.tensors.values import Array, Value, flatten, float_range, holds_floats, is_float, widened
+from onnxparity.tensors.values import Array, float_range, holds_floats, is_finite
 
-_FLOAT16 = np.dtype(np.float16)
-_LARGEST = float_range(_FLOAT16)[1]
-
-
-def non_finite_outputs(run: Run) -> str | None:
-    """Tell of the outputs that are not finite. They are no fault in themselves: -inf may be a mask."""
-    spoiled = [name for name, value in run.outputs.items() if _has(value, _is_odd)]
-    if not spoiled:
-        return None
-    is_nan = any(_has(run.outputs[name], np.isnan) for name in spoiled)
-    test = np.isnan if is_nan else _is_odd
-    spoiled = [name for name in spoiled if _has(run.outputs[name], test)]
-    if not run.fragments:
-        return headlines.not_finite(spoiled, is_nan)
-    name, graph, values = run.names[spoiled[0]], run.fragments.graph, run.fragments.trace().values
-    # Followed back from the output, since one that is born earlier may be masked away and do no harm.
-    while (node := graph.producer.get(name)) and (
-        source := next((read for read in node.reads if _has(values.get(read), test)), None)
-    ):
-        name = source
-    return headlines.not_finite(spoiled, is_nan, node, name)
-
-
-def _is_odd(array: Array) -> Array:
-    return ~np.isfinite(array)
-
-
-def _has(value: Value, test: Callable[[Array], Array]) -> bool:
-    return any(is_float(array.dtype) and test(widened(array)).any() for array in flatten({"": value}).values())
+_LARGEST = float_range(FLOAT16)[1]
 
 
 def float16_overflow(run: GraphRun, notes: list[str]) -> Explanation | None:
     """Run the graph in float32, and look for values that the file's float16 cannot hold."""
-    graph = run.graph
-    if _FLOAT16 not in float_types(graph):
-        return None
-    feeds = {name: widened(value) if holds_floats(value) else value for name, value in run.feeds.items()}
-    wide = trace(run.engine, in_float32(graph), feeds).values
-    narrow = [name for name in graph.producer if graph.dtypes.get(name) == _FLOAT16]
-    peaks = {name: _peak(wide[name]) for name in narrow if holds_floats(wide.get(name))}
-    overflowing: list[Node] = [graph.producer[name] for name in graph.producer if peaks.get(name, 0) > _LARGEST]
-    if not overflowing:
+    peaks, is_finite_in_float32 = _peaks(run)
+    if not (overflowing := [node for node, peak in peaks.items() if peak > _LARGEST]):
         return None
     first = overflowing[0]
-    peak = max(peaks.get(name, 0) for name in first.outputs)
-    loss, fix = evidence.overflow(first, peak, "float16", _LARGEST), advice.keep_readers_wide(overflowing)
-    if _has(list(run.outputs.values()), _is_odd) and not _has([wide.get(name) for name in run.names.values()], _is_odd):
+    loss, fix = evidence.overflow(first, peaks[first], "float16", _LARGEST), advice.keep_readers_wide(overflowing)
+    if is_finite_in_float32 and not is_finite(run.outputs):
         return Explanation("precision", evidence.outputs_not_finite(loss), fix, {run.role: [first]}, run.role)
     notes.append(note.hidden_overflow(loss, fix))
     return None
+
+
+def headroom(run: GraphRun, failing: list[str]) -> str:
+    """Write a note on the scaled inputs that float16 does not bear, with the room that this run's input leaves."""
+    node, peak = max(_peaks(run)[0].items(), key=lambda entry: entry[1], default=(None, 0))
+    return note.headroom(failing, node, peak, _LARGEST)
+
+
+def _peaks(run: GraphRun) -> tuple[dict[Node, float], bool]:
+    """Give the largest size of each float16 result in float32, and whether the outputs are then finite."""
+    graph = run.graph
+    if FLOAT16 not in float_types(graph):
+        return {}, True
+    wide = values_in_float32(run)
+    peaks: dict[Node, float] = {}
+    for name, node in graph.producer.items():
+        if graph.dtypes.get(name) == FLOAT16 and holds_floats(value := wide.get(name)):
+            peaks[node] = max(peaks.get(node, 0), _peak(value))
+    return peaks, is_finite({name: wide.get(name) for name in run.names.values()})
 
 
 def _peak(array: Array) -> float:

@@ -9,12 +9,16 @@ from typing import Any
 from onnxparity.accept import Accepted
 from onnxparity.causes.batch_dependence import batch_dependence
 from onnxparity.causes.diagnose import explain, problem_of
+from onnxparity.causes.explanation import Explanation
 from onnxparity.causes.invalid_model import of_violation, only_runs_fused, site_of, unknown_operator
+from onnxparity.causes.non_finite import non_finite_outputs
 from onnxparity.causes.problem import Diagnosis
 from onnxparity.checks.sizes import frozen_axis
 from onnxparity.checks.triton_config import TritonConfig
-from onnxparity.checks.values import float16_overflow, non_finite_outputs
+from onnxparity.checks.values import float16_overflow
 from onnxparity.errors import UsageError
+from onnxparity.evidence.examine import unsteady
+from onnxparity.evidence.experiments import Experiments, repeats_itself
 from onnxparity.graph.validity import is_wired
 from onnxparity.jobs.conclusion import conclude
 from onnxparity.jobs.follow_up import FollowUp
@@ -32,8 +36,6 @@ from onnxparity.sides.opening import open_sides
 from onnxparity.sides.serving.address import Access
 from onnxparity.sides.workspace import Workspace
 from onnxparity.trial import Trial
-from onnxparity.verdict.experiments import Experiments
-from onnxparity.verdict.judge import judge_repeatability
 
 
 @with_keywords_of("check")
@@ -56,6 +58,7 @@ def check(side: object, inputs: object = None, **keywords: Any) -> Result:
         if config and batch_axis is None and config.batches(subject):
             batch_axis = 0
         plan = Plan(options.search, options.budget, known=known, diagnosis_time=options.diagnosis_time, command="check")
+        plan = replace(plan, float16=options.float16, is_one_model=True)
         procedure = partial(_checked, config=config, batch_axis=batch_axis)
         return conclude(Comparison(samples, plan), follow_up, workspace, procedure)
 
@@ -72,46 +75,47 @@ def _stages(comparison: Comparison, config: TritonConfig | None, batch_axis: Bat
     samples, checks, notes = comparison.samples, comparison.coverage.checks, comparison.samples.notes
     if config:
         checks.append("the Triton configuration")
-        if misfits := config.explanations(samples.pair.candidate):
-            yield Diagnosis("invalid", misfits, headline=headlines.config_does_not_fit(config.path))
+        misfits = config.explanations(samples.pair.candidate)
+        yield from comparison.checked("validity", misfits, headlines.config_does_not_fit(config.path))
     trials = comparison.start()
     first, run = comparison.first, comparison.first.candidate
     if run.fragments:
         checks.append("validity")
-        if invalid := _invalidity(run.fragments, first, notes):
-            yield invalid
-            if first.has_failed():
-                return
+        invalid, headline = _invalidity(run.fragments, first, notes)
+        yield from comparison.checked("validity", [invalid], headline)
+        if invalid and first.has_failed():
+            return
     if run.failure is None:
-        if samples.obstacle:
-            yield Diagnosis("inconclusive", headline=samples.obstacle)
         checks += ["repeatability", "finite values"]
-        if not (repeated := judge_repeatability(run)).passes:
-            yield replace(explain(problem_of(Experiments(first), repeated)), headline=headlines.NOT_REPEATED)
+        if not repeats_itself(run):
+            examination = unsteady(Experiments(first), run, "the first sample")
+            yield replace(
+                explain(problem_of(examination, comparison.ledger.add(examination))), headline=headlines.NOT_REPEATED
+            )
             return  # nothing can be measured on it
-        if run.fragments and (overflow := float16_overflow(run.fragments, notes)):
-            yield Diagnosis("different", [overflow], headline=non_finite_outputs(run))
+        overflow = float16_overflow(run.fragments, notes) if run.fragments else None
+        yield from comparison.checked("finite values", [overflow], non_finite_outputs(run) if overflow else None)
     is_optimized = first.reference.side is not run.side
     checks += ["optimizations on against off"] * is_optimized
     yield from comparison.given(trials)
     if run.failure:
         return
+    yield from comparison.together()
     if sizes := list(samples.variations(first.sample).sizes()):
         checks.append("every dynamic axis")
-        if frozen := frozen_axis(first, sizes, notes):
-            yield Diagnosis("crashed", [frozen])
-    if mixing := batch_dependence(samples, first, run, batch_axis):
-        yield Diagnosis("different", [mixing])
+        yield from comparison.checked("every size", [frozen_axis(first, sizes, notes)])
+    yield from comparison.checked("independent rows", [batch_dependence(samples, first, run, batch_axis)])
     # Against itself, a side can only differ on a second call.
     if is_optimized or run.side.after(run.feeds):
         yield from comparison.search()
 
 
-def _invalidity(run: GraphRun, trial: Trial, notes: list[str]) -> Diagnosis | None:
+def _invalidity(run: GraphRun, trial: Trial, notes: list[str]) -> tuple[Explanation | None, str | None]:
+    """Explain how the model is invalid, if it is, and give the headline for that."""
     if violation := run.side.violation() or unknown_operator(run, notes):
         found = of_violation(run.role, violation)
         found.site = site_of(violation, run) if is_wired(run.side.model.skeleton, run.side.graph) else None
-        return Diagnosis("invalid", [found], headline=headlines.invalid(["model"]))
+        return found, headlines.invalid(["model"])
     if run.failure is None and trial.reference.failure and (failing := first_failing_node(run)):
-        return Diagnosis("invalid", [only_runs_fused(*failing)], headline=headlines.ONLY_RUNS_FUSED)
-    return None
+        return only_runs_fused(*failing), headlines.ONLY_RUNS_FUSED
+    return None, None

@@ -9,17 +9,17 @@ from onnxparity.jobs.conclusion import conclude
 from onnxparity.jobs.follow_up import FollowUp
 from onnxparity.jobs.outputs import guarded
 from onnxparity.jobs.result import Result
+from onnxparity.noise.tolerance import Tolerance
 from onnxparity.options import Options, with_keywords_of
 from onnxparity.pipeline.comparison import Comparison
 from onnxparity.pipeline.plan import Plan
-from onnxparity.quality.criteria import Criteria
+from onnxparity.quality.scoring import Scoring
 from onnxparity.scenarios.decoding import Decoder
 from onnxparity.scenarios.samples import Request, pair_up
 from onnxparity.scenarios.text.generation import DEFAULT_STEPS, Generator
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.serving.address import Access
 from onnxparity.sides.workspace import Workspace
-from onnxparity.verdict.tolerance import Tolerance
 
 
 @with_keywords_of("compare")
@@ -34,16 +34,16 @@ def compare(reference: object, candidate: object, inputs: object = None, **keywo
     tolerance, known = Tolerance.of(options.atol, options.rtol), Accepted(options.accept)
     follow_up, access = FollowUp.of(options), Access.of(options.headers, options.ca_cert)
     request, feedback, steps = Request.of(inputs, options), options.feedback, options.steps
-    criteria = Criteria.of(options)
+    scoring = Scoring.of(options)
     with guarded(options, [reference, candidate], [inputs]), Workspace(options.timeout, options.memory) as workspace:
         ours, theirs = open_sides(workspace, reference, candidate, trust=options.trust, access=access)
         samples = pair_up(ours, theirs, request)
-        if samples.source == "generated" and (criteria.requirements or criteria.labels is not None):
+        if samples.source == "generated" and (scoring.requirements or scoring.labels is not None):
             raise UsageError("--require and --labels are about your own samples: pass them with --inputs")
         if options.fix:
             samples.hold()
-        plan = Plan(options.search, options.budget, tolerance, known=known, criteria=criteria, command="compare")
-        plan = replace(plan, diagnosis_time=options.diagnosis_time)
+        plan = Plan(options.search, options.budget, tolerance, known=known, scoring=scoring, command="compare")
+        plan = replace(plan, diagnosis_time=options.diagnosis_time, float16=options.float16)
         if samples.is_decoded and not feedback:
             plan = replace(
                 plan, generator=Generator(samples.language, steps or DEFAULT_STEPS, options.seed, bool(tolerance))

@@ -31,5 +31,5 @@ def conclude(
         result = result_of(comparison, diagnosis)
         follow_up.complete(result, comparison, diagnosis, workspace)
     except KeyboardInterrupt:
-        raise Interrupted(result_of(comparison, comparison.so_far().cut_short("interrupted"))) from None
+        raise Interrupted(result_of(comparison, comparison.hearing.so_far().cut_short("interrupted"))) from None
     return result

@@ -5,6 +5,7 @@ from pathlib import Path
 from onnxparity import progress
 from onnxparity.causes.explanation import record_verification
 from onnxparity.causes.problem import Diagnosis
+from onnxparity.evidence.experiments import Experiments
 from onnxparity.findings import Written
 from onnxparity.graph import Graph, Node
 from onnxparity.graph.draws import has_fixed_draws
@@ -25,7 +26,6 @@ from onnxparity.report import advice, language, written
 from onnxparity.report.statement import say
 from onnxparity.scenarios.layouts import relaid
 from onnxparity.trial import Trial
-from onnxparity.verdict.experiments import Experiments
 from onnxparity.wording import listing, sentences
 
 
@@ -38,9 +38,9 @@ def write_fix(comparison: Comparison, diagnosis: Diagnosis, path: Path) -> Writt
     candidate = comparison.samples.as_given.candidate
     kind, has_target = (
         reduced_kind(comparison.samples.pair),
-        comparison.plan.tolerance or comparison.plan.criteria.requirements,
+        comparison.plan.tolerance or comparison.plan.scoring.requirements,
     )
-    if diagnosis.agrees and (has_target or comparison.tally.worst_l2() <= WORTH_CUTTING):
+    if diagnosis.agrees and (has_target or comparison.tallies[False].worst_l2() <= WORTH_CUTTING):
         return Written(written.nothing_to_fix(can_widen=bool(kind and not has_target)))
     if not (graphs := candidate.fragments):
         return Written(written.no_model(_cure_elsewhere(diagnosis)))
@@ -122,7 +122,7 @@ class _Fixer:
         candidate, edits = comparison.samples.pair.candidate.fragments, _edits(diagnosis)
         assert candidate
         is_calibration = any(each.cause == "calibration" for each in diagnosis.explanations)
-        if diagnosis.is_rounding and comparison.plan.criteria.requirements and not is_calibration:
+        if diagnosis.is_rounding and comparison.plan.scoring.requirements and not is_calibration:
             edits = []  # which regions to widen is for the requirements to say
         if edits and (graph := applied(candidate.graph, edits)):
             self.kept_wide += [node for each in diagnosis.explanations for node in each.kept_wide]
@@ -135,12 +135,12 @@ class _Fixer:
         if not replayed.replayer.base.fragments:
             raise _NoFixError(written.NEEDS_FLOAT_NODES)
         plan, replayer = comparison.plan, replayed.replayer
-        split = Split.of((trial.given and comparison.measured_trials()) or [trial], plan.criteria)
+        split = Split.of((trial.given and comparison.measured_trials()) or [trial], plan.scoring)
         if is_calibration and (graph := self._refitted(replayer, split)):
             return graph
-        if plan.criteria.requirements and not plan.tolerance:
+        if plan.scoring.requirements and not plan.tolerance:
             ranked = Experiments(split.fitting[0]).replayed() or replayed
-            target, met = listing(plan.criteria.requirements), meet_requirements(ranked.replayer, split)
+            target, met = listing(plan.scoring.requirements), meet_requirements(ranked.replayer, split)
         else:
             rescue = Rescue.run_on(plan.tolerance, comparison.samples, trial, replayer)
             target, met = rescue.target, rescue.met(self._original.samples.pair.candidate)

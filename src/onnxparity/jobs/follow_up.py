@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxparity.causes.problem import Diagnosis
-from onnxparity.checks.values import float16_overflow
+from onnxparity.checks.values import float16_overflow, headroom
 from onnxparity.errors import UsageError
+from onnxparity.evidence.experiments import Experiments
 from onnxparity.files import write_text
 from onnxparity.findings import Written
 from onnxparity.jobs.listening import write_sound
@@ -19,7 +20,6 @@ from onnxparity.quality.ranking import precision_of, reduced_kind
 from onnxparity.report import note, written
 from onnxparity.scenarios.pictures import thumbnail
 from onnxparity.sides.workspace import Workspace
-from onnxparity.verdict.experiments import Experiments
 
 
 @dataclass
@@ -42,7 +42,7 @@ class FollowUp:
 
     def complete(self, result: Result, comparison: Comparison, diagnosis: Diagnosis, workspace: Workspace) -> None:
         """Add to the result what the user asked for, and write the files."""
-        kind = reduced_kind(comparison.samples.pair) if comparison.tally.accuracies() else None
+        kind = reduced_kind(comparison.samples.pair) if comparison.tallies[False].accuracies() else None
         trial, replayed = diagnosis.trial or getattr(comparison, "first", None), diagnosis.replayed
         can_replay = result.verdict not in ("invalid", "inconclusive") and not result.unfinished
         if replayed is None and trial and (kind or self.html) and can_replay:
@@ -53,7 +53,11 @@ class FollowUp:
             trials = [trial, *comparison.samples.held_trials(MAX_SURVEYED)]
             result.precision.ranges = list(survey(replayed.replayer, trials).values())
         if kind == "float16" and diagnosis.agrees and trial and trial.candidate.fragments:
-            float16_overflow(trial.candidate.fragments, result.notes)  # which a CPU hides
+            float16_overflow(trial.candidate.fragments, result.notes)  # which did no harm, or was not tested
+        if (
+            unborne := [each.input for each in result.coverage.set_aside if each.reason == "out of range"]
+        ) and diagnosis.agrees:
+            result.notes += [headroom(run, unborne) for run in comparison.first.graph_runs[-1:]]
         if replayed:
             result.profile = profile(replayed.replayer, replayed.readings, carried=self.html is not None)
             result.overview = overview(replayed.replayer, replayed.readings) if self.html else None
@@ -76,23 +80,35 @@ class FollowUp:
             result.repro = Written(written.NO_FINDING)
         if self.wav:
             result.sound = write_sound(trial, self.wav, self.sample_rate)
-        _add_quality(result, comparison)
+        _add_quality(result, comparison, diagnosis)
         result.notes += workspace.notes()
         if self.html:
             write_text(self.html, result.to_html())
 
 
-def _add_quality(result: Result, comparison: Comparison) -> None:
+def _add_quality(result: Result, comparison: Comparison, diagnosis: Diagnosis) -> None:
     """Add the figures that are over all the samples. This comes last, since it reads a recording to its end."""
+    if not hasattr(comparison, "first"):
+        return
+    ledger, scorecard = comparison.ledger, comparison.ledger.scorecards[False]
     if comparison.measure_the_rest():
-        comparison.scorecard.check_complete()
-    quality = result.quality = comparison.scorecard.quality()
+        scorecard.check_complete()
+    elif result.outputs and scorecard.samples > 1:
+        result.notes.append(note.errors_are_of(scorecard.samples))
+    whole = comparison.over_all_samples(diagnosis)
+    if result.command != "optimize":
+        result.outputs, result.summary = whole.outputs, whole.summary(one_model=comparison.plan.is_one_model)
+    result.coverage.is_thin = ledger.is_thin
+    exempt = (part.exemption for stats in ledger.evidence.stats for part in stats.parts or () if part.exemption)
+    result.coverage.exemptions += {(each.kind, each.output): each for each in exempt}.values()
+    is_as_written = bool(diagnosis.trial and diagnosis.trial.is_as_written and diagnosis.trial.given)
+    quality = result.quality = ledger.quality(is_as_written=is_as_written) if comparison.measures_quality else None
     result.notes += comparison.samples.files.notes()
-    if quality and comparison.scorecard.unmeasured:
-        result.notes.append(note.unmeasured(comparison.scorecard.unmeasured))
+    if quality and scorecard.unmeasured:
+        result.notes.append(note.unmeasured(scorecard.unmeasured))
     for sample in quality.worst if quality and comparison.samples.request.preprocess else ():
         sample.thumbnail = thumbnail(Path(sample.name))
     if result.precision:
-        result.precision.outputs = comparison.tally.accuracies()
+        result.precision.outputs = comparison.tallies[is_as_written].accuracies()
         for output in result.precision.outputs:
             output.top1 = quality.metrics.get("top1") if quality and output.name == quality.output else None

@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxparity.files import replacing
 from onnxparity.findings import ROLES, Written
-from onnxparity.quality.tasks import main_output
+from onnxparity.quality.guess import main_output
 from onnxparity.report import language
 from onnxparity.tensors.values import flatten
 from onnxparity.trial import Trial

@@ -17,6 +17,7 @@ from onnxparity.jobs.outputs import guarded
 from onnxparity.jobs.result import Result, result_of
 from onnxparity.limits import MAX_REPAIRS
 from onnxparity.localize.bisect import minimal
+from onnxparity.noise.tolerance import Tolerance
 from onnxparity.optimizers.optimizer import Optimizer
 from onnxparity.options import Options
 from onnxparity.pipeline.comparison import Comparison
@@ -29,7 +30,7 @@ from onnxparity.sides.opening import open_sides, parse
 from onnxparity.sides.runtimes.reference import Reference
 from onnxparity.sides.workspace import Workspace
 from onnxparity.trial import Trial
-from onnxparity.verdict.tolerance import Tolerance
+from onnxparity.verdict.record import Check
 
 
 def optimize(model: str, tool: str, output: Path, inputs: object, options: Options) -> Result:
@@ -43,11 +44,13 @@ def optimize(model: str, tool: str, output: Path, inputs: object, options: Optio
             raise UsageError(f"{opened.name} cannot be optimized: optimize takes an ONNX model")
         optimizer = Optimizer(tool, original.model, workspace)
         samples = _on_a_runtime_that_runs_it(original, request, can_change=parse(model).runtime is None)
-        attempts = _Attempts(optimizer, Comparison(samples.of(samples.as_given), Plan(search, budget, tolerance)))
+        attempts = _Attempts(
+            optimizer,
+            Comparison(samples.of(samples.as_given), Plan(search, budget, tolerance, float16=options.float16)),
+        )
         if (violation := original.violation()) and not violation.harmless:
             refusal = of_violation("reference", violation)
-            invalid = Diagnosis("invalid", [refusal], headline=headlines.ORIGINAL_IS_INVALID)
-            last = _Attempt(attempts.base, invalid)
+            last = attempts.refused("validity", refusal, headlines.ORIGINAL_IS_INVALID)
         else:
             last = attempts.until_safe()
 
@@ -139,15 +142,19 @@ class _Attempts:
         passes = [name for name in self.optimizer.passes if name not in self.skipped]
         return minimal(passes, cures) if passes and cures(passes) else []
 
+    def refused(self, check: Check, found: Explanation, headline: str) -> _Attempt:
+        """Give an attempt that failed before there was anything to compare."""
+        return _Attempt(self.base, next(self.base.checked(check, [found], headline)))
+
     def _attempt(self, skipped: Collection[str], only: Trial | None) -> _Attempt:
         try:
             model = self.optimizer.without(skipped)
         except RunError as error:
             found = Explanation("unexplained", evidence.optimizer_fails(self.optimizer.version, error.how, str(error)))
-            return _Attempt(self.base, Diagnosis("crashed", [found], headline=headlines.OPTIMIZER_FAILS))
+            return self.refused("runs", found, headlines.OPTIMIZER_FAILS)
         if model.graph.outputs != self._original.graph.outputs:
             found = Explanation("graph-rewrite", evidence.outputs_changed(model.graph.outputs))
-            return _Attempt(self.base, Diagnosis("different", [found], headline=headlines.OUTPUTS_CHANGED))
+            return self.refused("same function", found, headlines.OUTPUTS_CHANGED)
         comparison = self.base.of(self.base.samples.paired_with(OnnxSide(_NAME, model, model.files[0], self._engine)))
         if only:
             plan = replace(comparison.plan, search="none", explains=False)

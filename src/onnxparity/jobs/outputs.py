@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from onnxparity.errors import UsageError
-from onnxparity.files import is_among, reading, to_be_replaced
+from onnxparity.files import is_among, reading, sums_path_of, to_be_replaced
 from onnxparity.graph.saving import data_path_of
 from onnxparity.jobs.folders import check_folder, files_of_reproductions
 from onnxparity.jobs.listening import sound_files
@@ -53,7 +53,7 @@ def _outputs(options: Options, model: Path | None) -> list[Path]:
     arrays, reports = [path_of(options.output)], [path_of(options.html)]
     if isinstance(options, CommandOptions):
         arrays.append(options.save_input)
-        reports += [options.json, options.jsonl, options.junit]
+        reports += [options.json, options.jsonl, options.jsonl and sums_path_of(options.jsonl), options.junit]
     models = list(filter(None, (model, path_of(options.fix))))
     files = [*filter(None, arrays + reports), *models, *map(data_path_of, models)]
     repro, wav = path_of(options.repro), path_of(options.wav)

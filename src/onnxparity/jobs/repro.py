@@ -13,13 +13,13 @@ from onnxparity.files import replacing
 from onnxparity.findings import Finding, Written
 from onnxparity.jobs.folders import files_of_reproductions, folder_of
 from onnxparity.limits import MAX_REPRODUCTIONS
+from onnxparity.noise.tolerance import Tolerance
 from onnxparity.report import written
 from onnxparity.shrink.pieces import of_pieces
 from onnxparity.shrink.script import Reproduction
 from onnxparity.shrink.whole import of_whole_sides, smallest_trial
 from onnxparity.sides.workspace import Workspace
 from onnxparity.trial import Trial
-from onnxparity.verdict.tolerance import Tolerance
 from onnxparity.wording import sentences
 
 

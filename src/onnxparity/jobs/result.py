@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 import onnxparity
 from onnxparity.causes.problem import Diagnosis
-from onnxparity.findings import Report, Trigger
+from onnxparity.findings import RULES, Report, Trigger
 from onnxparity.graph.unreached import unreached_constants
 from onnxparity.pipeline.comparison import Comparison
 from onnxparity.report import language, note, terminal
@@ -73,6 +73,7 @@ def result_of(comparison: Comparison, diagnosis: Diagnosis) -> Result:
         trigger=Trigger(diagnosis.trigger) if diagnosis.trigger and diagnosis.explanations else None,
         versions=versions(() if is_interrupted else sides),  # whose workers would have to start again
         unfinished=diagnosis.unfinished,
+        rules=RULES,
         _prompts=samples.request.prompts.texts if samples.request.prompts else (),
         failing_input=trial.sample if trial and diagnosis.explanations else None,
     )

@@ -16,12 +16,12 @@ from onnxparity.localize.region import Region
 from onnxparity.localize.replay import Replayer, Target
 from onnxparity.localize.replay_result import ReplayResult, replay_regions
 from onnxparity.noise.allowance import Allowance
-from onnxparity.noise.distance import norm_of_difference
 from onnxparity.noise.model import NoiseModel
 from onnxparity.policy import ACCOUNTS_FOR, CLEAR, LIMIT, MOST
 from onnxparity.sides.base import TracedRun
 from onnxparity.sides.onnx_side import GraphRun
 from onnxparity.sides.trace import Tensors
+from onnxparity.tensors.distance import norm_of_difference
 from onnxparity.tensors.values import Value, Values, cast, holds_floats, widened
 from onnxparity.trial import Trial
 

@@ -16,9 +16,9 @@ from onnxparity.localize.replay import Replayer, Target
 from onnxparity.localize.splits import Splits
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.declared import DeclaredPrecision, is_quantized_alone, narrower_type
-from onnxparity.noise.distance import identical
-from onnxparity.noise.measure import choices_of, measure
+from onnxparity.noise.measure import choices_of, measure, with_ties_as_in
 from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.tensors.distance import identical
 from onnxparity.tensors.values import Array, Spec, Values, cast, holds_floats, rounding_step, same_bits
 
 _MOST_REGIONS_BEHIND = 6
@@ -36,7 +36,7 @@ class Flip:
 
 
 def tied_nodes(region: Region) -> list[Node]:
-    """The choices inside a region, if perturbations of the size of rounding flip the very elements that differ."""
+    """The choices inside a region, if perturbations of the size of rounding make it give the other side's result."""
     if node := _picks_equal_values(region):
         return [node]
     part = region.base if region.base.can_run else region.subject
@@ -49,11 +49,10 @@ def tied_nodes(region: Region) -> list[Node]:
         return choices
     if (splits := Splits.in_region(region)) and (is_tie := splits.is_tie()) is not None:
         return [splits.node] * is_tie
-    precision = DeclaredPrecision(narrower_type(region.subject.graph, than=part.graph), choices=True)
-    output = region.base.output
-    measured = measure(part.engine, part.graph, values, precision)
-    free = measured.centred_on({output: region.expected}, {output: part.output})
-    return choices if region.allowance().joined(free).admits({output: region.actual}) else []
+    precision = DeclaredPrecision(narrower_type(region.subject.graph, than=part.graph))
+    other = region.actual if part is region.base else region.expected
+    flipped = with_ties_as_in({part.output: other}, part.engine, part.graph, values, precision)[part.output]
+    return choices if region.admits(flipped, instead_of=other) else []
 
 
 def suppresses_other_boxes(region: Region) -> bool:

@@ -17,8 +17,8 @@ from onnxparity.graph import Constant, Graph, Node
 from onnxparity.graph.edit import with_constants
 from onnxparity.graph.quantization import misread_grids
 from onnxparity.graph.quantized_weights import StoredWeight, has_channels_last, stored_weights
-from onnxparity.noise.distance import length_of_difference
 from onnxparity.report import differences
+from onnxparity.tensors.distance import length_of_difference
 from onnxparity.tensors.pattern import rounded
 from onnxparity.tensors.values import Array, Value, cast, holds_floats, is_float, sample, widened
 

@@ -4,6 +4,7 @@ Exposing a value blocks the fusions across it, so such a fault vanishes when it 
 ever smaller windows of the graph are run with the optimizer on, until no node can go.
 """
 
+import copy
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -14,12 +15,12 @@ from onnxparity.graph import Graph, Node, ops
 from onnxparity.localize.bisect import minimal, shortest_prefix
 from onnxparity.localize.region import Fragment
 from onnxparity.noise.declared import DeclaredPrecision
-from onnxparity.noise.distance import plainly_close
 from onnxparity.noise.measure import choices_of, measure
 from onnxparity.report import note
 from onnxparity.sides.engine import Engine
 from onnxparity.sides.onnx_side import GraphRun
 from onnxparity.sides.trace import Tensors
+from onnxparity.tensors.distance import plainly_close
 from onnxparity.tensors.values import Values, flatten
 from onnxparity.wording import listing
 
@@ -68,7 +69,23 @@ class Windows:
 
     def faulty(self) -> Iterator[Fragment]:
         """Yield the smallest windows on which the optimizer changes the answer, earliest first."""
-        nodes = [node for node in self._graph.nodes if node.outputs[0] in self._graph.variable]
+        yield from self._among([node for node in self._graph.nodes if node.outputs[0] in self._graph.variable])
+        # Held integers part each quantizer from its dequantizer, so those windows cannot show a grid that is dropped.
+        whole_grids = copy.copy(self)
+        whole_grids._held = set()
+        yield from whole_grids._among(self._grids())
+
+    def _grids(self) -> list[Node]:
+        """List the quantizers, and the nodes that only pass their results on. None of those can flip a value."""
+        nodes: dict[Node, None] = {}
+        for node in self._graph.nodes:
+            passes_on = node.op == "DequantizeLinear" or node.op in ops.REARRANGING
+            is_behind_one = passes_on and self._graph.producer.get(node.inputs[0]) in nodes
+            if (is_behind_one or node.op == "QuantizeLinear") and node.outputs[0] in self._graph.variable:
+                nodes[node] = None
+        return list(nodes)
+
+    def _among(self, nodes: list[Node]) -> Iterator[Fragment]:
         for _ in range(_MOST_WINDOWS):
             if not nodes or not self._shows(nodes):
                 return

@@ -24,13 +24,13 @@ from onnxparity.noise.declared import (
     narrower_type,
     stated_bits,
 )
-from onnxparity.noise.distance import length_of_difference
 from onnxparity.noise.measure import least_quantization_noise, measure, sampled
 from onnxparity.once import once
 from onnxparity.policy import DRAWS_TO_CONFIRM, FEW_ELEMENTS, LAST_BITS, LIMIT, REQUANTIZED
 from onnxparity.sides.base import Run, Trace, TracedRun
 from onnxparity.sides.engine import Engine
 from onnxparity.sides.trace import Tensors, trace
+from onnxparity.tensors.distance import length_of_difference
 from onnxparity.tensors.values import Array, Value, Values, cast, holds_floats, is_float, sample
 
 

@@ -11,10 +11,10 @@ from onnxparity.graph.likeness import origin
 from onnxparity.localize.alignment import Alignment, Cuts, Link, LinkKind
 from onnxparity.localize.region import Fragment, Region
 from onnxparity.noise.declared import narrowest_type
-from onnxparity.noise.distance import identical, plainly_close
 from onnxparity.policy import LIMIT
 from onnxparity.sides.base import TracedRun
 from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.tensors.distance import identical, plainly_close
 from onnxparity.tensors.values import Value, Values, rounding_step
 
 _BATCH_BYTES = 1 << 26

@@ -15,10 +15,10 @@ from onnxparity.localize.alignment import Alignment, Cuts, Link, LinkKind
 from onnxparity.localize.clipping import clips, saturates
 from onnxparity.localize.region import Region
 from onnxparity.localize.replay import Replayer, Target
-from onnxparity.noise.distance import plain_tolerance, relative_error
 from onnxparity.policy import LIMIT
 from onnxparity.sides.base import TracedRun
 from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.tensors.distance import plain_tolerance, relative_error
 from onnxparity.tensors.values import Value, sample
 
 _GUESSED = (LinkKind.VALUE, LinkKind.RESYNC)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from onnxparity.findings import Gap
-from onnxparity.noise.distance import in_units, length_of_difference
 from onnxparity.policy import ASSUMED_NOISE, LIMIT, MOST, ON_A_BOUNDARY, OVERALL, PEAK
 from onnxparity.report import differences
+from onnxparity.tensors.distance import in_units, length_of_difference
 from onnxparity.tensors.values import (
     Array,
     DType,
@@ -82,33 +82,38 @@ class Allowance:
     def only(self, names: Iterable[str]) -> "Allowance":
         return replace(self, expected={name: self.expected[name] for name in names})
 
-    def score(self, values: Values) -> float:
-        """Give the error in units of rounding, by its root mean square or its peak, for the worst of the values."""
+    def scores(self, values: Values) -> dict[str, float]:
+        """Give each value's error in units of rounding, by its root mean square or its peak."""
         actual = flatten(values)
-        if not self.expected.keys() <= actual.keys() or _extra_items(self.expected, actual):
-            return np.inf
-        return max((_score(self.excess(name, actual[name])) for name in self.expected), default=0.0)
+        scores = {name: _score(self.excess(name, actual[name])) if name in actual else np.inf for name in self.expected}
+        return scores | dict.fromkeys(_extra_items(self.expected, actual), np.inf)
+
+    def score(self, values: Values) -> float:
+        return max(self.scores(values).values(), default=0.0)
 
     def admits(self, values: Values) -> bool:
         return self.score(values) <= LIMIT
 
-    def admits_overall(self, values: Values) -> bool:
-        """Say whether each value is admitted, or has no more error in all than was measured in all.
+    def overall_score(self, values: Values) -> float:
+        """Give the score, by which a value also passes if it has no more error in all than was measured in all.
 
         Behind a steep function, a few draws do not show which elements rounding hits hardest, but they show how hard.
         """
-        actual = flatten(values)
-        if _extra_items(self.expected, actual):
-            return False
+        actual, scores = flatten(values), self.scores(values)
         for name, expected in self.expected.items():
-            if not self.only([name]).admits(actual):
-                noise = self.noise.get(name)
-                if noise is None or not is_float(expected.dtype) or not holds_floats(actual.get(name)):
-                    return False
+            if (
+                scores[name] > LIMIT
+                and name in self.noise
+                and is_float(expected.dtype)
+                and holds_floats(actual.get(name))
+            ):
                 kept = np.isfinite(expected) & without_sentinels(np.nan_to_num(precise(expected)))
-                if not length_of_difference(expected, actual[name]) <= OVERALL * np.linalg.norm(precise(noise[kept])):
-                    return False
-        return True
+                if noise := OVERALL * float(np.linalg.norm(precise(self.noise[name][kept]))):
+                    scores[name] = min(scores[name], LIMIT * length_of_difference(expected, actual[name]) / noise)
+        return max(scores.values(), default=0.0)
+
+    def admits_overall(self, values: Values) -> bool:
+        return self.overall_score(values) <= LIMIT
 
     def is_cured(self, before: Values, after: Values) -> bool:
         """Say whether an experiment that turned `before` into `after` made it pass, and removed most of the error.
@@ -141,8 +146,6 @@ class Allowance:
         # Two values may always lie on a boundary, since the share comes to nothing in a small tensor.
         if name in self.stepped and differs.sum() <= max(2, ON_A_BOUNDARY * differs.size):
             differs = np.abs(widened(expected) - widened(actual)) > 1
-        elif name in self.noise:
-            differs = differs & (self.noise[name] == 0)
         return np.where(differs, np.float32(np.inf), np.float32(0))
 
     def _unit(self, name: str, actual: Array) -> Array:

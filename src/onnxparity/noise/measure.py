@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from zlib import crc32
@@ -53,7 +54,7 @@ def measure(engine: Engine, graph: Graph, values: Values, precision: DeclaredPre
         progress.say("measuring rounding")
     smallest = min((array.size for array in expected.values()), default=0)
     usual = next(count for least, count in policy.DRAWS if smallest >= least)
-    draws = draws or (policy.DRAWS_FOR_FLIPS if precision.choices else usual)
+    draws = draws or usual
     _log.debug("measuring the rounding of %s: %d nodes, %d draws", listing(graph.outputs), len(graph.nodes), draws)
     squares: dict[str, Array] = {}
     try:
@@ -68,13 +69,44 @@ def measure(engine: Engine, graph: Graph, values: Values, precision: DeclaredPre
         return Allowance.assumed(expected, precision.narrow or narrowest_type(graph))
     noise = {}
     for name, total in squares.items():
-        if precision.choices or expected[name].dtype.kind == "c":
+        if expected[name].dtype.kind == "c":
             noise[name] = np.sqrt(total)
         elif is_float(expected[name].dtype):
             noise[name] = _pooled(expected[name], total)
     stepped = [name for name in graph.outputs if name in graph.producer and _is_quantized(graph, name)]
     narrow = dict.fromkeys(expected, precision.narrow) if precision.narrow else {}
     return Allowance(expected, noise, frozenset(stepped), narrow)
+
+
+def with_ties_as_in(
+    other: Values, engine: Engine, graph: Graph, values: Values, precision: DeclaredPrecision
+) -> Values:
+    """Give the graph's outputs as near to the other side's as disturbances of the size of rounding can flip them.
+
+    A label becomes the other side's if some draw gives it. A float may rest on many ties, of which no one draw flips
+    just the right ones, so it moves within what the draws span.
+    """
+    nearest = {name: values[name] for name in graph.outputs}
+    spans = {
+        name: (each, each)
+        for name, each in nearest.items()
+        if isinstance(each, np.ndarray) and np.shape(other[name]) == each.shape
+    }
+    with suppress(RunError):
+        for _, drawn in _perturbed_outputs(
+            engine, graph, values, replace(precision, choices=True), policy.DRAWS_FOR_FLIPS
+        ):
+            for name, outcome in drawn.items():
+                if np.shape(outcome) != np.shape(other[name]) or not isinstance(outcome, np.ndarray):
+                    continue
+                if name not in spans:  # a flip changes its shape, as one of NonZero's does
+                    nearest[name], spans[name] = outcome, (outcome, outcome)
+                elif holds_floats(outcome):
+                    spans[name] = np.fmin(spans[name][0], outcome), np.fmax(spans[name][1], outcome)
+                    nearest[name] = cast(np.asarray(np.clip(other[name], *spans[name])), outcome.dtype)
+                else:
+                    nearest[name] = np.where(outcome == other[name], outcome, nearest[name])
+    return nearest
 
 
 def least_quantization_noise(engine: Engine, graph: Graph, feeds: Values, result: Array) -> float:

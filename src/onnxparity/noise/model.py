@@ -88,10 +88,6 @@ class NoiseModel:
         can_add = self.subject.failure is None and self.of_subject().measured
         return self.declared().joined(self.of_subject()) if can_add else self.declared()
 
-    def with_flips(self) -> Allowance:
-        """Widen the declared allowance by letting discrete choices flip."""
-        return self.declared().joined(self._measured(self.base, DeclaredPrecision(choices=True)))
-
     def with_shared_grids(self) -> Allowance:
         """Widen both sides' allowance by a step of each grid, though both declare it."""
         return self.of_both().joined(self._measured(self.base, DeclaredPrecision(quantized=True)))

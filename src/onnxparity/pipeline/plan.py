@@ -6,11 +6,12 @@ from typing import Literal, get_args
 from onnxparity.accept import Accepted
 from onnxparity.errors import UsageError
 from onnxparity.limits import DEFAULT_DIAGNOSIS_TIME
-from onnxparity.options import Depth
-from onnxparity.quality.criteria import Criteria
+from onnxparity.noise.tolerance import Tolerance
+from onnxparity.options import Depth, Float16
+from onnxparity.quality.scoring import Scoring
 from onnxparity.scenarios.decoding import Decoder
 from onnxparity.scenarios.text.generation import Generator
-from onnxparity.verdict.tolerance import Tolerance
+from onnxparity.verdict.criteria import Criteria
 from onnxparity.wording import listing
 
 
@@ -22,7 +23,7 @@ class Plan:
     tolerance: Tolerance | None = None
     decoder: Decoder | None = None
     known: Accepted = field(default_factory=Accepted)
-    criteria: Criteria = field(default_factory=Criteria)
+    scoring: Scoring = field(default_factory=Scoring)
     explains: bool = True
     """Whether a failure is explained. The test of a fix needs only the verdict."""
     is_one_of_many: bool = False
@@ -33,6 +34,16 @@ class Plan:
     command: Literal["compare", "check"] | None = None
     """Set if this is the comparison that the user asked for, whose verdict is announced as soon as it is known."""
 
+    float16: Float16 = "as-written"
+    is_one_model: bool = False
+    """Whether both sides are one model, with its optimizations off and on, as in `check`."""
+
+    @property
+    def criteria(self) -> Criteria:
+        return Criteria(self.scoring.requirements, bool(self.tolerance), forbids_nan=self.is_one_model)
+
     def __post_init__(self) -> None:
+        if self.float16 not in get_args(Float16):
+            raise UsageError(f"float16 takes {listing(get_args(Float16), last='or')}, not {self.float16!r}")
         if self.search not in get_args(Depth):
             raise UsageError(f"search takes {listing(get_args(Depth), last='or')}, not {self.search!r}")

@@ -2,9 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,9 +14,11 @@ from onnxparity.findings import Accuracy
 from onnxparity.graph import Graph
 from onnxparity.limits import MAX_VERIFIED_BYTES
 from onnxparity.sides.onnx_side import GraphRun
-from onnxparity.tensors.spread import padding, signals_of
+from onnxparity.tensors.spread import is_padding, signals_of
 from onnxparity.tensors.values import Array, Values, flatten, is_text, precise
 from onnxparity.trial import Trial
+
+Item = TypeVar("Item")
 
 _MOST_SORTED = 256
 """Trials that wait to be judged. It bounds the memory where the samples are tiny."""
@@ -29,9 +32,9 @@ class _Sums:
     actual: float = 0.0
     product: float = 0.0
 
-    def add(self, expected: Array, actual: Array, is_padding: Array) -> None:
+    def add(self, expected: Array, actual: Array, left_out: Array) -> None:
         counted = np.isfinite(expected) | ~((expected == actual) | (np.isnan(expected) & np.isnan(actual)))
-        one, other = expected[counted & ~is_padding], actual[counted & ~is_padding]
+        one, other = expected[counted & ~left_out], actual[counted & ~left_out]
         with np.errstate(all="ignore"):
             self.peak = float(np.maximum(self.peak, np.abs(other - one).max(initial=0)))
             self.error += float((other - one) @ (other - one))
@@ -51,13 +54,13 @@ class Tally:
     def __init__(self) -> None:
         self._sums: dict[str, _Sums] = defaultdict(_Sums)
 
-    def add(self, reference: Values, candidate: Values, sample: Values) -> None:
+    def add(self, reference: Values, candidate: Values, padding: Array | None) -> None:
         """Count one sample's real-valued outputs that have the same shape on both sides, without their padding."""
         actual = flatten(candidate)
         for name, array in flatten(reference).items():
             is_real = not is_text(array.dtype) and array.dtype.kind != "c"
             if is_real and name in actual and array.shape == actual[name].shape:
-                self._sums[name].add(precise(array), precise(actual[name]), padding(array.shape, sample))
+                self._sums[name].add(precise(array), precise(actual[name]), is_padding(array.shape, padding))
 
     def worst_l2(self) -> float:
         """Give the largest relative L2 error of any output; infinite if one has a NaN or an infinity on one side."""
@@ -68,24 +71,24 @@ class Tally:
         return [sums.accuracy(name) for name, sums in self._sums.items()]
 
 
-def worst_first(numbered: Iterable[tuple[int, Trial]]) -> Iterator[tuple[int, Trial]]:
-    """Yield trials by falling error, as many at a time as can be held. One on which a side fails comes at once."""
-    waiting: list[tuple[float, int, Trial]] = []
+def worst_first(items: Iterable[Item], trial_of: Callable[[Item], Trial]) -> Iterator[Item]:
+    """Yield items by their trials' falling error, as many at a time as can be held. A failed trial's comes at once."""
+    waiting: list[tuple[float, int, Item]] = []
     held = 0
-    for number, trial in numbered:
-        if trial.has_failed():
-            yield number, trial
+    for number, item in enumerate(items):
+        if (trial := trial_of(item)).has_failed():
+            yield item
             continue
         expected, actual = flatten(trial.reference.outputs), flatten(trial.candidate.outputs)
-        errors = (signal.error_to_spread for signal in signals_of(expected, actual, trial.sample).values())
-        heappush(waiting, (-max(errors, default=0.0), number, trial))
+        errors = (signal.error_to_spread for signal in signals_of(expected, actual, trial.padding).values())
+        heappush(waiting, (-max(errors, default=0.0), number, item))
         held += sum(each.nbytes for values in (flatten(trial.sample), expected, actual) for each in values.values())
         if held > MAX_VERIFIED_BYTES or len(waiting) == _MOST_SORTED:
             held = 0
             while waiting:  # a trial is let go once it is judged, since it then holds its inner values
-                yield heappop(waiting)[1:]
+                yield heappop(waiting)[-1]
     while waiting:
-        yield heappop(waiting)[1:]
+        yield heappop(waiting)[-1]
 
 
 def error_left(run: GraphRun, graph: Graph, trials: Sequence[Trial], outputs: Collection[str] = ()) -> float:
@@ -102,8 +105,8 @@ def error_left(run: GraphRun, graph: Graph, trials: Sequence[Trial], outputs: Co
             right = {
                 name: value for name, value in flatten(trial.other(old).outputs).items() if name in (outputs or [name])
             }
-            before.add(right, old.outputs, trial.sample)
-            after.add(right, run.compared(result), trial.sample)
+            before.add(right, old.outputs, trial.padding)
+            after.add(right, run.compared(result), trial.padding)
     except RunError:
         return math.inf
     return after.worst_l2() / before.worst_l2() if before.worst_l2() else math.inf

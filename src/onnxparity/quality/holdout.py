@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxparity.quality.criteria import Criteria
+from onnxparity.quality.measuring import measure
 from onnxparity.quality.scorecard import Scorecard
+from onnxparity.quality.scoring import Scoring
 from onnxparity.tensors.values import Array, Values
 from onnxparity.trial import Trial
 
@@ -19,20 +20,19 @@ _LEAST_ROWS = 12
 @dataclass(frozen=True)
 class Split:
     trials: list[Trial]
-    criteria: Criteria
+    scoring: Scoring
     labels: dict[Trial, Array]
 
     @classmethod
-    def of(cls, trials: list[Trial], criteria: Criteria) -> "Split":
+    def of(cls, trials: list[Trial], scoring: Scoring) -> "Split":
         """Split the trials, or the rows of each where they are too few."""
         trials = trials if len(trials) >= _PARTS else [part for trial in trials for part in _by_rows(trial)]
         labels, start = {}, 0
-        for trial in trials if criteria.labels is not None else ():
-            measured = criteria.measure(trial.reference.outputs, trial.reference.outputs, trial.sample)
-            labels[trial] = np.asarray(criteria.labels)[
-                start : (start := start + len(measured.classes if measured else ()))
-            ]
-        return cls(trials, criteria, labels)
+        for trial in trials if scoring.labels is not None else ():
+            measured = measure(trial.with_answer(trial.reference.outputs), scoring) or {}
+            end = start + sum(len(each.classes) for each in measured.values() if "accuracy" in each.metrics)
+            labels[trial], start = np.asarray(scoring.labels)[start:end], end
+        return cls(trials, scoring, labels)
 
     @property
     def held_out(self) -> list[Trial]:
@@ -44,11 +44,9 @@ class Split:
 
     def scorecard(self, results: Iterable[tuple[Trial, Values]]) -> Scorecard:
         """Score a candidate's outputs on some of the trials."""
-        measured = {
-            trial: self.criteria.measure(trial.reference.outputs, each, trial.sample) for trial, each in results
-        }
+        measured = {trial: measure(trial.with_answer(each), self.scoring) for trial, each in results}
         labels = np.concatenate([self.labels[trial] for trial in measured]) if self.labels else None
-        scorecard = Scorecard(replace(self.criteria, labels=labels))
+        scorecard = Scorecard(replace(self.scoring, labels=labels))
         for each in measured.values():
             scorecard.add(each)
         return scorecard

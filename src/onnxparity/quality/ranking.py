@@ -22,7 +22,7 @@ from onnxparity.localize.faults import additive_error
 from onnxparity.localize.naming import nodes_to_name
 from onnxparity.localize.replay import Replayer, Target
 from onnxparity.noise.declared import narrowest_type, precision_rank, quantized_nodes
-from onnxparity.noise.distance import norm_of_difference
+from onnxparity.tensors.distance import norm_of_difference
 from onnxparity.tensors.values import Values, holds_floats
 from onnxparity.trial import Pair
 

@@ -17,6 +17,7 @@ from onnxparity.localize.naming import nodes_to_name
 from onnxparity.localize.region import Region
 from onnxparity.localize.replay import Replayer
 from onnxparity.noise.declared import quantized_nodes
+from onnxparity.noise.tolerance import Tolerance
 from onnxparity.quality.accuracy import Tally
 from onnxparity.quality.holdout import Split
 from onnxparity.quality.ranking import Stretch, shares
@@ -26,7 +27,6 @@ from onnxparity.scenarios.samples import Samples
 from onnxparity.sides.base import Side
 from onnxparity.tensors.values import Values
 from onnxparity.trial import Trial
-from onnxparity.verdict.tolerance import Tolerance
 from onnxparity.wording import count, listing, sentences
 
 _RUNS = 96
@@ -183,14 +183,14 @@ def meet_requirements(replayer: Replayer, split: Split) -> Met | None:
         except RunError:
             return False
 
-    widening, strict = Widening(replayer, shares(replayer, _RUNS)), replace(split, criteria=split.criteria.stricter())
+    widening, strict = Widening(replayer, shares(replayer, _RUNS)), replace(split, scoring=split.scoring.stricter())
     found = widening.fewest(partial(holds, strict, [split.fitting]))
     found, unseen = found or widening.fewest(partial(holds, split, [split.fitting])), None
     if found and split.held_out and holds(split, [split.held_out, split.trials], found[0]):
         unseen = split.scorecard(outputs_on(replayer, found[0], split.held_out)).quality()
     elif split.held_out:
         found = widening.fewest(partial(holds, split, [split.trials]))
-    target = listing(split.criteria.requirements)
+    target = listing(split.scoring.requirements)
     return Met.by(*found, widening.regions, target, written.on_unseen(unseen)) if found else None
 
 
@@ -289,5 +289,5 @@ def _name_of(region: Region) -> list[Node]:
 def _error(results: Iterable[tuple[Trial, Values]]) -> float:
     tally = Tally()
     for trial, actual in results:
-        tally.add(trial.reference.outputs, actual, trial.sample)
+        tally.add(trial.reference.outputs, actual, trial.padding)
     return tally.worst_l2()

@@ -1,140 +1,140 @@
-"""Quality over any number of samples: the metrics, their uncertainty, the requirements and the worst samples."""
+"""All outputs over any number of samples: the statistics for the judge, and the quality for the report."""
 
 import math
-import operator
-from collections import defaultdict
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from onnxparity.errors import UsageError
-from onnxparity.findings import Generated, Measured, Quality, WorstSample
-from onnxparity.quality.criteria import Criteria
-from onnxparity.signals import Signal
+from onnxparity.findings import Generated, Quality, WorstSample
+from onnxparity.quality.measuring import Measurement, Scores, no_output_fits
+from onnxparity.quality.scoring import Scoring
+from onnxparity.quality.totals import Totals
 from onnxparity.tensors.values import Array
+from onnxparity.verdict.criteria import SHARES, holds
+from onnxparity.verdict.judge import figure_of, metrics_of
+from onnxparity.verdict.record import Figure, OutputStats
 from onnxparity.wording import count
 
-_SHARES = ("top1", "accuracy", "matched")
-_TAIL = 0.025
-"""On either side of an interval, which makes it the usual 95%."""
 _MOST_WORST, _MOST_TEXTS = 6, 3
-_HOLDS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+_MOST_OUTPUTS = 16
+"""Of outputs whose own metrics the report lists."""
 
 
 class Scorecard:
-    """Running totals of the samples' measurements, which must be added in the samples' order."""
+    """Running totals of the samples' measurements. With labels, those must be added in the samples' order."""
 
-    def __init__(self, criteria: Criteria) -> None:
-        self._criteria = criteria
-        self._first: Measured | None = None
+    def __init__(self, scoring: Scoring) -> None:
+        self._scoring = scoring
+        self.totals: dict[str, Totals] = {}
+        """The main output's come first."""
         self.samples = 0
         self.unmeasured = 0
         """The samples that could not be measured. After one, the labels no longer line up with the rows."""
-        self.rows = 0
-        self._sums: dict[str, tuple[float, int]] = defaultdict(lambda: (0.0, 0))
-        self._means: dict[str, Signal] = defaultdict(Signal)
-        """How each metric varies from sample to sample."""
-        self.signals: dict[str, Signal] = defaultdict(Signal)
+        self._labelled = 0
         self._worst: list[WorstSample] = []
         self._generated: list[Generated] = []
 
-    def add(self, measured: Measured | None, name: str = "") -> None:
-        first = self._first = self._first or measured
-        if not (first and measured) or (first.task, first.output) != (measured.task, measured.output):
+    def add(self, measurement: Measurement | None, name: str = "") -> None:
+        if measurement is None:
             self.unmeasured += 1
             return
-        self._first = replace(first, box_layout=first.box_layout or measured.box_layout)
         self.samples += 1
-        for metric, (part, number) in (measured.sums | self._accuracy(measured)).items():
-            total, earlier = self._sums[metric]
-            part = math.nan if part is None else part
-            total = float(np.maximum(total, part)) if metric == "max_error" else total + part
-            self._sums[metric] = total, earlier + number
-            if number:
-                self._means[metric] += Signal(1, part / number)
-        for output, signal in measured.signals.items():
-            self.signals[output] += signal
-        picked = measured.classes[0] if len(measured.classes) == 1 else None
-        self._worst.append(WorstSample(name, _number(_worst_error(measured.signals)), picked))
+        for output, scores in measurement.items():
+            self.totals.setdefault(output, Totals(scores)).add(scores)
+            if "accuracy" in scores.metrics:
+                self._add_accuracy(self.totals[output], scores)
+        classes = next((scores.classes for scores in measurement.values()), [])
+        errors = (scores.signal.error_to_spread for scores in measurement.values() if scores.signal)
+        self._worst.append(
+            WorstSample(name, _number(max(errors, default=0.0)), classes[0] if len(classes) == 1 else None)
+        )
         self._worst = sorted(self._worst, key=_badness, reverse=True)[:_MOST_WORST]
 
-    def add_generated(self, generated: Generated) -> None:
-        same, length = self._sums["same_tokens"]
-        self._sums["same_tokens"] = same + generated.same, length + generated.length
-        self._means["same_tokens"] += Signal(1, generated.same / generated.length)
+    def add_generated(self, output: str, generated: Generated) -> None:
+        if output not in self.totals:
+            return
+        self.totals[output].add_sums({"same_tokens": (generated.same, generated.length)})
         self._generated = sorted([*self._generated, generated], key=lambda each: each.same / each.length)[:_MOST_TEXTS]
 
-    def _accuracy(self, measured: Measured) -> dict[str, tuple[float | None, int]]:
-        start, self.rows = self.rows, self.rows + len(measured.classes)
-        if (labels := self._criteria.labels) is None or self.unmeasured or not measured.classes:
-            return {}
-        if self.rows > len(labels):
-            raise UsageError(f"there {_are(labels)}, but the samples have {self.rows:,} rows or more")
-        ours, theirs = (np.array(measured.classes) == labels[start : self.rows, None]).sum(axis=0).tolist()
-        return {"accuracy": (theirs, self.rows - start), "reference_accuracy": (ours, self.rows - start)}
+    def _add_accuracy(self, totals: Totals, scores: Scores) -> None:
+        start, rows = self._labelled, len(scores.classes)
+        self._labelled += rows
+        if (labels := self._scoring.labels) is None or self.unmeasured or not rows:
+            return
+        if self._labelled > len(labels):
+            raise UsageError(f"there {_are(labels)}, but the samples have {self._labelled:,} rows or more")
+        ours, theirs = (np.array(scores.classes) == labels[start : start + rows, None]).sum(axis=0).tolist()
+        totals.add_sums({"accuracy": (theirs, rows), "reference_accuracy": (ours, rows)})
+
+    def check_complete(self) -> None:
+        """Once every sample is added, refuse labels that are left over, and a requirement that measures nothing."""
+        if (labels := self._scoring.labels) is not None and not self.unmeasured and self._labelled != len(labels):
+            raise UsageError(f"there {_are(labels)}, but the samples have {count(self._labelled, 'row')}")
+        measured = {name for each in self.totals.values() for name in each.figures()}
+        measured.update("error_to_spread" for each in self.totals.values() if each.signal)
+        for each in self._scoring.requirements if self.samples and not self.unmeasured else ():
+            if each.metric not in measured:
+                raise no_output_fits(each.metric, {name: totals.guess for name, totals in self.totals.items()})
+
+    def stats(self, *, is_reduced: bool = False, quantized: Container[str] = ()) -> list[OutputStats]:
+        """Give each output's statistics. No metric of the user's can be told while a sample is unmeasured."""
+        stats = []
+        for name, totals in self.totals.items():
+            figures = totals.figures() if is_reduced or self._scoring.is_asked or self._generated else {}
+            if self.unmeasured:
+                figures = dict.fromkeys(figures)
+            stats.append(OutputStats(name, totals.guess.task, totals.parts(), figures, is_reduced, name in quantized))
+        return stats
 
     def meets_requirements(self) -> bool:
         quality = self.quality()
         return quality is not None and all(each.is_met for each in quality.requirements)
 
-    def check_complete(self) -> None:
-        """Refuse labels that are left over once every sample is added."""
-        if (labels := self._criteria.labels) is not None and not self.unmeasured and self.rows != len(labels):
-            raise UsageError(f"there {_are(labels)}, but the samples have {count(self.rows, 'row')}")
-
-    def quality(self) -> Quality | None:
-        """Give the figures so far; None if no sample could be measured."""
-        if not (first := self._first):
+    def quality(self, stats: Sequence[OutputStats] = ()) -> Quality | None:
+        """Give the figures for the report, from this scorecard's statistics; None if no sample could be measured."""
+        if not (stats := stats or self.stats()):
             return None
-        values, counts = self._metrics(), {name: number for name, (_, number) in self._sums.items() if "/" not in name}
-        quality = Quality(first.task, self.samples, {}, first.output, self._criteria.task is None, counts)
-        quality.metrics = {name: _number(value) for name, value in values.items()}
-        quality.intervals = {name: span for name in values if (span := self._interval(name, values[name]))}
-        for each in self._criteria.requirements:
-            is_met = not self.unmeasured and _HOLDS[each.operator](values.get(each.metric, math.nan), each.bound)
+        main = self.totals[stats[0].name]
+        quality = Quality(stats[0].task, self.samples, {}, stats[0].name, self._scoring.task is None, rows=main.rows)
+        quality.box_layout, quality.generated = main.box_layout, self._generated
+        quality.worst = self._worst if self.samples > 1 else []
+        figures = {each.name: self._shown(each) for each in stats}
+        names = dict.fromkeys(name for own in figures.values() for name in own)
+        for name in sorted(names, key=lambda name: name == "error_to_spread"):
+            having = [output for output, own in figures.items() if name in own]
+            worst = max(having, key=lambda output: _loss(name, figures[output][name]))
+            figure = figures[worst][name]
+            quality.metrics[name] = _number(figure.value)
+            if name == "error_to_spread":
+                quality.worst_output = worst
+            else:
+                quality.counts[name] = figure.count
+            if math.isfinite(figure.low) and math.isfinite(figure.high):
+                quality.intervals[name] = float(figure.low), float(figure.high)
+        for output, own in list(figures.items())[:_MOST_OUTPUTS]:
+            quality.by_output[output] = {name: _number(figure.value) for name, figure in own.items()}
+        for each in self._scoring.requirements:
+            values = [own[each.metric].value for own in figures.values() if each.metric in own]
+            is_met = bool(values) and not self.unmeasured and all(holds(each, value) for value in values)
             quality.requirements.append(replace(each, is_met=is_met))
-        quality.box_layout, quality.worst = first.box_layout, self._worst if self.samples > 1 else []
-        quality.generated = self._generated
-        errors = {name: signal.error_to_spread for name, signal in self.signals.items()}
-        quality.worst_output = max(errors, key=lambda name: (errors[name], name == first.output), default=None)
         return quality
 
-    def _metrics(self) -> dict[str, float]:
-        means = {name: total / number for name, (total, number) in self._sums.items() if number}
-        means.pop("kl/squared", None)
-        if by_class := [means.pop(name) for name in list(means) if name.startswith("iou/")]:
-            means = {"iou": sum(by_class) / len(by_class)} | means
-        if "matched" in self._sums:
-            means.setdefault("matched", 1.0)  # where neither side finds anything
-        if "perplexity_ratio" in means:
-            with np.errstate(over="ignore"):
-                means["perplexity_ratio"] = float(np.exp(means["perplexity_ratio"]))
-        if "max_error" in means:
-            means["max_error"] = self._sums["max_error"][0]
-        return means | ({"error_to_spread": _worst_error(self.signals)} if self.signals else {})
-
-    def _interval(self, name: str, value: float) -> tuple[float, float] | None:
-        """Give Clopper and Pearson's interval for a share, and Student's for a mean over several samples."""
-        from scipy.special import betaincinv, stdtrit
-
-        if name in _SHARES:
-            hits, number = self._sums[name]
-            low = betaincinv(hits, number - hits + 1, _TAIL) if hits else 0
-            return float(low), float(betaincinv(hits + 1, number - hits, 1 - _TAIL) if hits < number else 1)
-        means = self._means.get(name)
-        if name == "kl" and self.samples == 1:  # whose positions then stand in for samples
-            squares, number = self._sums["kl/squared"]
-            means = Signal(number, value, max(squares - number * value**2, 0))
-        if not means or means.count < 2 or name in ("max_error", "perplexity_ratio", "reference_accuracy"):
-            return None
-        margin = float(stdtrit(means.count - 1, 1 - _TAIL)) * math.sqrt(
-            means.deviation / (means.count - 1) / means.count
-        )
-        return (value - margin, value + margin) if math.isfinite(margin) else None
+    def _shown(self, stats: OutputStats) -> dict[str, Figure]:
+        """Give the figures that say something of an output. Its largest error does if it is a regressor."""
+        stats = replace(stats, figures=self.totals[stats.name].figures())
+        figures = {
+            name: figure_of(stats, name) for name in [*stats.figures, "error_to_spread"] if name in metrics_of(stats)
+        }
+        is_main_regressor = stats.task == "regress" and stats.name == next(iter(self.totals))
+        if not is_main_regressor and "max_error" not in self._scoring.needed:
+            figures.pop("max_error", None)
+        return {name: each for name, each in figures.items() if each and (each.count or not math.isnan(each.value))}
 
 
-def _worst_error(signals: dict[str, Signal]) -> float:
-    return max((signal.error_to_spread for signal in signals.values()), default=0.0)
+def _loss(metric: str, figure: Figure) -> float:
+    return math.inf if math.isnan(figure.value) else -figure.value if metric in SHARES else figure.value
 
 
 def _badness(sample: WorstSample) -> tuple[bool, float]:

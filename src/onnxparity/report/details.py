@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from onnxparity.errors import RunError
 from onnxparity.findings import Role, Statement
 from onnxparity.report.statement import NodeName, Text, say, statement
-from onnxparity.wording import count, listing, quoted
+from onnxparity.wording import count, listing, percent, quoted
 
 
 @statement
@@ -129,7 +129,22 @@ REGION_UNCLIPPED = "Without that clipping, the region agrees."
 ACTIVATIONS_UNCLIPPED = "With no activation clipped or rounded, most of the error goes away."
 SERVER_MERGES = "The server merges requests, so one caller's data reaches another's answer."
 COMPARED_TRIMMED = "Trimming the node's unused outputs makes the model valid, so it was compared that way."
+HIDDEN_ON_A_CPU = (
+    "ONNX Runtime and OpenVINO hide this on an x86 CPU, where they compute float16 nodes in float32. A runtime that "
+    "computes in float16, as on a GPU, shows it. --float16 as-run leaves this test out."
+)
+
+
+def unrounded_nodes_cure(nodes: int) -> str:
+    results = "result of this node" if nodes == 1 else f"results of these {nodes} nodes"
+    return f"With the {results} in float32, the error goes."
+
+
 AGREES_THOUGH_INVALID = "Run in spite of that, the sides agree on this input."
+
+
+def off_though_invalid(output: str, share: float) -> str:
+    return f'Run in spite of that, "{output}" is off by {percent(share)} of its spread on this input.'
 
 
 def fresh_exports_differ(settings: Iterable[str]) -> str:

@@ -65,6 +65,23 @@ def outputs_not_finite(loss: Text) -> str:
 
 
 @statement
+def whole_numbers_collide(node: NodeName, value: float, limit: int) -> str:
+    return f"{node} gives whole numbers up to {value:,.0f}, and above {limit:,} float16 makes neighbours one number."
+
+
+@statement
+def results_too_coarse(nodes: Nodes) -> str:
+    return f"Float16 keeps too few digits of the results of {listing(nodes, 4)}."
+
+
+@statement
+def nan_is_born(node: "NodeName | None") -> str:
+    return (
+        f"{node} makes a NaN from operands that hold none." if node else "The input is finite, and the answer is not."
+    )
+
+
+@statement
 def region_too_narrow(dtype: str) -> str:
     return f"The region loses too much in {dtype}. In float32 it agrees."
 

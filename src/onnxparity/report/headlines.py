@@ -1,9 +1,10 @@
 """The one line that answers "whether"."""
 
+import math
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from onnxparity.findings import Gap, Optimization, Reason, Role, SetAside, Verdict
+from onnxparity.findings import Gap, Optimization, Reason, Requirement, Role, SetAside, Verdict
 from onnxparity.policy import FLOAT_CEILING
 from onnxparity.report.statement import NodeName, Nodes, statement
 from onnxparity.wording import listing, percent, quoted
@@ -11,6 +12,13 @@ from onnxparity.wording import listing, percent, quoted
 REASONS: dict[Reason, str] = {
     "rejected": "the reference's model does not take it",
     "blank": "every output is empty or all NaN",
+    "empty": "every output is empty",
+    "out of range": "float16 does not bear values of that size",
+    "nan": "an output holds a NaN: pass --inputs like the real ones, or keep generated ones valid with --range",
+    "not as written": "the model cannot be run with its float16 results rounded: --float16 as-run leaves that out",
+    "incomplete": "a part of the evidence could not be had",
+    "unanswered": "the recording has fewer answers than there are samples: record them all, or pass only those",
+    "no real inputs": "converted correctly; pass --inputs to learn whether it keeps its answers",
     "clipped": "it drives a value outside its calibrated range",
     "swamped": "rounding alone swamps an output",
     "masked": "the sides differ only in wholly masked rows, where a narrow type clamps the mask",
@@ -20,6 +28,8 @@ REASONS: dict[Reason, str] = {
     "too many regions": "more regions differ than are examined, though none of those reaches an output",
     "unmeasured": "only an ONNX model shows what quantization should cost: compare with one, or pass --require",
 }
+_LIMITS = {">=": "at least", "<=": "at most", ">": "over", "<": "under"}
+_MANY_TIMES = 100
 
 
 def of_outputs(verdict: Verdict, outputs: list[Gap]) -> str:
@@ -96,6 +106,49 @@ def at_step(step: int, summary: str) -> str:
 
 def no_verdict(description: str, reason: Reason) -> str:
     return f"on {description}, {REASONS[reason]}"
+
+
+def lacks_outputs(names: Collection[str]) -> str:
+    return f"the candidate lacks the output {quoted(names)}: pair it with --map, or name the others with --outputs"
+
+
+def of_miss(output: str, bound: Requirement, value: float, is_as_written: bool) -> str:
+    """Tell of a default bound that an output misses."""
+    where = " as its float16 is written" if is_as_written else ""
+    if not math.isfinite(value):
+        return f'{bound.metric} of "{output}"{where} is no number'
+    should = f"{_LIMITS[bound.operator]} {bound.bound:g}"
+    return f'{bound.metric} of "{output}"{where} is {beside(value, bound.bound)}, and should be {should}'
+
+
+def beside(value: float, bound: float, digits: int = 3) -> str:
+    """Write a value with as many digits as tell it from its bound."""
+    return next(
+        (text for more in range(digits, 10) if float(text := f"{value:.{more}g}") != bound), f"{value:.{digits}g}"
+    )
+
+
+def too_few_samples(miss: str, value: float, bound: float, high: float, count: int) -> str:
+    """Tell of a miss whose bound lies within its interval. That narrows with the root of the count."""
+    if not count:
+        return f"{miss}, as the samples hold too little to measure it on"
+    factor = ((high - value) / (bound - value)) ** 2
+    more = f"about {math.ceil(factor):,} times as many" if 1 < factor < _MANY_TIMES else "many more"
+    return f"{miss}, but the samples are too few to be sure: {more} would settle it"
+
+
+def alike_samples(output: str, ratio: float) -> str:
+    error = (
+        f'"{output}" is off by {percent(ratio)} of what varies between the samples'
+        if ratio < math.inf
+        else f'"{output}" does not vary'
+    )
+    return f"{error}, but they are too alike to tell: pass --inputs that differ more"
+
+
+def correct_and_lossy(summary: str, accepting: Iterable[Requirement]) -> str:
+    flags = " ".join(f"--require '{each}'" for each in accepting)
+    return f"{summary}. The conversion is correct and lossy: {flags} accepts that"
 
 
 def nothing_left(set_aside: list[SetAside]) -> str:

@@ -115,8 +115,12 @@ def mask_ignored(role: Role, name: str) -> str:
 
 @statement
 def drifts(share: float | None) -> str:
-    outcome = "the candidate gives no answer" if share is None else f"the error grows to {percent(share)} of the spread"
-    return f"The steps that were judged agree on the reference's cache. On each side's own, {outcome}."
+    outcome = (
+        "the candidate gives no usable answer"
+        if share is None
+        else f"the error grows to {percent(share)} of the spread"
+    )
+    return f"The steps that were judged agree on the reference's state. On each side's own, {outcome}."
 
 
 def set_everywhere(name: str, value: object, op: str, number: int) -> str:

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 # Inputs and outputs
 
 SPARE_RECORDINGS = "There are more recorded outputs than inputs; the rest were not compared."
-SPARE_INPUTS = "There are more inputs than recorded outputs; the rest were not compared."
 SERVER_IS_OPAQUE = "A server shows no inner values, so only its outputs were compared."
 
 
@@ -63,6 +62,25 @@ def failing_sample(name: str) -> str:
 
 def input_not_saved(reason: Exception) -> str:
     return f"The input was not saved: {reason}. --save-input FILE chooses another place."
+
+
+def accepted_elsewhere(output: str) -> str:
+    return f'The finding is not accepted: the accepted report did not have it so in "{output}".'
+
+
+def accepted_has_grown(output: str, factor: float) -> str:
+    growth = f"{factor:.3g} times what it was" if factor < float("inf") else "new"
+    return f'The finding is not accepted: the error of "{output}" is {growth}.'
+
+
+def accepted_metric_is_worse(metric: str, old: float, new: float | None) -> str:
+    return (
+        f"The finding is not accepted: {metric} was {old:.4g}, and is {'no number' if new is None else f'{new:.4g}'}."
+    )
+
+
+def errors_are_of(samples: int) -> str:
+    return f"The errors are those of the first {count(samples, 'sample')}; the others were not run."
 
 
 def unseen_findings(report: Path, number: int) -> str:
@@ -125,6 +143,13 @@ def inaccurate_operator(role: Role, nodes: Nodes, error: float, other_error: flo
 
 def hidden_overflow(shown: Statement, fix: str) -> str:
     return f"Warning: {say(shown)} A CPU may hide that by computing in float32, and a GPU will not: {fix}."
+
+
+def headroom(inputs: Iterable[str], node: "NodeName | None", peak: float, limit: float) -> str:
+    told = f"Float16 does not bear {listing(inputs, 3)}, which the search tried."
+    if not (node and peak):
+        return told
+    return f"{told} On your scale the largest value is {peak:.3g}, at {node}: {limit / peak:.3g} times below its limit."
 
 
 def unreached_constant(found: "ConstantDifference") -> str:
@@ -198,8 +223,8 @@ def resumed(number: int, unit: str) -> str:
     return f"{count(number, unit)} came from an earlier run."
 
 
-def passed_laxly(rows: int) -> str:
-    return f"{count(rows, 'row')} passed under an earlier release's laxer rules: --restart judges them again."
+def judged_again(number: int, unit: str) -> str:
+    return f"{count(number, unit)} of an earlier run could not be taken over, and had to be judged again."
 
 
 def ungrouped(findings: int, groups: int) -> str:

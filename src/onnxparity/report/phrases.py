@@ -3,20 +3,21 @@
 from collections.abc import Iterator
 
 from onnxparity.findings import (
+    ALL_SAMPLES,
     Accuracy,
     Basis,
     Coverage,
     Finding,
-    Gap,
     Report,
     Row,
     SetAside,
     Share,
     SweepReport,
 )
+from onnxparity.policy import FEW_ROWS
 from onnxparity.report.headlines import REASONS, share_of_spread
 from onnxparity.report.preprocessing import NEXT_SUSPECT
-from onnxparity.wording import count, listing, one_line, printable, quoted
+from onnxparity.wording import count, listing, one_line, percent, printable, quoted
 
 MOODS = {0: "good", 2: "unsure", 3: "unsure"}
 """By the exit code. Any other is "bad"."""
@@ -38,25 +39,40 @@ _BASES: dict[Basis | None, str] = {
     "same detections": "both sides find the same detections, in another order",
     "no signal": "it is zero but for rounding, and so no evidence",
 }
+_OF_SOME_CHANNELS = {
+    "no signal": "some channels vary by no more than the reference's own rounding, and are no evidence",
+    "noisy reference": "the reference's own rounding is as large as the error of some channels",
+    "alike samples": "the samples are too alike to show what varies, so the task's metric decided",
+}
 
 
 def together(report: SweepReport) -> Iterator[str]:
-    """Say for each quantized output whether its signal survives over all of a sweep's samples."""
+    """Say what all of a sweep's samples together show."""
+    if report.together:
+        yield f"Over all samples, {report.together}."
     for gap in report.outputs if not (report.quality and report.quality.requirements) else ():
-        ruined = "quantization ruins it; `compare` on these samples says where"
-        outcome = "its signal survives" if gap.agrees else ruined
-        yield f'Over all samples, "{gap.name}" is {share_of_spread(gap)}: {outcome}.'
+        if gap.agrees:
+            yield f'Over all samples, "{gap.name}" is {share_of_spread(gap)}: its signal survives.'
 
 
-def _grounds(outputs: list[Gap]) -> Iterator[str]:
-    """Say what a pass rests on."""
+def _grounds(report: Report) -> Iterator[str]:
+    """Say what a pass rests on, and what it leaves out."""
+    outputs, coverage = report.outputs, report.coverage
     measured = [gap for gap in outputs if gap.basis == "rounding" and gap.error_to_spread]
     if worst := max(measured, key=lambda gap: gap.error_to_spread or 0, default=None):
+        written = f", and by {percent(worst.as_written)} as its float16 is written" if worst.as_written else ""
         yield "Rounding explains the error on each input, and the signal survives:"
-        yield f'"{worst.name}" is {share_of_spread(worst)}.'
+        yield f'"{worst.name}" is {share_of_spread(worst)}{written}.'
     for basis, told in _BASES.items():
         if names := [gap.name for gap in outputs if gap.basis == basis]:
             yield f"For {quoted(names, 3)}, {told}."
+    for kind, told in _OF_SOME_CHANNELS.items():
+        if names := [each.output for each in coverage.exemptions if (each.kind, each.input) == (kind, ALL_SAMPLES)]:
+            yield f"In {quoted(names, 3)}, {told}."
+    if coverage.is_thin and measured and coverage.source != "generated":
+        yield f"The evidence is thin: fewer than {FEW_ROWS} rows do not show what varies with the input."
+    if coverage.float16 == "as-run":
+        yield "Float16 was judged only as it runs here, and not as it is written."
 
 
 def _set_aside(set_aside: list[SetAside]) -> Iterator[str]:
@@ -109,7 +125,7 @@ def reason(row: Row) -> str:
 
 def closing(report: Report) -> Iterator[str]:
     """Yield the report's last paragraphs: what a pass rests on, what was tried or set aside, and the trigger."""
-    if report.verdict == "equivalent" and (grounds := " ".join(_grounds(report.outputs))):
+    if report.verdict == "equivalent" and (grounds := " ".join(_grounds(report))):
         yield grounds
     if told := " ".join(_coverage(report.coverage, bool(report.findings) and report.command != "optimize")):
         yield told
@@ -179,4 +195,5 @@ def _coverage(coverage: Coverage, has_findings: bool) -> Iterator[str]:
         else:
             whose = "your" if coverage.source == "given" else "the recorded"
             first = f"{whose} input" if coverage.samples == 1 else f"{coverage.samples:,} of {whose} inputs"
+            first += f" ({coverage.rows:,} rows)" if coverage.rows > coverage.samples else ""
             yield f"Tried {first}" + (f" and {count(made, 'generated one')} (seed {coverage.seed})." if made else ".")

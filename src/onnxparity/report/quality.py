@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from onnxparity.findings import Quality, Requirement
 from onnxparity.report import language
+from onnxparity.report.headlines import beside
 from onnxparity.wording import count, listing, percent
 
 _TOO_FEW, _GOOD = 0.1, 0.9
@@ -13,7 +14,11 @@ _NO_DIVERGENCE = 1e-6
 """A KL divergence under this is float32 rounding, and its interval of no interest."""
 _PHRASES = {
     "cosine": "mean cosine {:.4f}",
+    "neighbours": "{:.0%} of the nearest neighbours kept",
+    "expected_accuracy": "expected accuracy {:.3f}",
     "iou": "mean IoU {:.3f}",
+    "worst_iou": "worst class {:.3f}",
+    "worst_matched": "{:.0%} in the worst class or size",
     "kl": "KL divergence {:.3g} nats",
     "perplexity_ratio": "perplexity {:.3f} times the reference's",
     "spectral_distance": "spectral distance {:.2g} dB",
@@ -52,7 +57,7 @@ def remarks(quality: Quality, is_generated: bool) -> Iterator[str]:
     """Say what the figures were measured on, how the requirements came out, and where the samples are too few."""
     task = f"The task is {quality.task}" + " (a guess; --task sets it)" * quality.is_guessed
     boxes = f", with boxes as {quality.box_layout}" if quality.box_layout else ""
-    yield f'{task}, measured on "{quality.output}" over {count(quality.samples, "sample")}{boxes}.'
+    yield f'{task}, measured on "{quality.output}" over {rows_and_samples(quality.rows, quality.samples)}{boxes}.'
     for is_met, word in ((False, "Missed"), (True, "Met")):
         if chosen := [each for each in quality.requirements if each.is_met == is_met]:
             yield f"{word}: {listing(chosen)}."
@@ -67,8 +72,11 @@ def remarks(quality: Quality, is_generated: bool) -> Iterator[str]:
         yield from language.texts(generated)
 
 
+def rows_and_samples(rows: int, samples: int) -> str:
+    return f"{count(rows, 'row')} in {count(samples, 'sample')}" if rows > samples else count(samples, "sample")
+
+
 def missed_requirement(requirement: Requirement, value: float | None) -> str:
-    if value is None:
+    if value is None or math.isnan(value):
         return f"{requirement.metric} is no number, which misses {requirement}"
-    digits = next((digits for digits in range(4, 10) if float(f"{value:.{digits}g}") != requirement.bound), 4)
-    return f"{requirement.metric} is {value:.{digits}g}, which misses {requirement}"
+    return f"{requirement.metric} is {beside(value, requirement.bound, 4)}, which misses {requirement}"

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from onnxparity.errors import UsageError
-from onnxparity.tensors.values import Array, Values, cast, holds_floats
+from onnxparity.sides.base import Run
+from onnxparity.tensors.values import Array, Values, cast, holds_floats, rounding_step
 from onnxparity.trial import Pair, Trial
 from onnxparity.wording import quoted
 
@@ -14,12 +15,12 @@ _CONVENTIONS = (("present*", "past_key_values*"), ("present*", "past*"), ("past_
 
 
 class Decoder:
-    """Feeds outputs back as inputs. Both sides get the reference's state, so each step shows only its own error."""
+    """Feeds outputs back as inputs."""
 
     def __init__(self, pair: Pair, feedback: Mapping[str, str], steps: int) -> None:
         if steps < 2:
             raise UsageError("--feedback needs --steps, the number of steps to decode")
-        self._steps = steps
+        self.steps = steps
         self._feedback: dict[str, str] = {}
         for output, target in feedback.items() or _CONVENTIONS:
             found = _matches(pair, output, target)
@@ -33,18 +34,41 @@ class Decoder:
             raise UsageError("--steps needs --feedback OUTPUT=INPUT, as no output is named like a key-value cache")
 
     def later_steps(self, first: Trial) -> Iterator[Trial]:
-        """Run both sides on each step after the first."""
+        """Run both sides on each step after the first, on the reference's state, so that each step errs alone."""
         trial = first
-        for step in range(2, self._steps + 1):
-            trial = first.pair.run(self._next_sample(trial), given=first.given, origin=trial)
+        for step in range(2, self.steps + 1):
+            state = {name: cast(each, first.sample[name].dtype) for name, each in self._state(trial.reference).items()}
+            trial = first.pair.run(self._others(trial.reference) | state, given=first.given, origin=first)
             if failure := trial.reference.failure:
                 raise UsageError(f"the reference rejects step {step}, so this feedback does not suit it: {failure}")
             yield trial
 
-    def _next_sample(self, trial: Trial) -> Values:
-        sample, outputs = trial.sample, trial.reference.outputs
-        state = {name: cast(outputs[output], sample[name].dtype) for name, output in self._feedback.items()}
-        return sample | {name: _advanced(name, sample[name], outputs) for name in sample if name not in state} | state
+    def on_own_state(self, ours: Run, theirs: Run | None) -> Iterator[tuple[Values, Values] | None]:
+        """Yield both runs' outputs at each step, with each side on its own state; None once one gives no answer.
+
+        Without `theirs`, the other side is the first again, with its state moved by one rounding step each time.
+        """
+        rng, is_nudged, theirs = np.random.default_rng(0), theirs is None, theirs or ours
+        yield ours.outputs, theirs.outputs
+        for _ in range(1, self.steps):
+            sample = self._others(ours) | self._state(ours)
+            # Integers are choices, and one tie would send the sides different ways for good.
+            state = {name: each for name, each in self._state(theirs).items() if holds_floats(each)}
+            for name, each in state.items() if is_nudged else ():
+                state[name] = cast(each * (1 + rounding_step(each.dtype) * rng.choice([-1, 1], each.shape)), each.dtype)
+            ours, theirs = ours.rerun(sample), theirs.rerun(sample | state)
+            if ours.failure or theirs.failure:
+                yield None
+                return
+            yield ours.outputs, theirs.outputs
+
+    def _state(self, run: Run) -> Values:
+        return {name: run.outputs[output] for name, output in self._feedback.items()}
+
+    def _others(self, run: Run) -> Values:
+        """Give the next step's inputs that are not fed back."""
+        others = {name: each for name, each in run.sample.items() if name not in self._feedback}
+        return {name: _advanced(name, each, run.outputs) for name, each in others.items()}
 
 
 def _matches(pair: Pair, output: str, target: str) -> dict[str, str]:

@@ -10,9 +10,9 @@ from onnx import helper
 from onnxparity.findings import Role, other_role
 from onnxparity.graph import Constant, Graph, Node
 from onnxparity.graph.edit import renamed
-from onnxparity.noise.distance import length_of_difference
 from onnxparity.policy import MOST
 from onnxparity.report import foreign, note
+from onnxparity.tensors.distance import length_of_difference
 from onnxparity.tensors.layout import Turn, turn_between, turned, turns_between
 from onnxparity.tensors.values import Spec, Value, Values
 from onnxparity.trial import Pair, unchanged

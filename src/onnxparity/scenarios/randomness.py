@@ -9,10 +9,10 @@ from onnxparity.errors import RunError
 from onnxparity.findings import other_role
 from onnxparity.graph import Node
 from onnxparity.graph.draws import pools, random_nodes, with_fixed_draws
-from onnxparity.noise.distance import relative_error
 from onnxparity.policy import GROSS
 from onnxparity.report import headlines, note
 from onnxparity.sides.base import Side
+from onnxparity.tensors.distance import relative_error
 from onnxparity.tensors.values import Values
 from onnxparity.trial import Pair
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxparity.errors import UsageError
-from onnxparity.noise.distance import identical
 from onnxparity.options import BatchAxis
 from onnxparity.scenarios.generate import is_batch_name
+from onnxparity.tensors.distance import identical
 from onnxparity.tensors.values import Array, Spec, Values
 from onnxparity.wording import quoted
 

@@ -42,7 +42,7 @@ from onnxparity.scenarios.text.variations import Bounds, TextVariations
 from onnxparity.scenarios.vary import Variations
 from onnxparity.sides.base import Run, Side
 from onnxparity.tensors.values import Spec, Values
-from onnxparity.trial import Pair, Trial, pair_inputs, pair_outputs, unchanged
+from onnxparity.trial import Pair, Trial, lacking_outputs, pair_inputs, pair_outputs, unchanged
 
 _BYTES_OF_A_DICT = 1024
 """What holding a sample costs beside its arrays, so that very many tiny ones meet the limit too."""
@@ -111,6 +111,8 @@ class Samples:
         self.notes: list[str] = []
         self.coverage = Coverage(self.source, request.seed)
         """What was tried."""
+        self.unanswered = 0
+        """How many of the user's samples lie past the end of a recording."""
         self.files = Files({}, request.preprocess)
         self._held: list[Values] = []
         self._rest: Iterator[Values] = iter(())
@@ -219,7 +221,8 @@ class Samples:
         outputs = pair_outputs(
             reference, candidate, names, [LOGITS] if self.is_decoded else self.request.outputs, self.notes
         )
-        self.pair = replace(self.pair, outputs=outputs)
+        lacking = () if self.is_decoded or self.request.outputs else lacking_outputs(reference, candidate, outputs)
+        self.pair = replace(self.pair, outputs=outputs, lacking=lacking)
         if any(side.layouts for side in self.pair.sides) and not self.recordings:
             settle_layouts(self.pair, self._small_sample(), self.notes)
 
@@ -329,8 +332,7 @@ class Samples:
                     self.notes.append(note.SPARE_RECORDINGS)
                 return
             yield self.bound(values)
-        if next(supplied, None) is not None:
-            self.notes.append(note.SPARE_INPUTS)
+        self.unanswered = sum(1 for _ in supplied) if self.source == "given" else self.unanswered
 
     def variations(self, sample: Values) -> Variations:
         wanted, seed = self.pair.wanted, self.request.seed

@@ -2,10 +2,8 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
-
-import numpy as np
 
 from onnxparity import progress
 from onnxparity.findings import Coverage
@@ -13,7 +11,6 @@ from onnxparity.options import Depth
 from onnxparity.report import note
 from onnxparity.scenarios.vary import Variation, Variations
 from onnxparity.sides.base import Run, Side
-from onnxparity.tensors.values import Values, flatten, is_float, widened
 from onnxparity.trial import Trial
 
 _MOST_INPUTS = {"none": 0, "quick": 40, "thorough": 100}
@@ -41,7 +38,6 @@ class Search:
                 second = Variation("a second call", first.sample)
                 self.coverage.variations.append(second.description)
                 yield second, first.with_side(run.role, side)
-        was_sound = _is_free_of_nan(first.reference.outputs)
         wanted = variations.thorough() if self.depth == "thorough" else variations.quick()
         for variation in islice(wanted, _MOST_INPUTS[self.depth]):
             if time.monotonic() > deadline:
@@ -49,11 +45,13 @@ class Search:
                 return
             progress.say(f"searching: {variation.description}")
             run = first.pair.run_side("reference", variation.sample)
-            if run.failure or (was_sound and not variation.extreme and not _is_free_of_nan(run.outputs)):
+            if run.failure:
                 self.coverage.discarded += 1
                 continue
             self.coverage.variations.append(variation.description)
-            yield variation, Trial(first.pair, run, first.pair.run_side("candidate", run.sample), False, first)
+            trial = Trial(first.pair, run, first.pair.run_side("candidate", run.sample), False, first)
+            is_typical = not (variation.is_scaled or variation.extreme)
+            yield variation, replace(trial, is_typical=is_typical, is_extreme=variation.extreme)
 
 
 def _after_earlier_calls(run: Run, variations: Variations) -> list[Side]:
@@ -63,8 +61,3 @@ def _after_earlier_calls(run: Run, variations: Variations) -> list[Side]:
     samples = [*islice(variations.other_rows(), 1, 2), *(each.sample for each in islice(variations.sizes(), 1))]
     calls = [other.feeds for other in map(run.rerun, samples) if other.failure is None] or [run.feeds]
     return list(filter(None, map(run.side.after, calls)))
-
-
-def _is_free_of_nan(outputs: Values) -> bool:
-    """Say whether no output holds a NaN, which marks an input outside the model's domain. An infinity may be a mask."""
-    return not any(is_float(array.dtype) and np.isnan(widened(array)).any() for array in flatten(outputs).values())

@@ -46,6 +46,7 @@ class Variation:
     sample: Values
     axis: Axis | None = None
     extreme: bool = False
+    is_scaled: bool = False
 
 
 Change = Callable[[str, Array], Array]
@@ -90,7 +91,7 @@ class Variations:
         yield from self._with_keys("other listed keys", lambda keys, count: drawn(keys.union(), count, self._rng))
         yield from self._with_keys("a key that no side lists", lambda keys, _: _unlisted(keys))
         yield from self._changed("other values", numbers, self._redrawn)
-        yield from self._changed("values 4 times as large", self._floats, self._scaled(4))
+        yield from self._changed("values 4 times as large", self._floats, self._scaled(4), is_scaled=True)
         yield from self._changed("other masks and flags", self._flags, self._other_mask)
         yield from self._changed("left padding", self._flags, self._left_padded)
         yield from self._changed("exact zeros", self._floats, self._sprinkled(0, share=0.5))
@@ -98,11 +99,11 @@ class Variations:
         indices = self._integers + self._flags
         yield from self._changed("the rows in which two tables differ", indices, self._at_changed_rows)
         yield from self._other_sizes()
-        yield from self._changed("values a tenth as large", self._floats, self._scaled(0.1))
-        yield from self._changed("values 10 times as large", self._floats, self._scaled(10))
+        yield from self._changed("values a tenth as large", self._floats, self._scaled(0.1), is_scaled=True)
+        yield from self._changed("values 10 times as large", self._floats, self._scaled(10), is_scaled=True)
         yield from self._changed("negative integers", self._integers, self._negated)
         for sign, word in ((1, "positive"), (-1, "negative")) if self._has_branches else ():  # an If may test a sum
-            yield from self._changed(f"large {word} values", self._floats, self._one_signed(sign))
+            yield from self._changed(f"large {word} values", self._floats, self._one_signed(sign), is_scaled=True)
         switches = [name for name in self._flags if self._sample[name].size == 1]
         for name in switches if len(switches) > 1 else ():  # each may choose the branch of an If
             yield from self._changed(f'"{name}" flipped', [name], self._other_mask)
@@ -254,7 +255,7 @@ class Variations:
             again = self._drawn_again(scale, masks=0.5)
             changed = self._usual({name: array for name, array in again.items() if array is not self._sample[name]})
             if changed or scale <= 1:  # the louder draws may all saturate
-                yield Variation(f"other values, {scale:.2g} times as large", self._sample | changed)
+                yield Variation(f"other values, {scale:.2g} times as large", self._sample | changed, is_scaled=True)
 
     def _resized(self, axis: Axis, sizes: list[int], *, extreme: bool = False) -> Iterator[Variation]:
         weight = sum(self._sample[name].nbytes for name, _ in axis.places)
@@ -268,11 +269,11 @@ class Variations:
                 yield Variation(f"{axis.name}={size}", sample, axis, extreme)
 
     def _changed(
-        self, description: str, names: list[str], change: Change, *, extreme: bool = False
+        self, description: str, names: list[str], change: Change, *, extreme: bool = False, is_scaled: bool = False
     ) -> Iterator[Variation]:
         changed = (self._typed if extreme else self._usual)({name: change(name, self._sample[name]) for name in names})
         if not all(same_bits(array, self._sample[name]) for name, array in changed.items()):
-            yield Variation(description, self._sample | changed, extreme=extreme)
+            yield Variation(description, self._sample | changed, extreme=extreme, is_scaled=is_scaled)
 
     def _typed(self, changed: dict[str, Array]) -> Values:
         ranges = self._ranges

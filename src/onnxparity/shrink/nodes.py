@@ -10,8 +10,8 @@ from onnxparity.causes.site import Piece, Site
 from onnxparity.errors import RunError
 from onnxparity.graph import Constant, Graph
 from onnxparity.graph.likeness import origin
-from onnxparity.noise.distance import plainly_close
 from onnxparity.shrink.symptom import values_in
+from onnxparity.tensors.distance import plainly_close
 from onnxparity.tensors.values import cast, holds_floats
 
 

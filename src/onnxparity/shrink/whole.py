@@ -12,6 +12,7 @@ from onnxparity.causes.site import OtherBatch
 from onnxparity.findings import Role
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.model import noise_model
+from onnxparity.noise.tolerance import Tolerance
 from onnxparity.policy import FLOAT_CEILING, MOST
 from onnxparity.report import written
 from onnxparity.report.statement import say
@@ -22,7 +23,6 @@ from onnxparity.sides.base import Call, Run
 from onnxparity.tensors.spread import signal_of
 from onnxparity.tensors.values import Values, holds_floats, precise
 from onnxparity.trial import Trial
-from onnxparity.verdict.tolerance import Tolerance
 
 
 def smallest_trial(trial: Trial, shows: Callable[[Trial], bool]) -> Trial:
@@ -81,7 +81,7 @@ def _sighting(trial: Trial, fault: Explanation, tolerance: Tolerance | None) -> 
             return sighting
         # Rounding that ruins an output is within the allowance, so the ceiling has to tell.
         if fault.cause == "precision" and holds_floats(expected[name]):
-            signal = signal_of(expected[name], actual[name], trial.sample)
+            signal = signal_of(expected[name], actual[name], trial.padding)
             if signal.error_to_spread > FLOAT_CEILING:
                 results = {"reference": expected[name], "candidate": actual[name]}
                 bound = max(FLOAT_CEILING * signal.spread, signal.noise / 2)

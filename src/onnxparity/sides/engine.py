@@ -9,6 +9,7 @@ from typing import Any
 
 from onnxparity.errors import RunError, UsageError
 from onnxparity.graph import Graph
+from onnxparity.graph.float16 import as_written
 from onnxparity.graph.serialize import output_names, to_proto
 from onnxparity.sides.base import Call
 from onnxparity.sides.process import MissingPackageError
@@ -23,6 +24,9 @@ HEAVY_BYTES = 1 << 28
 
 class Engine:
     """A runtime with its options, in a worker of its own."""
+
+    rounds_float16 = False
+    """Whether it rewrites each graph so that every float16 result is rounded."""
 
     def __init__(self, runtime: Runtime, options: Options, workspace: Workspace) -> None:
         self.runtime = runtime
@@ -39,7 +43,12 @@ class Engine:
         return other
 
     def in_new_worker(self) -> "Engine":
-        return Engine(self.runtime, self.options, self.workspace)
+        return Engine(self.runtime, self.options, self.workspace).rounding_float16(self.rounds_float16)
+
+    def rounding_float16(self, rounds: bool = True) -> "Engine":
+        other = copy.copy(self)
+        other.rounds_float16 = rounds
+        return other
 
     def unoptimized(self) -> "Engine":
         """With optimizations off, as far as the runtime allows."""
@@ -52,7 +61,8 @@ class Engine:
 
     def computes_like(self, other: "Engine") -> bool:
         """Whether one node on one input is sure to give the same answer on both."""
-        return type(self.runtime) is type(other.runtime) and self._kernel_options() == other._kernel_options()
+        is_same_runtime = type(self.runtime) is type(other.runtime) and self.rounds_float16 == other.rounds_float16
+        return is_same_runtime and self._kernel_options() == other._kernel_options()
 
     def _kernel_options(self) -> Options:
         return {key: value for key, value in self.unoptimized().options.items() if key != "disable"}
@@ -126,6 +136,7 @@ class Engine:
 
     def save(self, graph: Graph, feeds: Values) -> Path:
         path = self.workspace.new_path(".onnx")
+        graph = as_written(graph) if self.rounds_float16 else graph
         path.write_bytes(to_proto(graph, feeds, self.workspace.place).SerializeToString())
         return path
 

@@ -178,10 +178,10 @@ class OnnxSide(Side):
         found = filter(None, (file.violation() for file in self.shipped.files))
         return min(found, key=lambda violation: bool(violation.harmless), default=None)
 
-    def in_its_own_session(self) -> "OnnxSide":
+    def in_its_own_session(self, key: str | None = None) -> "OnnxSide":
         """This side, open in the worker beside the one that it was made from."""
         other = copy.copy(self)
-        other._session = uuid.uuid4().hex
+        other._session = key or uuid.uuid4().hex
         return other
 
     def with_options(self, **options: str) -> "OnnxSide":

@@ -16,7 +16,6 @@ from typing import Any
 
 from onnxparity import progress, system
 from onnxparity.errors import UsageError
-from onnxparity.findings import Row
 from onnxparity.options import CommandOptions
 from onnxparity.sweep.judging import release
 from onnxparity.wording import one_line
@@ -27,7 +26,7 @@ _GO_ON = "With --jsonl, the same command goes on from here"
 
 @dataclass(frozen=True)
 class Executor:
-    submit: Callable[..., Callable[[], Row]]
+    submit: Callable[..., Callable[[], Any]]
     """Takes a function and its arguments, and gives a function that waits for the result."""
     width: int
     """How many items to keep under way."""
@@ -89,7 +88,7 @@ def _on_dask(address: str, timeout: float) -> Iterator[Executor]:
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot reach a Dask scheduler at {address}: {one_line(error)}") from error
 
-    def result(future: Any) -> Row:
+    def result(future: Any) -> Any:
         while True:
             try:
                 return future.result(timeout)

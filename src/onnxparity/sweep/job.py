@@ -14,10 +14,11 @@ from typing import Any
 from onnxparity import progress, system
 from onnxparity.errors import UsageError
 from onnxparity.files import replacing, temporary_folder
-from onnxparity.findings import Group, Row, SweepReport
+from onnxparity.findings import RULES, Group, Row, SweepReport
 from onnxparity.jobs.outputs import measuring_sources
+from onnxparity.noise.tolerance import Tolerance
 from onnxparity.options import CommandOptions, Options
-from onnxparity.quality.criteria import Criteria
+from onnxparity.quality.scoring import Scoring
 from onnxparity.report import details, junit, note
 from onnxparity.scenarios.load import files_of, name_for, save_sample
 from onnxparity.scenarios.pictures import PRESETS
@@ -25,48 +26,50 @@ from onnxparity.scripts import imported_by
 from onnxparity.sides.serving.address import without_credentials
 from onnxparity.sweep.executors import Executor, executor
 from onnxparity.sweep.items import DataSet, Item, Pairs, digest_of
-from onnxparity.sweep.judging import Settings, judge_pair, judge_sample
-from onnxparity.sweep.results import Journal, Totals
-from onnxparity.verdict.tolerance import Tolerance
+from onnxparity.sweep.journal import Journal, Outcome
+from onnxparity.sweep.judging import Settings, judge_pair, judge_sample, measure_baseline
+from onnxparity.sweep.results import Totals
 
 
 def sweep(items: DataSet | Pairs, options: CommandOptions, start_log: Callable[[], None]) -> SweepReport:
     """Each local job begins with `start_log`."""
-    Tolerance.of(options.atol, options.rtol)
+    has_tolerance = Tolerance.of(options.atol, options.rtol) is not None
     settings = Settings(uuid.uuid4().hex, _for_any_folder(options))
     identity = _identity(items, options)
-    totals, waiting, measuring = Totals(items.unit, Criteria.of(options)), iter(items), _measuring_digest(options)
+    totals = Totals(items.unit, Scoring.of(options), has_tolerance=has_tolerance)
+    waiting, measuring = iter(items), _measuring_digest(options)
     waiting = chain(list(islice(waiting, 1)), waiting)  # the loader may read the very file that --restart would empty
     report = totals.report
     with (
         temporary_folder() as folder,
         executor(options, folder, start_log) as running,
-        closing(Journal(options.jsonl or folder / "rows.jsonl", restart=options.restart)) as journal,
+        closing(
+            Journal(options.jsonl or folder / "rows.jsonl", restart=options.restart, keeps_sums=bool(options.jsonl))
+        ) as journal,
     ):
-        for row in journal.rows():
-            if row.sweep != identity:
-                raise journal.refusal("it is of other sides or options")
-            content, *code = row.digest.split("+")
-            if not (item := next(waiting, None)) or (row.index, content) != (report.total, item.digest):
-                raise journal.refusal(f"{row.name} has changed since")
-            if code and code[0] != item.imports:  # a row of an earlier release has neither of these two
-                raise journal.refusal(f"a file that a script imports for {row.name} has changed since")
-            if code and code[1:] != [measuring]:
-                raise journal.refusal("--labels, --metric or --preprocess has changed since")
-            totals.add(row, item)
+        for row, sums in journal.resumed():
+            totals.add(row, sums, _item_of(row, report.total, next(waiting, None), identity, measuring, journal))
         if report.total:
             report.notes.append(note.resumed(report.total, items.unit))
+        if stale := journal.stale:
+            report.notes.append(note.judged_again(len(stale), items.unit))
+        again = (
+            _item_of(row, index, next(waiting, None), identity, measuring, journal)
+            for index, row in enumerate(stale, report.total)
+        )
         last: list[Row] = []
-        for item, row in _judged(_until_failure(waiting, last), running, settings, items.unit == "sample"):
+        for item, (row, sums) in _judged(
+            chain(again, _until_failure(waiting, last)), running, settings, items.unit == "sample"
+        ):
             digest = f"{item.digest}+{item.imports}+{measuring}"
-            row = replace(row, sweep=identity, index=report.total, name=item.name, digest=digest)
-            journal.add(row)
-            totals.add(row, item)
+            row = replace(row, sweep=identity, index=report.total, name=item.name, digest=digest, rules=RULES)
+            journal.add(row, sums)
+            totals.add(row, sums, item)
         if not report.total:
             raise UsageError(last[0].summary if last else "the inputs hold no sample")
         for row in last:  # not in the journal, so that a later run can go on from here
-            totals.add(row, Item(row.name, "", ("", ""), None))
-        worst = totals.finish()
+            totals.add(row, None, Item(row.name, "", ("", ""), None))
+        worst = totals.finish(lambda *call: running.submit(measure_baseline, settings, *call)())
         _diagnose_afresh(report.groups, worst, running, settings)
         report.notes += items.notes()
         if options.junit:
@@ -77,11 +80,25 @@ def sweep(items: DataSet | Pairs, options: CommandOptions, start_log: Callable[[
     return report
 
 
+def _item_of(row: Row, index: int, item: Item | None, identity: str, measuring: str, journal: Journal) -> Item:
+    """Give the item that a stored row is of, and refuse a journal whose sweep was another."""
+    if row.sweep != identity:
+        raise journal.refusal("it is of other sides or options")
+    content, *code = row.digest.split("+")
+    if not item or (row.index, content) != (index, item.digest):
+        raise journal.refusal(f"{row.name} has changed since")
+    if row.rules == RULES and code[:1] != [item.imports]:
+        raise journal.refusal(f"a file that a script imports for {row.name} has changed since")
+    if row.rules == RULES and code[1:] != [measuring]:
+        raise journal.refusal("--labels, --metric or --preprocess has changed since")
+    return item
+
+
 def _diagnose_afresh(groups: list[Group], worst: list[Item], running: Executor, settings: Settings) -> None:
     """Give each group the figures of its own worst sample, where only known fixes were tested on that."""
     for group, item in zip(groups, worst, strict=True):
         if details.CURED_BY_A_KNOWN_FIX in group.finding.details:
-            row = running.submit(judge_sample, replace(settings, reuses_findings=False), item)()
+            row, _ = running.submit(judge_sample, replace(settings, reuses_findings=False), item)()
             if own := [each for each in row.findings if each.identity == group.finding.identity]:
                 group.finding, group.summary = own[0], row.summary
 
@@ -104,6 +121,8 @@ def _identity(items: DataSet | Pairs, options: Options) -> str:
     text = f"({items.unit!r}, {items.digest!r}, {decisive}, {options.timeout})"
     if any(asked := (options.task, options.boxes, options.require, options.metric, options.labels is not None)):
         text += repr(asked)
+    if options.float16 != "as-written":
+        text += options.float16
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
@@ -123,16 +142,16 @@ def _until_failure(items: Iterator[Item], failures: list[Row]) -> Iterator[Item]
 
 def _judged(
     items: Iterator[Item], running: Executor, settings: Settings, are_samples: bool
-) -> Iterator[tuple[Item, Row]]:
+) -> Iterator[tuple[Item, Outcome]]:
     """Each item with its row, in order."""
-    under_way: deque[tuple[Item, Callable[[], Row]]] = deque()
+    under_way: deque[tuple[Item, Callable[[], Outcome]]] = deque()
 
-    def finished(leaving: int) -> Iterator[tuple[Item, Row]]:
+    def finished(leaving: int) -> Iterator[tuple[Item, Outcome]]:
         while len(under_way) > leaving:
             item, result = under_way.popleft()
             with progress.heard_by(lambda _: None):
-                row = result()
-            yield item, row
+                outcome = result()
+            yield item, outcome
 
     for item in items:
         under_way.append((item, running.submit(judge_sample if are_samples else judge_pair, settings, item)))

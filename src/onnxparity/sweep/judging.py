@@ -2,26 +2,31 @@
 
 import math
 import threading
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 from onnxparity.errors import NoRoomError, UsageError
+from onnxparity.evidence.together import Baseline, measured_baseline
 from onnxparity.findings import Finding, Row, largest_error
 from onnxparity.jobs.compare import compare
-from onnxparity.noise.distance import relative_error
+from onnxparity.noise.tolerance import Tolerance
 from onnxparity.options import Options
 from onnxparity.pipeline.comparison import Comparison
 from onnxparity.pipeline.plan import Plan
-from onnxparity.quality.criteria import Criteria
+from onnxparity.quality.measuring import Measurement
+from onnxparity.quality.ranking import reduced_kind
+from onnxparity.quality.scoring import Scoring
 from onnxparity.scenarios.samples import Request, Samples, pair_up
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.process import stop_idle_workers
 from onnxparity.sides.serving.address import Access
 from onnxparity.sides.workspace import Workspace
 from onnxparity.sweep.items import Item
+from onnxparity.sweep.journal import Outcome, Sums
 from onnxparity.sweep.known import KnownFindings
+from onnxparity.tensors.distance import relative_error
 from onnxparity.tensors.values import Values
-from onnxparity.verdict.tolerance import Tolerance
 
 
 @dataclass(frozen=True)
@@ -32,26 +37,40 @@ class Settings:
     reuses_findings: bool = True
 
 
-def judge_pair(settings: Settings, item: Item) -> Row:
+def judge_pair(settings: Settings, item: Item) -> Outcome:
     try:
         result = compare(*item.sides, item.inputs, **settings.options.keywords("compare"))
     except NoRoomError:
         raise
     except UsageError as error:
-        return Row(verdict="error", summary=str(error))
+        return Row(verdict="error", summary=str(error)), None
     worst = largest_error(result.outputs) if result.outputs else math.inf
     findings = _stored(result.findings)
-    return Row(verdict=result.verdict, summary=result.summary, error=_number(worst), findings=findings, signals={})
+    return Row(verdict=result.verdict, summary=result.summary, error=_number(worst), findings=findings), None
 
 
-def judge_sample(settings: Settings, item: Item) -> Row:
+def judge_sample(settings: Settings, item: Item) -> Outcome:
     if not isinstance(item.inputs, dict):
-        return Row(verdict="error", summary=str(item.inputs))
-    bench = _take(settings.run) or _Bench(settings, item.sides)
+        return Row(verdict="error", summary=str(item.inputs)), None
+    with _bench(settings, item.sides) as bench:
+        try:
+            return bench.row(item.inputs, reuses_findings=settings.reuses_findings)
+        except UsageError as error:
+            return Row(verdict="error", summary=str(error)), None
+
+
+def measure_baseline(settings: Settings, items: list[Item], baseline: Baseline) -> list[Measurement]:
+    """Make an experiment that all the samples together call for, on a few of them."""
+    with _bench(settings, items[0].sides) as bench:
+        trials = [next(bench.samples(item.inputs).trials()) for item in items if isinstance(item.inputs, dict)]
+        return measured_baseline(baseline, [each for each in trials if not each.has_failed()], bench.scoring)
+
+
+@contextmanager
+def _bench(settings: Settings, sides: tuple[str, str]) -> Iterator["_Bench"]:
+    bench = _take(settings.run) or _Bench(settings, sides)
     try:
-        return bench.row(item.inputs, reuses_findings=settings.reuses_findings)
-    except UsageError as error:
-        return Row(verdict="error", summary=str(error))
+        yield bench
     finally:
         with _lock:
             _idle.append(bench)
@@ -89,39 +108,52 @@ class _Bench:
                 side.version()  # a runtime that is missing ends the sweep, and is no result about a sample
             on_failure.pop_all()
         self._samples: Samples | None = None
-        self._criteria, self._known = Criteria.of(options), KnownFindings()
+        self.scoring, self._known = Scoring.of(options), KnownFindings()
 
-    def row(self, sample: Values, *, reuses_findings: bool) -> Row:
-        options = replace(self.settings.options, preprocess=None)  # which the sample has been through
+    def samples(self, sample: Values) -> Samples:
         if self._samples is None:
+            options = replace(self.settings.options, preprocess=None)  # which the sample has been through
             self._samples = pair_up(self._sides[0], self._sides[1], Request.of(sample, options))
-        plan = Plan("none", tolerance=Tolerance.of(options.atol, options.rtol), criteria=self._criteria)
-        plan = replace(plan, is_one_of_many=True, diagnosis_time=options.diagnosis_time)
+        return self._samples.only(sample)
+
+    def row(self, sample: Values, *, reuses_findings: bool) -> Outcome:
+        options = self.settings.options
+        plan = Plan("none", tolerance=Tolerance.of(options.atol, options.rtol), scoring=self.scoring)
+        plan = replace(plan, is_one_of_many=True, diagnosis_time=options.diagnosis_time, float16=options.float16)
         # A tolerance or a requirement has its own way to fail a sample, which a fix says nothing about.
-        can_reuse = reuses_findings and not (plan.tolerance or self._criteria.requirements)
-        one = Comparison(self._samples.only(sample), plan)
+        can_reuse = reuses_findings and not (plan.tolerance or self.scoring.requirements)
+        one = Comparison(self.samples(sample), plan)
         trials = one.start()
         known = self._known.diagnose(one.first) if can_reuse else None
         diagnosis = known or one.run(started=trials)
         if not known:
             one.verify(diagnosis)
-        if not known and can_reuse and self._known.learn(self._samples.pair, diagnosis):
+        if not known and can_reuse and self._known.learn(one.samples.pair, diagnosis):
             # The first such row reads like the later ones, so that the rows do not depend on which came first.
             known = self._known.diagnose(one.first)
             diagnosis = known or diagnosis
-        one.measure_the_rest()
         trial = one.first
         error = math.inf if trial.has_failed() else relative_error(trial.reference.outputs, trial.candidate.outputs)
-        return Row(
+        sums = _sums(one) if one.measures_quality or diagnosis.agrees else None
+        row = Row(
             verdict=diagnosis.verdict,
             summary="the same bits" if diagnosis.verdict == "identical" else diagnosis.summary(),
             error=_number(error),
             diagnosed=known is None,
             findings=_stored([each.finding() for each in diagnosis.explanations]),
-            signals=one.pooled,
-            is_set_aside=bool(one.coverage.set_aside),
-            measured=one.measured,
+            is_set_aside=any(each.reason == "empty" for each in one.coverage.set_aside),
         )
+        return (sums.told_in(row) if sums else row), sums
+
+
+def _sums(one: Comparison) -> Sums | None:
+    """Give what a sample adds to the test of all samples together. Errors in the last bits add nothing to it."""
+    answers = [answer for entry in one.ledger.evidence.entries for answer in entry.answers.values()]
+    if not one.measures_quality and all(each.is_identical or each.is_in_last_bits for each in answers):
+        return None
+    given, is_reduced = one.latest, reduced_kind(one.samples.pair) is not None
+    quantized = sorted(one.ledger.quantized_outputs())
+    return Sums(given.measurement, given.written_measurement, quantized, is_reduced, one.measures_quality)
 
 
 def _stored(findings: list[Finding]) -> list[Finding]:

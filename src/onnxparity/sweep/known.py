@@ -6,12 +6,13 @@ from itertools import chain
 from onnxparity import policy
 from onnxparity.causes.explanation import Explanation
 from onnxparity.causes.problem import Diagnosis
-from onnxparity.noise.distance import identical, norm_of_difference
+from onnxparity.evidence.examine import at_a_glance, passes
 from onnxparity.repair.cures import cured
 from onnxparity.report import details
+from onnxparity.tensors.distance import norm_of_difference
 from onnxparity.trial import Pair, Trial
-from onnxparity.verdict.experiments import Experiments
-from onnxparity.verdict.judge import judge, judge_if_plainly_different
+from onnxparity.verdict.criteria import Criteria
+from onnxparity.verdict.judge import Judgement
 
 _MOST_FINDINGS = 4
 """In one diagnosis that is kept. Each takes a session that stays open."""
@@ -51,16 +52,16 @@ class KnownFindings:
 
     def diagnose(self, trial: Trial) -> Diagnosis | None:
         """Explain a sample that plainly fails, passes with a kept diagnosis's fixes, and needs each of them."""
-        if not (self._fixed and (judgement := judge_if_plainly_different(Experiments(trial)))):
+        if not (self._fixed and (judgement := _plain_failure(trial))):
             return None
         for fixed in self._fixed:
             after = _rerun(trial, fixed.whole)
-            if not (_has_lost_most(trial, after) and _passes(after)):
+            if not (_has_lost_most(trial, after) and passes(after)):
                 continue
-            if all(judge_if_plainly_different(Experiments(_rerun(trial, each))) for each in fixed.but_one):
+            if all(_plain_failure(_rerun(trial, each)) for each in fixed.but_one):
                 told = [details.CURED_BY_A_KNOWN_FIX]
                 found = [replace(each, details=[*told], gap=None, headline=None) for each in fixed.explanations]
-                return Diagnosis("different", found, judgement.outputs)
+                return Diagnosis(judgement.verdict, found, judgement.outputs)
         return None
 
 
@@ -79,8 +80,12 @@ def _rerun(trial: Trial, pair: Pair) -> Trial:
     return Trial(pair, trial.reference, pair.run_side("candidate", trial.sample)) if is_same else pair.run(trial.sample)
 
 
-def _passes(trial: Trial) -> bool:
-    return identical(trial.reference.outputs, trial.candidate.outputs) or judge(Experiments(trial)).passes
+def _plain_failure(trial: Trial) -> Judgement | None:
+    """Give the verdict on a trial whose outputs are plainly beyond rounding; None for any other."""
+    judgement = at_a_glance(trial).judged(Criteria())
+    if judgement.verdict != "different" or judgement.is_rounding:
+        return None
+    return replace(judgement, outputs=[replace(gap, allowance=None) for gap in judgement.outputs])
 
 
 def _has_lost_most(before: Trial, after: Trial) -> bool:

@@ -1,111 +1,77 @@
-"""What a sweep keeps: a row for each item in a file that can be resumed, and totals that do not grow with them."""
+"""The totals of a sweep, which do not grow with its rows, and the verdict on all its samples together."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
-import msgspec
-
-from onnxparity import progress, system
-from onnxparity.errors import UsageError
-from onnxparity.findings import SCHEMA, Finding, Group, Row, SweepReport, worst_verdict
-from onnxparity.limits import MAX_GROUPS
-from onnxparity.quality.criteria import Criteria
+from onnxparity import progress
+from onnxparity.evidence.together import Baseline, settled
+from onnxparity.findings import Finding, Gap, Group, Row, SweepReport, worst_verdict
+from onnxparity.limits import MAX_GROUPS, MAX_SURVEYED
+from onnxparity.pipeline import doubts
+from onnxparity.quality.measuring import Measurement
 from onnxparity.quality.scorecard import Scorecard
-from onnxparity.report import format1, note
-from onnxparity.report.saved import encoded
-from onnxparity.signals import Signal
+from onnxparity.quality.scoring import Scoring
+from onnxparity.report import headlines, note
 from onnxparity.sweep.items import Item
-from onnxparity.verdict.judge import judge_together
+from onnxparity.sweep.journal import Sums
+from onnxparity.verdict.criteria import Criteria
+from onnxparity.verdict.judge import Judgement, figure_of, judge
+from onnxparity.verdict.record import Evidence, OutputStats
 from onnxparity.wording import count
 
-_START = b'{"schema":'
-_ADVICE = "pass --restart to replace it, or name another file"
 _MOST_UNJUDGED = 5
 
 
-class Journal:
-    def __init__(self, path: Path, *, restart: bool) -> None:
-        self._path = path
-        try:
-            self._file = path.open("a+b")
-        except OSError as error:
-            raise UsageError(f"cannot write {path}: {error.strerror}") from error
-        if not system.lock(self._file):
-            self.close()
-            raise UsageError(f"another sweep is writing {path}")
-        if restart:
-            self._file.truncate(0)
-
-    def rows(self) -> Iterator[Row]:
-        """Read these before adding any. A last line that a kill cut short is dropped."""
-        self._file.seek(0)
-        end = 0
-        for number, line in enumerate(self._file, 1):
-            if not line.endswith(b"\n") and _START.startswith(line[: len(_START)]):
-                self._file.truncate(end)
-                return
-            try:
-                row = msgspec.json.decode(line, type=Row)
-            except msgspec.DecodeError as error:
-                raise self.refusal(f"its line {number} is no row of a sweep") from error
-            if row.schema > SCHEMA:
-                raise self.refusal("it is from a later release")
-            end += len(line)
-            yield row
-
-    def add(self, row: Row) -> None:
-        try:
-            self._file.write(encoded(row) + b"\n")
-            self._file.flush()
-        except OSError as error:
-            raise UsageError(f"cannot write {self._path}: {error.strerror}") from error
-
-    def refusal(self, reason: str) -> UsageError:
-        return UsageError(f"cannot go on from {self._path}, as {reason}: {_ADVICE}")
-
-    def close(self) -> None:
-        with suppress(OSError):  # `add` has told of the row that does not fit
-            self._file.close()
-
-
 class Totals:
-    def __init__(self, unit: str, criteria: Criteria) -> None:
-        self._scorecard = Scorecard(criteria)
+    def __init__(self, unit: str, scoring: Scoring, *, has_tolerance: bool) -> None:
+        self._scoring, self._criteria = scoring, Criteria(scoring.requirements, has_tolerance)
+        self._scorecards = {False: Scorecard(scoring), True: Scorecard(scoring)}
+        """Of the model as it runs, and of its float16 as it is written."""
         self.report = SweepReport(unit=unit, total=0, verdicts={}, groups=[], unjudged=[], notes=[])
-        self._pooled: dict[str, Signal] = {}
+        self._quantized: set[str] = set()
+        self._is_reduced = self._has_quality = False
+        self._noisiest: tuple[float, Item] | None = None
+        self._surveyed: list[Item] = []
+        """A few samples, chosen by their content, for the experiments on all of them together."""
         self._counted: set[str] = set()
         """The verdicts of the rows that were not set aside."""
-        self._passed_unmeasured = 0
         self._verdicts: Counter[str] = Counter()
         self._groups: dict[object, tuple[Group, Item]] = {}
         self._ungrouped = 0
 
-    def add(self, row: Row, item: Item) -> None:
+    def add(self, row: Row, sums: Sums | None, item: Item) -> None:
         report = self.report
         report.total += 1
         self._verdicts[row.verdict] += 1
         report.verdicts = dict(self._verdicts.most_common())
         if not row.is_set_aside:
             self._counted.add(row.verdict)
-        for name, signal in (row.signals or {}).items():
-            self._pooled[name] = self._pooled.get(name, Signal()) + signal
-        self._scorecard.add(row.measured, row.name)
-        self._passed_unmeasured += row.verdict == "equivalent" and row.signals is None
+        if sums:
+            self._pool(row, sums, item)
+        elif row.verdict == "error" and report.unit == "sample":
+            self._scorecards[False].add(None)
         if row.verdict in ("error", "inconclusive") and len(report.unjudged) < _MOST_UNJUDGED:
             report.unjudged.append(row)
         for key, finding in {self._key(finding): finding for finding in reversed(row.findings)}.items():
             self._join(key, Group(1, finding, row.name, row.verdict, row.summary, row.error), item)
         progress.say(f"{count(report.total, report.unit)} done, {report.failed:,} failed")
 
+    def _pool(self, row: Row, sums: Sums, item: Item) -> None:
+        self._scorecards[False].add(sums.as_run, row.name)
+        if sums.as_written:
+            self._scorecards[True].add(sums.as_written, row.name)
+        self._quantized.update(sums.quantized)
+        self._is_reduced |= sums.is_reduced
+        self._has_quality |= sums.has_quality
+        self._surveyed = sorted([*self._surveyed, item], key=lambda each: each.digest)[:MAX_SURVEYED]
+        if row.error is not None and (self._noisiest is None or row.error > self._noisiest[0]):
+            self._noisiest = row.error, item
+
     def _key(self, finding: Finding) -> object:
         if self.report.unit == "sample":
-            # A resumed sweep may begin with rows of the first release, whose groups the new rows then join.
-            old = format1.identity(finding)
-            return old if finding.key is None or old in self._groups else finding.identity
+            return finding.identity
         # Different models share no names.
         lists = finding.passes, finding.reference_ops, finding.candidate_ops
         return finding.cause, finding.module_class, *map(tuple, lists)
@@ -120,25 +86,54 @@ class Totals:
         else:
             self._ungrouped += 1
 
-    def finish(self) -> list[Item]:
-        """Puts the groups into the report, largest first, and gives the worst item of each."""
+    def finish(self, measure: Callable[[list[Item], Baseline], list[Measurement]]) -> list[Item]:
+        """Put the verdict and the groups into the report, largest first, and give the worst item of each group.
+
+        `measure` makes an experiment on some of the samples.
+        """
         ranked = sorted(self._groups.values(), key=lambda entry: -entry[0].count)
         self.report.groups = [group for group, _ in ranked]
-        self._scorecard.check_complete()
-        quality = self.report.quality = self._scorecard.quality()
-        together = judge_together([], self._pooled, quality)
-        self.report.outputs, verdicts = together.outputs, set(self._counted)
-        if quality and self._scorecard.unmeasured:
-            self.report.notes.append(note.unmeasured(self._scorecard.unmeasured))
-        # A requirement cannot be met without a sample that could not be read, and that is no fault of the model's.
-        if together.outputs and not (quality and quality.requirements and "error" in verdicts):
-            verdicts.add(together.verdict)
+        verdicts = set(self._counted)
+        if self._scorecards[False].samples:
+            items = [self._noisiest[1], *self._surveyed] if self._noisiest else self._surveyed
+            verdicts.add(self._together(lambda baseline: measure(items, baseline)).verdict)
         self.report.verdict = worst_verdict(verdicts)
-        if self._passed_unmeasured:
-            self.report.notes.append(note.passed_laxly(self._passed_unmeasured))
         if self._ungrouped:
             self.report.notes.append(note.ungrouped(self._ungrouped, MAX_GROUPS))
         return [item for _, item in ranked]
+
+    def _together(self, measure: Callable[[Baseline], list[Measurement]]) -> Judgement:
+        """Judge all the samples together, and put their figures into the report."""
+        report, (as_run, as_written) = self.report, self._scorecards.values()
+        as_run.check_complete()
+        stats = as_run.stats(is_reduced=self._is_reduced, quantized=self._quantized)
+        stats += [
+            replace(each, is_as_written=True) for each in as_written.stats(is_reduced=True, quantized=self._quantized)
+        ]
+        stats = settled(stats, self._scoring, measure)
+        judgement = judge(Evidence(stats=stats), self._criteria)
+        if self._has_quality:
+            report.quality = as_run.quality([each for each in stats if not each.is_as_written])
+            report.notes += [note.unmeasured(as_run.unmeasured)] if as_run.unmeasured else []
+        gaps = {each.name: _surviving(each) for each in stats if each.is_quantized and not each.is_as_written}
+        for gap in judgement.outputs:
+            gaps[gap.name] = replace(
+                gap, error_to_spread=gap.error_to_spread or gaps.get(gap.name, gap).error_to_spread
+            )
+        report.outputs = list(gaps.values())
+        if judgement.verdict == "different":
+            told = doubts.of_miss(judgement.misses[0]) or headlines.of_outputs(judgement.verdict, judgement.outputs)
+            report.together = f"{told}; `compare` on these samples says where"
+        elif not judgement.passes:
+            report.together = doubts.of_doubt(judgement, (), [])
+        return judgement
+
+
+def _surviving(stats: OutputStats) -> Gap:
+    figure = figure_of(stats, "error_to_spread")
+    return Gap(
+        stats.name, True, None, None, 0, 0, error_to_spread=figure.value if figure and figure.value < math.inf else None
+    )
 
 
 def _severity(group: Group) -> float:

@@ -1,12 +1,13 @@
 """Reading boxes and classes from a detector's outputs, and pairing them in any order."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 
 from onnxparity.findings import BoxLayout
-from onnxparity.tensors.values import Array, is_float, is_text, precise
+from onnxparity.tensors.values import Array, is_float, is_text, precise, widened
 
 _SAME_OBJECT = 0.5
 """The intersection over union from which two boxes show one object, as in PASCAL VOC."""
@@ -71,17 +72,25 @@ class Detections:
         corners = np.concatenate([low, high], -1)
         return [(corners[index], classes[index], kept[index]) for index in np.ndindex(array.shape[:-2])]
 
-    def matched(self, expected: dict[str, Array], actual: dict[str, Array]) -> tuple[int, int]:
-        """Count the detections that pair one to one, and those of the side that has more."""
+    def matched(self, expected: dict[str, Array], actual: dict[str, Array]) -> dict[str, tuple[int, int]]:
+        """Count the detections that pair one to one, and those of the side that has more.
+
+        That is under "" for all of them, and again for each class and each size, of which each is twice the last.
+        """
         from scipy.optimize import linear_sum_assignment
 
-        matched = larger = 0
+        matched, larger = Counter[str](), Counter[str]()
         for ours, theirs in zip(self._pictures(expected), self._pictures(actual), strict=False):
             (boxes, classes), (other_boxes, other_classes) = ((b[kept], c[kept]) for b, c, kept in (ours, theirs))
             can_pair = (_overlaps(boxes, other_boxes) >= _SAME_OBJECT) & (classes[:, None] == other_classes).all(-1)
-            matched += int(can_pair[linear_sum_assignment(can_pair, maximize=True)].sum())
-            larger += max(can_pair.shape)
-        return matched, larger
+            rows, columns = linear_sum_assignment(can_pair, maximize=True)
+            is_paired = can_pair[rows, columns]
+            # A pair counts under the reference's size, though its two boxes may lie on either side of a bound.
+            paired = _kinds(boxes[rows[is_paired]], classes[rows[is_paired]])
+            spurious = _kinds(*(np.delete(each, columns[is_paired], 0) for each in (other_boxes, other_classes)))
+            matched += paired
+            larger += _kinds(boxes, classes) | (paired + spurious)
+        return {kind: (matched[kind], larger[kind]) for kind in ("", *larger)}
 
     def reordered(self, expected: dict[str, Array], actual: dict[str, Array]) -> dict[str, Array]:
         """Give `actual` with its detections in the order of `expected`, in each output that has a row for each."""
@@ -94,9 +103,55 @@ class Detections:
             linear_sum_assignment(_overlaps(ours[0], theirs[0]) + (ours[1][:, None] == theirs[1]).all(-1), True)[1]
             for ours, theirs in zip(self._pictures(expected), self._pictures(actual), strict=True)
         ]
-        index = (*np.indices(shape[:-1])[:-1], np.reshape(orders, shape[:-1]))
-        rows = {name: array for name, array in actual.items() if array.shape[: len(shape) - 1] == shape[:-1]}
-        return actual | {name: array[index] for name, array in rows.items()}
+        index = (*np.indices(shape[:-1])[:-1], np.reshape(orders, shape[:-1]).astype(np.intp))
+        return actual | {name: actual[name][index] for name in self.with_a_row_each(actual)}
+
+    def with_a_row_each(self, outputs: dict[str, Array]) -> list[str]:
+        """List the outputs that have a row for each finished detection, such as their scores and their classes."""
+        rows = outputs[self.output].shape[:-1]
+        return [name for name, array in outputs.items() if array.shape[: len(rows)] == rows and not self.is_raw]
+
+    def paired(self, expected: dict[str, Array], actual: dict[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
+        """Give both sides' outputs with the rows of one object side by side, and without the objects of one side."""
+        from scipy.optimize import linear_sum_assignment
+
+        names = [name for name in self.with_a_row_each(expected) if name in self.with_a_row_each(actual)]
+        pictures = expected[self.output].shape[:-2]
+        if not names or actual[self.output].shape[:-2] != pictures:
+            return expected, actual
+        chosen = []
+        for ours, theirs in zip(self._pictures(expected), self._pictures(actual), strict=True):
+            overlaps = _overlaps(ours[0], theirs[0])
+            # Rows that overlap nothing keep their places, as the empty boxes that fill a list do.
+            rows, columns = linear_sum_assignment(overlaps + 1e-6 * np.eye(*overlaps.shape), maximize=True)
+            is_kept = (overlaps[rows, columns] >= _SAME_OBJECT) | ~(ours[2][rows] | theirs[2][columns])
+            chosen.append((rows[is_kept], columns[is_kept]))
+
+        def picked(outputs: dict[str, Array], side: int) -> dict[str, Array]:
+            places = list(zip(np.ndindex(pictures), chosen, strict=True))
+            rows = {name: [outputs[name][index][each[side]] for index, each in places] for name in names}
+            return outputs | {name: np.concatenate(each) for name, each in rows.items() if each}
+
+        return picked(expected, 0), picked(actual, 1)
+
+
+def _kinds(boxes: Array, classes: Array) -> Counter[str]:
+    with np.errstate(all="ignore"):
+        sizes = np.floor(np.log2((boxes[:, 2:] - boxes[:, :2]).prod(-1)) / 2)
+    return Counter(
+        [*[""] * len(boxes), *(f"class {each}" for each in classes.tolist()), *(f"size {each}" for each in sizes)]
+    )
+
+
+def looks_like_a_raw_head(array: Array) -> bool:
+    """Say whether an array holds, for many anchors, a box in pixels and then scores."""
+    if not (array.ndim == 3 and could_hold_boxes(array) and array.size):
+        return False
+    rows = widened(np.swapaxes(array, 1, 2) if array.shape[2] > array.shape[1] else array)
+    boxes, scores = rows[..., :4], rows[..., 4:]
+    # A quantized reference may round a score to just outside 0..1.
+    has_scores = scores.size > 0 and scores.min() > -0.01 and scores.max() < 1.01
+    return bool(has_scores and (boxes[..., 2:] >= 0).all() and (boxes.max((0, 1)) > 2).all())
 
 
 def could_hold_boxes(array: Array) -> bool:

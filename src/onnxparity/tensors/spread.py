@@ -8,10 +8,8 @@ from onnxparity import policy
 from onnxparity.signals import Signal
 from onnxparity.tensors.values import (
     Array,
-    Values,
     chunks,
     is_float,
-    is_text,
     precise,
     sample,
     widened,
@@ -22,9 +20,9 @@ _ENOUGH = 1 << 15
 """Elements that give a spread to within a few percent, even where most of them are zero."""
 
 
-def signal_of(expected: Array, actual: Array, inputs: Values | None = None) -> Signal:
-    """Measure the signal and the error, leaving out sentinels, what is not finite, and what a mask turns off."""
-    counted = np.broadcast_to(~padding(expected.shape, inputs or {}), expected.shape)
+def signal_of(expected: Array, actual: Array, padding: Array | None = None) -> Signal:
+    """Measure the signal and the error, leaving out sentinels, what is not finite, and padding."""
+    counted = np.broadcast_to(~is_padding(expected.shape, padding), expected.shape)
     # A sentinel is told by all the other values, so an array that may hold one is taken whole.
     if any((np.abs(widened(part)) >= policy.SENTINEL_SIZE).any() for (part,) in chunks(expected)):
         return _signal(expected, actual, counted)
@@ -42,13 +40,13 @@ def _signal(expected: Array, actual: Array, counted: Array) -> Signal:
         return Signal(one.size, mean, float(np.square(one - mean).sum()), float(np.square(other - one).sum()))
 
 
-def signals_of(expected: dict[str, Array], actual: dict[str, Array], inputs: Values) -> dict[str, Signal]:
+def signals_of(expected: dict[str, Array], actual: dict[str, Array], padding: Array | None) -> dict[str, Signal]:
     """Measure the signal and the error of each float value that has one shape on both sides."""
     pairs = ((name, array, actual[name]) for name, array in expected.items() if name in actual)
-    return {name: signal_of(one, other, inputs) for name, one, other in pairs if _are_comparable(one, other)}
+    return {name: signal_of(one, other, padding) for name, one, other in pairs if are_comparable(one, other)}
 
 
-def _are_comparable(first: Array, second: Array) -> bool:
+def are_comparable(first: Array, second: Array) -> bool:
     kinds = {"c" if array.dtype.kind == "c" else is_float(array.dtype) for array in (first, second)}
     return first.shape == second.shape and kinds in ({True}, {"c"})
 
@@ -58,18 +56,23 @@ def spread_of(array: Array) -> float:
     return signal_of(part := sample(array, _ENOUGH), part).spread
 
 
-def padding(shape: tuple[int, ...], inputs: Values) -> Array:
-    """Mark the positions of a value of this shape that an input mask turns off. The result broadcasts to the shape."""
-    for name, mask in inputs.items():
-        if "mask" not in name.lower() or not isinstance(mask, np.ndarray) or mask.ndim != 2 or is_text(mask.dtype):
-            continue
-        if len(shape) < 2 or shape[0] != len(mask) or not np.isin(precise(mask), (0, 1)).all():
-            continue
-        # A decoder's mask covers its cache too, and its outputs only the newest positions.
-        is_cached = len(shape) == 3 and 0 < shape[1] < mask.shape[1] and any("past" in other for other in inputs)
-        if shape[1] == mask.shape[1] or is_cached:
-            # In PyTorch's key_padding_mask it is the ones that mark padding.
-            is_off = precise(mask[:, -shape[1] :]) == ("padding_mask" in name.lower())
-            if not is_off.all():
-                return is_off.reshape(is_off.shape + (1,) * (len(shape) - 2))
-    return np.array(False)
+def is_padding(shape: tuple[int, ...], padding: Array | None) -> Array:
+    """Spread the padding of a sample's tokens over a value of this shape. The result broadcasts to the shape."""
+    if padding is None or shape[:2] != padding.shape:
+        return np.array(False)
+    return padding.reshape(padding.shape + (1,) * (len(shape) - 2))
+
+
+def carrying_signal(expected: Array, actual: Array, padding: Array | None) -> Array:
+    """Mark the elements that are finite on both sides, and neither padding nor a sentinel that both sides share."""
+    ours, theirs = widened(expected), widened(actual)
+    counted = np.isfinite(ours) & np.isfinite(theirs) & ~is_padding(expected.shape, padding)
+    if (np.abs(ours[counted]) >= policy.SENTINEL_SIZE).any():
+        ours = np.where(counted, ours, 0)
+        with np.errstate(over="ignore", invalid="ignore"):
+            is_fill = ~without_sentinels(ours) & (np.abs(theirs - ours) <= policy.SENTINEL_MATCH * np.abs(ours))
+        # Masks are negative, or one number in many places. A lone large value is data, as a price is.
+        if np.unique(ours[is_fill & (ours > 0)], return_counts=True)[1].min(initial=2) < 2:
+            is_fill &= ours < 0
+        counted &= ~is_fill
+    return np.asarray(counted)

@@ -144,6 +144,14 @@ def same_bits(first: Array, second: Array) -> bool:
     )
 
 
+def has_nan(values: Mapping[str, Value]) -> bool:
+    return any(is_float(array.dtype) and np.isnan(widened(array)).any() for array in flatten(values).values())
+
+
+def is_finite(values: Mapping[str, Value]) -> bool:
+    return all(np.isfinite(widened(array)).all() for array in flatten(values).values() if is_float(array.dtype))
+
+
 def flatten(values: Mapping[str, Value]) -> dict[str, Array]:
     """Only arrays: a sequence `s` gives `s/0`, `s/1`...; a map `m` gives `m/keys` and `m/values`."""
     return {path: array for name, value in values.items() for path, array in _leaves(name, value)}

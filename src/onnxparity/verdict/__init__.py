@@ -1,1 +1,1 @@
-"""Whether two sides agree on one input. Only `judge.py` says so; the other files gather what it weighs."""
+"""The record of a comparison, the criteria, and the judge. Nothing here runs a model."""

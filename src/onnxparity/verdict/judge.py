@@ -1,340 +1,401 @@
-"""The one place that gives verdicts. An output passes only on evidence from that output on that input.
+"""The one place that makes verdicts. It runs nothing, and reads nothing but the record and the criteria.
 
-`equivalent` needs two things of every output: rounding explains its error, and its signal survives. Where rounding
-explains much, outputs alone are weak evidence, so each region must be within its own rounding too.
+A pass must be earned. For each sample, step and output, the record must show two things:
+
+1. Rounding explains the error. Where it explains much, each region must be within its own rounding too.
+2. The answer survives: the error is under its ceiling, and the task's metric keeps its bound.
+
+What shows the opposite is a failure, and what is missing gives `inconclusive`. Only an `Exemption` waives anything,
+for the one input and output that it names, and only if its experiment leaves no more than rounding.
 """
 
-import logging
-from collections.abc import Mapping, Sequence
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import chain
-
-import numpy as np
+from typing import Literal
 
 from onnxparity import policy
-from onnxparity.findings import Basis, Gap, Quality, Reason, Requirement, Verdict
-from onnxparity.localize.flips import tied_nodes
-from onnxparity.noise.allowance import Allowance
-from onnxparity.noise.distance import identical
-from onnxparity.noise.model import is_reduced
-from onnxparity.sides.base import Run
-from onnxparity.signals import Signal
-from onnxparity.tensors.values import Values, flatten, is_float, widened
-from onnxparity.verdict.excuses import Excuse, excuse, is_invalid_input, same_detections
-from onnxparity.verdict.experiments import Experiments, answers_differently, second_answer, steady_part
-from onnxparity.verdict.labels import TiedLabels, tied_labels
-from onnxparity.verdict.survival import arbitrate, erased_outputs
-from onnxparity.verdict.tolerance import Tolerance
+from onnxparity.findings import Basis, Exemption, Gap, Reason, Requirement, Verdict, Waiver
+from onnxparity.verdict.criteria import DEFAULT_BOUNDS, Criteria, holds
+from onnxparity.verdict.record import Answer, Check, Entry, Evidence, Figure, OutputStats, Part, Scope
 
-_log = logging.getLogger(__name__)
+_WORST_FIRST: tuple[Verdict, ...] = ("invalid", "crashed", "different", "inconclusive", "equivalent", "identical")
+_FAILED_CHECK: dict[Check, Verdict] = {"validity": "invalid", "runs": "crashed", "every size": "crashed"}
+"""Any other gives `different`."""
+_UNFAIR: dict[Waiver, Reason] = {name: name for name in ("rejected", "masked", "clipped", "swamped", "out of range")}
+"""The exemptions which show that a generated input is unfair to the model. It then counts for nothing."""
+_NO_EVIDENCE: dict[Waiver, Basis] = {"noisy reference": "noisy reference", "no signal": "no signal"}
+"""Those which show that an output says nothing, so that it has no ceiling."""
+_EXPLAINING: dict[Waiver, Basis] = {
+    "overall": "rounding",
+    "tie": "tie",
+    "same detections": "same detections",
+    "shared grid": "shared grid",
+    "clipping": "clipping",
+    "saturation": "saturation",
+}
+"""Those which explain an error that is beyond the allowance."""
+_BEAR_TIES = ("matched", "worst_matched", "spectral_distance")
+"""Metrics that tell what a tie has cost, where it drops a detection or shifts speech in time."""
 
-_BEAR_TIES = ("matched", "spectral_distance")
-"""Metrics that tell what a tie has cost, where it reorders detections or shifts speech in time."""
+State = Literal["passes", "beyond", "ruined", "unknown"]
+"""Of one output on one input: it passes, rounding does not explain it, rounding ruins it, or that was not shown."""
+
+
+@dataclass(frozen=True)
+class Miss:
+    """A bound that an output misses over all the samples."""
+
+    output: str
+    bound: Requirement
+    figure: Figure
+    is_required: bool = False
+    """Whether the bound is the user's."""
+    is_as_written: bool = False
+    doubt: Reason | None = None
+    """Why it may be no miss on other samples."""
 
 
 @dataclass(frozen=True)
 class Judgement:
-    """The verdict on one input."""
-
     verdict: Verdict
     outputs: list[Gap] = field(default_factory=list)
+    input: str | None = None
+    """The input that decided, if one did."""
     reason: Reason | None = None
     """Why it is inconclusive."""
     is_set_aside: bool = False
-    """Whether that speaks against the input alone, so that other inputs may still decide."""
+    """Whether that speaks against a generated input alone, so that other inputs may still decide."""
     is_rounding: bool = False
     """Whether rounding or clipping is all there is, though the outputs fail."""
-    pooled: dict[str, Signal] = field(default_factory=dict)
-    """The signals of quantized outputs, whose ceiling holds over all the given samples together."""
-    excuse: Excuse | None = None
-    unsteady: Run | None = None
-    """A side that does not repeat its own answer."""
-    tied_labels: TiedLabels | None = None
+    misses: list[Miss] = field(default_factory=list)
+    doubt: "Judgement | None" = None
+    """Beside a failure, what else would prevent a pass. Accepting the failure does not settle that."""
 
     @property
     def passes(self) -> bool:
         return self.verdict in ("identical", "equivalent")
 
 
-def judge(
-    experiments: Experiments, tolerance: Tolerance | None = None, requirements: Sequence[Requirement] = ()
-) -> Judgement:
-    """Give the verdict on one trial.
-
-    A tolerance takes the place of the tests of rounding and of the signal. Requirements take that of the signal's
-    alone, and `judge_together` must then find them met.
-    """
-    trial = experiments.trial
-    if trial.has_failed():
-        is_refused = not trial.given and all(run.failure.is_refusal for run in trial.runs if run.failure)
-        return _set_aside("rejected") if is_refused and is_invalid_input(trial) else Judgement("crashed")
-    if not trial.pair.has_same_draws:
-        return _beside_random_values(experiments, tolerance)
-    expected, actual = trial.reference.outputs, trial.candidate.outputs
-    if identical(expected, actual):
-        gaps = _gaps(experiments, Allowance.around(expected), "bits")
-        return Judgement("identical", gaps) if _says_something(expected) else _set_aside("blank")
-
-    if (tied := tied_labels(trial)) and (rest := judge(Experiments(tied.rest), tolerance, requirements)).passes:
-        gap = Gap(tied.name, False, None, None, tied.rows, expected[tied.name].size, basis="tie")
-        return replace(rest, verdict="equivalent", outputs=[gap, *rest.outputs], excuse=None, tied_labels=tied)
-
-    judgement = _by_tolerance(experiments, tolerance) if tolerance else _by_rounding(experiments)
-    if requirements and trial.given and not tolerance:
-        judgement = _left_to(requirements, experiments, judgement)
-    if judgement.verdict == "different" and not trial.given and is_invalid_input(trial):
-        return _set_aside("rejected")
-    return _set_aside("blank") if judgement.passes and not _says_something(expected) else judgement
+def judge(evidence: Evidence, criteria: Criteria) -> Judgement:
+    """Give the verdict: the worst of those on the checks, on each input, and on all the samples together."""
+    audited = _largest_errors(entry for entry in evidence.entries if not entry.is_bare)
+    inputs = [(entry, _on_input(entry, criteria, audited)) for entry in evidence.entries]
+    counted = [each for _, each in inputs if not each.is_set_aside]
+    passed = [(entry, each) for entry, each in inputs if each.passes]
+    missing = _missing(evidence, evidence.scope, inputs) if evidence.scope else ()
+    outputs = _weakest(passed)
+    found = [*_on_checks(evidence), *counted, *map(_unknown, missing), *_on_all_samples(evidence, criteria, outputs)]
+    if not found:
+        return inputs[0][1] if inputs else _unknown("incomplete")
+    worst = min(found, key=lambda each: _WORST_FIRST.index(each.verdict))
+    if worst.passes or (not worst.outputs and not worst.input):
+        worst = replace(worst, outputs=outputs)
+    return replace(worst, doubt=next((each for each in found if each.verdict == "inconclusive"), None))
 
 
-def judge_if_plainly_different(experiments: Experiments) -> Judgement | None:
-    """Fail a trial whose outputs are so far apart that `judge` would look for a faulty region. None for any other.
+def _unknown(reason: Reason) -> Judgement:
+    return Judgement("inconclusive", reason=reason)
 
-    That is a verdict only together with an experiment which shows such a region.
-    """
-    trial = experiments.trial
-    if trial.has_failed() or identical(expected := trial.reference.outputs, actual := trial.candidate.outputs):
+
+def _on_checks(evidence: Evidence) -> Iterator[Judgement]:
+    for check, has_passed in evidence.checks.items():
+        if has_passed is None:
+            yield _unknown("incomplete")
+        elif not has_passed:
+            yield Judgement(_FAILED_CHECK.get(check, "different"))
+    if evidence.lacking:
+        yield _unknown("lacks an output")
+
+
+def _missing(evidence: Evidence, scope: Scope, inputs: list[tuple[Entry, Judgement]]) -> Iterator[Reason]:
+    """Say what the record of a whole comparison lacks for a pass."""
+    recorded = Counter((entry.kind, entry.is_as_written) for entry in evidence.entries)
+    if recorded["sample", False] < scope.inputs["sample", False]:
+        yield "unanswered"
+    if not recorded >= scope.inputs or not {(each.name, each.is_as_written) for each in evidence.stats} >= scope.pooled:
+        yield "incomplete"
+    is_exact = all(each.verdict == "identical" for _, each in inputs)
+    if scope.needs_real_inputs and not scope.has_real_inputs and not is_exact:
+        yield "no real inputs"
+    # Variations that pass cannot stand in for the user's samples, or for a generated one that rounding swamps.
+    if all(each.is_set_aside for entry, each in inputs if entry.is_given or not scope.has_real_inputs):
+        yield "nothing left"
+    if any(each.reason == "swamped" for entry, each in inputs if entry.kind == "sample" and entry.is_typical):
+        yield "nothing left"
+
+
+# One input
+
+
+def needs_replay(entry: Entry) -> bool:
+    """Say whether rounding explains so much on this input that a fault could hide in it."""
+    unsure = [each for each in entry.answers.values() if not (each.is_identical or each.is_in_last_bits)]
+    is_wide = any((each.score or 0) > policy.CLEAR or each.error_to_spread > policy.WIDE for each in unsure)
+    return is_wide or bool(unsure and entry.is_reduced and entry.kind != "variation")
+
+
+def stands_out(error_to_spread: float, audited: float) -> bool:
+    """Say whether an input that ran bare errs too much to rest on those that were audited."""
+    return not error_to_spread <= max(policy.STANDS_OUT * audited, policy.LAST_BITS)
+
+
+def _largest_errors(entries: Iterable[Entry]) -> dict[str, float]:
+    errors: dict[str, float] = {}
+    for entry in entries:
+        for name, answer in entry.answers.items():
+            if answer.is_identical or answer.is_within_tolerance or answer.score is not None:
+                errors[name] = max(errors.get(name, 0), answer.largest_error)
+    return errors
+
+
+def _on_input(entry: Entry, criteria: Criteria, audited: Mapping[str, float]) -> Judgement:
+    exemptions = [each for each in entry.exemptions if each.input == entry.name and each.score <= policy.LIMIT]
+    unfair = next((_UNFAIR[each.kind] for each in exemptions if each.kind in _UNFAIR), None)
+    if unfair and _can_set_aside(entry, unfair):
+        return Judgement("inconclusive", input=entry.name, reason=unfair, is_set_aside=True)
+    if entry.has_crashed:
+        return Judgement("crashed", input=entry.name)
+
+    judged = {name: _on_output(name, entry, exemptions, criteria, audited) for name in entry.answers}
+    states, gaps = {state for state, _ in judged.values()}, [gap for _, gap in judged.values()]
+    explained = {region for each in exemptions if each.kind in _EXPLAINING for region in each.regions}
+    is_faulty = "beyond" in states or entry.is_unsteady or bool(entry.replay.faults - explained)
+    different = Judgement("different", gaps, entry.name, is_rounding=not is_faulty)
+
+    def undecided(reason: Reason) -> Judgement:
+        is_set_aside = _can_set_aside(entry, reason)
+        return Judgement("inconclusive", [] if is_set_aside else gaps, entry.name, reason, is_set_aside)
+
+    if criteria.has_tolerance:
+        gaps = [_by_tolerance(answer) for answer in entry.answers.values()]
+        if not all(gap.agrees for gap in gaps):
+            # A tolerance is set with inputs in mind, and the search makes louder ones.
+            is_unfair = entry.kind == "variation" and not is_faulty
+            return undecided("tolerance") if is_unfair else replace(different, outputs=gaps)
+    elif is_faulty:
+        return different
+    elif "ruined" in states:
+        reason: Reason = "clipped" if any(each.kind == "clipping" for each in exemptions) else "swamped"
+        return undecided(reason) if _can_set_aside(entry, reason) else different
+
+    if criteria.forbids_nan and entry.makes_nan and (entry.is_given or entry.is_typical):
+        return Judgement("different", gaps, entry.name, "nan") if entry.is_given else undecided("nan")
+    if reason_of_doubt := _doubt(entry, "unknown" in states, criteria):
+        return undecided(reason_of_doubt)
+    is_identical = all(answer.is_identical for answer in entry.answers.values())
+    return Judgement("identical" if is_identical else "equivalent", gaps, entry.name)
+
+
+def _doubt(entry: Entry, has_unknown_output: bool, criteria: Criteria) -> Reason | None:
+    """Say why an input on which nothing fails is still no evidence for a pass."""
+    answers = entry.answers.values()
+    if entry.obstacle not in (None, "unmeasured"):
+        return entry.obstacle
+    if not entry.outputs or not entry.answers.keys() >= set(entry.outputs):
+        return "incomplete"
+    if all(answer.is_empty for answer in answers):
+        return "empty"
+    if all(answer.is_empty or answer.is_all_nan for answer in answers):
+        return "blank"
+    if criteria.has_tolerance:
         return None
-    worst = max((signal.error_to_spread for signal in experiments.signals(expected, actual).values()), default=0.0)
-    if worst > policy.WIDE and not is_reduced(*trial.runs):
-        gaps = _gaps(experiments, Allowance.assumed(expected), "rounding")
-        return Judgement("different", [replace(gap, allowance=None) for gap in gaps])
-    if worst <= policy.NEGLIGIBLE and Allowance.assumed(expected).admits(actual):
-        return None
-    noise = experiments.noise()
-    is_beyond = not noise.declared().admits(noise.subject.outputs)
-    return Judgement("different", _gaps(experiments, noise.declared(), "rounding")) if is_beyond else None
+    if has_unknown_output:
+        return entry.obstacle or ("incomplete" if all(each.is_reference_sound for each in answers) else "swamped")
+    is_replayed = entry.replay.is_complete or not entry.replay.is_possible
+    return "too many regions" if not (entry.is_bare or is_replayed) and needs_replay(entry) else None
 
 
-def _beside_random_values(experiments: Experiments, tolerance: Tolerance | None) -> Judgement:
-    """Judge sides that draw their own random numbers, by the outputs that those do not reach, and by the regions.
-
-    That can show a fault, but never that there is none.
-    """
-    steady, unknown = steady_part(experiments.trial), Judgement("inconclusive", reason="random")
-    if steady.pair.outputs:
-        judgement = judge(Experiments(steady), tolerance)
-        if judgement.verdict == "different":
-            return judgement
-        unknown = replace(unknown, outputs=judgement.outputs)
-    regions = experiments.regions()
-    has_faults = regions and not all(map(tied_nodes, (fault.region for fault in regions.faults)))
-    return Judgement("different", unknown.outputs) if has_faults and not tolerance else unknown
+def _can_set_aside(entry: Entry, reason: Reason) -> bool:
+    """Say whether an input may count for nothing. Of the user's own, only one to which both sides find nothing may."""
+    if entry.is_given or reason in ("incomplete", "too many regions", "dropout", "random", "nan"):
+        return reason == "empty"
+    if reason in ("swamped", "out of range"):
+        # Float16 must bear any input of the samples' size. A grid is fitted to the real ones.
+        must_bear_it = entry.kind == "carried" or (entry.is_typical and entry.is_reduced)
+        return not must_bear_it or any(each.is_quantized for each in entry.answers.values())
+    return True
 
 
-def _left_to(requirements: Sequence[Requirement], experiments: Experiments, judgement: Judgement) -> Judgement:
-    """Pass a sample on which rounding is all there is, since the requirements say how much of that is too much.
-
-    A metric of the whole output can overlook an erased part of it, so that still fails.
-    """
-    is_tie = judgement.excuse and judgement.excuse.kind == "tie"
-    is_left = judgement.is_rounding or (is_tie and any(each.metric in _BEAR_TIES for each in requirements))
-    erased = erased_outputs(experiments) if judgement.is_rounding else None
-    if is_left and not (erased and erased.is_of_a_part):
-        gaps = [
-            gap if gap.agrees else replace(gap, agrees=True, is_ruined=False, differing=0, basis="requirement")
-            for gap in judgement.outputs
-        ]
-        return Judgement("equivalent", gaps, pooled=judgement.pooled)
-    return judgement
+def _by_tolerance(answer: Answer) -> Gap:
+    agrees = answer.is_identical or answer.is_within_tolerance
+    return replace(answer.gap, agrees=agrees, basis="bits" if answer.is_identical else "tolerance" if agrees else None)
 
 
-def judge_together(outputs: list[Gap], pooled: Mapping[str, Signal], quality: Quality | None = None) -> Judgement:
-    """Give the verdict on samples that each passed.
-
-    Over all of them, the requirements must be met or, if there are none, each quantized output's signal must survive.
-    """
-    gaps, requirements = {gap.name: gap for gap in outputs}, quality.requirements if quality else []
-    for name, signal in pooled.items():
-        ratio, gap = signal.error_to_spread, gaps.get(name) or Gap(name, True, None, None, 0, signal.count)
-        gaps[name] = replace(gap, error_to_spread=ratio if ratio < np.inf else None)
-        if ratio > policy.QUANTIZED_CEILING:
-            gaps[name] = replace(gaps[name], basis="requirement") if requirements else _ruined(gaps[name])
-    if quality and not all(each.is_met for each in requirements):
-        gap = gaps.get(quality.output) or Gap(quality.output, False, None, None, 0, 0)
-        gaps[quality.output] = replace(gap, agrees=False, basis=None, allowance=None)
-        return Judgement("different", list(gaps.values()), is_rounding=True)
-    is_ruined = any(gap.is_ruined for gap in gaps.values())
-    return Judgement("different" if is_ruined else "equivalent", list(gaps.values()), is_rounding=is_ruined)
-
-
-def judge_drift(name: str, signal: Signal | None, *, has_ceiling: bool) -> Judgement:
-    """Give the verdict on a decoding whose steps each passed, by its signal on each side's own cache.
-
-    There is none if a side gave no answer there.
-    """
-    if signal is None:
-        return Judgement("crashed")
-    if not has_ceiling or signal.error_to_spread <= policy.FLOAT_CEILING:
-        return Judgement("equivalent")
-    ratio = signal.error_to_spread if signal.error_to_spread < np.inf else None
-    return Judgement("different", [_ruined(Gap(name, False, None, None, 0, signal.count, error_to_spread=ratio))])
-
-
-def _ruined(gap: Gap) -> Gap:
-    return replace(gap, agrees=False, basis=None, allowance=None, is_ruined=True)
-
-
-def judge_repeatability(run: Run) -> Judgement:
-    """Give the verdict on one side against itself: asked again and, if every run gets one seed, with another."""
-    reseeded = run.side.reseeded()
-    if second_answer(run) is not None or (reseeded and answers_differently(run, run.rerun(side=reseeded))):
-        return Judgement("different", unsteady=run)
-    return Judgement("equivalent")
-
-
-def _by_tolerance(experiments: Experiments, tolerance: Tolerance) -> Judgement:
-    """Give the verdict by the user's tolerance. Where that fails, measure whether rounding is the reason."""
-    trial = experiments.trial
-    gaps = _annotated(experiments, tolerance.gaps(trial.reference.outputs, trial.candidate.outputs), "tolerance")
-    if all(gap.agrees for gap in gaps):
-        return Judgement("equivalent", gaps)
-    measured = _by_rounding(experiments)
-    is_rounding = measured.verdict != "different" or measured.is_rounding
-    if is_rounding and trial.is_variation:  # a tolerance is set with inputs in mind, and the search makes louder ones
-        return _set_aside("tolerance")
-    return replace(measured, verdict="different", outputs=gaps, is_rounding=is_rounding, is_set_aside=False, pooled={})
-
-
-def _by_rounding(experiments: Experiments) -> Judgement:
-    """Give the verdict by the measured allowance, making the cheapest measurements first."""
-    trial = experiments.trial
-    expected, actual = trial.reference.outputs, trial.candidate.outputs
-    worst = max((signal.error_to_spread for signal in experiments.signals(expected, actual).values()), default=0.0)
-
-    # The last few bits need no measurement.
-    if worst <= policy.NEGLIGIBLE:
-        estimates = chain([Allowance.around(expected)], experiments.second_roundings())
-        if quick := next((each for each in estimates if each.admits(actual)), None):
-            return Judgement("equivalent", _gaps(experiments, quick, "rounding"))
-
-    # A side that does not hold still would spoil every measurement.
-    # Sides of two precisions are always this far apart, and were tested on the sample that a variation comes from.
-    is_tested = trial.is_variation and is_reduced(*trial.runs)
-    if not is_tested and not Allowance.assumed(expected).admits(actual):
-        for run in (run for run in trial.runs if second_answer(run) is not None):
-            if run.fragments and any(node.op == "Dropout" and node.inputs[2:] for node in run.fragments.graph.nodes):
-                return Judgement("inconclusive", reason="dropout")  # which an input has switched on
-            return Judgement("different", _gaps(experiments, Allowance.around(expected), "rounding"), unsteady=run)
-
-    noise = experiments.noise()
-    allowance, observed = noise.declared(), noise.subject.outputs
-    score = allowance.score(observed)
-    _log.debug("the outputs score %.3g against rounding; the worst error is %.2g of its spread", score, worst)
-    is_wide = worst > policy.WIDE or (noise.is_reduced() and not trial.is_variation)
-    if score > policy.LIMIT and not noise.is_reduced():
-        regions = experiments.regions_of_a_failure()
+def _on_output(
+    name: str, entry: Entry, exemptions: list[Exemption], criteria: Criteria, audited: Mapping[str, float]
+) -> tuple[State, Gap]:
+    """Judge one output on one input: first whether rounding explains its error, and then whether it survives."""
+    answer, own = entry.answers[name], [each for each in exemptions if each.output == name]
+    is_required = entry.is_given and any(each.metric in answer.metrics for each in criteria.requirements)
+    failed, error = replace(answer.gap, agrees=False, basis=None), answer.error_to_spread
+    exemption = next((each for each in own if each.kind in _EXPLAINING), None)
+    basis: Basis
+    if answer.is_identical:
+        return "passes", replace(answer.gap, agrees=True, basis="bits")
+    if entry.is_bare:
+        if answer.gap.mismatch or not (answer.is_float or answer.gap.agrees):
+            return "beyond", failed
+        # Rounding that is written out, or carried from step to step, explains an error of any size.
+        is_more_rounding = entry.is_as_written or entry.kind == "carried"
+        if not is_more_rounding and (name not in audited or stands_out(error, audited[name])):
+            return "unknown", answer.gap
+        basis = "rounding"
+    elif entry.obstacle == "unmeasured" and not answer.gap.mismatch:
+        return ("passes", _passed(answer, "requirement")) if is_required else ("unknown", answer.gap)
+    elif answer.score is None:
+        return "unknown", answer.gap
+    elif answer.score <= policy.LIMIT:
+        basis = "assumed" if answer.is_assumed else "rounding"
+        if exemption and exemption.kind in ("tie", "same detections"):  # which a wide allowance may take in
+            error = exemption.error_to_spread
+    elif exemption is None or (exemption.kind == "tie" and not _bears_a_tie(answer, entry, criteria)):
+        return "beyond", failed
+    elif exemption.kind in ("clipping", "saturation") and (error > policy.FLOAT_CEILING or answer.gap.mismatch):
+        # Neither is the rounding of a grid, so neither may cost more than that of floats.
+        if exemption.kind == "saturation":
+            return "beyond", failed
+        return ("passes", _passed(answer, "requirement")) if is_required else ("ruined", failed)
     else:
-        regions = experiments.regions() if score > policy.CLEAR or is_wide else None
-    has_faults = bool(regions and regions.faults)
-    if score > policy.LIMIT and not has_faults:
-        allowance = noise.of_both()
-    gaps = _gaps(experiments, allowance, "rounding" if allowance.measured else "assumed")
+        basis, error = _EXPLAINING[exemption.kind], exemption.error_to_spread
 
-    is_incomplete = experiments.has_given_up or (regions and not regions.replayed.complete and not has_faults)
-    if is_incomplete and allowance.admits(observed):
-        return Judgement("inconclusive", gaps, "too many regions")
-    if has_faults or not allowance.admits(observed):
-        return _excused(experiments, gaps, excuse(experiments))
-    return _by_signal(experiments, Judgement("equivalent", gaps), observed)
-
-
-def _excused(experiments: Experiments, gaps: list[Gap], found: Excuse | None) -> Judgement:
-    """Give the verdict where an output or a region is beyond rounding."""
-    trial, subject = experiments.trial, experiments.noise().subject
-    different = Judgement("different", gaps, excuse=found)
-    _log.debug("beyond rounding; excuse: %s", found.kind if found else "none")
-    if found is None:
-        return different
-    beyond = [gap for gap in gaps if not gap.agrees]
-    if found.kind == "masked" or found.kind == "clipped" or found.kind == "swamped":
-        return _set_aside(found.kind)
-    if found.kind == "unmeasured":  # the ceiling can fail it, and only a requirement can pass it
-        signals = experiments.signals(trial.reference.outputs, trial.candidate.outputs)
-        unknown = Judgement("inconclusive", gaps, "unmeasured", is_rounding=True, pooled=signals)
-        is_misshapen = any(gap.mismatch for gap in gaps)
-        return Judgement("different", gaps) if is_misshapen else unknown if trial.given else _set_aside("unmeasured")
-    if found.kind == "tie":
-        floats = {name for name, array in flatten(trial.reference.outputs).items() if is_float(array.dtype)}
-        if trial.given and any(gap.name in floats for gap in beyond):
-            if not (matched := same_detections(experiments)):
-                return different
-            gaps = [replace(gap, basis="same detections") for gap in matched]
-        tied = Judgement("equivalent", [gap if gap.agrees else replace(gap, basis="tie") for gap in gaps], excuse=found)
-        return _by_signal(experiments, tied, found.outputs or subject.outputs)
-    # Any calibration clips a few new values, so clipping counts only once it costs more than float rounding may.
-    if found.kind == "clipping" and not all(_is_slight(gap) for gap in beyond):
-        return replace(different, is_rounding=True) if trial.given else _set_aside("clipped")
-    if found.kind == "saturation" and not all(_is_slight(gap) for gap in beyond):
-        return different
-    basis: Basis = "rounding" if found.kind == "overall" else found.kind
-    gaps = [gap if gap.agrees else replace(gap, agrees=True, differing=0, basis=basis) for gap in gaps]
-    return _by_signal(experiments, Judgement("equivalent", gaps, excuse=found), subject.outputs)
+    ruined = replace(failed, allowance=None, is_ruined=True)
+    ceiling = ceiling_of(is_quantized=answer.is_quantized)
+    for each in own if error > ceiling else ():
+        is_vouched_for = each.kind == "no signal" or entry.kind == "carried" or entry.replay.is_complete
+        if each.kind in _NO_EVIDENCE and is_vouched_for:
+            return "passes", _passed(answer, _NO_EVIDENCE[each.kind])
+    if not answer.keeps_its_parts:  # which a metric of the whole output can overlook
+        return "ruined", ruined
+    is_pooled = answer.is_quantized and entry.is_given and entry.kind != "carried"
+    if error <= ceiling or is_pooled:
+        return "passes", _passed(answer, basis)
+    if is_required:
+        return "passes", _passed(answer, "requirement")
+    return ("ruined", ruined) if answer.is_reference_sound else ("unknown", answer.gap)
 
 
-def _is_slight(gap: Gap) -> bool:
-    return gap.error_to_spread is not None and gap.error_to_spread <= policy.FLOAT_CEILING and not gap.mismatch
+def _bears_a_tie(answer: Answer, entry: Entry, criteria: Criteria) -> bool:
+    """Say whether a tie may change this output. On the user's own input, a float's change needs a metric to bear it."""
+    if not (entry.is_given and answer.is_float):
+        return True
+    is_detector = entry.is_reduced and any(each.task == "detect" for each in entry.answers.values())
+    return is_detector or any(each.metric in _BEAR_TIES for each in criteria.requirements)
 
 
-def _by_signal(experiments: Experiments, explained: Judgement, observed: Values) -> Judgement:
-    """Give the verdict on outputs whose error is explained. `observed` stands for the replayed side's outputs."""
-    trial, noise = experiments.trial, experiments.noise()
-    subject = experiments.localized.replayer.subject if experiments.localized else noise.subject
-    held = explained.excuse and explained.excuse.outputs is observed
-    sides = {run.role: observed if held and run.role == subject.role else run.outputs for run in trial.runs}
-    signals = experiments.signals(sides["reference"], sides["candidate"])
-    quantized = noise.quantized_outputs()
-    is_shared = bool(explained.excuse and explained.excuse.kind == "shared grid")
-    erased = erased_outputs(experiments) if quantized else None
-
-    gaps, pooled, is_unknown = {gap.name: gap for gap in explained.outputs}, {}, False
-    ruined = set(erased.lost) if erased else set()
-    for name, signal in signals.items():
-        is_quantized = name in quantized or name.rpartition("/")[0] in quantized
-        ceiling = policy.QUANTIZED_CEILING if is_quantized or is_shared else policy.FLOAT_CEILING
-        state = arbitrate(experiments, name, signal) if signal.error_to_spread > ceiling else None
-        _log.debug("%s: error over spread %.2g, ceiling %g: %s", name, signal.error_to_spread, ceiling, state or "ok")
-        if state == "beyond":
-            gaps[name] = replace(gaps[name], agrees=False, basis=None, allowance=None)
-            return Judgement("different", list(gaps.values()))
-        if state == "no signal" or (state == "noisy reference" and experiments.regions()):
-            ruined.discard(name)
-            gaps[name] = replace(gaps[name], basis=state)
-        elif state in ("noisy reference", "unknown"):
-            is_unknown = True
-        elif is_quantized and trial.given:
-            pooled[name] = signal
-        elif state == "ruined":
-            ruined.add(name)
-
-    if (ruined or is_unknown) and not trial.given:
-        return _set_aside("swamped")
-    outputs = [_ruined(gap) if name in ruined else gap for name, gap in gaps.items()]
-    if ruined:
-        return Judgement("different", outputs, is_rounding=True, pooled=pooled)
-    if is_unknown:
-        return Judgement("inconclusive", outputs, "swamped")
-    return replace(explained, outputs=outputs, pooled=pooled)
+def _passed(answer: Answer, basis: Basis) -> Gap:
+    if basis == "tie":
+        return replace(answer.gap, basis=basis)  # the values do differ, and the report says by how much
+    return replace(answer.gap, agrees=True, differing=0, basis=basis)
 
 
-def _set_aside(reason: Reason) -> Judgement:
-    return Judgement("inconclusive", reason=reason, is_set_aside=True)
+def ceiling_of(*, is_quantized: bool) -> float:
+    return policy.QUANTIZED_CEILING if is_quantized else policy.FLOAT_CEILING
 
 
-def _gaps(experiments: Experiments, allowance: Allowance, basis: Basis) -> list[Gap]:
-    trial = experiments.trial
-    return _annotated(experiments, allowance.centred_on(trial.reference.outputs).gaps(trial.candidate.outputs), basis)
+def _weakest(passed: list[tuple[Entry, Judgement]]) -> list[Gap]:
+    """Give each output's weakest pass on the samples; or, where those gave the same bits, on their variations."""
+
+    def weakness(gap: Gap) -> tuple[object, ...]:
+        return not gap.agrees, gap.basis not in ("bits", "rounding"), gap.max_error or 0, gap.basis != "bits"
+
+    as_run = (each for entry, each in passed if entry.kind != "variation" and not entry.is_as_written)
+    on_samples = [gap for each in as_run for gap in each.outputs]
+    if all(gap.basis == "bits" for gap in on_samples):
+        on_samples = [gap for _, each in passed for gap in each.outputs]
+    weakest: dict[str, Gap] = {}
+    for gap in on_samples:
+        weakest[gap.name] = max(weakest.get(gap.name, gap), gap, key=weakness)
+    return list(weakest.values())
 
 
-def _annotated(experiments: Experiments, gaps: list[Gap], basis: Basis) -> list[Gap]:
-    """Add to each gap its error over spread, and `basis` if it agrees."""
-    trial = experiments.trial
-    signals = {} if basis == "bits" else experiments.signals(trial.reference.outputs, trial.candidate.outputs)
-    ratios = {name: signal.error_to_spread for name, signal in signals.items() if signal.error_to_spread < np.inf}
-    return [replace(gap, basis=basis if gap.agrees else None, error_to_spread=ratios.get(gap.name)) for gap in gaps]
+# All the samples together
 
 
-def _says_something(outputs: Values) -> bool:
-    """Say whether the outputs are evidence at all. Any two models agree on outputs that are empty, or all NaN."""
-    arrays = [array for array in flatten(outputs).values() if array.size]
-    return not all(is_float(array.dtype) and np.isnan(widened(array)).all() for array in arrays)
+def _on_all_samples(evidence: Evidence, criteria: Criteria, passed: list[Gap]) -> Iterator[Judgement]:
+    """Hold each output against its bounds. `passed` are the outputs' gaps so far, which a failure's gaps start from."""
+    misses = [miss for stats in evidence.stats for miss in _misses(stats, criteria)]
+    if evidence.scope and not evidence.scope.has_real_inputs:  # generated rows need not vary as real ones do
+        ceilings = (miss for miss in misses if miss.bound.metric == "error_to_spread")
+        misses = [replace(miss, doubt="no real inputs") for miss in ceilings]
+    if certain := [miss for miss in misses if not miss.doubt]:
+        yield Judgement("different", _with_misses(passed, certain), is_rounding=True, misses=certain)
+    if doubtful := [miss for miss in misses if miss.doubt]:
+        yield Judgement("inconclusive", passed, reason=doubtful[0].doubt, misses=doubtful)
+    measured = {metric for stats in evidence.stats for metric in metrics_of(stats)}
+    if (evidence.scope or evidence.stats) and not measured >= {each.metric for each in criteria.requirements}:
+        yield _unknown("incomplete")
+    elif evidence.stats and not evidence.entries:  # it is for the entries, which a sweep has elsewhere, to say more
+        yield Judgement("identical")
+
+
+def metrics_of(stats: OutputStats) -> Collection[str]:
+    """List the metrics that measure an output."""
+    return stats.figures.keys() if stats.parts == () else {*stats.figures, "error_to_spread"}
+
+
+def figure_of(stats: OutputStats, metric: str) -> Figure | None:
+    """Give a metric's figure. That of `error_to_spread` is the worst of the parts that carry a signal."""
+    if metric != "error_to_spread":
+        return stats.figures.get(metric)
+    if stats.parts is None:
+        return None
+    parts = [part for part in stats.parts if not any(_is_exempt(part, stats, kind) for kind in _NO_EVIDENCE)]
+    return Figure(max((part.error_to_spread for part in parts), default=0.0), 1)
+
+
+def _is_exempt(part: Part, stats: OutputStats, kind: Waiver) -> bool:
+    exemption = part.exemption
+    if not (exemption and (exemption.kind, exemption.output) == (kind, stats.name)):
+        return False
+    return exemption.score <= policy.LIMIT
+
+
+def _misses(stats: OutputStats, criteria: Criteria) -> Iterator[Miss]:
+    """Hold one output against the requirements that measure it or, if there are none, against the defaults."""
+    required = [each for each in criteria.requirements if each.metric in metrics_of(stats)]
+    ceiling = Requirement("error_to_spread", "<=", ceiling_of(is_quantized=stats.is_quantized))
+    of_the_task = DEFAULT_BOUNDS[stats.task] if stats.is_reduced else []
+    # The reference's accuracy is no measure of the candidate.
+    is_left_to_the_user = criteria.has_tolerance or any(each.metric != "reference_accuracy" for each in required)
+    for bound in required if is_left_to_the_user else [*required, *of_the_task, ceiling]:
+        is_required = any(bound is each for each in required)
+        figure = figure_of(stats, bound.metric)
+        miss = Miss(stats.name, bound, figure or Figure(math.nan, 0), is_required, stats.is_as_written)
+        if figure is None:
+            yield replace(miss, doubt="incomplete")
+        elif figure.count == 0:
+            if is_required:
+                yield replace(miss, doubt="too few samples")
+        elif holds(bound, figure.value):
+            continue
+        elif is_required:
+            yield miss
+        elif bound is not ceiling:
+            yield replace(miss, doubt="too few samples" if figure.low < bound.bound < figure.high else None)
+        elif not _are_samples_alike(stats, ceiling.bound):
+            yield miss
+        elif not any((each := stats.figures.get(other.metric)) and each.count for other in of_the_task):
+            yield replace(miss, doubt="alike samples")  # and no metric of the task can decide in the ceiling's place
+
+
+def _are_samples_alike(stats: OutputStats, ceiling: float) -> bool:
+    """Say whether each part that misses the ceiling keeps it on inputs that vary more than the samples do."""
+    for part in stats.parts or ():
+        if part.error_to_spread > ceiling and not any(_is_exempt(part, stats, kind) for kind in _NO_EVIDENCE):
+            is_alike = _is_exempt(part, stats, "alike samples")
+            if not (is_alike and part.exemption and part.exemption.error_to_spread <= ceiling):
+                return False
+    return True
+
+
+def _with_misses(passed: list[Gap], misses: list[Miss]) -> list[Gap]:
+    gaps = {gap.name: gap for gap in passed}
+    for miss in misses:
+        gap = gaps.get(miss.output) or Gap(miss.output, False, None, None, 0, 0)
+        gap = gaps[miss.output] = replace(gap, agrees=False, basis=None, allowance=None)
+        if miss.bound.metric == "error_to_spread" and not miss.is_required:
+            ratio = miss.figure.value if math.isfinite(miss.figure.value) else None
+            gaps[miss.output] = replace(gap, is_ruined=True, error_to_spread=ratio)
+    return list(gaps.values())

@@ -14,17 +14,16 @@ from onnxparity.causes.explanation import Explanation
 from onnxparity.causes.preprocessing.changes import Step, channel_axis, evaluate, line_of
 from onnxparity.causes.preprocessing.search import Arrays, Fit, Picture, Pixels, Search, Space
 from onnxparity.causes.problem import Problem
+from onnxparity.evidence.examine import passes
 from onnxparity.findings import Role, Statement, other_role
 from onnxparity.noise.allowance import Allowance
-from onnxparity.noise.distance import identical
 from onnxparity.report import preprocessing as words
 from onnxparity.scenarios.pictures import read_picture
 from onnxparity.sides.adapted import Adapted
 from onnxparity.sides.base import Run
+from onnxparity.tensors.distance import identical
 from onnxparity.tensors.values import Array, Values, cast, holds_floats
 from onnxparity.trial import Pair
-from onnxparity.verdict.experiments import Experiments
-from onnxparity.verdict.judge import judge
 
 _MOST_RECORDED = 4
 """Of the values in which two recordings differ, that are tried. Inputs come first, and each try is a search."""
@@ -61,7 +60,7 @@ def _with_a_model(problem: Problem, run: Run) -> Explanation | None:
             if not fit.error < policy.MOST * search.error_as_given or search.is_chance(fit):
                 continue
             change = _Change(fit, space, run.role, name, mask)
-            if judge(Experiments(change.applied(trial.pair).run(trial.sample)), problem.tolerance).passes:
+            if passes(change.applied(trial.pair).run(trial.sample), problem.tolerance):
                 found = Explanation("preprocessing", words.prepared_differently(change.needs()), change.advice())
                 return replace(found, code=change.code(), cures=[change.applied])
             if not fit.fitted and fit.error < (
@@ -114,9 +113,7 @@ def _recorded_otherwise(problem: Problem, run: Run) -> list[str]:
     trial = problem.trial
     recorded = trial.other(run).side.recorded_inputs()
     names = [name for name, value in recorded.items() if not identical({name: value}, {name: trial.sample.get(name)})]
-    return (
-        names if names and judge(Experiments(trial.pair.run(trial.sample | recorded)), problem.tolerance).passes else []
-    )
+    return names if names and passes(trial.pair.run(trial.sample | recorded), problem.tolerance) else []
 
 
 @dataclass(frozen=True)

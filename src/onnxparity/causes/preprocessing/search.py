@@ -14,8 +14,8 @@ from onnxparity.causes.preprocessing import changes
 from onnxparity.causes.preprocessing.changes import NOTHING, Scale, Step, evaluate, line_of
 from onnxparity.findings import Statement
 from onnxparity.limits import MAX_PREPROCESSING_RUNS, MAX_PREPROCESSING_SECONDS
-from onnxparity.noise.distance import length_of_difference
 from onnxparity.report import preprocessing as words
+from onnxparity.tensors.distance import length_of_difference
 from onnxparity.tensors.spread import spread_of
 from onnxparity.tensors.values import Array, cast, holds_floats, precise, same_bits
 

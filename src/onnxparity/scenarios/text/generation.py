@@ -17,6 +17,7 @@ from onnxparity.findings import ROLES, Generated, Role
 from onnxparity.report import language as words
 from onnxparity.scenarios.text.feeds import (
     LOGITS,
+    MASK,
     PAST,
     PRESENT,
     SOURCE_MASK,
@@ -25,18 +26,16 @@ from onnxparity.scenarios.text.feeds import (
     cached_length,
     fitted,
     has_cache,
-    without_padding,
 )
 from onnxparity.scenarios.text.prompts import Language
 from onnxparity.sides.base import Side
 from onnxparity.tensors.spread import signal_of
 from onnxparity.tensors.values import Array, Values, precise
 from onnxparity.trial import Pair, Trial, unchanged
+from onnxparity.verdict.judge import stands_out
 
 DEFAULT_STEPS = 32
 _DECODERS = ("ForCausalLM", "LMHeadModel")
-_AS_FAR_OFF = 2
-"""An error up to this many times one that was judged and passed is no news. Judging every step would take minutes."""
 _STRETCH = 32
 """Positions whose error is taken together. The worst single one of hundreds would stand out by chance."""
 _FROM_THE_CACHE = 4
@@ -157,7 +156,7 @@ class Decoding:
                 break
             error = _error(*(state.logits[:, -1:] for state in states))
             is_usual = self.generator.judges_all or self.steps in (2, self._most_steps)
-            if is_usual or not error <= _AS_FAR_OFF * self._judged:
+            if is_usual or stands_out(error, self._judged):
                 self._suspects.append(_Suspect(self.steps, error, sample, earlier, self._judged))
                 self._judged = max(self._judged, error)
             for role, state in zip(ROLES, states, strict=True):
@@ -165,10 +164,29 @@ class Decoding:
             self.tokens, earlier = states[0].tokens, sample
         return self
 
-    def answers(self) -> tuple[Values, Values, Values]:
-        """Give each side's logits at all positions, and the tokens, as if one run had made them."""
-        ours, theirs = ({LOGITS: np.concatenate(self.logits[role], axis=1)} for role in ROLES)
-        return ours, theirs, {TOKENS: self.tokens}
+    def as_one_trial(self) -> Trial:
+        """Give each side's logits at all positions, with the tokens, as if one run had made them."""
+        ours, theirs = (
+            replace(run, sample={TOKENS: self.tokens}, outcome={LOGITS: np.concatenate(self.logits[run.role], axis=1)})
+            for run in self.first.runs
+        )
+        return replace(self.first, reference=ours, candidate=theirs)
+
+    def on_own_caches(self) -> Iterator[tuple[Values, Values] | None]:
+        """Yield both sides' logits at each step; None where one gave no answer."""
+        yield from (({LOGITS: ours}, {LOGITS: theirs}) for ours, theirs in zip(*self.logits.values(), strict=True))
+        if len(self.logits["candidate"]) < self.steps:
+            yield None
+
+    def bare_steps(self) -> Iterator[tuple[int, Trial]]:
+        """Yield the steps that are not audited, each with its number and both sides' logits on their own caches."""
+        audited = {1, *(suspect.number for suspect in self._suspects)}
+        for number, logits in enumerate(zip(*self.logits.values(), strict=True), 1):
+            if number not in audited:
+                ours, theirs = (
+                    replace(run, outcome={LOGITS: each}) for run, each in zip(self.first.runs, logits, strict=True)
+                )
+                yield number, replace(self.first, reference=ours, candidate=theirs)
 
     def at_once(self) -> Trial:
         """Run both sides on the prompt and the forced tokens together, which gives the same logits in one step."""
@@ -178,25 +196,24 @@ class Decoding:
         notes = [words.context_is_full(self.steps)] * (self._most_steps < self.generator.steps)
         return notes + [words.NO_LEFT_PADDING] * (not all(side.pads_left for side in self.first.pair.sides))
 
-    def trials(self) -> Iterator[tuple[int, Trial]]:
-        """Yield the steps to judge, each with its number. Both sides get the reference's cache, so it errs alone."""
+    def trials(self) -> Iterator[tuple[int, Trial, float]]:
+        """Yield the steps to audit, each with its number and its error on each side's own cache.
+
+        Both sides get the reference's cache, so that the step errs alone.
+        """
         for suspect in self._suspects:
             trial = self._trial(suspect.sample)
             if failure := trial.reference.failure:
                 raise UsageError(f"the reference {failure.how} at step {suspect.number} of decoding: {failure}")
-            yield suspect.number, trial
+            yield suspect.number, trial, suspect.error
             if not suspect.error <= _FROM_THE_CACHE * max(error_of(trial), suspect.usual, policy.LAST_BITS):
-                yield suspect.number - 1, _with_caches(self._trial(suspect.earlier) if suspect.earlier else self.first)
+                earlier = self._trial(suspect.earlier) if suspect.earlier else self.first
+                yield suspect.number - 1, _with_caches(earlier), 0
 
-    @property
-    def has_failed(self) -> bool:
-        """Whether a side gave no answer on its own cache."""
-        return len(self.logits["candidate"]) < self.steps
-
-    def to_judge(self, variation: Trial) -> Trial | None:
-        """Give a trial of the search without its padding; None if it errs no more than the steps that passed."""
-        trial = without_padding(variation)
-        return trial if self.generator.judges_all or not error_of(trial) <= _AS_FAR_OFF * self._judged else None
+    def is_like_the_steps(self, variation: Trial) -> bool:
+        """Say whether a trial of the search has no padding, which no step has had, and errs no more than the steps."""
+        has_padding = MASK in variation.sample and not variation.sample[MASK].all()
+        return not (self.generator.judges_all or has_padding or stands_out(error_of(variation), self._judged))
 
     def generated(self, prompt: str) -> Generated:
         """Let each side pick its likeliest token at every step."""

@@ -5,16 +5,16 @@ import numpy as np
 from onnxparity import policy
 from onnxparity.causes.explanation import Explanation
 from onnxparity.causes.problem import Problem
+from onnxparity.evidence.survival import erased_outputs, erasing_levels
 from onnxparity.findings import Role
 from onnxparity.graph import Node
 from onnxparity.localize.clipping import levels_of, outputs_on_levels
 from onnxparity.localize.replay import Replayer
-from onnxparity.noise.distance import length_of_difference, norm_of_difference
 from onnxparity.report import advice, foreign
 from onnxparity.sides.base import Levels
+from onnxparity.tensors.distance import length_of_difference, norm_of_difference
 from onnxparity.tensors.spread import spread_of
 from onnxparity.tensors.values import Array, Values, flatten
-from onnxparity.verdict.survival import erased_outputs, erasing_levels
 
 
 def in_trial(problem: Problem) -> list[Explanation]:

@@ -23,7 +23,7 @@ _TINY = 1e-20
 
 def in_trial(problem: Problem) -> list[Explanation]:
     """Tell the row and the split of a tie that the judge found to be the whole difference."""
-    if not (problem.excuse and problem.excuse.kind == "tie" and (regions := problem.experiments.regions())):
+    if not (problem.removal and problem.removal.kind == "tie" and (regions := problem.experiments.regions())):
         return []
     base, subject = regions.replayer.base, regions.replayer.subject
     if not isinstance(base, ForeignTrace):

@@ -13,11 +13,11 @@ from onnxparity.graph import Constant, Graph, Node
 from onnxparity.graph.edit import Edit, applied, with_constants, with_nodes
 from onnxparity.graph.likeness import origin
 from onnxparity.localize.region import Region
-from onnxparity.noise.distance import norm_of_difference
 from onnxparity.policy import MOST
 from onnxparity.repair.cures import Cure, GraphCure
 from onnxparity.report import foreign
 from onnxparity.sides.foreign.run import ForeignTrace
+from onnxparity.tensors.distance import norm_of_difference
 from onnxparity.tensors.values import Array, is_float, is_text
 
 _BIAS = "~bias"

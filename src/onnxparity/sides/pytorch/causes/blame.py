@@ -10,9 +10,9 @@ import numpy as np
 from onnxparity.graph import Node, ops
 from onnxparity.localize.naming import main_path
 from onnxparity.localize.region import Fragment, Region
-from onnxparity.noise.distance import plainly_close
 from onnxparity.sides.base import Source
 from onnxparity.sides.pytorch.run import ModuleRun, ModuleTrace, Operation
+from onnxparity.tensors.distance import plainly_close
 from onnxparity.tensors.pattern import fit_channels
 from onnxparity.tensors.values import Array, cast, holds_floats, precise, rounding_step
 

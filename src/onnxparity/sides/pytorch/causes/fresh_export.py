@@ -9,6 +9,7 @@ from onnxparity import progress
 from onnxparity.causes.explanation import Explanation
 from onnxparity.causes.problem import Problem
 from onnxparity.errors import RunError, UsageError
+from onnxparity.evidence.examine import passes
 from onnxparity.findings import Role
 from onnxparity.graph import Graph
 from onnxparity.graph.draws import has_fixed_draws, random_nodes
@@ -20,8 +21,6 @@ from onnxparity.report import advice, details
 from onnxparity.sides.onnx_side import GraphRun, OnnxSide
 from onnxparity.sides.pytorch.causes.example import another_example, other_runs
 from onnxparity.sides.pytorch.run import ModuleRun, module_runs
-from onnxparity.verdict.experiments import Experiments
-from onnxparity.verdict.judge import judge
 
 _log = logging.getLogger(__name__)
 
@@ -53,7 +52,7 @@ def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
         fresh = trial.with_side(run.role, side)
         # The example may share a frozen value with the failing input, as when it is that input twice over.
         others = (fresh.pair.run(each.sample, given=False) for each in islice(other_runs(trial), _OTHER_INPUTS))
-        if all(judge(Experiments(each), problem.tolerance).passes for each in chain([fresh], others)):
+        if all(passes(each, problem.tolerance) for each in chain([fresh], others)):
             fix = advice.export_with(*settings) if attempt else advice.export_again(example.side.version(), *settings)
             return [_cured(each, fix, run.role, side, is_as_before=not attempt) for each in found]
         wrong.append(advice.export_settings(*settings))

@@ -5,11 +5,11 @@ from dataclasses import replace
 from onnxparity.causes.explanation import Explanation
 from onnxparity.causes.nondeterminism import unrepeated
 from onnxparity.causes.problem import Problem
+from onnxparity.evidence.experiments import answers_differently
 from onnxparity.findings import Statement
 from onnxparity.report import advice, evidence, headlines
 from onnxparity.sides.pytorch.causes.blame import Blame, first_to_differ
 from onnxparity.sides.pytorch.run import ModuleRun, module_runs
-from onnxparity.verdict.experiments import answers_differently
 
 
 def in_trial(problem: Problem) -> list[Explanation]:
@@ -21,7 +21,7 @@ def in_trial(problem: Problem) -> list[Explanation]:
             place = Blame("", []) if run.failure else first_to_differ(run, fresh)
             return [replace(found, source=place.source_in(run), headline=headlines.DEPENDS_ON_CALLS)]
     # Every run starts from the module's first state, so one that does not repeat itself keeps state outside that.
-    signs = ((run, unrepeated(run)) for run in module_runs([problem.judgement.unsteady]))
+    signs = ((run, unrepeated(run)) for run in module_runs([problem.examination.unsteady]))
     return [_explanation(run, evidence.state_elsewhere(sign)) for run, sign in signs if sign]
 
 

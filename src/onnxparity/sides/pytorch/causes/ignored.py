@@ -4,13 +4,13 @@ import numpy as np
 
 from onnxparity.causes.explanation import Explanation, of_region
 from onnxparity.causes.problem import Problem
+from onnxparity.evidence.experiments import answers_differently
 from onnxparity.localize.region import Region
-from onnxparity.noise.distance import identical
 from onnxparity.report import advice, evidence
 from onnxparity.sides.base import Run
 from onnxparity.sides.pytorch.run import ModuleTrace
+from onnxparity.tensors.distance import identical
 from onnxparity.tensors.values import Array, cast, is_float, same_bits
-from onnxparity.verdict.experiments import answers_differently
 
 
 def in_region(region: Region, problem: Problem) -> Explanation | None:

@@ -13,13 +13,13 @@ from onnxparity.graph import Node, ops
 from onnxparity.graph.edit import with_nodes
 from onnxparity.localize.naming import main_path, nodes_to_name
 from onnxparity.localize.region import Region
-from onnxparity.noise.distance import plainly_close
 from onnxparity.policy import ASSUMED_NOISE
 from onnxparity.repair.cures import Cure, GraphCure, reconfigured
 from onnxparity.repair.edits import retuned
 from onnxparity.report import advice, evidence
 from onnxparity.sides.pytorch.causes.blame import REARRANGING, Blame, blame, common_module, hinted, scope_of
 from onnxparity.sides.pytorch.run import ModuleTrace, module_runs
+from onnxparity.tensors.distance import plainly_close
 from onnxparity.tensors.values import Value
 
 _WITH_A_FAST_PATH = ("TransformerEncoder", "TransformerEncoderLayer", "MultiheadAttention")

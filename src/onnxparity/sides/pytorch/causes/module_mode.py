@@ -4,14 +4,14 @@ from operator import methodcaller
 
 from onnxparity.causes.explanation import Explanation
 from onnxparity.causes.problem import Problem
+from onnxparity.evidence.experiments import answers_differently
 from onnxparity.findings import Statement
-from onnxparity.noise.distance import relative_error
 from onnxparity.repair.cures import reconfigured
 from onnxparity.report import advice, evidence
 from onnxparity.sides.base import Source
 from onnxparity.sides.pytorch.causes.blame import first_to_differ
 from onnxparity.sides.pytorch.run import ModuleRun, module_runs
-from onnxparity.verdict.experiments import answers_differently
+from onnxparity.tensors.distance import relative_error
 
 
 def in_trial(problem: Problem) -> list[Explanation]:

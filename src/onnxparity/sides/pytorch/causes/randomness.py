@@ -4,16 +4,16 @@ from dataclasses import replace
 
 from onnxparity.causes.explanation import Explanation
 from onnxparity.causes.problem import Problem
+from onnxparity.evidence.experiments import answers_differently
 from onnxparity.report import advice, evidence
 from onnxparity.sides.pytorch.causes.blame import first_to_differ
 from onnxparity.sides.pytorch.causes.module_mode import cured_by_eval, in_eval_mode
 from onnxparity.sides.pytorch.run import ModuleRun, module_runs
-from onnxparity.verdict.experiments import answers_differently
 
 
 def in_trial(problem: Problem) -> list[Explanation]:
     """Explain a trial by random numbers that a module draws, in dropout or elsewhere."""
-    for run in module_runs(problem.trial.runs if problem.is_beyond_rounding else [problem.judgement.unsteady]):
+    for run in module_runs(problem.trial.runs if problem.is_beyond_rounding else [problem.examination.unsteady]):
         if not (other := _reseeded(run)):
             continue
         place = first_to_differ(run, other)

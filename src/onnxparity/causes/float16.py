@@ -1,0 +1,89 @@
+"""Float16 ruins a model where no region shows it: a CPU hides the loss, or ids become one number."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from onnxparity import policy
+from onnxparity.causes.explanation import Explanation
+from onnxparity.causes.problem import Problem
+from onnxparity.errors import RunError
+from onnxparity.evidence.as_written import collisions, values_in_float32
+from onnxparity.findings import Statement
+from onnxparity.graph import Node
+from onnxparity.graph.float16 import FLOAT16, as_written, kept_in_float32, readers_of, rounding_nodes
+from onnxparity.localize.bisect import minimal, shortest_prefix
+from onnxparity.repair.cures import GraphCure
+from onnxparity.report import advice, details, evidence
+from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.tensors.distance import norm_of_difference
+from onnxparity.tensors.values import float_range, holds_floats, widened
+
+_MOST_TO_PRUNE = 64
+"""Up to this many nodes are each tried for leaving out. More share the blame, and each try runs the model."""
+_NEARLY_AS_RUN = 4.0
+"""How many times its error in float32 a model may keep once the guilty nodes no longer round. The others still do."""
+_WHOLE_NUMBERS = 2048
+"""Float16 holds each whole number up to this one."""
+
+
+def in_trial(problem: Problem) -> list[Explanation]:
+    """Find the fewest nodes whose results must stay in float32 for the error to go."""
+    trial, run = problem.trial, problem.trial.candidate.fragments
+    if not run or trial.reference.failure or not (nodes := rounding_nodes(run.graph)):
+        return []
+    if not (trial.is_as_written or (problem.is_beyond_rounding and collisions(run))):
+        return []
+    expected = trial.reference.outputs
+    failing = {name: expected[name] for name in problem.failing if name in expected} or expected
+
+    def error_without(unrounded: Sequence[Node]) -> float:
+        try:
+            outputs = run.engine.rounding_float16(False).unoptimized().run(as_written(run.graph, unrounded), run.feeds)
+        except RunError:
+            return math.inf
+        return sum(norm_of_difference(failing, run.compared(outputs)).values())
+
+    whole, least = error_without([]), error_without(nodes)
+    if not least < policy.MOST * whole:
+        return []
+    # Beside a gross error, the other nodes' rounding is negligible, even where it is many times that of float32.
+    bound = min(policy.MOST * whole, max(_NEARLY_AS_RUN * least, math.sqrt(least * whole) if whole < math.inf else 0))
+
+    def cures(unrounded: Sequence[Node]) -> bool:
+        return error_without(unrounded) <= bound
+
+    guilty = list(shortest_prefix(shortest_prefix(nodes, cures)[::-1], cures))[::-1]
+    guilty = minimal(guilty, cures) if len(guilty) <= _MOST_TO_PRUNE else guilty
+    named = guilty if len(guilty) <= _MOST_TO_PRUNE else [guilty[0], guilty[-1]]
+    widened_nodes = [*dict.fromkeys([*guilty, *readers_of(run.graph, guilty)])]
+    found = Explanation(
+        "precision", _loss(run, guilty), advice.keep_wide(widened_nodes, "float16"), {run.role: named}, run.role
+    )
+    found.details = [details.unrounded_nodes_cure(len(guilty))]
+    if trial.is_as_written:
+        found.details.append(details.HIDDEN_ON_A_CPU)
+    found.cures = [
+        GraphCure(run.role, partial(kept_in_float32, results=[name for node in guilty for name in node.outputs]))
+    ]
+    found.kept_wide = widened_nodes
+    return [found]
+
+
+def _loss(run: GraphRun, guilty: list[Node]) -> Statement:
+    """Say what float16 does to the first of these nodes' results that it cannot hold."""
+    values, (smallest, largest) = values_in_float32(run), float_range(FLOAT16)
+    for node in guilty:
+        if not holds_floats(value := values.get(node.outputs[0])):
+            continue
+        if not (sizes := np.abs(widened(value)[np.isfinite(value) & (value != 0)])).size:
+            continue
+        if sizes.max() > largest:
+            return evidence.overflow(node, sizes.max(), "float16", largest)
+        if sizes.max() > _WHOLE_NUMBERS and (sizes == np.round(sizes)).all():
+            return evidence.whole_numbers_collide(node, sizes.max(), _WHOLE_NUMBERS)
+        if np.median(sizes) < smallest:
+            return evidence.underflow(node, sizes.min(), "float16", smallest)
+    return evidence.results_too_coarse(guilty)

@@ -1,0 +1,1 @@
+"""Gathering what the judge asks for. Nothing here gives a verdict."""

@@ -1,0 +1,71 @@
+"""Decoding with each side on its own state, where errors add up that no single step shows."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from onnxparity import policy
+from onnxparity.evidence.examine import blank_entry
+from onnxparity.findings import Exemption, Gap
+from onnxparity.noise.allowance import Allowance
+from onnxparity.noise.tolerance import Tolerance
+from onnxparity.signals import Signal
+from onnxparity.tensors.spread import signal_of
+from onnxparity.tensors.values import Values, flatten, is_float
+from onnxparity.trial import Trial, is_cache
+from onnxparity.verdict.record import Answer, Entry
+
+Steps = Iterable[tuple[Values, Values] | None]
+"""Both sides' outputs at each step; None where the candidate gave no answer."""
+
+NAME = "the decoding on each side's own state"
+_STRETCH = 32
+"""Steps whose error is taken together. Over all steps a late drift would vanish, and one step may err by chance."""
+
+
+def carried_entry(first: Trial, steps: Steps, tolerance: Tolerance | None) -> Entry:
+    """Give each float output's error in the stretch of steps where that is largest. Caches show in the others."""
+    entry = replace(blank_entry(first, NAME), kind="carried", is_bare=True)
+    signals: dict[str, dict[int, Signal]] = defaultdict(lambda: defaultdict(Signal))
+    gaps: dict[str, Gap] = {}
+    for number, step in enumerate(steps):
+        if step is None:
+            return replace(entry, has_crashed=True)
+        floats = {name: each for name, each in flatten(step[0]).items() if is_float(each.dtype)}
+        expected, actual = (
+            {name: each for name, each in floats.items() if not is_cache(name)} or floats,
+            flatten(step[1]),
+        )
+        for gap in tolerance.gaps(expected, actual) if tolerance else Allowance.around(expected).gaps(actual):
+            gaps[gap.name] = max(gaps.get(gap.name, gap), gap, key=_badness)
+            if not gap.mismatch:
+                signals[gap.name][number // _STRETCH] += signal_of(expected[gap.name], actual[gap.name])
+    answers = {}
+    for name, gap in gaps.items():
+        error = max((signal.error_to_spread for signal in signals[name].values()), default=math.inf)
+        answers[name] = Answer(
+            replace(gap, error_to_spread=error if np.isfinite(error) else None),
+            is_identical=not (error or gap.mismatch),
+            error_to_spread=error,
+            is_within_tolerance=bool(tolerance and gap.agrees),
+            keeps_its_parts=True,
+        )
+    return replace(entry, outputs=tuple(answers), answers=answers)
+
+
+def _badness(gap: Gap) -> tuple[object, ...]:
+    return bool(gap.mismatch), not gap.agrees, gap.max_error or 0
+
+
+def beside_own_drift(entry: Entry, own: Entry) -> Entry:
+    """Exempt the outputs in which the reference drifts as far from itself, when its state is rounded otherwise."""
+    told, exemptions = "the reference's state was moved by one rounding step at each step", []
+    for name, answer in entry.answers.items():
+        drift = own.answers[name].error_to_spread if name in own.answers else 0
+        if 0 < answer.error_to_spread <= policy.AS_NOISY * drift < math.inf:
+            score = answer.error_to_spread / drift
+            exemptions.append(Exemption("noisy reference", entry.name, name, answer.gap.size, told, score, 0))
+    return replace(entry, exemptions=tuple(exemptions))

@@ -1,0 +1,150 @@
+"""The experiments on all the samples together, which are made only for an output that is over the lowest ceiling."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Literal
+
+import numpy as np
+
+from onnxparity import policy
+from onnxparity.evidence.experiments import Experiments
+from onnxparity.evidence.survival import is_truth_for_reference
+from onnxparity.findings import ALL_SAMPLES, Exemption
+from onnxparity.graph.quantization import grids, unrounded
+from onnxparity.noise.allowance import Allowance
+from onnxparity.noise.declared import DeclaredPrecision
+from onnxparity.noise.measure import measure as measure_rounding
+from onnxparity.quality.measuring import Measurement, measure
+from onnxparity.quality.scorecard import Scorecard
+from onnxparity.quality.scoring import Scoring
+from onnxparity.sides.trace import trace
+from onnxparity.tensors.values import Array, Values, flatten, is_text, precise
+from onnxparity.trial import Trial
+from onnxparity.verdict.judge import ceiling_of
+from onnxparity.verdict.record import OutputStats, Part
+
+Baseline = Literal["own rounding", "rounding of floats", "redrawn inputs"]
+"""What an output's error or its spread is held against."""
+
+_MOST_MEASURED = 4
+"""Of the samples on which the reference's own rounding is measured. It is much the same on each."""
+
+
+def settled(
+    stats: list[OutputStats], scoring: Scoring, measured: Callable[[Baseline], list[Measurement]]
+) -> list[OutputStats]:
+    """Add to the statistics what the experiments show. `measured` makes one on a few of the samples."""
+
+    @cache
+    def scorecard(baseline: Baseline) -> Scorecard:
+        card = Scorecard(replace(scoring, labels=None))
+        for measurement in measured(baseline):
+            card.add(measurement)
+        return card
+
+    def baseline(kind: Baseline, output: str, part: Part) -> Part:
+        totals = scorecard(kind).totals.get(output)
+        return totals.like(part) if totals else Part(0, 0)
+
+    return [_settled(each, baseline) for each in stats]
+
+
+def _settled(stats: OutputStats, baseline: Callable[[Baseline, str, Part], Part]) -> OutputStats:
+    parts, is_quantized = [], stats.is_quantized
+    for part in stats.parts or ():
+        is_of_floats = part.error_to_spread > policy.FLOAT_CEILING and (
+            not stats.is_quantized
+            or part.error <= policy.FLOATS_EXPLAIN * baseline("rounding of floats", stats.name, part).error
+        )
+        if is_of_floats or part.error_to_spread > policy.QUANTIZED_CEILING:
+            part = replace(part, exemption=_no_evidence(stats.name, part, baseline("own rounding", stats.name, part)))
+            is_quantized &= not is_of_floats or part.exemption is not None
+        parts.append(part)
+    for place, part in enumerate(parts):
+        if part.channels and not part.exemption and part.error_to_spread > ceiling_of(is_quantized=is_quantized):
+            redrawn = baseline("redrawn inputs", stats.name, part).spread
+            if math.inf > redrawn > policy.ALIKE * part.spread:
+                told = "inputs that were redrawn from the samples' values move the output far more"
+                exemption = Exemption(
+                    "alike samples", ALL_SAMPLES, stats.name, len(part.channels), told, 0, part.error / redrawn
+                )
+                parts[place] = replace(part, exemption=exemption)
+    return replace(stats, parts=None if stats.parts is None else tuple(parts), is_quantized=is_quantized)
+
+
+def _no_evidence(output: str, part: Part, rounding: Part) -> Exemption | None:
+    """Waive the ceiling of channels that vary, or differ, by no more than the reference's own rounding."""
+    if not 0 < rounding.error < math.inf or (score := min(part.spread, part.error) / rounding.error) > policy.LIMIT:
+        return None
+    told = "the reference's own rounding was measured"
+    if part.spread <= policy.LIMIT * rounding.error:
+        return Exemption("no signal", ALL_SAMPLES, output, len(part.channels), told, score, 0)
+    return Exemption("noisy reference", ALL_SAMPLES, output, len(part.channels), told, score, 0)
+
+
+def measured_baseline(baseline: Baseline, trials: Sequence[Trial], scoring: Scoring) -> list[Measurement]:
+    """Make one experiment on these trials, of which the first has the largest error."""
+    if baseline == "redrawn inputs":
+        made = _redrawn(trials)
+    elif baseline == "own rounding":
+        made = map(_with_own_rounding, trials[:_MOST_MEASURED])
+    else:
+        made = map(_with_rounding_of_floats, trials[:1])
+    plain = replace(scoring, metrics={})
+    return [each for trial in made if (each := measure(trial, plain, with_metrics=False))]
+
+
+def _disturbed(trial: Trial, allowance: Allowance) -> Trial:
+    """Give the trial with the reference's outputs, each moved by its noise, in the place of the candidate's."""
+    noise, expected = allowance.noise, flatten(trial.reference.outputs)
+    return trial.with_answer(
+        {name: precise(each) + noise[name] if name in noise else each for name, each in expected.items()}
+    )
+
+
+def _with_own_rounding(trial: Trial) -> Trial:
+    """Show how far the reference is from float64 or, where that cannot be had, how far rounding moves it."""
+    experiments = Experiments(trial)
+    noise = experiments.noise()
+    if noise.base.fragments and not is_truth_for_reference(experiments):
+        return trial.with_answer(trial.reference.outputs)
+    truth = experiments.truth()
+    return trial.with_answer(truth) if truth else _disturbed(trial, noise.of_base())
+
+
+def _with_rounding_of_floats(trial: Trial) -> Trial:
+    """Show how far rounding moves the quantized side once its grids no longer round."""
+    if run := Experiments(trial).noise().quantized_run():
+        graph = unrounded(run.graph, list(grids(run.graph, run.trace().values)))
+        if not (traced := trace(run.engine, graph, run.feeds)).failures:
+            allowance = measure_rounding(run.engine, graph, traced.values, DeclaredPrecision())
+            return _disturbed(trial, allowance.centred_on(trial.reference.outputs, run.names))
+    return trial.with_answer(trial.reference.outputs)
+
+
+def _redrawn(trials: Iterable[Trial]) -> Iterator[Trial]:
+    """Run the reference on each sample with its values shuffled."""
+    rng = np.random.default_rng(0)
+    for trial in trials:
+        run = next(run for run in trial.runs if not run.side.is_recorded)
+        again = run.rerun(_shuffled(trial.sample, rng))
+        yield replace(trial, reference=again, candidate=again)
+
+
+def _shuffled(sample: Values, rng: np.random.Generator) -> Values:
+    """Shuffle each input among its columns of one order of magnitude, so that a price stays among prices."""
+
+    def shuffled(array: Array) -> Array:
+        rows = array.reshape(len(array), -1)
+        with np.errstate(all="ignore"):
+            orders = np.floor(np.log10(np.abs(precise(rows)).mean(0)))
+        result = rows.copy()
+        for order in np.unique(orders[np.isfinite(orders)]):
+            values = rows[:, orders == order]
+            result[:, orders == order] = rng.permutation(values.ravel()).reshape(values.shape)
+        return result.reshape(array.shape)
+
+    arrays = {name: each for name, each in sample.items() if isinstance(each, np.ndarray) and each.ndim and each.size}
+    return sample | {name: shuffled(each) for name, each in arrays.items() if not is_text(each.dtype)}

@@ -1,0 +1,119 @@
+"""Float16 as it is written, on a runtime that computes it in float32; and a few of its nodes kept in float32.
+
+Both are one rewrite. A node reads its operands through casts to float32, and its result goes back through a cast to
+float16. With no float16 node left, a runtime has no casts of its own to merge with these, so it keeps them. Sums within
+a node stay in float32, as on a GPU.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import count
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from onnxparity.graph import ops
+from onnxparity.graph.model import Graph, dtype_of
+from onnxparity.graph.node import Node, all_nodes, bodies
+
+FLOAT16 = np.dtype(np.float16)
+_HALF, _SINGLE = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
+
+
+def rounding_nodes(graph: Graph) -> list[Node]:
+    """List the nodes that round what they compute from the inputs to float16, in their bodies too."""
+
+    def rounds(proto: onnx.NodeProto) -> bool:
+        return proto.op_type not in ops.EXACT and any(graph.dtypes.get(name) == FLOAT16 for name in proto.output)
+
+    computing = (node for node in graph.nodes if node.outputs[0] in graph.data)
+    return [node for node in computing if any(map(rounds, all_nodes([node.proto])))]
+
+
+def as_written(graph: Graph, unrounded: Collection[Node] = ()) -> Graph:
+    """Make a CPU round each float16 result, but those of the nodes in `unrounded`."""
+    return _rewritten(graph, set(graph.nodes), set(unrounded))
+
+
+def kept_in_float32(graph: Graph, results: Collection[str]) -> Graph:
+    """Keep these results in float32, and make the nodes that read them take them so."""
+    chosen = {graph.producer[name] for name in results if name in graph.producer}
+    return _rewritten(graph, chosen.union(readers_of(graph, chosen)), chosen)
+
+
+def readers_of(graph: Graph, nodes: Iterable[Node]) -> list[Node]:
+    """List the nodes that compute with these nodes' results, and those that only pass the results on to them."""
+    carried, readers = {name for node in nodes for name in node.outputs}, []
+    for node in graph.downstream(list(carried)):
+        if not carried.isdisjoint(node.reads):
+            readers.append(node)
+            if node.op in ops.EXACT:
+                carried.update(name for name in node.outputs if graph.dtypes.get(name) == FLOAT16)
+    return readers
+
+
+def _rewritten(graph: Graph, widened: Collection[Node], unrounded: Collection[Node]) -> Graph:
+    types = {name: each.dtype for name, each in graph.used_constants.items()} | dict(graph.dtypes)
+    for body in (body for node in graph.nodes for proto in all_nodes([node.proto]) for body in bodies(proto)):
+        types |= {each.name: dtype for each in body.initializer if (dtype := dtype_of(each.data_type))}
+    taken, numbers = {*types, *graph.producer}, count()
+
+    def fresh(name: str) -> str:
+        return next(new for number in numbers if (new := f"{name}_float32_{number}") not in taken)
+
+    scope, nodes = _Scope(types, fresh), []
+    for node in graph.nodes:
+        protos = scope.widened(node.proto, is_rounded=node not in unrounded) if node in widened else [node.proto]
+        nodes += [node if proto is node.proto else Node(proto) for proto in protos]
+    return graph.rebuilt(nodes)
+
+
+class _Scope:
+    """Rewrites the nodes of one graph or body, in order."""
+
+    def __init__(self, types: dict[str, np.dtype[np.generic]], fresh: Callable[[str], str]) -> None:
+        self._types, self._fresh = types, fresh
+        self._wide: dict[str, str] = {}
+        """For a float16 value, the float32 one that stands for it."""
+
+    def widened(self, original: onnx.NodeProto, *, is_rounded: bool) -> Iterator[onnx.NodeProto]:
+        """Yield the nodes that compute this one in float32. One whose types are not all known stays as it is."""
+        proto = onnx.NodeProto()
+        proto.CopyFrom(original)
+        if any(bodies(proto)):
+            for body in bodies(proto):
+                inner = _Scope(self._types, self._fresh)
+                nodes = [each for node in body.node for each in inner.widened(node, is_rounded=is_rounded)]
+                copies = onnx.GraphProto(node=nodes).node
+                del body.node[:]
+                body.node.extend(copies)
+            yield proto
+            return
+        reads_half = any(self._is_half(name) for name in proto.input)
+        is_known = all(name in self._types for name in (*proto.input, *proto.output) if name)
+        if not is_known or not (reads_half or (proto.op_type == "Cast" and self._is_half(proto.output[0]))):
+            yield original
+            return
+        for place, name in enumerate(proto.input):
+            if self._is_half(name):
+                if name not in self._wide:
+                    self._wide[name] = self._fresh(name)
+                    yield _cast(name, self._wide[name], _SINGLE)
+                proto.input[place] = self._wide[name]
+        for attribute in proto.attribute:
+            if attribute.name in _TYPE_ATTRIBUTES and attribute.i == _HALF:
+                attribute.i = _SINGLE
+        results = {name: self._fresh(name) for name in proto.output if self._is_half(name)}
+        proto.output[:] = [results.get(name, name) for name in proto.output]
+        yield proto
+        yield from (_cast(wide, name, _HALF) for name, wide in results.items())
+        if not is_rounded or proto.op_type in ops.EXACT:
+            self._wide |= results
+
+    def _is_half(self, name: str) -> bool:
+        return name in self._types and self._types[name] == FLOAT16
+
+
+def _cast(source: str, target: str, to: int) -> onnx.NodeProto:
+    return helper.make_node("Cast", [source], [target], f"{target}_cast", to=to)

@@ -1,0 +1,174 @@
+"""One input at a time: its evidence goes into the ledger, and a failure is announced and explained."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from onnxparity import deadline, progress
+from onnxparity.causes.diagnose import explain, explained_so_far, problem_of
+from onnxparity.causes.problem import Diagnosis
+from onnxparity.causes.unexplained import drift
+from onnxparity.evidence.drift import Steps, beside_own_drift, carried_entry
+from onnxparity.evidence.examine import Examination, bare_entry, examine, within
+from onnxparity.evidence.experiments import Experiments
+from onnxparity.findings import Exemption
+from onnxparity.limits import DEFAULT_DIAGNOSIS_TIME
+from onnxparity.pipeline.agreement import Agreement
+from onnxparity.pipeline.given import twin_of
+from onnxparity.pipeline.ledger import Ledger
+from onnxparity.pipeline.plan import Plan
+from onnxparity.quality.measuring import Measurement, measure
+from onnxparity.report import headlines
+from onnxparity.scenarios.samples import Samples
+from onnxparity.trial import Trial
+from onnxparity.verdict.judge import Judgement
+from onnxparity.verdict.record import Entry, Kind
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Input:
+    """A trial, and what it is to the comparison."""
+
+    trial: Trial
+    name: str
+    kind: Kind
+    is_new: bool = True
+    """Whether the user does not have it."""
+    step: int | None = None
+    may_be_bare: bool = False
+    """Whether it needs no audit if its error is like that of the inputs which had one."""
+    measurement: Measurement | None = None
+    """That of its sample, which tells the metrics that measure each output."""
+    bare_error: float = 0.0
+    written: Trial | None = None
+    """The trial with its float16 as it is written, if that has been run."""
+
+
+class Hearing:
+    def __init__(
+        self, samples: Samples, plan: Plan, ledger: Ledger, complete: Callable[[Diagnosis], Diagnosis]
+    ) -> None:
+        """`complete` gives a failure the figures of all the samples, before it is announced."""
+        self._samples, self._plan, self._ledger, self._complete = samples, plan, ledger, complete
+        self.agreement = Agreement(plan)
+        self.so_far: Callable[[], Diagnosis] = partial(Diagnosis, "inconclusive", headline=headlines.INTERRUPTED)
+        """Gives what is known by now, with no further experiment."""
+        self.diagnosed_for = 0.0
+        """The seconds that the latest diagnosis took."""
+
+    def hear(self, heard: Input) -> Iterator[Diagnosis]:
+        """Judge one input as it runs and, if it passes, with its float16 as it is written. Yield a failure."""
+        examination, judgement = self._recorded(heard, heard.trial, may_be_bare=heard.may_be_bare)
+        if judgement.passes and (written := heard.written or twin_of(heard.trial, self._plan)):
+            examination, judgement = self._recorded(heard, written, may_be_bare=True)
+            if judgement.passes and heard.kind == "variation" and self._samples.source == "generated":
+                # One generated sample is seldom enough rows to show what varies.
+                measurement = measure(written, self._plan.scoring, with_metrics=False)
+                self._ledger.add_measurement(measurement, heard.name, is_as_written=True)
+        if judgement.verdict in ("different", "crashed"):
+            diagnosis = self.diagnosis(
+                examination, judgement, partial(headlines.at_step, heard.step) if heard.step else None
+            )
+            yield replace(diagnosis, trigger=diagnosis.trigger or (heard.name if heard.is_new else None))
+
+    def _recorded(self, heard: Input, trial: Trial, *, may_be_bare: bool) -> tuple[Examination, Judgement]:
+        self._ledger.expect(heard.kind, is_as_written=trial.is_as_written)
+        # A short limit on the diagnosis must not change a verdict.
+        experiments = Experiments(trial, max(self._plan.diagnosis_time, DEFAULT_DIAGNOSIS_TIME))
+        entry = self._without_an_audit(heard, trial) if may_be_bare else None
+        examination = (
+            Examination(experiments, entry) if entry else examine(experiments, self._plan.tolerance, heard.name)
+        )
+        examination = replace(examination, entry=_placed(examination.entry, heard))
+        judgement = self._ledger.add(examination)
+        _log.debug(
+            "%s%s: %s", heard.name, " as written" if trial.is_as_written else "", judgement.reason or judgement.verdict
+        )
+        if judgement.passes:
+            self.agreement.add(examination, judgement)
+            trial.drop_inner_values()
+        return examination, judgement
+
+    def _without_an_audit(self, heard: Input, trial: Trial) -> Entry | None:
+        """Give a trial's bare entry, if an audit could add nothing to it."""
+        entry = self.bare(trial, heard.name)
+        if trial.is_as_written and any(run.failure and run.failure.loading for run in trial.runs):
+            return replace(entry, has_crashed=False, obstacle="not as written")
+        if self._ledger.judged_beside_the_audited(_placed(entry, heard)).passes:
+            return entry
+        if trial.is_as_written and not trial.is_typical:
+            told = "as it runs, in float32, it agrees"
+            exemptions = (Exemption("out of range", entry.name, name, 0, told, 0, 0) for name in entry.outputs)
+            return replace(entry, exemptions=tuple(exemptions))
+        return None
+
+    def bare(self, trial: Trial, name: str) -> Entry:
+        entry = self._ledger.like_the_audited(bare_entry(trial, name))
+        return within(self._plan.tolerance, entry, trial) if self._plan.tolerance else entry
+
+    def hear_on_own_state(self, heard: Input) -> Iterator[Diagnosis]:
+        """Judge a step that ran bare, with each side on its own cache."""
+        self._ledger.expect(heard.kind)
+        yield from self._drift(heard.trial, _placed(self.bare(heard.trial, heard.name), heard))
+
+    def hear_carried(self, heard: Input, steps: Steps, own_drift: Steps | None = None) -> Iterator[Diagnosis]:
+        """Judge a whole decoding on each side's own state. `own_drift` is the reference's against itself."""
+        self._ledger.expect("carried", is_as_written=heard.trial.is_as_written)
+        entry = self._ledger.like_the_audited(carried_entry(heard.trial, steps, self._plan.tolerance))
+        entry = _placed(entry, heard)
+        if own_drift and not self._ledger.judged_beside_the_audited(entry).passes:
+            entry = beside_own_drift(entry, carried_entry(heard.trial, own_drift, None))
+        yield from self._drift(heard.trial, entry)
+
+    def _drift(self, trial: Trial, entry: Entry) -> Iterator[Diagnosis]:
+        judgement = self._ledger.add(Examination(Experiments(trial), entry))
+        if judgement.verdict in ("different", "crashed"):
+            yield Diagnosis(
+                judgement.verdict, [drift(judgement.outputs)], judgement.outputs, trial=replace(trial, origin=trial)
+            )
+
+    def diagnosis(
+        self, examination: Examination, judgement: Judgement, retell: Callable[[str], str | None] | None = None
+    ) -> Diagnosis:
+        """Announce a failure, and explain it while there is time. `retell` makes its headline from the usual one."""
+        plan = self._plan
+        if not plan.explains:
+            return Diagnosis(judgement.verdict, outputs=judgement.outputs)
+        problem = problem_of(examination, judgement, plan.tolerance, None if plan.is_one_of_many else self._samples)
+
+        def told(diagnosis: Diagnosis) -> Diagnosis:
+            return (
+                replace(diagnosis, headline=retell(diagnosis.summary()) or diagnosis.headline) if retell else diagnosis
+            )
+
+        self.so_far = lambda: told(explained_so_far(problem))
+        # An input that both sides refuse may turn out to be the user's mistake.
+        if not all(run.failure for run in problem.trial.runs):
+            self.announce(self.so_far())
+        diagnosis, start = None, time.monotonic()
+        with deadline.within(0 if problem.experiments.has_given_up else plan.diagnosis_time):
+            deadline.check()
+            diagnosis = told(explain(problem))
+        self.diagnosed_for = time.monotonic() - start
+        return diagnosis or self.so_far().cut_short("out of time")
+
+    def announce(self, diagnosis: Diagnosis) -> None:
+        """Tell the verdict. Beside `--accept`, what that means is known only at the end."""
+        if self._plan.command and self._plan.known.is_empty:
+            progress.announce(diagnosis.verdict, self._complete(diagnosis).summary(one_model=self._plan.is_one_model))
+
+
+def _placed(entry: Entry, heard: Input) -> Entry:
+    """Add to an entry what only the comparison knows: its kind, and the metrics that measure its outputs."""
+    answers = dict(entry.answers)
+    for name in answers.keys() & (heard.measurement or {}).keys():
+        assert heard.measurement
+        scores = heard.measurement[name]
+        answers[name] = replace(
+            answers[name], task=scores.guess.task, metrics=scores.metrics, bare_error=heard.bare_error
+        )
+    return replace(entry, kind=heard.kind, answers=answers)

@@ -1,0 +1,210 @@
+"""Measuring one sample: for each output, the sums that its ceiling and its task's metrics are made of."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from onnxparity.errors import UsageError
+from onnxparity.graph import Node, ops
+from onnxparity.quality.guess import Guess, as_rows, guesses
+from onnxparity.quality.scoring import Scoring
+from onnxparity.quality.tasks import TASKS, Answers, Sums, classes
+from onnxparity.scripts import users_error
+from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.signals import Signal
+from onnxparity.tensors.channels import Channels
+from onnxparity.tensors.detections import Detections
+from onnxparity.tensors.spread import are_comparable, carrying_signal, is_padding, signal_of
+from onnxparity.tensors.values import Array, Values, chunks, flatten, holds_floats, is_float, is_text, precise
+from onnxparity.trial import Trial, is_cache
+from onnxparity.wording import listing
+
+_PASSING_ON = ops.RESHAPING | ops.names("Cast DequantizeLinear QuantizeLinear")
+
+
+@dataclass
+class Scores:
+    """One output on one sample."""
+
+    guess: Guess
+    sums: Sums = field(default_factory=dict)
+    largest_error: float = 0.0
+    """A NaN if only one side has a NaN or an infinity somewhere."""
+    signal: Signal | None = None
+    """None for values that are no floats, or that cannot be held against each other."""
+    channels: list[Channels] = field(default_factory=list)
+    """Along each axis that may hold them."""
+    rank: int = 0
+    classes: list[tuple[int, int]] = field(default_factory=list)
+    """For each row of a classifier, the class that the reference picks and the candidate's."""
+    box_layout: str | None = None
+    metrics: frozenset[str] = frozenset()
+    """Those that measure it."""
+
+
+Measurement = dict[str, Scores]
+"""The main output comes first."""
+
+
+def measure(trial: Trial, scoring: Scoring, *, with_metrics: bool = True) -> Measurement | None:
+    """Measure one sample; None if a side gave no answer, or one that cannot be held against the other's."""
+    if trial.has_failed():
+        return None
+    expected, actual = flatten(trial.reference.outputs), flatten(trial.candidate.outputs)
+    real = {name: each for name, each in expected.items() if not is_text(each.dtype) and each.dtype.kind != "c"}
+    # A decoder's caches are judged through the logits of the next steps.
+    real = {name: each for name, each in real.items() if not is_cache(name)} or real
+    makers = {name: found[1].op for name in real if (found := _maker(trial, name))}
+    guessed = guesses(real, trial.sample, makers, scoring.task, scoring.needed)
+    _check_fit(guessed, scoring)
+    theirs = {name: each.ndim for name, each in actual.items() if not is_text(each.dtype)}
+    if any(theirs.get(name) != each.ndim for name, each in real.items()):
+        return None
+    boxes = next((name for name, guess in guessed.items() if guess.task == "detect"), None)
+    # The order of detections means nothing.
+    sides = Detections.of(expected, boxes, scoring.boxes).paired(expected, actual) if boxes else (expected, actual)
+    measurement: Measurement = {}
+    for name, guess in guessed.items():
+        scores = _error_of(sides[0][name], sides[1][name], guess, trial)
+        is_misshapen = sides[0][name].shape != sides[1][name].shape
+        if is_misshapen and TASKS[guess.task].needs_one_shape:
+            scores.largest_error = np.nan
+        elif with_metrics and (expected[name].size or guess.task == "detect"):
+            answers = Answers(
+                expected, actual, trial.sample, trial.padding, name, scoring.boxes, guess.are_probabilities
+            )
+            _add_metrics(scores, answers, trial)
+        scores.metrics = _fitting(scores, scoring, is_main=not measurement)
+        measurement[name] = scores
+    for metric in scoring.metrics if measurement else ():
+        value, read = _own_metric(scoring, metric, trial)
+        for name in read & measurement.keys():
+            measurement[name].metrics |= {metric}
+            measurement[name].sums[metric] = value, 1
+    return measurement
+
+
+def _check_fit(guessed: dict[str, Guess], scoring: Scoring) -> None:
+    if scoring.task and not any(guess.task == scoring.task for guess in guessed.values()):
+        raise UsageError(f"no output has the shape that the task {scoring.task} needs")
+    for metric in scoring.needed:
+        if not any(metric in guess.metrics for guess in guessed.values()):
+            raise no_output_fits(metric, guessed)
+
+
+def no_output_fits(metric: str, guessed: dict[str, Guess]) -> UsageError:
+    tasks = listing((task for task, kind in TASKS.items() if metric in kind.metrics), last="or")
+    taken = listing(f'that of "{name}" is {guess.task}' for name, guess in guessed.items())
+    return UsageError(
+        f"{metric} fits no output: it is for the task {tasks or 'of floats'}, and {taken}. --task sets it"
+    )
+
+
+def _fitting(scores: Scores, scoring: Scoring, *, is_main: bool) -> frozenset[str]:
+    """List the metrics that measure an output. The labels are those of the main one."""
+    metrics = set(scores.guess.metrics)
+    if scoring.labels is None or not is_main:
+        metrics -= {"accuracy", "reference_accuracy"}
+    return frozenset(metrics | {"error_to_spread"} if scores.signal else metrics)
+
+
+def _error_of(expected: Array, actual: Array, guess: Guess, trial: Trial) -> Scores:
+    """Measure an output's error beside its spread, as a whole and by channel."""
+    scores = Scores(guess)
+    if expected.shape != actual.shape:
+        return scores
+    left_out = np.broadcast_to(is_padding(expected.shape, trial.padding), expected.shape)
+    scores.largest_error = float(np.max([_largest_error(*parts) for parts in chunks(expected, actual, left_out)]))
+    if are_comparable(expected, actual):
+        scores.signal = signal_of(expected, actual, trial.padding)
+    if scores.signal and expected.size:
+        shape, axes = as_rows(expected, guess, trial.sample)
+        arrays = [each.reshape(shape) for each in (expected, actual, carrying_signal(expected, actual, trial.padding))]
+        scores.channels, scores.rank = [Channels.of(arrays[0], arrays[1], arrays[2], axis) for axis in axes], len(shape)
+    return scores
+
+
+def _largest_error(expected: Array, actual: Array, left_out: Array) -> float:
+    ours, theirs = precise(expected), precise(actual)
+    agree = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs)) | left_out
+    with np.errstate(all="ignore"):
+        largest = float(np.where(agree, 0, np.abs(theirs - ours)).max(initial=0))
+    return largest if np.isfinite(largest) else np.nan
+
+
+def _add_metrics(scores: Scores, answers: Answers, trial: Trial) -> None:
+    task = scores.guess.task
+    if task == "classify" and not is_float(answers.pair[0].dtype):
+        answers = replace(answers, scores=next(_scores_behind(answers, trial), None))
+    with np.errstate(all="ignore"):
+        sums = TASKS[task].measure(answers)
+    scores.sums = {name: (float(total), int(count)) for name, (total, count) in sums.items()}
+    if task == "classify":
+        scores.classes = list(zip(*(each.tolist() for each in classes(answers)), strict=True))
+    if task == "detect" and answers.pair[0].size:
+        scores.box_layout = Detections.of(answers.reference, answers.output, answers.layout).layout
+
+
+def _scores_behind(answers: Answers, trial: Trial) -> Iterator[Array]:
+    """Yield the reference's scores that give its labels: another output, or what its ArgMax reads."""
+    labels = answers.pair[0].ravel()
+
+    def candidates() -> Iterator[Array]:
+        yield from (each for each in answers.reference.values() if holds_floats(each) and each.ndim)
+        if (found := _maker(trial, answers.output)) and found[0] is trial.reference and found[1].op == "ArgMax":
+            run, node = found
+            if holds_floats(operand := run.trace().values.get(node.inputs[0])):
+                yield np.moveaxis(operand, run.graph.settings(node)["axis"], -1)
+
+    for scores in candidates():
+        if (
+            scores.size
+            and scores.size == labels.size * scores.shape[-1]
+            and 0 <= labels.min() <= labels.max() < scores.shape[-1]
+        ):
+            rows = precise(scores).reshape(labels.size, -1)
+            if (rows[np.arange(labels.size), labels.astype(np.intp)] == rows.max(-1)).all():
+                yield rows
+
+
+def _maker(trial: Trial, output: str) -> tuple[GraphRun, Node] | None:
+    """Find the node that computes an output, in the reference's graph if it has one."""
+    for run in trial.graph_runs[:1]:
+        node = run.side.graph.producer.get(run.names.get(output, ""))
+        while node and node.op in _PASSING_ON:
+            node = run.side.graph.producer.get(node.inputs[0])
+        return (run, node) if node else None
+    return None
+
+
+class _Watched(dict[str, Array]):
+    """The candidate's outputs, as a user's metric gets them. It notes which ones the metric reads."""
+
+    def __init__(self, outputs: Values) -> None:
+        super().__init__(outputs)
+        self.read: set[str] = set()
+
+    def __getitem__(self, name: str) -> Array:
+        self.read.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401  (this is `get`)
+
+
+def _own_metric(scoring: Scoring, name: str, trial: Trial) -> tuple[float, set[str]]:
+    """Call the user's metric, and give the outputs that it measures. It gets copies, so it cannot change them."""
+    ours, theirs, sample = (
+        {key: np.array(array) for key, array in flatten(each).items()}
+        for each in (trial.reference.outputs, trial.candidate.outputs, trial.sample)
+    )
+    watched = _Watched(theirs)
+    with users_error(f"the metric {name}"):
+        value = scoring.metrics[name](ours, watched, sample)
+    try:
+        # One that names no output goes through them all.
+        return float(value), watched.read or set(watched)
+    except (TypeError, ValueError):
+        raise UsageError(f"the metric {name} should return one number, not {type(value).__name__}") from None

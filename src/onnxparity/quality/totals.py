@@ -1,0 +1,218 @@
+"""One output's scores over any number of samples, and the figures that they come to."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from onnxparity import policy
+from onnxparity.quality.guess import Guess, units_of
+from onnxparity.quality.measuring import Scores
+from onnxparity.quality.tasks import TASKS, Sums
+from onnxparity.signals import Signal
+from onnxparity.tensors.channels import Channels, Units
+from onnxparity.tensors.values import precise
+from onnxparity.verdict.record import Figure, Part
+
+_TAIL = 0.025
+"""On either side of an interval, which makes it the usual 95%."""
+_NEIGHBOURS, _FEWEST_VECTORS, _MOST_VECTORS = 10, 20, 512
+"""Of fewer vectors, a quarter are too few neighbours to tell. Among more, the nearest ten are ever closer to a tie."""
+_FEWEST_PIXELS, _PATCH = 256, 16
+"""A class with fewer pixels is mostly edge. Pixels change in patches, so each of those is one observation."""
+_FEWEST_DETECTIONS = 5
+"""Of one class or size. Of fewer, half may lie at the score's threshold by chance."""
+_NOTHING = Figure(math.nan, 0)
+
+
+class Totals:
+    def __init__(self, first: Scores) -> None:
+        self._guess, self._rank = first.guess, first.rank
+        self._metrics = first.metrics
+        self.samples = 0
+        self._sums: Sums = defaultdict(lambda: (0.0, 0))
+        self._means: dict[str, Signal] = defaultdict(Signal)
+        """How each metric varies from sample to sample."""
+        self.largest_error = 0.0
+        self.signal: Signal | None = None
+        self._views: list[Channels | None] = []
+        """The channels along each axis that may hold them; None once its length has changed, so that it does not."""
+        self._winners: set[int] = set()
+        self.box_layout: str | None = None
+
+    def add(self, scores: Scores) -> None:
+        self.samples += 1
+        self._guess = _common(self._guess, scores.guess)
+        self._metrics |= scores.metrics
+        self.add_sums(scores.sums)
+        self.largest_error = float(np.maximum(self.largest_error, scores.largest_error))
+        if scores.signal:
+            self.signal = (self.signal or Signal()) + scores.signal
+        if scores.channels and self._views:
+            views = zip(self._views, scores.channels, strict=False)
+            self._views = [old.plus(new) if old and old.width == new.width else None for old, new in views]
+        elif scores.channels:
+            self._views, self._rank = list(scores.channels), scores.rank
+        self._winners.update(ours for ours, _ in scores.classes)
+        self.box_layout = self.box_layout or scores.box_layout
+
+    def add_sums(self, sums: Sums) -> None:
+        for metric, (part, count) in sums.items():
+            total, earlier = self._sums[metric]
+            self._sums[metric] = total + part, earlier + count
+            if count:
+                self._means[metric] += Signal(1, part / count)
+
+    @property
+    def views(self) -> list[Channels]:
+        return [view for view in self._views if view]
+
+    @property
+    def rows(self) -> int:
+        return self.views[0].rows if self.views else self._sums.get("top1", (0, 0))[1]
+
+    @property
+    def guess(self) -> Guess:
+        """The task, now that the rows tell more: columns in other units, or one that always wins, are a regressor's."""
+        guess = self._guess
+        if guess.task != "classify" or guess.is_sure or guess.are_probabilities or self.rows < policy.FEW_ROWS:
+            return guess
+        is_regressor = len(self._winners) == 1 or any(view.has_other_units() for view in self.views)
+        return Guess("regress", is_sure=False) if is_regressor else guess
+
+    def parts(self) -> tuple[Part, ...]:
+        """List the parts that must keep the ceiling: the whole output and, from a few rows on, its channels.
+
+        Of those that keep the lowest ceiling, only the worst is listed.
+        """
+        if not self.signal:
+            return ()
+        parts = sorted([Part(self.signal.noise, self.signal.spread), *self._by_channel()], key=_badness)
+        return (
+            tuple(part for part in parts if part.error_to_spread > policy.FLOAT_CEILING)
+            + tuple(part for part in parts if part.error_to_spread <= policy.FLOAT_CEILING)[:1]
+        )
+
+    def _by_channel(self) -> Iterator[Part]:
+        for place, view in enumerate(self._views):
+            if view and view.rows >= policy.FEW_ROWS:
+                units = units_of(self.guess, view.width, self._rank)
+                if view is not self.views[0]:  # which may well be positions, of which any one may be quiet
+                    units = Units(are_probabilities=units.are_probabilities, are_features=True)
+                for channels, error, spread in view.parts(units):
+                    yield Part(error, spread, place, tuple(channels.tolist()))
+
+    def like(self, part: Part) -> Part:
+        """Give the error and the spread that these samples have in the channels of another scorecard's part."""
+        if not part.channels:
+            return Part(self.signal.noise, self.signal.spread) if self.signal else Part(0, 0)
+        view, channels = self._views[part.view] if part.view < len(self._views) else None, np.array(part.channels)
+        if view is None or channels.max() >= view.width:
+            return Part(0, 0)
+        return replace(part, error=view.sums.noise(channels), spread=view.sums.spread(channels))
+
+    def figures(self) -> dict[str, Figure | None]:
+        """Give the figure of each metric that measures this output, but `error_to_spread`."""
+        of_any_task = {metric for kind in TASKS.values() for metric in kind.metrics} | {"error_to_spread"}
+        metrics = [name for name in self.guess.metrics if name in self._metrics] + sorted(self._metrics - of_any_task)
+        return {name: self._figure(name) for name in metrics}
+
+    def _figure(self, name: str) -> Figure:
+        total, count = self._sums.get(name, (0.0, 0))
+        if name == "max_error":
+            return Figure(self.largest_error, self.samples)
+        if name == "expected_accuracy":
+            return self._expected_accuracy()
+        if name == "neighbours":
+            return self._neighbours()
+        if name in ("iou", "worst_iou", "worst_matched"):
+            return self._of_classes(name)
+        if name == "matched" and name in self._sums and not count:
+            return Figure(1.0, 0)  # where neither side finds anything
+        if not count:
+            return _NOTHING
+        if name in ("top1", "accuracy", "matched"):
+            return _share(total, count)
+        if name == "perplexity_ratio":
+            with np.errstate(over="ignore"):
+                return Figure(float(np.exp(total / count)), count)
+        mean, means = total / count, self._means[name]
+        if name == "kl" and self.samples == 1:  # whose positions then stand in for samples
+            means = Signal(count, mean, max(self._sums["kl/squared"][0] - count * mean**2, 0))
+        margin = math.inf if name == "reference_accuracy" else _margin(means)
+        return Figure(mean, count, mean - margin, mean + margin)
+
+    def _expected_accuracy(self) -> Figure:
+        (best, rows), (lost, _), (squares, _) = (
+            self._sums.get(f"expected_accuracy/{part}", (0.0, 0)) for part in ("best", "lost", "squared")
+        )
+        if not best:
+            return _NOTHING
+        value, margin = 1 - lost / best, _margin(Signal(rows, 0, max(squares - lost**2 / rows, 0))) * rows / best
+        return Figure(value, rows, max(value - margin, 0), min(value + margin, 1))
+
+    def _neighbours(self) -> Figure:
+        """Give the share of each vector's nearest others, by cosine, that the candidate keeps so."""
+        if not self.views or self.rows < _FEWEST_VECTORS:
+            return _NOTHING
+        rows = self.views[0].drawn()
+        expected, error = (np.nan_to_num(precise(each[:_MOST_VECTORS])) for each in (rows.expected, rows.error))
+        ours, theirs = _similarities(expected), _similarities(expected + error)
+        nearest = min(_NEIGHBOURS, len(ours) // 4)
+        picked = np.take_along_axis(ours, np.argsort(-theirs, kind="stable")[:, :nearest], 1)
+        # Vectors that are as near as the last neighbour, as copies of it are, may take its place.
+        shares = (picked >= np.sort(ours)[:, [-nearest]] - 1e-9).mean(1)
+        margin = _margin(Signal(len(shares), 0, float(shares.var()) * len(shares)))
+        return Figure(float(shares.mean()), len(shares), shares.mean() - margin, shares.mean() + margin)
+
+    def _of_classes(self, name: str) -> Figure:
+        """Give the mean or the worst of the shares that are kept for each class."""
+        prefix = f"{name.removeprefix('worst_')}/"
+        sums = [each for key, each in self._sums.items() if key.startswith(prefix) and each[1]]
+        if name == "iou":
+            return Figure(sum(kept / count for kept, count in sums) / len(sums), len(sums)) if sums else _NOTHING
+        fewest, together = (_FEWEST_PIXELS, _PATCH) if name == "worst_iou" else (_FEWEST_DETECTIONS, 1)
+        shares = [
+            replace(_share(kept / together, count / together), count=count) for kept, count in sums if count >= fewest
+        ]
+        return min(shares, key=lambda share: (share.high >= policy.WORST_SHARE, share.value), default=_NOTHING)
+
+
+def _common(first: Guess, second: Guess) -> Guess:
+    """Settle two samples' guesses, whichever came first. A task that is told by the values may show on only one."""
+    tasks = Counter(each.task for each in (first, second))
+    task = min(tasks, key=list(TASKS).index)
+    return Guess(task, first.is_sure and second.is_sure, first.are_probabilities and second.are_probabilities)
+
+
+def _badness(part: Part) -> float:
+    return -part.error_to_spread
+
+
+def _similarities(vectors: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        units = np.nan_to_num(vectors / np.linalg.norm(vectors, axis=1, keepdims=True))
+    return np.where(np.eye(len(units), dtype=bool), -np.inf, units @ units.T)
+
+
+def _share(hits: float, count: float) -> Figure:
+    """Give a share with Clopper and Pearson's interval."""
+    from scipy.special import betaincinv
+
+    low = betaincinv(hits, count - hits + 1, _TAIL) if hits else 0
+    high = betaincinv(hits + 1, count - hits, 1 - _TAIL) if hits < count else 1
+    return Figure(hits / count, round(count), float(low), float(high))
+
+
+def _margin(values: Signal) -> float:
+    """Give half the width of Student's interval for the mean of these values."""
+    from scipy.special import stdtrit
+
+    if values.count < 2:
+        return math.inf
+    margin = float(stdtrit(values.count - 1, 1 - _TAIL)) * math.sqrt(
+        values.deviation / (values.count - 1) / values.count
+    )
+    return margin if math.isfinite(margin) else math.inf
