@@ -225,13 +225,17 @@ def _moves_the_subject(region: Region, replayer: Replayer, allowance: Allowance)
         return True
     tail = subject.graph.cut(wanted, Cuts(cuts))
     feeds = cuts.feeds(tail.inputs, replayer.values, subject.feeds)
+    stored = region.misquantization()
+    result = cast(np.asarray(region.expected + stored.effect), region.actual.dtype) if stored else region.actual
     try:
-        runs = (subject.engine.unoptimized().run(tail, each) for each in (feeds, feeds | {output: region.actual}))
+        runs = (subject.engine.unoptimized().run(tail, each) for each in (feeds, feeds | {output: result}))
         right, wrong = ({name: run[own] for name, own in subject.names.items() if own in run} for run in runs)
     except RunError:
         return True
     if observed is None:  # a later node that fails is what matters, if anything
         return False
     effect, whole = norm_of_difference(right, wrong), norm_of_difference(subject.outputs, observed)
+    if stored:  # what the file itself shows to be wrong need not stand out from the other regions' quantization
+        return any(effect.values())
     is_telling = not allowance.admits(observed) and allowance.centred_on(right).score(wrong) > CLEAR
     return is_telling or any(effect[name] > MOST * whole[name] > 0 for name in effect)

@@ -4,32 +4,34 @@ Quantization's allowance is too wide to show them. The files do, and an experime
 purpose: GPTQ, SmoothQuant and folding move weights too, but the piece is the more accurate for it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from onnxparity import policy
-from onnxparity.errors import RunError
 from onnxparity.findings import Statement
 from onnxparity.graph import Constant, Graph, Node
+from onnxparity.graph.dequantized import with_float_weights
 from onnxparity.graph.edit import with_constants
-from onnxparity.graph.quantization import misread_grids
+from onnxparity.graph.quantization import grids, misread_grids, unrounded
 from onnxparity.graph.quantized_weights import StoredWeight, has_channels_last, stored_weights
 from onnxparity.noise.distance import length_of_difference
 from onnxparity.report import differences
+from onnxparity.sides.base import TracedRun, Weight
 from onnxparity.tensors.pattern import rounded
-from onnxparity.tensors.values import Array, Value, cast, holds_floats, is_float, sample, widened
+from onnxparity.tensors.values import Array, Value, cast, holds_floats, sample, widened
 
-Runner = Callable[[Graph], Value | RunError]
-"""Runs an edited piece on the region's inputs."""
+if TYPE_CHECKING:
+    from onnxparity.localize.region import Fragment
 
 _BLOCK = 32
 """How many neighbouring weights of a channel are judged together. It is the usual block of 4-bit weights."""
 _FLOAT_SLACK = 1e-5
 """The least step, as a share of a weight's size. A quantizer's own float32 arithmetic errs by a tenth of that."""
-_sound: WeakKeyDictionary[Constant, set[frozenset[Constant]]] = WeakKeyDictionary()
+_sound: WeakKeyDictionary[Constant, set[frozenset[Constant | str]]] = WeakKeyDictionary()
 """The constants of the pieces whose weights are right. That holds on every input, and costs a pass over them all."""
 
 
@@ -43,20 +45,47 @@ class Misquantization:
     effect: Array
     growth: float
     """How many times larger the error is than correct rounding leaves it, in the elements that it reaches."""
+    reached: Array
+    """Those elements."""
+
+    def is_removed(self, right: Value, before: Value, after: Value) -> bool:
+        """Say whether an experiment's result is clearly nearer to the right one, in the elements that this reaches."""
+        if not all(holds_floats(each) and each.shape == self.reached.shape for each in (right, before, after)):
+            return False
+        was, now = (length_of_difference(right[self.reached], each[self.reached]) for each in (before, after))
+        return was > policy.CLEARLY_WORSE * now
+
+
+@dataclass(frozen=True, eq=False)
+class _Pair:
+    """A stored weight and the base's. Its arrays have a row for each output channel."""
+
+    stored: StoredWeight
+    shape: tuple[int, ...]
+    """Of the stored weight, as it is decoded."""
+    values: Array
+    step: Array
+    base: Weight
+    original: Array
+
+    def as_stored(self, array: Array) -> Array:
+        return _laid_out(array, self.shape, self.stored.reader, "")
+
+    def as_constant(self, array: Array) -> Constant:
+        """Make the constant that takes the place of the weight in a base that is a graph."""
+        base = self.base
+        return Constant.of(cast(_laid_out(array, base.array.shape, base.reader, base.name), base.array.dtype))
 
 
 @dataclass(frozen=True)
 class _WrongWeight:
     what: Statement
-    nodes: list[Node]
-    original: str
+    pair: _Pair
     moved: Array
-    """The base's constant, plus all that is wrong with the stored one beyond rounding."""
+    """The base's weight, plus all that is wrong with the stored one beyond rounding."""
 
 
-def misquantized(
-    base: Graph, subject: Graph, expected: Array, actual: Array, run_base: Runner, run_subject: Runner
-) -> Misquantization | None:
+def misquantized(base: "Fragment", subject: "Fragment", expected: Array, actual: Array) -> Misquantization | None:
     """Find what the subject's piece stores wrongly, if that makes its error clearly larger."""
 
     def confirmed(
@@ -70,55 +99,79 @@ def misquantized(
             reached = ~(np.abs(effect) <= _FLOAT_SLACK * np.abs(effect).max(initial=0, where=np.isfinite(effect)))
             whole, left = (length_of_difference(expected[reached], each[reached]) for each in (actual, actual - effect))
         growth = whole / left if left else np.inf
-        return Misquantization(what, nodes, effect, growth) if whole and growth > policy.CLEARLY_WORSE else None
+        is_confirmed = whole and growth > policy.CLEARLY_WORSE
+        return Misquantization(what, nodes, effect, growth, reached) if is_confirmed else None
 
-    if wrong := _wrong_weights(base, subject):
-        moved = run_base(with_constants(base, {each.original: Constant.of(each.moved) for each in wrong}))
-        nodes = [node for each in wrong for node in each.nodes]
-        if found := confirmed([each.what for each in wrong], nodes, moved, expected):
+    graph = subject.graph
+    if wrong := _wrong_weights(base.run, base.graph, graph):
+        if base.can_run:
+            constants = {each.pair.base.name: each.pair.as_constant(each.moved) for each in wrong}
+            moved, right = base.result_of(with_constants(base.graph, constants)), expected
+        else:
+            moved = _result_with(subject, {each.pair: each.moved for each in wrong})
+            right = _result_with(subject, {each.pair: each.pair.original for each in wrong})
+        nodes = [node for each in wrong for node in (each.pair.stored.reader, each.pair.base.reader)]
+        if found := confirmed([each.what for each in wrong], nodes, moved, right):
             return found
-    if misread := dict(misread_grids(subject)):
+    if misread := dict(misread_grids(graph)):
         mended = {own: own.edited([own.inputs[0], *maker.inputs[1:]]) for own, maker in misread.items()}
-        result = run_subject(subject.rebuilt(mended.get(node, node) for node in subject.nodes))
+        result = subject.result_of(graph.rebuilt(mended.get(node, node) for node in graph.nodes))
         what = [differences.grid_misread(own, maker) for own, maker in misread.items()]
         return confirmed(what, [*misread.values(), *misread], actual, result)
     return None
 
 
-def stores_other_weights(base: Graph, subject: Graph) -> bool:
-    """Say whether the subject's piece stores a weight that is not the base's, rounded."""
-    return bool(_wrong_weights(base, subject))
+def _result_with(subject: "Fragment", weights: dict[_Pair, Array]) -> Value:
+    """Run the subject's piece with these weights, in place of a base that cannot run a piece.
+
+    Its grids only clip. If they rounded, the least change would move a few elements by a whole step.
+    """
+    graph = with_float_weights(subject.graph, {pair.stored: pair.as_stored(each) for pair, each in weights.items()})
+    calibrated = [grid for grid in grids(graph, subject.trace().values) if grid.is_calibrated]
+    return subject.result_of(unrounded(graph, calibrated))
 
 
-def _wrong_weights(base: Graph, subject: Graph) -> list[_WrongWeight]:
+def stores_other_weights(run: TracedRun, base: Graph, subject: Graph) -> bool:
+    """Say whether the subject's piece stores a weight that is not that of the run's piece `base`, rounded."""
+    return bool(_wrong_weights(run, base, subject))
+
+
+def _wrong_weights(run: TracedRun, base: Graph, subject: Graph) -> list[_WrongWeight]:
     constants = list(subject.used_constants.values())
-    key = frozenset([*constants[1:], *base.used_constants.values()])
+    # A base that is no graph has no constants. It reads its weights by name, and no node makes them.
+    named = base.readers.keys() - base.producer.keys() - set(base.inputs)
+    key = frozenset[Constant | str]([*constants[1:], *base.used_constants.values(), *named])
     if not constants or key in _sound.get(constants[0], ()):
         return []
-    if not (wrong := list(filter(None, (_held_against(base, *each) for each in _paired(base, subject))))):
+    if not (wrong := list(filter(None, map(_held_against, _paired(run, base, subject))))):
         _sound.setdefault(constants[0], set()).add(key)
     return wrong
 
 
-def _paired(base: Graph, subject: Graph) -> Iterator[tuple[StoredWeight, str, Array, Array]]:
-    """Pair each stored weight with the nearest of the base's constants of its size. Yield its values and steps too."""
-    free = {name: each for name, each in base.used_constants.items() if is_float(each.dtype) and name in base.readers}
+def _paired(run: TracedRun, base: Graph, subject: Graph) -> Iterator[_Pair]:
+    """Pair each stored weight with the nearest of the base's weights of its shape."""
+    weights = run.weights_of(base)
     options = []
-    for weight in stored_weights(subject):
-        if names := [name for name, constant in free.items() if constant.size == weight.size > 0]:
-            try:
-                values, step = (_by_channel(each, weight.reader, "") for each in weight.decode())
-            except ValueError:  # the scales do not fit the integers, as the runtime will say
-                continue
-            for name in names:
-                original = _by_channel(free[name].array(), base.readers[name][0], name)
+    for stored in stored_weights(subject):
+        if not (fitting := [weight for weight in weights if weight.array.size == stored.size > 0]):
+            continue
+        try:
+            decoded = stored.decode()
+        except ValueError:  # the scales do not fit the integers, as the runtime will say
+            continue
+        values, step = (_by_channel(each, stored.reader, "") for each in decoded)
+        for weight in fitting:
+            turns = [_by_channel(weight.array, weight.reader, weight.name)]
+            if not run.fragments and weight.array.ndim == 2:  # no operator of ONNX says which way round it is read
+                turns.append(turns[0].T)
+            for original in (each for each in turns if each.shape == values.shape):
                 gap = length_of_difference(sample(original, 256), sample(values, 256))
-                options.append((gap, weight, name, values, step))
+                options.append((gap, _Pair(stored, decoded[0].shape, values, step, weight, original)))
     taken: set[object] = set()
-    for _, weight, name, values, step in sorted(options, key=lambda option: option[0]):
-        if taken.isdisjoint((weight, name)):
-            taken.update((weight, name))
-            yield weight, name, values, step
+    for _, pair in sorted(options, key=lambda option: option[0]):
+        if taken.isdisjoint((pair.stored, pair.base)):
+            taken.update((pair.stored, pair.base))
+            yield pair
 
 
 def _by_channel(array: Array, reader: Node, name: str) -> Array:
@@ -128,11 +181,16 @@ def _by_channel(array: Array, reader: Node, name: str) -> Array:
     return array.reshape(len(array) if array.ndim > 1 else array.size, -1)
 
 
-def _held_against(base: Graph, weight: StoredWeight, name: str, values: Array, step: Array) -> _WrongWeight | None:
+def _laid_out(array: Array, shape: tuple[int, ...], reader: Node, name: str) -> Array:
+    """Undo `_by_channel` for a weight of this shape."""
+    return array.T if len(shape) == 2 and has_channels_last(reader, name) else array.reshape(shape)
+
+
+def _held_against(pair: _Pair) -> _WrongWeight | None:
     """Compare a stored weight with the base's, block by block. None if it is what rounding makes of that."""
-    reader, stored = base.readers[name][0], base.constants[name].array()
-    original = _by_channel(stored, reader, name).astype(np.float32)
-    if original.shape != values.shape or not np.isfinite(original).all():
+    weight, name, values, step = pair.stored, pair.base.name, pair.values, pair.step
+    original = pair.original.astype(np.float32)
+    if not np.isfinite(original).all():
         return None
     # A quantizer gives a channel of zeros a scale of 1, which would excuse any weight. It is held to the others' grid.
     if original.shape[1] > 1 and (is_empty := np.asarray(~values.any(1))).any():
@@ -151,25 +209,21 @@ def _held_against(base: Graph, weight: StoredWeight, name: str, values: Array, s
     def by_block(errors: Array) -> Array:
         return np.asarray(np.sqrt(np.add.reduceat(np.square(np.where(is_clipped, 0, errors)), starts, 1) / lengths))
 
-    def wrong(what: Statement, moved: Array) -> _WrongWeight:
-        moved = moved.T if stored.ndim == 2 and has_channels_last(reader, name) else moved.reshape(stored.shape)
-        return _WrongWeight(what, [weight.reader, reader], name, cast(moved, stored.dtype))
-
     for law, factor, offset in _laws(levels[~is_clipped], error[~is_clipped], weight.reader, name):
         fits = [factor * levels + offset]
         if offset and original.shape[1] >= _BLOCK:  # zero points are off by whole steps, and maybe not all alike
             fits.append(np.repeat(np.round(np.add.reduceat(error, starts, 1) / lengths), lengths, 1))
         fit = min(fits, key=lambda each: by_block(error - each).mean())
         if by_block(error - fit).max() <= policy.WRONG_BLOCK:
-            return wrong(law, original + fit * step)
+            return _WrongWeight(law, pair, original + fit * step)
     blocks = by_block(error)
     if not (is_wrong := blocks > policy.WRONG_BLOCK).any():
         return None
     worst = rounded(float(blocks.max()), 2)
     what = differences.blocks_differ(weight.reader, name, int(is_wrong.sum()), is_wrong.size, int(lengths[0]), worst)
     rounding = np.random.default_rng(0).uniform(-0.5, 0.5, step.shape).astype(np.float32) * step
-    unrounded = values - np.nan_to_num(rounding, posinf=0, neginf=0)
-    return wrong(what, np.where(np.repeat(is_wrong, lengths, 1), unrounded, original))
+    smooth = values - np.nan_to_num(rounding, posinf=0, neginf=0)
+    return _WrongWeight(what, pair, np.where(np.repeat(is_wrong, lengths, 1), smooth, original))
 
 
 def _laws(levels: Array, error: Array, node: Node, name: str) -> Iterator[tuple[Statement, float, float]]:

@@ -243,8 +243,10 @@ class Pairing:
             return False
         least = _SCATTER if any(node.op in ("Conv", "Gemm", "MatMul") for node in piece.nodes) else 0.0
         sources = state.links.partners(piece.inputs)
+        if not self._base_run.fragments:  # a module's operations have other names, so any that reads the same will do
+            edited = {each for source in sources for node in self.base.readers.get(source, ()) for each in node.outputs}
         for peer in (each for each in (*edited, *sources) if _is_rescaled(self.values.get(each), value, least)):
-            if not rounding or stores_other_weights(self.base.cut([peer], sources), piece):
+            if not rounding or stores_other_weights(self._base_run, self.base.cut([peer], sources), piece):
                 self._smoothed.add(name)
         return name in self._smoothed
 

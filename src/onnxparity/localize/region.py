@@ -119,11 +119,11 @@ class Region:
     def misquantization(self) -> Misquantization | None:
         """Find what a quantized subject's piece stores wrongly, whatever the allowance says."""
         base, subject, expected, actual = self.base, self.subject, self.expected, self.actual
-        if not (base.can_run and is_quantized_alone(subject.graph, base.graph)):
+        if not is_quantized_alone(subject.graph, base.graph):
             return None
         if not (holds_floats(expected) and holds_floats(actual) and expected.shape == actual.shape):
             return None
-        return misquantized(base.graph, subject.graph, expected, actual, base.result_of, subject.result_of)
+        return misquantized(base, subject, expected, actual)
 
     @once
     def allowance(self) -> Allowance:
@@ -257,6 +257,9 @@ class Region:
             return self.admits(result, instead_of)
         name, right = self.base.output, self.expected if instead_of is None else instead_of
         wrong = self.expected if right is self.actual else self.actual
+        # What is stored wrongly may be within the allowance, so that any edit would seem to cure it.
+        if (stored := self.misquantization()) and not stored.is_removed(right, wrong, result):
+            return False
         return self.allowance().centred_on({name: right}).is_cured({name: wrong}, {name: result})
 
     @once

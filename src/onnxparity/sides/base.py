@@ -29,7 +29,7 @@ from onnxparity.graph.trees import Ensemble
 from onnxparity.once import once
 from onnxparity.policy import RANGE_TAIL
 from onnxparity.tensors.layout import Turn
-from onnxparity.tensors.values import Array, DType, Spec, Value, Values, cast
+from onnxparity.tensors.values import Array, DType, Spec, Value, Values, cast, is_float
 
 _log = logging.getLogger(__name__)
 
@@ -272,6 +272,15 @@ class Source:
     """As `path:line`."""
 
 
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """Floats that a side has learnt, which a quantized copy of it should store rounded."""
+
+    name: str
+    reader: Node
+    array: Array
+
+
 class TracedRun(Run, ABC):
     """A run that can be looked into."""
 
@@ -305,6 +314,14 @@ class TracedRun(Run, ABC):
     def numbers_in(self, piece: Graph) -> list[float]:
         """The Python numbers that the program passes to a piece's operations."""
         return []
+
+    def weights_of(self, piece: Graph) -> list[Weight]:
+        """Get the weights that a piece computes with, in each form in which an exporter may store them."""
+        return [
+            Weight(name, piece.readers[name][0], constant.array())
+            for name, constant in piece.used_constants.items()
+            if is_float(constant.dtype) and name in piece.readers
+        ]
 
     def ensemble(self) -> Ensemble | None:
         """Get the trees that it ends in, if it is an estimator that has some."""

@@ -11,7 +11,8 @@ from onnx import helper
 
 from onnxparity.graph import Graph, Node
 from onnxparity.once import once
-from onnxparity.sides.base import Run, Source, Trace, TracedRun
+from onnxparity.sides.base import Run, Source, Trace, TracedRun, Weight
+from onnxparity.sides.pytorch.weights import exportable_weights
 
 if TYPE_CHECKING:
     from onnxparity.localize.region import Region
@@ -139,6 +140,9 @@ class ModuleTrace(ModuleRun, TracedRun, Outline):
 
     def numbers_in(self, piece: Graph) -> list[float]:
         return [number for node in piece.nodes for number in self.operation_of(node).numbers]
+
+    def weights_of(self, piece: Graph) -> list[Weight]:
+        return exportable_weights(self, piece)
 
     def source_at_fault(self, region: "Region") -> Source:
         from onnxparity.sides.pytorch.causes.blame import blame  # which stands on the layers above the sides

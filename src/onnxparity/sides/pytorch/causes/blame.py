@@ -56,6 +56,9 @@ def blame(region: Region, run: ModuleTrace) -> Blame:
 
 
 def _blame(region: Region, run: ModuleTrace) -> Blame:
+    stored = region.misquantization()
+    if stored and (readers := [node for node in region.base.graph.nodes if node in stored.nodes]):
+        return _blame_of(readers, run)
     nodes = main_path(region)
     if not nodes:  # the graph goes on where the module has stopped
         returning = run.modules_returning(region.base.output)
