@@ -8,8 +8,10 @@ import keras
 import numpy as np
 import openvino
 import pytest
-from helpers import model, normal, only_finding, repro, run, saved
+import rewrites
+from helpers import chain, model, normal, only_finding, repro, run, saved
 from keras import layers
+from planting import plant_in_store
 
 from onnxparity import UsageError, compare
 
@@ -112,3 +114,14 @@ def test_a_saved_model_with_code_needs_trust():
     negation = model("(float[N,4] x) => (float[N,4] y) { y = Neg(x) }")
     with pytest.raises(UsageError, match="--trust"):
         compare("m.keras", negation)
+
+
+def test_a_quantized_copy_is_held_to_the_layers_weights():
+    keras.utils.set_random_seed(0)
+    dense = [layers.Dense(64, use_bias=False, name=name) for name in ("first", "second")]
+    source = keras.Sequential([keras.Input((64,), name="x"), dense[0], layers.ReLU(), dense[1]])
+    u, v = (layer.get_weights()[0] for layer in dense)
+    copy = rewrites.int4(chain("a = MatMul(x, u) r = Relu(a) y = MatMul(r, v)", "n,64", u=u, v=v))
+    assert (result := compare(source, copy, {"x": normal(24, 64)}, search="none")).ok, result
+    assert plant_in_store(copy, "u", "reversed_channels", np.random.default_rng(0), strength=0)
+    assert only_finding(compare(source, copy, {"x": normal(24, 64)}, search="none"), "weights-differ").module == "first"

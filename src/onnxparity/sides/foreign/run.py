@@ -12,7 +12,7 @@ from onnxparity.graph import Constant, Graph, Node
 from onnxparity.graph.node import BITS_KEY
 from onnxparity.graph.trees import Ensemble, Trees
 from onnxparity.once import kept, once
-from onnxparity.sides.base import Levels, Run, Source, Trace, TracedRun
+from onnxparity.sides.base import Levels, Run, Source, Trace, TracedRun, Weight
 from onnxparity.sides.foreign.probes import Operator
 from onnxparity.tensors.layout import turned, turns_between
 from onnxparity.tensors.values import Array, Values, holds_floats
@@ -99,6 +99,17 @@ class ForeignTrace(ForeignRun, TracedRun):
     def weights_in(self, piece: Graph) -> list[Array]:
         labels = dict.fromkeys(each.label for each in self.operators_in(piece.nodes))
         return [array for label in labels for array in self.side.ask("weights", label=label)]
+
+    def weights_of(self, piece: Graph) -> list[Weight]:
+        if self.side.bits:  # its own are rounded too, on another grid
+            return []
+        readers = {self._operators[node].label: node for node in reversed(piece.nodes)}
+        return [
+            Weight(f"weight {index} of {label}", node, array)
+            for label, node in readers.items()
+            for index, array in enumerate(self.side.ask("weights", label=label))
+            if holds_floats(array)
+        ]
 
     def source_at_fault(self, region: "Region") -> Source | None:
         from onnxparity.sides.foreign.causes.conversion import blamed  # which stands on the layers above the sides
