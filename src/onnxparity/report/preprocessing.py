@@ -107,6 +107,35 @@ def recorded_on_other_inputs(names: Iterable[str]) -> str:
     return f"The recording was made on another {quoted(names)} than the one given. On its own inputs, the sides agree."
 
 
+@statement
+def read_differently(reader: str, sample: str, name: str, how: Text) -> str:
+    return f'Each side\'s own {reader} makes another "{name}" of {sample}. {how}'
+
+
+@statement
+def made_in_other_shapes(ours: Sequence[int] | None, theirs: Sequence[int] | None) -> str:
+    reference, candidate = ("is missing" if shape is None else f"has the shape {shape}" for shape in (ours, theirs))
+    return f"The reference's {reference}, and the candidate's {candidate}."
+
+
+@statement
+def made_with_other_numbers(position: int, ours: int, theirs: int) -> str:
+    return f"At position {position}, the reference's has {ours} and the candidate's {theirs}."
+
+
+@statement
+def made_with_other_values(error: float, allowed: float) -> str:
+    return f"They are {error:.2g} apart (root mean square), where rounding explains {allowed:.2g}."
+
+
+def folders_read_differently(reader: str) -> str:
+    return f"each side's own {reader} gives its model another input"
+
+
+def copy_the_reader(reader: str, source: object, target: object, option: str) -> str:
+    return f"copy the {reader}'s files from {source} to {target}; or name one for both sides with {option}"
+
+
 def run_these_lines(meanings: Iterable[str]) -> str:
     return f"run this, where {listing(meanings, 6)}"
 

@@ -1,10 +1,10 @@
 """Prompts and WAV files as samples, through a folder's own tokenizer or feature extractor."""
 
+import copy
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from onnxparity.errors import UsageError
 from onnxparity.limits import MAX_SPEECH_BYTES
+from onnxparity.once import forget, once
 from onnxparity.options import Options, several
 from onnxparity.report import language
 from onnxparity.scenarios.text.feeds import FEATURES, SOURCE_TOKENS, TOKENS
@@ -21,8 +22,15 @@ from onnxparity.tensors.read import READERS, check_readable, natural_order, read
 from onnxparity.tensors.values import Spec, Values
 from onnxparity.wording import listing, one_line
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
-_EXTRACTORS = ("preprocessor_config.json", "processor_config.json")
+VOCABULARIES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "vocab.json",
+    "vocab.txt",
+)
+EXTRACTORS = ("preprocessor_config.json", "processor_config.json")
 
 
 @dataclass(frozen=True)
@@ -73,10 +81,19 @@ class Language:
         self._prompts, self._trust = prompts or Prompts(), trust
         named = self._prompts.tokenizer
         self._named = Folder.read(located(named, with_weights=False)) if named else None
-        files = [side.files[0] for side in sides if prompts and side.fragments and not side.folder]
-        self._folders = list(filter(None, [*(side.folder for side in sides), self._named, *map(Folder.around, files)]))
+        self._is_by_class = False
+        self.own_folders = [side.folder or (_around(side) if prompts else None) for side in sides]
+        """Each side's: the one that it is, or the one that its ONNX file lies in."""
+        self._folders = list(filter(None, [*(side.folder for side in sides), self._named, *self.own_folders]))
         self.context_length = min(filter(None, (folder.context_length for folder in self._folders)), default=None)
         self.end_tokens = [token for folder in self._folders for token in folder.end_tokens]
+
+    def of_folder(self, folder: Folder, *, by_class: bool = False) -> "Language":
+        """Read with this folder's own files. `by_class` builds the tokenizer as `AutoTokenizer` does."""
+        other = copy.copy(self)
+        forget(other)
+        other._named, other._folders, other._is_by_class = folder, [folder, *self._folders], by_class
+        return other
 
     def setting(self, key: str) -> Any:
         return next((each.settings[key] for each in self._folders if each.settings.get(key) is not None), None)
@@ -89,18 +106,26 @@ class Language:
         if self._prompts.recordings and not features:
             raise UsageError('a WAV file is for a model that takes "input_features" or "input_values"')
         for text in self._prompts.texts:
-            tokens = self._tokens(text)
-            yield text, {SOURCE_TOKENS: tokens[TOKENS], **self.start()} if SOURCE_TOKENS in wanted else tokens
+            sample = self.from_text(text, wanted)
+            self._check_length(text, sample[SOURCE_TOKENS if SOURCE_TOKENS in wanted else TOKENS].size)
+            yield text, sample
         for path in self._prompts.recordings:
-            yield str(path), self._features(path, notes) | (self.start() if TOKENS in wanted else {})
+            yield str(path), self.from_sound(path, wanted, notes)
+
+    def from_text(self, text: str, wanted: Mapping[str, Spec]) -> Values:
+        tokens = self._tokens(text)
+        return {SOURCE_TOKENS: tokens[TOKENS], **self.start()} if SOURCE_TOKENS in wanted else tokens
+
+    def from_sound(self, path: Path, wanted: Mapping[str, Spec], notes: list[str]) -> Values:
+        return self._features(path, notes) | (self.start() if TOKENS in wanted else {})
 
     @property
     def takes_pictures(self) -> bool:
-        return any((folder.path / _EXTRACTORS[0]).is_file() for folder in self._folders)
+        return any((folder.path / EXTRACTORS[0]).is_file() for folder in self._folders)
 
     def pixels(self, picture: object) -> Values:
         """Prepare a picture by the folder's own image processor."""
-        prepared = self._image_processor(picture, return_tensors="np")["pixel_values"]
+        prepared = self._image_processor()(picture, return_tensors="np")["pixel_values"]
         return {"pixel_values": np.asarray(prepared, np.float32)}
 
     def start(self) -> Values:
@@ -113,10 +138,10 @@ class Language:
         """Decode tokens. Those of a generated prompt are shown as numbers, so that no tokenizer is needed."""
         if not (self._prompts.texts or self._prompts.recordings):
             return " ".join(map(str, tokens))
-        return self._tokenizer.decode(tokens, skip_special_tokens=len(tokens) > 1, clean_up_tokenization_spaces=False)
+        return self.tokenizer().decode(tokens, skip_special_tokens=len(tokens) > 1, clean_up_tokenization_spaces=False)
 
     def _tokens(self, text: str) -> Values:
-        tokenizer, prompt = self._tokenizer, text
+        tokenizer, prompt = self.tokenizer(), text
         if self._prompts.is_chat:
             if not tokenizer.chat_template:
                 raise UsageError(f"the tokenizer in {tokenizer.name_or_path} has no chat template: leave out --chat")
@@ -126,38 +151,41 @@ class Language:
             encoded = tokenizer(prompt, add_special_tokens=not self._prompts.is_chat, verbose=False)
         except Exception as error:  # the tokenizers library raises nothing narrower
             raise UsageError(f"the prompt {language.excerpt(text)} cannot be tokenized: {one_line(error)}") from error
-        length, most = len(encoded[TOKENS]), self.context_length or math.inf
-        if not 0 < length <= most:
-            limit = f", and the model's context length is {most:,}" * bool(length)
-            raise UsageError(f"the prompt {language.excerpt(text)} has {length:,} tokens{limit}")
         return {name: np.array([each], np.int64) for name, each in encoded.items()}
 
+    def _check_length(self, text: str, length: int) -> None:
+        if not 0 < length <= (most := self.context_length or math.inf):
+            limit = f", and the model's context length is {most:,}" if length else ""
+            raise UsageError(f"the prompt {language.excerpt(text)} has {length:,} tokens{limit}")
+
     def _features(self, path: Path, notes: list[str]) -> Values:
-        extractor = self._extractor
+        extractor = self._extractor()
         waveform = _waveform(path, extractor.sampling_rate)
         if len(waveform) > getattr(extractor, "n_samples", math.inf):
             notes.append(language.only_the_start(path, extractor.n_samples / extractor.sampling_rate))
         return dict(extractor(waveform, sampling_rate=extractor.sampling_rate, return_tensors="np"))
 
-    @cached_property
-    def _tokenizer(self) -> Any:
-        path = self._holding("tokenizer", _VOCABULARIES)
+    @once
+    def tokenizer(self) -> Any:
+        path = self._holding("tokenizer", VOCABULARIES)
         # The class that reads tokenizer.json loads seconds sooner, as it does not import PyTorch.
-        return self._loaded("PreTrainedTokenizerFast" if (path / _VOCABULARIES[0]).exists() else "AutoTokenizer", path)
+        is_by_file = (path / VOCABULARIES[0]).exists() and not self._is_by_class
+        return self._loaded("PreTrainedTokenizerFast" if is_by_file else "AutoTokenizer", path)
 
-    @cached_property
+    @once
     def _extractor(self) -> Any:
-        return self._loaded("AutoFeatureExtractor", self._holding("feature extractor", _EXTRACTORS))
+        return self._loaded("AutoFeatureExtractor", self._holding("feature extractor", EXTRACTORS))
 
-    @cached_property
+    @once
     def _image_processor(self) -> Any:
-        return self._loaded("AutoImageProcessor", self._holding("image processor", _EXTRACTORS))
+        return self._loaded("AutoImageProcessor", self._holding("image processor", EXTRACTORS))
 
     def _holding(self, kind: str, files: Sequence[str]) -> Path:
         """Find the folder with one of these files. Without any, Transformers would make up an empty tokenizer."""
-        paths = [folder.path for folder in ([self._named] if self._named else self._folders)]
-        for path in (path for path in paths if any((path / name).is_file() for name in files)):
-            return path
+        folders = [self._named] if self._named else self._folders
+        for folder in (folder for folder in folders if folder.holds(files)):
+            return folder.path
+        paths = list(dict.fromkeys(folder.path for folder in folders))
         lacking = f"no {files[0]} in {listing(paths, last='or')}" if paths else "no side is a model's folder"
         raise UsageError(f"there is no {kind}: {lacking}. Name a folder or hf:ORG/NAME with --tokenizer")
 
@@ -170,6 +198,10 @@ class Language:
             return getattr(transformers, loader).from_pretrained(path, trust_remote_code=self._trust)
         except Exception as error:
             raise UsageError(f"{loader} cannot load {path}: {one_line(error)}") from error
+
+
+def _around(side: Side) -> Folder | None:
+    return Folder.around(side.files[0]) if side.fragments else None
 
 
 def _waveform(path: Path, rate: int) -> Any:

@@ -1,6 +1,7 @@
 """A model's folder, and what its configuration says about the inputs that the model takes."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,14 @@ class Folder:
     @property
     def files(self) -> tuple[Path, ...]:
         return tuple(sorted(path for path in self.path.iterdir() if path.is_file()))
+
+    def holds(self, names: Iterable[str]) -> bool:
+        """Say whether it has a file of one of these names."""
+        return any((self.path / name).is_file() for name in names)
+
+    @property
+    def tokenizer_settings(self) -> dict[str, Any]:
+        return _json_in(self.path / "tokenizer_config.json")
 
     @property
     def context_length(self) -> int | None:
