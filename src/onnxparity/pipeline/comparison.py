@@ -19,6 +19,7 @@ from onnxparity.accept import Accepted
 from onnxparity.causes.batch_dependence import batch_dependence
 from onnxparity.causes.diagnose import explain, explained_so_far, problem_of
 from onnxparity.causes.explanation import record_verification
+from onnxparity.causes.preprocessing.own import own_preprocessing
 from onnxparity.causes.problem import Diagnosis
 from onnxparity.causes.unexplained import blameless_miss, drift
 from onnxparity.checks.validity import diagnose_invalid, violations_of
@@ -101,6 +102,8 @@ class Comparison:
             yield from self._try(self.samples.pair.run(trial.sample, given=trial.given), "an earlier input")
         yield from self.given(trials)
         if not self.plan.is_one_of_many:
+            if found := own_preprocessing(self.samples):
+                yield Diagnosis("different", [found])
             yield from self._decoding()
             yield from self._together(self.pooled)
             yield from self.search()
