@@ -161,12 +161,13 @@ def _tie(experiments: Experiments, regions: Localization, tied: list[Region]) ->
     if not found:
         return None
     # Two ids that float16 makes one number are no near tie.
-    choosers = (
-        [found.flip.subject_node] if found.flip else [node for region in tied for node in region.subject.graph.nodes]
-    )
+    choosers = [node for region in tied for node in region.subject.graph.nodes]
+    choosers += [found.flip.subject_node] if found.flip else []
     colliding = collisions(subject) if experiments.noise().is_reduced() else []
     behind = {*colliding, *subject.graph.downstream(name for node in colliding for name in node.outputs)}
-    return _same_detections(experiments, found) or found if behind.isdisjoint(choosers) else None
+    if not behind.isdisjoint(choosers):
+        return None
+    return _same_detections(experiments, found) or found
 
 
 def _tie_without_regions(experiments: Experiments) -> Removal | None:

@@ -154,7 +154,7 @@ class _Attempts:
             return self.refused("runs", found, headlines.OPTIMIZER_FAILS)
         if model.graph.outputs != self._original.graph.outputs:
             found = Explanation("graph-rewrite", evidence.outputs_changed(model.graph.outputs))
-            return self.refused("same function", found, headlines.OUTPUTS_CHANGED)
+            return self.refused("same outputs", found, headlines.OUTPUTS_CHANGED)
         comparison = self.base.of(self.base.samples.paired_with(OnnxSide(_NAME, model, model.files[0], self._engine)))
         if only:
             plan = replace(comparison.plan, search="none", explains=False)

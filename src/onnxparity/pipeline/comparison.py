@@ -17,6 +17,7 @@ from onnxparity import deadline, progress
 from onnxparity.accept import Accepted
 from onnxparity.causes.batch_dependence import batch_dependence
 from onnxparity.causes.explanation import Explanation, record_verification
+from onnxparity.causes.preprocessing.own import own_preprocessing
 from onnxparity.causes.problem import Diagnosis
 from onnxparity.causes.unexplained import blameless_miss
 from onnxparity.checks.validity import diagnose_invalid, violations_of
@@ -99,6 +100,7 @@ class Comparison:
             yield from self.hearing.hear(Input(trial, "an earlier input", "step", measurement=self.latest.measurement))
         yield from self.given(samples)
         if not self.plan.is_one_of_many:
+            yield from self.checked("same preprocessing", [own_preprocessing(self.samples)])
             yield from self._decoding()
             yield from self.together()
             yield from self.search()

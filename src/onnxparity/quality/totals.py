@@ -20,8 +20,8 @@ _TAIL = 0.025
 """On either side of an interval, which makes it the usual 95%."""
 _NEIGHBOURS, _FEWEST_VECTORS, _MOST_VECTORS = 10, 20, 512
 """Of fewer vectors, a quarter are too few neighbours to tell. Among more, the nearest ten are ever closer to a tie."""
-_FEWEST_PIXELS, _PATCH = 256, 16
-"""A class with fewer pixels is mostly edge. Pixels change in patches, so each of those is one observation."""
+_FEWEST_PIXELS, _PATCH = 100, 16
+"""Pixels change in patches, so each patch is one observation. Under six cannot show that half of a class is lost."""
 _FEWEST_DETECTIONS = 5
 """Of one class or size. Of fewer, half may lie at the score's threshold by chance."""
 _NOTHING = Figure(math.nan, 0)

@@ -58,7 +58,8 @@ def together(report: SweepReport) -> Iterator[str]:
 def _grounds(report: Report) -> Iterator[str]:
     """Say what a pass rests on, and what it leaves out."""
     outputs, coverage = report.outputs, report.coverage
-    measured = [gap for gap in outputs if gap.basis == "rounding" and gap.error_to_spread]
+    alike = {each.output for each in coverage.exemptions if each.kind == "alike samples"}
+    measured = [gap for gap in outputs if gap.basis == "rounding" and gap.error_to_spread and gap.name not in alike]
     if worst := max(measured, key=lambda gap: gap.error_to_spread or 0, default=None):
         written = f", and by {percent(worst.as_written)} as its float16 is written" if worst.as_written else ""
         yield "Rounding explains the error on each input, and the signal survives:"

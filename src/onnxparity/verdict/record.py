@@ -10,7 +10,9 @@ from onnxparity.findings import Exemption, Gap, Reason, Task
 
 Kind = Literal["sample", "step", "carried", "variation"]
 """A sample, a later step of decoding, a decoding on each side's own state, or an input of the search."""
-Check = Literal["validity", "runs", "every size", "finite values", "same function", "independent rows"]
+Check = Literal[
+    "validity", "runs", "every size", "finite values", "same outputs", "same preprocessing", "independent rows"
+]
 """A test of a whole side, which no one input's outputs decide."""
 
 
