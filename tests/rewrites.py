@@ -47,6 +47,27 @@ def float16(model, **options):
     return onnx_ir.to_proto(converted)
 
 
+def mixed_float16(model, kept):
+    """Float16 but for the nodes named in `kept`, which also hand each other their results in float32."""
+    import onnx_ir
+    from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+    def is_cast(node, to):
+        return node is not None and node.op_type == "Cast" and node.attributes["to"].value == to
+
+    # The converter leaves a cast to float16 and one back after each node that it keeps.
+    converted = onnx_ir.from_proto(float16(model, node_block_list=kept))
+    for node in converted.graph:
+        if is_cast(node, onnx.TensorProto.FLOAT):
+            narrowing = node.inputs[0].producer()
+            if is_cast(narrowing, onnx.TensorProto.FLOAT16):
+                node.replace_input_with(0, narrowing.inputs[0])
+                node.op_type = "Identity"
+                node.attributes.clear()
+    RemoveUnusedNodesPass()(converted)
+    return onnx_ir.to_proto(converted)
+
+
 def slimmed_float16(model):
     return float16(slimmed(model))
 
