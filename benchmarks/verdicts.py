@@ -1,11 +1,13 @@
-"""Count the wrong verdicts of `compare` on clean and faulty copies of seeded random graphs.
+"""Count the wrong verdicts of `compare` on healthy and harmful copies of seeded random graphs.
 
-    python benchmarks/verdicts.py --graphs 1000 --jobs 2
+    python benchmarks/verdicts.py
+    python benchmarks/verdicts.py --full --seed 50000 --jobs 2
     python benchmarks/verdicts.py --only 17 42 --keep failures
 
-tests/random_pairs.py defines the two groups. Any verdict on a clean copy that does not pass is an alarm, `inconclusive`
-too. The exit code is 1 if a fault passes, over 5% of the faults are inconclusive, over 1% of the clean copies raise an
-alarm, `compare` raises, or 1,000 graphs or more leave a group with fewer than 400 members.
+tests/harm.py defines the two groups by a measure that the judge does not share, and tests/random_pairs.py draws the
+copies. A harmful copy passes if `compare` exits 0. Any other exit on a healthy copy is an alarm, `inconclusive` too.
+The exit code is 1 if a harmful copy passes, over 5% of them are inconclusive, over 1% of the healthy copies raise an
+alarm, `compare` raises, or a full run leaves a group with fewer than 500 members.
 """
 
 import argparse
@@ -13,6 +15,7 @@ import multiprocessing
 import os
 import sys
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -24,18 +27,22 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import onnxruntime
 from random_pairs import FORMS, answers, form_of, random_pair
 
-MOST_INCONCLUSIVE, MOST_ALARMS = 0.05, 0.01
-FULL_RUN, LEAST_MEMBERS = 1000, 400
+MOST_ALARMS, LEAST_MEMBERS = 0.01, 500
+MOST_INCONCLUSIVE = 0.05  # or a judge that never decided would let no harmful copy pass
+SHORT_RUN, FULL_RUN = 60, 600  # about nine seeds in ten give a healthy copy, and more give a harmful one
 COLUMNS = {
     "graphs": "graphs",
-    "faulty": "faults",
+    "harmful": "harmful",
+    "lossy": "of which nothing planted",
     "false pass": "passed",
     "inconclusive": "inconclusive",
-    "clean": "clean copies",
+    "healthy": "healthy",
     "false alarm": "alarms",
     "crash": "exceptions",
     "invalid": "invalid copies left out",
 }
+TRUTH_COLUMNS = ("graphs", "harmful", "lossy", "healthy", "invalid")
+WITH_REQUIREMENT, WITHOUT_INPUTS = "of all, with `--require`", "of all, without inputs"
 
 
 class Isolated(threading.local):
@@ -57,58 +64,78 @@ def silence():
 
 
 def run(seed, options, isolated):
-    """Returns one seed's counts, and its answers."""
+    """Returns one seed's pair, or None, and its answers."""
     try:
         pair = isolated(random_pair, seed)
     except BrokenProcessPool:
         print(f"left out: seed {seed}, on which plain ONNX Runtime or a converter crashes", flush=True)
-        return Counter(graphs=1, invalid=1), []
+        return None, []
     if options.keep:
         pair.save(options.keep / str(seed))
-    found = [] if options.truth_only else isolated(answers, pair)
-    counts = Counter(graphs=1, invalid=pair.invalid)
-    counts.update(kind for kind, copy in pair.copies.items() if copy.in_group)
-    counts.update(answer.mistake for answer in found if answer.mistake)
-    return counts, found
+    return pair, [] if options.truth_only else isolated(answers, pair, options.diagnosis_time)
 
 
-def missed_bounds(total):
+def count(rows, pair, found):
+    """Adds a pair's copies and its wrong answers to the table's rows."""
+    mistakes = {answer.kind: answer.mistake for answer in found}
+    for row in (pair.form, "all"):
+        rows[row].update(graphs=1, invalid=pair.invalid)
+    for kind, each in pair.copies.items():
+        if each.group:
+            subsets = [WITH_REQUIREMENT] * bool(each.require) + [WITHOUT_INPUTS] * (not each.has_inputs)
+            for row in (pair.form, "all", *subsets):
+                rows[row].update([each.group, kind, mistakes.get(kind)])
+
+
+def missed_bounds(total, is_full):
     bounds = {
-        "a fault passed": total["false pass"],
-        "too many faults are inconclusive": total["inconclusive"] > MOST_INCONCLUSIVE * total["faulty"],
-        "too many clean copies raise an alarm": total["false alarm"] > MOST_ALARMS * total["clean"],
+        "a harmful copy passed": total["false pass"],
+        "too many harmful copies are inconclusive": total["inconclusive"] > MOST_INCONCLUSIVE * total["harmful"],
+        "too many healthy copies raise an alarm": total["false alarm"] > MOST_ALARMS * total["healthy"],
         "compare raised an exception": total["crash"],
-        "a group is too small": total["graphs"] >= FULL_RUN and min(total["clean"], total["faulty"]) < LEAST_MEMBERS,
+        "a group is too small": is_full and min(total["healthy"], total["harmful"]) < LEAST_MEMBERS,
     }
     return [bound for bound, is_missed in bounds.items() if is_missed]
 
 
-def main():
+def print_table(rows, shown):
+    print(f"\n| form | {' | '.join(COLUMNS[key] for key in shown)} |\n|---|{'---|' * len(shown)}")
+    for name, counts in rows.items():
+        is_subset = name in (WITH_REQUIREMENT, WITHOUT_INPUTS)
+        cells = ["" if is_subset and key in ("graphs", "invalid") else str(counts[key]) for key in shown]
+        print(f"| {name} | {' | '.join(cells)} |")
+
+
+def parse_options():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--graphs", type=int, default=FULL_RUN, help="the number of seeds, before --forms picks")
+    size = parser.add_mutually_exclusive_group()
+    size.add_argument("--graphs", type=int, default=SHORT_RUN, help="the number of seeds, before --forms picks")
+    size.add_argument("--full", action="store_true", help=f"{FULL_RUN} seeds, which fill both groups")
+    size.add_argument("--only", type=int, nargs="+", metavar="SEED", help="run these, and print right answers too")
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
-    parser.add_argument("--only", type=int, nargs="+", metavar="SEED", help="run these, and print right answers too")
     parser.add_argument("--forms", nargs="+", choices=FORMS, default=FORMS)
     parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument("--keep", type=Path, metavar="DIR", help="write each seed's models and inputs to DIR/SEED")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="write the models, inputs and replay.sh to DIR/SEED")
+    parser.add_argument("--diagnosis-time", type=float, default=0, metavar="SECONDS", help="for each failure's cause")
     parser.add_argument("--truth-only", action="store_true", help="count the groups, and compare nothing")
-    options = parser.parse_args()
-    seeds = options.only or range(options.seed, options.seed + options.graphs)
+    return parser.parse_args()
+
+
+def main():
+    options, start = parse_options(), time.monotonic()
+    seeds = options.only or range(options.seed, options.seed + (FULL_RUN if options.full else options.graphs))
     seeds = [seed for seed in seeds if form_of(seed) in options.forms]
-    rows = {form: Counter() for form in (*options.forms, "all")}
+    rows = {name: Counter() for name in (*options.forms, "all", WITH_REQUIREMENT, WITHOUT_INPUTS)}
     with ThreadPoolExecutor(options.jobs) as pool:
-        results = pool.map(partial(run, options=options, isolated=Isolated()), seeds)
-        for seed, (counts, found) in zip(seeds, results, strict=True):
-            rows[form_of(seed)] += counts
-            rows["all"] += counts
+        for pair, found in pool.map(partial(run, options=options, isolated=Isolated()), seeds):
+            if pair:
+                count(rows, pair, found)
             for answer in found:
                 if answer.mistake or options.only:
                     print(answer, flush=True)
-    shown = ["graphs", "faulty", "clean", "invalid"] if options.truth_only else list(COLUMNS)
-    print(f"\n| form | {' | '.join(COLUMNS[key] for key in shown)} |\n|---|{'---|' * len(shown)}")
-    for form, counts in rows.items():
-        print(f"| {form} | {' | '.join(str(counts[key]) for key in shown)} |")
-    sys.exit("; ".join(missed_bounds(rows["all"])) or None)
+    print_table(rows, TRUTH_COLUMNS if options.truth_only else COLUMNS)
+    print(f"\n{len(seeds)} seeds in {time.monotonic() - start:.0f} s")
+    sys.exit("; ".join(missed_bounds(rows["all"], options.full)) or None)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,10 @@
 
 A graph is a chain of blocks on an image (N, C, H, W), a sequence (N, T, D), or first one and then the other. Weights
 keep values near 1 and many blocks are residual, as in trained models, so that most graphs survive int8.
+
+Up to three heads read the chain. Classifiers, regressors and embeddings are fitted to the graph's inputs, so that their
+answers vary as a trained model's do. They have what hides a loss from a careless measure: a large constant level,
+columns in different units, and classes that are rare or switched off.
 """
 
 import math
@@ -9,6 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
 DISTRIBUTIONS = {
@@ -16,13 +21,29 @@ DISTRIBUTIONS = {
     "unit": lambda rng, shape: rng.random(shape),
     "offset": lambda rng, shape: 2 + rng.standard_normal(shape),
 }
-# The names of the outputs that are not ordinary floats.
-ZERO, LABELS = "residue", "labels"
-SENTINELS = (-1e4, -1e4, -1e9, 1e9)  # -1e4 twice, since no other has a clean copy in float16
+SENTINELS = (-1e4, -1e4, -1e9, 1e9)  # -1e4 twice, since float16 holds no other
+# What users call an output of each role, when they do not call it `y`.
+NAMES = {
+    "logits": ("logits",),
+    "probabilities": ("probabilities", "probs"),
+    "tags": ("probabilities", "scores"),
+    "labels": ("labels",),
+    "regressor": ("prediction", "value"),
+    "embedding": ("embedding", "sentence_embedding"),
+    "features": ("features", "output"),
+    "residue": ("residue",),
+}
+FITTING_BATCH = 64  # gives a column's level and spread to about a tenth of that spread
 
 
 def pick(rng, *choices):
     return choices[rng.integers(len(choices))]
+
+
+def plain_session(model):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
 class Builder:
@@ -32,6 +53,7 @@ class Builder:
         self.rng, self.shape = rng, shape  # of the chain's current value, without the batch axis
         self.opset = pick(rng, 17, 18, 20)
         self.nodes, self.constants, self.block = [], [], "input"
+        self.input_shape, self.distribution = shape, pick(rng, *DISTRIBUTIONS)
 
     def __getattr__(self, op_type):
         def add(*operands, outputs=1, **attributes):
@@ -70,6 +92,28 @@ class Builder:
 
     def dense(self, x, width, new_width):
         return self.Add(self.MatMul(x, self.weights(width, new_width, fan_in=width)), self.bias(new_width))
+
+    def model(self, batch, outputs):
+        x = helper.make_tensor_value_info("x", TensorProto.FLOAT, (batch, *self.input_shape))
+        graph = helper.make_graph(self.nodes, "random", [x], outputs, self.constants)
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=9)
+
+    def observed(self, value):
+        """What a value holds on a batch of typical inputs."""
+        model = self.model(FITTING_BATCH, [onnx.ValueInfoProto(name=value)])
+        x = DISTRIBUTIONS[self.distribution](self.rng, (FITTING_BATCH, *self.input_shape))
+        return plain_session(model).run(None, {"x": x.astype(np.float32)})[0].astype(np.float64)
+
+    def fitted(self, x, spreads, levels):
+        """A dense layer on the last axis, whose columns have these standard deviations and means."""
+        seen = self.observed(x)
+        weights = self.rng.standard_normal((seen.shape[-1], len(spreads)))
+        rows = seen.reshape(-1, seen.shape[-1])
+        weights *= spreads / np.maximum((rows @ weights).std(axis=0), 1e-3)  # the chain may be nearly constant
+        bias = levels - (rows @ weights).mean(axis=0)
+        if seen.ndim == 2 and self.pick(True, False):
+            return self.Gemm(x, weights.T, bias, transB=1)
+        return self.Add(self.MatMul(x, weights), bias)
 
 
 # Blocks for any rank.
@@ -240,38 +284,105 @@ BLOCKS = {
 }
 
 
-# Heads: each returns its outputs, as the value, the shape without the batch axis, and a name if it must have one.
+# Heads: each returns its outputs, as the value, the shape without the batch axis, and the role.
+
+
+def class_scores(g, x, classes):
+    """Logits that mostly have a clear winner."""
+    spreads, levels = np.full(classes, g.pick(2.0, 3.0, 4.0)), np.zeros(classes)
+    some = g.rng.permutation(classes) < classes // 3
+    kind = g.pick("even", "rare", "rare", "switched off", "masked")
+    if kind == "rare":  # such a class wins a few rows in a hundred, or none
+        levels[some] = -g.pick(1.0, 2.0, 5.0) * spreads[some]
+    if kind == "switched off":
+        spreads[some], levels[some] = g.pick(0.0, 1.0), g.pick(-100.0, -1e4)
+    scores = g.fitted(x, spreads, levels)
+    return g.Where(~some, scores, g.pick(-1e4, -1e4, -1e9)) if kind == "masked" else scores
+
+
+def classifier(g, x):
+    classes = g.pick(4, 10, 16, 24)
+    scores = class_scores(g, g.Flatten(x), classes)
+    scores, role = g.pick(
+        lambda: (scores, "logits"),
+        lambda: (scores, "logits"),
+        lambda: (g.Add(scores, g.pick(100.0, 1000.0, 8000.0)), "logits"),
+        lambda: (g.LogSoftmax(scores), "logits"),
+        lambda: (g.Softmax(scores), "probabilities"),
+        lambda: (g.Softmax(scores), "probabilities"),
+        lambda: (g.Sigmoid(scores), "tags"),
+    )()
+    labels = [(g.ArgMax(scores, axis=1, keepdims=0), (), "labels")] if g.rng.random() < 0.2 else []
+    return [(scores, (classes,), role), *labels]
+
+
+def segmenter(g, x):
+    """A class for each pixel or token."""
+    classes = g.pick(3, 6)
+    if len(g.shape) == 2:
+        return [(class_scores(g, x, classes), (g.shape[0], classes), "logits")]
+    scores = class_scores(g, g.Transpose(x, perm=[0, 2, 3, 1]), classes)
+    return [(g.Transpose(scores, perm=[0, 3, 1, 2]), (classes, *g.shape[1:]), "logits")]
+
+
+def regressor(g, x):
+    """Columns such as a price, a rate and a count. The units are in the weights, or are applied afterwards."""
+    columns, ratio = g.pick(1, 2, 3, 3, 5), g.pick(1, 10, 100, 1000, 10_000)
+    spreads = g.pick(0.01, 0.1, 1.0) * g.rng.permutation(np.geomspace(1, ratio, columns))
+    levels = spreads * g.rng.choice([0, 0, 3, 3, 30, 1000, 10_000], columns)
+    if g.pick(True, False):
+        return [(g.fitted(g.Flatten(x), spreads, levels), (columns,), "regressor")]
+    standard = g.fitted(g.Flatten(x), np.ones(columns), np.zeros(columns))
+    return [(g.Add(g.Mul(standard, spreads), levels), (columns,), "regressor")]
+
+
+def embedding(g, x):
+    width = g.pick(24, 32, 64)
+    spreads, levels = np.ones(width), g.pick(0, 0, 1, 10) * g.rng.standard_normal(width)
+    if g.rng.random() < 0.4:  # as in transformers, which keep a few dimensions huge and nearly constant
+        spreads[:2], levels[:2] = g.pick(0.0, 1.0), g.pick(30.0, 300.0, 1000.0)
+    vectors = g.fitted(g.Flatten(x), spreads, levels)
+    return [(g.pick(g.Identity, g.LpNormalization)(vectors), (width,), "embedding")]
 
 
 def features(g, x):
-    return [(g.pick(g.Identity, g.Tanh)(x), g.shape, None)]
-
-
-def logits(g, x):
-    size, classes = math.prod(g.shape), g.pick(10, 16)
-    scores = g.Gemm(g.Flatten(x), g.weights(classes, size, fan_in=size), g.bias(classes), transB=1)
-    scores = g.pick(g.Identity, g.Identity, g.Softmax, g.LogSoftmax, g.Sigmoid)(scores)
-    labels = [(g.ArgMax(scores, axis=1, keepdims=0), (), LABELS)] if g.rng.random() < 0.3 else []
-    return [(scores, (classes,), None), *labels]
+    y = g.pick(g.Identity, g.Tanh)(x)
+    return [(g.Add(y, g.pick(30.0, 1000.0)) if g.rng.random() < 0.3 else y, g.shape, "features")]
 
 
 def pooled(g, x):
-    return [(g.reduce(g.pick("Mean", "Max", "Sum"), x, [1], keepdims=0), g.shape[1:], None)]
+    axes, channels = ([2, 3], g.shape[0]) if len(g.shape) == 3 else ([1], g.shape[1])
+    return [(g.reduce(g.pick("Mean", "Max", "Sum"), x, axes, keepdims=0), (channels,), "features")]
 
 
 def score(g, x):
-    return [(g.reduce("Mean", g.Abs(g.Flatten(x)), [1]), (1,), None)]
+    return [(g.reduce("Mean", g.Abs(g.Flatten(x)), [1]), (1,), "regressor")]
 
 
 def masked(g, x):
     keep = np.arange(g.shape[-1]) < g.shape[-1] - 2 if g.rng.random() < 0.8 else g.Greater(x, -1.0)
-    return [(g.Where(keep, x, g.pick(*SENTINELS)), g.shape, None)]
+    return [(g.Where(keep, x, g.pick(*SENTINELS)), g.shape, "features")]
 
 
 def residue(g, x):
     """Zero but for rounding."""
     centred = g.Sub(x, g.reduce("Mean", x, [-1]))
-    return [(g.reduce("Mean", centred, [-1], keepdims=0), g.shape[:-1], ZERO)]
+    return [(g.reduce("Mean", centred, [-1], keepdims=0), g.shape[:-1], "residue")]
+
+
+FIRST_HEADS = (*[classifier] * 5, *[regressor] * 2, *[embedding] * 2, segmenter, features, pooled, masked)
+OTHER_HEADS = (*[regressor] * 4, *[embedding] * 2, features, pooled, score, masked, residue)
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    role: str  # a key of NAMES
+    head: str  # the names of its head's nodes start with this
+
+    @property
+    def is_bare(self):
+        return self.name not in NAMES[self.role]
 
 
 @dataclass(frozen=True)
@@ -279,16 +390,21 @@ class RandomGraph:
     model: onnx.ModelProto
     shape: tuple  # of the input, where a dynamic batch axis is a name
     distribution: str
+    outputs: tuple
 
-    def sample(self, rng):
-        shape = [int(rng.integers(1, 4)) if isinstance(size, str) else size for size in self.shape]
-        return {"x": DISTRIBUTIONS[self.distribution](rng, shape).astype(np.float32)}
+    def samples(self, rng, entries):
+        """Samples whose batches hold at least so many entries in all."""
+        samples = []
+        while sum(len(sample["x"]) for sample in samples) < entries:
+            shape = [int(rng.integers(8, 33)) if isinstance(size, str) else size for size in self.shape]
+            samples.append({"x": DISTRIBUTIONS[self.distribution](rng, shape).astype(np.float32)})
+        return samples
 
 
 def chain(g):
     """Adds the blocks, and returns the value after each, with its shape."""
     rng, is_image = g.rng, len(g.shape) == 3
-    count, residual_share, ill_share = rng.integers(6, 21), g.pick(0.3, 0.7, 0.9), g.pick(0, 0.1, 0.2)
+    count, residual_share, ill_share = rng.integers(3, 11), g.pick(0.3, 0.7, 0.9), g.pick(0, 0.1, 0.2)
     turn = rng.integers(2, 2 * count) if is_image else None
     x = conv(g, "x", g.pick(4, 8)) if is_image and g.pick(True, g.shape[0] % 2) else "x"
     values = []
@@ -302,30 +418,37 @@ def chain(g):
     return values
 
 
+def heads(g, values):
+    """Adds the heads, and returns each output with its value and its shape."""
+    chosen = [g.pick(*FIRST_HEADS), *(g.pick(*OTHER_HEADS) for _ in range(g.pick(0, 0, 1, 1, 1, 2)))]
+    found = []
+    for index, head in enumerate(dict.fromkeys(chosen)):
+        g.block = f"head{index}"
+        x, g.shape = g.pick(*values[len(values) // 2 :]) if index else values[-1]
+        for value, shape, role in head(g, x):
+            name = g.pick(*NAMES[role])
+            if g.rng.random() < 0.3 or any(name == output.name for output, _, _ in found):
+                name = f"y{len(found) or ''}"
+            found.append((Output(name, role, g.block), value, shape))
+    return found
+
+
 def random_graph(seed):
     rng = np.random.default_rng(seed)
-    image = (pick(rng, 3, 4), pick(rng, 4, 6, 8), pick(rng, 6, 8))
+    image = (pick(rng, 3, 4), pick(rng, 4, 6), pick(rng, 6, 8))
     shape = pick(rng, image, (pick(rng, 4, 6, 8), pick(rng, 8, 16)))
-    batch, g = pick(rng, 1, 2, "batch"), Builder(rng, shape)
-    values = chain(g)
-    heads = [g.pick(features, features, logits, logits, pooled, masked)]
-    heads += rng.choice([features, pooled, score, masked, residue], rng.integers(3), replace=False).tolist()
-    outputs = []
-    for index, head in enumerate(heads):
-        if len(outputs) < 3:
-            g.block, (x, g.shape) = f"head{index}", g.pick(*values[len(values) // 2 :]) if index else values[-1]
-            outputs += head(g, x)
-    names = {value: name or f"y{index}" for index, (value, _, name) in enumerate(outputs)}
+    # Small batches are rare, since they take many samples to give enough rows.
+    batch, g = pick(rng, *["batch"] * 6, *[16] * 4, 4, 1), Builder(rng, shape)
+    found = heads(g, chain(g))
+    names = {value: output.name for output, value, _ in found}
     for node in g.nodes:
         node.input[:] = [names.get(name, name) for name in node.input]
         node.output[:] = [names.get(name, name) for name in node.output]
     declared = [
         helper.make_tensor_value_info(
-            names[value], TensorProto.INT64 if name == LABELS else TensorProto.FLOAT, (batch, *dims)
+            output.name, TensorProto.INT64 if output.role == "labels" else TensorProto.FLOAT, (batch, *dims)
         )
-        for value, dims, name in outputs
+        for output, _, dims in found
     ]
-    x = helper.make_tensor_value_info("x", TensorProto.FLOAT, (batch, *shape))
-    graph = helper.make_graph(g.nodes, f"random{seed}", [x], declared, g.constants)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", g.opset)], ir_version=9)
-    return RandomGraph(model, (batch, *shape), g.pick(*DISTRIBUTIONS))
+    outputs = tuple(output for output, _, _ in found)
+    return RandomGraph(g.model(batch, declared), (batch, *shape), g.distribution, outputs)
