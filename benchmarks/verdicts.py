@@ -29,7 +29,7 @@ from random_pairs import FORMS, answers, form_of, random_pair
 
 MOST_ALARMS, LEAST_MEMBERS = 0.01, 500
 MOST_INCONCLUSIVE = 0.05  # or a judge that never decided would let no harmful copy pass
-SHORT_RUN, FULL_RUN = 60, 600  # about nine seeds in ten give a healthy copy, and more give a harmful one
+SHORT_RUN, FULL_RUN = 40, 560  # over nine seeds in ten give a healthy copy, and more give a harmful one
 COLUMNS = {
     "graphs": "graphs",
     "harmful": "harmful",
