@@ -183,3 +183,20 @@ def swept(reference, candidate, samples, *options):
         code = app(["sweep", *map(str, [*sides, *files, *options])], standalone_mode=False)
         rows = list(map(json.loads, (folder / "rows.jsonl").read_text().splitlines()))
         return json.loads((folder / "report.json").read_text()) | {"exit": code}, rows
+
+
+def answered(expected, actual, sample=None):
+    """A trial of two sides that only repeat these outputs, for tests of what is measured on outputs."""
+    from onnxparity.sides.base import Side
+    from onnxparity.trial import Pair, unchanged
+
+    class Repeating(Side):
+        is_recorded = True
+
+        def __init__(self, outputs):
+            self.name, self.inputs, self.outputs, self._answer = "a recording", {}, {}, outputs
+
+        def run(self, feeds):
+            return self._answer
+
+    return Pair(Repeating(expected), Repeating(actual), {}, unchanged(expected)).run(sample or {})

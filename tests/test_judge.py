@@ -12,7 +12,8 @@ from onnxparity import check, compare
 from onnxparity.causes import swapped
 from onnxparity.evidence.experiments import Experiments
 from onnxparity.noise.allowance import Allowance
-from onnxparity.verdict.judge import judge
+from onnxparity.evidence.examine import examine
+from onnxparity.verdict.criteria import Criteria
 
 pytestmark = pytest.mark.quick
 
@@ -22,7 +23,7 @@ W = normal(8, 8, seed=1)
 
 def judged(reference, candidate, inputs, given=True):
     with trial_of(reference, candidate, inputs, given) as trial:
-        return judge(Experiments(trial))
+        return examine(Experiments(trial)).judged(Criteria())
 
 
 def bases(judgement):

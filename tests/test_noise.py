@@ -14,7 +14,7 @@ from onnxparity.noise.float64 import in_float64
 from onnxparity.noise.model import noise_model
 from onnxparity.policy import LIMIT
 from onnxparity.signals import Signal
-from onnxparity.tensors.spread import padding, signal_of
+from onnxparity.tensors.spread import signal_of
 
 pytestmark = pytest.mark.quick
 
@@ -134,11 +134,3 @@ def test_only_a_sentinel_that_both_sides_hold_is_left_out():
     assert signal_of(values, values).count == 99 and signal_of(values, values / 2).count == 100
     heavy_tail = np.exp(8 * normal(1000).astype("d"))
     assert signal_of(heavy_tail, heavy_tail).count == 1000
-
-
-def test_which_positions_are_padding():
-    mask = np.array([[1, 1, 1], [0, 1, 0]])
-    assert padding((2, 3, 5), {"attention_mask": mask})[..., 0].tolist() == (mask == 0).tolist()
-    assert padding((2, 3, 5), {"key_padding_mask": mask})[..., 0].tolist() == (mask == 1).tolist()
-    assert padding((2, 1, 5), {"attention_mask": mask, "past.0": mask})[..., 0].tolist() == [[False], [True]]
-    assert not padding((2, 5), {"attention_mask": mask}).any() and not padding((2, 3), {"ids": mask}).any()

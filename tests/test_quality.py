@@ -5,27 +5,29 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import case, chain, model, normal, only_finding, quantized, run, swept, to_float16
+from helpers import answered, case, chain, model, normal, only_finding, quantized, run, swept, to_float16
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from onnxparity.quality.criteria import Criteria
-from scipy import special, stats
+from scipy import spatial, special, stats
 
 from onnxparity import UsageError, assert_parity, compare
 from onnxparity.options import Options
+from onnxparity.quality.measuring import measure
 from onnxparity.quality.scorecard import Scorecard
+from onnxparity.quality.scoring import Scoring
 from onnxparity.report.quality import figures
 from onnxparity.report.saved import read_report
 
 pytestmark = pytest.mark.quick
 
 
-def quality_of(*samples, **options):
+def quality_of(*samples, padding=None, **options):
     """Each sample is the reference's outputs, the candidate's, and perhaps the inputs."""
-    criteria = Criteria.of(Options(**options))
-    scorecard = Scorecard(criteria)
-    for expected, actual, *inputs in samples:
-        scorecard.add(criteria.measure(expected, actual, *inputs or [{}]))
+    scoring = Scoring.of(Options(**options))
+    scorecard = Scorecard(scoring)
+    for sample in samples:
+        vars(trial := answered(*sample))["padding"] = padding
+        scorecard.add(measure(trial, scoring))
     return scorecard.quality()
 
 
@@ -61,15 +63,20 @@ def test_the_figures_do_not_depend_on_how_rows_are_batched(cuts):
     ours, labels = normal(40, 5), np.arange(40) % 5
     theirs = noisy(ours)
     batches = zip(np.split(ours, sorted(cuts)), np.split(theirs, sorted(cuts)), strict=True)
-    quality = quality_of(*(({"y": one}, {"y": other}) for one, other in batches), labels=labels)
+    quality = quality_of(*(({"logits": one}, {"logits": other}) for one, other in batches), labels=labels)
     kept = int(np.sum(ours.argmax(1) == theirs.argmax(1)))
+    chances = special.softmax(ours, 1)
+    usual = np.argsort(np.square(ours - ours.mean(0)).sum(1))[:-1]
+    errors = [np.sqrt(np.mean((theirs - ours)[rows] ** 2) / ours[rows].var(0).mean()) for rows in (slice(None), usual)]
     assert quality.metrics == pytest.approx(
         {
             "top1": kept / 40,
+            "expected_accuracy": chances[np.arange(40), theirs.argmax(1)].sum() / chances.max(1).sum(),
             "accuracy": np.mean(theirs.argmax(1) == labels),
             "reference_accuracy": np.mean(ours.argmax(1) == labels),
-            "error_to_spread": np.sqrt(np.mean((theirs - ours) ** 2)) / ours.std(),
-        }
+            "error_to_spread": max(errors),
+        },
+        1e-5,
     )
     assert quality.intervals["top1"] == pytest.approx(tuple(stats.binomtest(kept, 40).proportion_ci()))
 
@@ -81,13 +88,13 @@ def test_padding_is_left_out_of_vectors_and_of_tokens():
     sample = ({"y": ours}, {"y": theirs}, {"input_ids": tokens, "attention_mask": mask})
     one, other = ours[mask == 1], theirs[mask == 1]
     cosines = (one * other).sum(1) / np.linalg.norm(one, axis=1) / np.linalg.norm(other, axis=1)
-    assert quality_of(sample, task="embed").metrics["cosine"] == pytest.approx(cosines.mean())
+    assert quality_of(sample, padding=mask == 0, task="embed").metrics["cosine"] == pytest.approx(cosines.mean())
 
     def perplexity(logits):
         places = [(row, at) for row in (0, 1) for at in range(5) if mask[row, at]]
         return np.exp(-np.mean([special.log_softmax(logits[row, at])[tokens[row, at + 1]] for row, at in places]))
 
-    metrics = quality_of(sample, task="generate").metrics
+    metrics = quality_of(sample, padding=mask == 0, task="generate").metrics
     assert metrics["kl"] == pytest.approx(stats.entropy(*(special.softmax(x, 1) for x in (one, other)), axis=1).mean())
     assert metrics["perplexity_ratio"] == pytest.approx(perplexity(theirs) / perplexity(ours), 1e-5)
 
@@ -123,6 +130,26 @@ def test_detections_pair_one_to_one_by_class_and_overlap(theirs, share):
     apart = [{"labels": rows[:, 5].astype(int), "boxes": centred(rows)} for rows in (BOXES, theirs)]
     quality = quality_of(apart)
     assert (quality.metrics["matched"], quality.box_layout) == (pytest.approx(share), "cxcywh")
+
+
+def test_a_detector_that_loses_its_small_objects_has_a_worst_size():
+    corners = np.stack(np.meshgrid(np.arange(20), np.arange(10)), -1).reshape(-1, 2) * 200.5 + 0.25
+    sizes = np.where(np.arange(200) < 20, 9.5, 100.5)[:, None]
+    boxes = np.concatenate([corners, corners + sizes], 1).astype("f")
+    metrics = quality_of(({"boxes": boxes}, {"boxes": boxes[19:]})).metrics
+    assert (metrics["matched"], metrics["worst_matched"]) == pytest.approx((181 / 200, 1 / 20))
+
+
+def test_neighbours_are_counted_as_a_search_index_would():
+    ours = normal(80, 16)
+    theirs = noisy(ours, 0.3)
+
+    def nearest(vectors):
+        return np.argsort(spatial.distance.cdist(vectors, vectors, "cosine"))[:, 1:11]
+
+    kept = np.mean([len({*one} & {*other}) for one, other in zip(nearest(ours), nearest(theirs), strict=True)]) / 10
+    assert quality_of(({"embedding": ours}, {"embedding": theirs})).metrics["neighbours"] == pytest.approx(kept)
+    assert "neighbours" not in quality_of(({"embedding": ours[:19]}, {"embedding": theirs[:19]})).metrics
 
 
 def test_speech_that_is_only_slower_is_near_and_another_pitch_is_far():
@@ -211,7 +238,9 @@ def test_a_sweep_holds_its_total_to_a_requirement_and_no_row():
         ({"require": "top5>0.9"}, "no metric top5"),
         ({"require": "top1>=99"}, "write 99%"),
         ({"require": "accuracy>0.9"}, "--labels"),
-        ({"require": "cosine>0.9", "task": "classify"}, "classify does not have cosine"),
+        ({"require": "cosine>0.9", "task": "classify"}, "cosine fits no output"),
+        ({"require": "top1<=0.9"}, "faces the wrong way"),
+        ({"require": "max_error>1"}, "faces the wrong way"),
         ({"task": "audio"}, "no output has the shape"),
         ({"labels": [0] * 17}, "17 labels, but the samples have 18 rows"),
         ({"labels": [0] * 19}, "19 labels, but the samples have 18 rows"),
