@@ -10,8 +10,8 @@ copy. Many copies are neither.
 
 A *row* is a batch entry, a token or a pixel. A *channel* is a column, or a map's channel. Its *spread* is the
 reference's standard deviation over all rows of all samples, and its *error* is a root mean square over the same rows.
-A sentinel counts in neither while the copy keeps a huge value of the same sign there. A lost sentinel, a NaN, an
-infinity or another shape is an infinite error, and no healthy copy has one.
+A sentinel counts in neither while the copy keeps it. A changed sentinel, a NaN, an infinity or another shape is an
+infinite error, and no healthy copy has one.
 
 An answer is *clear* if the reference prefers it two to one:
 
@@ -39,7 +39,7 @@ HARMFUL_CHANGES, HARMFUL_COLUMN, HARMFUL_FAULT, TIMES_CLEAN = 0.1, 1.0, 0.05, 10
 HEALTHY_CHANGES, FLOAT_CEILING, QUANTIZED_CEILING = 0.01, 0.05, 0.5
 CLEAR = 2  # nobody would call two to one a near tie
 FAR_FROM_DECISION = 0.01  # among 24 classes, the most that a graph has, the winner has over four times this
-HUGE = 5e3  # half of the smallest sentinel, so that one which float16 clamps is still a sentinel
+SAME_SENTINEL = 0.01  # float16 and an 8-bit grid keep a value far closer than this
 CLASS_ROLES = ("logits", "probabilities", "tags")
 
 
@@ -88,7 +88,7 @@ def channel_spreads(expected):
 
 def channel_errors(expected, actual):
     is_sentinel = np.isin(expected, SENTINELS)
-    is_kept = actual * np.sign(expected) >= HUGE
+    is_kept = np.isclose(actual, expected, SAME_SENTINEL, 0)
     errors = np.where(is_sentinel, np.where(is_kept, 0, np.inf), actual - expected)
     errors[~np.isfinite(actual)] = np.inf
     return np.sqrt((errors**2).sum(axis=0) / np.maximum((~is_sentinel).sum(axis=0), 1))

@@ -80,6 +80,8 @@ def requirement_for(graph, rng):
     first = graph.outputs[0]
     if first.is_bare or first.role not in REQUIREMENTS or rng.random() >= SHARE_WITH_REQUIREMENT:
         return None
+    if len(graph.model.graph.output[0].type.tensor_type.shape.dim) == 4:  # a map has neither of these metrics
+        return None
     metric, bounds = REQUIREMENTS[first.role]
     return Requirement(first, metric, pick(rng, *bounds))
 

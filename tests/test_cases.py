@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 import upstream
-from helpers import CASES, report_of
+from helpers import CASES
 
+from onnxparity import UsageError
+from onnxparity.cli.commands import app
 from onnxparity.findings import EXIT_CODES
 
 
@@ -35,13 +37,18 @@ def test_case(path, request):
         if "avx2" not in cpu or flag in cpu:
             pytest.skip(f"shows only on an x86 CPU without {flag}")
     shutil.copytree(path.parent, ".", dirs_exist_ok=True)
-    code, report = report_of(*case["args"])
     expect = case["expect"]
+    try:
+        code = app([*case["args"], "--json", "report.json"], standalone_mode=False) or 0
+    except UsageError as refusal:
+        assert re.search(expect.get("or_refuses", "^$"), str(refusal), re.IGNORECASE), refusal
+        return
+    report = json.loads(Path("report.json").read_bytes())
     findings = [group["finding"] for group in report["groups"]] if "groups" in report else report["findings"]
 
     assert report["verdict"] in expect["verdicts"], report
     assert code == EXIT_CODES[report["verdict"]]
-    assert bool(findings) == bool(code)
+    assert bool(findings) == (code == 1)
     if "causes" in expect:
         assert findings[0]["cause"] in expect["causes"], findings
     if "nodes" in expect:

@@ -99,10 +99,6 @@ def test_overflow_is_precision_in_either_order():
     assert (finding.reference_nodes, finding.at_fault) == (["q"], "reference")
 
 
-def test_an_overflow_that_the_runtime_hides_is_no_difference():
-    assert compare(chain(NORM, s=300.0), to_float16(chain(NORM, s=300.0)), X).ok
-
-
 def test_a_wrong_constant_under_float16_is_not_precision():
     result = compare(chain(LAYER, w=W, s=2.0), to_float16(chain(LAYER, w=W * 1.02, s=2.0)), X)
     assert only_finding(result, "weights-differ").candidate_nodes == ["h"]
@@ -228,9 +224,10 @@ def test_the_search_goes_to_the_rows_in_which_two_tables_differ():
     assert only_finding(result, "weights-differ").candidate_nodes == ["y"] and 4321 in result.failing_input["i"]
 
 
-def test_an_overflow_that_the_cpu_hides_is_a_warning():
+def test_an_overflow_that_the_cpu_hides_fails_on_a_generated_input_or_is_a_warning_as_run():
     reference = chain("a = Mul(x, k) b = Mul(a, a) c = Sqrt(b) y = Div(c, k)", k=1000.0)
-    result = compare(reference, to_float16(reference), search="none")
+    assert only_finding(compare(reference, to_float16(reference)), "precision").candidate_nodes == ["b"]
+    result = compare(reference, to_float16(reference), search="none", float16="as-run")
     assert result.ok and "a GPU will not" in result.notes[-1]
 
 

@@ -12,12 +12,13 @@ X = {"x": normal(4, 8)}
 def test_the_birthplace_of_a_nan_that_reaches_an_output():
     body = "masked = Sqrt(x) bad = IsNaN(masked) safe = Where(bad, x, masked) born = Log(safe) y = Sin(born)"
     result = check(chain(body), X)
-    assert result.ok and "a NaN, born at Log born" in result.summary
+    assert result.exit_code == 1 and "a NaN, born at Log born" in result.summary
 
 
-def test_an_overflow_that_the_cpu_hides_is_a_warning_and_one_that_shows_is_a_finding():
+def test_an_overflow_is_a_finding_whether_the_cpu_hides_it_or_not():
     folder = CASES / "graphs/fp16_square_overflow"
-    result = check(folder / "after.onnx", folder / "inputs.npz")
+    assert "n11" in only_finding(check(folder / "after.onnx", folder / "inputs.npz"), "precision").candidate_nodes
+    result = check(folder / "after.onnx", folder / "inputs.npz", float16="as-run")
     assert result.ok and any(note.startswith("Warning: The result of Pow n11") for note in result.notes)
     path = saved(to_float16(chain("a = Mul(x, s) q = Mul(a, a) y = Sqrt(q)", s=300.0)), "model.onnx")
     assert only_finding(check(f"{path}@reference", X), "precision").candidate_nodes == ["q"]

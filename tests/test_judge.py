@@ -10,9 +10,9 @@ from onnxruntime.quantization import QuantFormat, QuantType
 
 from onnxparity import check, compare
 from onnxparity.causes import swapped
+from onnxparity.evidence.examine import examine
 from onnxparity.evidence.experiments import Experiments
 from onnxparity.noise.allowance import Allowance
-from onnxparity.evidence.examine import examine
 from onnxparity.verdict.criteria import Criteria
 
 pytestmark = pytest.mark.quick
@@ -109,13 +109,15 @@ def test_a_sentinel_hides_nothing(fill):
 
 
 def test_padding_is_left_out_of_the_signal():
-    text = "(float[2,4,8] x, int64[2,4] attention_mask) => (float[2,4,8] y) { d = Sub(x, mean) y = Sin(d) }"
-    proto, x = model(text, mean=0.5), normal(2, 4, 8)
-    x[1, 2:] += 900  # where float16 has no digits left for the sine
-    ones, padded = np.ones((2, 4), np.int64), np.array([[1, 1, 1, 1], [1, 1, 0, 0]])
+    text = """(int64[2,4] ids, int64[2,4] mask) => (float[2,4,8] y) { e = Gather(table, ids) d = Sub(e, mean)
+        s = Sin(d) on = Cast<to=1>(mask) w = Unsqueeze(on, last) t = Mul(s, w)
+        m = ReduceMean<axes=[1]>(t) y = Add(s, m) }"""
+    table, ids = normal(9, 8), np.array([[1, 2, 3, 4], [5, 6, 0, 0]])
+    table[0] += 900  # where float16 has no digits left for the sine
+    proto = model(text, table=table, mean=0.5, last=[2])
     half = saved(to_float16(proto), "half.onnx") + "@reference"
-    assert judged(proto, half, {"x": x, "attention_mask": padded}).passes
-    assert not judged(proto, half, {"x": x, "attention_mask": ones}).passes
+    assert judged(proto, half, {"ids": ids, "mask": np.sign(ids)}).passes
+    assert not judged(proto, half, {"ids": ids, "mask": np.ones_like(ids)}).passes
 
 
 def test_a_narrow_type_earns_nothing_for_an_output_that_does_not_pass_through_it():
@@ -144,7 +146,7 @@ FORMATS = pytest.mark.parametrize("layout", [QuantFormat.QDQ, QuantFormat.QOpera
 
 @FORMATS
 def test_a_fault_below_the_ceiling_is_caught_by_its_region(layout):
-    inputs = {"x": normal(8, 16)}
+    inputs = {"x": normal(64, 16)}
     assert judged(network(), quantized(network(), CALIBRATION, quant_format=layout), inputs).passes
     result = compare(network(), quantized(network(1.15), CALIBRATION, quant_format=layout), inputs)
     assert only_finding(result, "weights-differ").reference_nodes == ["o"] and result.outputs[0].error_to_spread < 0.5
@@ -182,11 +184,10 @@ def test_the_ceiling_of_a_quantized_output_holds_over_all_samples_together():
     report, rows = swept(reference, candidate, quiet)
     assert report["verdict"] == "different" and report["exit"] == 1 and report["outputs"][0]["is_ruined"], report
     assert {row["verdict"] for row in rows} == {"equivalent"}
-    samples = [*quiet, {"x": 10 * normal(32, 16)}]
-    assert (
-        compare(reference, candidate, samples, search="none").ok
-        and swept(reference, candidate, samples)[0]["exit"] == 0
-    )
+    loud = [{"x": 10 * normal(32, 16, seed=seed)} for seed in range(2)]
+    for samples, code in ((loud, 0), ([*quiet, loud[0]], 1)):
+        assert compare(reference, candidate, samples, search="none", task="regress").exit_code == code
+        assert swept(reference, candidate, samples, "--task", "regress")[0]["exit"] == code
 
 
 def test_a_grid_that_erases_one_operand_of_a_concat_fails():
@@ -197,7 +198,7 @@ def test_a_grid_that_erases_one_operand_of_a_concat_fails():
     x = normal(64, 4)
     assert compare(detector(2.0), quantized(detector(2.0), x), {"x": x}, search="none").ok
     result = compare(detector(200.0), quantized(detector(200.0), x), {"x": x})
-    assert "1 of 256 levels" in only_finding(result, "calibration").summary and result.outputs[0].error_to_spread < 0.05
+    assert "1 of 256 levels" in only_finding(result, "calibration").summary and result.outputs[0].is_ruined
 
 
 def test_labels_that_rounding_ruined_are_no_tie():
@@ -322,7 +323,15 @@ def test_outputs_that_are_all_nan_are_no_evidence_in_a_recording_or_a_sweep():
     negative, positive = ({"x": sign * np.ones((4, 8), "f")} for sign in (-1, 1))
     np.savez("nan.npz", **negative, y=np.full((4, 8), np.nan, "f"))
     assert compare("nan.npz", proto).verdict == swept(proto, proto, [negative])[0]["verdict"] == "inconclusive"
-    assert compare(proto, proto, [negative, positive]).ok and swept(proto, proto, [negative, positive])[0]["exit"] == 0
+    both = [negative, positive]
+    assert compare(proto, proto, both).exit_code == swept(proto, proto, both)[0]["exit"] == 3
+
+
+def test_a_sample_in_which_both_sides_find_nothing_passes_only_beside_another():
+    proto = model("(float[8] x) => (int64[1,?] y) { r = Relu(x) y = NonZero(r) }")
+    nothing, something = ({"x": sign * np.ones(8, "f")} for sign in (-1, 1))
+    assert compare(proto, proto, [nothing, something]).ok and swept(proto, proto, [nothing, something])[0]["exit"] == 0
+    assert compare(proto, proto, [nothing]).exit_code == swept(proto, proto, [nothing])[0]["exit"] == 3
 
 
 def test_an_input_that_only_a_lax_runtime_takes_is_set_aside_and_excuses_nothing():

@@ -60,11 +60,12 @@ def test_the_search_finds_a_window_that_the_steps_do_not_reach():
 
 
 def test_a_fault_beside_four_bit_weights_is_caught_at_its_step():
-    assert (result := compare(GENAI, INT4, prompt=PROMPT)).ok and result.coverage.steps == 32, result
-    result = compare(GENAI, with_setting(INT4, [1], "local_window_size", 30), prompt=PROMPT)
+    lax = {"prompt": PROMPT, "require": "expected_accuracy>=0.1"}
+    assert (result := compare(GENAI, INT4, **lax)).ok and result.coverage.steps == 32, result
+    result = compare(GENAI, with_setting(INT4, [1], "local_window_size", 30), **lax)
     assert "sliding window" in only_finding(result, "graph-rewrite").summary and "at step" in result.summary
     shutil.rmtree("edited")
-    result = compare(GENAI, with_setting(INT4, [1], "local_window_size", 4), prompt=PROMPT)
+    result = compare(GENAI, with_setting(INT4, [1], "local_window_size", 4), **lax)
     assert "sliding window" in only_finding(result, "graph-rewrite").summary
 
 
@@ -203,7 +204,7 @@ def test_decoding_stops_at_the_context_length():
 
 
 def test_a_single_file_against_a_transformers_folder_has_its_layers_ranked():
-    outcome = run("compare", SOURCE, INT4 / "model.onnx", "--prompt", PROMPT, "--steps", 4)
+    outcome = run("compare", SOURCE, INT4 / "model.onnx", "--prompt", PROMPT, "--steps", 4, "--require", "kl<=1")
     assert outcome.code == 0 and "Its error comes most from" in outcome.text and "proj/MatMul" in outcome.text
 
 

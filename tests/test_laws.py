@@ -105,20 +105,32 @@ BREAKS = {
     "a missing entry is no matter": ("if evidence.scope else ()", "if False else ()"),
     "a missing output is no matter": ("if evidence.lacking:", "if False:"),
     "a missing figure is no matter": ('yield replace(miss, doubt="incomplete")', "continue"),
-    "an unmeasured output passes": ("elif answer.score is None:\n        return \"unknown\"", "elif answer.score is None:\n        return \"passes\""),
+    "an unmeasured output passes": (
+        'elif answer.score is None:\n        return "unknown"',
+        'elif answer.score is None:\n        return "passes"',
+    ),
     "regions need no replay": ("and needs_replay(entry) else None", "and False else None"),
     "a faulty region is no matter": ("bool(entry.replay.faults - explained)", "False"),
-    "one tie excuses every region": ("bool(entry.replay.faults - explained)", "bool(entry.replay.faults and not explained)"),
+    "one tie excuses every region": (
+        "bool(entry.replay.faults - explained)",
+        "bool(entry.replay.faults and not explained)",
+    ),
     "an exemption covers every output": ("for each in exemptions if each.output == name]", "for each in exemptions]"),
     "an exemption covers every input": ("each.input == entry.name and ", ""),
     "an exemption need not remove the error": (" and each.score <= policy.LIMIT]", "]"),
     "the user's sample may be set aside": ("if unfair and _can_set_aside(entry, unfair):", "if unfair:"),
-    "a requirement lifts every output's bounds": ('any(each.metric != "reference_accuracy" for each in required)', "bool(criteria.requirements)"),
+    "a requirement lifts every output's bounds": (
+        'any(each.metric != "reference_accuracy" for each in required)',
+        "bool(criteria.requirements)",
+    ),
     "the best part stands for an output": ("Figure(max((part.error_to_spread", "Figure(min((part.error_to_spread"),
-    "a bare step is not held against the audited": ("(name not in audited or stands_out(error, audited[name]))", "False"),
+    "a bare step is not held against the audited": (
+        "(name not in audited or stands_out(error, audited[name]))",
+        "False",
+    ),
     "quantization needs no real inputs": ('yield "no real inputs"', "pass"),
     "float16 has the ceiling of int8": ("if is_quantized else policy.FLOAT_CEILING", ""),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("told", BREAKS)

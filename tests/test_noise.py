@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnxruntime.quantization import QuantFormat, QuantType
 
+from onnxparity import compare
 from onnxparity.graph.quantization import grids, in_qdq_form, unrounded
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.float64 import in_float64
@@ -62,11 +63,14 @@ def test_a_large_element_does_not_excuse_a_small_one():
         assert not noise_model(trial).of_base().admits({"y": spoiled})
 
 
-def test_a_choice_is_held_unless_flips_are_asked_for():
+def test_a_choice_is_held_in_the_allowance_and_flips_only_to_a_class_that_ties():
     proto = model("(float[4,8] x) => (int64[4,1] y) { h = Mul(x, k) y = ArgMax<axis=1>(h) }", k=0.3)
-    with trial_of(proto, proto, {"x": np.full((4, 8), 0.7, "f")}) as trial:
-        other = {"y": trial.reference.outputs["y"] + 1}
-        assert not noise_model(trial).of_base().admits(other) and noise_model(trial).with_flips().admits(other)
+    x = np.tile(np.float32([0.7, 0.7, 0.1, 0, 0, 0, 0, 0]), (4, 1))
+    with trial_of(proto, proto, {"x": x}) as trial:
+        assert not noise_model(trial).of_base().admits({"y": trial.reference.outputs["y"] + 1})
+    for label, verdict in ((1, "equivalent"), (2, "different"), (9999, "different")):
+        np.savez("answer.npz", x=x, y=np.full((4, 1), label))
+        assert compare(proto, "answer.npz").verdict == verdict
 
 
 def test_an_experiment_must_remove_most_of_the_error():

@@ -233,7 +233,7 @@ def test_generated_inputs_follow_the_ranges_inside_and_hide_no_fault(white):
         pixels = np.random.default_rng(0).uniform(0, white, (512, 64)).astype(np.float32)
         return quantized(proto, pixels, op_types_to_quantize=["MatMul"])
 
-    assert compare(network(), copy(network())).verdict == "equivalent"
+    assert compare(network(), copy(network())).summary.startswith("converted correctly")
     only_finding(compare(network(), copy(network(factor=1.3))), "weights-differ")
 
 

@@ -8,6 +8,7 @@ import pytest
 from helpers import ROOT, case, run
 
 from onnxparity.cli.commands import app
+from onnxparity.findings import RULES
 from onnxparity.report.saved import json_of, read_report
 from onnxparity.report.statement import SENTENCES
 
@@ -36,8 +37,11 @@ def test_a_report_loses_nothing_and_shows(path):
 def test_a_sweep_goes_on_and_a_finding_is_still_known(folder):
     shutil.copytree(folder, ".", dirs_exist_ok=True)
     sides, half_done = ("before.onnx", "after.onnx"), Path("rows.jsonl").read_text()
-    assert "4 different" in run("sweep", *sides, "--inputs", "data.py", "--jsonl", "rows.jsonl").text
-    assert Path("rows.jsonl").read_text().startswith(half_done)
+    text = run("sweep", *sides, "--inputs", "data.py", "--jsonl", "rows.jsonl").text
+    old, new = (list(map(json.loads, rows.splitlines())) for rows in (half_done, Path("rows.jsonl").read_text()))
+    assert "4 different" in text and f"{len(old)} samples of an earlier run could not be taken over" in text
+    assert [row["name"] for row in new[: len(old)]] == [row["name"] for row in old] and len(new) == 4
+    assert all(row["rules"] == RULES for row in new)
     assert run("compare", *sides, "--accept", "compare.json").code == 0
 
 

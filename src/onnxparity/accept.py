@@ -80,9 +80,11 @@ class Accepted:
             if old is None or (gap.mismatch and not old.mismatch):
                 yield note.accepted_elsewhere(gap.name)
                 continue
-            ratio = gap.error_to_spread if self._report.rules == RULES else by_values.get(gap.name)
-            sizes = [(gap.max_error, old.max_error), (ratio, old.error_to_spread), (gap.as_written, old.as_written)]
-            sizes.append((gap.non_finite, old.non_finite))
+            sizes = [(gap.max_error, old.max_error), (gap.as_written, old.as_written)]
+            if self._report.rules == RULES:
+                sizes += [(gap.error_to_spread, old.error_to_spread), (gap.non_finite, old.non_finite)]
+            else:
+                sizes.append((by_values.get(gap.name), old.error_to_spread))
             if gap.max_error is None and not gap.mismatch:  # as for text
                 sizes.append((gap.differing, old.differing))
             growths = [now / then if then else float("inf") for now, then in sizes if now and then is not None]

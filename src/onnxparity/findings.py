@@ -66,6 +66,7 @@ Reason = Literal[
     "lacks an output",
     "nothing left",
     "no real inputs",
+    "drowned",
     "too few samples",
     "alike samples",
 ]

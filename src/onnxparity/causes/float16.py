@@ -19,7 +19,7 @@ from onnxparity.repair.cures import GraphCure
 from onnxparity.report import advice, details, evidence
 from onnxparity.sides.onnx_side import GraphRun
 from onnxparity.tensors.distance import norm_of_difference
-from onnxparity.tensors.values import float_range, holds_floats, widened
+from onnxparity.tensors.values import float_range, holds_floats, rounding_step, widened
 
 _MOST_TO_PRUNE = 64
 """Up to this many nodes are each tried for leaving out. More share the blame, and each try runs the model."""
@@ -49,8 +49,10 @@ def in_trial(problem: Problem) -> list[Explanation]:
     whole, least = error_without([]), error_without(nodes)
     if not least < policy.MOST * whole:
         return []
-    # Beside a gross error, the other nodes' rounding is negligible, even where it is many times that of float32.
-    bound = min(policy.MOST * whole, max(_NEARLY_AS_RUN * least, math.sqrt(least * whole) if whole < math.inf else 0))
+    # The other nodes still round. That costs a step or so, and is negligible beside a gross error.
+    zeros = {name: np.zeros_like(each) for name, each in failing.items() if holds_floats(each)}
+    usual = max(least, rounding_step(FLOAT16) * sum(norm_of_difference(zeros, failing).values()))
+    bound = min(policy.MOST * whole, max(_NEARLY_AS_RUN * usual, math.sqrt(usual * whole) if whole < math.inf else 0))
 
     def cures(unrounded: Sequence[Node]) -> bool:
         return error_without(unrounded) <= bound

@@ -296,7 +296,7 @@ def _beside_tied_labels(experiments: Experiments, tolerance: Tolerance | None, n
     if not rest.judged(Criteria(has_tolerance=bool(tolerance))).passes:
         return None
     whole = bare_entry(experiments.trial, name)
-    labels = replace(whole.answers[tied.name], score=math.inf, is_within_tolerance=True)
+    labels = replace(whole.answers[tied.name], score=math.inf, is_in_last_bits=True, is_within_tolerance=True)
     exemption = Exemption("tie", name, tied.name, tied.rows, "both labels have the best score, within rounding", 0, 0)
     changes = {"outputs": whole.outputs, "answers": {tied.name: labels, **rest.entry.answers}}
     return replace(rest.with_entry(**changes, exemptions=(exemption, *rest.entry.exemptions)), tied_labels=tied)

@@ -58,18 +58,17 @@ def removal(experiments: Experiments) -> Removal | None:
         return _tie(experiments, regions, faulty)
     if faulty or not regions.replayed.complete:
         return None
+    is_sound, subject = _is_optimizer_sound(experiments), experiments.noise().subject
+    told = "every region agrees, and the whole error is within the whole measured noise"
+    has_own_grids = bool(regions.replayer.base.side.bits)
+    if is_sound and not has_own_grids and (found := _left("overall", told, experiments, subject, subject.outputs)):
+        return found
     if found := _tie(experiments, regions, []) or _shared_grid(experiments):
         return found
-    if _is_optimizer_sound(experiments):
-        if regions.replayer.base.side.bits:
-            return _by_its_own_grids(experiments, regions)
-        subject, clipped = experiments.noise().subject, regions.replayed.clipped
-        told = "every region agrees, and the whole error is within the whole measured noise"
-        if found := _left("overall", told, experiments, subject, subject.outputs):
-            return found
-        told = "the regions that clip were given the reference's results"
-        if clipped and (found := _spliced("clipping", told, experiments, regions, clipped)):
-            return found
+    if is_sound and has_own_grids:
+        return _by_its_own_grids(experiments, regions)
+    if is_sound and (found := _unclipped("clipping", experiments, regions)):
+        return found
     return _saturation(experiments, regions)
 
 
@@ -253,7 +252,7 @@ def unfair_input(experiments: Experiments) -> Removal | None:
         return _spliced(
             "masked", "the wholly masked rows were given the reference's results", experiments, regions, faulty
         )
-    return _unclipped(experiments, regions) or _swamped_choices(experiments, regions)
+    return _unclipped("clipped", experiments, regions) or _swamped_choices(experiments, regions)
 
 
 def _out_of_range(experiments: Experiments) -> Removal | None:
@@ -266,7 +265,7 @@ def _out_of_range(experiments: Experiments) -> Removal | None:
     return None
 
 
-def _unclipped(experiments: Experiments, regions: Localization) -> Removal | None:
+def _unclipped(kind: Waiver, experiments: Experiments, regions: Localization) -> Removal | None:
     """Take the ends off the calibrated ranges.
 
     One that starts at zero may stand for a Relu. It is opened only if the sample that was varied has passed.
@@ -275,7 +274,7 @@ def _unclipped(experiments: Experiments, regions: Localization) -> Removal | Non
     like_relus = [acts_as_relu(region) if experiments.trial.is_variation else None for region in faulty]
     if not all(like_relus) or not (clipping := faulty + regions.replayed.clipped):
         return None
-    if found := _spliced("clipped", told, experiments, regions, clipping):
+    if found := _spliced(kind, told, experiments, regions, clipping):
         return found
     opened = opened_grids(run.graph, run.trace().values, run.graph)
     opened |= {grid: replace(grid, low=-np.inf, high=np.inf) for grid in like_relus if grid}
@@ -283,7 +282,7 @@ def _unclipped(experiments: Experiments, regions: Localization) -> Removal | Non
         outputs = run.engine.unoptimized().run(unrounded(run.graph, opened.values()), run.feeds)
     except RunError:
         return None
-    return _left("clipped", told, experiments, run, run.compared(outputs))
+    return _left(kind, told, experiments, run, run.compared(outputs))
 
 
 def _swamped_choices(experiments: Experiments, regions: Localization) -> Removal | None:

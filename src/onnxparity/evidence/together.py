@@ -25,10 +25,10 @@ from onnxparity.trial import Trial
 from onnxparity.verdict.judge import ceiling_of
 from onnxparity.verdict.record import OutputStats, Part
 
-Baseline = Literal["own rounding", "rounding of floats", "redrawn inputs"]
+Baseline = Literal["own rounding", "float64", "rounding of floats", "same inputs", "redrawn inputs"]
 """What an output's error or its spread is held against."""
 
-_MOST_MEASURED = 4
+_MOST_MEASURED = 2
 """Of the samples on which the reference's own rounding is measured. It is much the same on each."""
 
 
@@ -59,13 +59,16 @@ def _settled(stats: OutputStats, baseline: Callable[[Baseline, str, Part], Part]
             or part.error <= policy.FLOATS_EXPLAIN * baseline("rounding of floats", stats.name, part).error
         )
         if is_of_floats or part.error_to_spread > policy.QUANTIZED_CEILING:
-            part = replace(part, exemption=_no_evidence(stats.name, part, baseline("own rounding", stats.name, part)))
+            # The measured rounding errs on the high side, and float64, which settles it, is slow.
+            if _no_evidence(stats.name, part, baseline("own rounding", stats.name, part)):
+                part = replace(part, exemption=_no_evidence(stats.name, part, baseline("float64", stats.name, part)))
             is_quantized &= not is_of_floats or part.exemption is not None
         parts.append(part)
     for place, part in enumerate(parts):
         if part.channels and not part.exemption and part.error_to_spread > ceiling_of(is_quantized=is_quantized):
             redrawn = baseline("redrawn inputs", stats.name, part).spread
-            if math.inf > redrawn > policy.ALIKE * part.spread:
+            # A part leaves the outlying rows out, and the redrawn inputs have their values too.
+            if math.inf > redrawn > policy.ALIKE * max(part.spread, baseline("same inputs", stats.name, part).spread):
                 told = "inputs that were redrawn from the samples' values move the output far more"
                 exemption = Exemption(
                     "alike samples", ALL_SAMPLES, stats.name, len(part.channels), told, 0, part.error / redrawn
@@ -86,10 +89,12 @@ def _no_evidence(output: str, part: Part, rounding: Part) -> Exemption | None:
 
 def measured_baseline(baseline: Baseline, trials: Sequence[Trial], scoring: Scoring) -> list[Measurement]:
     """Make one experiment on these trials, of which the first has the largest error."""
-    if baseline == "redrawn inputs":
+    if baseline == "same inputs":
+        made = iter(trials)
+    elif baseline == "redrawn inputs":
         made = _redrawn(trials)
-    elif baseline == "own rounding":
-        made = map(_with_own_rounding, trials[:_MOST_MEASURED])
+    elif baseline in ("own rounding", "float64"):
+        made = (_with_own_rounding(each, asks_float64=baseline == "float64") for each in trials[:_MOST_MEASURED])
     else:
         made = map(_with_rounding_of_floats, trials[:1])
     plain = replace(scoring, metrics={})
@@ -104,13 +109,13 @@ def _disturbed(trial: Trial, allowance: Allowance) -> Trial:
     )
 
 
-def _with_own_rounding(trial: Trial) -> Trial:
+def _with_own_rounding(trial: Trial, *, asks_float64: bool) -> Trial:
     """Show how far the reference is from float64 or, where that cannot be had, how far rounding moves it."""
     experiments = Experiments(trial)
     noise = experiments.noise()
     if noise.base.fragments and not is_truth_for_reference(experiments):
         return trial.with_answer(trial.reference.outputs)
-    truth = experiments.truth()
+    truth = experiments.truth() if asks_float64 else None
     return trial.with_answer(truth) if truth else _disturbed(trial, noise.of_base())
 
 

@@ -44,7 +44,8 @@ class FollowUp:
         """Add to the result what the user asked for, and write the files."""
         kind = reduced_kind(comparison.samples.pair) if comparison.tallies[False].accuracies() else None
         trial, replayed = diagnosis.trial or getattr(comparison, "first", None), diagnosis.replayed
-        can_replay = result.verdict not in ("invalid", "inconclusive") and not result.unfinished
+        is_undecided = result.verdict == "inconclusive" and not kind
+        can_replay = not (result.verdict == "invalid" or is_undecided or result.unfinished)
         if replayed is None and trial and (kind or self.html) and can_replay:
             replayed = Experiments(trial).replayed()
         if kind:

@@ -103,7 +103,9 @@ def with_ties_as_in(
                     nearest[name], spans[name] = outcome, (outcome, outcome)
                 elif holds_floats(outcome):
                     spans[name] = np.fmin(spans[name][0], outcome), np.fmax(spans[name][1], outcome)
-                    nearest[name] = cast(np.asarray(np.clip(other[name], *spans[name])), outcome.dtype)
+                    moved = cast(np.asarray(np.clip(other[name], *spans[name])), outcome.dtype)
+                    # A NaN or an infinity is no matter of rounding.
+                    nearest[name] = np.where(np.isfinite(nearest[name]) & np.isfinite(moved), moved, nearest[name])
                 else:
                     nearest[name] = np.where(outcome == other[name], outcome, nearest[name])
     return nearest

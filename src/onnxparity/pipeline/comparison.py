@@ -133,7 +133,7 @@ class Comparison:
         if doubt:
             told = doubts.of_doubt(doubt, self.samples.pair.lacking, self.coverage.set_aside)
             told = (self.samples.obstacle or told) if doubt.reason == "random" else told
-            diagnosis = Diagnosis(doubt.verdict, outputs=doubt.outputs, headline=told)
+            diagnosis = replace(self.hearing.agreement.diagnosis(doubt), headline=told)
         else:
             diagnosis = accepted or replace(self.hearing.agreement.diagnosis(judgement), tolerance=self.plan.tolerance)
         diagnosis.notes += known.notes()

@@ -35,6 +35,8 @@ class Ledger:
         """The sample with the largest error, in the same two ways. It explains a failure of all samples together."""
         self._audited: dict[str, Entry] = {}
         """For each output, the entry with the largest error among those that were audited and passed."""
+        self._unfailed: list[Entry] = []
+        """The entries that do not fail by themselves. Any other has been accepted, if the comparison goes on."""
         self._baseline = cache(self._measured_baseline)
 
     def expect(self, kind: Kind, *, is_as_written: bool = False, number: int = 1) -> None:
@@ -52,7 +54,7 @@ class Ledger:
     def judged_beside_the_audited(self, entry: Entry) -> Judgement:
         """Ask the judge about one input. One that ran bare rests on those that were audited."""
         audited = {id(each): each for each in self._audited.values()} if entry.is_bare else {}
-        return judge(Evidence([*audited.values(), entry]), self._plan.criteria)
+        return judge(Evidence([entry], earlier=list(audited.values())), self._plan.criteria)
 
     def like_the_audited(self, entry: Entry) -> Entry:
         """Give a bare entry what the audits have shown of the outputs themselves."""
@@ -67,6 +69,8 @@ class Ledger:
         self.quantized.update(name for name, answer in entry.answers.items() if answer.is_quantized)
         if judgement.is_set_aside and judgement.reason:
             coverage.set_aside.append(SetAside(entry.name, judgement.reason))
+        if judgement.verdict not in ("different", "crashed"):
+            self._unfailed.append(entry)
         if not judgement.passes:
             return judgement
         listed = {(each.kind, each.output) for each in coverage.exemptions}
@@ -108,8 +112,7 @@ class Ledger:
         """Give the verdict on all the samples together, and on nothing else."""
         self.evidence.stats = self.stats()
         scope = Scope(self._scope.has_real_inputs, needs_real_inputs=False)
-        passed = [each.entry for each in self.noisiest.values()]
-        return judge(Evidence(passed, self.evidence.stats, scope=scope), self._plan.criteria)
+        return judge(Evidence(self._unfailed, self.evidence.stats, scope=scope), self._plan.criteria)
 
     def verdict(self) -> Judgement:
         """Give the verdict on the whole record. One sample of a sweep is only a piece of one."""

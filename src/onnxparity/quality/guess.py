@@ -83,7 +83,11 @@ def _guessed(name: str, array: Array, sample: Values, maker: str | None) -> tupl
         return "audio", False
     if looks_like_a_raw_head(array):
         return "detect", True
-    if flat.ndim == 4 and _is_a_map_of_classes(flat, sample, maker):
+    if (
+        flat.ndim == 4
+        and not re.search(TASKS["embed"].named, name, re.IGNORECASE)
+        and _is_a_map_of_classes(flat, sample, maker)
+    ):
         return "segment", False
     if flat.ndim <= 3 and maker in ("Softmax", "LogSoftmax"):
         return "classify", True

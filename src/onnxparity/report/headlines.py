@@ -18,6 +18,7 @@ REASONS: dict[Reason, str] = {
     "not as written": "the model cannot be run with its float16 results rounded: --float16 as-run leaves that out",
     "incomplete": "a part of the evidence could not be had",
     "unanswered": "the recording has fewer answers than there are samples: record them all, or pass only those",
+    "drowned": "on generated inputs, rounding drowns what varies in an output: pass --inputs like the real ones",
     "no real inputs": "converted correctly; pass --inputs to learn whether it keeps its answers",
     "clipped": "it drives a value outside its calibrated range",
     "swamped": "rounding alone swamps an output",

@@ -126,7 +126,7 @@ def reason(row: Row) -> str:
 
 def closing(report: Report) -> Iterator[str]:
     """Yield the report's last paragraphs: what a pass rests on, what was tried or set aside, and the trigger."""
-    if report.verdict == "equivalent" and (grounds := " ".join(_grounds(report))):
+    if report.verdict in ("identical", "equivalent") and (grounds := " ".join(_grounds(report))):
         yield grounds
     if told := " ".join(_coverage(report.coverage, bool(report.findings) and report.command != "optimize")):
         yield told

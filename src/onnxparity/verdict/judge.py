@@ -80,13 +80,16 @@ class Judgement:
 
 def judge(evidence: Evidence, criteria: Criteria) -> Judgement:
     """Give the verdict: the worst of those on the checks, on each input, and on all the samples together."""
-    audited = _largest_errors(entry for entry in evidence.entries if not entry.is_bare)
+    audited = _largest_errors(entry for entry in (*evidence.earlier, *evidence.entries) if not entry.is_bare)
     inputs = [(entry, _on_input(entry, criteria, audited)) for entry in evidence.entries]
     counted = [each for _, each in inputs if not each.is_set_aside]
     passed = [(entry, each) for entry, each in inputs if each.passes]
     missing = _missing(evidence, evidence.scope, inputs) if evidence.scope else ()
     outputs = _weakest(passed)
-    found = [*_on_checks(evidence), *counted, *map(_unknown, missing), *_on_all_samples(evidence, criteria, outputs)]
+    # Where rounding could not be told from the sides' own randomness or noise, the error over all samples says nothing.
+    is_unexplained = any(each.reason in ("random", "dropout", "swamped") for each in counted)
+    together = () if is_unexplained else _on_all_samples(evidence, criteria, outputs)
+    found = [*_on_checks(evidence), *counted, *map(_unknown, missing), *together]
     if not found:
         return inputs[0][1] if inputs else _unknown("incomplete")
     worst = min(found, key=lambda each: _WORST_FIRST.index(each.verdict))
@@ -316,9 +319,12 @@ def _weakest(passed: list[tuple[Entry, Judgement]]) -> list[Gap]:
 def _on_all_samples(evidence: Evidence, criteria: Criteria, passed: list[Gap]) -> Iterator[Judgement]:
     """Hold each output against its bounds. `passed` are the outputs' gaps so far, which a failure's gaps start from."""
     misses = [miss for stats in evidence.stats for miss in _misses(stats, criteria)]
-    if evidence.scope and not evidence.scope.has_real_inputs:  # generated rows need not vary as real ones do
-        ceilings = (miss for miss in misses if miss.bound.metric == "error_to_spread")
-        misses = [replace(miss, doubt="no real inputs") for miss in ceilings]
+    if evidence.scope and not evidence.scope.has_real_inputs:
+        # Generated rows need not vary as real ones do, and a tie may change them. They only raise a doubt of float16.
+        exempt = {each.output for entry in evidence.entries for each in entry.exemptions if each.kind == "tie"}
+        doubted = {each.name for each in evidence.stats if each.is_reduced} - exempt
+        ceilings = (miss for miss in misses if miss.bound.metric == "error_to_spread" and miss.output in doubted)
+        misses = [replace(miss, doubt="drowned") for miss in ceilings]
     if certain := [miss for miss in misses if not miss.doubt]:
         yield Judgement("different", _with_misses(passed, certain), is_rounding=True, misses=certain)
     if doubtful := [miss for miss in misses if miss.doubt]:

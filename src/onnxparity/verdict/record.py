@@ -163,5 +163,7 @@ class Evidence:
     """Whether each check that was begun has passed; None until that is known."""
     lacking: tuple[str, ...] = ()
     """The reference's outputs that the candidate does not have, and that the user has not excluded."""
+    earlier: list[Entry] = field(default_factory=list)
+    """For a piece of a comparison, the audited entries that have passed, on which a bare one may rest."""
     scope: Scope | None = None
     """None for a piece of a comparison, such as one row of a sweep. Its pass says nothing of the rest."""
