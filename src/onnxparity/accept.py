@@ -66,7 +66,7 @@ class Accepted:
 
         `by_values` has each one's error over the spread of all its values, which earlier rules measured.
         """
-        grown = list(self._grown([gap for gap in gaps if gap.name in self.outputs], by_values))
+        grown = list(self._grown([gap for gap in gaps if gap.name in self.outputs or gap.mismatch], by_values))
         before = self._report.quality
         for name, old in before.metrics.items() if before and quality else ():
             assert before and quality
@@ -85,7 +85,7 @@ class Accepted:
                 sizes += [(gap.error_to_spread, old.error_to_spread), (gap.non_finite, old.non_finite)]
             else:
                 sizes.append((by_values.get(gap.name), old.error_to_spread))
-            if gap.max_error is None and not gap.mismatch:  # as for text
+            if gap.error_to_spread is None and not gap.mismatch and gap.differing:  # labels, flags or text
                 sizes.append((gap.differing, old.differing))
             growths = [now / then if then else float("inf") for now, then in sizes if now and then is not None]
             if max(growths, default=0) > policy.ACCEPTED_GROWTH:

@@ -156,10 +156,10 @@ MATCHED = 0.8
 """Sound int8 detectors keep over 0.9 of their detections. Those that they lose have a score near the threshold."""
 
 WORST_SHARE = 0.5
-"""For the worst class or size. Below it, the candidate loses more of that class than it keeps."""
+"""For the worst class, size or column. Below it, the candidate loses more of that than it keeps."""
 
-SPECTRAL_DISTANCE = 4.0
-"""In dB."""
+SPECTRAL_DISTANCE = 6.0
+"""In dB. Int8 voices reach 1.9 to 3.3. A Piper voice with 4-bit weights has 9.7, and another sentence 10.9."""
 
 # Which values are partners? These are mean relative distances. Replay then decides whether they really agree.
 

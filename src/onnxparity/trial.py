@@ -147,9 +147,15 @@ def lacking_outputs(reference: Side, candidate: Side, paired: Container[str]) ->
     return tuple(name for name in reference.outputs if name not in paired and not may_lack(name))
 
 
+def without_caches(outputs: dict[str, Array]) -> dict[str, Array]:
+    """Leave out a decoder's caches. They are no answers, and show in the logits of the next steps."""
+    is_decoder = any("logits" in name for name in outputs)
+    return {name: each for name, each in outputs.items() if not (is_decoder and is_cache(name))}
+
+
 def is_cache(name: str) -> bool:
     """Say whether an input or an output is named as a decoder's key-value cache is."""
-    return bool(re.match(r"(present|past|past_key_values?|present_key_values?|cache)([._]|$)", name))
+    return bool(re.match(r"(present|past|cache)\w*?[._]\d", name))
 
 
 def unchanged(names: Iterable[str]) -> dict[str, str]:

@@ -1,6 +1,9 @@
 """A finite input gives a NaN."""
 
+from dataclasses import replace
+
 from onnxparity.causes.explanation import Explanation
+from onnxparity.causes.headroom import float16_overflow
 from onnxparity.causes.problem import Problem
 from onnxparity.graph import Node
 from onnxparity.report import evidence, headlines
@@ -12,6 +15,8 @@ def in_trial(problem: Problem) -> list[Explanation]:
     if problem.judgement.reason != "nan":
         return []
     run = problem.trial.candidate
+    if run.fragments and (overflow := float16_overflow(run.fragments, [])):
+        return [replace(overflow, headline=non_finite_outputs(run))]
     _, _, node, _ = _origin(run)
     nodes = {run.role: [node] if node else []}
     return [Explanation("unexplained", evidence.nan_is_born(node), nodes=nodes, headline=non_finite_outputs(run))]

@@ -12,10 +12,13 @@ from onnxparity.evidence.examine import blank_entry
 from onnxparity.findings import Exemption, Gap
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.tolerance import Tolerance
+from onnxparity.quality.measuring import measure
+from onnxparity.quality.scorecard import Scorecard
+from onnxparity.quality.scoring import Scoring
 from onnxparity.signals import Signal
 from onnxparity.tensors.spread import signal_of
 from onnxparity.tensors.values import Values, flatten, is_float
-from onnxparity.trial import Trial, is_cache
+from onnxparity.trial import Trial, without_caches
 from onnxparity.verdict.record import Answer, Entry
 
 Steps = Iterable[tuple[Values, Values] | None]
@@ -34,18 +37,17 @@ def carried_entry(first: Trial, steps: Steps, tolerance: Tolerance | None) -> En
     for number, step in enumerate(steps):
         if step is None:
             return replace(entry, has_crashed=True)
-        floats = {name: each for name, each in flatten(step[0]).items() if is_float(each.dtype)}
-        expected, actual = (
-            {name: each for name, each in floats.items() if not is_cache(name)} or floats,
-            flatten(step[1]),
-        )
+        expected = {name: each for name, each in without_caches(flatten(step[0])).items() if is_float(each.dtype)}
+        actual = flatten(step[1])
         for gap in tolerance.gaps(expected, actual) if tolerance else Allowance.around(expected).gaps(actual):
             gaps[gap.name] = max(gaps.get(gap.name, gap), gap, key=_badness)
             if not gap.mismatch:
                 signals[gap.name][number // _STRETCH] += signal_of(expected[gap.name], actual[gap.name])
-    answers = {}
+        last = step
+    answers, by_channel = {}, _by_channel(first, *last)
     for name, gap in gaps.items():
         error = max((signal.error_to_spread for signal in signals[name].values()), default=math.inf)
+        error = max(error, by_channel.get(name, 0))
         answers[name] = Answer(
             replace(gap, error_to_spread=error if np.isfinite(error) else None),
             is_identical=not (error or gap.mismatch),
@@ -54,6 +56,15 @@ def carried_entry(first: Trial, steps: Steps, tolerance: Tolerance | None) -> En
             keeps_its_parts=True,
         )
     return replace(entry, outputs=tuple(answers), answers=answers)
+
+
+def _by_channel(first: Trial, expected: Values, actual: Values) -> dict[str, float]:
+    """Give each output's error at one step over what varies between its rows, which an offset does not hide."""
+    trial = replace(first, reference=replace(first.reference, outcome=expected)).with_answer(actual)
+    scorecard = Scorecard(Scoring())
+    scorecard.add(measure(trial, Scoring(), with_metrics=False))
+    parts = {name: [part for part in totals.parts() if part.channels] for name, totals in scorecard.totals.items()}
+    return {name: max((part.error_to_spread for part in each), default=0) for name, each in parts.items()}
 
 
 def _badness(gap: Gap) -> tuple[object, ...]:

@@ -10,12 +10,12 @@ from onnxparity.accept import Accepted
 from onnxparity.causes.batch_dependence import batch_dependence
 from onnxparity.causes.diagnose import explain, problem_of
 from onnxparity.causes.explanation import Explanation
+from onnxparity.causes.headroom import float16_overflow
 from onnxparity.causes.invalid_model import of_violation, only_runs_fused, site_of, unknown_operator
 from onnxparity.causes.non_finite import non_finite_outputs
 from onnxparity.causes.problem import Diagnosis
 from onnxparity.checks.sizes import frozen_axis
 from onnxparity.checks.triton_config import TritonConfig
-from onnxparity.checks.values import float16_overflow
 from onnxparity.errors import UsageError
 from onnxparity.evidence.examine import unsteady
 from onnxparity.evidence.experiments import Experiments, repeats_itself
@@ -28,13 +28,16 @@ from onnxparity.localize.optimizer import optimizes
 from onnxparity.localize.region import first_failing_node
 from onnxparity.options import BatchAxis, Options, with_keywords_of
 from onnxparity.pipeline.comparison import Comparison
+from onnxparity.pipeline.given import Given
 from onnxparity.pipeline.plan import Plan
 from onnxparity.report import headlines
 from onnxparity.scenarios.samples import Request, pair_up
+from onnxparity.sides.base import Run
 from onnxparity.sides.onnx_side import GraphRun, unoptimized_side
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.serving.address import Access
 from onnxparity.sides.workspace import Workspace
+from onnxparity.tensors.values import is_finite
 from onnxparity.trial import Trial
 
 
@@ -93,13 +96,15 @@ def _stages(comparison: Comparison, config: TritonConfig | None, batch_axis: Bat
                 explain(problem_of(examination, comparison.ledger.add(examination))), headline=headlines.NOT_REPEATED
             )
             return  # nothing can be measured on it
-        overflow = float16_overflow(run.fragments, notes) if run.fragments else None
-        yield from comparison.checked("finite values", [overflow], non_finite_outputs(run) if overflow else None)
     is_optimized = first.reference.side is not run.side
     checks += ["optimizations on against off"] * is_optimized
-    yield from comparison.given(trials)
+    spoiled: list[Run] = []
+    yield from comparison.given(_noting_infinities(trials, spoiled))
     if run.failure:
         return
+    if overflowing := (spoiled or [run])[0].fragments:
+        overflow = float16_overflow(overflowing, notes)
+        yield from comparison.checked("finite values", [overflow], non_finite_outputs(overflowing))
     yield from comparison.together()
     if sizes := list(samples.variations(first.sample).sizes()):
         checks.append("every dynamic axis")
@@ -108,6 +113,14 @@ def _stages(comparison: Comparison, config: TritonConfig | None, batch_axis: Bat
     # Against itself, a side can only differ on a second call.
     if is_optimized or run.side.after(run.feeds):
         yield from comparison.search()
+
+
+def _noting_infinities(samples: Iterator[Given], spoiled: list[Run]) -> Iterator[Given]:
+    """Pass the samples on, and keep the first run whose outputs are not finite."""
+    for given in samples:
+        if not (spoiled or (run := given.trial.candidate).failure or is_finite(run.outputs)):
+            spoiled.append(run)
+        yield given
 
 
 def _invalidity(run: GraphRun, trial: Trial, notes: list[str]) -> tuple[Explanation | None, str | None]:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from onnxparity.causes.headroom import float16_overflow, headroom
 from onnxparity.causes.problem import Diagnosis
-from onnxparity.checks.values import float16_overflow, headroom
 from onnxparity.errors import UsageError
 from onnxparity.evidence.experiments import Experiments
 from onnxparity.files import write_text

@@ -130,6 +130,7 @@ class Comparison:
             for each in accepted.explanations:
                 each.is_accepted = False
             return replace(accepted, notes=grown + accepted.notes)
+        doubt = doubt or (judgement if judgement.is_set_aside else None)
         if doubt:
             told = doubts.of_doubt(doubt, self.samples.pair.lacking, self.coverage.set_aside)
             told = (self.samples.obstacle or told) if doubt.reason == "random" else told

@@ -13,6 +13,7 @@ from onnxparity.policy import FEW_ROWS
 from onnxparity.quality.measuring import Measurement
 from onnxparity.quality.ranking import reduced_kind
 from onnxparity.quality.scorecard import Scorecard
+from onnxparity.report import differences
 from onnxparity.scenarios.samples import Samples
 from onnxparity.verdict.criteria import accepting
 from onnxparity.verdict.judge import Judgement, figure_of, judge
@@ -126,14 +127,23 @@ class Ledger:
     def over_all_samples(self, gaps: list[Gap], *, is_as_written: bool = False) -> list[Gap]:
         """Give the outputs' gaps with the worst figures of any sample, and of all of them together."""
         stats = {(each.name, each.is_as_written): each for each in self.evidence.stats}
-        return [self._over_all_samples(gap, stats, is_as_written) for gap in gaps]
+        is_failure = any(not gap.agrees and gap.basis is None for gap in gaps)
+        return [self._over_all_samples(gap, stats, is_as_written, is_failure) for gap in gaps]
 
-    def _over_all_samples(self, gap: Gap, stats: dict[tuple[str, bool], OutputStats], is_as_written: bool) -> Gap:
+    def _over_all_samples(
+        self, gap: Gap, stats: dict[tuple[str, bool], OutputStats], is_as_written: bool, is_failure: bool
+    ) -> Gap:
         scorecard = self.scorecards[is_as_written]
+        totals = [card.totals[gap.name] for card in self.scorecards.values() if gap.name in card.totals]
+        if (odd := max((each.non_finite for each in totals), default=0)) > gap.non_finite and is_failure:
+            size = max(each.signal.count + each.non_finite for each in totals if each.signal)
+            return replace(gap, agrees=False, non_finite=odd, mismatch=differences.stray_values(odd, size))
         if not (own := stats.get((gap.name, is_as_written))) or gap.mismatch:
             return gap
         largest = scorecard.totals[gap.name].largest_error
-        if largest > (gap.max_error or 0) and (scorecard.samples > 1 or gap.max_error is None):
+        if gap.basis == "rounding" and largest > 0 and not self._plan.decoder:
+            gap = replace(gap, max_error=largest)  # which leaves the padding out
+        elif largest > (gap.max_error or 0) and (scorecard.samples > 1 or gap.max_error is None):
             gap = replace(gap, max_error=largest, allowance=gap.allowance if gap.agrees else None)
         pooled, written = (_error_to_spread(each) for each in (own, stats.get((gap.name, True))))
         if pooled and gap.basis not in ("no signal", "noisy reference"):

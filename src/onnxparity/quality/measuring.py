@@ -18,7 +18,7 @@ from onnxparity.tensors.channels import Channels
 from onnxparity.tensors.detections import Detections
 from onnxparity.tensors.spread import are_comparable, carrying_signal, is_padding, signal_of
 from onnxparity.tensors.values import Array, Values, chunks, flatten, holds_floats, is_float, is_text, precise
-from onnxparity.trial import Trial, is_cache
+from onnxparity.trial import Trial, without_caches
 from onnxparity.wording import listing
 
 _PASSING_ON = ops.RESHAPING | ops.names("Cast DequantizeLinear QuantizeLinear")
@@ -32,6 +32,8 @@ class Scores:
     sums: Sums = field(default_factory=dict)
     largest_error: float = 0.0
     """A NaN if only one side has a NaN or an infinity somewhere."""
+    non_finite: int = 0
+    """How many such elements there are."""
     signal: Signal | None = None
     """None for values that are no floats, or that cannot be held against each other."""
     channels: list[Channels] = field(default_factory=list)
@@ -54,8 +56,7 @@ def measure(trial: Trial, scoring: Scoring, *, with_metrics: bool = True) -> Mea
         return None
     expected, actual = flatten(trial.reference.outputs), flatten(trial.candidate.outputs)
     real = {name: each for name, each in expected.items() if not is_text(each.dtype) and each.dtype.kind != "c"}
-    # A decoder's caches are judged through the logits of the next steps.
-    real = {name: each for name, each in real.items() if not is_cache(name)} or real
+    real = without_caches(real)
     makers = {name: found[1].op for name in real if (found := _maker(trial, name))}
     guessed = guesses(real, trial.sample, makers, scoring.task, scoring.needed)
     _check_fit(guessed, scoring)
@@ -72,9 +73,8 @@ def measure(trial: Trial, scoring: Scoring, *, with_metrics: bool = True) -> Mea
         if is_misshapen and TASKS[guess.task].needs_one_shape:
             scores.largest_error = np.nan
         elif with_metrics and (expected[name].size or guess.task == "detect"):
-            answers = Answers(
-                expected, actual, trial.sample, trial.padding, name, scoring.boxes, guess.are_probabilities
-            )
+            both = (expected, actual) if guess.task == "detect" else sides
+            answers = Answers(*both, trial.sample, trial.padding, name, scoring.boxes, guess.are_probabilities)
             _add_metrics(scores, answers, trial)
         scores.metrics = _fitting(scores, scoring, is_main=not measurement)
         measurement[name] = scores
@@ -118,10 +118,14 @@ def _error_of(expected: Array, actual: Array, guess: Guess, trial: Trial) -> Sco
     left_out = np.broadcast_to(is_padding(expected.shape, trial.padding), expected.shape)
     scores.largest_error = float(np.max([_largest_error(*parts) for parts in chunks(expected, actual, left_out)]))
     if are_comparable(expected, actual):
+        scores.non_finite = (
+            int((np.isfinite(expected) != np.isfinite(actual)).sum()) if np.isnan(scores.largest_error) else 0
+        )
         scores.signal = signal_of(expected, actual, trial.padding)
     if scores.signal and expected.size:
         shape, axes = as_rows(expected, guess, trial.sample)
-        arrays = [each.reshape(shape) for each in (expected, actual, carrying_signal(expected, actual, trial.padding))]
+        counted = carrying_signal(expected, actual, trial.padding, are_scores=guess.is_sure and guess.task != "regress")
+        arrays = [each.reshape(shape) for each in (expected, actual, counted)]
         scores.channels, scores.rank = [Channels.of(arrays[0], arrays[1], arrays[2], axis) for axis in axes], len(shape)
     return scores
 

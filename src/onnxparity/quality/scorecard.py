@@ -85,7 +85,9 @@ class Scorecard:
             figures = totals.figures() if is_reduced or self._scoring.is_asked or self._generated else {}
             if self.unmeasured:
                 figures = dict.fromkeys(figures)
-            stats.append(OutputStats(name, totals.guess.task, totals.parts(), figures, is_reduced, name in quantized))
+            guess, is_quantized = totals.guess, name in quantized
+            found = OutputStats(name, guess.task, totals.parts(), figures, is_reduced, is_quantized)
+            stats.append(replace(found, is_task_sure=guess.is_sure))
         return stats
 
     def meets_requirements(self) -> bool:

@@ -16,6 +16,10 @@ Sums = dict[str, tuple[float, int]]
 
 _VOCABULARY = 32
 """The fewest scores at a position that are taken for a vocabulary. Token classifiers have fewer labels."""
+_MOST_FLAGS = 256
+"""Up to this many columns of flags are counted apart. More are positions."""
+_NEAR = 0.25
+"""Of their spread, by which whole numbers may be off. That is half of a quantized output's ceiling."""
 _WAVEFORM = 1024
 """The fewest values that are taken for sound: one window of its spectrum."""
 
@@ -158,6 +162,25 @@ def _audio(answers: Answers) -> Sums:
     return {"spectral_distance": (sum(distances), len(distances)), "length_ratio": (ratio, 1)}
 
 
+def _regress(answers: Answers) -> Sums:
+    """Count what stays of flags, indices or counts. Floats are left to their ceiling."""
+    ours, theirs = (each.reshape(-1, each.shape[-1] if each.ndim > 1 else 1) for each in answers.pair)
+    if is_float(ours.dtype):
+        return {}
+    if ours.dtype == bool:  # of which a column's rarer value may be all that matters
+        states = [(value, ours == value, theirs == value) for value in (False, True)]
+        counts = [(value, (one & other).sum(0), (one | other).sum(0)) for value, one, other in states]
+        columns = range(ours.shape[1]) if ours.shape[1] <= _MOST_FLAGS else [slice(None)]
+        return {
+            f"kept/{value} {at}": (both[at].sum(), either[at].sum()) for value, both, either in counts for at in columns
+        }
+    # An index may move within its row, and a count or a pixel may be a little off.
+    is_kept = np.abs(precise(theirs) - precise(ours)) <= _NEAR * precise(ours).std()
+    for row in np.flatnonzero(~is_kept.all(1)) if ours.shape[1] > 1 else ():
+        is_kept[row] |= np.isin(ours[row], theirs[row])
+    return {"kept/all": (is_kept.sum(), is_kept.size)}
+
+
 @dataclass(frozen=True)
 class Kind:
     """One task."""
@@ -200,6 +223,6 @@ TASKS: dict[Task, Kind] = {
         "logit|prob|score|class|label",
     ),
     "embed": Kind(("cosine", "neighbours"), _embed, _has_floats(1, 2, 3, 4, width=2), "hidden|embed|pool|feat"),
-    "regress": Kind(("max_error",), lambda _: {}, lambda _: True, "regress|forecast|estimate|variable|offset|coord"),
+    "regress": Kind(("max_error", "kept"), _regress, lambda _: True, "regress|forecast|estimate|variable|offset|coord"),
 }
 """In the order in which they are guessed from an output's name."""

@@ -23,7 +23,7 @@ _NEIGHBOURS, _FEWEST_VECTORS, _MOST_VECTORS = 10, 20, 512
 _FEWEST_PIXELS, _PATCH = 100, 16
 """Pixels change in patches, so each patch is one observation. Under six cannot show that half of a class is lost."""
 _FEWEST_DETECTIONS = 5
-"""Of one class or size. Of fewer, half may lie at the score's threshold by chance."""
+"""Of one class or size, or raised flags of one column. Of fewer, half may lie at the score's threshold by chance."""
 _NOTHING = Figure(math.nan, 0)
 
 
@@ -36,6 +36,7 @@ class Totals:
         self._means: dict[str, Signal] = defaultdict(Signal)
         """How each metric varies from sample to sample."""
         self.largest_error = 0.0
+        self.non_finite = 0
         self.signal: Signal | None = None
         self._views: list[Channels | None] = []
         """The channels along each axis that may hold them; None once its length has changed, so that it does not."""
@@ -48,6 +49,7 @@ class Totals:
         self._metrics |= scores.metrics
         self.add_sums(scores.sums)
         self.largest_error = float(np.maximum(self.largest_error, scores.largest_error))
+        self.non_finite += scores.non_finite
         if scores.signal:
             self.signal = (self.signal or Signal()) + scores.signal
         if scores.channels and self._views:
@@ -127,7 +129,7 @@ class Totals:
             return self._expected_accuracy()
         if name == "neighbours":
             return self._neighbours()
-        if name in ("iou", "worst_iou", "worst_matched"):
+        if name in ("iou", "worst_iou", "worst_matched", "kept"):
             return self._of_classes(name)
         if name == "matched" and name in self._sums and not count:
             return Figure(1.0, 0)  # where neither side finds anything

@@ -17,6 +17,7 @@ _PHRASES = {
     "neighbours": "{:.0%} of the nearest neighbours kept",
     "expected_accuracy": "expected accuracy {:.3f}",
     "iou": "mean IoU {:.3f}",
+    "kept": "{:.0%} of the values kept, where that is worst",
     "worst_iou": "worst class {:.3f}",
     "worst_matched": "{:.0%} in the worst class or size",
     "kl": "KL divergence {:.3g} nats",

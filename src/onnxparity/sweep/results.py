@@ -94,7 +94,7 @@ class Totals:
         ranked = sorted(self._groups.values(), key=lambda entry: -entry[0].count)
         self.report.groups = [group for group, _ in ranked]
         verdicts = set(self._counted)
-        if self._scorecards[False].samples:
+        if verdicts and self._scorecards[False].samples:
             items = [self._noisiest[1], *self._surveyed] if self._noisiest else self._surveyed
             verdicts.add(self._together(lambda baseline: measure(items, baseline)).verdict)
         self.report.verdict = worst_verdict(verdicts)

@@ -16,6 +16,8 @@ from onnxparity.tensors.values import (
     without_sentinels,
 )
 
+_NO_DATA = 1e9
+"""A value this large, that dwarfs all the others, is a fill even where it stands alone."""
 _ENOUGH = 1 << 15
 """Elements that give a spread to within a few percent, even where most of them are zero."""
 
@@ -63,7 +65,7 @@ def is_padding(shape: tuple[int, ...], padding: Array | None) -> Array:
     return padding.reshape(padding.shape + (1,) * (len(shape) - 2))
 
 
-def carrying_signal(expected: Array, actual: Array, padding: Array | None) -> Array:
+def carrying_signal(expected: Array, actual: Array, padding: Array | None, *, are_scores: bool) -> Array:
     """Mark the elements that are finite on both sides, and neither padding nor a sentinel that both sides share."""
     ours, theirs = widened(expected), widened(actual)
     counted = np.isfinite(ours) & np.isfinite(theirs) & ~is_padding(expected.shape, padding)
@@ -71,8 +73,8 @@ def carrying_signal(expected: Array, actual: Array, padding: Array | None) -> Ar
         ours = np.where(counted, ours, 0)
         with np.errstate(over="ignore", invalid="ignore"):
             is_fill = ~without_sentinels(ours) & (np.abs(theirs - ours) <= policy.SENTINEL_MATCH * np.abs(ours))
-        # Masks are negative, or one number in many places. A lone large value is data, as a price is.
-        if np.unique(ours[is_fill & (ours > 0)], return_counts=True)[1].min(initial=2) < 2:
-            is_fill &= ours < 0
+        # A fill is one number in many places, unless scores were added to it. Any other large value is data.
+        if np.unique(ours[is_fill & (np.abs(ours) < _NO_DATA)], return_counts=True)[1].min(initial=2) < 2:
+            is_fill &= (np.abs(ours) >= _NO_DATA) | ((ours < 0) & are_scores)
         counted &= ~is_fill
     return np.asarray(counted)

@@ -11,7 +11,7 @@ from onnxparity.findings import Requirement, Task
 
 SHARES = (
     "top1", "expected_accuracy", "accuracy", "reference_accuracy", "cosine", "neighbours", "matched", "worst_matched",
-    "iou", "worst_iou", "same_tokens",
+    "iou", "worst_iou", "same_tokens", "kept",
 )  # fmt: skip
 """The metrics that are perfect at 1."""
 ERRORS = ("kl", "max_error", "error_to_spread", "spectral_distance")
@@ -26,7 +26,7 @@ DEFAULT_BOUNDS: dict[Task, list[Requirement]] = {
     "segment": [Requirement("worst_iou", ">=", policy.WORST_SHARE)],
     "detect": [Requirement("matched", ">=", policy.MATCHED), Requirement("worst_matched", ">=", policy.WORST_SHARE)],
     "audio": [Requirement("spectral_distance", "<=", policy.SPECTRAL_DISTANCE)],
-    "regress": [],
+    "regress": [Requirement("kept", ">=", policy.WORST_SHARE)],
 }
 """For a float16 or quantized candidate."""
 

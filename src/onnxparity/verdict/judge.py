@@ -382,7 +382,9 @@ def _misses(stats: OutputStats, criteria: Criteria) -> Iterator[Miss]:
             yield replace(miss, doubt="too few samples" if figure.low < bound.bound < figure.high else None)
         elif not _are_samples_alike(stats, ceiling.bound):
             yield miss
-        elif not any((each := stats.figures.get(other.metric)) and each.count for other in of_the_task):
+        elif not (
+            stats.is_task_sure and any((each := figure_of(stats, it.metric)) and each.count for it in of_the_task)
+        ):
             yield replace(miss, doubt="alike samples")  # and no metric of the task can decide in the ceiling's place
 
 

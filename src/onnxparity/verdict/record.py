@@ -140,6 +140,8 @@ class OutputStats:
     is_quantized: bool = False
     """Whether quantization explains the error, and the rounding of floats does not."""
     is_as_written: bool = False
+    is_task_sure: bool = False
+    """Whether more than its shape speaks for its task."""
 
 
 @dataclass
