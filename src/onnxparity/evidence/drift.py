@@ -15,9 +15,10 @@ from onnxparity.noise.tolerance import Tolerance
 from onnxparity.quality.measuring import measure
 from onnxparity.quality.scorecard import Scorecard
 from onnxparity.quality.scoring import Scoring
+from onnxparity.quality.totals import Totals
 from onnxparity.signals import Signal
 from onnxparity.tensors.spread import signal_of
-from onnxparity.tensors.values import Values, flatten, is_float
+from onnxparity.tensors.values import Array, Values, flatten, is_float
 from onnxparity.trial import Trial, without_caches
 from onnxparity.verdict.record import Answer, Entry
 
@@ -29,11 +30,12 @@ _STRETCH = 32
 """Steps whose error is taken together. Over all steps a late drift would vanish, and one step may err by chance."""
 
 
-def carried_entry(first: Trial, steps: Steps, tolerance: Tolerance | None) -> Entry:
+def carried_entry(first: Trial, steps: Steps, tolerance: Tolerance | None, samples: Scorecard) -> Entry:
     """Give each float output's error in the stretch of steps where that is largest. Caches show in the others."""
     entry = replace(blank_entry(first, NAME), kind="carried", is_bare=True)
     signals: dict[str, dict[int, Signal]] = defaultdict(lambda: defaultdict(Signal))
     gaps: dict[str, Gap] = {}
+    last: tuple[Values, Values] = {}, {}
     for number, step in enumerate(steps):
         if step is None:
             return replace(entry, has_crashed=True)
@@ -47,7 +49,9 @@ def carried_entry(first: Trial, steps: Steps, tolerance: Tolerance | None) -> En
     answers, by_channel = {}, _by_channel(first, *last)
     for name, gap in gaps.items():
         error = max((signal.error_to_spread for signal in signals[name].values()), default=math.inf)
-        error = max(error, by_channel.get(name, 0))
+        if not gap.mismatch:
+            start, ours, theirs = (flatten(each).get(name) for each in (first.reference.outputs, *last))
+            error = max(error, by_channel.get(name, 0), _lag(start, ours, theirs, samples.totals.get(name)))
         answers[name] = Answer(
             replace(gap, error_to_spread=error if np.isfinite(error) else None),
             is_identical=not (error or gap.mismatch),
@@ -65,6 +69,17 @@ def _by_channel(first: Trial, expected: Values, actual: Values) -> dict[str, flo
     scorecard.add(measure(trial, Scoring(), with_metrics=False))
     parts = {name: [part for part in totals.parts() if part.channels] for name, totals in scorecard.totals.items()}
     return {name: max((part.error_to_spread for part in each), default=0) for name, each in parts.items()}
+
+
+def _lag(start: Array | None, expected: Array | None, actual: Array | None, samples: Totals | None) -> float:
+    """Give the last step's error over what varies between the samples, or over how far the output has moved."""
+    if start is None or expected is None or actual is None or start.shape != expected.shape:
+        return 0
+    if not (samples and samples.views and samples.rows >= policy.FEW_ROWS):
+        return 0
+    view = samples.views[0]
+    varies = max(view.sums.spread(np.arange(view.width)), signal_of(expected, start).noise)
+    return signal_of(expected, actual).noise / varies if varies else 0
 
 
 def _badness(gap: Gap) -> tuple[object, ...]:

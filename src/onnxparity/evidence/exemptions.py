@@ -100,7 +100,11 @@ def _is_optimizer_sound(experiments: Experiments) -> bool:
     """Say whether each side agrees with its unoptimized run. Regions are replayed unoptimized, and cannot tell."""
     for run in experiments.trial.graph_runs:
         plain = unoptimized_outputs(run) if optimizes(run.engine) else run.outputs
-        if isinstance(plain, RunError) or not experiments.noise().of_both().centred_on(plain).admits(run.outputs):
+        if isinstance(plain, RunError):
+            return False
+        allowance = experiments.noise().of_both().centred_on(plain)
+        # A reduced precision moves the tails of a saturated softmax by factors that no few draws can bound.
+        if not (allowance.above_last_bits() if experiments.noise().is_reduced() else allowance).admits(run.outputs):
             return False
     return True
 

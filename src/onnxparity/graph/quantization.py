@@ -229,7 +229,7 @@ class _FloatChain:
 
     def _rewrite(self, node: Node, name: str) -> bool:
         output = node.outputs[0]
-        if node.op in ops.ON_INTEGERS:
+        if node.op in ops.ON_INTEGERS or (node.op == "Pad" and self._pads_with_floats(node)):
             return all(map(self.follow, node.outputs))
         if node.op == "DequantizeLinear" and self._stored and (theirs := scale_and_zero(self._graph, node)):
             shift = self._number(f"{output}~shift", self._stored[1].item() - theirs[1].item())
@@ -246,6 +246,17 @@ class _FloatChain:
                 Node.make(INTEGER_PRODUCTS[node.op], [name, centred], output, **node.attributes),
             ]
         return node in self.replaced or node.op in ops.SHAPE_READERS
+
+    def _pads_with_floats(self, node: Node) -> bool:
+        """Give a Pad its value in steps from the zero point. False if that is no constant."""
+        given = node.inputs[2] if len(node.inputs) > 2 else ""
+        if not self._stored or (given and given not in self._graph.constants):
+            return False
+        integer = self._graph.constants[given].array().item() if given else 0
+        value = self._number(f"{node.outputs[0]}~value", integer - self._stored[1].item())
+        operands = [*node.inputs[:2], value, *node.inputs[3:]]
+        self.replaced[node] = [Node.make("Pad", operands, node.outputs[0], **node.attributes)]
+        return True
 
 
 def concatenated(graph: Graph, name: str) -> list[str]:

@@ -112,4 +112,4 @@ def _add_quality(result: Result, comparison: Comparison, diagnosis: Diagnosis) -
     if result.precision:
         result.precision.outputs = comparison.tallies[is_as_written].accuracies()
         for output in result.precision.outputs:
-            output.top1 = quality.metrics.get("top1") if quality and output.name == quality.output else None
+            output.top1 = quality.by_output.get(output.name, {}).get("top1") if quality else None

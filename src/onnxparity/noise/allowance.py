@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from onnxparity.findings import Gap
-from onnxparity.policy import ASSUMED_NOISE, LIMIT, MOST, ON_A_BOUNDARY, OVERALL, PEAK
+from onnxparity.policy import ASSUMED_NOISE, LAST_BITS, LIMIT, MOST, ON_A_BOUNDARY, OVERALL, PEAK
 from onnxparity.report import differences
 from onnxparity.tensors.distance import in_units, length_of_difference
+from onnxparity.tensors.spread import spread_of
 from onnxparity.tensors.values import (
     Array,
     DType,
@@ -78,6 +79,11 @@ class Allowance:
         """Raise each element's noise to at least the root mean square of its value's noise."""
         levels = {name: np.sqrt(np.square(precise(each)).sum() / (each.size or 1)) for name, each in self.noise.items()}
         return replace(self, noise={name: np.maximum(array, levels[name]) for name, array in self.noise.items()})
+
+    def above_last_bits(self) -> "Allowance":
+        """Raise each element's noise to at least the last bits of its value's spread."""
+        floors = {name: LAST_BITS * spread_of(self.expected[name]) for name in self.noise}
+        return replace(self, noise={name: np.maximum(array, floors[name]) for name, array in self.noise.items()})
 
     def only(self, names: Iterable[str]) -> "Allowance":
         return replace(self, expected={name: self.expected[name] for name in names})

@@ -118,10 +118,11 @@ class Hearing:
     def hear_carried(self, heard: Input, steps: Steps, own_drift: Steps | None = None) -> Iterator[Diagnosis]:
         """Judge a whole decoding on each side's own state. `own_drift` is the reference's against itself."""
         self._ledger.expect("carried", is_as_written=heard.trial.is_as_written)
-        entry = self._ledger.like_the_audited(carried_entry(heard.trial, steps, self._plan.tolerance))
+        samples = self._ledger.scorecards[False]
+        entry = self._ledger.like_the_audited(carried_entry(heard.trial, steps, self._plan.tolerance, samples))
         entry = _placed(entry, heard)
         if own_drift and not self._ledger.judged_beside_the_audited(entry).passes:
-            entry = beside_own_drift(entry, carried_entry(heard.trial, own_drift, None))
+            entry = beside_own_drift(entry, carried_entry(heard.trial, own_drift, None, samples))
         yield from self._drift(heard.trial, entry)
 
     def _drift(self, trial: Trial, entry: Entry) -> Iterator[Diagnosis]:

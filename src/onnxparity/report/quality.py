@@ -35,7 +35,16 @@ _SHARES = {
 
 def figures(quality: Quality) -> str:
     """Give the metrics on one line, as in "top-1 kept on 37 of 40; accuracy 91.2% to 90.9%"."""
-    return "; ".join(_figure(quality, name) for name in quality.metrics if name != "reference_accuracy")
+    names = (name for name in quality.metrics if name != "reference_accuracy")
+    return "; ".join(_figure(quality, name) + _elsewhere(quality, name) for name in names)
+
+
+def _elsewhere(quality: Quality, metric: str) -> str:
+    """Name the output in which a metric is worst, if that is not the main one."""
+    if metric == "error_to_spread":
+        return f' of "{quality.worst_output}"' * (quality.worst_output not in (None, quality.output))
+    worst = [name for name, own in quality.by_output.items() if own.get(metric, math.nan) == quality.metrics[metric]]
+    return f' in "{worst[0]}"' if worst and quality.output not in worst else ""
 
 
 def _figure(quality: Quality, name: str) -> str:
@@ -47,8 +56,7 @@ def _figure(quality: Quality, name: str) -> str:
         low, high = quality.intervals[name]
         return f"{_PHRASES[name].format(value)} (95% interval {max(low, 0):.2g} to {high:.2g})"
     if name == "error_to_spread":
-        elsewhere = f' of "{quality.worst_output}"' * (quality.worst_output not in (None, quality.output))
-        return f"error {percent(value)} of the spread{elsewhere}"
+        return f"error {percent(value)} of the spread"
     if name == "accuracy" and (before := quality.metrics.get("reference_accuracy")) is not None:
         return f"accuracy {before:.1%} to {value:.1%}"
     return _PHRASES[name].format(value) if name in _PHRASES else f"{name} {value:.4g}"

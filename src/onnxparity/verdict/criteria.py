@@ -26,9 +26,11 @@ DEFAULT_BOUNDS: dict[Task, list[Requirement]] = {
     "segment": [Requirement("worst_iou", ">=", policy.WORST_SHARE)],
     "detect": [Requirement("matched", ">=", policy.MATCHED), Requirement("worst_matched", ">=", policy.WORST_SHARE)],
     "audio": [Requirement("spectral_distance", "<=", policy.SPECTRAL_DISTANCE)],
-    "regress": [Requirement("kept", ">=", policy.WORST_SHARE)],
+    "regress": [],
 }
 """For a float16 or quantized candidate."""
+KEEPS_ITS_VALUES = Requirement("kept", ">=", policy.WORST_SHARE)
+"""For its flags, counts and indices, which have no ceiling, and no task's metric."""
 
 _HOLDS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 

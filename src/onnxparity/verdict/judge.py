@@ -17,7 +17,7 @@ from typing import Literal
 
 from onnxparity import policy
 from onnxparity.findings import Basis, Exemption, Gap, Reason, Requirement, Verdict, Waiver
-from onnxparity.verdict.criteria import DEFAULT_BOUNDS, Criteria, holds
+from onnxparity.verdict.criteria import DEFAULT_BOUNDS, KEEPS_ITS_VALUES, SHARES, Criteria, holds
 from onnxparity.verdict.record import Answer, Check, Entry, Evidence, Figure, OutputStats, Part, Scope
 
 _WORST_FIRST: tuple[Verdict, ...] = ("invalid", "crashed", "different", "inconclusive", "equivalent", "identical")
@@ -338,7 +338,13 @@ def _on_all_samples(evidence: Evidence, criteria: Criteria, passed: list[Gap]) -
 
 def metrics_of(stats: OutputStats) -> Collection[str]:
     """List the metrics that measure an output."""
-    return stats.figures.keys() if stats.parts == () else {*stats.figures, "error_to_spread"}
+    metrics = {each for each in stats.figures if not (each in SHARES and _is_only_rounding(stats))}
+    return metrics if stats.parts == () else {*metrics, "error_to_spread"}
+
+
+def _is_only_rounding(stats: OutputStats) -> bool:
+    """Say whether no part of an output carries a signal, so that it has no answers to keep."""
+    return bool(stats.parts) and all(_is_exempt(part, stats, "no signal") for part in stats.parts or ())
 
 
 def figure_of(stats: OutputStats, metric: str) -> Figure | None:
@@ -362,7 +368,9 @@ def _misses(stats: OutputStats, criteria: Criteria) -> Iterator[Miss]:
     """Hold one output against the requirements that measure it or, if there are none, against the defaults."""
     required = [each for each in criteria.requirements if each.metric in metrics_of(stats)]
     ceiling = Requirement("error_to_spread", "<=", ceiling_of(is_quantized=stats.is_quantized))
-    of_the_task = DEFAULT_BOUNDS[stats.task] if stats.is_reduced else []
+    of_the_task = DEFAULT_BOUNDS[stats.task] or [KEEPS_ITS_VALUES] * ("kept" in stats.figures)
+    if not stats.is_reduced or _is_only_rounding(stats):
+        of_the_task = []
     # The reference's accuracy is no measure of the candidate.
     is_left_to_the_user = criteria.has_tolerance or any(each.metric != "reference_accuracy" for each in required)
     for bound in required if is_left_to_the_user else [*required, *of_the_task, ceiling]:

@@ -1,0 +1,102 @@
+"""Broken models that a name, an offset, an integer or an old report could get through, each beside a sound one."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import chain, model, normal, quantized, swept, to_float16
+
+from onnxparity import check, compare
+
+pytestmark = pytest.mark.quick
+
+f32, f16, MIDDLE = np.float32, np.float16, np.uint8(128)
+GRID = "q = QuantizeLinear(t, step, zero) {} = DequantizeLinear(q, step, zero)"
+
+
+def exit_code(*arguments, **options):
+    return compare(*arguments, **{"diagnosis_time": 0, "search": "none"} | options).exit_code
+
+
+@pytest.mark.parametrize("level", [20000, -20000, -4000])
+def test_a_column_far_below_the_others_is_no_sentinel(level):
+    reference = model("(float[N,4] x) => (float[N,4] y) { y = Add(x, b) }", b=f32([level, 0, 0, 0]))
+    assert exit_code(reference, to_float16(reference), {"x": 2 * normal(64, 4)}) == 1
+
+
+@pytest.mark.parametrize("name", ["present_value", "value"])
+def test_an_output_is_no_cache_by_its_name_alone(name):
+    text = f"(float[N,4] x) => (float[N,4] y, float[N,4] {name}) {{ y = Relu(x) t = Neg(x) %s }}"
+    reference, inputs = model(text % f"{name} = Identity(t)"), {"x": normal(64, 4)}
+    coarse, fine = (model(text % GRID.format(name), step=f32(step), zero=MIDDLE) for step in (20, 0.04))
+    assert (exit_code(reference, coarse, inputs), exit_code(reference, fine, inputs)) == (1, 0)
+
+
+def test_flags_and_indices_must_survive_rounding():
+    alarms = model("(float[N,2] x) => (bool[N,2] y) { t = MatMul(x, w) y = Greater(t, k) }", w=f32(np.eye(2)), k=0.5)
+    for price, expected in ((300, 1), (0.3, 0)):
+        x = normal(200, 2) * f32([price, 0.3]) + f32(0.5)
+        assert exit_code(alarms, quantized(alarms, x), {"x": x}) == expected
+    text = "(float[N,10] x) => (int64[N,1] y) { t = Neg(x) %s best, y = TopK(u, k) }"
+    coarse = model(text % GRID.format("u"), k=[1], step=f32(1), zero=MIDDLE)
+    x = 0.2 * normal(200, 10) + 30 * normal(200, 1, seed=3)
+    assert exit_code(model(text % "u = Identity(t)", k=[1]), coarse, {"x": x}) == 1
+
+
+def test_alike_samples_excuse_no_output_whose_task_is_a_guess():
+    level, weights = f32(range(2, 10)), 0.3 * normal(8, 3, seed=1)
+    text = "(float[N,8] x) => (float[N,3] y) { t = MatMul(x, w) y = Add(t, b) }"
+    reference, x = model(text, w=weights, b=f32([1, 1, 0]) - level @ weights), level + 0.012 * normal(200, 8)
+    assert exit_code(reference, quantized(reference, x), {"x": x}) != 0
+
+
+def test_an_accepted_error_does_not_accept_a_nan_on_another_sample():
+    reference, shifted = (chain("t = Add(x, c) y = Sqrt(t)", c=shift) for shift in (1.0, 0.9))
+    usual = {"x": np.abs(normal(4, 8))}
+    Path("known.json").write_text(compare(reference, shifted, usual).to_json())
+    assert compare(reference, shifted, usual, accept="known.json").ok
+    assert not compare(reference, shifted, [usual, {"x": np.full((4, 8), f32(-0.93))}], accept="known.json").ok
+
+
+@pytest.mark.parametrize(("rows", "steps", "expected"), [(1, 200, 1), (10, 200, 1), (1, 2, 0)])
+def test_an_offset_hides_no_drift(rows, steps, expected):
+    counter = model("(float[N,8] x, float[N,8] h) => (float[N,8] next) { next = Add(h, x) }")
+    states = (100 * f32(range(1, 9)) + 9 * normal(10 // rows, rows, 8, seed=1)).astype(f16).astype(f32)
+    samples = [{"x": 0.02 + 0.002 * np.abs(normal(rows, 8)), "h": state} for state in states]
+    assert exit_code(counter, to_float16(counter), samples, feedback={"next": "h"}, steps=steps) == expected
+
+
+def test_check_looks_for_an_overflow_on_every_sample():
+    half = model("(float16[4,8] x) => (float16[4,8] y) { y = Exp(x) }")
+    usual, large = ({"x": (normal(4, 8) + shift).astype(f16)} for shift in (0, 20))
+    assert check(half, [usual], search="none").ok and not check(half, [usual, large], search="none").ok
+
+
+def test_a_sweep_in_which_nothing_counts_does_not_pass():
+    one, other = (model(f"(float[N,4] x) => (float[N,4] y) {{ y = {op}(x) }}") for op in ("Relu", "Neg"))
+    assert swept(one, other, [{"x": normal(0, 4)}])[0]["exit"] != 0
+
+
+def test_an_output_that_is_only_rounding_has_no_answers_to_keep_and_excuses_no_other():
+    def pair(residue):
+        text = f"""(float[N,16] x) => (float[N,16] logits, float[N,16] features) {{
+            t = Neg(x) {{}} a = Mul(x, k) {residue} features = Sub(b, x) }}"""
+        return text.replace("{}", "%s")
+
+    reference, x = model(pair("b = Div(a, k)") % "logits = Identity(t)", k=3.3), normal(64, 16)
+    weights = {"k": 3.3, "j": 1 / 3.3, "zero": MIDDLE}
+    fine, coarse = (model(pair("b = Mul(a, j)") % GRID.format("logits"), step=f32(s), **weights) for s in (0.03, 3))
+    for options in ({}, {"require": "top1>=0.9"}):
+        assert [exit_code(reference, each, {"x": x}, **options) for each in (fine, coarse)] == [0, 1]
+
+
+def test_clipping_before_a_pad_on_integers_is_clipping_and_a_wrong_pad_is_not():
+    def padded(mode, grid=True):
+        pad = f'Pad<mode="{mode}">'
+        steps = f"q = QuantizeLinear(t, s, z) p = {pad}(q, pads) y = DequantizeLinear(p, s, z)"
+        body = steps if grid else f"y = {pad}(t, pads)"
+        weights = {"s": f32(0.04), "z": MIDDLE} if grid else {}
+        return model(f"(float[N,8] x) => (float[N,10] y) {{ t = Neg(x) {body} }}", pads=[0, 1, 0, 1], **weights)
+
+    reference, inputs = padded("reflect", grid=False), {"x": normal(64, 8)}
+    assert compare(reference, padded("reflect"), inputs).ok and not compare(reference, padded("edge"), inputs).ok
