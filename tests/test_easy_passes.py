@@ -1,4 +1,4 @@
-"""Broken models that a name, an offset, an integer or an old report could get through, each beside a sound one."""
+"""Broken models that a name, an offset, an option or an old report could get through, each beside a sound one."""
 
 from pathlib import Path
 
@@ -100,3 +100,92 @@ def test_clipping_before_a_pad_on_integers_is_clipping_and_a_wrong_pad_is_not():
 
     reference, inputs = padded("reflect", grid=False), {"x": normal(64, 8)}
     assert compare(reference, padded("reflect"), inputs).ok and not compare(reference, padded("edge"), inputs).ok
+
+
+def linear(weights):
+    return model(f"(float[N,8] x) => (float[N,{weights.shape[1]}] y) {{ y = MatMul(x, w) }}", w=weights)
+
+
+def batches(number=6, rows=16, columns=8):
+    return [{"x": normal(rows, columns, seed=10 + index)} for index in range(number)]
+
+
+def accepts(reference, old, new, **options):
+    """Whether a report on `old`, which accepts that candidate, accepts `new` too."""
+    Path("known.json").write_text(compare(reference, old, batches(), **options).to_json())
+    assert compare(reference, old, batches(), accept="known.json", **options).ok
+    return compare(reference, new, batches(), accept="known.json", **options).ok
+
+
+def test_one_accepted_label_does_not_accept_those_of_later_samples():
+    weights, first = normal(8, 5), batches()[0]["x"][0]
+    reference = model(
+        "(float[N,8] x) => (int64[N] y) { s = MatMul(x, w) y = ArgMax<axis=1, keepdims=0>(s) }", w=weights
+    )
+
+    def old(x):
+        return ((x @ weights).argmax(1) + 2 * (x == first).all(1)) % 5
+
+    def new(x):
+        return old(x) if (x == first).all(1).any() else np.abs(old(x) - 1)
+
+    assert not accepts(reference, old, new, search="none")
+
+
+def test_an_accepted_column_does_not_accept_another():
+    weights = normal(8, 3) * f32([1, 100, 1])
+    old, new = (lambda x, signs=signs: x @ weights * f32(signs) for signs in ([1, 1, -1], [-1, 1, -1]))
+    assert not accepts(linear(weights), old, new, search="none")
+
+
+def test_an_unexplained_finding_of_the_search_accepts_no_failing_sample():
+    weights = normal(8, 3)
+    old, new = (lambda x, gain=gain: np.clip(x, -6, 6) @ weights * f32([1, 1, gain]) for gain in (1, 0.8))
+    assert not accepts(linear(weights), old, new)
+
+
+def test_an_assumed_allowance_excuses_no_quiet_column_and_blames_no_rounding():
+    weights = normal(8, 3) * f32([1e5, 1e5, 1])
+    sound, negated = (lambda x, last=last: x @ weights * f32([1, 1, last]) for last in (1 + 1e-7, -1))
+    assert compare(lambda x: x @ weights, sound, batches()).ok
+    for reference in (lambda x: x @ weights, linear(weights)):
+        assert [each.cause for each in compare(reference, negated, batches()).findings] == ["unexplained"]
+
+
+def two_heads(second, width, rounded, step):
+    """A float model, and a copy with a grid on the head that `rounded` names."""
+    weights = {"w": 2 * normal(32, 100, seed=4), "v": normal(32, width, seed=2)}
+    head = f"(float[N,32] x) => (float[N,100] logits, float[N,{width}] {second})"
+    body = f"logits = MatMul(x, w) {second} = MatMul(x, v)"
+    coarse = f"{body.replace(f'{rounded} =', 't =')} {GRID.format(rounded)}"
+    return model(f"{head} {{ {body} }}", **weights), model(
+        f"{head} {{ {coarse} }}", step=f32(step), zero=MIDDLE, **weights
+    )
+
+
+def test_an_output_is_left_out_as_a_cache_only_where_steps_are_decoded():
+    assert exit_code(*two_heads("past_7d_sales", 4, "past_7d_sales", 80), batches(columns=32)) == 1
+
+
+def test_a_task_for_one_output_leaves_another_its_own():
+    assert exit_code(*two_heads("value", 1, "logits", 11), batches(6, 64, 32), task="regress") == 1
+
+
+def test_a_metric_counts_only_for_the_outputs_that_move_it():
+    def agree(reference, candidate, inputs):
+        ours, theirs = (next(each.astype(float) for each in list(side.values())) for side in (reference, candidate))
+        return np.mean(ours.argmax(1) == theirs.argmax(1))
+
+    samples, options = batches(columns=32), {"metric": agree, "require": "agree>=0.1"}
+    assert exit_code(*two_heads("forecast", 2, "forecast", 80), samples, **options) == 1
+    assert exit_code(*two_heads("forecast", 2, "logits", 11), samples, **options) == 0
+
+
+@pytest.mark.parametrize(("step", "expected"), [(4.5, 1), (0.4, 0)])
+def test_a_mask_that_never_wins_is_judged_by_itself(step, expected):
+    kernels = normal(2, 4, 1, 1)
+    kernels *= f32([4, 1]).reshape(2, 1, 1, 1) / np.linalg.norm(kernels, axis=1, keepdims=True)
+    text, weights = "(float[1,4,16,16] x) => (float[1,2,16,16] masks) { t = Conv(x, k, b) %s }", {"k": kernels}
+    reference = model(text % "masks = Identity(t)", b=f32([30, 0]), **weights)
+    candidate = model(text % GRID.format("masks"), b=f32([30, 0]), step=f32(step), zero=MIDDLE, **weights)
+    assert exit_code(reference, candidate, [{"x": normal(1, 4, 16, 16, seed=seed)} for seed in range(4)]) == expected

@@ -42,16 +42,20 @@ class Accepted:
             return False
         failing = [gap for gap in diagnosis.outputs if not gap.agrees]
         grown = list(self._grown(failing, {})) if self._is_first else []
-        # A finding with no place could stand for any fault, so it is known only on the outputs that it had.
+        # A finding with no place could stand for any fault, so it is known only on the outputs that it had, and not
+        # on the samples if those had passed.
+        is_on_a_sample = diagnosis.trial is None or diagnosis.trial.origin is None
         is_elsewhere = any(gap.name not in self._gaps or self._gaps[gap.name].agrees for gap in failing)
+        is_elsewhere |= is_on_a_sample and bool(self._report.trigger) and not diagnosis.trigger
         for each in diagnosis.explanations:
             matches = self._places_of(each.finding())
-            each.is_accepted = bool(matches and not grown and (each.labels or each.source or not is_elsewhere))
+            has_place = bool(each.labels or each.source) and each.cause != "unexplained"
+            each.is_accepted = bool(matches and not grown and (has_place or not is_elsewhere))
             self._unseen -= matches
             if matches:
                 diagnosis.notes += [told for told in grown if told not in diagnosis.notes]
         self._is_first = False
-        if diagnosis.trial is None or diagnosis.trial.origin is None:
+        if is_on_a_sample:
             self.outputs.update(gap.name for gap in failing)
         return bool(diagnosis.explanations) and all(each.is_accepted for each in diagnosis.explanations)
 
@@ -86,10 +90,17 @@ class Accepted:
             else:
                 sizes.append((by_values.get(gap.name), old.error_to_spread))
             if gap.error_to_spread is None and not gap.mismatch and gap.differing:  # labels, flags or text
-                sizes.append((gap.differing, old.differing))
+                sizes += self._counts(gap, old)
+            channels = zip(gap.by_channel or (), old.by_channel or (), strict=False)
+            sizes += [(now, then) for now, then in channels if (now or 0) > policy.FLOAT_CEILING]
             growths = [now / then if then else float("inf") for now, then in sizes if now and then is not None]
             if max(growths, default=0) > policy.ACCEPTED_GROWTH:
                 yield note.accepted_has_grown(gap.name, max(growths))
+
+    def _counts(self, gap: Gap, old: Gap) -> list[tuple[float, float]]:
+        """Give how many elements differ, now and then. Where there are more now, as many more may differ."""
+        is_comparable = self._report.rules == RULES or gap.size == old.size  # earlier rules counted in one sample
+        return [(gap.differing, old.differing * max(gap.size / (old.size or 1), 1))] if is_comparable else []
 
     def _places_of(self, found: Finding) -> set[int]:
         known = enumerate(self._report.findings)

@@ -168,6 +168,8 @@ class Gap:
     """How many elements are a NaN or an infinity on one side only."""
     as_written: float | None = None
     """Its `error_to_spread` when each float16 result is rounded."""
+    by_channel: list[float | None] | None = None
+    """Each channel's error over its own spread, for a failing output with a few channels and enough rows."""
 
 
 @dataclass(frozen=True)

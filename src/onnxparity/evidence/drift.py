@@ -66,7 +66,7 @@ def _by_channel(first: Trial, expected: Values, actual: Values) -> dict[str, flo
     """Give each output's error at one step over what varies between its rows, which an offset does not hide."""
     trial = replace(first, reference=replace(first.reference, outcome=expected)).with_answer(actual)
     scorecard = Scorecard(Scoring())
-    scorecard.add(measure(trial, Scoring(), with_metrics=False))
+    scorecard.add(measure(trial, Scoring(skips_caches=True), with_metrics=False))
     parts = {name: [part for part in totals.parts() if part.channels] for name, totals in scorecard.totals.items()}
     return {name: max((part.error_to_spread for part in each), default=0) for name, each in parts.items()}
 

@@ -180,6 +180,8 @@ def _tie_without_regions(experiments: Experiments) -> Removal | None:
         return None
     theirs = {own: noise.subject.outputs[name] for name, own in run.names.items()}
     flipped = run.compared(with_ties_as_in(theirs, run.engine, run.graph, run.trace().values, DeclaredPrecision()))
+    if not noise.of_both().centred_on(noise.subject.outputs).admits(flipped):
+        return None  # no region vouches for the single elements here, so their error in all shows nothing
     found = _left(
         "tie", "disturbances of the size of rounding gave the other side's choices", experiments, run, flipped
     )

@@ -113,7 +113,7 @@ def _with_own_rounding(trial: Trial, *, asks_float64: bool) -> Trial:
     """Show how far the reference is from float64 or, where that cannot be had, how far rounding moves it."""
     experiments = Experiments(trial)
     noise = experiments.noise()
-    if noise.base.fragments and not is_truth_for_reference(experiments):
+    if not (noise.of_base().measured and noise.base.fragments and is_truth_for_reference(experiments)):
         return trial.with_answer(trial.reference.outputs)
     truth = experiments.truth() if asks_float64 else None
     return trial.with_answer(truth) if truth else _disturbed(trial, noise.of_base())

@@ -50,4 +50,5 @@ def compare(reference: object, candidate: object, inputs: object = None, **keywo
             )
         elif feedback or (steps or 1) > 1:
             plan = replace(plan, decoder=Decoder(samples.pair, feedback or {}, steps or 1))
+        plan = replace(plan, scoring=replace(scoring, skips_caches=bool(plan.generator or plan.decoder)))
         return conclude(Comparison(samples, plan), follow_up, workspace)

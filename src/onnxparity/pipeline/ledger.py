@@ -140,7 +140,11 @@ class Ledger:
             return replace(gap, agrees=False, non_finite=odd, mismatch=differences.stray_values(odd, size))
         if not (own := stats.get((gap.name, is_as_written))) or gap.mismatch:
             return gap
-        largest = scorecard.totals[gap.name].largest_error
+        largest, (changed, size) = scorecard.totals[gap.name].largest_error, scorecard.totals[gap.name].changed.tolist()
+        if changed and not gap.agrees:
+            gap = replace(gap, differing=changed, size=size)
+        if is_failure and not gap.agrees:
+            gap = replace(gap, by_channel=scorecard.totals[gap.name].errors_by_channel())
         if gap.basis == "rounding" and largest > 0 and not self._plan.decoder:
             gap = replace(gap, max_error=largest)  # which leaves the padding out
         elif largest > (gap.max_error or 0) and (scorecard.samples > 1 or gap.max_error is None):

@@ -43,7 +43,7 @@ def guesses(
     `makers` has the operator that computes each. `told` is the user's task, and `needed` the metrics that they ask for.
     """
     tasks = {name: _guessed(name, array, sample, makers.get(name)) for name, array in outputs.items()}
-    chosen = main_output(told, outputs) if told else None
+    chosen = _for_a_task(told, tasks, outputs) if told else None
     if told and chosen:
         tasks[chosen] = told, True
     for metric in needed:
@@ -119,6 +119,13 @@ def main_output(task: Task, outputs: Mapping[str, Array]) -> str | None:
     """Choose the output that a task is about: the first with a fitting name, or else the first that fits."""
     fitting = [name for name, array in outputs.items() if TASKS[task].fits(array)]
     return min(fitting, key=lambda name: not re.search(TASKS[task].named, name, re.IGNORECASE), default=None)
+
+
+def _for_a_task(task: Task, tasks: dict[str, tuple[Task, bool]], outputs: dict[str, Array]) -> str | None:
+    """Find the output that the user's task is about. One that is surely of another task is the last choice."""
+    alike = {name: outputs[name] for name, (guessed, _) in tasks.items() if guessed == task}
+    open_to_it = {name: outputs[name] for name, (_, is_sure) in tasks.items() if not is_sure}
+    return main_output(task, alike) or main_output(task, open_to_it) or main_output(task, outputs)
 
 
 def _for_a_metric(

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
@@ -34,6 +33,8 @@ class Scores:
     """A NaN if only one side has a NaN or an infinity somewhere."""
     non_finite: int = 0
     """How many such elements there are."""
+    changed: tuple[int, int] = 0, 0
+    """Of values that are no floats, how many differ, and how many there are."""
     signal: Signal | None = None
     """None for values that are no floats, or that cannot be held against each other."""
     channels: list[Channels] = field(default_factory=list)
@@ -56,7 +57,7 @@ def measure(trial: Trial, scoring: Scoring, *, with_metrics: bool = True) -> Mea
         return None
     expected, actual = flatten(trial.reference.outputs), flatten(trial.candidate.outputs)
     real = {name: each for name, each in expected.items() if not is_text(each.dtype) and each.dtype.kind != "c"}
-    real = without_caches(real)
+    real = without_caches(real) if scoring.skips_caches else real
     makers = {name: found[1].op for name in real if (found := _maker(trial, name))}
     guessed = guesses(real, trial.sample, makers, scoring.task, scoring.needed)
     _check_fit(guessed, scoring)
@@ -79,10 +80,11 @@ def measure(trial: Trial, scoring: Scoring, *, with_metrics: bool = True) -> Mea
         scores.metrics = _fitting(scores, scoring, is_main=not measurement)
         measurement[name] = scores
     for metric in scoring.metrics if measurement else ():
-        value, read = _own_metric(scoring, metric, trial)
-        for name in read & measurement.keys():
-            measurement[name].metrics |= {metric}
-            measurement[name].sums[metric] = value, 1
+        value = _own_metric(scoring, metric, trial, actual)
+        for name, scores in measurement.items():
+            scores.sums[metric] = value, 1
+            if len(measurement) == 1 or _responds(scoring, metric, trial, name, value):
+                scores.metrics |= {metric}
     return measurement
 
 
@@ -117,6 +119,8 @@ def _error_of(expected: Array, actual: Array, guess: Guess, trial: Trial) -> Sco
         return scores
     left_out = np.broadcast_to(is_padding(expected.shape, trial.padding), expected.shape)
     scores.largest_error = float(np.max([_largest_error(*parts) for parts in chunks(expected, actual, left_out)]))
+    if not is_float(expected.dtype):
+        scores.changed = int(((expected != actual) & ~left_out).sum()), expected.size
     if are_comparable(expected, actual):
         scores.non_finite = (
             int((np.isfinite(expected) != np.isfinite(actual)).sum()) if np.isnan(scores.largest_error) else 0
@@ -183,32 +187,29 @@ def _maker(trial: Trial, output: str) -> tuple[GraphRun, Node] | None:
     return None
 
 
-class _Watched(dict[str, Array]):
-    """The candidate's outputs, as a user's metric gets them. It notes which ones the metric reads."""
-
-    def __init__(self, outputs: Values) -> None:
-        super().__init__(outputs)
-        self.read: set[str] = set()
-
-    def __getitem__(self, name: str) -> Array:
-        self.read.add(name)
-        return super().__getitem__(name)
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401  (this is `get`)
-
-
-def _own_metric(scoring: Scoring, name: str, trial: Trial) -> tuple[float, set[str]]:
-    """Call the user's metric, and give the outputs that it measures. It gets copies, so it cannot change them."""
-    ours, theirs, sample = (
+def _own_metric(scoring: Scoring, name: str, trial: Trial, actual: Values) -> float:
+    """Call the user's metric with these outputs as the candidate's. It gets copies, so it cannot change them."""
+    arguments = [
         {key: np.array(array) for key, array in flatten(each).items()}
-        for each in (trial.reference.outputs, trial.candidate.outputs, trial.sample)
-    )
-    watched = _Watched(theirs)
+        for each in (trial.reference.outputs, actual, trial.sample)
+    ]
     with users_error(f"the metric {name}"):
-        value = scoring.metrics[name](ours, watched, sample)
+        value = scoring.metrics[name](*arguments)
     try:
-        # One that names no output goes through them all.
-        return float(value), watched.read or set(watched)
+        return float(value)
     except (TypeError, ValueError):
         raise UsageError(f"the metric {name} should return one number, not {type(value).__name__}") from None
+
+
+def _responds(scoring: Scoring, metric: str, trial: Trial, output: str, value: float) -> bool:
+    """Say whether the user's metric changes when one of the candidate's outputs is spoilt."""
+    actual = flatten(trial.candidate.outputs)
+    with np.errstate(all="ignore"):
+        array = actual[output]
+        for spoilt in (~array if array.dtype == bool else 1 - array, np.zeros_like(array)):
+            try:
+                if _own_metric(scoring, metric, trial, actual | {output: spoilt}) != value:
+                    return True
+            except UsageError:  # so it has looked at the values
+                return True
+    return False

@@ -33,6 +33,8 @@ class Scoring:
     requirements: list[Requirement] = field(default_factory=list)
     metrics: dict[str, Callable[..., Any]] = field(default_factory=dict)
     """The user's own."""
+    skips_caches: bool = False
+    """Whether later steps are decoded, in whose logits the caches show."""
 
     @classmethod
     def of(cls, options: Options) -> "Scoring":

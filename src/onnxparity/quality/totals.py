@@ -24,6 +24,8 @@ _FEWEST_PIXELS, _PATCH = 100, 16
 """Pixels change in patches, so each patch is one observation. Under six cannot show that half of a class is lost."""
 _FEWEST_DETECTIONS = 5
 """Of one class or size, or raised flags of one column. Of fewer, half may lie at the score's threshold by chance."""
+_MOST_LISTED = 64
+"""Channels of one output in a report. A regressor has fewer."""
 _NOTHING = Figure(math.nan, 0)
 
 
@@ -37,6 +39,7 @@ class Totals:
         """How each metric varies from sample to sample."""
         self.largest_error = 0.0
         self.non_finite = 0
+        self.changed = np.zeros(2, int)
         self.signal: Signal | None = None
         self._views: list[Channels | None] = []
         """The channels along each axis that may hold them; None once its length has changed, so that it does not."""
@@ -50,6 +53,7 @@ class Totals:
         self.add_sums(scores.sums)
         self.largest_error = float(np.maximum(self.largest_error, scores.largest_error))
         self.non_finite += scores.non_finite
+        self.changed += scores.changed
         if scores.signal:
             self.signal = (self.signal or Signal()) + scores.signal
         if scores.channels and self._views:
@@ -97,14 +101,30 @@ class Totals:
             + tuple(part for part in parts if part.error_to_spread <= policy.FLOAT_CEILING)[:1]
         )
 
+    @property
+    def _has_one_class(self) -> bool:
+        """Whether it is a map in which one class wins every pixel."""
+        return sum(name.startswith("iou/") for name in self._sums) == 1
+
     def _by_channel(self) -> Iterator[Part]:
         for place, view in enumerate(self._views):
             if view and view.rows >= policy.FEW_ROWS:
                 units = units_of(self.guess, view.width, self._rank)
+                if self._has_one_class and not units.are_probabilities:  # so each channel may be a mask of its own
+                    units = Units(are_apart=True)
                 if view is not self.views[0]:  # which may well be positions, of which any one may be quiet
                     units = Units(are_probabilities=units.are_probabilities, are_features=True)
                 for channels, error, spread in view.parts(units):
                     yield Part(error, spread, place, tuple(channels.tolist()))
+
+    def errors_by_channel(self) -> list[float | None] | None:
+        """Give each channel's error over its own spread, where those are few enough to list."""
+        if not self.views or self.rows < policy.FEW_ROWS or self.views[0].width > _MOST_LISTED:
+            return None
+        sums = self.views[0].sums
+        with np.errstate(all="ignore"):
+            ratios = np.sqrt(sums.error / sums.deviation)
+        return [float(f"{each:.3g}") if np.isfinite(each) else None for each in ratios]
 
     def like(self, part: Part) -> Part:
         """Give the error and the spread that these samples have in the channels of another scorecard's part."""

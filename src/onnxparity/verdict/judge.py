@@ -326,7 +326,8 @@ def _on_all_samples(evidence: Evidence, criteria: Criteria, passed: list[Gap]) -
         ceilings = (miss for miss in misses if miss.bound.metric == "error_to_spread" and miss.output in doubted)
         misses = [replace(miss, doubt="drowned") for miss in ceilings]
     if certain := [miss for miss in misses if not miss.doubt]:
-        yield Judgement("different", _with_misses(passed, certain), is_rounding=True, misses=certain)
+        is_rounding = {miss.output for miss in certain}.isdisjoint(gap.name for gap in passed if gap.basis == "assumed")
+        yield Judgement("different", _with_misses(passed, certain), is_rounding=is_rounding, misses=certain)
     if doubtful := [miss for miss in misses if miss.doubt]:
         yield Judgement("inconclusive", passed, reason=doubtful[0].doubt, misses=doubtful)
     measured = {metric for stats in evidence.stats for metric in metrics_of(stats)}
@@ -410,8 +411,9 @@ def _with_misses(passed: list[Gap], misses: list[Miss]) -> list[Gap]:
     gaps = {gap.name: gap for gap in passed}
     for miss in misses:
         gap = gaps.get(miss.output) or Gap(miss.output, False, None, None, 0, 0)
+        is_measured = gap.basis != "assumed"
         gap = gaps[miss.output] = replace(gap, agrees=False, basis=None, allowance=None)
         if miss.bound.metric == "error_to_spread" and not miss.is_required:
             ratio = miss.figure.value if math.isfinite(miss.figure.value) else None
-            gaps[miss.output] = replace(gap, is_ruined=True, error_to_spread=ratio)
+            gaps[miss.output] = replace(gap, is_ruined=is_measured, error_to_spread=ratio)
     return list(gaps.values())
