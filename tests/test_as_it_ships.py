@@ -144,6 +144,7 @@ def test_check_passes_no_nan():
     assert check(root, {"x": positive}).ok and check(root).verdict == "inconclusive"
     result = check(root, {"x": normal(4, 8)})
     assert result.exit_code == 1 and result.findings[0].candidate_nodes == ["y"] and "holds a NaN" in result.summary
+    assert check(root, {"x": normal(4, 8)}, diagnosis_time=0).summary == result.summary
 
 
 def test_the_headline_is_the_worst_samples_and_counts_rows():

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import chain, model, normal, quantized, swept, to_float16
+from helpers import chain, model, normal, quantized, swept, to_float16, trial_of
 
 from onnxparity import check, compare
 
@@ -189,3 +189,77 @@ def test_a_mask_that_never_wins_is_judged_by_itself(step, expected):
     reference = model(text % "masks = Identity(t)", b=f32([30, 0]), **weights)
     candidate = model(text % GRID.format("masks"), b=f32([30, 0]), step=f32(step), zero=MIDDLE, **weights)
     assert exit_code(reference, candidate, [{"x": normal(1, 4, 16, 16, seed=seed)} for seed in range(4)]) == expected
+
+
+ROWS = normal(256, 16, seed=1)
+IN_BATCHES = [{"x": rows} for rows in np.split(ROWS, 4)]
+CHOICES = {
+    "string[N]": (
+        "i = ArgMax<axis=1, keepdims=0>(z) y = Gather(names, i)",
+        {"names": np.array(list("abcdef"), object)},
+    ),
+    "int64[N]": ("i = ArgMax<axis=1, keepdims=0>(z) y = Gather(ids, i)", {"ids": [7, 3, 9, 0, 4, 1]}),
+    "int64[N,5]": ("best, y = TopK(z, k)", {"k": [5]}),
+    "int64[N,6]": ("g = Greater(z, edge) y = Cast<to=7>(g)", {"edge": 0.0}),
+}
+
+
+@pytest.mark.parametrize("output", CHOICES)
+@pytest.mark.parametrize(("switched_off", "expected"), [(-2500, 1), (-9, 0)])
+def test_choices_survive_rounding_in_whatever_form_they_come(output, switched_off, expected):
+    choice, constants = CHOICES[output]
+    weights = {"w": 0.6 * normal(16, 6), "b": f32([0] * 5 + [switched_off])}
+    reference = model(f"(float[N,16] x) => ({output} y) {{ z = Gemm(x, w, b) {choice} }}", **weights, **constants)
+    candidate = quantized(reference, ROWS, op_types_to_quantize=["Gemm"])
+    assert exit_code(reference, candidate, IN_BATCHES) == swept(reference, candidate, IN_BATCHES)[0]["exit"] == expected
+
+
+@pytest.mark.parametrize(("level", "expected"), [(2000, 1), (2, 0)])
+def test_channels_are_judged_in_a_sequence_and_before_an_axis_of_changing_length(level, expected):
+    weights = {"w": 0.25 * normal(16, 4), "b": f32([level, level / 4, 0, 0])}
+    text = "(float[N,16] x) => (seq(float[1,4]) y) { z = Gemm(x, w, b) y = SplitToSequence(z) }"
+    reference, samples = model(text, **weights), [{"x": ROWS[start : start + 8]} for start in (0, 8, 16)]
+    assert exit_code(reference, quantized(reference, ROWS, op_types_to_quantize=["Gemm"]), samples) == expected
+
+    body = "p = MatMul(x, w) z = Add(p, b) features = Transpose<perm=[0,2,1]>(z)"
+    reference = model(f"(float[1,T,16] x) => (float[1,4,T] features) {{ {body} }}", **weights)
+    samples = [{"x": normal(1, length, 16, seed=length)} for length in range(20, 24)]
+    assert exit_code(reference, quantized(reference, *(each["x"] for each in samples)), samples) == expected
+
+
+@pytest.mark.parametrize(("name", "width"), [("y", 24), ("scores", 6)])
+@pytest.mark.parametrize(("level", "expected"), [(190, 1), (9, 0)])
+def test_columns_are_judged_apart_where_one_always_wins(name, width, level, expected):
+    weights, bias = normal(16, width), np.zeros(width, f32)
+    weights /= np.linalg.norm(weights, axis=0)
+    weights[:, 5] *= 0.15
+    bias[[0, 5]] = level, 0.38
+    reference = model(f"(float[N,16] x) => (float[N,{width}] {name}) {{ {name} = Gemm(x, w, b) }}", w=weights, b=bias)
+    assert exit_code(reference, quantized(reference, ROWS), IN_BATCHES) == expected
+
+
+@pytest.mark.parametrize(("step", "expected"), [(60, 1), (0.2, 0)])
+def test_each_tag_is_an_answer(step, expected):
+    weights, steps = {"w": normal(16, 20), "b": f32([20] + [0] * 19)}, f32([0.4] * 16 + [step] * 4)
+    text = "(float[N,16] x) => (float[N,20] probs) { t = Gemm(x, w, b) %s probs = Sigmoid(z) }"
+    candidate = model(text % GRID.format("z"), step=steps, zero=np.full(20, MIDDLE), **weights)
+    assert exit_code(model(text % "z = Identity(t)", **weights), candidate, IN_BATCHES) == expected
+
+
+@pytest.mark.parametrize(("step", "expected"), [(1, 1), (0.3, 0)])
+def test_the_answers_of_later_steps_count(step, expected):
+    text = """(float[8,4] x, float[8,4] past_0) => (float[8,4] logits, float[8,4] present_0) {
+        t = Add(past_0, x) %s logits = Mul(present_0, k) }"""
+    reference = model(text % "present_0 = Identity(t)", k=1.01)
+    candidate = model(text % GRID.format("present_0"), k=1.01, step=f32(step), zero=MIDDLE)
+    states = np.random.default_rng(0).permuted(np.tile(f32([12, 9, -30, -30]), (4, 8, 1)), axis=-1)
+    samples = [{"x": f32(0.3) * (state == 9), "past_0": state} for state in states]
+    assert exit_code(reference, candidate, samples, feedback={"present_0": "past_0"}, steps=30) == expected
+
+
+def test_positions_to_fill_in_are_no_padding():
+    text = """(int64[2,6] ids, int64[2,6] masked) => (float[2,6,8] y) { e = Gather(table, ids) k = Cast<to=9>(masked)
+        u = Unsqueeze(k, last) h = Where(u, zero, e) all = ReduceMean<axes=[1]>(h) y = Where(u, all, h) }"""
+    infilling, ids = model(text, table=normal(20, 8), last=[2], zero=0.0), np.arange(12).reshape(2, 6)
+    with trial_of(infilling, infilling, {"ids": ids + 2, "masked": ids % 4 // 3}) as trial:
+        assert trial.padding is None

@@ -81,3 +81,8 @@ def test_no_fault_passes_and_few_clean_copies_fail():
     wrong = [answer for seed in range(2016, 2036) for answer in answers(pair_of(seed)) if answer.mistake]
     mistakes = Counter(answer.mistake for answer in wrong)
     assert mistakes <= Counter({"false alarm": 1, "inconclusive": 1}), list(map(str, wrong))
+
+
+def test_the_tails_of_a_saturated_softmax_blame_no_optimizer_and_excuse_no_fault():
+    """On a loud input, a fusion moves this int8 model's probabilities of 1e-17 a hundredfold."""
+    assert {answer.kind: answer.mistake for answer in answers(pair_of(3111))} == {"clean": None, "faulty": None}

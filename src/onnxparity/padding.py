@@ -51,7 +51,12 @@ def _hides(run: Run, mask: str, value: int, tokens: list[str]) -> bool:
         return False
     before, after = (flatten(each.outputs) for each in runs)
     by_position = [name for name, each in before.items() if each.shape[:2] == shape == after[name].shape[:2]]
-    return all(plainly_close(before[name][:, ~is_masked], after[name][:, ~is_masked]) for name in by_position)
+
+    def stay(at: Array) -> bool:
+        return all(plainly_close(before[name][:, at], after[name][:, at]) for name in by_position)
+
+    # Positions that do not read their own token either are to be predicted, as in infilling, and are no padding.
+    return stay(~is_masked) and not (by_position and stay(is_masked))
 
 
 def _other_tokens(tokens: Array) -> Array:

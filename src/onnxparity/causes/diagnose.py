@@ -6,6 +6,7 @@ from dataclasses import replace
 from onnxparity import progress
 from onnxparity.causes import kernel, unexplained
 from onnxparity.causes.explanation import Explanation, restore, role_to_repair
+from onnxparity.causes.non_finite import non_finite_outputs
 from onnxparity.causes.problem import Diagnosis, Problem
 from onnxparity.causes.registry import CAUSES
 from onnxparity.evidence.examine import Examination, examine
@@ -70,6 +71,8 @@ def _diagnosis(problem: Problem, found: list[Explanation], notes: list[str]) -> 
         judgement.verdict, found, judgement.outputs, notes, trial=problem.trial, tolerance=problem.tolerance
     )
     diagnosis.is_rounding, diagnosis.replayed = judgement.is_rounding, regions.replayed if regions else None
+    if judgement.reason == "nan":  # on which the sides agree
+        diagnosis.headline = non_finite_outputs(problem.trial.candidate)
     if (run := problem.crashed) and run.failure:
         diagnosis.headline = diagnosis.headline or headlines.crash(run.role, run.failure.how, run.failure.loading)
     return diagnosis

@@ -30,11 +30,18 @@ _STRETCH = 32
 """Steps whose error is taken together. Over all steps a late drift would vanish, and one step may err by chance."""
 
 
-def carried_entry(first: Trial, steps: Steps, tolerance: Tolerance | None, samples: Scorecard) -> Entry:
-    """Give each float output's error in the stretch of steps where that is largest. Caches show in the others."""
+def carried_entry(
+    first: Trial, steps: Steps, tolerance: Tolerance | None, samples: Scorecard, *, is_scored: bool = False
+) -> Entry:
+    """Give each float output's error in the stretch of steps where that is largest. Caches show in the others.
+
+    `is_scored` asks for the task's metrics too, where the samples' own do not cover the later steps.
+    """
     entry = replace(blank_entry(first, NAME), kind="carried", is_bare=True)
     signals: dict[str, dict[int, Signal]] = defaultdict(lambda: defaultdict(Signal))
     gaps: dict[str, Gap] = {}
+    scoring = Scoring(samples.scoring.task, samples.scoring.boxes, skips_caches=True)
+    over_steps = Scorecard(replace(scoring, requirements=samples.scoring.requirements))
     last: tuple[Values, Values] = {}, {}
     for number, step in enumerate(steps):
         if step is None:
@@ -45,8 +52,11 @@ def carried_entry(first: Trial, steps: Steps, tolerance: Tolerance | None, sampl
             gaps[gap.name] = max(gaps.get(gap.name, gap), gap, key=_badness)
             if not gap.mismatch:
                 signals[gap.name][number // _STRETCH] += signal_of(expected[gap.name], actual[gap.name])
+        if is_scored:
+            over_steps.add(measure(_answered(first, *step), scoring))
         last = step
-    answers, by_channel = {}, _by_channel(first, *last)
+    answers, by_channel = {}, _by_channel(_answered(first, *last))
+    stats = {each.name: each for each in over_steps.stats(is_reduced=entry.is_reduced)}
     for name, gap in gaps.items():
         error = max((signal.error_to_spread for signal in signals[name].values()), default=math.inf)
         if not gap.mismatch:
@@ -58,13 +68,17 @@ def carried_entry(first: Trial, steps: Steps, tolerance: Tolerance | None, sampl
             error_to_spread=error,
             is_within_tolerance=bool(tolerance and gap.agrees),
             keeps_its_parts=True,
+            over_steps=stats.get(name),
         )
     return replace(entry, outputs=tuple(answers), answers=answers)
 
 
-def _by_channel(first: Trial, expected: Values, actual: Values) -> dict[str, float]:
+def _answered(first: Trial, expected: Values, actual: Values) -> Trial:
+    return replace(first, reference=replace(first.reference, outcome=expected)).with_answer(actual)
+
+
+def _by_channel(trial: Trial) -> dict[str, float]:
     """Give each output's error at one step over what varies between its rows, which an offset does not hide."""
-    trial = replace(first, reference=replace(first.reference, outcome=expected)).with_answer(actual)
     scorecard = Scorecard(Scoring())
     scorecard.add(measure(trial, Scoring(skips_caches=True), with_metrics=False))
     parts = {name: [part for part in totals.parts() if part.channels] for name, totals in scorecard.totals.items()}

@@ -119,8 +119,9 @@ class Hearing:
         """Judge a whole decoding on each side's own state. `own_drift` is the reference's against itself."""
         self._ledger.expect("carried", is_as_written=heard.trial.is_as_written)
         samples = self._ledger.scorecards[False]
-        entry = self._ledger.like_the_audited(carried_entry(heard.trial, steps, self._plan.tolerance, samples))
-        entry = _placed(entry, heard)
+        is_scored = heard.trial.given and not self._plan.generator
+        entry = carried_entry(heard.trial, steps, self._plan.tolerance, samples, is_scored=is_scored)
+        entry = _placed(self._ledger.like_the_audited(entry), heard)
         if own_drift and not self._ledger.judged_beside_the_audited(entry).passes:
             entry = beside_own_drift(entry, carried_entry(heard.trial, own_drift, None, samples))
         yield from self._drift(heard.trial, entry)

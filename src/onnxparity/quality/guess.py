@@ -162,7 +162,7 @@ def as_rows(array: Array, guess: Guess, sample: Values) -> tuple[tuple[int, ...]
     if guess.task == "detect":
         return shape, [1 if Detections.of({"": array}, "").is_transposed else -1]
     if guess.task != "regress" and len(shape) == 3:
-        return shape, [-1]
+        return shape, [-1, 1] if guess.task != "generate" and 1 < shape[1] <= _MOST_ON_ANOTHER_AXIS else [-1]
     is_last = len(shape) == 3 or (shape[1] > shape[-1] != shape[-2])
     usual, other = (-1, 1) if is_last else (1, -1)
     return shape, [usual, other] if 1 < shape[other] <= _MOST_ON_ANOTHER_AXIS else [usual]

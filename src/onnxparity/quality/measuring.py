@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from zlib import crc32
 
 import numpy as np
 
 from onnxparity.errors import UsageError
-from onnxparity.graph import Node, ops
+from onnxparity.graph import Graph, Node, ops
 from onnxparity.quality.guess import Guess, as_rows, guesses
 from onnxparity.quality.scoring import Scoring
 from onnxparity.quality.tasks import TASKS, Answers, Sums, classes
@@ -56,14 +57,21 @@ def measure(trial: Trial, scoring: Scoring, *, with_metrics: bool = True) -> Mea
     if trial.has_failed():
         return None
     expected, actual = flatten(trial.reference.outputs), flatten(trial.candidate.outputs)
-    real = {name: each for name, each in expected.items() if not is_text(each.dtype) and each.dtype.kind != "c"}
-    real = without_caches(real) if scoring.skips_caches else real
-    makers = {name: found[1].op for name in real if (found := _maker(trial, name))}
-    guessed = guesses(real, trial.sample, makers, scoring.task, scoring.needed)
+    texts = {name for name, each in expected.items() if is_text(each.dtype)}
+    kept = without_caches(expected) if scoring.skips_caches else expected
+    kept = {name: each for name, each in kept.items() if each.dtype.kind != "c" and not name.endswith("/keys")}
+    makers = {name: found[1].op for name in kept if (found := _maker(trial, name))}
+    guessed = guesses(
+        {name: kept[name] for name in kept if name not in texts}, trial.sample, makers, scoring.task, scoring.needed
+    )
+    guessed |= {name: Guess("classify") for name in kept if name in texts}
     _check_fit(guessed, scoring)
-    theirs = {name: each.ndim for name, each in actual.items() if not is_text(each.dtype)}
-    if any(theirs.get(name) != each.ndim for name, each in real.items()):
-        return None
+    for name, each in kept.items():
+        if name not in actual or (actual[name].ndim, is_text(actual[name].dtype)) != (each.ndim, name in texts):
+            return None
+    expected, actual = (
+        side | {name: _coded(side[name]) for name in texts & kept.keys()} for side in (expected, actual)
+    )
     boxes = next((name for name, guess in guessed.items() if guess.task == "detect"), None)
     # The order of detections means nothing.
     sides = Detections.of(expected, boxes, scoring.boxes).paired(expected, actual) if boxes else (expected, actual)
@@ -77,15 +85,38 @@ def measure(trial: Trial, scoring: Scoring, *, with_metrics: bool = True) -> Mea
             both = (expected, actual) if guess.task == "detect" else sides
             answers = Answers(*both, trial.sample, trial.padding, name, scoring.boxes, guess.are_probabilities)
             _add_metrics(scores, answers, trial)
-        scores.metrics = _fitting(scores, scoring, is_main=not measurement)
+        if name in texts:  # whose codes are no class numbers, and have no distance
+            scores.classes, scores.largest_error = [], 0
+        scores.metrics = _fitting(scores, scoring, is_main=not measurement and name not in texts)
         measurement[name] = scores
+    _pool_sequences(measurement, expected, actual, trial)
     for metric in scoring.metrics if measurement else ():
-        value = _own_metric(scoring, metric, trial, actual)
+        value = _own_metric(scoring, metric, trial, trial.candidate.outputs)
         for name, scores in measurement.items():
             scores.sums[metric] = value, 1
             if len(measurement) == 1 or _responds(scoring, metric, trial, name, value):
                 scores.metrics |= {metric}
     return measurement
+
+
+def _coded(labels: Array) -> Array:
+    """Give each text a number of its own. Numbers stay as they are."""
+    if not is_text(labels.dtype):
+        return labels
+    return np.array([crc32(ascii(each).encode()) for each in labels.ravel().tolist()], np.int64).reshape(labels.shape)
+
+
+def _pool_sequences(
+    measurement: Measurement, expected: dict[str, Array], actual: dict[str, Array], trial: Trial
+) -> None:
+    """Add to each sequence's first item the channels of all its items as rows, since one item may have too few."""
+    for first in (name for name in measurement if name.endswith("/0") and measurement[name].channels):
+        items = [name for name in measurement if name.rpartition("/")[0] == first.removesuffix("/0")]
+        sides = [[np.atleast_2d(side[name]) for name in items] for side in (expected, actual)]
+        widths = {(each.shape[1:], each.dtype.kind) for side in sides for each in side}
+        if len(widths) == 1 and [len(each) for each in sides[0]] == [len(each) for each in sides[1]]:
+            whole = _error_of(np.concatenate(sides[0]), np.concatenate(sides[1]), measurement[first].guess, trial)
+            measurement[first].channels += whole.channels[:1]
 
 
 def _check_fit(guessed: dict[str, Guess], scoring: Scoring) -> None:
@@ -145,6 +176,7 @@ def _largest_error(expected: Array, actual: Array, left_out: Array) -> float:
 def _add_metrics(scores: Scores, answers: Answers, trial: Trial) -> None:
     task = scores.guess.task
     if task == "classify" and not is_float(answers.pair[0].dtype):
+        answers = replace(answers, names=_class_names(trial, answers.output))
         answers = replace(answers, scores=next(_scores_behind(answers, trial), None))
     with np.errstate(all="ignore"):
         sums = TASKS[task].measure(answers)
@@ -157,7 +189,7 @@ def _add_metrics(scores: Scores, answers: Answers, trial: Trial) -> None:
 
 def _scores_behind(answers: Answers, trial: Trial) -> Iterator[Array]:
     """Yield the reference's scores that give its labels: another output, or what its ArgMax reads."""
-    labels = answers.pair[0].ravel()
+    labels = answers.columns(answers.pair[0].ravel())
 
     def candidates() -> Iterator[Array]:
         yield from (each for each in answers.reference.values() if holds_floats(each) and each.ndim)
@@ -178,12 +210,32 @@ def _scores_behind(answers: Answers, trial: Trial) -> Iterator[Array]:
 
 
 def _maker(trial: Trial, output: str) -> tuple[GraphRun, Node] | None:
-    """Find the node that computes an output, in the reference's graph if it has one."""
+    """Find the node that computes an output, in the reference's graph if it has one. That of a label is its ArgMax."""
     for run in trial.graph_runs[:1]:
-        node = run.side.graph.producer.get(run.names.get(output, ""))
-        while node and node.op in _PASSING_ON:
-            node = run.side.graph.producer.get(node.inputs[0])
-        return (run, node) if node else None
+        node = _behind(run.side.graph, run.names.get(output, ""))
+        return (run, _looked_up_by(run.side.graph, node) or node) if node else None
+    return None
+
+
+def _behind(graph: Graph, name: str) -> Node | None:
+    node = graph.producer.get(name)
+    while node and node.op in _PASSING_ON:
+        node = graph.producer.get(node.inputs[0])
+    return node
+
+
+def _looked_up_by(graph: Graph, node: Node) -> Node | None:
+    """Find the ArgMax whose choice a node looks up in a constant list of labels."""
+    table = graph.constants.get(node.inputs[0]) if node.op in ("Gather", "ArrayFeatureExtractor") else None
+    chooser = _behind(graph, node.inputs[1]) if table and len(table.shape) == 1 and not is_float(table.dtype) else None
+    return chooser if chooser and chooser.op == "ArgMax" else None
+
+
+def _class_names(trial: Trial, output: str) -> Array | None:
+    for run in trial.graph_runs[:1]:
+        graph = run.side.graph
+        if (node := _behind(graph, run.names.get(output, ""))) and _looked_up_by(graph, node):
+            return _coded(graph.constants[node.inputs[0]].array())
     return None
 
 
@@ -206,7 +258,8 @@ def _responds(scoring: Scoring, metric: str, trial: Trial, output: str, value: f
     actual = flatten(trial.candidate.outputs)
     with np.errstate(all="ignore"):
         array = actual[output]
-        for spoilt in (~array if array.dtype == bool else 1 - array, np.zeros_like(array)):
+        has_numbers = array.dtype != bool and not is_text(array.dtype)
+        for spoilt in (1 - array if has_numbers else np.ones_like(array), np.zeros_like(array)):
             try:
                 if _own_metric(scoring, metric, trial, actual | {output: spoilt}) != value:
                     return True

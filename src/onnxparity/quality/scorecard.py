@@ -26,7 +26,7 @@ class Scorecard:
     """Running totals of the samples' measurements. With labels, those must be added in the samples' order."""
 
     def __init__(self, scoring: Scoring) -> None:
-        self._scoring = scoring
+        self.scoring = scoring
         self.totals: dict[str, Totals] = {}
         """The main output's come first."""
         self.samples = 0
@@ -61,7 +61,7 @@ class Scorecard:
     def _add_accuracy(self, totals: Totals, scores: Scores) -> None:
         start, rows = self._labelled, len(scores.classes)
         self._labelled += rows
-        if (labels := self._scoring.labels) is None or self.unmeasured or not rows:
+        if (labels := self.scoring.labels) is None or self.unmeasured or not rows:
             return
         if self._labelled > len(labels):
             raise UsageError(f"there {_are(labels)}, but the samples have {self._labelled:,} rows or more")
@@ -70,11 +70,11 @@ class Scorecard:
 
     def check_complete(self) -> None:
         """Once every sample is added, refuse labels that are left over, and a requirement that measures nothing."""
-        if (labels := self._scoring.labels) is not None and not self.unmeasured and self._labelled != len(labels):
+        if (labels := self.scoring.labels) is not None and not self.unmeasured and self._labelled != len(labels):
             raise UsageError(f"there {_are(labels)}, but the samples have {count(self._labelled, 'row')}")
         measured = {name for each in self.totals.values() for name in each.figures()}
         measured.update("error_to_spread" for each in self.totals.values() if each.signal)
-        for each in self._scoring.requirements if self.samples and not self.unmeasured else ():
+        for each in self.scoring.requirements if self.samples and not self.unmeasured else ():
             if each.metric not in measured:
                 raise no_output_fits(each.metric, {name: totals.guess for name, totals in self.totals.items()})
 
@@ -82,7 +82,7 @@ class Scorecard:
         """Give each output's statistics. No metric of the user's can be told while a sample is unmeasured."""
         stats = []
         for name, totals in self.totals.items():
-            figures = totals.figures() if is_reduced or self._scoring.is_asked or self._generated else {}
+            figures = totals.figures() if is_reduced or self.scoring.is_asked or self._generated else {}
             if self.unmeasured:
                 figures = dict.fromkeys(figures)
             guess, is_quantized = totals.guess, name in quantized
@@ -99,7 +99,7 @@ class Scorecard:
         if not (stats := stats or self.stats()):
             return None
         main = self.totals[stats[0].name]
-        quality = Quality(stats[0].task, self.samples, {}, stats[0].name, self._scoring.task is None, rows=main.rows)
+        quality = Quality(stats[0].task, self.samples, {}, stats[0].name, self.scoring.task is None, rows=main.rows)
         quality.box_layout, quality.generated = main.box_layout, self._generated
         quality.worst = self._worst if self.samples > 1 else []
         figures = {each.name: self._shown(each) for each in stats}
@@ -117,7 +117,7 @@ class Scorecard:
                 quality.intervals[name] = float(figure.low), float(figure.high)
         for output, own in list(figures.items())[:_MOST_OUTPUTS]:
             quality.by_output[output] = {name: _number(figure.value) for name, figure in own.items()}
-        for each in self._scoring.requirements:
+        for each in self.scoring.requirements:
             values = [own[each.metric].value for own in figures.values() if each.metric in own]
             is_met = bool(values) and not self.unmeasured and all(holds(each, value) for value in values)
             quality.requirements.append(replace(each, is_met=is_met))
@@ -130,7 +130,7 @@ class Scorecard:
             name: figure_of(stats, name) for name in [*stats.figures, "error_to_spread"] if name in metrics_of(stats)
         }
         is_main_regressor = stats.task == "regress" and stats.name == next(iter(self.totals))
-        if not is_main_regressor and "max_error" not in self._scoring.needed:
+        if not is_main_regressor and "max_error" not in self.scoring.needed:
             figures.pop("max_error", None)
         return {name: each for name, each in figures.items() if each and (each.count or not math.isnan(each.value))}
 

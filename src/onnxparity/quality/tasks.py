@@ -38,6 +38,15 @@ class Answers:
     are_probabilities: bool = False
     scores: Array | None = None
     """For labels, the reference's scores that they were picked from, with a row for each."""
+    names: Array | None = None
+    """The label of each column of those scores, where that is not its number."""
+
+    def columns(self, labels: Array) -> Array:
+        """Give the column of the scores that each label stands for; -1 for one that has none."""
+        if self.names is None:
+            return labels
+        columns = {name: column for column, name in enumerate(self.names.tolist())}
+        return np.array([columns.get(each, -1) for each in labels.tolist()], np.int64)
 
     @property
     def pair(self) -> tuple[Array, Array]:
@@ -91,12 +100,22 @@ def _classify(answers: Answers) -> Sums:
     if scores is None:  # so each of the reference's labels counts as certain
         best, kept = np.ones(len(ours)), (ours == theirs).astype(float)
     else:
-        rows, is_class = np.arange(len(scores)), (theirs >= 0) & (theirs < scores.shape[1])
+        rows, right, picked = np.arange(len(scores)), answers.columns(ours), answers.columns(theirs)
+        is_class = (picked >= 0) & (picked < scores.shape[1])
         chances = _probabilities(scores, are_probabilities=answers.are_probabilities)
-        best, kept = chances[rows, ours], np.where(is_class, chances[rows, theirs * is_class], 0)
+        best, kept = chances[rows, right], np.where(is_class, chances[rows, picked * is_class], 0)
+        if answers.are_probabilities and not np.allclose(scores.sum(-1), 1, 0, 0.01):
+            best, kept = (np.concatenate(each) for each in zip((best, kept), _tags(*_scores(answers)), strict=True))
     parts = {"best": best, "lost": best - kept, "squared": np.square(best - kept)}
     sums: Sums = {f"expected_accuracy/{name}": (each.sum(), len(each)) for name, each in parts.items()}
     return {"top1": (np.sum(ours == theirs), len(ours))} | sums
+
+
+def _tags(ours: Array, theirs: Array) -> tuple[Array, Array]:
+    """Give the reference's probability of each side's yes or no, for each tag that either side sets."""
+    is_set = (ours > 0.5) | (theirs > 0.5)
+    ours, theirs = ours[is_set], theirs[is_set]
+    return np.maximum(ours, 1 - ours), np.where(theirs > 0.5, ours, 1 - ours)
 
 
 def _probabilities(scores: Array, *, are_probabilities: bool) -> Array:
@@ -167,7 +186,9 @@ def _regress(answers: Answers) -> Sums:
     ours, theirs = (each.reshape(-1, each.shape[-1] if each.ndim > 1 else 1) for each in answers.pair)
     if is_float(ours.dtype):
         return {}
-    if ours.dtype == bool:  # of which a column's rarer value may be all that matters
+    if lies_in_0_to_1(ours) and lies_in_0_to_1(
+        theirs
+    ):  # flags, of which a column's rarer value may be all that matters
         states = [(value, ours == value, theirs == value) for value in (False, True)]
         counts = [(value, (one & other).sum(0), (one | other).sum(0)) for value, one, other in states]
         columns = range(ours.shape[1]) if ours.shape[1] <= _MOST_FLAGS else [slice(None)]
@@ -176,9 +197,11 @@ def _regress(answers: Answers) -> Sums:
         }
     # An index may move within its row, and a count or a pixel may be a little off.
     is_kept = np.abs(precise(theirs) - precise(ours)) <= _NEAR * precise(ours).std()
-    for row in np.flatnonzero(~is_kept.all(1)) if ours.shape[1] > 1 else ():
-        is_kept[row] |= np.isin(ours[row], theirs[row])
-    return {"kept/all": (is_kept.sum(), is_kept.size)}
+    first = is_kept[:, :1].sum(), is_kept[:, :1].size  # of a ranking, that may be all that is read
+    for row in np.flatnonzero(~is_kept.all(1)):
+        if len(np.unique(ours[row])) == ours.shape[1]:
+            is_kept[row] |= np.isin(ours[row], theirs[row])
+    return {"kept/all": (is_kept.sum(), is_kept.size), "kept/first": first}
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,8 @@ _FEWEST_PIXELS, _PATCH = 100, 16
 """Pixels change in patches, so each patch is one observation. Under six cannot show that half of a class is lost."""
 _FEWEST_DETECTIONS = 5
 """Of one class or size, or raised flags of one column. Of fewer, half may lie at the score's threshold by chance."""
-_MOST_LISTED = 64
-"""Channels of one output in a report. A regressor has fewer."""
+_MOST_COLUMNS = 64
+"""Of an output that is guessed to be a regressor. Of more, some are quiet by chance, and all are too many to list."""
 _NOTHING = Figure(math.nan, 0)
 
 
@@ -103,14 +103,15 @@ class Totals:
 
     @property
     def _has_one_class(self) -> bool:
-        """Whether it is a map in which one class wins every pixel."""
-        return sum(name.startswith("iou/") for name in self._sums) == 1
+        """Whether one class wins every row or pixel, so that each channel may be an answer of its own."""
+        return len(self._winners) == 1 or sum(name.startswith("iou/") for name in self._sums) == 1
 
     def _by_channel(self) -> Iterator[Part]:
         for place, view in enumerate(self._views):
             if view and view.rows >= policy.FEW_ROWS:
                 units = units_of(self.guess, view.width, self._rank)
-                if self._has_one_class and not units.are_probabilities:  # so each channel may be a mask of its own
+                is_regressor = self._has_one_class or (self.guess.task == "regress" and self._rank == 2)
+                if is_regressor and view.width <= _MOST_COLUMNS and not units.are_probabilities:
                     units = Units(are_apart=True)
                 if view is not self.views[0]:  # which may well be positions, of which any one may be quiet
                     units = Units(are_probabilities=units.are_probabilities, are_features=True)
@@ -119,7 +120,7 @@ class Totals:
 
     def errors_by_channel(self) -> list[float | None] | None:
         """Give each channel's error over its own spread, where those are few enough to list."""
-        if not self.views or self.rows < policy.FEW_ROWS or self.views[0].width > _MOST_LISTED:
+        if not self.views or self.rows < policy.FEW_ROWS or self.views[0].width > _MOST_COLUMNS:
             return None
         sums = self.views[0].sums
         with np.errstate(all="ignore"):

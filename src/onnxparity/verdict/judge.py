@@ -265,10 +265,14 @@ def _on_output(
 
     ruined = replace(failed, allowance=None, is_ruined=True)
     ceiling = ceiling_of(is_quantized=answer.is_quantized)
-    for each in own if error > ceiling else ():
+    misses = _misses(answer.over_steps, criteria) if answer.over_steps else ()
+    changes_answers = any(not miss.doubt and miss.bound.metric != "error_to_spread" for miss in misses)
+    for each in own if error > ceiling or changes_answers else ():
         is_vouched_for = each.kind == "no signal" or entry.kind == "carried" or entry.replay.is_complete
         if each.kind in _NO_EVIDENCE and is_vouched_for:
             return "passes", _passed(answer, _NO_EVIDENCE[each.kind])
+    if changes_answers:
+        return "ruined", failed
     if not answer.keeps_its_parts:  # which a metric of the whole output can overlook
         return "ruined", ruined
     is_pooled = answer.is_quantized and entry.is_given and entry.kind != "carried"

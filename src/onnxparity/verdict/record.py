@@ -46,6 +46,8 @@ class Answer:
     task: Task = "regress"
     metrics: frozenset[str] = frozenset()
     """Those that measure it."""
+    over_steps: "OutputStats | None" = None
+    """For a whole decoding, its task's metrics over all the steps."""
 
     @property
     def largest_error(self) -> float:
