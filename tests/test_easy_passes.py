@@ -263,3 +263,26 @@ def test_positions_to_fill_in_are_no_padding():
     infilling, ids = model(text, table=normal(20, 8), last=[2], zero=0.0), np.arange(12).reshape(2, 6)
     with trial_of(infilling, infilling, {"ids": ids + 2, "masked": ids % 4 // 3}) as trial:
         assert trial.padding is None
+
+
+@pytest.mark.parametrize(("quiet", "expected"), [(0.003, 1), (0.5, 0)])
+def test_a_regressors_variables_are_apart_on_either_axis(quiet, expected):
+    weights = (normal(16, 3, 24) * f32([1, 1, quiet])[:, None]).reshape(16, -1)
+    text = "(float[N,16] x) => (float[N,3,24] forecast) { z = MatMul(x, w) forecast = Reshape(z, shape) }"
+    reference = model(text, w=weights, shape=[-1, 3, 24])
+    assert exit_code(reference, quantized(reference, ROWS), IN_BATCHES) == expected
+
+
+@pytest.mark.parametrize(("level", "expected"), [(-7, 1), (-1, 0)])
+def test_a_regressors_small_rate_is_no_harmless_probability(level, expected):
+    text = "(float[N,16] x) => (float[N,3] y) { z = Gemm(x, w, b) y = Sigmoid(z) }"
+    reference = model(text, w=0.1 * normal(16, 3), b=f32([1, 0, level]))
+    assert exit_code(reference, quantized(reference, ROWS), IN_BATCHES, task="regress") == expected
+
+
+@pytest.mark.parametrize(("step", "expected"), [(7, 1), (0.2, 0)])
+def test_a_box_beside_a_classifier_leaves_it_its_bound(step, expected):
+    text = "(float[N,16] x) => (float[N,100] logits, float[N,4] bbox) { t = MatMul(x, w) bbox = Gemm(x, v, b) %s }"
+    weights = {"w": 1.5 * normal(16, 100), "v": normal(16, 4), "b": f32([20, 20, 90, 90])}
+    candidate = model(text % GRID.format("logits"), step=f32(step), zero=MIDDLE, **weights)
+    assert exit_code(model(text % "logits = Identity(t)", **weights), candidate, IN_BATCHES) == expected

@@ -17,6 +17,8 @@ _VECTOR = 64
 """Embeddings are a multiple of this wide, which a number of classes seldom is."""
 _FEW_COLUMNS = 16
 """An output with no more channels may be a regressor, whatever else it looks like. Of more, the worst is chance."""
+MOST_COLUMNS = 64
+"""Of an output that only looks like a regressor. Of more, some are quiet by chance."""
 _MOST_ON_ANOTHER_AXIS = 256
 """Up to this length, the other axis that could hold the channels is looked at too. A longer one holds positions."""
 
@@ -52,7 +54,10 @@ def guesses(
     # A detector's scores and classes have a row for each box, and are no classifier's.
     for boxes in [name for name, (task, _) in tasks.items() if task == "detect"][:1]:
         beside = Detections.of(outputs, boxes).with_a_row_each(outputs)
-        tasks |= {name: ("regress", False) for name in beside if name not in (boxes, chosen)}
+        # A table has no axis of anchors, so its rows of class scores are all answers.
+        tables = [name for name in beside if outputs[name].ndim == outputs[boxes].ndim == 2]
+        classified = [name for name in tables if tasks[name] == ("classify", True) and is_float(outputs[name].dtype)]
+        tasks |= {name: ("regress", False) for name in beside if name not in (boxes, chosen, *classified)}
 
     def precedence(name: str) -> tuple[object, ...]:
         task, is_sure = tasks[name]
@@ -168,11 +173,17 @@ def as_rows(array: Array, guess: Guess, sample: Values) -> tuple[tuple[int, ...]
     return shape, [usual, other] if 1 < shape[other] <= _MOST_ON_ANOTHER_AXIS else [usual]
 
 
-def units_of(guess: Guess, width: int, rank: int) -> Units:
-    """Say which channels of an output are judged apart."""
-    if guess.are_probabilities or guess.task == "detect":
+def units_of(guess: Guess, width: int, rank: int, *, is_usual_axis: bool, has_one_class: bool) -> Units:
+    """Say which channels of an output are judged apart. `has_one_class` tells that the same one wins every row."""
+    is_regressor = guess.task == "regress" and guess.is_sure and rank <= 3
+    are_probabilities = not is_regressor and (guess.are_probabilities or guess.task == "detect")
+    if not is_usual_axis:  # which may well hold positions, of which any one may be quiet
+        is_apart = is_regressor and width <= _FEW_COLUMNS
+        return Units(are_apart=is_apart, are_probabilities=are_probabilities, are_features=not is_apart)
+    if are_probabilities:
         return Units(are_probabilities=True)
     may_be_a_regressor = guess.task == "regress" or not guess.is_sure
-    if (may_be_a_regressor and width <= _FEW_COLUMNS) or (guess.task == "regress" and guess.is_sure and rank <= 3):
+    looks_like_one = has_one_class or (guess.task == "regress" and rank == 2)
+    if is_regressor or (may_be_a_regressor and width <= _FEW_COLUMNS) or (looks_like_one and width <= MOST_COLUMNS):
         return Units(are_apart=True)
     return Units(are_features=not may_be_a_regressor or guess.task == "embed" or rank > 3)

@@ -8,11 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from onnxparity import policy
-from onnxparity.quality.guess import Guess, units_of
+from onnxparity.quality.guess import MOST_COLUMNS, Guess, units_of
 from onnxparity.quality.measuring import Scores
 from onnxparity.quality.tasks import TASKS, Sums
 from onnxparity.signals import Signal
-from onnxparity.tensors.channels import Channels, Units
+from onnxparity.tensors.channels import Channels
 from onnxparity.tensors.values import precise
 from onnxparity.verdict.record import Figure, Part
 
@@ -24,8 +24,6 @@ _FEWEST_PIXELS, _PATCH = 100, 16
 """Pixels change in patches, so each patch is one observation. Under six cannot show that half of a class is lost."""
 _FEWEST_DETECTIONS = 5
 """Of one class or size, or raised flags of one column. Of fewer, half may lie at the score's threshold by chance."""
-_MOST_COLUMNS = 64
-"""Of an output that is guessed to be a regressor. Of more, some are quiet by chance, and all are too many to list."""
 _NOTHING = Figure(math.nan, 0)
 
 
@@ -109,18 +107,16 @@ class Totals:
     def _by_channel(self) -> Iterator[Part]:
         for place, view in enumerate(self._views):
             if view and view.rows >= policy.FEW_ROWS:
-                units = units_of(self.guess, view.width, self._rank)
-                is_regressor = self._has_one_class or (self.guess.task == "regress" and self._rank == 2)
-                if is_regressor and view.width <= _MOST_COLUMNS and not units.are_probabilities:
-                    units = Units(are_apart=True)
-                if view is not self.views[0]:  # which may well be positions, of which any one may be quiet
-                    units = Units(are_probabilities=units.are_probabilities, are_features=True)
+                is_usual, has_one_class = view is self.views[0], self._has_one_class
+                units = units_of(
+                    self.guess, view.width, self._rank, is_usual_axis=is_usual, has_one_class=has_one_class
+                )
                 for channels, error, spread in view.parts(units):
                     yield Part(error, spread, place, tuple(channels.tolist()))
 
     def errors_by_channel(self) -> list[float | None] | None:
         """Give each channel's error over its own spread, where those are few enough to list."""
-        if not self.views or self.rows < policy.FEW_ROWS or self.views[0].width > _MOST_COLUMNS:
+        if not self.views or self.rows < policy.FEW_ROWS or self.views[0].width > MOST_COLUMNS:
             return None
         sums = self.views[0].sums
         with np.errstate(all="ignore"):
