@@ -113,7 +113,7 @@ def test_padding_is_left_out_of_the_signal():
         s = Sin(d) on = Cast<to=1>(mask) w = Unsqueeze(on, last) t = Mul(s, w)
         m = ReduceMean<axes=[1]>(t) y = Add(s, m) }"""
     table, ids = normal(9, 8), np.array([[1, 2, 3, 4], [5, 6, 0, 0]])
-    table[0] += 900  # where float16 has no digits left for the sine
+    table[0] += 1900  # where float16 has no digits left for the sine
     proto = model(text, table=table, mean=0.5, last=[2])
     half = saved(to_float16(proto), "half.onnx") + "@reference"
     assert judged(proto, half, {"ids": ids, "mask": np.sign(ids)}).passes

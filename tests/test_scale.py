@@ -1,5 +1,6 @@
 """What keeps large models cheap must not change an answer. Times and memory are measured in benchmarks/."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -130,7 +131,8 @@ def test_past_the_budget_the_inner_values_of_a_passed_input_leave_the_temporary_
     sizes, own = [], Mappings.own
 
     def measuring(self, path):
-        sizes.append(sum(each.stat().st_size for each in path.parent.glob("*.values")))
+        with suppress(FileNotFoundError):  # the other side's thread may remove a file meanwhile
+            sizes.append(sum(each.stat().st_size for each in path.parent.glob("*.values")))
         return own(self, path)
 
     monkeypatch.setattr(Mappings, "own", measuring)
