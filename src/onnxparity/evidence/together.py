@@ -52,6 +52,9 @@ def settled(
 
 
 def _settled(stats: OutputStats, baseline: Callable[[Baseline, str, Part], Part]) -> OutputStats:
+    def by(kind: Baseline, part: Part) -> Exemption | None:
+        return _no_evidence(stats.name, part, baseline(kind, stats.name, part))
+
     parts, is_quantized = [], stats.is_quantized
     for part in stats.parts or ():
         is_of_floats = part.error_to_spread > policy.FLOAT_CEILING and (
@@ -60,8 +63,11 @@ def _settled(stats: OutputStats, baseline: Callable[[Baseline, str, Part], Part]
         )
         if is_of_floats or part.error_to_spread > policy.QUANTIZED_CEILING:
             # The measured rounding errs on the high side, and float64, which settles it, is slow.
-            if _no_evidence(stats.name, part, baseline("own rounding", stats.name, part)):
-                part = replace(part, exemption=_no_evidence(stats.name, part, baseline("float64", stats.name, part)))
+            if measured := by("own rounding", part):
+                # On a few rows one channel may round to the exact result by chance, so all together are asked too.
+                whole = next((by("float64", each) for each in stats.parts or () if not each.channels), None)
+                is_zero = whole and whole.kind == measured.kind == "no signal"
+                part = replace(part, exemption=by("float64", part) or (measured if is_zero else None))
             is_quantized &= not is_of_floats or part.exemption is not None
         parts.append(part)
     for place, part in enumerate(parts):

@@ -83,7 +83,9 @@ class Hearing:
         examination = (
             Examination(experiments, entry) if entry else examine(experiments, self._plan.tolerance, heard.name)
         )
-        examination = replace(examination, entry=_placed(examination.entry, heard))
+        is_pooled = heard.kind == "sample" and not trial.is_as_written
+        one_of = max(self._ledger.scorecards[False].samples, 1) if is_pooled and trial.given else 1
+        examination = replace(examination, entry=replace(_placed(examination.entry, heard), one_of=one_of))
         judgement = self._ledger.add(examination)
         _log.debug(
             "%s%s: %s", heard.name, " as written" if trial.is_as_written else "", judgement.reason or judgement.verdict

@@ -10,7 +10,7 @@ for the one input and output that it names, and only if its experiment leaves no
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -36,6 +36,8 @@ _EXPLAINING: dict[Waiver, Basis] = {
     "saturation": "saturation",
 }
 """Those which explain an error that is beyond the allowance."""
+_CUTTING = ("clipping", "saturation")
+"""Neither is the rounding of a grid, so over all samples neither may cost more than that of floats."""
 _BEAR_TIES = ("matched", "worst_matched", "spectral_distance")
 """Metrics that tell what a tie has cost, where it drops a detection or shifts speech in time."""
 
@@ -255,8 +257,7 @@ def _on_output(
             error = exemption.error_to_spread
     elif exemption is None or (exemption.kind == "tie" and not _bears_a_tie(answer, entry, criteria)):
         return "beyond", failed
-    elif exemption.kind in ("clipping", "saturation") and (error > policy.FLOAT_CEILING or answer.gap.mismatch):
-        # Neither is the rounding of a grid, so neither may cost more than that of floats.
+    elif exemption.kind in _CUTTING and (error > _most_cut(entry) or answer.gap.mismatch):
         if exemption.kind == "saturation":
             return "beyond", failed
         return ("passes", _passed(answer, "requirement")) if is_required else ("ruined", failed)
@@ -281,6 +282,11 @@ def _on_output(
     if is_required:
         return "passes", _passed(answer, "requirement")
     return ("ruined", ruined) if answer.is_reference_sound else ("unknown", answer.gap)
+
+
+def _most_cut(entry: Entry) -> float:
+    """Give the error that clipping may cause on one input, if it causes none on the other samples."""
+    return min(policy.FLOAT_CEILING * math.sqrt(entry.one_of), policy.QUANTIZED_CEILING)
 
 
 def _bears_a_tie(answer: Answer, entry: Entry, criteria: Criteria) -> bool:
@@ -334,11 +340,29 @@ def _on_all_samples(evidence: Evidence, criteria: Criteria, passed: list[Gap]) -
         yield Judgement("different", _with_misses(passed, certain), is_rounding=is_rounding, misses=certain)
     if doubtful := [miss for miss in misses if miss.doubt]:
         yield Judgement("inconclusive", passed, reason=doubtful[0].doubt, misses=doubtful)
+    for kind, miss in _cut_too_much(evidence.entries, criteria):
+        outputs = [replace(gap, is_ruined=False) for gap in _with_misses(passed, [miss])]
+        yield Judgement("different", outputs, is_rounding=kind == "clipping", misses=[miss])
     measured = {metric for stats in evidence.stats for metric in metrics_of(stats)}
     if (evidence.scope or evidence.stats) and not measured >= {each.metric for each in criteria.requirements}:
         yield _unknown("incomplete")
     elif evidence.stats and not evidence.entries:  # it is for the entries, which a sweep has elsewhere, to say more
         yield Judgement("identical")
+
+
+def _cut_too_much(entries: Iterable[Entry], criteria: Criteria) -> Iterator[tuple[Waiver, Miss]]:
+    """Add up, for each output, the errors of the samples that only clipping or saturation explains."""
+    squares: defaultdict[tuple[Waiver, str], float] = defaultdict(float)
+    for entry in (each for each in entries if each.one_of > 1 and not criteria.has_tolerance):
+        for each in (each for each in entry.exemptions if each.kind in _CUTTING and each.output in entry.answers):
+            answer = entry.answers[each.output]
+            is_required = any(bound.metric in answer.metrics for bound in criteria.requirements)
+            if (answer.score or 0) > policy.LIMIT and not (is_required and each.kind == "clipping"):
+                squares[each.kind, each.output] += answer.error_to_spread**2 / entry.one_of
+    bound = Requirement("error_to_spread", "<=", policy.FLOAT_CEILING)
+    for (kind, output), square in squares.items():
+        if not holds(bound, math.sqrt(square)):
+            yield kind, Miss(output, bound, Figure(math.sqrt(square), 1))
 
 
 def metrics_of(stats: OutputStats) -> Collection[str]:

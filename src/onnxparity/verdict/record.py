@@ -85,6 +85,8 @@ class Entry:
     answers: Mapping[str, Answer] = field(default_factory=dict)
     replay: Replay = Replay()
     exemptions: tuple[Exemption, ...] = ()
+    one_of: int = 1
+    """For one of the user's samples, how many are judged together."""
     has_crashed: bool = False
     is_unsteady: bool = False
     """Whether a side gave another answer when it was asked again."""
