@@ -39,6 +39,10 @@ NO_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
 """The processes take turns, and idle threads that spin take the cores from the others."""
 MAX_STARTS = 4
 """Of the given samples, that the search varies and decoding starts from."""
+AUDITED_SAMPLES = {True: 2, False: 4}
+"""Of a float16 or quantized pair, by whether it is proved. Any other sample is audited only if its error stands out."""
+MAX_PEERS = 8
+"""Of the given samples, on which the cost of a wrong kernel is confirmed."""
 MAX_AUDITED_STEPS = 32
 """Of a decoding with `--feedback`. A later step is audited only if its error stands out, or it is the last."""
 MAX_MEASURING_SECONDS = 30.0

@@ -62,6 +62,32 @@ SYSTEMATIC = 0.1
 CLEARLY_WORSE = 1.5
 """Suspect weights are a fault if they make the error this many times larger. Two correct roundings differ by less."""
 
+# Is the graph proved, and does it run as it is written? What is not is measured, so none of these fails a model.
+
+NEAREST = 0.51
+"""How many steps a weight may be from its nearest integer. A quantizer's own arithmetic errs by far under 0.01."""
+
+AT_THE_SHORT_END = 1 / 16
+"""The share of the weights that may be a whole step off. A symmetric 4-bit grid has 8 steps one way and 7 the other."""
+
+KERNEL_STEPS = 4e-5
+"""Of a grid's range, how far past the halfway point a kernel may round. A long float32 sum errs by a tenth of that."""
+
+KERNEL_FLOAT32 = 1e-4
+"""The relative error of a stretch of float32 nodes. Fused ones reach 1e-5 where they approximate an exponential."""
+
+KERNEL_NARROW = 2.0
+"""The same in rounding steps of a narrow type. Storing the stretch's input and its result takes half a step."""
+
+KERNEL_OF_LOW_ACCURACY = 0.03
+"""The same for a MatMulNBits that asks for its input to be rounded. Blocks of int8 are off by up to 0.01."""
+
+SLIGHT = 0.1
+"""A reference's own optimizer may account for this share of an error that is put down to the other side's rounding."""
+
+UNDERUSED = 1 / 8
+"""A calibrated range gets a note if the values span less of it than this, which wastes three of its bits."""
+
 # Is a calibrated range wrong for these inputs? That only chooses what is fitted anew; an experiment then decides.
 
 CLIPS_MUCH = 0.001
@@ -104,6 +130,9 @@ FLOATS_EXPLAIN = 2.0
 
 STANDS_OUT = 2.0
 """An input whose error is this many times that of any audited one is audited too. Like inputs differ by less."""
+
+CHANNEL_STANDS_OUT = 8.0
+"""The same for one channel, whose error on a single row varies far more by chance."""
 
 WIDE = 0.01
 """Where rounding explains an error this large, a fault can hide in it, so each region is replayed too."""

@@ -4,10 +4,9 @@ import gc
 import re
 from collections.abc import Container, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from threading import Thread
-from typing import Any
 
 from onnxparity import progress
 from onnxparity.errors import UsageError
@@ -218,12 +217,6 @@ class Trial:
     """Whether its values are of the samples' size."""
     is_extreme: bool = False
     """Whether the search gave it NaNs, infinities or sizes that are legal and unusual."""
-    _shared: dict[object, Any] = field(default_factory=dict)
-
-    @property
-    def shared(self) -> dict[object, Any]:
-        """Where a sample and the inputs that come from it keep what they have learnt about the graphs."""
-        return self.origin.shared if self.origin else self._shared
 
     @property
     def sample(self) -> Values:

@@ -8,6 +8,7 @@ from onnxparity.causes import (
     batch_dependence,
     calibration,
     float16,
+    fused,
     invalid_model,
     kernel,
     misquantized,
@@ -60,6 +61,7 @@ class Hypothesis:
 CAUSES = (
     Hypothesis("unexplained", non_finite.in_trial),
     Hypothesis("precision", float16.in_trial),
+    Hypothesis("runtime-kernel", fused.in_trial),
     Hypothesis("hidden-state", hidden_state.in_trial),
     Hypothesis("nondeterminism", nondeterminism.in_trial),
     Hypothesis("export-mistranslation", positions.in_trial),

@@ -11,7 +11,9 @@ import numpy as np
 from onnxparity import policy
 from onnxparity.evidence.exemptions import Removal, removal, unfair_input
 from onnxparity.evidence.experiments import Experiments, second_answer, steady_part
+from onnxparity.evidence.kernels import KernelCost, cost_of_fusing
 from onnxparity.evidence.labels import TiedLabels, tied_labels
+from onnxparity.evidence.proved import is_rounding_or_clipping
 from onnxparity.evidence.survival import arbitrate, erased_outputs
 from onnxparity.findings import Exemption, Gap
 from onnxparity.localize.faults import Localization
@@ -41,6 +43,7 @@ class Examination:
     unsteady: Run | None = None
     """A side that does not repeat its own answer."""
     tied_labels: TiedLabels | None = None
+    kernel_cost: KernelCost | None = None
 
     def with_entry(self, **changes: object) -> "Examination":
         return replace(self, entry=replace(self.entry, **changes))  # type: ignore[arg-type]
@@ -160,7 +163,7 @@ def within(tolerance: Tolerance, entry: Entry, trial: Trial) -> Entry:
 
 
 def _by_rounding(experiments: Experiments, name: str) -> Examination:
-    """Measure the allowance, replay the regions if that is wide, and make the experiments that may remove the rest."""
+    """Show whether rounding explains the error: by its size, by the proof and the audit, or else by measuring it."""
     trial = experiments.trial
     entry = bare_entry(trial, name, is_bare=False)
     expected, actual = trial.reference.outputs, trial.candidate.outputs
@@ -168,7 +171,47 @@ def _by_rounding(experiments: Experiments, name: str) -> Examination:
         estimates = chain([Allowance.around(expected)], experiments.second_roundings())
         if quick := next((each for each in estimates if each.admits(actual)), None):
             return Examination(experiments, _scored(entry, trial, quick, actual, is_in_last_bits=True))
+    return _by_proof(experiments, entry) or _with_kernel_cost(_by_measuring(experiments, entry))
 
+
+def _by_proof(experiments: Experiments, entry: Entry) -> Examination | None:
+    """Give the entry of an input whose error is all rounding, or of a variation that a range clips."""
+    pair, is_proved = experiments.reduced(), is_rounding_or_clipping(experiments, entry)
+    if not (is_proved and pair and (audit := experiments.audit())) or (audit.clips and entry.kind != "variation"):
+        return None
+    answers = {name: replace(each, score=0.0) for name, each in entry.answers.items()}
+    told = "the graph is proved, its kernels are right, and a calibrated range clips"
+    clipped = [Exemption("clipped", entry.name, name, 0, told, 0, 0) for name in pair.quantized_outputs if audit.clips]
+    entry = replace(entry, answers=answers, replay=Replay(is_complete=True), exemptions=tuple(clipped))
+    return Examination(experiments, _with_quantized(entry, pair.quantized_outputs))
+
+
+def _with_kernel_cost(found: Examination) -> Examination:
+    """Look for fused kernels that are wrong. No replay has those, and a grid's allowance is too wide to show them."""
+    experiments, entry = found.experiments, found.entry
+    if not experiments.trial.given or entry.replay.faults or entry.is_unsteady or entry.obstacle:
+        return found
+    pair, audit = experiments.reduced(), experiments.audit()
+    if not (pair and audit and audit.strays and cost_of_fusing([experiments.trial], pair)):
+        return found
+    if not (cost := cost_of_fusing([experiments.trial, *experiments.peers()], pair)):
+        return found
+    if harmed := cost.harmed:
+        answers = {name: _beyond(entry.answers[name]) for name in harmed}
+        faults = frozenset(stray.piece.outputs[0] for stray in audit.strays)
+        entry = replace(entry, answers={**entry.answers, **answers}, replay=Replay(faults, True), exemptions=())
+    return replace(found, entry=entry, kernel_cost=cost, removal=None if harmed else found.removal)
+
+
+def _beyond(answer: Answer) -> Answer:
+    """Mark an answer that a further experiment has shown to be no rounding, whatever its allowance."""
+    return replace(answer, gap=replace(answer.gap, allowance=None), score=math.inf)
+
+
+def _by_measuring(experiments: Experiments, entry: Entry) -> Examination:
+    """Measure the allowance, replay the regions if that is wide, and make the experiments that may remove the rest."""
+    trial, name = experiments.trial, entry.name
+    expected, actual = trial.reference.outputs, trial.candidate.outputs
     # A side that does not hold still would spoil every measurement.
     # Sides of two precisions are always this far apart, and were tested on the sample that a variation comes from.
     if not (trial.is_variation and entry.is_reduced) and not Allowance.assumed(expected).admits(actual):
@@ -280,7 +323,7 @@ def _with_survival(found: Examination) -> Examination:
             if isinstance(outcome, Exemption):
                 exemptions.append(outcome)
             elif outcome == "beyond":
-                answer = replace(answer, gap=replace(answer.gap, allowance=None), score=math.inf)
+                answer = _beyond(answer)
                 exemptions = [each for each in exemptions if each.output != name]
             is_noisy = outcome == "unknown" or isinstance(outcome, Exemption)
             answer = replace(answer, is_reference_sound=not is_noisy)

@@ -1,7 +1,8 @@
 """The experiments on one trial that a verdict and its explanation share. Each is made once, when first asked for."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from onnxparity import deadline
@@ -17,6 +18,8 @@ from onnxparity.noise.measure import sampled
 from onnxparity.noise.model import NoiseModel, noise_model
 from onnxparity.once import once
 from onnxparity.policy import LAST_BITS
+from onnxparity.proof.audit import Audit
+from onnxparity.proof.pair import ReducedPair, reduced_pair
 from onnxparity.sides.base import Run
 from onnxparity.tensors.distance import relative_error
 from onnxparity.tensors.values import Values
@@ -29,8 +32,10 @@ _COSTLY_BYTES = 1 << 22
 class Experiments:
     """The costly measurements on one trial."""
 
-    def __init__(self, trial: Trial, patience: float = math.inf) -> None:
+    def __init__(self, trial: Trial, patience: float = math.inf, peers: Callable[[], list[Trial]] = list) -> None:
         self.trial = trial
+        self.peers = peers
+        """Gives trials of a few other samples, on which a doubt can be confirmed."""
         self.patience = patience
         """Seconds for the regions, if the outputs fail whatever those show, short of an excuse."""
         self.has_given_up = False
@@ -39,6 +44,20 @@ class Experiments:
         """Why a side's inner values could not be had."""
         self.localized: Localization | None = None
         """What `regions` found, if it was asked."""
+        self.audited: Audit | None = None
+        """The same for `audit`."""
+
+    @once
+    def reduced(self) -> ReducedPair | None:
+        return None if self.trial.has_failed() else reduced_pair(self.trial)
+
+    @once
+    def audit(self) -> Audit | None:
+        """Check the coarser side's kernels as they run; None where that cannot be done."""
+        if (pair := self.reduced()) and pair.auditor.fits(run := pair.runs(self.trial)[1]):
+            with suppress(RunError):
+                self.audited = pair.auditor.audit(run)
+        return self.audited
 
     @once
     def noise(self) -> NoiseModel:

@@ -102,15 +102,15 @@ def erased_outputs(experiments: Experiments) -> Erased | None:
     run, regions = experiments.noise().quantized_run(), experiments.localized
     if run is None and regions and (erasing := erasing_levels(regions.replayer)):
         return _erased_in_a_file(experiments, regions.replayer, erasing)
-    if run is None or not (erasures := _erasures(run.graph, run.trace().values)):
+    if run is None or not (found := erasures(run.graph, run.trace().values)):
         return None
-    graph = unrounded(run.graph, {erasure.grid for erasure in erasures})
+    graph = unrounded(run.graph, {erasure.grid for erasure in found})
     traced = trace(run.engine, graph, run.feeds)
     if traced.failures:
         return None
     measured = measure(run.engine, graph, traced.values, DeclaredPrecision(quantized=True))
     lost = _lost(measured.centred_on(experiments.trial.other(run).outputs, run.names), flatten(run.outputs))
-    return Erased(run, erasures, lost) if lost else None
+    return Erased(run, found, lost) if lost else None
 
 
 def erasing_levels(replayer: Replayer) -> dict[str, Levels]:
@@ -151,7 +151,8 @@ def _is_ruined(expected: Array, actual: Array) -> bool:
     return signal_of(expected, actual).error_to_spread > policy.QUANTIZED_CEILING
 
 
-def _erasures(graph: Graph, values: Values) -> list[Erasure]:
+def erasures(graph: Graph, values: Values) -> list[Erasure]:
+    """Find the grids that erase one of these values."""
     found = []
     for grid in grids(graph, values):
         parts = [name for name in concatenated(graph, grid.tensor) if holds_floats(values.get(name))]

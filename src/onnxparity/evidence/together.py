@@ -127,7 +127,10 @@ def _with_own_rounding(trial: Trial, *, asks_float64: bool) -> Trial:
 
 def _with_rounding_of_floats(trial: Trial) -> Trial:
     """Show how far rounding moves the quantized side once its grids no longer round."""
-    if run := Experiments(trial).noise().quantized_run():
+    experiments = Experiments(trial)
+    # A proved graph in float32 has the reference's own floats.
+    is_same = (pair := experiments.reduced()) and pair.proof.is_complete and not pair.is_narrow
+    if not is_same and (run := experiments.noise().quantized_run()):
         graph = unrounded(run.graph, list(grids(run.graph, run.trace().values)))
         if not (traced := trace(run.engine, graph, run.feeds)).failures:
             allowance = measure_rounding(run.engine, graph, traced.values, DeclaredPrecision())

@@ -13,6 +13,8 @@ from onnxparity.graph.model import Graph, dtype_of
 from onnxparity.graph.node import Node
 from onnxparity.tensors.values import Array, DType, float_range, is_float, rounding_step, same_bits, sample, widened
 
+SETTING_SIZE = 8
+"""A constant of up to this many elements, such as a scalar, a shape or pads, is a setting and not a weight."""
 _CLAMP_FLOOR = 1e4
 """Converters to float16 clamp large constants, some to the type's limit and some to this."""
 

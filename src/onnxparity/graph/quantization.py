@@ -120,6 +120,12 @@ class Grid:
     step: float
     low: float
     high: float
+    zero: int = 0
+    """The integer that stands for zero, where it is stored."""
+
+    @property
+    def steps(self) -> float:
+        return (self.high - self.low) / self.step
 
     @property
     def tensor(self) -> str:
@@ -141,9 +147,21 @@ def grids(graph: Graph, values: Values) -> Iterator[Grid]:
         if node.op == "DynamicQuantizeLinear":
             low, high = min(float(tensor.min()), 0), max(float(tensor.max()), 0)
             yield Grid(node, (high - low) / 255, low, high)
-        elif (found := scale_and_zero(graph, node)) and found[1].dtype.kind in "iu":
-            step, zero, levels = found[0].item(), found[1].item(), np.iinfo(found[1].dtype)
-            yield Grid(node, step, (levels.min - zero) * step, (levels.max - zero) * step)
+        elif grid := _stored_grid(graph, node):
+            yield grid
+
+
+def _stored_grid(graph: Graph, node: Node) -> Grid | None:
+    if not ((found := scale_and_zero(graph, node)) and found[1].dtype.kind in "iu"):
+        return None
+    step, zero, levels = found[0].item(), found[1].item(), np.iinfo(found[1].dtype)
+    return Grid(node, step, (levels.min - zero) * step, (levels.max - zero) * step, zero)
+
+
+def integer_grid(graph: Graph, node: Node) -> Grid | None:
+    """Give the grid of a QuantizeLinear that rounds an activation to integers, with one positive scale."""
+    grid = _stored_grid(graph, node) if node.op == "QuantizeLinear" and node.inputs[0] in graph.variable else None
+    return grid if grid and 0 < grid.step < np.inf else None
 
 
 def dequantizers(graph: Graph, name: str) -> list[Node] | None:

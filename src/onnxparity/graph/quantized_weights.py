@@ -1,18 +1,97 @@
 """The floats that a quantized graph's stored integers stand for, in QDQ, dynamic and MatMulNBits form."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from onnxparity.graph import ops
+from onnxparity.graph.constant import Constant
 from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
 from onnxparity.tensors.values import Array, is_float, rounding_step
 
 _FUSED_PRODUCTS = {"DynamicQuantizeMatMul": (2, 3), "MatMulIntegerToFloat": (3, 5)}
 """The positions of the weight's scale and zero point among the inputs."""
+
+
+@dataclass(frozen=True)
+class Codes:
+    """Stored integers, with one scale in all, for each position along an axis, or for each block along it."""
+
+    integers: Constant
+    scale: Constant
+    zero: Constant | None
+    shape: tuple[int, ...]
+    axis: int
+    block: int = 0
+    bits: int = 0
+    """For MatMulNBits, which has a row for each output channel, packed with the low bits first."""
+
+    @property
+    def channel_axis(self) -> int:
+        """The axis along which it is decoded in pieces. No piece shares a scale with another, unless all do."""
+        if self.block:
+            return int(self.axis == 0 and len(self.shape) > 1)
+        return self.axis if self.scale.size > 1 else 0
+
+    def decode(self) -> tuple[Array, Array]:
+        """Give the values, and the step of each one's grid. Raises ValueError if the scales do not fit."""
+        return next(self.pieces(math.prod(self.shape)))[1:]
+
+    def pieces(self, size: int) -> Iterator[tuple[tuple[slice, ...], Array, Array]]:
+        """Decode about `size` elements at a time. Each piece comes with its place in the whole."""
+        integers, scale = self._by_row(self.integers), self._by_row(self.scale)
+        zero = self._by_row(self.zero) if self.zero else np.array(1 << self.bits >> 1)
+        axis, length = self.channel_axis, self.shape[self.channel_axis] if len(self.shape) > 1 else 0
+        stride = max(size * length // max(math.prod(self.shape), 1), 1)
+        for start in range(0, length or 1, stride):
+            part = (*[slice(None)] * axis, slice(start, start + stride)) if length else ()
+            levels = self._unpacked(integers[part])
+            levels = levels[:, : self.shape[1]] if self.bits else levels
+            step = self._spread(scale, part)
+            values = np.asarray((levels - self._spread(zero, part)) * step)
+            yield part, values, np.broadcast_to(np.abs(step), levels.shape)
+
+    def _by_row(self, constant: Constant) -> Array:
+        return constant.array().reshape(self.shape[0], -1) if self.bits else constant.array()
+
+    def _unpacked(self, stored: Array) -> Array:
+        if self.bits and stored.dtype == np.uint8:
+            fields = [stored >> shift & (1 << self.bits) - 1 for shift in range(0, 8, self.bits)]
+            stored = np.stack(fields, -1).reshape(len(stored), -1)
+        return np.asarray(stored).astype(np.float32)
+
+    def _spread(self, parameter: Array, part: tuple[slice, ...]) -> Array:
+        """Give a scale or a zero point in a shape that fits a piece."""
+        if parameter.size == 1 and not (self.bits and parameter.ndim):
+            return parameter.astype(np.float32).reshape(())
+        if self.block:
+            repeated = np.repeat(self._unpacked(parameter[part]), self.block, self.axis)
+            return repeated[(*[slice(None)] * self.axis, slice(self.shape[self.axis]))]
+        along = parameter.astype(np.float32).reshape(-1, *[1] * (len(self.shape) - 1 - self.axis))
+        return along[part[-1:]] if self.axis == self.channel_axis else along
+
+
+def codes_of(graph: Graph, names: Sequence[str], reader: Node) -> Codes | None:
+    """Put together the constants of these names: integers, scale and any zero point. None if one is no constant."""
+    if len(names) < 2 or not all(names[:2]) or not all(name in graph.used_constants for name in names if name):
+        return None
+    integers, scale = graph.constants[names[0]], graph.constants[names[1]]
+    zero = graph.constants[names[2]] if any(names[2:]) else None
+    axis = reader.attributes.get("axis", 1) if reader.op == "DequantizeLinear" else -1
+    block = reader.attributes.get("block_size", 0)
+    return Codes(integers, scale, zero, integers.shape, axis % max(len(integers.shape), 1), block)
+
+
+def packed_codes(graph: Graph, node: Node) -> Codes | None:
+    """Give the weights of a MatMulNBits; None if they are reordered, or do not fill whole bytes."""
+    codes, bits = codes_of(graph, node.inputs[1:4], node), node.attributes.get("bits", 4)
+    if codes is None or any(node.inputs[4:5]) or 8 % bits:
+        return None
+    return replace(codes, shape=(node.attributes["N"], node.attributes["K"]), axis=1, bits=bits)
 
 
 @dataclass(frozen=True)
@@ -52,26 +131,22 @@ def _reader(graph: Graph, name: str) -> Node | None:
 
 
 def _quantized(graph: Graph, node: Node) -> Iterator[StoredWeight]:
-    inputs, reader, decode = (*node.inputs, *[""] * 6), node, partial(_linear, graph, -1, 0)
+    inputs, reader = (*node.inputs, *[""] * 6), node
     if node.op == "DequantizeLinear":
         maker = graph.producer.get(inputs[0])
         is_table = maker is not None and maker.op == "Gather"
         names = (maker.inputs[0] if maker and is_table else inputs[0], *inputs[1:3])
         reader = (maker if is_table else _reader(graph, node.outputs[0])) or node
-        decode = partial(_linear, graph, node.attributes.get("axis", 1), node.attributes.get("block_size", 0))
     elif node.op in ("MatMulInteger", "ConvInteger"):
         names = (inputs[1], _scale_after(graph, node), inputs[3])
     elif node.op in _FUSED_PRODUCTS:
         names = (inputs[1], *(inputs[slot] for slot in _FUSED_PRODUCTS[node.op]))
-    elif node.op == "MatMulNBits" and not inputs[4] and 8 % node.attributes.get("bits", 4) == 0:
-        names, decode = inputs[1:4], partial(_packed, graph, node)
+    elif node.op == "MatMulNBits":
+        names = inputs[1:4]
     else:
         return
-    if names[0] and names[1] and all(name in graph.constants for name in names if name):
-        size = (
-            node.attributes["K"] * node.attributes["N"] if node.op == "MatMulNBits" else graph.constants[names[0]].size
-        )
-        yield StoredWeight(reader, tuple(filter(None, names)), size, partial(decode, *names))
+    if codes := packed_codes(graph, node) if node.op == "MatMulNBits" else codes_of(graph, names, node):
+        yield StoredWeight(reader, tuple(filter(None, names)), math.prod(codes.shape), codes.decode)
 
 
 def _scale_after(graph: Graph, product: Node) -> str:
@@ -86,41 +161,6 @@ def _scale_after(graph: Graph, product: Node) -> str:
     return ""
 
 
-def _array(graph: Graph, name: str) -> Array:
-    return graph.constants[name].array().astype(np.float32) if name else np.zeros((), np.float32)
-
-
 def _floats(graph: Graph, name: str) -> tuple[Array, Array]:
-    values = _array(graph, name)
+    values = graph.constants[name].array().astype(np.float32)
     return values, np.abs(values) * rounding_step(graph.constants[name].dtype)
-
-
-def _linear(graph: Graph, axis: int, block: int, integers: str, scale: str, zero: str) -> tuple[Array, Array]:
-    """Dequantize, with one scale in all, for each position along an axis, or for each block along it."""
-    levels = _array(graph, integers)
-
-    def spread(parameter: Array) -> Array:
-        if parameter.size == 1:
-            return parameter.reshape(())
-        if block:
-            return np.repeat(parameter, block, axis).take(range(levels.shape[axis]), axis)
-        return parameter.reshape(-1, *[1] * (levels.ndim - 1 - axis % levels.ndim))
-
-    step = spread(_array(graph, scale))
-    return np.asarray((levels - spread(_array(graph, zero))) * step), np.broadcast_to(np.abs(step), levels.shape)
-
-
-def _packed(graph: Graph, node: Node, integers: str, scale: str, zero: str) -> tuple[Array, Array]:
-    """Dequantize the weights of a MatMulNBits: a row for each output channel, packed with the low bits first."""
-    width, rows, block = (node.attributes[name] for name in ("K", "N", "block_size"))
-    bits = node.attributes.get("bits", 4)
-
-    def unpacked(name: str) -> Array:
-        stored = graph.constants[name].array().reshape(rows, -1)
-        if stored.dtype == np.uint8:
-            stored = (stored[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1).reshape(rows, -1)
-        return stored.astype(np.float32)
-
-    step = np.repeat(unpacked(scale), block, 1)[:, :width]
-    centre = np.repeat(unpacked(zero), block, 1)[:, :width] if zero else 1 << bits - 1
-    return (unpacked(integers)[:, :width] - centre) * step, np.abs(step)

@@ -46,15 +46,17 @@ class FollowUp:
         trial, replayed = diagnosis.trial or getattr(comparison, "first", None), diagnosis.replayed
         is_undecided = result.verdict == "inconclusive" and not kind
         can_replay = not (result.verdict == "invalid" or is_undecided or result.unfinished)
-        if replayed is None and trial and (kind or self.html) and can_replay:
+        is_ranked = kind and (self.html or self.fix or not diagnosis.agrees)
+        if replayed is None and trial and (is_ranked or self.html) and can_replay:
             replayed = Experiments(trial).replayed()
         if kind:
-            result.precision = precision_of(kind, replayed.replayer if replayed else None)
+            result.precision = precision_of(kind, replayed.replayer if replayed and is_ranked else None)
         if result.precision and kind == "quantized" and self.html and replayed and trial:
             trials = [trial, *comparison.samples.held_trials(MAX_SURVEYED)]
             result.precision.ranges = list(survey(replayed.replayer, trials).values())
-        if kind == "float16" and diagnosis.agrees and trial and trial.candidate.fragments:
-            float16_overflow(trial.candidate.fragments, result.notes)  # which did no harm, or was not tested
+        is_untested = kind == "float16" and result.coverage.float16 != "as-written"
+        if is_untested and diagnosis.agrees and trial and trial.candidate.fragments:
+            float16_overflow(trial.candidate.fragments, result.notes)
         if (
             unborne := [each.input for each in result.coverage.set_aside if each.reason == "out of range"]
         ) and diagnosis.agrees:

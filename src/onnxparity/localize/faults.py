@@ -66,7 +66,7 @@ def localize(trial: Trial, noise: NoiseModel) -> Localization | None:
     base = trial.other(subject).traced(subject) if subject else None
     if not (subject and base):
         return None
-    replayed = _replayed(trial, base, subject)
+    replayed = _replayed(base, subject)
 
     reproduced = []
 
@@ -91,19 +91,22 @@ def localize(trial: Trial, noise: NoiseModel) -> Localization | None:
     return Localization(replayed, faults, [fault for fault in suspects if fault not in faults], is_whole)
 
 
-def _replayed(trial: Trial, base: TracedRun, subject: GraphRun) -> ReplayResult:
-    """Align and replay. Two graphs keep the links that the trial's origin gave, unless a region differs under those."""
-    graphs = base.fragments
+def _replayed(base: TracedRun, subject: GraphRun) -> ReplayResult:
+    """Align and replay. Two graphs keep the links that an earlier input gave, unless a region differs under those."""
+    graphs, values = base.fragments, base.unfused_trace().values
     is_same_runtime = graphs is not None and graphs.engine.computes_like(subject.engine)
-    key = (graphs.side.graph, subject.side.graph, *base.names) if graphs and not base.shared_names else None
-    values = base.unfused_trace().values
-    if trial.origin and (old := trial.shared.get(key)) and all(_is_unchanged(link, values) for link in old.values()):
-        replayed = replay_regions(base, subject, old, trust_matches=is_same_runtime)
-        if not replayed.suspects:
-            return replayed
+    is_lasting = graphs is not None and not base.shared_names
+    known: list[Alignment] = (
+        subject.engine.workspace.once(("links", base.graph, subject.graph), list) if is_lasting else []
+    )
+    for old in known:
+        if all(_is_unchanged(link, values) for link in old.values()):
+            replayed = replay_regions(base, subject, old, trust_matches=is_same_runtime)
+            if not replayed.suspects:
+                return replayed
     replayed = replay_regions(base, subject, align(base, subject), trust_matches=is_same_runtime)
-    if key and not replayed.suspects:
-        trial.shared.setdefault(key, replayed.replayer.links)
+    if not (known or replayed.suspects):
+        known.append(replayed.replayer.links)
     return replayed
 
 

@@ -13,7 +13,7 @@ from onnxparity.findings import Gap
 from onnxparity.graph import Constant, Graph, Node
 from onnxparity.graph.changes import Change, changes
 from onnxparity.graph.edit import with_constants
-from onnxparity.graph.likeness import is_narrowed
+from onnxparity.graph.likeness import SETTING_SIZE, is_narrowed
 from onnxparity.graph.quantization import scale_and_zero
 from onnxparity.localize.misquantized import Misquantization, misquantized
 from onnxparity.noise.allowance import Allowance
@@ -279,8 +279,8 @@ def _dithered(weight: Array, bits: int, rng: np.random.Generator) -> Array:
 
 
 def small_constants(graph: Graph) -> dict[str, Constant]:
-    """Give the constants of up to 8 elements: scalars, shapes and pads, which are settings and cheap to read."""
-    return {name: constant for name, constant in graph.used_constants.items() if constant.size <= 8}
+    """Give the constants that are settings, and cheap to read."""
+    return {name: constant for name, constant in graph.used_constants.items() if constant.size <= SETTING_SIZE}
 
 
 def first_failing_node(run: Run | None) -> tuple[Node, Fragment] | None:

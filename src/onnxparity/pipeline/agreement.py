@@ -9,6 +9,7 @@ from onnxparity.causes.problem import Diagnosis
 from onnxparity.causes.rounding import inaccurate_operator
 from onnxparity.evidence.examine import Examination
 from onnxparity.evidence.experiments import Experiments
+from onnxparity.pipeline.audits import Audits
 from onnxparity.pipeline.plan import Plan
 from onnxparity.verdict.judge import Judgement
 
@@ -22,11 +23,14 @@ class Agreement:
         """By the kind of exemption, so that each is told once."""
         self._noisy: Experiments | None = None
         """The first float32 sample with enough error to look for an inaccurate operator."""
+        self._audits = Audits()
 
     def add(self, examination: Examination, judgement: Judgement) -> None:
         plan, entry = self._plan, examination.entry
         if not plan.explains or entry.is_bare:
             return
+        if entry.kind == "sample" and entry.is_given and not entry.is_as_written:
+            self._audits.add(examination)
         kind = examination.removal and examination.removal.kind
         is_shown = self._shown is None or (self._shown.verdict == "identical" and judgement.verdict != "identical")
         if is_shown or not self._notes.get(kind):
@@ -41,6 +45,7 @@ class Agreement:
     def diagnosis(self, judgement: Judgement) -> Diagnosis:
         inaccurate = inaccurate_operator(self._noisy) if self._noisy else None
         notes = [*chain(*self._notes.values()), *filter(None, [inaccurate])]
+        notes += self._audits.notes() if judgement.passes else []
         shown = self._shown or Diagnosis(judgement.verdict)
         return replace(
             shown, verdict=judgement.verdict, outputs=judgement.outputs, notes=notes, headline=None, trial=None

@@ -27,7 +27,7 @@ from onnxparity.evidence.drift import NAME as ON_OWN_STATE
 from onnxparity.evidence.examine import Examination, blank_entry
 from onnxparity.evidence.experiments import Experiments
 from onnxparity.findings import Gap
-from onnxparity.limits import MAX_AUDITED_STEPS, MAX_MEASURING_SECONDS, MAX_STARTS, MAX_VERIFIED_BYTES
+from onnxparity.limits import AUDITED_SAMPLES, MAX_AUDITED_STEPS, MAX_MEASURING_SECONDS, MAX_STARTS, MAX_VERIFIED_BYTES
 from onnxparity.localize.optimizer import unknown_passes
 from onnxparity.pipeline import doubts
 from onnxparity.pipeline.given import Given, twin_of
@@ -193,6 +193,11 @@ class Comparison:
     def measures_quality(self) -> bool:
         return self.plan.scoring.is_asked or bool(self.plan.generator) or reduced_kind(self.samples.pair) is not None
 
+    @property
+    def is_proved(self) -> bool:
+        """Whether the sides differ only by rounding on any input, as long as their kernels are right."""
+        return bool(self.ledger.audits and (pair := Experiments(self.first).reduced()) and pair.is_proved)
+
     def _measuring(self, trials: Iterable[Trial]) -> Iterator[Given]:
         """Pass the samples on, and add each one's measurements to the ledger on the way."""
         with_metrics, ledger = self.measures_quality, self.ledger
@@ -248,6 +253,8 @@ class Comparison:
             self._starts = dict(sorted(starts.items())[:MAX_STARTS])
             name = f"sample {number}" if trial.given else "drawn from the input shapes"
             heard = Input(trial, name, "sample", not trial.given, measurement=given.measurement, written=given.written)
+            is_enough = reduced_kind(self.samples.pair) and self.ledger.audits >= AUDITED_SAMPLES[self.is_proved]
+            heard = replace(heard, may_be_bare=bool(is_enough))
             for failure in chain(self.hearing.hear(heard), self._steps(heard)):
                 if number > 1:
                     told = (
@@ -339,12 +346,15 @@ class Comparison:
             return
         search, decoded = Search(self.plan.search, self.plan.budget, self.coverage, self.samples.notes), self._decoded
         # Variations on a prompt draw their own tokens, so one prompt is as good as several.
-        for start in islice(self._start_trials(), 1 if decoded else None):
+        # A proved pair has no fault that could wait for a rare input.
+        for start in islice(self._start_trials(), 1 if decoded or self.is_proved else None):
             for variation, tried in search.trials(start, self.samples.variations(start.sample)):
                 trial = without_padding(tried) if decoded else tried
                 # A second call of a module has the same input, so there would be nothing to save.
-                is_new, is_alike = trial.sample is not start.sample, bool(decoded and decoded.is_like_the_steps(trial))
-                yield from self.hearing.hear(Input(trial, variation.description, "variation", is_new, None, is_alike))
+                is_new = trial.sample is not start.sample
+                may_be_bare = self.is_proved or bool(decoded and decoded.is_like_the_steps(trial))
+                heard = Input(trial, variation.description, "variation", is_new, may_be_bare=may_be_bare)
+                yield from self.hearing.hear(heard)
 
     def _served_batches(self) -> Iterator[Diagnosis]:
         """Test whether a server mixes its callers' rows."""

@@ -14,7 +14,7 @@ from onnxparity.evidence.drift import Steps, beside_own_drift, carried_entry
 from onnxparity.evidence.examine import Examination, bare_entry, examine, within
 from onnxparity.evidence.experiments import Experiments
 from onnxparity.findings import Exemption
-from onnxparity.limits import DEFAULT_DIAGNOSIS_TIME
+from onnxparity.limits import DEFAULT_DIAGNOSIS_TIME, MAX_PEERS
 from onnxparity.pipeline.agreement import Agreement
 from onnxparity.pipeline.given import twin_of
 from onnxparity.pipeline.ledger import Ledger
@@ -22,6 +22,8 @@ from onnxparity.pipeline.plan import Plan
 from onnxparity.quality.measuring import Measurement, measure
 from onnxparity.report import headlines
 from onnxparity.scenarios.samples import Samples
+from onnxparity.tensors.values import flatten
+from onnxparity.tensors.write import checksum
 from onnxparity.trial import Trial
 from onnxparity.verdict.judge import Judgement
 from onnxparity.verdict.record import Entry, Kind
@@ -78,7 +80,8 @@ class Hearing:
     def _recorded(self, heard: Input, trial: Trial, *, may_be_bare: bool) -> tuple[Examination, Judgement]:
         self._ledger.expect(heard.kind, is_as_written=trial.is_as_written)
         # A short limit on the diagnosis must not change a verdict.
-        experiments = Experiments(trial, max(self._plan.diagnosis_time, DEFAULT_DIAGNOSIS_TIME))
+        patience = max(self._plan.diagnosis_time, DEFAULT_DIAGNOSIS_TIME)
+        experiments = Experiments(trial, patience, partial(self._peers, trial))
         entry = self._without_an_audit(heard, trial) if may_be_bare else None
         examination = (
             Examination(experiments, entry) if entry else examine(experiments, self._plan.tolerance, heard.name)
@@ -94,6 +97,11 @@ class Hearing:
             self.agreement.add(examination, judgement)
             trial.drop_inner_values()
         return examination, judgement
+
+    def _peers(self, trial: Trial) -> list[Trial]:
+        is_alone = self._plan.generator or self._plan.is_one_of_many or trial.origin
+        trials, own = [] if is_alone else self._samples.held_trials(MAX_PEERS), checksum(flatten(trial.sample))
+        return [each for each in trials if checksum(flatten(each.sample)) != own]
 
     def _without_an_audit(self, heard: Input, trial: Trial) -> Entry | None:
         """Give a trial's bare entry, if an audit could add nothing to it."""
@@ -172,7 +180,6 @@ def _placed(entry: Entry, heard: Input) -> Entry:
     for name in answers.keys() & (heard.measurement or {}).keys():
         assert heard.measurement
         scores = heard.measurement[name]
-        answers[name] = replace(
-            answers[name], task=scores.guess.task, metrics=scores.metrics, bare_error=heard.bare_error
-        )
+        known = {"task": scores.guess.task, "metrics": scores.metrics, "bare_error": heard.bare_error}
+        answers[name] = replace(answers[name], **known, by_channel=scores.by_channel if heard.kind == "sample" else ())
     return replace(entry, kind=heard.kind, answers=answers)

@@ -15,6 +15,7 @@ from onnxparity.quality.ranking import reduced_kind
 from onnxparity.quality.scorecard import Scorecard
 from onnxparity.report import differences
 from onnxparity.scenarios.samples import Samples
+from onnxparity.verdict.audited import Audited
 from onnxparity.verdict.criteria import accepting
 from onnxparity.verdict.judge import Judgement, figure_of, judge
 from onnxparity.verdict.record import Check, Entry, Evidence, Kind, OutputStats, Scope
@@ -34,8 +35,10 @@ class Ledger:
         """The outputs that pass through a grid."""
         self.noisiest: dict[bool, Examination] = {}
         """The sample with the largest error, in the same two ways. It explains a failure of all samples together."""
-        self._audited: dict[str, Entry] = {}
-        """For each output, the entry with the largest error among those that were audited and passed."""
+        self.audits = 0
+        """How many of the samples were audited."""
+        self._audited, self._earlier = Audited(), list[Entry]()
+        """What the audited entries that have passed explain, and those of them that added to it."""
         self._unfailed: list[Entry] = []
         """The entries that do not fail by themselves. Any other has been accepted, if the comparison goes on."""
         self._baseline = cache(self._measured_baseline)
@@ -54,8 +57,7 @@ class Ledger:
 
     def judged_beside_the_audited(self, entry: Entry) -> Judgement:
         """Ask the judge about one input. One that ran bare rests on those that were audited."""
-        audited = {id(each): each for each in self._audited.values()} if entry.is_bare else {}
-        return judge(Evidence([entry], earlier=list(audited.values())), self._plan.criteria)
+        return judge(Evidence([entry], earlier=self._earlier if entry.is_bare else []), self._plan.criteria)
 
     def like_the_audited(self, entry: Entry) -> Entry:
         """Give a bare entry what the audits have shown of the outputs themselves."""
@@ -77,11 +79,10 @@ class Ledger:
         listed = {(each.kind, each.output) for each in coverage.exemptions}
         new = [each for each in entry.exemptions if (each.kind, each.output) not in listed]
         coverage.exemptions += new[: _MOST_EXEMPTIONS - len(listed)]
-        for name in entry.answers if not entry.is_bare else ():
-            self._audited[name] = max(
-                self._audited.get(name, entry), entry, key=lambda each: each.answers[name].largest_error
-            )
+        if self._audited.add(entry):
+            self._earlier.append(entry)
         if entry.kind == "sample":
+            self.audits += not (entry.is_bare or entry.is_as_written)
             known = self.noisiest.get(entry.is_as_written, examination)
             self.noisiest[entry.is_as_written] = max(known, examination, key=lambda each: each.entry.largest_error)
         return judgement

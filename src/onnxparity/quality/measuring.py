@@ -22,6 +22,8 @@ from onnxparity.trial import Trial, without_caches
 from onnxparity.wording import listing
 
 _PASSING_ON = ops.RESHAPING | ops.names("Cast DequantizeLinear QuantizeLinear")
+_FEW_CHANNELS = 64
+"""More channels are features or classes, which share their units."""
 
 
 @dataclass
@@ -46,6 +48,12 @@ class Scores:
     box_layout: str | None = None
     metrics: frozenset[str] = frozenset()
     """Those that measure it."""
+
+    @property
+    def by_channel(self) -> tuple[float, ...]:
+        """The error's root mean square in each channel, along the axes that hold few."""
+        sums = [each.sums for each in self.channels if each.width <= _FEW_CHANNELS]
+        return tuple(error for each in sums for error in np.sqrt(each.error / np.maximum(each.count, 1)).tolist())
 
 
 Measurement = dict[str, Scores]

@@ -17,6 +17,7 @@ MASK_IN_FLOAT = "leave the mask and the scores that it is added to in float32, o
 OPERANDS_APART = "leave the Concat in float32, or give its operands as separate outputs"
 OUTLIER_IN_FLOAT = "leave this value in float32, or smooth its outliers away, as SmoothQuant does"
 QUANTIZE_AGAIN = "quantize this node again from the reference, or leave it in float32"
+SHRINK_THE_BIAS = "let --fix FILE shrink the bias, or zero that channel's tiny weights before you quantize"
 UNSATURATE = 'quantize with reduce_range=True, or set "session.x64quantprecision" to "1"'
 USE_FLOAT64_KERNELS = "use a runtime with float64 kernels, or compare in float32"
 FREE_THE_AXIS = "compute the size from the input's shape, or declare the axis fixed"

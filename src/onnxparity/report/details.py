@@ -152,3 +152,8 @@ def fresh_exports_differ(settings: Iterable[str]) -> str:
 
 
 CURED_BY_A_KNOWN_FIX = "The fix makes the sides agree on this sample. `compare` on it gives the figures."
+
+
+def cost_of_fusing(output: str, as_run: float, unfused: float) -> str:
+    plain = f"by {percent(unfused)} with optimizations off"
+    return f'"{output}" is off by {percent(as_run)} of its spread as it runs, and {plain}.'

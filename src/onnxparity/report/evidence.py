@@ -157,6 +157,14 @@ def saturation(runtime: str, nodes: Sequence[NodeName]) -> str:
 
 
 @statement
+def sum_wraps(runtime: str, node: NodeName, channel: int, bias: int) -> str:
+    return (
+        f"Channel {channel} of {node} has the bias {bias:,}, at the end of int32. {runtime} fuses the node into a "
+        "kernel for integers, whose sum wraps around there. With a smaller bias, the extra error goes."
+    )
+
+
+@statement
 def optimizer_at_fault(runtime: str, passes: Sequence[str], crashes: bool, is_placed: bool, has_switch: bool) -> str:
     deed, cure = ("breaks", "the model runs") if crashes else ("changes the result of", "the difference goes")
     remedy = f"{listing(passes)} off" if passes else "it off" if has_switch else "each node run alone"

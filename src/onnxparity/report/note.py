@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from onnxparity.findings import Role, Statement, Unfinished
 from onnxparity.report.advice import UNSATURATE
 from onnxparity.report.statement import NodeName, Nodes, say
-from onnxparity.wording import count, listing, quoted
+from onnxparity.wording import count, listing, percent, quoted
 
 if TYPE_CHECKING:
     from onnxparity.graph.unreached import ConstantDifference
@@ -130,6 +130,29 @@ def harmless_regions(nodes: Sequence[NodeName]) -> str:
 
 def slight_saturation(shown: Statement) -> str:
     return f"{say(shown)} The outputs survive it; to be rid of it, {UNSATURATE}."
+
+
+def stray_kernel(runtime: str, nodes: Sequence[NodeName], error: float, is_in_steps: bool, others: int) -> str:
+    off = f"up to {error:.3g} steps of its grid" if is_in_steps else percent(error)
+    more = f", and so {'are' if others > 1 else 'is'} {count(others, 'later result')}" * bool(others)
+    return (
+        f"As {runtime} runs it, the result of {listing(nodes, 3)} is off from plain arithmetic on the same inputs by "
+        f"{off}{more}. The outputs survive it."
+    )
+
+
+def not_rounded(edits: Sequence[tuple[str, NodeName]]) -> str:
+    told = listing((f'"{name}" of {node}' for name, node in edits), 3)
+    return f"The files differ by more than rounding in {told}. On these inputs, the outputs do not show it."
+
+
+def ranges_clip(tensors: Sequence[str]) -> str:
+    return f"Calibrated too narrowly for these inputs: {quoted(tensors, 3)}. The outputs survive what is clipped."
+
+
+def ranges_underused(shares: Mapping[str, float]) -> str:
+    told = listing((f'"{name}" spans {percent(share)}' for name, share in shares.items()), 3)
+    return f"Calibrated too widely for these inputs: {told} of its range. The outputs survive the coarse steps."
 
 
 def harmless_tie(shown: Statement, is_given: bool) -> str:

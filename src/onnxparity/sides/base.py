@@ -230,6 +230,10 @@ class Run:
         """Pick the compared outputs from values under the side's own names."""
         return {name: values[own] for name, own in self.names.items()}
 
+    def overlaid(self, values: Values) -> Values:
+        """Pick the compared outputs, and do to them what was done to the run's own."""
+        return self.overlay(self.compared(values)) if self.overlay else self.compared(values)
+
     @once
     def second_outcome(self) -> Values | RunError:
         """Ask the side the same again."""

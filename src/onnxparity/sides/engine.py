@@ -101,6 +101,18 @@ class Engine:
 
         return self._call("run", open_session, key=key, feeds=feeds)
 
+    def run_again(self, graph: Graph, path: Path, feeds: Values, key: str) -> Values:
+        """Run a graph that `save` has written. Its session stays open under this key, unless memory is short."""
+        if not self._is_heavy(graph):
+            return self.run_file(path, feeds, key)
+        results = self.with_options(**self.runtime.frugal).run_file(path, feeds, key)
+        del self._open[key]
+        self._call("close", key=key)
+        return results
+
+    def _is_heavy(self, graph: Graph) -> bool:
+        return graph.weight_bytes > HEAVY_BYTES or self.workspace.mappings.is_tight
+
     def run(self, graph: Graph, feeds: Values) -> Values:
         (results,) = self.run_each(graph, [feeds])
         return results
@@ -111,7 +123,7 @@ class Engine:
         `path` is a file that holds the graph already.
         """
         names = {name: name for name in graph.outputs} if path else output_names(graph)
-        is_heavy = graph.weight_bytes > HEAVY_BYTES or self.workspace.mappings.is_tight
+        is_heavy = self._is_heavy(graph)
         options = self.options | self.runtime.frugal if is_heavy else self.options
         opened_in: int | None = None
 

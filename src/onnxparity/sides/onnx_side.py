@@ -18,7 +18,7 @@ from onnxparity.graph.load import Model, load_model
 from onnxparity.graph.quantization import in_qdq_form
 from onnxparity.graph.saving import with_graph
 from onnxparity.graph.validity import Violation, violation_in
-from onnxparity.once import once
+from onnxparity.once import kept, once
 from onnxparity.sides.base import Call, Run, Side, Trace, TracedRun
 from onnxparity.sides.engine import HEAVY_BYTES, Engine, picked
 from onnxparity.sides.runtimes import Runtime
@@ -217,7 +217,8 @@ class GraphRun(TracedRun):
 
     @cached_property
     def graph(self) -> Graph:
-        return self.side.graph.cut(self.names.values())
+        whole, outputs = self.side.graph, tuple(self.names.values())
+        return kept(whole, f"cut {outputs}", partial(whole.cut, outputs))
 
     @once
     def trace(self) -> Trace:

@@ -39,7 +39,7 @@ class Workspace(ExitStack):
             raise UsageError("the timeout should be a number of seconds above zero")
         if memory < 1 << 20:
             raise UsageError("the memory budget should be 1 MB or more")
-        self.timeout = timeout
+        self.timeout, self.memory = timeout, memory
         self.window_bytes = memory // 8
         """Of inner values from one run. They are in memory in the worker, on their way to a file, and as read."""
         self.folder = self.enter_context(temporary_folder())

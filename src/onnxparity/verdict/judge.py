@@ -11,12 +11,13 @@ for the one input and output that it names, and only if its experiment leaves no
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from onnxparity import policy
 from onnxparity.findings import Basis, Exemption, Gap, Reason, Requirement, Verdict, Waiver
+from onnxparity.verdict.audited import Audited
 from onnxparity.verdict.criteria import DEFAULT_BOUNDS, KEEPS_ITS_VALUES, SHARES, Criteria, holds
 from onnxparity.verdict.record import Answer, Check, Entry, Evidence, Figure, OutputStats, Part, Scope
 
@@ -82,7 +83,9 @@ class Judgement:
 
 def judge(evidence: Evidence, criteria: Criteria) -> Judgement:
     """Give the verdict: the worst of those on the checks, on each input, and on all the samples together."""
-    audited = _largest_errors(entry for entry in (*evidence.earlier, *evidence.entries) if not entry.is_bare)
+    audited = Audited()
+    for entry in (*evidence.earlier, *evidence.entries):
+        audited.add(entry)
     inputs = [(entry, _on_input(entry, criteria, audited)) for entry in evidence.entries]
     counted = [each for _, each in inputs if not each.is_set_aside]
     passed = [(entry, each) for entry, each in inputs if each.passes]
@@ -141,21 +144,7 @@ def needs_replay(entry: Entry) -> bool:
     return is_wide or bool(unsure and entry.is_reduced and entry.kind != "variation")
 
 
-def stands_out(error_to_spread: float, audited: float) -> bool:
-    """Say whether an input that ran bare errs too much to rest on those that were audited."""
-    return not error_to_spread <= max(policy.STANDS_OUT * audited, policy.LAST_BITS)
-
-
-def _largest_errors(entries: Iterable[Entry]) -> dict[str, float]:
-    errors: dict[str, float] = {}
-    for entry in entries:
-        for name, answer in entry.answers.items():
-            if answer.is_identical or answer.is_within_tolerance or answer.score is not None:
-                errors[name] = max(errors.get(name, 0), answer.largest_error)
-    return errors
-
-
-def _on_input(entry: Entry, criteria: Criteria, audited: Mapping[str, float]) -> Judgement:
+def _on_input(entry: Entry, criteria: Criteria, audited: Audited) -> Judgement:
     exemptions = [each for each in entry.exemptions if each.input == entry.name and each.score <= policy.LIMIT]
     unfair = next((_UNFAIR[each.kind] for each in exemptions if each.kind in _UNFAIR), None)
     if unfair and _can_set_aside(entry, unfair):
@@ -229,7 +218,7 @@ def _by_tolerance(answer: Answer) -> Gap:
 
 
 def _on_output(
-    name: str, entry: Entry, exemptions: list[Exemption], criteria: Criteria, audited: Mapping[str, float]
+    name: str, entry: Entry, exemptions: list[Exemption], criteria: Criteria, audited: Audited
 ) -> tuple[State, Gap]:
     """Judge one output on one input: first whether rounding explains its error, and then whether it survives."""
     answer, own = entry.answers[name], [each for each in exemptions if each.output == name]
@@ -244,7 +233,7 @@ def _on_output(
             return "beyond", failed
         # Rounding that is written out, or carried from step to step, explains an error of any size.
         is_more_rounding = entry.is_as_written or entry.kind == "carried"
-        if not is_more_rounding and (name not in audited or stands_out(error, audited[name])):
+        if not is_more_rounding and not audited.covers(entry, name):
             return "unknown", answer.gap
         basis = "rounding"
     elif entry.obstacle == "unmeasured" and not answer.gap.mismatch:

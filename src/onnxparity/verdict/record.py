@@ -36,6 +36,8 @@ class Answer:
     """Zero for values that are no floats."""
     bare_error: float = 0.0
     """The same at an audited step of decoding when each side has its own cache, as the other steps have it."""
+    by_channel: tuple[float, ...] = ()
+    """On one of the user's samples, the error's root mean square in each of a few channels."""
     is_within_tolerance: bool = False
     is_quantized: bool = False
     """Whether it passes through a grid, so that its ceiling holds over all the samples together."""

@@ -32,7 +32,7 @@ from onnxparity.sides.base import Side
 from onnxparity.tensors.spread import signal_of
 from onnxparity.tensors.values import Array, Values, precise
 from onnxparity.trial import Pair, Trial, unchanged
-from onnxparity.verdict.judge import stands_out
+from onnxparity.verdict.audited import stands_out
 
 DEFAULT_STEPS = 32
 _DECODERS = ("ForCausalLM", "LMHeadModel")

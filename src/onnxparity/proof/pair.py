@@ -1,0 +1,86 @@
+"""What is known of two graphs of different precision on every input. It is worked out once for the pair."""
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from onnxparity import progress
+from onnxparity.findings import Role
+from onnxparity.graph import Graph, Node, ops
+from onnxparity.graph.edit import is_narrow
+from onnxparity.noise.declared import is_quantized_alone, narrowest_type, precision_rank, quantized_nodes
+from onnxparity.proof.audit import Auditor
+from onnxparity.proof.matching import Proof, prove
+from onnxparity.proof.twin import makes_a_choice
+from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.trial import Trial
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ReducedPair:
+    """The subject is the coarser side, and the base the other."""
+
+    role: Role
+    """The subject's."""
+    graph: Graph
+    outputs: dict[str, str]
+    """Its own name for each that is compared."""
+    proof: Proof
+    auditor: Auditor
+
+    def runs(self, trial: Trial) -> tuple[GraphRun, GraphRun]:
+        """Give a trial's base and its subject."""
+        base, subject = sorted(trial.graph_runs, key=lambda run: run.role == self.role)
+        return base, subject
+
+    @cached_property
+    def is_narrow(self) -> bool:
+        return is_narrow(narrowest_type(self.graph))
+
+    @cached_property
+    def quantized_outputs(self) -> list[str]:
+        return self._behind([node for node in self.graph.nodes if node.op in ops.QUANTIZED])
+
+    @cached_property
+    def chosen_outputs(self) -> list[str]:
+        """Those that may jump, as they depend on a choice among floats."""
+        return self._behind([node for node in self.graph.nodes if makes_a_choice(self.graph, node)])
+
+    @property
+    def is_proved(self) -> bool:
+        """Whether right kernels leave nothing but rounding and clipping to explain an error."""
+        return self.proof.is_complete and not self.chosen_outputs
+
+    def _behind(self, nodes: list[Node]) -> list[str]:
+        made = [name for node in nodes for name in node.outputs]
+        reached = {*made, *(name for node in self.graph.downstream(made) for name in node.outputs)}
+        return [name for name, own in self.outputs.items() if own in reached]
+
+
+def reduced_pair(trial: Trial) -> ReducedPair | None:
+    """Prove a trial's pair; None unless one graph is narrow or quantized where the other is not."""
+    if len(trial.graph_runs) < 2 or trial.is_as_written:
+        return None
+    sides = [
+        (run.side.graph, run.side.path, *run.engine.options.items(), *run.names.items()) for run in trial.graph_runs
+    ]
+    runtimes = [run.engine.runtime for run in trial.graph_runs]
+    key = "reduced pair", *sides, *runtimes, *trial.pair.inputs.items()
+    return trial.graph_runs[0].engine.workspace.once(key, partial(_proved, trial))
+
+
+def _proved(trial: Trial) -> ReducedPair | None:
+    base, subject = sorted(trial.graph_runs, key=lambda run: precision_rank(run.graph))
+    is_coarser = precision_rank(subject.graph) > precision_rank(base.graph) and not quantized_nodes(base.graph)
+    is_reduced = is_quantized_alone(subject.graph, base.graph) or is_narrow(narrowest_type(subject.graph))
+    # The twin is in float32, and runs in the base's worker.
+    if not (is_coarser and is_reduced and base.engine.is_quick_to_open and narrowest_type(base.graph).itemsize <= 4):
+        return None
+    progress.say("matching the graphs and their weights")
+    inputs = {own: base.inputs[name] for name, own in subject.inputs.items() if name in base.inputs}
+    outputs = [(own, base.names[name]) for name, own in subject.names.items()]
+    proof = prove(base.graph, subject.graph, inputs, outputs)
+    _log.debug("of %d operations, %d are open: %s", proof.operations, len(proof.open), list(proof.open)[:3])
+    return ReducedPair(subject.role, subject.graph, subject.names, proof, Auditor(subject, proof, base.engine))
