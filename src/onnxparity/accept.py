@@ -16,7 +16,7 @@ from onnxparity.verdict.judge import Miss
 
 class Accepted:
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        self.files = [] if path is None else [Path(path)]
+        self._path = Path(path or "")
         report = Report(verdict="identical", summary="") if path is None else read_report(Path(path))
         if not isinstance(report, Report):
             raise UsageError(f"{path} holds no findings: --accept takes a report of compare or check")
@@ -71,11 +71,10 @@ class Accepted:
         `by_values` has each one's error over the spread of all its values, which earlier rules measured.
         """
         grown = list(self._grown([gap for gap in gaps if gap.name in self.outputs or gap.mismatch], by_values))
-        before = self._report.quality
-        for name, old in before.metrics.items() if before and quality else ():
-            assert before and quality
-            if old is not None and name in quality.metrics and _is_worse(name, old, quality.metrics[name], before):
-                grown.append(note.accepted_metric_is_worse(name, old, quality.metrics[name]))
+        if (before := self._report.quality) and quality:
+            for name, old in before.metrics.items():
+                if old is not None and name in quality.metrics and _is_worse(name, old, quality.metrics[name], before):
+                    grown.append(note.accepted_metric_is_worse(name, old, quality.metrics[name]))
         return grown
 
     def _grown(self, gaps: list[Gap], by_values: Mapping[str, float]) -> Iterator[str]:
@@ -86,7 +85,9 @@ class Accepted:
                 continue
             sizes = [(gap.max_error, old.max_error), (gap.as_written, old.as_written)]
             if self._report.rules == RULES:
-                sizes += [(gap.error_to_spread, old.error_to_spread), (gap.non_finite, old.non_finite)]
+                is_slight = old.mismatch and (gap.error_to_spread or 0) <= policy.WIDE  # as rounding is, beside a NaN
+                sizes += [] if is_slight else [(gap.error_to_spread, old.error_to_spread)]
+                sizes.append((gap.non_finite, old.non_finite))
             else:
                 sizes.append((by_values.get(gap.name), old.error_to_spread))
             if gap.error_to_spread is None and not gap.mismatch and gap.differing:  # labels, flags or text
@@ -107,7 +108,7 @@ class Accepted:
         return {at for at, old in known if (old.key == found.key if old.key else format1.is_same_fault(old, found))}
 
     def notes(self) -> list[str]:
-        return [note.unseen_findings(self.files[0], len(self._unseen))] if self._unseen else []
+        return [note.unseen_findings(self._path, len(self._unseen))] if self._unseen else []
 
 
 def _is_worse(metric: str, old: float, new: float | None, before: Quality) -> bool:

@@ -46,7 +46,7 @@ PLAIN_STRAYS = 0.005
 """The share of such a region's elements that may be off by a quarter of themselves, as cancellation leaves a few."""
 
 CLIPPING_OVER_ROUNDING = 8.0
-"""How many times the effect of its grids' rounding a file that is not ONNX may lose by clipping.
+"""How many times the effect of its grids' rounding a file that is not ONNX, or a few channels, may lose by clipping.
 
 That is what a quantized ONNX graph's allowance comes to: `LIMIT` times a noise of about twice the real error.
 """

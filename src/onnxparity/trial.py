@@ -2,7 +2,7 @@
 
 import gc
 import re
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -134,14 +134,17 @@ def pair_outputs(
     return outputs
 
 
-def lacking_outputs(reference: Side, candidate: Side, paired: Container[str]) -> tuple[str, ...]:
+def lacking_outputs(reference: Side, candidate: Side, paired: Mapping[str, str]) -> tuple[str, ...]:
     """List the reference's outputs that have no partner, but for those that a candidate may well leave out."""
     keeps_its_state = not any(map(is_cache, candidate.inputs))
+    # An output that only the candidate has may be one of those under another name.
+    has_others = any(own not in paired.values() and not is_cache(own) for own in candidate.outputs)
 
     def may_lack(name: str) -> bool:
-        return bool(reference.is_source and _OPTIONAL_IN_TRANSFORMERS.match(name)) or (
-            keeps_its_state and is_cache(name)
+        is_optional = (
+            reference.is_source and _OPTIONAL_IN_TRANSFORMERS.match(name) and (is_cache(name) or not has_others)
         )
+        return bool(is_optional) or (keeps_its_state and is_cache(name))
 
     return tuple(name for name in reference.outputs if name not in paired and not may_lack(name))
 
@@ -154,7 +157,7 @@ def without_caches(outputs: dict[str, Array]) -> dict[str, Array]:
 
 def is_cache(name: str) -> bool:
     """Say whether an input or an output is named as a decoder's key-value cache is."""
-    return bool(re.match(r"(present|past|cache)\w*?[._]\d", name))
+    return bool(re.match(r"(present|past|cache)(_(key|value|kv|k|v|self|cross|state|layer|conv|param)s?)*[._]\d", name))
 
 
 def unchanged(names: Iterable[str]) -> dict[str, str]:

@@ -13,7 +13,7 @@ from onnxparity.graph.edit import with_constants
 from onnxparity.localize.optimizer import guilty_passes, without_passes
 from onnxparity.proof.audit import Stray
 from onnxparity.proof.pair import ReducedPair
-from onnxparity.repair.cures import GraphCure, reconfigured
+from onnxparity.repair.cures import Cure, GraphCure, reconfigured
 from onnxparity.report import advice, details, evidence
 from onnxparity.sides.onnx_side import GraphRun
 
@@ -49,7 +49,7 @@ def _wrapping_sum(pair: ReducedPair, run: GraphRun, strays: list[Stray], cost: K
     integers = stray.piece.constants[bias.inputs[0]].array().ravel()
     channel = int(np.abs(integers.astype(np.int64)).argmax())
     shown = evidence.sum_wraps(run.engine.describe(), product, channel, int(integers[channel]))
-    cures = [GraphCure(run.role, edit)]
+    cures: list[Cure] = [GraphCure(run.role, edit)]
     return Explanation(
         "runtime-kernel", shown, advice.SHRINK_THE_BIAS, {run.role: [product, bias]}, run.role, cures=cures
     )

@@ -13,7 +13,7 @@ from onnxparity.evidence.exemptions import Removal, removal, unfair_input
 from onnxparity.evidence.experiments import Experiments, second_answer, steady_part
 from onnxparity.evidence.kernels import KernelCost, cost_of_fusing
 from onnxparity.evidence.labels import TiedLabels, tied_labels
-from onnxparity.evidence.proved import is_rounding_or_clipping
+from onnxparity.evidence.proved import clips_much, is_rounding_or_clipping
 from onnxparity.evidence.survival import arbitrate, erased_outputs
 from onnxparity.findings import Exemption, Gap
 from onnxparity.localize.faults import Localization
@@ -176,12 +176,13 @@ def _by_rounding(experiments: Experiments, name: str) -> Examination:
 
 def _by_proof(experiments: Experiments, entry: Entry) -> Examination | None:
     """Give the entry of an input whose error is all rounding, or of a variation that a range clips."""
-    pair, is_proved = experiments.reduced(), is_rounding_or_clipping(experiments, entry)
-    if not (is_proved and pair and (audit := experiments.audit())) or (audit.clips and entry.kind != "variation"):
+    if not ((pair := experiments.reduced()) and is_rounding_or_clipping(experiments, entry)):
+        return None
+    if (clips := clips_much(experiments)) and entry.kind != "variation":
         return None
     answers = {name: replace(each, score=0.0) for name, each in entry.answers.items()}
-    told = "the graph is proved, its kernels are right, and a calibrated range clips"
-    clipped = [Exemption("clipped", entry.name, name, 0, told, 0, 0) for name in pair.quantized_outputs if audit.clips]
+    told = "the graph is proved, its kernels are right, and most of the error goes once the ranges are opened"
+    clipped = [Exemption("clipped", entry.name, name, 0, told, 0, 0) for name in pair.quantized_outputs if clips]
     entry = replace(entry, answers=answers, replay=Replay(is_complete=True), exemptions=tuple(clipped))
     return Examination(experiments, _with_quantized(entry, pair.quantized_outputs))
 

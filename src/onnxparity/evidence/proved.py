@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 
 from onnxparity import policy
 from onnxparity.errors import RunError
@@ -36,6 +37,27 @@ def is_rounding_or_clipping(experiments: Experiments, entry: Entry) -> bool:
     return doubt is None
 
 
+def clips_much(experiments: Experiments) -> bool:
+    """Say whether, on an input that was audited, the ends of the ranges cost far more than their steps."""
+    pair, audit = experiments.reduced(), experiments.audit()
+    if not (pair and audit and audit.clips):
+        return False
+    try:
+        return not _is_within(policy.LIMIT, experiments.trial, pair, partial(pair.auditor.plain_outputs, clips=False))
+    except RunError:
+        return True
+
+
+def _is_within(factor: float, trial: Trial, pair: ReducedPair, answer: Callable[[GraphRun], Values]) -> bool:
+    """Say whether each output's error is within a factor of the one that it has in another answer."""
+    subject = pair.runs(trial)[1]
+    if not is_finite(outputs := answer(subject)) and is_finite(subject.outputs):
+        return False
+    ours, theirs = (errors_of([trial], pair, each) for each in (lambda run: run.outputs, lambda _: outputs))
+    most = {name: max(factor * each.error_to_spread, policy.NEGLIGIBLE) for name, each in theirs.items()}
+    return all(each.error_to_spread <= most.get(name, 0) for name, each in ours.items())
+
+
 def _is_plain(entry: Entry, name: str, pair: ReducedPair) -> bool:
     """Say whether an output's error is a number and, but for a grid's, under its ceiling."""
     answer = entry.answers[name]
@@ -45,16 +67,7 @@ def _is_plain(entry: Entry, name: str, pair: ReducedPair) -> bool:
 
 def _doubt(trial: Trial, pair: ReducedPair, audit: Audit) -> str | None:
     base, subject = pair.runs(trial)
-
-    def is_as_good(answer: Callable[[GraphRun], Values]) -> bool:
-        if not is_finite(outputs := answer(subject)) and is_finite(subject.outputs):
-            return False
-        ours, theirs = (errors_of([trial], pair, each) for each in (lambda run: run.outputs, lambda _: outputs))
-        least = {
-            name: max(policy.CLEARLY_WORSE * each.error_to_spread, policy.NEGLIGIBLE) for name, each in theirs.items()
-        }
-        return all(each.error_to_spread <= least.get(name, 0) for name, each in ours.items())
-
+    is_as_good = partial(_is_within, policy.CLEARLY_WORSE, trial, pair)
     if any(each.is_of_a_part for each in erasures(pair.graph, audit.concatenated)):
         return "a grid may erase one operand of a Concat"
     if audit.strays:

@@ -9,23 +9,28 @@ from typing import Literal
 import numpy as np
 
 from onnxparity import policy
+from onnxparity.errors import RunError
 from onnxparity.evidence.experiments import Experiments
 from onnxparity.evidence.survival import is_truth_for_reference
 from onnxparity.findings import ALL_SAMPLES, Exemption
 from onnxparity.graph.quantization import grids, unrounded
 from onnxparity.noise.allowance import Allowance
-from onnxparity.noise.declared import DeclaredPrecision
+from onnxparity.noise.declared import DeclaredPrecision, quantized_nodes
 from onnxparity.noise.measure import measure as measure_rounding
+from onnxparity.proof.twin import unclipped
+from onnxparity.quality.guess import MOST_COLUMNS
 from onnxparity.quality.measuring import Measurement, measure
 from onnxparity.quality.scorecard import Scorecard
 from onnxparity.quality.scoring import Scoring
 from onnxparity.sides.trace import trace
-from onnxparity.tensors.values import Array, Values, flatten, is_text, precise
+from onnxparity.tensors.values import Array, Values, flatten, holds_floats, is_text, precise
 from onnxparity.trial import Trial
 from onnxparity.verdict.judge import ceiling_of
 from onnxparity.verdict.record import OutputStats, Part
 
-Baseline = Literal["own rounding", "float64", "rounding of floats", "same inputs", "redrawn inputs"]
+Baseline = Literal[
+    "own rounding", "float64", "rounding of floats", "rounding of grids", "same inputs", "redrawn inputs"
+]
 """What an output's error or its spread is held against."""
 
 _MOST_MEASURED = 2
@@ -55,19 +60,26 @@ def _settled(stats: OutputStats, baseline: Callable[[Baseline, str, Part], Part]
     def by(kind: Baseline, part: Part) -> Exemption | None:
         return _no_evidence(stats.name, part, baseline(kind, stats.name, part))
 
+    def is_of_grids(part: Part) -> bool:
+        if part.error <= policy.FLOATS_EXPLAIN * baseline("rounding of floats", stats.name, part).error:
+            return False
+        # A whole output's clipping shows on each sample. That of a few quiet channels does not.
+        steps = baseline("rounding of grids", stats.name, part).error if 0 < len(part.channels) <= MOST_COLUMNS else 0
+        return not 0 < policy.CLIPPING_OVER_ROUNDING * steps < part.error
+
+    def no_evidence(part: Part) -> Exemption | None:
+        # The measured rounding errs on the high side, and float64, which settles it, is slow.
+        if not (measured := by("own rounding", part)):
+            return None
+        # On a few rows one channel may round to the exact result by chance, so all together are asked too.
+        whole = next((by("float64", each) for each in stats.parts or () if not each.channels), None)
+        return by("float64", part) or (measured if whole and whole.kind == measured.kind == "no signal" else None)
+
     parts, is_quantized = [], stats.is_quantized
     for part in stats.parts or ():
-        is_of_floats = part.error_to_spread > policy.FLOAT_CEILING and (
-            not stats.is_quantized
-            or part.error <= policy.FLOATS_EXPLAIN * baseline("rounding of floats", stats.name, part).error
-        )
+        is_of_floats = part.error_to_spread > policy.FLOAT_CEILING and not (stats.is_quantized and is_of_grids(part))
         if is_of_floats or part.error_to_spread > policy.QUANTIZED_CEILING:
-            # The measured rounding errs on the high side, and float64, which settles it, is slow.
-            if measured := by("own rounding", part):
-                # On a few rows one channel may round to the exact result by chance, so all together are asked too.
-                whole = next((by("float64", each) for each in stats.parts or () if not each.channels), None)
-                is_zero = whole and whole.kind == measured.kind == "no signal"
-                part = replace(part, exemption=by("float64", part) or (measured if is_zero else None))
+            part = replace(part, exemption=no_evidence(part))
             is_quantized &= not is_of_floats or part.exemption is not None
         parts.append(part)
     for place, part in enumerate(parts):
@@ -101,6 +113,8 @@ def measured_baseline(baseline: Baseline, trials: Sequence[Trial], scoring: Scor
         made = _redrawn(trials)
     elif baseline in ("own rounding", "float64"):
         made = (_with_own_rounding(each, asks_float64=baseline == "float64") for each in trials[:_MOST_MEASURED])
+    elif baseline == "rounding of grids":
+        made = _with_unclipped_grids(trials)
     else:
         made = map(_with_rounding_of_floats, trials[:1])
     plain = replace(scoring, metrics={})
@@ -122,7 +136,28 @@ def _with_own_rounding(trial: Trial, *, asks_float64: bool) -> Trial:
     if not (noise.of_base().measured and noise.base.fragments and is_truth_for_reference(experiments)):
         return trial.with_answer(trial.reference.outputs)
     truth = experiments.truth() if asks_float64 else None
-    return trial.with_answer(truth) if truth else _disturbed(trial, noise.of_base())
+    if not truth:
+        return _disturbed(trial, noise.of_base())
+    # The graph may be the candidate's, and then all that is wrong with it lies between float64 and the reference.
+    exact, rounded = flatten(truth), flatten(noise.base.outputs)
+    errors = {name: precise(each) - exact[name] for name, each in rounded.items() if holds_floats(each)}
+    return _disturbed(trial, replace(noise.of_base(), noise=errors))
+
+
+def _with_unclipped_grids(trials: Sequence[Trial]) -> Iterator[Trial]:
+    """Give each trial with the error that is left once the quantized side's ranges have no ends."""
+    runs = [run for trial in trials for run in trial.graph_runs if quantized_nodes(run.graph)]
+    if not trials or len(runs) != len(trials):
+        return
+    pair, first = Experiments(trials[0]).reduced(), runs[0]
+    if (graph := unclipped(first.graph, pair.proof if pair else None)) is first.graph:
+        return
+    try:
+        results = list(first.engine.unoptimized().run_each(graph, (run.feeds for run in runs)))
+    except RunError:
+        return
+    for trial, run, result in zip(trials, runs, results, strict=True):
+        yield trial.with_run(replace(run, outcome=run.overlaid(result)))
 
 
 def _with_rounding_of_floats(trial: Trial) -> Trial:

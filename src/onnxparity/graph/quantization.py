@@ -198,15 +198,15 @@ def scale_and_zero(graph: Graph, node: Node) -> tuple[Array, Array] | None:
     return arrays[0], arrays[1] if len(arrays) > 1 else np.zeros((), np.uint8)
 
 
-def unrounded(graph: Graph, ranges: Collection[Grid]) -> Graph:
-    """Make these quantizers pass floats on without rounding, and only clip them to the range given.
+def unrounded(graph: Graph, ranges: Collection[Grid], *, keeps_steps: bool = False) -> Graph:
+    """Make these quantizers pass floats on without rounding, unless `keeps_steps`, and clip them to the range given.
 
     A quantizer stays as it is if something reads its integers that cannot take floats.
     """
     replaced: dict[Node, list[Node]] = {}
     constants: dict[str, Constant] = {}
     for grid in ranges:
-        chain = _FloatChain(graph, grid)
+        chain = _FloatChain(graph, grid, keeps_steps)
         if chain.follow(grid.node.outputs[0]):
             replaced |= chain.replaced
             constants |= chain.constants
@@ -216,7 +216,7 @@ def unrounded(graph: Graph, ranges: Collection[Grid]) -> Graph:
 class _FloatChain:
     """The nodes that carry one quantizer's result as floats, in steps from its zero point."""
 
-    def __init__(self, graph: Graph, grid: Grid) -> None:
+    def __init__(self, graph: Graph, grid: Grid, keeps_steps: bool) -> None:
         self._graph = graph
         self._stored = scale_and_zero(graph, grid.node) if grid.is_calibrated else None
         self.constants: dict[str, Constant] = {}
@@ -226,8 +226,11 @@ class _FloatChain:
             nodes = [
                 Node.make("Max", [grid.tensor, self._number(f"{integers}~low", grid.low)], raised),
                 Node.make("Min", [raised, self._number(f"{integers}~high", grid.high)], clipped),
-                Node.make("Div", [clipped, node.inputs[1]], integers),
+                Node.make("Div", [clipped, node.inputs[1]], f"{integers}~exact" if keeps_steps else integers),
             ]
+            if keeps_steps:  # Round came only with opset 11
+                half, lifted = self._number(f"{integers}~half", 0.5), f"{integers}~lifted"
+                nodes += [Node.make("Add", [f"{integers}~exact", half], lifted), Node.make("Floor", [lifted], integers)]
         else:
             rounding = node.renamed({}, {integers: f"{integers}~rounded"})
             nodes = [rounding, Node.make("Div", [grid.tensor, node.outputs[1]], integers)]

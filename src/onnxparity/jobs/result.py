@@ -57,7 +57,11 @@ def result_of(comparison: Comparison, diagnosis: Diagnosis) -> Result:
     one_model, is_interrupted = comparison.plan.command == "check", diagnosis.unfinished == "interrupted"
     sides = samples.as_given.sides
     comparison.coverage.regions_agreeing = diagnosis.replayed.agreeing if diagnosis.replayed else None
-    notes = diagnosis.notes + (_unreached(samples.as_given) if diagnosis.agrees else []) + samples.notes
+    notes = (
+        diagnosis.notes
+        + (_unreached(samples.as_given) if diagnosis.agrees and not comparison.is_proved else [])
+        + samples.notes
+    )
     has_later_graph = any(side.fragments and side.fragments.later for side in sides)
     notes += [language.FIRST_STEP_ONLY] * (diagnosis.agrees and has_later_graph and comparison.coverage.steps == 1)
     return Result(

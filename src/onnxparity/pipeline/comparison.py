@@ -35,7 +35,7 @@ from onnxparity.pipeline.hearing import Hearing, Input
 from onnxparity.pipeline.ledger import Ledger
 from onnxparity.pipeline.plan import Plan
 from onnxparity.quality.accuracy import Tally, worst_first
-from onnxparity.quality.ranking import reduced_kind
+from onnxparity.quality.ranking import is_either_reduced, reduced_kind
 from onnxparity.repair.cures import cured, for_later_steps
 from onnxparity.report import note
 from onnxparity.report.statement import Text
@@ -173,7 +173,7 @@ class Comparison:
             return diagnosis
         outputs = ledger.over_all_samples(diagnosis.outputs, is_as_written=bool(trial and trial.is_as_written))
         is_loss = diagnosis.is_rounding and self._is_all_measured and self.samples.source != "generated"
-        is_loss = is_loss and not self.plan.tolerance and reduced_kind(self.samples.pair) is not None
+        is_loss = is_loss and not self.plan.tolerance and is_either_reduced(self.samples.pair)
         accepting = ledger.accepting([gap.name for gap in outputs if not gap.agrees]) if is_loss else []
         return replace(diagnosis, outputs=outputs, accepting=accepting)
 
@@ -191,7 +191,7 @@ class Comparison:
 
     @property
     def measures_quality(self) -> bool:
-        return self.plan.scoring.is_asked or bool(self.plan.generator) or reduced_kind(self.samples.pair) is not None
+        return self.plan.scoring.is_asked or bool(self.plan.generator) or is_either_reduced(self.samples.pair)
 
     @property
     def is_proved(self) -> bool:

@@ -180,6 +180,6 @@ def _placed(entry: Entry, heard: Input) -> Entry:
     for name in answers.keys() & (heard.measurement or {}).keys():
         assert heard.measurement
         scores = heard.measurement[name]
-        known = {"task": scores.guess.task, "metrics": scores.metrics, "bare_error": heard.bare_error}
-        answers[name] = replace(answers[name], **known, by_channel=scores.by_channel if heard.kind == "sample" else ())
+        answer = replace(answers[name], task=scores.guess.task, metrics=scores.metrics, bare_error=heard.bare_error)
+        answers[name] = replace(answer, by_channel=scores.by_channel) if heard.kind == "sample" else answer
     return replace(entry, kind=heard.kind, answers=answers)

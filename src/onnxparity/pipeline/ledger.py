@@ -11,7 +11,7 @@ from onnxparity.limits import MAX_SURVEYED
 from onnxparity.pipeline.plan import Plan
 from onnxparity.policy import FEW_ROWS
 from onnxparity.quality.measuring import Measurement
-from onnxparity.quality.ranking import reduced_kind
+from onnxparity.quality.ranking import has_one_quantized_side, is_either_reduced
 from onnxparity.quality.scorecard import Scorecard
 from onnxparity.report import differences
 from onnxparity.scenarios.samples import Samples
@@ -27,7 +27,7 @@ _MOST_EXEMPTIONS = 32
 class Ledger:
     def __init__(self, samples: Samples, plan: Plan) -> None:
         self._samples, self._plan = samples, plan
-        self._scope = Scope(samples.source != "generated", reduced_kind(samples.pair) == "quantized")
+        self._scope = Scope(samples.source != "generated", has_one_quantized_side(samples.pair))
         self.evidence = Evidence(lacking=samples.pair.lacking)
         self.scorecards = {False: Scorecard(plan.scoring), True: Scorecard(plan.scoring)}
         """Of the model as it runs, and of its float16 as it is written."""
@@ -103,8 +103,8 @@ class Ledger:
 
     def stats(self) -> list[OutputStats]:
         """Give each output's statistics over the samples so far, with the experiments that they call for."""
-        kind, quantized = reduced_kind(self._samples.pair), self.quantized_outputs()
-        stats = self.scorecards[False].stats(is_reduced=kind is not None, quantized=quantized)
+        quantized = self.quantized_outputs()
+        stats = self.scorecards[False].stats(is_reduced=is_either_reduced(self._samples.pair), quantized=quantized)
         written = self.scorecards[True].stats(is_reduced=True, quantized=quantized)
         return settled(
             stats + [replace(each, is_as_written=True) for each in written], self._plan.scoring, self._baseline
@@ -138,9 +138,11 @@ class Ledger:
         totals = [card.totals[gap.name] for card in self.scorecards.values() if gap.name in card.totals]
         if (odd := max((each.non_finite for each in totals), default=0)) > gap.non_finite and is_failure:
             size = max(each.signal.count + each.non_finite for each in totals if each.signal)
-            return replace(gap, agrees=False, non_finite=odd, mismatch=differences.stray_values(odd, size))
-        if not (own := stats.get((gap.name, is_as_written))) or gap.mismatch:
+            gap = replace(gap, agrees=False, non_finite=odd, mismatch=differences.stray_values(odd, size))
+        if not (own := stats.get((gap.name, is_as_written))):
             return gap
+        if gap.mismatch:  # the error of the other values, which `--accept` must not let grow
+            return replace(gap, error_to_spread=_error_to_spread(own) or 0.0) if own.parts else gap
         largest, (changed, size) = scorecard.totals[gap.name].largest_error, scorecard.totals[gap.name].changed.tolist()
         if changed and not gap.agrees:
             gap = replace(gap, differing=changed, size=size)

@@ -17,7 +17,7 @@ from onnxparity.graph.quantization import Grid, scale_and_zero
 from onnxparity.graph.serialize import output_names
 from onnxparity.noise.declared import narrowest_type
 from onnxparity.proof.matching import Proof
-from onnxparity.proof.twin import Cut, cuts_of, in_plain_floats, taking, twin_of
+from onnxparity.proof.twin import Cut, cuts_of, in_plain_floats, taking, twin_of, unclipped
 from onnxparity.sides.engine import Engine, picked
 from onnxparity.sides.onnx_side import GraphRun
 from onnxparity.tensors.distance import identical
@@ -81,7 +81,7 @@ class Auditor:
         self._plain = in_plain_floats(run.graph, proof)
         self._exposed: _Session | None = None
         self._twin: _Session | None = None
-        self._whole: _Session | None = None
+        self._whole: dict[bool, _Session] = {}
 
     def fits(self, run: GraphRun) -> bool:
         """Guess whether all the cuts' values fit the memory budget. A token stands for a row of the model's width."""
@@ -111,11 +111,13 @@ class Auditor:
         joined = {name: each for name, each in figures.items() if name in self._graph.producer or name in run.feeds}
         return Audit(run.overlaid(values), strays, ranges, joined)
 
-    def plain_outputs(self, run: GraphRun) -> Values:
+    def plain_outputs(self, run: GraphRun, *, clips: bool = True) -> Values:
         """Give the outputs that the graph specifies, with its grids and without its kernels."""
         feeds = _in_float32(run.feeds)
-        self._whole = self._whole or _Session.of(self._witness, "plain", self._plain, feeds)
-        return run.overlaid(self._whole.run(feeds))
+        if clips not in self._whole:
+            graph = self._plain if clips else unclipped(self._plain, self._proof)
+            self._whole[clips] = _Session.of(self._witness, "plain" if clips else "unclipped", graph, feeds)
+        return run.overlaid(self._whole[clips].run(feeds))
 
     def _shown(self, run: GraphRun) -> Values:
         """Run the side with the cuts as outputs. The first run settles which form of the graph keeps its bits."""

@@ -113,7 +113,7 @@ class Lowered:
         return _real(integers) if is_same else None
 
     def _stored(self, codes: Codes | None, name: str, *, is_turned: bool = False) -> str | None:
-        return codes and self._named(Weight(name, codes, is_turned))
+        return self._named(Weight(name, codes, is_turned)) if codes else None
 
     def _turned(self, name: str) -> str | None:
         weight = self.weights.get(name)

@@ -14,7 +14,7 @@ from onnx import helper
 from onnxparity.graph import Constant, Graph, Node, ops
 from onnxparity.graph.edit import in_float32, is_narrow, with_constants
 from onnxparity.graph.likeness import float_types
-from onnxparity.graph.quantization import INTEGER_PRODUCTS, Grid, concatenated, integer_grid
+from onnxparity.graph.quantization import INTEGER_PRODUCTS, Grid, concatenated, integer_grid, unrounded
 from onnxparity.proof.matching import Bounds, Proof
 from onnxparity.tensors.values import DType, is_float
 
@@ -87,6 +87,17 @@ def _spelled_out(node: Node) -> Iterator[Node]:
         yield Node.make(INTEGER_PRODUCTS[node.op], operands, output, **node.attributes)
     else:
         yield node
+
+
+def unclipped(graph: Graph, proof: Proof | None) -> Graph:
+    """Take the ends off each calibrated grid, but for those that stand for a Relu or a Clip of the base."""
+    opened = []
+    for grid in filter(None, (integer_grid(graph, node) for node in graph.nodes)):
+        may_be_relu = grid.low == 0 and not (proof and proof.is_complete)
+        unknown = 0.0 if may_be_relu else -math.inf, math.inf
+        low, high = proof.cut_later.get(grid.node, unknown) if proof else unknown
+        opened.append(replace(grid, low=low, high=high))
+    return unrounded(graph, opened, keeps_steps=True) if opened else graph
 
 
 def taking(graph: Graph, types: Mapping[str, DType]) -> Graph:

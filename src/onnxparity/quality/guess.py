@@ -83,7 +83,9 @@ def _guessed(name: str, array: Array, sample: Values, maker: str | None) -> tupl
     is_possible = {"generate": tokens_of(sample) is not None, "segment": array.ndim > 3, "embed": flat.ndim <= 3}
     for task, kind in TASKS.items():
         if re.search(kind.named, name, re.IGNORECASE) and kind.fits(array) and is_possible.get(task, True):
-            return task, True
+            # Regressors give scores too.
+            is_any_score = task == "classify" and not re.search(kind.named, name.lower().replace("score", ""))
+            return task, not is_any_score or _are_probabilities(name, array, maker)
     if TASKS["audio"].fits(flat) and sounds_like_speech(flat):
         return "audio", False
     if looks_like_a_raw_head(array):
@@ -178,12 +180,14 @@ def units_of(guess: Guess, width: int, rank: int, *, is_usual_axis: bool, has_on
     is_regressor = guess.task == "regress" and guess.is_sure and rank <= 3
     are_probabilities = not is_regressor and (guess.are_probabilities or guess.task == "detect")
     if not is_usual_axis:  # which may well hold positions, of which any one may be quiet
-        is_apart = is_regressor and width <= _FEW_COLUMNS
+        is_apart = guess.task == "regress" and rank <= 3 and not are_probabilities and width <= _FEW_COLUMNS
         return Units(are_apart=is_apart, are_probabilities=are_probabilities, are_features=not is_apart)
     if are_probabilities:
         return Units(are_probabilities=True)
     may_be_a_regressor = guess.task == "regress" or not guess.is_sure
-    looks_like_one = has_one_class or (guess.task == "regress" and rank == 2)
+    looks_like_one = has_one_class or (guess.task == "regress" and rank <= 3)
     if is_regressor or (may_be_a_regressor and width <= _FEW_COLUMNS) or (looks_like_one and width <= MOST_COLUMNS):
         return Units(are_apart=True)
+    if guess.task == "embed" and width <= _FEW_COLUMNS and rank <= 3:  # so few features are a table's columns
+        return Units()
     return Units(are_features=not may_be_a_regressor or guess.task == "embed" or rank > 3)

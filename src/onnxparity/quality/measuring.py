@@ -75,7 +75,9 @@ def measure(trial: Trial, scoring: Scoring, *, with_metrics: bool = True) -> Mea
     guessed |= {name: Guess("classify") for name in kept if name in texts}
     _check_fit(guessed, scoring)
     for name, each in kept.items():
-        if name not in actual or (actual[name].ndim, is_text(actual[name].dtype)) != (each.ndim, name in texts):
+        if name not in actual or is_text(actual[name].dtype) != (name in texts):
+            return None
+        if actual[name].ndim != each.ndim and (with_metrics or actual[name].size != each.size):
             return None
     expected, actual = (
         side | {name: _coded(side[name]) for name in texts & kept.keys()} for side in (expected, actual)
@@ -155,6 +157,9 @@ def _error_of(expected: Array, actual: Array, guess: Guess, trial: Trial) -> Sco
     """Measure an output's error beside its spread, as a whole and by channel."""
     scores = Scores(guess)
     if expected.shape != actual.shape:
+        # The values may still be held against each other, which tells an accepted shape from a new fault.
+        if expected.size == actual.size and guess.task not in ("audio", "detect") and holds_floats(expected):
+            scores.signal = _error_of(expected, actual.reshape(expected.shape), guess, trial).signal
         return scores
     left_out = np.broadcast_to(is_padding(expected.shape, trial.padding), expected.shape)
     scores.largest_error = float(np.max([_largest_error(*parts) for parts in chunks(expected, actual, left_out)]))

@@ -133,6 +133,19 @@ def reduced_kind(pair: Pair) -> str | None:
     return narrowest.name if is_narrow(narrowest) else None
 
 
+def is_either_reduced(pair: Pair) -> bool:
+    """Say whether the sides must be shown to give the same answers, since rounding alone may change those."""
+    return reduced_kind(pair) is not None or has_one_quantized_side(pair)
+
+
+def has_one_quantized_side(pair: Pair) -> bool:
+    if reduced_kind(pair) == "quantized":
+        return True
+    is_turned = reduced_kind(replace(pair, reference=pair.candidate, candidate=pair.reference)) == "quantized"
+    # A server or a recording may well be quantized alike.
+    return is_turned and bool(pair.candidate.fragments or pair.candidate.states_precision)
+
+
 def can_rank(replayer: Replayer) -> bool:
     return replayer.subject.role == "candidate" and not replayer.subject.failure
 

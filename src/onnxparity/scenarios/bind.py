@@ -1,6 +1,7 @@
 """Fitting the values that a user gave to the inputs that a model declares."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -9,23 +10,43 @@ from onnxparity.errors import UsageError
 from onnxparity.report import note
 from onnxparity.tensors.plain import array_of
 from onnxparity.tensors.read import positional_name
-from onnxparity.tensors.values import Array, DType, Spec, Value, Values, cast, is_float, is_text, signature, type_name
+from onnxparity.tensors.values import (
+    Array,
+    DType,
+    Spec,
+    Value,
+    Values,
+    cast,
+    holds_floats,
+    is_float,
+    is_text,
+    signature,
+    type_name,
+)
 from onnxparity.wording import quoted
 
 _MOST_TO_PERMUTE = 7
 
 
-def bind(given: Values, wanted: dict[str, Spec], notes: list[str], *, keeps_float64: bool = False) -> Values:
-    """Give `given` under the wanted names, in the wanted types. An estimator gets float64 as its user has it."""
+def bind(
+    given: Values, wanted: dict[str, Spec], notes: list[str], widest: Callable[[str], int] | None = None
+) -> Values:
+    """Give `given` under the wanted names, in the wanted types. Floats keep up to `widest(name)` bytes."""
     try:
         named = _by_name(given, wanted)
-        wide = [name for name, value in named.items() if keeps_float64 and getattr(value, "dtype", None) == np.float64]
-        wanted = wanted | {name: replace(wanted[name], dtype=None) for name in wide if is_float(wanted[name].dtype)}
+        wanted = {name: _widened(spec, named.get(name), widest(name) if widest else 0) for name, spec in wanted.items()}
         return {name: _fitted(name, named.get(name), spec, notes) for name, spec in wanted.items()}
     except UsageError as error:
         have = {name: Spec.of(value) for name, value in given.items()}
         both = f"  the model wants: {signature(wanted)}\n  you gave:        {signature(have)}"
         raise UsageError(f"{error}\n{both}") from None
+
+
+def _widened(spec: Spec, value: Value, most: int) -> Spec:
+    if spec.dtype is None or not (is_float(spec.dtype) and holds_floats(value)):
+        return spec
+    size = min(value.itemsize, most)
+    return replace(spec, dtype=np.dtype(f"f{size}")) if size > spec.dtype.itemsize else spec
 
 
 def _by_name(given: Values, wanted: dict[str, Spec]) -> Values:

@@ -118,6 +118,8 @@ class Samples:
         self._rest: Iterator[Values] = iter(())
         self._held_bytes, self._limit = 0, MAX_VERIFIED_BYTES
         self._latest: Values | None = None
+        self._sources_take_wide = True
+        """Whether a program is given the user's floats as they are, where the other side takes a narrower type."""
 
     @property
     def recordings(self) -> list[Side]:
@@ -200,8 +202,7 @@ class Samples:
             if not (side.outputs or side.is_source or side.is_recorded):
                 self._learn_outputs(role, side)
         if sources := [role for role, side in self.pair.by_role.items() if side.is_source]:
-            sample = self._small_sample()
-            for run in (self.pair.run_side(role, sample) for role in sources):
+            for run in map(self._first_run, sources):
                 if run.failure:
                     advice = " that was generated; pass --inputs" if self.source == "generated" else ""
                     told = run.failure.frames or run.failure
@@ -225,6 +226,18 @@ class Samples:
         self.pair = replace(self.pair, outputs=outputs, lacking=lacking)
         if any(side.layouts for side in self.pair.sides) and not self.recordings:
             settle_layouts(self.pair, self._small_sample(), self.notes)
+
+    def _first_run(self, role: Role) -> Run:
+        """Run a program, which declares no types. If it refuses the user's, it gets the other side's."""
+        run = self.pair.run_side(role, self._small_sample())
+        wanted = self.pair.wanted
+        is_wide = any(
+            wanted[name].dtype not in (None, getattr(each, "dtype", None)) for name, each in run.sample.items()
+        )
+        if run.failure and is_wide and self._sources_take_wide:
+            self._sources_take_wide = False
+            return self._first_run(role)
+        return run
 
     @property
     def _takes_tables(self) -> bool:
@@ -354,7 +367,15 @@ class Samples:
         values = {ours.get(name, name): value for name, value in values.items()}
         is_text = has_cache(wanted) and has_tokens(values) and wanted.keys() > values.keys()
         values = completed(values, wanted, self._generated.head_size) if is_text else values
-        return bind(values, wanted, self.notes, keeps_float64=self._takes_tables)
+        return bind(values, wanted, self.notes, self._widest)
+
+    def _widest(self, name: str) -> int:
+        """Give the bytes of the widest float that a side takes for an input. Rounding it is the other side's loss."""
+        reference, candidate = self.pair.sides
+        specs = reference.inputs.get(name), candidate.inputs.get(self.pair.inputs.get(name, ""))
+        declared = [spec.dtype.itemsize for spec in specs if spec and spec.dtype is not None]
+        undeclared = [side.widest_input for side in self.pair.sides if self._sources_take_wide or side.takes_tables]
+        return max([*declared, *undeclared], default=0)
 
 
 def _declare_ranks(run: Run) -> None:

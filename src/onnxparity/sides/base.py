@@ -117,6 +117,8 @@ class Side(ABC):
     states_precision = False
     """Whether `narrow` and `bits` are known. A server or a recording may compute in anything."""
     layouts: Layouts | None = None
+    widest_input = 0
+    """If it declares no types, the bytes of the widest float that it may take."""
     takes_tables = False
     """Whether it is an estimator, whose inputs are rows in any float type."""
     columns: list[str] | None = None

@@ -14,8 +14,10 @@ from onnxparity.noise.tolerance import Tolerance
 from onnxparity.options import Options
 from onnxparity.pipeline.comparison import Comparison
 from onnxparity.pipeline.plan import Plan
+from onnxparity.policy import FEW_ROWS
+from onnxparity.quality.guess import MOST_COLUMNS
 from onnxparity.quality.measuring import Measurement
-from onnxparity.quality.ranking import reduced_kind
+from onnxparity.quality.ranking import is_either_reduced
 from onnxparity.quality.scoring import Scoring
 from onnxparity.scenarios.samples import Request, Samples, pair_up
 from onnxparity.sides.opening import open_sides
@@ -147,11 +149,18 @@ class _Bench:
 
 
 def _sums(one: Comparison) -> Sums | None:
-    """Give what a sample adds to the test of all samples together. Errors in the last bits add nothing to it."""
+    """Give what a sample adds to the test of all samples together.
+
+    With errors in the last bits that is nothing, unless the others may need its rows to show what varies.
+    """
+    views = (view for scores in (one.latest.measurement or {}).values() for view in scores.channels[:1])
+    has_few_rows = any(view.rows < FEW_ROWS and view.width <= MOST_COLUMNS for view in views)
     answers = [answer for entry in one.ledger.evidence.entries for answer in entry.answers.values()]
-    if not one.measures_quality and all(each.is_identical or each.is_in_last_bits for each in answers):
+    if not (one.measures_quality or has_few_rows) and all(
+        each.is_identical or each.is_in_last_bits for each in answers
+    ):
         return None
-    given, is_reduced = one.latest, reduced_kind(one.samples.pair) is not None
+    given, is_reduced = one.latest, is_either_reduced(one.samples.pair)
     quantized = sorted(one.ledger.quantized_outputs())
     return Sums(given.measurement, given.written_measurement, quantized, is_reduced, one.measures_quality)
 

@@ -38,6 +38,7 @@ class ForeignSide(Side):
         self.bits = description["bits"]
         self.input_levels = {name: Levels(*each) for name, each in description["grids"].items()}
         self.takes_tables, self.columns = "columns" in description, description.get("columns")
+        self.widest_input = 8 if self.takes_tables else 0
         self.layouts: Layouts = Layouts(description["puts_channels_last"])
         self.plan: dict[str, Any] = {}
 

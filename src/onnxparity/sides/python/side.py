@@ -91,7 +91,7 @@ class _Binding:
 
 class FunctionSide(Side):
     is_source = states_precision = True
-    noun = "function"
+    noun, widest_input = "function", 8
 
     def __init__(self, name: str, connection: Connection, description: dict[str, Any], origin: Origin | None) -> None:
         self.name = name

@@ -43,7 +43,7 @@ class Conditions:
 class ModuleSide(FunctionSide):
     """Every run starts from the module's first state, so that runs can be compared."""
 
-    noun = "module"
+    noun, widest_input = "module", 4
 
     def __init__(self, name: str, connection: Connection, description: dict[str, Any], origin: Origin | None) -> None:
         super().__init__(name, connection, description, origin)
