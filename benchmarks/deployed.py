@@ -110,8 +110,8 @@ class Bench:
                 if 0.01 < moved < np.inf:
                     return model, model.graph.node[planted[0]].name, planted[1]
 
-    def quantized(self, python, calibration, recipe):
-        """Compare an int8 LiteRT file on 40 crops of other photographs than it was calibrated on."""
+    def quantize(self, python, calibration, recipe):
+        """Write an int8 LiteRT file, and 40 crops of other photographs than it was calibrated on."""
         samples = [each["image"][0].transpose(1, 2, 0) for each in crops(CALIBRATION_PHOTOS, calibration)]
         np.save(self.folder / "calibration.npy", np.stack(samples))
         save_samples(crops(COMPARED_PHOTOS, "imagenet"), self.folder / "crops")
@@ -121,6 +121,9 @@ class Bench:
         onnx.save(model, self.folder / "reference.onnx")
         made = self.convert(model, "litert")
         subprocess.run([python, "-c", QUANTIZE, made, recipe], cwd=self.folder, capture_output=True, check=True)
+
+    def quantized(self, python, calibration, recipe):
+        self.quantize(python, calibration, recipe)
         report, seconds = self.compare("int8.tflite", "crops")
         causes = [each["cause"] for each in report["findings"]]
         told = f"{report['verdict']} {causes} {report['quality']['metrics']}"

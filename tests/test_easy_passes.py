@@ -290,10 +290,10 @@ def test_a_box_beside_a_classifier_leaves_it_its_bound(step, expected):
 
 @pytest.mark.parametrize(("clipped", "expected"), [(1, 0), (12, 1)])
 def test_clipping_is_added_up_over_the_samples(clipped, expected):
-    text = "(float[1,16] x) => (float[1,16] forecast) { t = Neg(x) %s }"
-    candidate = model(text % GRID.format("forecast"), step=f32(4 / 127), zero=MIDDLE)
+    text = "(float[1,16] x) => (float[1,16] logits) { t = Neg(x) %s }"
+    candidate = model(text % GRID.format("logits"), step=f32(4 / 127), zero=MIDDLE)
     rows = np.clip(ROWS[:24], -3, 3)
     rows[:clipped, 0] = 4.6
     samples = [{"x": row[None]} for row in rows]
-    result = compare(model(text % "forecast = Identity(t)"), candidate, samples, search="none")
+    result = compare(model(text % "logits = Identity(t)"), candidate, samples, search="none")
     assert result.exit_code == expected and [each.cause for each in result.findings] == ["calibration"] * expected

@@ -124,10 +124,7 @@ BREAKS = {
         "bool(criteria.requirements)",
     ),
     "the best part stands for an output": ("Figure(max((part.error_to_spread", "Figure(min((part.error_to_spread"),
-    "a bare step is not held against the audited": (
-        "(name not in audited or stands_out(error, audited[name]))",
-        "False",
-    ),
+    "a bare step is not held against the audited": ("not audited.covers(entry, name)", "False"),
     "quantization needs no real inputs": ('yield "no real inputs"', "pass"),
     "float16 has the ceiling of int8": ("if is_quantized else policy.FLOAT_CEILING", ""),
 }

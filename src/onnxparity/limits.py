@@ -41,6 +41,10 @@ MAX_STARTS = 4
 """Of the given samples, that the search varies and decoding starts from."""
 AUDITED_SAMPLES = {True: 2, False: 4}
 """Of a float16 or quantized pair, by whether it is proved. Any other sample is audited only if its error stands out."""
+COSTLY_BYTES = 1 << 22
+"""Of weights, from which on a model is worth a shortcut. A smaller one is quick to measure and to search."""
+MAX_VARIED_ROWS = 2
+"""Of a batch, that the search varies for a costly pair that is proved."""
 MAX_PEERS = 8
 """Of the given samples, on which the cost of a wrong kernel is confirmed."""
 MAX_AUDITED_STEPS = 32

@@ -7,7 +7,7 @@ import numpy as np
 from onnxparity.once import kept
 from onnxparity.sides.base import Run
 from onnxparity.tensors.distance import plainly_close
-from onnxparity.tensors.values import Array, flatten, is_integer, is_text
+from onnxparity.tensors.values import Array, Values, flatten, is_integer, is_text
 
 _FEWEST_TOKENS = 3
 """The experiment masks some positions in the middle, and watches those before and after them."""
@@ -39,12 +39,13 @@ def _masking_value(run: Run, mask: str, tokens: list[str]) -> int | None:
 
 def _hides(run: Run, mask: str, value: int, tokens: list[str]) -> bool:
     """Put this value at some positions, change the tokens there, and say whether the others' outputs stay."""
-    shape = run.sample[tokens[0]].shape
+    sample = _first_row(run, mask)
+    shape = sample[tokens[0]].shape
     positions = np.arange(shape[1])
     is_masked = (positions >= 1) & (positions <= shape[1] // 2)
-    masking = np.full_like(run.sample[mask], 1 - value)
+    masking = np.full_like(sample[mask], 1 - value)
     masking[:, -shape[1] :][:, is_masked] = value
-    masked = run.sample | {mask: masking}
+    masked = sample | {mask: masking}
     others = {name: np.where(is_masked, _other_tokens(masked[name]), masked[name]) for name in tokens}
     runs = run.rerun(masked), run.rerun(masked | others)
     if any(each.failure for each in runs):
@@ -57,6 +58,14 @@ def _hides(run: Run, mask: str, value: int, tokens: list[str]) -> bool:
 
     # Positions that do not read their own token either are to be predicted, as in infilling, and are no padding.
     return stay(~is_masked) and not (by_position and stay(is_masked))
+
+
+def _first_row(run: Run, mask: str) -> Values:
+    """Cut the sample down to one row, which the experiment runs four times, if the side declares that it takes one."""
+    shapes = [run.side.inputs[own].shape for own in run.inputs.values()]
+    is_free = all(shape and not isinstance(shape[0], int) for shape in shapes)
+    is_batched = all(np.shape(each)[:1] == run.sample[mask].shape[:1] for each in run.sample.values())
+    return {name: each[:1] for name, each in run.sample.items()} if is_free and is_batched else run.sample
 
 
 def _other_tokens(tokens: Array) -> Array:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from onnxparity import deadline
 from onnxparity.errors import RunError
 from onnxparity.graph.draws import random_nodes
+from onnxparity.limits import COSTLY_BYTES
 from onnxparity.localize.faults import Localization, localize
 from onnxparity.localize.optimizer import optimizes
 from onnxparity.localize.replay_result import ReplayResult
@@ -24,9 +25,6 @@ from onnxparity.sides.base import Run
 from onnxparity.tensors.distance import relative_error
 from onnxparity.tensors.values import Values
 from onnxparity.trial import Trial
-
-_COSTLY_BYTES = 1 << 22
-"""A model with this many bytes of weights may take the shortcut of a second rounding. A smaller is quick to measure."""
 
 
 class Experiments:
@@ -104,7 +102,7 @@ class Experiments:
         for run in (each.fragments for each in trial.runs):
             if run is None or run.engine.runtime.as_written is None or not optimizes(run.engine):
                 return
-            is_costly = run.graph.weight_bytes >= _COSTLY_BYTES
+            is_costly = run.graph.weight_bytes >= COSTLY_BYTES
             if not is_costly or relative_error(trial.reference.outputs, trial.candidate.outputs) > LAST_BITS:
                 return
             try:

@@ -27,7 +27,15 @@ from onnxparity.evidence.drift import NAME as ON_OWN_STATE
 from onnxparity.evidence.examine import Examination, blank_entry
 from onnxparity.evidence.experiments import Experiments
 from onnxparity.findings import Gap
-from onnxparity.limits import AUDITED_SAMPLES, MAX_AUDITED_STEPS, MAX_MEASURING_SECONDS, MAX_STARTS, MAX_VERIFIED_BYTES
+from onnxparity.limits import (
+    AUDITED_SAMPLES,
+    COSTLY_BYTES,
+    MAX_AUDITED_STEPS,
+    MAX_MEASURING_SECONDS,
+    MAX_STARTS,
+    MAX_VARIED_ROWS,
+    MAX_VERIFIED_BYTES,
+)
 from onnxparity.localize.optimizer import unknown_passes
 from onnxparity.pipeline import doubts
 from onnxparity.pipeline.given import Given, twin_of
@@ -39,6 +47,7 @@ from onnxparity.quality.ranking import is_either_reduced, reduced_kind
 from onnxparity.repair.cures import cured, for_later_steps
 from onnxparity.report import note
 from onnxparity.report.statement import Text
+from onnxparity.scenarios.axes import with_fewer_rows
 from onnxparity.scenarios.samples import Samples
 from onnxparity.scenarios.search import Search
 from onnxparity.scenarios.text.feeds import LOGITS, without_padding
@@ -346,9 +355,11 @@ class Comparison:
             return
         search, decoded = Search(self.plan.search, self.plan.budget, self.coverage, self.samples.notes), self._decoded
         # Variations on a prompt draw their own tokens, so one prompt is as good as several.
-        # A proved pair has no fault that could wait for a rare input.
+        # A proved pair has no fault that could wait for a rare input, so a few rows of one sample are enough.
         for start in islice(self._start_trials(), 1 if decoded or self.is_proved else None):
-            for variation, tried in search.trials(start, self.samples.variations(start.sample)):
+            is_cut = self.is_proved and start.graph_runs[0].graph.weight_bytes >= COSTLY_BYTES
+            varied = with_fewer_rows(start.sample, start.pair.wanted, MAX_VARIED_ROWS) if is_cut else start.sample
+            for variation, tried in search.trials(start, self.samples.variations(varied)):
                 trial = without_padding(tried) if decoded else tried
                 # A second call of a module has the same input, so there would be nothing to save.
                 is_new = trial.sample is not start.sample

@@ -54,3 +54,9 @@ def resized(sample: Values, axis: Axis, size: int) -> Values:
         else:
             changed[name] = np.zeros((*array.shape[:position], wanted, *array.shape[position + 1 :]), array.dtype)
     return changed
+
+
+def with_fewer_rows(sample: Values, specs: dict[str, Spec], most: int) -> Values:
+    """Cut a sample's batch short, if its size is free."""
+    batch = next((axis for axis in dynamic_axes(specs, sample) if axis.is_batch and axis.size > most), None)
+    return resized(sample, batch, most) if batch else sample
