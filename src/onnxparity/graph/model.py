@@ -77,6 +77,11 @@ class Graph:
         return frozenset(reached)
 
     @cached_property
+    def from_inputs(self) -> frozenset[str]:
+        """The inputs, and the values that are computed from them."""
+        return frozenset((*self.inputs, *(name for node in self.downstream(self.inputs) for name in node.outputs)))
+
+    @cached_property
     def data(self) -> frozenset[str]:
         """The values that depend on what an input holds, or on positions in it."""
         reached = set(self.inputs)

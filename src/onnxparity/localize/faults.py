@@ -92,13 +92,12 @@ def localize(trial: Trial, noise: NoiseModel) -> Localization | None:
 
 
 def _replayed(base: TracedRun, subject: GraphRun) -> ReplayResult:
-    """Align and replay. Two graphs keep the links that an earlier input gave, unless a region differs under those."""
+    """Align and replay. The links that an earlier input gave are kept, unless a region differs under those."""
     graphs, values = base.fragments, base.unfused_trace().values
     is_same_runtime = graphs is not None and graphs.engine.computes_like(subject.engine)
-    is_lasting = graphs is not None and not base.shared_names
-    known: list[Alignment] = (
-        subject.engine.workspace.once(("links", base.graph, subject.graph), list) if is_lasting else []
-    )
+    # A side that is no graph records its dataflow on each input, and may take another path on the next.
+    dataflow = base.graph if graphs else tuple((node.op, node.inputs, node.outputs) for node in base.graph.nodes)
+    known: list[Alignment] = [] if base.shared_names else subject.engine.workspace.once((dataflow, subject.graph), list)
     for old in known:
         if all(_is_unchanged(link, values) for link in old.values()):
             replayed = replay_regions(base, subject, old, trust_matches=is_same_runtime)

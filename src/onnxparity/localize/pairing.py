@@ -309,8 +309,12 @@ class Pairing:
         """List the base's float operators from `sources` to `name`; None if it depends on other data too."""
         if name in sources:
             return [] if len(sources) == 1 else None
-        piece = self.base.cut([name], sources)
-        return float_operators(piece) if sources == self.base.data.intersection(piece.inputs) else None
+        piece = self.base.cut([name], _UpTo(self.base, sources))
+        return (
+            float_operators(piece)
+            if sources == {each for each in piece.inputs if each in self.base.data or each not in sources}
+            else None
+        )
 
     def _nearby(self, name: str, state: State) -> list[str]:
         sources = state.links.partners(self.subject.cut([name], state.links).inputs)
@@ -353,3 +357,15 @@ def _is_rescaled(expected: Value, actual: Value, least: float) -> bool:
             if whole > policy.NEGLIGIBLE * np.linalg.norm(one) and is_fitted and scatter >= least:
                 return True
     return False
+
+
+class _UpTo:
+    """Some values, and all before them that come from an input. A cut that meets one of those need go no further."""
+
+    def __init__(self, graph: Graph, names: set[str]) -> None:
+        self._graph, self._names = graph, names
+        self._start = min(map(graph.place_of, names), default=-1)
+
+    def __contains__(self, name: object) -> bool:
+        assert isinstance(name, str)
+        return name in self._names or (name in self._graph.from_inputs and self._graph.place_of(name) < self._start)

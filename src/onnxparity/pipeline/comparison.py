@@ -356,7 +356,9 @@ class Comparison:
         search, decoded = Search(self.plan.search, self.plan.budget, self.coverage, self.samples.notes), self._decoded
         # Variations on a prompt draw their own tokens, so one prompt is as good as several.
         # A proved pair has no fault that could wait for a rare input, so a few rows of one sample are enough.
-        for start in islice(self._start_trials(), 1 if decoded or self.is_proved else None):
+        # A quantized file that is not ONNX is slow to look into, and its grids are for inputs like the samples.
+        is_one_enough = decoded or self.is_proved or any(side.bits for side in self.samples.pair.sides)
+        for start in islice(self._start_trials(), 1 if is_one_enough else None):
             is_cut = self.is_proved and start.graph_runs[0].graph.weight_bytes >= COSTLY_BYTES
             varied = with_fewer_rows(start.sample, start.pair.wanted, MAX_VARIED_ROWS) if is_cut else start.sample
             for variation, tried in search.trials(start, self.samples.variations(varied)):

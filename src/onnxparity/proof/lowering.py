@@ -4,20 +4,23 @@ Casts between floats vanish, a quantizer and its dequantizers become one roundin
 that they stand for. A node that no rule knows stays as it is, so it matches nothing in a float graph.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
 
-from onnxparity.graph import Constant, Graph, Node, ops
+from onnxparity.graph import Graph, Node, ops
 from onnxparity.graph.likeness import only_retypes
 from onnxparity.graph.model import dtype_of
 from onnxparity.graph.quantization import INTEGER_PRODUCTS, integer_grid, scale_and_zero
 from onnxparity.graph.quantized_weights import Codes, codes_of, packed_codes
 from onnxparity.proof.weights import Weight
 
-_MATMUL, _ADD = Node.make("MatMul", [], "product"), Node.make("Add", [], "sum")
-_CHANNEL_BIAS = Node.make("ChannelBias", [], "sum")
+_PACKED_TABLE = {"bits": 4, "block_size": 128, "gather_axis": 0, "quantize_axis": 1}
+"""The defaults of GatherBlockQuantized."""
+_MATMUL, _ADD, _GATHER = (Node.make(op, [], "result") for op in ("MatMul", "Add", "Gather"))
+_CHANNEL_BIAS = Node.make("ChannelBias", [], "result")
 """A Conv's bias, which a dynamic quantizer adds in a node of its own."""
 
 
@@ -75,7 +78,7 @@ class Lowered:
     def _lower(self, node: Node, inputs: list[str]) -> bool:
         """Apply the rule for this node, and say whether there is one."""
         output = node.outputs[0]
-        if node.domain not in ("", "com.microsoft") or not inputs:
+        if node.domain not in ("", "com.microsoft") or not inputs or (node.op in _RULES and len(inputs) < 2):
             return False
         if source := self._source(node, inputs):
             self._aliases[output] = source
@@ -86,8 +89,8 @@ class Lowered:
             self._quantizers[output] = self._quantizers[inputs[0]]
             self._add(node, node, [_real(inputs[0]), *inputs[1:]], _real(output))
         else:
-            rules = self._table, self._gemm, self._conv, self._packed_product, self._integer_product, self._conv_bias
-            return any(rule(node, inputs) for rule in rules)
+            rule = _RULES.get(node.op)
+            return bool(rule and rule(self, node, inputs))
         return True
 
     def _source(self, node: Node, inputs: list[str]) -> str | None:
@@ -131,12 +134,35 @@ class Lowered:
 
     def _table(self, node: Node, inputs: list[str]) -> bool:
         """Rows that are looked up and then dequantized are rows of the dequantized table."""
-        lookup = self._maker(inputs[0], "Gather") if node.op == "DequantizeLinear" else None
+        lookup = self._maker(inputs[0], "Gather")
         codes = lookup and codes_of(self.graph, (lookup.inputs[0], *inputs[1:]), node)
         if not (lookup and codes and codes.scale.size == 1 and (table := self._stored(codes, lookup.inputs[0]))):
             return False
         self._add(lookup.node, lookup.kind, [table, lookup.inputs[1]], node.outputs[0])
         return True
+
+    def _packed_table(self, node: Node, inputs: list[str]) -> bool:
+        """A GatherBlockQuantized looks up rows of a packed table, which may be a MatMulNBits' weight, reshaped."""
+        reshape, settings = self._maker(inputs[0], "Reshape"), _PACKED_TABLE | node.attributes
+        name = reshape.inputs[0] if reshape else inputs[0]
+        codes = codes_of(self.graph, (name, *inputs[2:]), node)
+        if (
+            codes is None
+            or codes.integers.dtype != np.uint8
+            or (settings["gather_axis"], settings["quantize_axis"]) != (0, 1)
+        ):
+            return False
+        rows, row_bytes = codes.shape[0], math.prod(codes.shape[1:])
+        if not (self._holds(reshape.inputs[-1], [rows, row_bytes]) if reshape else len(codes.shape) == 2):
+            return False
+        shape = rows, row_bytes * 8 // settings["bits"]
+        table = Weight(name, replace(codes, shape=shape, axis=1, block=settings["block_size"], bits=settings["bits"]))
+        self._add(node, _GATHER, [self._named(table), inputs[1]], node.outputs[0])
+        return True
+
+    def _holds(self, name: str, numbers: list[int]) -> bool:
+        constant = self.graph.used_constants.get(name)
+        return constant is not None and np.array_equal(constant.array(), numbers)
 
     def _with_bias(self, node: Node, kind: Node, operands: list[str], addition: Node, bias: list[str]) -> None:
         product = f"{node.outputs[0]}~product" if bias else node.outputs[0]
@@ -147,41 +173,33 @@ class Lowered:
     def _gemm(self, node: Node, inputs: list[str]) -> bool:
         """A dynamic quantizer makes a MatMul and an Add of a Gemm."""
         settings = node.attributes
-        if node.op != "Gemm" or settings.get("transA") or (settings.get("alpha", 1), settings.get("beta", 1)) != (1, 1):
+        if settings.get("transA") or (settings.get("alpha", 1), settings.get("beta", 1)) != (1, 1):
             return False
         if weight := self._turned(inputs[1]) if settings.get("transB") else inputs[1]:
             self._with_bias(node, _MATMUL, [inputs[0], weight], _ADD, inputs[2:])
         return bool(weight)
 
     def _conv(self, node: Node, inputs: list[str]) -> bool:
-        if node.op == "Conv":
-            self._with_bias(node, node, inputs[:2], _CHANNEL_BIAS, inputs[2:])
-        return node.op == "Conv"
+        self._with_bias(node, node, inputs[:2], _CHANNEL_BIAS, inputs[2:])
+        return True
 
     def _conv_bias(self, node: Node, inputs: list[str]) -> bool:
         """Add(Conv(x, w), Reshape(b, [1, -1, 1, 1])) is a Conv with a bias."""
-        if node.op != "Add":
-            return False
         conv, reshape = self._maker(inputs[0], "Conv"), self._maker(inputs[1], "Reshape")
         if not (conv and reshape and conv.inputs[1] in self.weights and reshape.inputs[0] in self.weights):
             return False
-        shape, rank = self.weights.get(reshape.inputs[-1]), len(self.weights[conv.inputs[1]].stored.shape)
-        by_channel = [1, -1] + [1] * (rank - 2)
-        if not (shape and isinstance(shape.stored, Constant) and np.array_equal(shape.stored.array(), by_channel)):
+        if not self._holds(reshape.inputs[-1], [1, -1] + [1] * (len(self.weights[conv.inputs[1]].stored.shape) - 2)):
             return False
         self._add(node, _CHANNEL_BIAS, [inputs[0], reshape.inputs[0]], node.outputs[0])
         return True
 
     def _packed_product(self, node: Node, inputs: list[str]) -> bool:
-        codes = packed_codes(self.graph, node) if node.op == "MatMulNBits" else None
-        if weight := codes and self._stored(codes, inputs[1], is_turned=True):
+        if weight := self._stored(packed_codes(self.graph, node), inputs[1], is_turned=True):
             self._with_bias(node, _MATMUL, [inputs[0], weight], _ADD, inputs[5:])
         return bool(weight)
 
     def _integer_product(self, node: Node, inputs: list[str]) -> bool:
         """Mul(Cast(MatMulInteger(a, b, a's zero, b's zero)), Mul(a's scale, b's scale)) is a MatMul."""
-        if node.op != "Mul":
-            return False
         cast, scales = self._maker(inputs[0], "Cast"), self._maker(inputs[1], "Mul")
         product = cast and self._maker(cast.inputs[0], *INTEGER_PRODUCTS)
         if not (cast and scales and product and len(product.inputs) == 4):
@@ -198,6 +216,17 @@ class Lowered:
         kind = Node.make(INTEGER_PRODUCTS[product.kind.op], [], "product", **product.kind.attributes)
         self._add(product.node, kind, list(filter(None, operands)), node.outputs[0])
         return True
+
+
+_RULES = {
+    "Add": Lowered._conv_bias,
+    "Conv": Lowered._conv,
+    "DequantizeLinear": Lowered._table,
+    "GatherBlockQuantized": Lowered._packed_table,
+    "Gemm": Lowered._gemm,
+    "MatMulNBits": Lowered._packed_product,
+    "Mul": Lowered._integer_product,
+}
 
 
 def _moves_integers(node: Node) -> bool:
