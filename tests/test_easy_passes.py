@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import chain, model, normal, quantized, swept, to_float16, trial_of
+from helpers import chain, model, normal, quantized, run, swept, to_float16, trial_of
 
 from onnxparity import check, compare
 
@@ -297,3 +297,104 @@ def test_clipping_is_added_up_over_the_samples(clipped, expected):
     samples = [{"x": row[None]} for row in rows]
     result = compare(model(text % "logits = Identity(t)"), candidate, samples, search="none")
     assert result.exit_code == expected and [each.cause for each in result.findings] == ["calibration"] * expected
+
+
+def test_the_reference_gets_the_inputs_that_the_candidate_rounds():
+    text = "({0}[N,2] x) => ({0}[N,1] y) {{ a, b = Split<axis=1>(x) y = Sub(a, b) }}"
+    reference, half = model(text.format("float")), model(text.format("float16"))
+    assert [exit_code(reference, half, {"x": level + normal(64, 2)}) for level in (1000, 1)] == [1, 0]
+    times = 1.7e9 + 20 * normal(64, 2).astype(float)
+    assert exit_code(lambda x: x[:, :1] - x[:, 1:], reference, {"x": times}) != 0
+
+
+def test_a_function_that_refuses_float64_gets_float32():
+    def picky(x):
+        assert x.dtype == f32
+        return -x
+
+    assert compare(picky, chain("y = Neg(x)"), {"x": normal(4, 8).astype(float)}).verdict == "identical"
+
+
+@pytest.mark.parametrize("known", ["a NaN", "a shape"])
+def test_an_accepted_mismatch_does_not_accept_other_values(known):
+    def reference(x):
+        y = np.sqrt(np.maximum(x, 0))
+        return y if known == "a NaN" else y[:, 0]
+
+    samples = [{"x": np.abs(normal(4, 1, seed=seed))} for seed in range(4)]
+    samples[0]["x"][0] *= -1 if known == "a NaN" else 1
+    old, new = (chain("r = Sqrt(x) y = Mul(r, k)", "4,1", k=factor) for factor in (1.0, -1.0))
+    Path("known.json").write_text(compare(reference, old, samples, search="none").to_json())
+    assert [exit_code(reference, each, samples, accept="known.json", diagnosis_time=60) for each in (old, new)] == [
+        0,
+        1,
+    ]
+
+
+@pytest.mark.parametrize(("end", "expected"), [(1.2, 1), (4, 0)])
+def test_a_quiet_column_may_not_be_clipped_beside_a_loud_one(end, expected):
+    text = (
+        "(float[N,2] x) => (float[N,2] y) { a, t = Split<axis=1>(x) loud = Mul(a, k) %s y = Concat<axis=1>(loud, b) }"
+    )
+    candidate = model(text % GRID.format("b"), k=100.0, step=f32(end / 127), zero=MIDDLE)
+    assert exit_code(model(text % "b = Identity(t)", k=100.0), candidate, {"x": normal(300, 2)}) == expected
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((32, 3, 24), 1), ((32, 12, 21), 2)])
+def test_a_nameless_regressor_of_rank_3_has_its_channels_judged_apart(shape, axis):
+    text = f"(float{list(shape)} x) => (float{list(shape)} y) {{ t = Neg(x) %s }}"
+    candidate, x = model(text % GRID.format("y"), step=f32(0.04), zero=MIDDLE), normal(*shape)
+    assert exit_code(model(text % "y = Identity(t)"), candidate, {"x": x}) == 0
+    np.moveaxis(x, axis, 0)[-1] *= 0.01
+    assert exit_code(model(text % "y = Identity(t)"), candidate, {"x": x}) == 1
+
+
+def test_a_quantized_reference_must_give_the_same_answers_too():
+    text = "(float[N,10] x) => (float[N,10] logits) { t = Neg(x) %s logits = MatMul(u, w) }"
+    w, x = normal(10, 10, seed=2), normal(400, 10)
+    exact = model(text % "u = Identity(t)", w=w)
+    coarse, fine = (model(text % GRID.format("u"), w=w, step=f32(step), zero=MIDDLE) for step in (1.4, 0.04))
+    assert (exit_code(coarse, exact, {"x": x}), exit_code(fine, exact, {"x": x}), exit_code(fine, exact)) == (1, 0, 3)
+
+
+def test_alike_samples_excuse_no_output_for_being_called_scores():
+    level, weights = f32(range(2, 10)), 0.3 * normal(8, 3, seed=1)
+    text = "(float[N,8] x) => (float[N,3] scores) { t = MatMul(x, w) scores = Add(t, b) }"
+    reference, x = model(text, w=weights, b=f32([9, 5, 0]) - level @ weights), level + 0.012 * normal(200, 8)
+    assert exit_code(reference, quantized(reference, x), {"x": x}) != 0
+
+
+def test_a_fault_in_the_only_graph_is_not_the_references_rounding():
+    body = "m = ReduceMean<axes=[1]>(x) s = Mul(x, x) q = ReduceMean<axes=[1]>(s) mm = Mul(m, m) v = Sub(q, mm)"
+    x = 100 + 10 * normal(200, 1) + 0.3 * normal(200, 16, seed=1)
+    np.savez("recorded.npz", x=x, y=f32(np.c_[x.astype(float).mean(1), x.astype(float).var(1)]))
+    text = f"(float[N,16] x) => (float[N,2] y) {{ {body} w = Mul(v, k) y = Concat<axis=1>(m, w) }}"
+    assert exit_code("recorded.npz", model(text, k=1.0)) == 0 != exit_code("recorded.npz", model(text, k=1.3))
+
+
+def test_a_few_features_are_judged_in_their_own_units():
+    x = np.c_[f32(1e5) * (2 + normal(64, 3)), 0.5 + normal(64, 1) / 9]
+    inverted = f32([1, 1, 1, -1]), f32([0, 0, 0, 1])
+    assert exit_code(lambda x: {"features": x}, lambda x: {"features": x * inverted[0] + inverted[1]}, {"x": x}) == 1
+
+
+def test_a_sweep_pools_the_samples_that_agree_with_those_that_differ():
+    rows = np.c_[f32(1e5) * normal(40, 1), np.linspace(0, 1, 40, dtype=f32)]
+    np.savez("rows.npz", x=rows)
+    Path("m.py").write_text(
+        "import numpy as np\n"
+        "right = lambda: lambda x: x + 0\n"
+        "wrong = lambda: lambda x: np.where((x > 0.83) & (x <= 1), 0, x)\n"
+        "data = lambda: ({'x': row[None]} for row in np.load('rows.npz')['x'] + np.float32([1e6, 0]))\n"
+    )
+    assert run("sweep", "m.py:right", "m.py:wrong", "--inputs", "m.py:data").code == 1
+
+
+def test_no_output_is_excused_by_its_name_alone():
+    def reference(x):
+        return {"logits": x, "last_hidden_state": x + 1, "pooler_output": x + 2}
+
+    inputs = {"x": normal(4, 8)}
+    assert exit_code(reference, lambda x: {"logits": x}, inputs) == 0
+    assert exit_code(reference, lambda x: {"logits": x, "embeddings": -x}, inputs) == 3
+    assert exit_code(lambda x: {"y": x, "past_due_30": x}, lambda x: {"y": x}, inputs) == 3

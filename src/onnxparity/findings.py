@@ -479,6 +479,10 @@ class Coverage:
     """How a float16 candidate was judged."""
     exemptions: list[Exemption] = field(default_factory=list)
     """The first of each kind for each output."""
+    proved: tuple[int, int] | None = None
+    """Of a float16 or quantized graph, how many operations are shown to be the other side's, and how many it has."""
+    audited: int | None = None
+    """How many of the samples were looked into, where the others' outputs were only compared."""
 
 
 @dataclass

@@ -1,15 +1,18 @@
-"""A runtime from another package: ONNX Runtime, but for what it does on meeting a Cos."""
+"""Runtimes from another package: ONNX Runtime, but for what it does on meeting a Cos, or with its optimizations on."""
 
 import faulthandler
 import os
 import signal
 import sys
+import tempfile
 import time
+from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 
 from onnxparity import Runtime
+from onnxparity.sides.runtimes.ort import OnnxRuntime
 
 
 class Unruly(Runtime):
@@ -50,3 +53,22 @@ class Unruly(Runtime):
             return results
 
         return run
+
+
+class Skewed(OnnxRuntime):
+    """Stands in for a wrong fused kernel: the last `channels` of the constant `of` are multiplied `by` a factor."""
+
+    options: ClassVar = OnnxRuntime.options | {"of": None, "by": None, "channels": None}
+
+    def load(self, path, options):
+        import onnx
+
+        model = onnx.load(path)
+        for tensor in model.graph.initializer:
+            if tensor.name == options["of"] and options.get("opt") != "none":
+                values = onnx.numpy_helper.to_array(tensor).copy()
+                values[..., -int(options.get("channels", 0)) :] *= float(options["by"])
+                tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
+        with tempfile.TemporaryDirectory() as folder:
+            onnx.save(model, edited := Path(folder, "edited.onnx"))
+            return super().load(str(edited), options)

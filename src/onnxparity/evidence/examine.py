@@ -226,6 +226,7 @@ def _by_measuring(experiments: Experiments, entry: Entry) -> Examination:
     entry, is_beyond = _scored(entry, trial, allowance, observed), not allowance.admits(observed)
     _log.debug("%s: beyond rounding: %s; the worst error is %.2g of its spread", name, is_beyond, entry.largest_error)
     if needs_replay(entry):
+        experiments.audit()  # which spares the regions that are proved
         regions = experiments.regions_of_a_failure() if is_beyond and not entry.is_reduced else experiments.regions()
         entry = replace(entry, replay=_replay(experiments, regions))
     if is_beyond and not entry.replay.faults:

@@ -20,7 +20,7 @@ from onnxparity.noise.model import NoiseModel, noise_model
 from onnxparity.once import once
 from onnxparity.policy import LAST_BITS
 from onnxparity.proof.audit import Audit
-from onnxparity.proof.pair import ReducedPair, reduced_pair
+from onnxparity.proof.pair import ReducedPair, Vouches, reduced_pair
 from onnxparity.sides.base import Run
 from onnxparity.tensors.distance import relative_error
 from onnxparity.tensors.values import Values
@@ -63,14 +63,18 @@ class Experiments:
 
     @once
     def regions(self) -> Localization | None:
-        """Replay each region, and find the faults; None where a side shows no inner values."""
+        """Replay each region that is not proved, and find the faults; None where a side shows no inner values."""
         if self.has_given_up or all(run.failure for run in self.trial.runs):
             return None
         try:
-            self.localized = localize(self.trial, self.noise())
+            self.localized = localize(self.trial, self.noise(), self._vouching())
         except RunError as error:
             self.trace_failure = error
         return self.localized
+
+    def _vouching(self) -> Vouches | None:
+        pair, audit = self.reduced(), self.audited
+        return pair.vouching(audit) if pair and audit and self.noise().subject.role == pair.role else None
 
     def regions_of_a_failure(self) -> Localization | None:
         """Give the regions, unless that takes too long: a lost alignment can search for hours."""

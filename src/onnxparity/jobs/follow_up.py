@@ -47,7 +47,8 @@ class FollowUp:
         is_undecided = result.verdict == "inconclusive" and not kind
         can_replay = not (result.verdict == "invalid" or is_undecided or result.unfinished)
         is_ranked = kind and (self.html or self.fix or not diagnosis.agrees)
-        if replayed is None and trial and (is_ranked or self.html) and can_replay:
+        is_lacking = replayed is None or (self.html and replayed.proved)  # the chart has each region's own error
+        if is_lacking and trial and (is_ranked or self.html) and can_replay:
             replayed = Experiments(trial).replayed()
         if kind:
             result.precision = precision_of(kind, replayed.replayer if replayed and is_ranked else None)

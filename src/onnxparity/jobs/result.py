@@ -57,6 +57,10 @@ def result_of(comparison: Comparison, diagnosis: Diagnosis) -> Result:
     one_model, is_interrupted = comparison.plan.command == "check", diagnosis.unfinished == "interrupted"
     sides = samples.as_given.sides
     comparison.coverage.regions_agreeing = diagnosis.replayed.agreeing if diagnosis.replayed else None
+    if diagnosis.agrees and (pair := comparison.hearing.reduced):
+        comparison.coverage.proved = pair.proof.operations - len(pair.proof.open), pair.proof.operations
+    if diagnosis.agrees and 0 < comparison.ledger.audits < comparison.coverage.samples:
+        comparison.coverage.audited = comparison.ledger.audits
     notes = (
         diagnosis.notes
         + (_unreached(samples.as_given) if diagnosis.agrees and not comparison.is_proved else [])

@@ -18,6 +18,7 @@ from onnxparity.localize.replay_result import ReplayResult, replay_regions
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.model import NoiseModel
 from onnxparity.policy import ACCOUNTS_FOR, CLEAR, LIMIT, MOST
+from onnxparity.proof.pair import Vouches
 from onnxparity.sides.base import TracedRun
 from onnxparity.sides.onnx_side import GraphRun
 from onnxparity.sides.trace import Tensors
@@ -57,7 +58,7 @@ class Localization:
         return self.replayed.replayer
 
 
-def localize(trial: Trial, noise: NoiseModel) -> Localization | None:
+def localize(trial: Trial, noise: NoiseModel, vouches: Vouches | None = None) -> Localization | None:
     """Replay one side's regions on the other's inner values, whatever kinds of side they are.
 
     None unless one can run pieces and the other can be traced. Raises `RunError` if tracing that one fails.
@@ -66,7 +67,7 @@ def localize(trial: Trial, noise: NoiseModel) -> Localization | None:
     base = trial.other(subject).traced(subject) if subject else None
     if not (subject and base):
         return None
-    replayed = _replayed(base, subject)
+    replayed = _replayed(base, subject, vouches)
 
     reproduced = []
 
@@ -91,7 +92,7 @@ def localize(trial: Trial, noise: NoiseModel) -> Localization | None:
     return Localization(replayed, faults, [fault for fault in suspects if fault not in faults], is_whole)
 
 
-def _replayed(base: TracedRun, subject: GraphRun) -> ReplayResult:
+def _replayed(base: TracedRun, subject: GraphRun, vouches: Vouches | None) -> ReplayResult:
     """Align and replay. The links that an earlier input gave are kept, unless a region differs under those."""
     graphs, values = base.fragments, base.unfused_trace().values
     is_same_runtime = graphs is not None and graphs.engine.computes_like(subject.engine)
@@ -100,10 +101,10 @@ def _replayed(base: TracedRun, subject: GraphRun) -> ReplayResult:
     known: list[Alignment] = [] if base.shared_names else subject.engine.workspace.once((dataflow, subject.graph), list)
     for old in known:
         if all(_is_unchanged(link, values) for link in old.values()):
-            replayed = replay_regions(base, subject, old, trust_matches=is_same_runtime)
+            replayed = replay_regions(base, subject, old, vouches, trust_matches=is_same_runtime)
             if not replayed.suspects:
                 return replayed
-    replayed = replay_regions(base, subject, align(base, subject), trust_matches=is_same_runtime)
+    replayed = replay_regions(base, subject, align(base, subject), vouches, trust_matches=is_same_runtime)
     if not (known or replayed.suspects):
         known.append(replayed.replayer.links)
     return replayed

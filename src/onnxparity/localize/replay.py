@@ -12,6 +12,7 @@ from onnxparity.localize.alignment import Alignment, Cuts, Link, LinkKind
 from onnxparity.localize.region import Fragment, Region
 from onnxparity.noise.declared import narrowest_type
 from onnxparity.policy import LIMIT
+from onnxparity.proof.pair import Vouches
 from onnxparity.sides.base import TracedRun
 from onnxparity.sides.onnx_side import GraphRun
 from onnxparity.tensors.distance import identical, plainly_close
@@ -55,6 +56,12 @@ class Replayer:
     def is_same(self, target: Target) -> bool:
         own, theirs = target
         return own in self.links and self.links[own].base == theirs and self.links[own].kind is LinkKind.SAME
+
+    def is_vouched_for(self, target: Target, vouches: Vouches) -> bool:
+        piece = self.subject.graph.cut([target[0]], Cuts(self.links))
+        return vouches(
+            piece, {name: self.links[name].base for name in piece.inputs if name in self.links} | dict([target])
+        )
 
     def results(self, targets: Sequence[Target]) -> Iterator[tuple[Target, Value | RunError]]:
         """Replay these regions, and yield each one's result. Many share a run, since a session costs more than one."""

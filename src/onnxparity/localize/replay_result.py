@@ -16,6 +16,7 @@ from onnxparity.localize.clipping import clips, saturates
 from onnxparity.localize.region import Region
 from onnxparity.localize.replay import Replayer, Target
 from onnxparity.policy import LIMIT
+from onnxparity.proof.pair import Vouches
 from onnxparity.sides.base import TracedRun
 from onnxparity.sides.onnx_side import GraphRun
 from onnxparity.tensors.distance import plain_tolerance, relative_error
@@ -64,16 +65,25 @@ class ReplayResult:
     """The regions that have nothing beyond rounding but what a calibrated range clips."""
     saturated: list[Region]
     """The regions that agree but for a kernel that saturates. Both kinds count only by their effect on outputs."""
+    proved: int = 0
+    """How many of those that agree were not replayed, and so have no reading."""
 
 
-def replay_regions(base: TracedRun, subject: GraphRun, links: Alignment, *, trust_matches: bool) -> ReplayResult:
-    """Replay each region, and find those beyond rounding. `trust_matches` skips those that both sides share."""
+def replay_regions(
+    base: TracedRun, subject: GraphRun, links: Alignment, vouches: Vouches | None = None, *, trust_matches: bool
+) -> ReplayResult:
+    """Replay the regions that nothing vouches for, and find those beyond rounding.
+
+    `trust_matches` also skips those that both sides share.
+    """
     replayer = Replayer(base, subject, links, base.unfused_trace().values)
     targets = replayer.targets()
     to_replay = [target for target in targets if not (trust_matches and replayer.is_same(target))]
+    proved = {target for target in to_replay if vouches and replayer.is_vouched_for(target, vouches)}
+    to_replay = [target for target in to_replay if target not in proved]
     suspects: dict[Target, Region] = {}
     checked = len(targets) - len(to_replay)
-    readings = dict.fromkeys(targets, Reading(0.0, plain_tolerance(replayer.step)))
+    readings = {target: Reading(0.0, plain_tolerance(replayer.step)) for target in targets if target not in proved}
     unread = set(to_replay)
     clipped, saturated = [], []
     for target, actual in replayer.results(to_replay):
@@ -99,7 +109,7 @@ def replay_regions(base: TracedRun, subject: GraphRun, links: Alignment, *, trus
     readings |= {target: Reading.of(replayer, target, region.actual, region) for target, region in suspects.items()}
     ordered = [suspects[target] for target in replayer.targets() if target in suspects]
     agreeing = checked - len(suspects) - len(clipped) - len(saturated)
-    return ReplayResult(replayer, ordered, agreeing, not unread, readings, clipped, saturated)
+    return ReplayResult(replayer, ordered, agreeing, not unread, readings, clipped, saturated, len(proved))
 
 
 def _without_false_cut(replayer: Replayer, target: Target, suspects: dict[Target, Region]) -> Replayer:

@@ -20,9 +20,9 @@ class Audits:
     def add(self, examination: Examination) -> None:
         """Take in one of the user's samples that has passed."""
         experiments = examination.experiments
-        pair = self._pair = experiments.reduced() or self._pair
-        if not (pair and (audit := experiments.audited)):
+        if not ((audit := experiments.audited) and (pair := experiments.reduced())):
             return
+        self._pair = pair
         for usage in audit.ranges if pair.proof.is_complete else ():  # otherwise a range may stand for any Relu
             self._ranges.setdefault(usage.grid.node, []).append(usage)
         is_told = bool(experiments.localized and experiments.localized.replayed.saturated)
@@ -36,7 +36,7 @@ class Audits:
         clipping, underused = [], {}
         for usages in self._ranges.values():
             tensor, share = usages[0].grid.tensor, max(each.share for each in usages)
-            if not all(each.clipping <= policy.LIMIT for each in usages):
+            if all(each.clipping > policy.LIMIT for each in usages):  # the worst of many samples clips by chance
                 clipping.append(tensor)
             elif 0 < share <= policy.UNDERUSED and sum(each.size for each in usages) >= _ENOUGH_VALUES:
                 underused[tensor] = share

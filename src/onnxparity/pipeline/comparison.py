@@ -205,7 +205,7 @@ class Comparison:
     @property
     def is_proved(self) -> bool:
         """Whether the sides differ only by rounding on any input, as long as their kernels are right."""
-        return bool(self.ledger.audits and (pair := Experiments(self.first).reduced()) and pair.is_proved)
+        return bool((pair := self.hearing.reduced) and pair.is_proved)
 
     def _measuring(self, trials: Iterable[Trial]) -> Iterator[Given]:
         """Pass the samples on, and add each one's measurements to the ledger on the way."""

@@ -19,6 +19,7 @@ from onnxparity.pipeline.agreement import Agreement
 from onnxparity.pipeline.given import twin_of
 from onnxparity.pipeline.ledger import Ledger
 from onnxparity.pipeline.plan import Plan
+from onnxparity.proof.pair import ReducedPair
 from onnxparity.quality.measuring import Measurement, measure
 from onnxparity.report import headlines
 from onnxparity.scenarios.samples import Samples
@@ -61,6 +62,8 @@ class Hearing:
         """Gives what is known by now, with no further experiment."""
         self.diagnosed_for = 0.0
         """The seconds that the latest diagnosis took."""
+        self.reduced: ReducedPair | None = None
+        """What is proved of the pair, once a sample has passed an audit."""
 
     def hear(self, heard: Input) -> Iterator[Diagnosis]:
         """Judge one input as it runs and, if it passes, with its float16 as it is written. Yield a failure."""
@@ -94,6 +97,8 @@ class Hearing:
             "%s%s: %s", heard.name, " as written" if trial.is_as_written else "", judgement.reason or judgement.verdict
         )
         if judgement.passes:
+            if experiments.audited and heard.kind == "sample":
+                self.reduced = experiments.reduced()
             self.agreement.add(examination, judgement)
             trial.drop_inner_values()
         return examination, judgement

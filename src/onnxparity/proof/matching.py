@@ -32,6 +32,8 @@ class Proof:
 
     partners: dict[str, str]
     """The base's name for each value. Behind an open node, that is an assumption."""
+    first_of: Callable[[str], str]
+    """Gives the name under which a value of the base is a partner. Equal values of the base have one."""
     operations: int = 0
     open: dict[Node, Edit | None] = field(default_factory=dict)
     """The nodes that could not be proved."""
@@ -54,13 +56,14 @@ class Proof:
 
 def prove(base: Graph, subject: Graph, inputs: Mapping[str, str], outputs: list[tuple[str, str]]) -> Proof:
     """Match two graphs. `inputs` and `outputs` pair the subject's names with the base's."""
-    matching = _Matching(_Base(base), Lowered(subject), Proof(dict(inputs)))
+    finer = _Base(base)
+    matching = _Matching(finer, Lowered(subject), Proof(dict(inputs), finer.first_of))
     for operation in matching.subject.operations:
         deadline.check()
         matching.visit(operation)
     proof, lowered = matching.proof, matching.subject
     proof.has_same_outputs = all(
-        proof.partners.get(lowered.name_of(own)) == matching.base.first_of(theirs) for own, theirs in outputs
+        proof.partners.get(lowered.name_of(own)) == finer.first_of(theirs) for own, theirs in outputs
     )
     proof.partners |= {
         name: proof.partners[own] for name in subject.producer if (own := lowered.name_of(name)) in proof.partners
@@ -162,6 +165,7 @@ class _Matching:
         """Give a grid's result the partner of its input. A grid within a Relu's or a Clip's bounds does their work."""
         (result,), partner = operation.outputs, self.proof.partners.get(operation.inputs[0])
         if partner is None:
+            self.proof.operations += 1
             self.proof.open[operation.node] = None
             return
         self.proof.partners[result] = partner

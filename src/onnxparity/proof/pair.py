@@ -1,6 +1,7 @@
 """What is known of two graphs of different precision on every input. It is worked out once for the pair."""
 
 import logging
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -9,13 +10,16 @@ from onnxparity.findings import Role
 from onnxparity.graph import Graph, Node, ops
 from onnxparity.graph.edit import is_narrow
 from onnxparity.noise.declared import is_quantized_alone, narrowest_type, precision_rank, quantized_nodes
-from onnxparity.proof.audit import Auditor
+from onnxparity.proof.audit import Audit, Auditor
 from onnxparity.proof.matching import Proof, prove
 from onnxparity.proof.twin import makes_a_choice
 from onnxparity.sides.onnx_side import GraphRun
 from onnxparity.trial import Trial
 
 _log = logging.getLogger(__name__)
+
+Vouches = Callable[[Graph, Mapping[str, str]], bool]
+"""Says whether a piece of the subject is known to be right, given the base's names for its inputs and its result."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,18 @@ class ReducedPair:
     def is_proved(self) -> bool:
         """Whether right kernels leave nothing but rounding and clipping to explain an error."""
         return self.proof.is_complete and not self.chosen_outputs
+
+    def vouching(self, audit: Audit) -> Vouches:
+        """Give the test for a region that needs no replay on the input of this audit."""
+        doubted = {*self.proof.open, *(node for node in self.graph.nodes if makes_a_choice(self.graph, node))}
+        doubted.update(node for stray in audit.strays for node in stray.piece.nodes)
+        doubted.update(usage.grid.node for usage in audit.ranges if usage.clipping)
+
+        def vouches(piece: Graph, partners: Mapping[str, str]) -> bool:
+            are_partners = (self.proof.partners.get(own) == self.proof.first_of(each) for own, each in partners.items())
+            return doubted.isdisjoint(piece.nodes) and all(are_partners)
+
+        return vouches
 
     def _behind(self, nodes: list[Node]) -> list[str]:
         made = [name for node in nodes for name in node.outputs]

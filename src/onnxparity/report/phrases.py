@@ -183,7 +183,9 @@ def story(finding: Finding) -> Iterator[str]:
 def _coverage(coverage: Coverage, has_findings: bool) -> Iterator[str]:
     if coverage.checks:
         yield f"Checked {listing(coverage.checks, 10)}."
-    if (coverage.regions_agreeing or 0) > 1:
+    if coverage.proved and coverage.proved[0] == coverage.proved[1] > 1:
+        yield f"All {coverage.proved[0]:,} operations and their weights are the same on both sides, but for rounding."
+    elif (coverage.regions_agreeing or 0) > 1:
         yield f"{'The other' if has_findings else 'All'} {coverage.regions_agreeing:,} regions agree."
     if coverage.merging:
         yield _MERGING[coverage.merging]
@@ -198,3 +200,5 @@ def _coverage(coverage: Coverage, has_findings: bool) -> Iterator[str]:
             first = f"{whose} input" if coverage.samples == 1 else f"{coverage.samples:,} of {whose} inputs"
             first += f" ({coverage.rows:,} rows)" if coverage.rows > coverage.samples else ""
             yield f"Tried {first}" + (f" and {count(made, 'generated one')} (seed {coverage.seed})." if made else ".")
+    if coverage.audited:
+        yield f"Looked into {coverage.audited:,} of the samples; the others' errors do not stand out from theirs."
