@@ -398,3 +398,85 @@ def test_no_output_is_excused_by_its_name_alone():
     assert exit_code(reference, lambda x: {"logits": x}, inputs) == 0
     assert exit_code(reference, lambda x: {"logits": x, "embeddings": -x}, inputs) == 3
     assert exit_code(lambda x: {"y": x, "past_due_30": x}, lambda x: {"y": x}, inputs) == 3
+
+
+def through_a_grid(text, step, **weights):
+    """A model in which `u` is `t`, and the same with a grid between the two."""
+    rounded = model(text % GRID.format("u"), step=f32(step), zero=MIDDLE, **weights)
+    return model(text % "u = Identity(t)", **weights), rounded
+
+
+@pytest.mark.parametrize("shape", [(32, 20, 48), (32, 20, 8, 8)])
+def test_no_channel_of_a_named_regressor_is_a_dead_feature(shape):
+    sides = through_a_grid(f"(float{list(shape)} t) => (float{list(shape)} forecast) {{ %s forecast = Neg(u) }}", 0.04)
+    x = normal(*shape)
+    assert exit_code(*sides, {"t": x}) == 0
+    x[:, 3] *= 0.01
+    assert exit_code(*sides, {"t": x}) == 1
+
+
+@pytest.mark.parametrize(("step", "expected"), [(1.3, 1), (0.04, 0)])
+def test_an_unused_class_makes_no_regressor_of_a_classifier(step, expected):
+    w = normal(10, 10, seed=2) * f32([0.01, *[1] * 9])
+    sides = through_a_grid("(float[N,10] t) => (float[N,10] y) { %s y = MatMul(u, w) }", step, w=w)
+    assert exit_code(*sides, {"t": normal(400, 10)}) == expected
+
+
+@pytest.mark.parametrize(("step", "expected"), [(1.3, 1), (0.04, 0)])
+def test_labels_that_count_from_one_are_labels(step, expected):
+    text = "(float[N,10] t) => (int64[N] y) { %s z = MatMul(u, w) i = ArgMax<axis=1, keepdims=0>(z) y = Add(i, one) }"
+    sides = through_a_grid(text, step, w=normal(10, 10, seed=2), one=1)
+    assert exit_code(*sides, {"t": normal(400, 10)}) == expected
+
+
+@pytest.mark.parametrize(("quiet", "expected"), [(10, 1), (1000, 0)])
+def test_whole_numbers_in_other_units_are_judged_apart(quiet, expected):
+    sides = through_a_grid("(float[N,3] t) => (int64[N,3] y) { %s r = Round(u) y = Cast<to=7>(r) }", 40)
+    assert exit_code(*sides, {"t": normal(200, 3) * f32([1000, 1000, quiet])}) == expected
+
+
+def test_a_detectors_scores_hold_its_classes():
+    text = """(float[N,32,4] b, float[N,32,10] t) => (float[N,32,4] boxes, float[N,32,10] scores) {
+        boxes = Identity(b) %s scores = MatMul(u, w) }"""
+    corners = 100 * np.abs(normal(16, 32, 2))
+    sample = {"b": np.concatenate([corners, corners + 20], -1), "t": normal(16, 32, 10, seed=1)}
+    codes = [exit_code(*through_a_grid(text, step, w=normal(10, 10, seed=2)), sample) for step in (1.4, 0.04)]
+    assert codes == [1, 0]
+
+
+def test_one_column_may_not_drift_where_each_sample_has_one_row():
+    text = """(float[1,16] x, float[1,16] state) => (float[1,16] forecast, float[1,16] u) {
+        a = Mul(state, decay) b = Mul(x, gain) t = Add(a, b) %s forecast = Neg(u) }"""
+    rows = np.random.default_rng(0).uniform(-1, 1, (16, 2, 1, 16)).astype(f32)
+    samples, codes = [{"x": x, "state": state} for x, state in rows], []
+    for slowest in (0.996, 0.5):
+        decay = f32([slowest, *[0.5] * 15])
+        sides = through_a_grid(text, 0.012, decay=decay, gain=1 - decay)
+        codes.append(exit_code(*sides, samples, feedback={"u": "state"}, steps=270))
+    assert codes == [1, 0]
+
+
+def test_a_pooled_output_that_is_as_wide_as_the_text_has_no_padding():
+    def side(error):
+        def answer(ids, mask):
+            tokens = f32(np.sin(ids * mask + ids))
+            pooled = np.cos(f32((ids * mask).sum(1, keepdims=True) * np.arange(1, 7)))
+            return {"tokens": tokens[..., None] * f32([1, 2]), "forecast": pooled + error * f32(np.arange(6) == 5)}
+
+        return answer
+
+    ids = np.random.default_rng(0).integers(2, 50, (16, 6))
+    inputs = {"ids": ids, "mask": np.broadcast_to(np.arange(6) < 5, ids.shape).astype(int)}
+    with trial_of(side(0), side(1), inputs) as trial:
+        assert trial.padding is None
+
+
+@pytest.mark.parametrize(("step", "expected"), [(2.0, 0), (8.0, 1)])
+def test_a_cache_may_be_as_lossy_as_the_logits_that_were_accepted_and_no_more(step, expected):
+    text = """(int64[1,16] input_ids) => (float[1,16,128] logits, float[1,16,128] "present.0.key") {
+        t = Gather(table, input_ids) %s }"""
+    rounded = """q = QuantizeLinear(t, coarse, zero) logits = DequantizeLinear(q, coarse, zero)
+        p = QuantizeLinear(t, step, zero) "present.0.key" = DequantizeLinear(p, step, zero)"""
+    weights = {"table": normal(16, 128), "coarse": 2.4, "step": step, "zero": MIDDLE}
+    sides = [model(text % each, **weights) for each in ('logits = Identity(t) "present.0.key" = Identity(t)', rounded)]
+    assert exit_code(*sides, {"input_ids": np.arange(16)[None]}, require="kl<=9") == expected

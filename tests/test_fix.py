@@ -159,7 +159,7 @@ def test_the_error_of_a_quantized_model_is_told_ranked_and_cut():
     quantize_dynamic(saved(layers(outlier=300), "float.onnx"), "int8.onnx")
     inputs = {"x": normal(32, 64, seed=9)}
     (expected,), (actual,) = (plain_run(path, inputs) for path in ("float.onnx", "int8.onnx"))
-    result = compare("float.onnx", "int8.onnx", inputs, task="classify", require="top1>=0.5")
+    result = compare("float.onnx", "int8.onnx", inputs, task="classify", require="top1>=0.5", html="page.html")
     (accuracy,), first = result.precision.outputs, result.precision.shares[0]
     assert result.verdict == "equivalent" and first.reference_nodes == ["m3"] and first.share > 0.5
     assert accuracy.max_error == pytest.approx(np.abs(actual - expected).max())

@@ -204,8 +204,8 @@ def test_decoding_stops_at_the_context_length():
 
 
 def test_a_single_file_against_a_transformers_folder_has_its_layers_ranked():
-    outcome = run("compare", SOURCE, INT4 / "model.onnx", "--prompt", PROMPT, "--steps", 4, "--require", "kl<=1")
-    assert outcome.code == 0 and "Its error comes most from" in outcome.text and "proj/MatMul" in outcome.text
+    outcome = run("compare", SOURCE, INT4 / "model.onnx", "--prompt", PROMPT, "--steps", 4, "--require", "kl<=1e-6")
+    assert outcome.code == 1 and "Its error comes most from" in outcome.text and "proj/MatMul" in outcome.text
 
 
 def test_a_live_model_with_a_named_tokenizer():

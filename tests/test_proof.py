@@ -35,7 +35,11 @@ CONVOLUTIONS = model(
         a = Conv<pads=[1,1,1,1]>(x, u, bias) r = Clip(a, low, high) p = MaxPool<kernel_shape=[2,2]>(r)
         b = Conv(p, v) g = GlobalAveragePool(b) y = Flatten(g)
     }""",
-    u=normal(8, 3, 3, 3) / 3, v=normal(8, 8, 3, 3, seed=1) / 8, bias=normal(8), low=0.0, high=6.0,
+    u=normal(8, 3, 3, 3) / 3,
+    v=normal(8, 8, 3, 3, seed=1) / 8,
+    bias=normal(8),
+    low=0.0,
+    high=6.0,
 )
 PRODUCTS = {"op_types_to_quantize": ["Gemm", "MatMul", "Relu"]}
 SIGNED = {"activation_type": QuantType.QInt8, "weight_type": QuantType.QInt8, "reduce_range": True}
@@ -235,3 +239,28 @@ def test_a_quiet_column_that_is_wrong_on_one_sample_stands_out():
     rows = np.clip(normal(200, 2), -2.9, 2.9)
     rows[150, 1] = 3.3
     assert compare(reference, to_float16(faulty), [{"x": row[None]} for row in rows], search="none").exit_code == 1
+
+
+@pytest.mark.parametrize(("stored", "is_proved"), [(10152, True), (10000, False), (10400, False)])
+def test_a_weight_that_float16_can_hold_may_not_be_clamped(stored, is_proved):
+    reference = chain("y = Add(x, b)", "4,16", b=np.full(16, 10150.0))
+    assert proof_of(reference, edited(to_float16(reference), {"b": lambda b: 0 * b + stored})).is_complete == is_proved
+
+
+def in_blocks(weight, scales):
+    """The matrix in int8, with one of these scales for each 16 rows of each column."""
+    integers = np.round(weight / np.repeat(scales, 16, 0)).astype(np.int8)
+    body = "w = DequantizeLinear<axis=0, block_size=16>(q, scales) y = MatMul(x, w)"
+    return chain(body, "batch,64", 21, q=integers, scales=scales)
+
+
+@pytest.mark.parametrize("place", [np.s_[1, 3], np.s_[:, 3]], ids=["a block", "a channel"])
+def test_a_scale_that_is_far_too_large_excuses_no_weight(place):
+    weight = WEIGHTS["w"]
+    reference, scales = (
+        chain("y = MatMul(x, w)", "batch,64", 21, w=weight),
+        np.abs(weight).reshape(4, 16, 64).max(1) / 127,
+    )
+    assert proof_of(reference, in_blocks(weight, scales)).is_complete
+    scales[place] *= 200
+    assert only_finding(compare(reference, in_blocks(weight, scales), X, search="none"), "weights-differ")

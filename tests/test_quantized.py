@@ -158,7 +158,9 @@ def test_one_bad_range_is_named_alone_and_its_region_is_ranked():
 def test_a_region_that_a_quantizer_follows_is_ranked():
     weights = WEIGHTS["w"] + 30 * np.eye(1, 4096).reshape(64, 64)
     network = chain("m = Mul(x, mute) y = MatMul(m, w)", "batch,64", mute=np.float32(np.arange(64) > 0), w=weights)
-    assert compared(network, quantized(network, CALIBRATION)).precision.shares[0].reference_nodes == ["y"]
+    assert compared(network, quantized(network, CALIBRATION), html="page.html").precision.shares[0].reference_nodes == [
+        "y"
+    ]
 
 
 @pytest.mark.parametrize(

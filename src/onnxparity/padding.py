@@ -7,7 +7,7 @@ import numpy as np
 from onnxparity.once import kept
 from onnxparity.sides.base import Run
 from onnxparity.tensors.distance import plainly_close
-from onnxparity.tensors.values import Array, Values, flatten, is_integer, is_text
+from onnxparity.tensors.values import Array, Values, flatten, is_integer, is_text, precise
 
 _FEWEST_TOKENS = 3
 """The experiment masks some positions in the middle, and watches those before and after them."""
@@ -53,11 +53,15 @@ def _hides(run: Run, mask: str, value: int, tokens: list[str]) -> bool:
     before, after = (flatten(each.outputs) for each in runs)
     by_position = [name for name, each in before.items() if each.shape[:2] == shape == after[name].shape[:2]]
 
-    def stay(at: Array) -> bool:
-        return all(plainly_close(before[name][:, at], after[name][:, at]) for name in by_position)
+    def stays(name: str, at: Array) -> bool:
+        return plainly_close(before[name][:, at], after[name][:, at])
 
     # Positions that do not read their own token either are to be predicted, as in infilling, and are no padding.
-    return stay(~is_masked) and not (by_position and stay(is_masked))
+    unread = [name for name in by_position if stays(name, is_masked)]
+    # Such a matrix of several values may also have one row for each text, and be as wide as the text by chance.
+    is_pooled = any(before[name].ndim == 2 and np.ptp(precise(before[name][:, is_masked])) > 0 for name in unread)
+    is_infilling = bool(by_position) and unread == by_position
+    return all(stays(name, ~is_masked) for name in by_position) and not (is_infilling or is_pooled)
 
 
 def _first_row(run: Run, mask: str) -> Values:

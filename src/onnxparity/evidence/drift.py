@@ -12,6 +12,7 @@ from onnxparity.evidence.examine import blank_entry
 from onnxparity.findings import Exemption, Gap
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.tolerance import Tolerance
+from onnxparity.quality.guess import MOST_COLUMNS
 from onnxparity.quality.measuring import measure
 from onnxparity.quality.scorecard import Scorecard
 from onnxparity.quality.scoring import Scoring
@@ -93,7 +94,15 @@ def _lag(start: Array | None, expected: Array | None, actual: Array | None, samp
         return 0
     view = samples.views[0]
     varies = max(view.sums.spread(np.arange(view.width)), signal_of(expected, start).noise)
-    return signal_of(expected, actual).noise / varies if varies else 0
+    lag = signal_of(expected, actual).noise / varies if varies else 0
+    if expected.ndim < 2 or not expected.shape[-1] == view.width <= MOST_COLUMNS or samples.guess.task != "regress":
+        return lag
+    # A regressor's columns each have a spread of their own.
+    for column, spread in enumerate(view.sums.spreads):
+        first, ours, theirs = (each[..., column] for each in (start, expected, actual))
+        if spread and (moved := signal_of(ours, first).noise) < math.inf:
+            lag = max(lag, signal_of(ours, theirs).noise / max(spread, moved))
+    return lag
 
 
 def _badness(gap: Gap) -> tuple[object, ...]:

@@ -44,7 +44,7 @@ def origin(graph: Graph, name: str) -> tuple[str, tuple[int, ...]]:
     return name, casts
 
 
-def is_narrowed(wide: Array, narrow: Array) -> bool:
+def is_narrowed(wide: Array, narrow: Array, *, clamped_from: float = _CLAMP_FLOOR) -> bool:
     """Say whether `narrow` is what a conversion to its type makes of `wide`: rounded, or clamped at either end."""
     if wide.shape != narrow.shape or not (is_float(wide.dtype) and is_float(narrow.dtype)):
         return False
@@ -53,7 +53,8 @@ def is_narrowed(wide: Array, narrow: Array) -> bool:
     before, after = widened(wide), widened(narrow)
     with np.errstate(invalid="ignore", over="ignore"):
         near = np.abs(after - before) <= rounding_step(narrow.dtype) * np.abs(before) + 2 * float_range(narrow.dtype)[0]
-        clamped = (np.abs(before) >= _CLAMP_FLOOR) & (np.sign(before) * after >= _CLAMP_FLOOR)
+        clamped = (np.abs(before) >= clamped_from) & (np.sign(before) * after >= _CLAMP_FLOOR)
+        clamped &= (np.abs(after) <= np.abs(before)) | np.isinf(after)
     return bool((near | clamped).all())
 
 

@@ -11,6 +11,7 @@ from onnxparity.graph import ops
 from onnxparity.graph.constant import Constant
 from onnxparity.graph.model import Graph
 from onnxparity.graph.node import Node
+from onnxparity.policy import UNDERUSED
 from onnxparity.tensors.values import Array, is_float, rounding_step
 
 _FUSED_PRODUCTS = {"DynamicQuantizeMatMul": (2, 3), "MatMulIntegerToFloat": (3, 5)}
@@ -92,6 +93,18 @@ def packed_codes(graph: Graph, node: Node) -> Codes | None:
     if codes is None or any(node.inputs[4:5]) or 8 % bits:
         return None
     return replace(codes, shape=(node.attributes["N"], node.attributes["K"]), axis=1, bits=bits)
+
+
+def fitting_steps(peaks: Array, steps: Array) -> Array:
+    """Give the step that each group of weights with one scale is held to, from its largest weight and its own step.
+
+    A scale that is far too large, such as the 1 that a quantizer gives to zeros, would excuse any weight. Such a group
+    is held to the usual step of the others.
+    """
+    with np.errstate(all="ignore"):
+        levels = np.nan_to_num(peaks / steps, posinf=0)
+    is_filled = levels > UNDERUSED * levels.max(initial=0) / 2  # an unsigned grid may have all its steps on one side
+    return np.where(is_filled, steps, np.minimum(steps, np.median(steps[is_filled]) if is_filled.any() else 0))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,6 @@ from onnxparity.report import language, note, terminal
 from onnxparity.report.saved import json_of, without_users_data
 from onnxparity.sides.base import Side
 from onnxparity.tensors.values import Values
-from onnxparity.trial import Pair
 
 _MOST_UNREACHED = 3
 
@@ -61,11 +60,7 @@ def result_of(comparison: Comparison, diagnosis: Diagnosis) -> Result:
         comparison.coverage.proved = pair.proof.operations - len(pair.proof.open), pair.proof.operations
     if diagnosis.agrees and 0 < comparison.ledger.audits < comparison.coverage.samples:
         comparison.coverage.audited = comparison.ledger.audits
-    notes = (
-        diagnosis.notes
-        + (_unreached(samples.as_given) if diagnosis.agrees and not comparison.is_proved else [])
-        + samples.notes
-    )
+    notes = diagnosis.notes + (_other_constants(comparison) if diagnosis.agrees else []) + samples.notes
     has_later_graph = any(side.fragments and side.fragments.later for side in sides)
     notes += [language.FIRST_STEP_ONLY] * (diagnosis.agrees and has_later_graph and comparison.coverage.steps == 1)
     return Result(
@@ -87,12 +82,15 @@ def result_of(comparison: Comparison, diagnosis: Diagnosis) -> Result:
     )
 
 
-def _unreached(pair: Pair) -> list[str]:
+def _other_constants(comparison: Comparison) -> list[str]:
     """Notes on the constants in which two files differ, though they agreed on every input."""
+    pair, reduced = comparison.samples.as_given, comparison.hearing.reduced
     reference, candidate = (side.fragments for side in pair.sides)
-    if not (reference and candidate) or reference.graph is candidate.graph:
+    if not (reference and candidate) or reference.graph is candidate.graph or comparison.is_proved:
         return []
     found = unreached_constants(reference.graph, candidate.graph, pair.outputs)
+    if not found and reduced and (edits := reduced.proof.edits):
+        return [note.not_rounded([(each.name, each.node) for each in edits])]
     return list(map(note.unreached_constant, found[:_MOST_UNREACHED]))
 
 

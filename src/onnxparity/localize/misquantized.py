@@ -17,7 +17,7 @@ from onnxparity.graph import Constant, Graph, Node
 from onnxparity.graph.dequantized import with_float_weights
 from onnxparity.graph.edit import with_constants
 from onnxparity.graph.quantization import grids, misread_grids, unrounded
-from onnxparity.graph.quantized_weights import StoredWeight, has_channels_last, stored_weights
+from onnxparity.graph.quantized_weights import StoredWeight, fitting_steps, has_channels_last, stored_weights
 from onnxparity.report import differences
 from onnxparity.sides.base import TracedRun, Weight
 from onnxparity.tensors.distance import length_of_difference
@@ -192,10 +192,10 @@ def _held_against(pair: _Pair) -> _WrongWeight | None:
     original = pair.original.astype(np.float32)
     if not np.isfinite(original).all():
         return None
-    # A quantizer gives a channel of zeros a scale of 1, which would excuse any weight. It is held to the others' grid.
-    if original.shape[1] > 1 and (is_empty := np.asarray(~values.any(1))).any():
-        usual = np.median(step[~is_empty, 0]) if not is_empty.all() else 0
-        step = np.where(is_empty[:, None], np.minimum(step, usual), step)
+    groups = np.flatnonzero(np.append(True, (step[:, 1:] != step[:, :-1]).any(0)))
+    if len(groups) < original.shape[1] and len(weight.names) > 1:
+        fitting = fitting_steps(np.maximum.reduceat(np.abs(values), groups, 1), step[:, groups])
+        step = np.repeat(fitting, np.diff(groups, append=original.shape[1]), 1)
     step = np.maximum(step, _FLOAT_SLACK * np.abs(original).max() or np.finfo(np.float32).tiny)
     levels, starts = original / step, np.arange(0, original.shape[1], _BLOCK)
     lengths = np.diff(starts, append=original.shape[1])

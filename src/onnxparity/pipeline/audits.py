@@ -1,19 +1,17 @@
-"""What the proof and the audits have noticed of a pair that passes, for the report's notes."""
+"""What the audits have noticed of a pair that passes, for the report's notes."""
 
 from onnxparity import policy
 from onnxparity.evidence.examine import Examination
 from onnxparity.graph import Node
 from onnxparity.proof.audit import Usage
-from onnxparity.proof.pair import ReducedPair
 from onnxparity.report import note
 
-_ENOUGH_VALUES = 1024
+_ENOUGH_VALUES = 128
 """Fewer values may leave most of a sound range empty by chance."""
 
 
 class Audits:
     def __init__(self) -> None:
-        self._pair: ReducedPair | None = None
         self._ranges: dict[Node, list[Usage]] = {}
         self._stray: str | None = None
 
@@ -22,7 +20,6 @@ class Audits:
         experiments = examination.experiments
         if not ((audit := experiments.audited) and (pair := experiments.reduced())):
             return
-        self._pair = pair
         for usage in audit.ranges if pair.proof.is_complete else ():  # otherwise a range may stand for any Relu
             self._ranges.setdefault(usage.grid.node, []).append(usage)
         is_told = bool(experiments.localized and experiments.localized.replayed.saturated)
@@ -32,7 +29,6 @@ class Audits:
             self._stray = note.stray_kernel(runtime, first.nodes, first.error, first.is_in_steps, len(audit.strays) - 1)
 
     def notes(self) -> list[str]:
-        edits = self._pair.proof.edits if self._pair else []
         clipping, underused = [], {}
         for usages in self._ranges.values():
             tensor, share = usages[0].grid.tensor, max(each.share for each in usages)
@@ -41,6 +37,5 @@ class Audits:
             elif 0 < share <= policy.UNDERUSED and sum(each.size for each in usages) >= _ENOUGH_VALUES:
                 underused[tensor] = share
         notes = [self._stray] if self._stray else []
-        notes += [note.not_rounded([(each.name, each.node) for each in edits])] if edits else []
         notes += [note.ranges_clip(clipping)] if clipping else []
         return notes + ([note.ranges_underused(underused)] if underused else [])

@@ -7,8 +7,8 @@ import numpy as np
 from onnxparity import policy
 from onnxparity.graph import Constant
 from onnxparity.graph.likeness import is_narrowed
-from onnxparity.graph.quantized_weights import Codes
-from onnxparity.tensors.values import Array, chunks, is_float, same_bits, widened
+from onnxparity.graph.quantized_weights import Codes, fitting_steps
+from onnxparity.tensors.values import Array, chunks, float_range, is_float, same_bits, widened
 
 _PIECE = 1 << 16
 """Elements that are decoded at once. The arithmetic on so few stays in the cache."""
@@ -42,11 +42,14 @@ def is_rounding_of(original: Weight, weight: Weight, *, is_rectified: bool = Fal
         return is_float(wanted.dtype) and _is_nearest(wanted, stored, is_rectified)
     if stored.dtype == wanted.dtype:
         return same_bits(wanted, stored.array())
-    return stored.dtype.itemsize > 1 and all(is_narrowed(*each) for each in chunks(wanted, stored.array()))
+    if not (is_float(stored.dtype) and stored.dtype.itemsize > 1):
+        return False
+    largest = float_range(stored.dtype)[1]  # to clamp what the type can hold is no rounding
+    return all(is_narrowed(*each, clamped_from=largest) for each in chunks(wanted, stored.array()))
 
 
 def _is_nearest(wanted: Array, codes: Codes, is_rectified: bool) -> bool:
-    is_bias, further, channels = codes.integers.dtype == np.int32, 0, []
+    is_bias, further, groups = codes.integers.dtype == np.int32, 0, []
     try:
         for part, values, step in codes.pieces(_PIECE):
             original = widened(wanted[part])
@@ -60,14 +63,22 @@ def _is_nearest(wanted: Array, codes: Codes, is_rectified: bool) -> bool:
                 further += is_nearest.size - np.count_nonzero(is_nearest)
                 if not (error <= 2 * policy.NEAREST * step).all():
                     return False
-            others = tuple(axis for axis in range(values.ndim) if axis != codes.channel_axis or values.ndim == 1)
-            channels.append(np.stack([values.any(others), step.max(others), error.max(others)]).reshape(3, -1))
+            if values.ndim > 1 and not is_bias:
+                groups.append(_by_scale(codes, np.abs(values), step, error))
     except ValueError:  # the scales do not fit the integers, or there are none
         return False
-    return further <= policy.AT_THE_SHORT_END * wanted.size and (is_bias or _loses_no_channel(*np.hstack(channels)))
+    if groups:
+        peaks, steps, errors = np.hstack(groups)
+        held_to = fitting_steps(peaks, steps)
+        if (errors > held_to)[held_to < steps].any():
+            return False
+    return bool(further <= policy.AT_THE_SHORT_END * wanted.size)
 
 
-def _loses_no_channel(holds_any: Array, steps: Array, errors: Array) -> bool:
-    """A quantizer gives a channel of zeros a scale of 1, which would excuse any weight. It is held to the others'."""
-    usual = np.median(steps[holds_any > 0]) if holds_any.any() else 0
-    return bool((errors[holds_any == 0] <= usual).all())
+def _by_scale(codes: Codes, *arrays: Array) -> Array:
+    """Give each array's largest element in each block or, without blocks, in each channel."""
+    if not codes.block:
+        others = tuple(axis for axis in range(arrays[0].ndim) if axis != codes.channel_axis)
+        return np.stack([each.max(others) for each in arrays])
+    starts = np.arange(0, arrays[0].shape[codes.axis], codes.block)
+    return np.stack([np.maximum.reduceat(each, starts, codes.axis).ravel() for each in arrays])

@@ -181,7 +181,7 @@ def units_of(guess: Guess, width: int, rank: int, *, is_usual_axis: bool, has_on
     are_probabilities = not is_regressor and (guess.are_probabilities or guess.task == "detect")
     if not is_usual_axis:  # which may well hold positions, of which any one may be quiet
         is_apart = guess.task == "regress" and rank <= 3 and not are_probabilities and width <= _FEW_COLUMNS
-        return Units(are_apart=is_apart, are_probabilities=are_probabilities, are_features=not is_apart)
+        return Units(is_apart, are_probabilities, are_features=not (is_apart or is_regressor))
     if are_probabilities:
         return Units(are_probabilities=True)
     may_be_a_regressor = guess.task == "regress" or not guess.is_sure
@@ -190,4 +190,4 @@ def units_of(guess: Guess, width: int, rank: int, *, is_usual_axis: bool, has_on
         return Units(are_apart=True)
     if guess.task == "embed" and width <= _FEW_COLUMNS and rank <= 3:  # so few features are a table's columns
         return Units()
-    return Units(are_features=not may_be_a_regressor or guess.task == "embed" or rank > 3)
+    return Units(are_features=not may_be_a_regressor or guess.task == "embed" or (rank > 3 and not guess.is_sure))

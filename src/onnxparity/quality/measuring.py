@@ -174,7 +174,10 @@ def _error_of(expected: Array, actual: Array, guess: Guess, trial: Trial) -> Sco
         shape, axes = as_rows(expected, guess, trial.sample)
         counted = carrying_signal(expected, actual, trial.padding, are_scores=guess.is_sure and guess.task != "regress")
         arrays = [each.reshape(shape) for each in (expected, actual, counted)]
-        scores.channels, scores.rank = [Channels.of(arrays[0], arrays[1], arrays[2], axis) for axis in axes], len(shape)
+        scores.channels, scores.rank = (
+            [Channels.of(arrays[0], arrays[1], arrays[2], axis) for axis in axes],
+            2 if len(shape) == 2 else expected.ndim,
+        )
     return scores
 
 
@@ -238,7 +241,10 @@ def _behind(graph: Graph, name: str) -> Node | None:
 
 
 def _looked_up_by(graph: Graph, node: Node) -> Node | None:
-    """Find the ArgMax whose choice a node looks up in a constant list of labels."""
+    """Find the ArgMax whose choice a node looks up in a constant list of labels, or counts from another number."""
+    if node.op == "Add" and getattr(graph.constants.get(node.inputs[1]), "size", 0) == 1:
+        chooser = _behind(graph, node.inputs[0])
+        return chooser if chooser and chooser.op == "ArgMax" else None
     table = graph.constants.get(node.inputs[0]) if node.op in ("Gather", "ArrayFeatureExtractor") else None
     chooser = _behind(graph, node.inputs[1]) if table and len(table.shape) == 1 and not is_float(table.dtype) else None
     return chooser if chooser and chooser.op == "ArgMax" else None
@@ -247,8 +253,14 @@ def _looked_up_by(graph: Graph, node: Node) -> Node | None:
 def _class_names(trial: Trial, output: str) -> Array | None:
     for run in trial.graph_runs[:1]:
         graph = run.side.graph
-        if (node := _behind(graph, run.names.get(output, ""))) and _looked_up_by(graph, node):
-            return _coded(graph.constants[node.inputs[0]].array())
+        if (node := _behind(graph, run.names.get(output, ""))) and (chooser := _looked_up_by(graph, node)):
+            if node.op != "Add":
+                return _coded(graph.constants[node.inputs[0]].array())
+            if holds_floats(scores := run.trace().values.get(chooser.inputs[0])):
+                return (
+                    np.arange(scores.shape[graph.settings(chooser)["axis"]])
+                    + graph.constants[node.inputs[1]].array().item()
+                )
     return None
 
 

@@ -12,6 +12,7 @@ from onnxparity.quality.measuring import Measurement, Scores, no_output_fits
 from onnxparity.quality.scoring import Scoring
 from onnxparity.quality.totals import Totals
 from onnxparity.tensors.values import Array
+from onnxparity.trial import is_cache
 from onnxparity.verdict.criteria import SHARES, holds
 from onnxparity.verdict.judge import figure_of, metrics_of
 from onnxparity.verdict.record import Figure, OutputStats
@@ -88,7 +89,9 @@ class Scorecard:
             guess, is_quantized = totals.guess, name in quantized
             found = OutputStats(name, guess.task, totals.parts(), figures, is_reduced, is_quantized)
             stats.append(replace(found, is_task_sure=guess.is_sure))
-        return stats
+        logits = (figure_of(each, "error_to_spread") for each in stats if each.task == "generate")
+        error = min((each.value for each in logits if each and math.isfinite(each.value)), default=0.0)
+        return [replace(each, error_of_logits=error) if is_cache(each.name) else each for each in stats]
 
     def meets_requirements(self) -> bool:
         quality = self.quality()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxparity.findings import BoxLayout, Task
+from onnxparity.policy import FEW_ROWS, OTHER_UNITS
 from onnxparity.quality.audio import spectral_distance
 from onnxparity.tensors.detections import Detections, could_hold_boxes
 from onnxparity.tensors.spread import is_padding
@@ -195,6 +196,11 @@ def _regress(answers: Answers) -> Sums:
         return {
             f"kept/{value} {at}": (both[at].sum(), either[at].sum()) for value, both, either in counts for at in columns
         }
+    sizes = precise(ours).std(0)
+    is_table = ours.shape[1] <= _MOST_FLAGS and len(ours) >= FEW_ROWS
+    if is_table and (sizes > 0).any() and sizes.max() > OTHER_UNITS * sizes[sizes > 0].min():
+        kept = (np.abs(precise(theirs) - precise(ours)) <= _NEAR * sizes).sum(0)
+        return {f"kept/column {column}": (each, len(ours)) for column, each in enumerate(kept)}
     # An index may move within its row, and a count or a pixel may be a little off.
     is_kept = np.abs(precise(theirs) - precise(ours)) <= _NEAR * precise(ours).std()
     first = is_kept[:, :1].sum(), is_kept[:, :1].size  # of a ranking, that may be all that is read

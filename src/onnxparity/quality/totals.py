@@ -83,7 +83,11 @@ class Totals:
         guess = self._guess
         if guess.task != "classify" or guess.is_sure or guess.are_probabilities or self.rows < policy.FEW_ROWS:
             return guess
-        is_regressor = len(self._winners) == 1 or any(view.has_other_units() for view in self.views)
+        # Among classes that mostly win some row, a quiet one is only rare.
+        has_classes = len(self._winners) > max([2, *(view.width / 2 for view in self.views[:1])])
+        is_regressor = len(self._winners) == 1 or (
+            not has_classes and any(view.has_other_units() for view in self.views)
+        )
         return Guess("regress", is_sure=False) if is_regressor else guess
 
     def parts(self) -> tuple[Part, ...]:

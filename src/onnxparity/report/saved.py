@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from onnxparity.errors import UsageError
+from onnxparity.files import sums_path_of
 from onnxparity.findings import SCHEMA, DumpReport, Report, SweepReport
 from onnxparity.report import note
 from onnxparity.wording import one_line
@@ -74,7 +75,9 @@ def _spelled_out(value: object) -> object:
 
 
 def is_report(path: Path) -> bool:
-    """Tell a file that we wrote as a report: JSON, a sweep's rows, JUnit XML or a page."""
+    """Tell a file that we wrote as a report: JSON, a sweep's rows or their sums, JUnit XML or a page."""
+    if path.suffix and path == sums_path_of(rows := path.with_suffix("")):
+        return is_report(rows)
     try:
         with path.open("rb") as file:
             head = file.read(_HEAD_BYTES)

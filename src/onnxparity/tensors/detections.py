@@ -48,7 +48,7 @@ class Detections:
             other
             for other, each in outputs.items()
             if other != name and each.shape[: array.ndim - 1] == array.shape[:-1] and not is_text(each.dtype)
-            if not is_float(each.dtype) or re.search("label|class|logit", other, re.IGNORECASE)
+            if _holds_classes(other, each, array.ndim)
         )
         layout = layout or ("xyxy" if has_corners else "cxcywh")
         return cls(name, start, layout, is_raw, is_transposed, columns, next(classes, None))
@@ -165,3 +165,10 @@ def _overlaps(ours: Array, theirs: Array) -> Array:
     own, other = ((boxes[:, 2:] - boxes[:, :2]).prod(-1) for boxes in (ours, theirs))
     with np.errstate(all="ignore"):
         return np.nan_to_num(common / (own[:, None] + other - common), nan=0, posinf=0, neginf=0)
+
+
+def _holds_classes(name: str, array: Array, rank: int) -> bool:
+    """Say whether an output with a row for each box tells its class. One score for each box does not."""
+    has_columns = array.ndim == rank and array.shape[-1] > 1
+    named = "label|class|logit|score|conf|prob" if has_columns else "label|class|logit"
+    return not is_float(array.dtype) or bool(re.search(named, name, re.IGNORECASE))

@@ -385,7 +385,8 @@ def _is_exempt(part: Part, stats: OutputStats, kind: Waiver) -> bool:
 def _misses(stats: OutputStats, criteria: Criteria) -> Iterator[Miss]:
     """Hold one output against the requirements that measure it or, if there are none, against the defaults."""
     required = [each for each in criteria.requirements if each.metric in metrics_of(stats)]
-    ceiling = Requirement("error_to_spread", "<=", ceiling_of(is_quantized=stats.is_quantized))
+    most = max(ceiling_of(is_quantized=stats.is_quantized), stats.error_of_logits * stats.is_quantized)
+    ceiling = Requirement("error_to_spread", "<=", most)
     of_the_task = DEFAULT_BOUNDS[stats.task] or [KEEPS_ITS_VALUES] * ("kept" in stats.figures)
     if not stats.is_reduced or _is_only_rounding(stats):
         of_the_task = []

@@ -148,6 +148,8 @@ class OutputStats:
     is_as_written: bool = False
     is_task_sure: bool = False
     """Whether more than its shape speaks for its task."""
+    error_of_logits: float = 0.0
+    """For a quantized decoder's cache, which is no answer itself. It may err as much as the logits that it leads to."""
 
 
 @dataclass
