@@ -8,6 +8,7 @@ import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -187,16 +188,14 @@ def swept(reference, candidate, samples, *options):
 
 def answered(expected, actual, sample=None):
     """A trial of two sides that only repeat these outputs, for tests of what is measured on outputs."""
-    from onnxparity.sides.base import Side
+    from onnxparity.sides.side import Side
     from onnxparity.trial import Pair, unchanged
 
-    class Repeating(Side):
-        is_recorded = True
+    def repeating(outputs):
+        class Repeating(Side):
+            def run(self, feeds):
+                return outputs
 
-        def __init__(self, outputs):
-            self.name, self.inputs, self.outputs, self._answer = "a recording", {}, {}, outputs
+        return Repeating(name="a recording", inputs={}, outputs={}, recording=SimpleNamespace(inputs={}))
 
-        def run(self, feeds):
-            return self._answer
-
-    return Pair(Repeating(expected), Repeating(actual), {}, unchanged(expected)).run(sample or {})
+    return Pair(repeating(expected), repeating(actual), {}, unchanged(expected)).run(sample or {})

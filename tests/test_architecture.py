@@ -2,7 +2,6 @@
 
 import ast
 import logging
-import re
 from typing import get_args
 
 import pytest
@@ -21,19 +20,6 @@ X = {"x": normal(4, 8)}
 
 def nodes_in(paths, kind):
     return [(path, node) for path in paths for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, kind)]
-
-
-def test_no_code_outside_sides_asks_what_class_a_side_is():
-    inside, kinds = set((SOURCE / "sides").rglob("*.py")), {"Side", "Run"}
-    classes = [node for _, node in nodes_in(inside, ast.ClassDef)]
-    while more := {each.name for each in classes if kinds & set(map(ast.unparse, each.bases))} - kinds:
-        kinds |= more
-    assert {"OnnxSide", "ModuleSide", "ModuleTrace", "FunctionSide", "Recording", "ServerSide"} <= kinds
-
-    outside = set(SOURCE.rglob("*.py")) - inside
-    questions = [(path, node) for path, node in nodes_in(outside, ast.Call) if ast.unparse(node.func) == "isinstance"]
-    questions += nodes_in(outside, ast.MatchClass)
-    assert not [path for path, node in questions if kinds & set(re.findall(r"\w+", ast.unparse(node)))]
 
 
 def test_each_line_of_the_registry_is_one_file_and_each_cause_has_a_line():

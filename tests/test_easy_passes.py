@@ -480,3 +480,97 @@ def test_a_cache_may_be_as_lossy_as_the_logits_that_were_accepted_and_no_more(st
     weights = {"table": normal(16, 128), "coarse": 2.4, "step": step, "zero": MIDDLE}
     sides = [model(text % each, **weights) for each in ('logits = Identity(t) "present.0.key" = Identity(t)', rounded)]
     assert exit_code(*sides, {"input_ids": np.arange(16)[None]}, require="kl<=9") == expected
+
+
+def test_a_classifier_keeps_its_answers_at_any_precision():
+    """The rewrite expands a square. Its error is 2% of the spread, since each row's scores share an offset."""
+    head, axes = "(float[N,8] x) => (float[N,5] logits)", {"one": [1], "two": [2]}
+    plain = "u = Unsqueeze(x, one) d = Sub(u, c) s = ReduceSumSquare<keepdims=0>(d, two) logits = Neg(s)"
+    expanded = "xx = ReduceSumSquare(x, one) xc = MatMul(x, twice) t = Sub(xc, xx) logits = Sub(t, cc)"
+    for offset, expected in ((3000, 1), (3, 0)):
+        centres, x = (
+            offset + 0.3 * normal(5, 8) * f32([0, *[1] * 7]),
+            offset + 2 * normal(256, 8, seed=1) * f32([10, *[1] * 7]),
+        )
+        squares = f32((centres.astype(float) ** 2).sum(1))
+        reference = model(f"{head} {{ {plain} }}", 18, c=centres, **axes)
+        candidate = model(f"{head} {{ {expanded} }}", 18, twice=2 * centres.T, cc=squares, one=[1])
+        assert exit_code(reference, candidate, {"x": x}) == expected
+
+
+def test_a_large_column_that_takes_few_values_is_no_fill():
+    text, x = "(float[N,3] x) => (float[N,2] y) { y = Gemm(x, w, b) }", f32(normal(64, 3) > 0)
+    for level, expected in ((20007, 1), (7, 0)):
+        reference = model(text, w=f32([[2, 1], [3, -1], [1, 0.5]]), b=f32([level, 0]))
+        assert exit_code(reference, to_float16(reference), {"x": x}, task="regress") == expected
+
+
+@pytest.mark.parametrize("shape", [(8, 24, 8, 8), (8, 24, 40)])
+def test_a_regressor_by_the_users_word_has_a_ceiling_for_each_channel(shape):
+    sizes, along = ",".join(map(str, shape)), (24, *[1] * (len(shape) - 2))
+    gain, level = np.ones(along, f32), np.zeros(along, f32)
+    gain[5], level[5], level[0] = 0.12, 0.3, 80
+    reference = chain("m = Mul(x, g) y = Add(m, b)", sizes, g=gain, b=level)
+    candidate = chain(
+        f"m = Mul(x, g) t = Add(m, b) {GRID.format('y')}", sizes, g=gain, b=level, step=f32(0.67), zero=MIDDLE
+    )
+    assert exit_code(reference, candidate, {"x": normal(*shape)}, task="regress") == 1
+
+
+def test_labels_are_judged_at_the_later_steps_of_decoding():
+    text = """(float[N,8] x, float[N,8] h) => (float[N,8] next, int64[N] label)
+        { t = Add(x, h) next = Mul(t, k) %s label = ArgMax<axis=1, keepdims=0>(u) }"""
+    sample = {"x": 2 * normal(256, 8) + 5 * normal(256, 1, seed=1), "h": 40 * np.eye(8, dtype=f32)[np.arange(256) % 8]}
+    for step, expected in ((5, 1), (0.5, 0)):
+        candidate = model(text % GRID.format("u"), k=0.02, step=f32(step), zero=MIDDLE)
+        assert (
+            exit_code(model(text % "u = Identity(t)", k=0.02), candidate, sample, feedback={"next": "h"}, steps=4)
+            == expected
+        )
+
+
+def test_a_requirement_lifts_no_ceiling_of_a_head_that_only_looks_like_a_classifier():
+    text = """(float[N,3] x) => (float[N,4] logits, float[N,3] pose)
+        { logits = MatMul(x, w) m = Mul(x, g) t = Add(m, b) %s }"""
+    weights, x = {"w": normal(3, 4), "g": f32([1, 1, 0.15]), "b": f32([100, 100, 0.35])}, normal(256, 3)
+    x[:, :2] = np.sign(x[:, :1]) * [1, -1]
+    candidate = model(text % GRID.format("pose"), step=f32(0.8), zero=MIDDLE, **weights)
+    assert exit_code(model(text % "pose = Identity(t)", **weights), candidate, {"x": x}, require="top1>=0.99") == 1
+
+
+def test_an_accepted_column_of_a_wide_regressor_hides_no_other():
+    def pair(*ruined):
+        level, step = f32([3, 1.5, *[0] * 98]), np.full(100, 0.04, f32)
+        step[list(ruined)] = 20
+        candidate = chain(f"t = Add(x, b) {GRID.format('y')}", "N,100", b=level, step=step, zero=np.full(100, MIDDLE))
+        return chain("y = Add(x, b)", "N,100", b=level), candidate, {"x": normal(256, 100)}
+
+    options = {"task": "regress", "search": "none"}
+    Path("known.json").write_text(compare(*pair(0), **options).to_json())
+    assert [compare(*pair(*each), accept="known.json", **options).exit_code for each in ([0], [0, 1])] == [0, 1]
+
+
+def test_a_finding_of_the_search_is_not_accepted_once_the_samples_show_it():
+    def pair(gain):
+        clipped = chain("m = Mul(x, k) y = Clip(m, low, high)", "N,8", k=gain, low=0.0, high=6.0)
+        return chain("m = Mul(x, k) y = Relu(m)", "N,8", k=gain), clipped, {"x": normal(64, 8)}
+
+    Path("known.json").write_text(compare(*pair(1.0)).to_json())
+    assert [compare(*pair(gain), accept="known.json").exit_code for gain in (1.0, 4.0)] == [0, 1]
+
+
+def test_a_lone_value_near_zero_is_held_to_the_usual_size_of_the_samples():
+    reference = model("(float[1,1] x) => (float[1,1] y) { t = Add(x, k) y = Sub(t, k) }", k=40.0)
+    rounded = "h = Cast<to=10>(x) t = Add(h, k) u = Sub(t, k) y = Cast<to=1>(u)"
+    candidate = model(f"(float[1,1] x) => (float[1,1] y) {{ {rounded} }}", k=f16(40))
+    for size, expected in ((5, 0), (0.05, 1)):
+        samples = [{"x": f32([[each]])} for each in (0.05, *size * normal(20))]
+        assert exit_code(reference, candidate, samples) == expected
+
+
+def test_a_float16_tie_is_borne_only_while_the_output_keeps_its_ceiling():
+    reference = chain("is_on = Greater(x, edge) low = Mul(x, k) y = Where(is_on, x, low)", "N,8", edge=1.0, k=0.5)
+    for on_the_edge, expected in ((1, 0), (400, 1)):
+        x = normal(512, 8)
+        x.flat[:on_the_edge] = 1.0001
+        assert exit_code(reference, to_float16(reference), {"x": x}) == expected

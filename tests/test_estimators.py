@@ -25,8 +25,8 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from onnxparity import compare
+from onnxparity.formats.ensembles import trees_of
 from onnxparity.graph.trees import LEAF, Trees
-from onnxparity.sides.foreign.probes.ensembles import trees_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

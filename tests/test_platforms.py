@@ -14,8 +14,8 @@ import pytest
 from helpers import CASES, chain, has_ended, model, normal, only_finding, report_of, repro, run, saved, wait_until
 
 from onnxparity import UsageError, compare, dump, system
-from onnxparity.sides.process import stop_idle_workers
-from onnxparity.sides.runtimes.ort import OnnxRuntime
+from onnxparity.runtimes.ort import OnnxRuntime
+from onnxparity.workers.process import stop_idle_workers
 
 WINDOWS = sys.platform == "win32"
 X = {"x": normal(4, 8)}

@@ -19,7 +19,7 @@ from onnxparity import compare
 from onnxparity.graph.load import load_model
 from onnxparity.graph.quantization import in_qdq_form
 from onnxparity.proof.matching import prove
-from onnxparity.sides.process import Worker
+from onnxparity.workers.process import Worker
 
 WIDTH = 64
 WEIGHTS = {name: normal(WIDTH, WIDTH, seed=seed) / 8 for seed, name in enumerate("uvw")}

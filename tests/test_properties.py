@@ -20,13 +20,13 @@ from onnxparity.noise.allowance import Allowance
 from onnxparity.scenarios.generate import Hints
 from onnxparity.scenarios.roles import Roles
 from onnxparity.scenarios.vary import Variations
-from onnxparity.sides.wire import Channel
 from onnxparity.sides.workspace import Mappings
 from onnxparity.tensors.distance import length_of_difference
 from onnxparity.tensors.read import read_samples
 from onnxparity.tensors.spread import signal_of
 from onnxparity.tensors.values import Spec, cast, flatten, in_chunks, same_bits
 from onnxparity.tensors.write import write_arrays
+from onnxparity.workers.wire import Channel
 
 pytestmark = pytest.mark.quick
 

@@ -7,7 +7,7 @@ import pytest
 from helpers import chain, normal, saved
 
 from onnxparity import UsageError, compare
-from onnxparity.sides.runtimes.ort import OnnxRuntime
+from onnxparity.runtimes.ort import OnnxRuntime
 
 CUDA, TENSORRT, CPU = (f"{name}ExecutionProvider" for name in ("CUDA", "Tensorrt", "CPU"))
 # As onnxruntime-gpu logs it where CUDA is missing.

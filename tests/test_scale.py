@@ -14,8 +14,8 @@ from onnx.reference import ReferenceEvaluator
 
 from onnxparity import UsageError, compare, dump
 from onnxparity.graph.load import load_model
+from onnxparity.runtimes.reference import Reference
 from onnxparity.sides.engine import Engine
-from onnxparity.sides.runtimes.reference import Reference
 from onnxparity.sides.workspace import Mappings
 
 

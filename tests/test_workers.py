@@ -13,8 +13,8 @@ import pytest
 from helpers import CASES, chain, has_ended, normal, only_finding, python_with, saved, wait_until
 
 from onnxparity import UsageError, check, compare, dump
-from onnxparity.sides import process
-from onnxparity.sides.process import stop_idle_workers
+from onnxparity.workers import process
+from onnxparity.workers.process import stop_idle_workers
 
 X = {"x": normal(4, 8)}
 

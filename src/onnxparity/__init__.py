@@ -5,22 +5,23 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from onnxparity.version import __version__
+
 if TYPE_CHECKING:
     from onnxparity.errors import UsageError
     from onnxparity.jobs.check import check
     from onnxparity.jobs.compare import compare
     from onnxparity.jobs.dump import dump
     from onnxparity.jobs.result import Result
-    from onnxparity.sides.runtimes import Runtime
     from onnxparity.testing import assert_parity
+    from onnxparity.workers.runtime import Runtime
 
-__all__ = ["Result", "Runtime", "UsageError", "assert_parity", "check", "compare", "dump"]
-__version__ = "0.1.0"
+__all__ = ["Result", "Runtime", "UsageError", "__version__", "assert_parity", "check", "compare", "dump"]
 
 # Imported on first use: `--help` should start fast, and a worker's environment may hold only numpy and a runtime.
 _HOMES = {
     "Result": "jobs.result",
-    "Runtime": "sides.runtimes",
+    "Runtime": "workers.runtime",
     "UsageError": "errors",
     "assert_parity": "testing",
     "check": "jobs.check",

@@ -42,11 +42,13 @@ class Accepted:
             return False
         failing = [gap for gap in diagnosis.outputs if not gap.agrees]
         grown = list(self._grown(failing, {})) if self._is_first else []
-        # A finding with no place could stand for any fault, so it is known only on the outputs that it had, and not
-        # on the samples if those had passed.
+        # A finding with no place could stand for any fault, so it is known only on the outputs that it had.
         is_on_a_sample = diagnosis.trial is None or diagnosis.trial.origin is None
         is_elsewhere = any(gap.name not in self._gaps or self._gaps[gap.name].agrees for gap in failing)
-        is_elsewhere |= is_on_a_sample and bool(self._report.trigger) and not diagnosis.trigger
+        has_moved = is_on_a_sample and bool(self._report.trigger) and not diagnosis.trigger
+        is_elsewhere |= has_moved
+        if has_moved and self._report.coverage.source == "given":
+            grown.append(note.ACCEPTED_ONLY_IN_THE_SEARCH)
         for each in diagnosis.explanations:
             matches = self._places_of(each.finding())
             has_place = bool(each.labels or each.source) and each.cause != "unexplained"

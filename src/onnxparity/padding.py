@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from onnxparity.once import kept
-from onnxparity.sides.base import Run
+from onnxparity.sides.side import Run
 from onnxparity.tensors.distance import plainly_close
 from onnxparity.tensors.values import Array, Values, flatten, is_integer, is_text, precise
 

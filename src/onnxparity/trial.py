@@ -15,8 +15,7 @@ from onnxparity.graph.likeness import computes_the_same
 from onnxparity.once import forget
 from onnxparity.padding import padding_of
 from onnxparity.report import note
-from onnxparity.sides.base import Run, Side
-from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.sides.side import GraphRun, Run, Side
 from onnxparity.tensors.layout import agreement, turn_between
 from onnxparity.tensors.read import positional_name
 from onnxparity.tensors.values import Array, Dim, Spec, Values, is_float, signature
@@ -141,9 +140,7 @@ def lacking_outputs(reference: Side, candidate: Side, paired: Mapping[str, str])
     has_others = any(own not in paired.values() and not is_cache(own) for own in candidate.outputs)
 
     def may_lack(name: str) -> bool:
-        is_optional = (
-            reference.is_source and _OPTIONAL_IN_TRANSFORMERS.match(name) and (is_cache(name) or not has_others)
-        )
+        is_optional = reference.program and _OPTIONAL_IN_TRANSFORMERS.match(name) and (is_cache(name) or not has_others)
         return bool(is_optional) or (keeps_its_state and is_cache(name))
 
     return tuple(name for name in reference.outputs if name not in paired and not may_lack(name))
@@ -232,7 +229,7 @@ class Trial:
     @cached_property
     def padding(self) -> Array | None:
         """Which token positions of the sample are padding."""
-        run = next((run for run in self.runs if not (run.side.is_recorded or run.failure)), None)
+        run = next((run for run in self.runs if not (run.side.recording or run.failure)), None)
         return padding_of(run) if run else None
 
     @property

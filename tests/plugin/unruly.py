@@ -12,7 +12,7 @@ from typing import ClassVar
 import numpy as np
 
 from onnxparity import Runtime
-from onnxparity.sides.runtimes.ort import OnnxRuntime
+from onnxparity.runtimes.ort import OnnxRuntime
 
 
 class Unruly(Runtime):

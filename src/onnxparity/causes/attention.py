@@ -13,11 +13,12 @@ from onnxparity.evidence.examine import passes
 from onnxparity.findings import Cause, Role, Statement
 from onnxparity.graph import Constant, Graph, Node, ops
 from onnxparity.graph.edit import with_constants, with_nodes
-from onnxparity.localize.region import Fragment, Region
+from onnxparity.localize.region import Region
 from onnxparity.repair.cures import GraphCure
 from onnxparity.repair.edits import as_typed
 from onnxparity.report import language
 from onnxparity.scenarios.text.feeds import MASK, PAST, SOURCE_MASK, without_padding
+from onnxparity.sides.side import Fragment
 from onnxparity.tensors.values import Value, cast, precise
 from onnxparity.trial import Trial
 

@@ -23,8 +23,8 @@ from onnxparity.report import advice, details, evidence, headlines, note
 from onnxparity.report.evidence import Batching
 from onnxparity.scenarios.rows import Rows, batch_axis_between
 from onnxparity.scenarios.samples import Samples
-from onnxparity.sides.base import Batcher, Run
-from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.sides.parts import Batcher
+from onnxparity.sides.side import GraphRun, Run
 from onnxparity.tensors.distance import relative_error
 from onnxparity.tensors.values import Values, flatten, is_float
 from onnxparity.trial import Trial

@@ -25,7 +25,7 @@ from onnxparity.quality.rescue import nodes_to_exclude
 from onnxparity.repair.cures import GraphCure
 from onnxparity.repair.edits import splice
 from onnxparity.report import advice, details, evidence
-from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.sides.side import GraphRun
 from onnxparity.tensors.values import Array, precise, sample, without_sentinels
 from onnxparity.trial import Trial
 

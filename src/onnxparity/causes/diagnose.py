@@ -9,6 +9,7 @@ from onnxparity.causes.explanation import Explanation, restore, role_to_repair
 from onnxparity.causes.non_finite import non_finite_outputs
 from onnxparity.causes.problem import Diagnosis, Problem
 from onnxparity.causes.registry import CAUSES
+from onnxparity.causes.source import source_at_fault
 from onnxparity.evidence.examine import Examination, examine
 from onnxparity.evidence.experiments import Experiments, steady_part
 from onnxparity.findings import Cause
@@ -134,7 +135,7 @@ def _in_regions(problem: Problem) -> list[Explanation]:
 
 def _in_fault(fault: Fault, links: Alignment, problem: Problem) -> Explanation:
     region = fault.region
-    if any(side.is_recorded for side in problem.trial.pair.sides):  # on which no experiment can be made
+    if any(side.recording for side in problem.trial.pair.sides):  # on which no experiment can be made
         return unexplained.in_recording(region)
     found = _in_region(region, problem)
     if not region.base.can_run:
@@ -156,7 +157,7 @@ def _in_region(region: Region, problem: Problem) -> Explanation:
             found = hypothesis.in_region(region, problem)
             _log.debug("%s at %s: %s", hypothesis.cause, region.subject.output, "confirmed" if found else "no")
             if found:
-                return replace(found, source=found.source or region.base.run.source_at_fault(region))
+                return found if found.source or region.base.can_run else replace(found, source=source_at_fault(region))
     raise AssertionError("`unexplained` takes any region")
 
 

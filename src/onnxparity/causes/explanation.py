@@ -16,11 +16,12 @@ from onnxparity.findings import CAUSES_IN_THE_FILES, ROLES, Cause, Finding, Fix,
 from onnxparity.graph.edit import Edit
 from onnxparity.graph.node import FILE_KEY, FUNCTION_KEY, Node
 from onnxparity.localize.naming import nodes_to_name
-from onnxparity.localize.region import Fragment, Region
+from onnxparity.localize.region import Region
 from onnxparity.repair.cures import Cure, GraphCure
 from onnxparity.report import advice, details, language
 from onnxparity.report.statement import ONE_MODEL, Text, say
-from onnxparity.sides.base import Source
+from onnxparity.sides.parts import Source
+from onnxparity.sides.side import Fragment
 from onnxparity.tensors.pattern import relation, whereabouts
 from onnxparity.tensors.values import Array, holds_floats, rounding_step, widened
 from onnxparity.trial import Trial

@@ -17,7 +17,7 @@ from onnxparity.graph.float16 import FLOAT16, as_written, kept_in_float32, reade
 from onnxparity.localize.bisect import minimal, shortest_prefix
 from onnxparity.repair.cures import GraphCure
 from onnxparity.report import advice, details, evidence
-from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.sides.side import GraphRun
 from onnxparity.tensors.distance import norm_of_difference
 from onnxparity.tensors.values import float_range, holds_floats, rounding_step, widened
 

@@ -15,7 +15,7 @@ from onnxparity.proof.audit import Stray
 from onnxparity.proof.pair import ReducedPair
 from onnxparity.repair.cures import Cure, GraphCure, reconfigured
 from onnxparity.report import advice, details, evidence
-from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.sides.side import GraphRun
 
 _SAFE_BIAS = 2**31 - 2**28
 """What is left of an int32 holds the sum of 4,096 products of bytes, and of many more that differ in sign."""

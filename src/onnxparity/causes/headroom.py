@@ -8,7 +8,7 @@ from onnxparity.graph import Node
 from onnxparity.graph.float16 import FLOAT16
 from onnxparity.graph.likeness import float_types
 from onnxparity.report import advice, evidence, note
-from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.sides.side import GraphRun
 from onnxparity.tensors.values import Array, float_range, holds_floats, is_finite
 
 _LARGEST = float_range(FLOAT16)[1]

@@ -10,9 +10,9 @@ from onnxparity.findings import Role
 from onnxparity.graph import Node
 from onnxparity.graph.serialize import type_with_free_sizes
 from onnxparity.graph.validity import Violation, unknown_operators
-from onnxparity.localize.region import Fragment, first_failing_node
+from onnxparity.localize.region import first_failing_node
 from onnxparity.report import advice, evidence, note
-from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.sides.side import Fragment, GraphRun
 from onnxparity.sides.trace import Tensors
 
 _STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")

@@ -12,14 +12,14 @@ from onnxparity.evidence.experiments import Experiments
 from onnxparity.findings import Cause
 from onnxparity.graph import Node
 from onnxparity.graph.validity import specified_shape
-from onnxparity.localize.region import Fragment, Region, first_failing_node
+from onnxparity.localize.region import Region, first_failing_node
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.declared import DeclaredPrecision
 from onnxparity.noise.measure import measure
 from onnxparity.repair.cures import reconfigured
 from onnxparity.report import advice, details, evidence
 from onnxparity.sides.engine import Engine
-from onnxparity.sides.onnx_side import on_another_runtime
+from onnxparity.sides.side import Fragment, on_another_runtime
 from onnxparity.tensors.distance import plainly_close
 from onnxparity.tensors.values import holds_floats
 

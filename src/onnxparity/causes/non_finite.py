@@ -7,7 +7,7 @@ from onnxparity.causes.headroom import float16_overflow
 from onnxparity.causes.problem import Problem
 from onnxparity.graph import Node
 from onnxparity.report import evidence, headlines
-from onnxparity.sides.base import Run
+from onnxparity.sides.side import Run
 from onnxparity.tensors.values import Value, has_nan, is_finite
 
 

@@ -7,8 +7,7 @@ from onnxparity.evidence.experiments import second_answer
 from onnxparity.findings import Statement
 from onnxparity.graph import Node
 from onnxparity.report import details, evidence
-from onnxparity.sides.base import Run
-from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.sides.side import GraphRun, Run
 from onnxparity.tensors.distance import plainly_close
 from onnxparity.tensors.values import flatten
 

@@ -13,13 +13,12 @@ from onnxparity.errors import RunError
 from onnxparity.findings import ROLES, Picture, other_role
 from onnxparity.graph.draws import random_nodes
 from onnxparity.localize.optimizer import Windows, guilty_passes, optimizes, unoptimized_outputs, without_passes
-from onnxparity.localize.region import Fragment
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.declared import quantized_nodes
 from onnxparity.repair.cures import reconfigured
 from onnxparity.report import details, evidence
 from onnxparity.sides.engine import Engine
-from onnxparity.sides.onnx_side import GraphRun, on_another_runtime
+from onnxparity.sides.side import Fragment, GraphRun, on_another_runtime
 
 
 def in_trial(problem: Problem) -> list[Explanation]:

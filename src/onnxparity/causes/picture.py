@@ -6,7 +6,8 @@ import numpy as np
 
 from onnxparity.findings import Box, ErrorMap, Picture, Role
 from onnxparity.graph import Node
-from onnxparity.localize.region import Fragment, Region
+from onnxparity.localize.region import Region
+from onnxparity.sides.side import Fragment
 from onnxparity.tensors.values import Array, Spec, is_text, widened
 
 _MOST_BOXES = 16

@@ -6,10 +6,11 @@ import numpy as np
 
 from onnxparity.causes.explanation import Explanation, of_region
 from onnxparity.causes.problem import Problem
+from onnxparity.causes.source import source_at_fault
 from onnxparity.findings import Cause
 from onnxparity.report import language
 from onnxparity.scenarios.text.feeds import TOKENS, cached_length, completed, has_tokens, without_padding
-from onnxparity.sides.base import Run
+from onnxparity.sides.side import Run
 from onnxparity.tensors.values import Array, Spec, Values
 from onnxparity.trial import Trial
 
@@ -67,4 +68,4 @@ def _explanation(problem: Problem, wrong: Run, counting: str) -> Explanation:
     if not (regions and regions.faults):
         return Explanation(cause, shown, fix)
     region = regions.faults[0].region
-    return of_region(region, cause, shown, fix, source=region.base.run.source_at_fault(region))
+    return of_region(region, cause, shown, fix, source=source_at_fault(region))

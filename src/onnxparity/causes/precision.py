@@ -13,9 +13,10 @@ from onnxparity.graph.quantization import grids, unrounded
 from onnxparity.localize.alignment import can_feed
 from onnxparity.localize.flips import suppresses_other_boxes
 from onnxparity.localize.naming import nodes_to_name
-from onnxparity.localize.region import Fragment, Region
+from onnxparity.localize.region import Region
 from onnxparity.noise.declared import is_quantized_alone, narrower_type
 from onnxparity.report import advice, evidence
+from onnxparity.sides.side import Fragment
 from onnxparity.tensors.spread import spread_of
 from onnxparity.tensors.values import DType, cast, float_range, holds_floats
 

@@ -9,14 +9,14 @@ from onnxparity.evidence.exemptions import Removal
 from onnxparity.evidence.experiments import Experiments
 from onnxparity.findings import Gap, Requirement, Unfinished, Verdict
 from onnxparity.localize.inside import inner_trials
-from onnxparity.localize.region import Fragment, Region
+from onnxparity.localize.region import Region
 from onnxparity.localize.replay_result import ReplayResult
 from onnxparity.noise.tolerance import Tolerance
 from onnxparity.report import details, headlines, note
 from onnxparity.report.statement import ONE_MODEL, Text, say
 from onnxparity.scenarios.samples import Samples
-from onnxparity.sides.base import Run
 from onnxparity.sides.engine import Engine
+from onnxparity.sides.side import Fragment, Run
 from onnxparity.trial import Trial
 from onnxparity.verdict.judge import Judgement
 

@@ -25,7 +25,7 @@ from onnxparity.quality.rescue import nodes_to_exclude
 from onnxparity.repair.cures import GraphCure
 from onnxparity.repair.edits import splice
 from onnxparity.report import advice, details, evidence, note
-from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.sides.side import GraphRun
 from onnxparity.tensors.distance import length_of_difference
 from onnxparity.tensors.spread import is_padding, signal_of, spread_of
 from onnxparity.tensors.values import Array, Values, flatten, holds_floats

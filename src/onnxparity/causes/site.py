@@ -6,8 +6,9 @@ import numpy as np
 
 from onnxparity.findings import Role
 from onnxparity.graph import Graph
-from onnxparity.localize.region import Fragment, Region
+from onnxparity.localize.region import Region
 from onnxparity.sides.engine import Engine
+from onnxparity.sides.side import Fragment
 from onnxparity.tensors.values import DType, Values, cast
 
 

@@ -13,7 +13,7 @@ from onnxparity.noise.allowance import Allowance
 from onnxparity.policy import MOST
 from onnxparity.repair.cures import GraphCure
 from onnxparity.report import advice, evidence
-from onnxparity.sides.base import Run
+from onnxparity.sides.side import Run
 from onnxparity.tensors.distance import identical, norm_of_difference
 from onnxparity.tensors.values import Spec, Values
 from onnxparity.trial import Pair, Trial

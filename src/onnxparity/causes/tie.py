@@ -4,6 +4,7 @@ from onnxparity.causes.explanation import Explanation, of_region, restore
 from onnxparity.causes.picture import picture_of
 from onnxparity.causes.problem import Problem
 from onnxparity.causes.site import Site
+from onnxparity.causes.source import source_at_fault
 from onnxparity.localize.flips import Flip, breakers_of_order, region_behind, tied_nodes
 from onnxparity.localize.region import Region
 from onnxparity.localize.replay import Replayer
@@ -44,7 +45,7 @@ def _of_flip(flip: Flip, replayer: Replayer) -> Explanation:
     shown = evidence.flipped_choices(flip.subject_node, flip.flipped, flip.size)
     found = Explanation("tie", shown, advice.ROBUST_CHOICE, nodes)
     if not base.fragments:
-        found.source = base.source_at_fault(replayer.region(flip.target, subject.trace().values[flip.target[0]]))
+        found.source = source_at_fault(replayer.region(flip.target, subject.trace().values[flip.target[0]]))
     elif region := region_behind(flip, replayer):
         found.site, found.picture = Site.in_region(region), picture_of(region, nodes)
         if region.changes and (edit := splice(region, replayer.links, "candidate")):

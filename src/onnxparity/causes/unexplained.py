@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from onnxparity.causes.explanation import Explanation, of_failing_node, of_region
 from onnxparity.causes.problem import Problem
+from onnxparity.causes.source import source_at_fault
 from onnxparity.errors import UsageError
 from onnxparity.findings import Gap, Requirement
 from onnxparity.localize.divergence import first_divergence
@@ -18,8 +19,7 @@ from onnxparity.quality.scorecard import Scorecard
 from onnxparity.quality.scoring import Scoring
 from onnxparity.report import details, evidence, language
 from onnxparity.scenarios.samples import Samples
-from onnxparity.sides.base import Run
-from onnxparity.sides.onnx_side import GraphRun, on_another_runtime
+from onnxparity.sides.side import GraphRun, Run, on_another_runtime
 
 
 def in_trial(problem: Problem) -> list[Explanation]:
@@ -50,7 +50,7 @@ def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
         return found
     if problem.crashed:
         return [_of_crash(problem, problem.crashed)]
-    if any(side.is_recorded for side in problem.trial.pair.sides) and problem.experiments.regions():
+    if any(side.recording for side in problem.trial.pair.sides) and problem.experiments.regions():
         return [Explanation("unexplained", evidence.recorded_values_follow())]
     if regions := problem.experiments.regions():
         return [_magnified(problem, regions.replayer)]
@@ -76,7 +76,7 @@ def _magnified(problem: Problem, replayer: Replayer) -> Explanation:
     if not region.admits(region.actual):
         return problem.explain_region(region, problem)
     shown = evidence.rounding_magnified(nodes_to_name(region, region.subject))
-    return of_region(region, "unexplained", shown, source=replayer.base.source_at_fault(region))
+    return of_region(region, "unexplained", shown, source=source_at_fault(region))
 
 
 def _behind_outputs(problem: Problem, base: GraphRun) -> list[Explanation]:

@@ -10,7 +10,7 @@ from onnxparity.localize.region import first_failing_node
 from onnxparity.report import advice, details, evidence, headlines, note
 from onnxparity.scenarios.axes import Axis, dynamic_axes, resized
 from onnxparity.scenarios.vary import Variation
-from onnxparity.sides.base import Run
+from onnxparity.sides.side import Run
 from onnxparity.tensors.values import is_float, sample, widened
 from onnxparity.trial import Trial
 

@@ -20,9 +20,8 @@ from onnxparity.errors import UsageError
 from onnxparity.findings import Statement
 from onnxparity.graph.model import spec_of
 from onnxparity.report import advice, evidence
-from onnxparity.sides.base import Side
-from onnxparity.sides.onnx_side import outputs_as_loaded
 from onnxparity.sides.serving.protocol import DATATYPES
+from onnxparity.sides.side import Side, outputs_as_loaded
 from onnxparity.tensors.read import check_readable
 from onnxparity.tensors.values import Spec
 from onnxparity.wording import one_line

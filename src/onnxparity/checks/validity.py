@@ -14,7 +14,7 @@ from onnxparity.graph.validity import Violation, is_wired, violation_in_graph
 from onnxparity.policy import FLOAT_CEILING
 from onnxparity.repair.cures import GraphCure
 from onnxparity.report import details, headlines, note
-from onnxparity.sides.onnx_side import OnnxSide
+from onnxparity.sides.side import OnnxSide
 from onnxparity.trial import Trial
 
 

@@ -10,9 +10,9 @@ from onnxparity.graph import Node
 from onnxparity.graph.edit import in_float32
 from onnxparity.graph.float16 import FLOAT16, rounding_nodes
 from onnxparity.once import kept
-from onnxparity.sides.onnx_side import GraphRun, OnnxSide, built_in_engine
-from onnxparity.sides.runtimes.ort import OnnxRuntime
-from onnxparity.sides.runtimes.reference import Reference
+from onnxparity.runtimes.ort import OnnxRuntime
+from onnxparity.runtimes.reference import Reference
+from onnxparity.sides.side import GraphRun, OnnxSide, built_in_engine
 from onnxparity.sides.trace import trace
 from onnxparity.tensors.values import Value, Values, cast, holds_floats, widened
 from onnxparity.trial import Trial
@@ -54,8 +54,7 @@ def _written_side(run: GraphRun) -> OnnxSide:
     is_ort = isinstance(side.engine.runtime, OnnxRuntime)
     engine = side.engine if is_ort else built_in_engine(OnnxRuntime, side.engine.workspace)
     written = side.with_graph(graph).with_engine(engine.rounding_float16()).in_its_own_session(f"written {run.role}")
-    written.path = written.engine.save(graph, {})
-    return written
+    return replace(written, path=written.engine.save(graph, {}))
 
 
 def values_in_float32(run: GraphRun) -> Values:

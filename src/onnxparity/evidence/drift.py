@@ -19,12 +19,12 @@ from onnxparity.quality.scoring import Scoring
 from onnxparity.quality.totals import Totals
 from onnxparity.signals import Signal
 from onnxparity.tensors.spread import signal_of
-from onnxparity.tensors.values import Array, Values, flatten, is_float
+from onnxparity.tensors.values import Array, flatten, is_float
 from onnxparity.trial import Trial, without_caches
 from onnxparity.verdict.record import Answer, Entry
 
-Steps = Iterable[tuple[Values, Values] | None]
-"""Both sides' outputs at each step; None where the candidate gave no answer."""
+Steps = Iterable[Trial | None]
+"""Both sides' runs at each step; None where the candidate gave no answer."""
 
 NAME = "the decoding on each side's own state"
 _STRETCH = 32
@@ -43,25 +43,27 @@ def carried_entry(
     gaps: dict[str, Gap] = {}
     scoring = Scoring(samples.scoring.task, samples.scoring.boxes, skips_caches=True)
     over_steps = Scorecard(replace(scoring, requirements=samples.scoring.requirements))
-    last: tuple[Values, Values] = {}, {}
+    last = first
     for number, step in enumerate(steps):
         if step is None:
             return replace(entry, has_crashed=True)
-        expected = {name: each for name, each in without_caches(flatten(step[0])).items() if is_float(each.dtype)}
-        actual = flatten(step[1])
+        expected = {
+            name: each for name, each in without_caches(flatten(step.reference.outputs)).items() if is_float(each.dtype)
+        }
+        actual = flatten(step.candidate.outputs)
         for gap in tolerance.gaps(expected, actual) if tolerance else Allowance.around(expected).gaps(actual):
             gaps[gap.name] = max(gaps.get(gap.name, gap), gap, key=_badness)
             if not gap.mismatch:
                 signals[gap.name][number // _STRETCH] += signal_of(expected[gap.name], actual[gap.name])
         if is_scored:
-            over_steps.add(measure(_answered(first, *step), scoring))
+            over_steps.add(measure(step, scoring))
         last = step
-    answers, by_channel = {}, _by_channel(_answered(first, *last))
+    answers, by_channel = {}, _by_channel(last)
     stats = {each.name: each for each in over_steps.stats(is_reduced=entry.is_reduced)}
     for name, gap in gaps.items():
         error = max((signal.error_to_spread for signal in signals[name].values()), default=math.inf)
         if not gap.mismatch:
-            start, ours, theirs = (flatten(each).get(name) for each in (first.reference.outputs, *last))
+            start, ours, theirs = (flatten(run.outputs).get(name) for run in (first.reference, *last.runs))
             error = max(error, by_channel.get(name, 0), _lag(start, ours, theirs, samples.totals.get(name)))
         answers[name] = Answer(
             replace(gap, error_to_spread=error if np.isfinite(error) else None),
@@ -71,11 +73,14 @@ def carried_entry(
             keeps_its_parts=True,
             over_steps=stats.get(name),
         )
+    for name, each in stats.items():
+        if name not in answers and (totals := over_steps.totals[name]).signal is None:  # labels, with no spread
+            gap = Gap(name, True, totals.largest_error, None, *totals.changed.tolist())
+            answers[name] = Answer(
+                gap, False, not gap.differing, error_to_spread=0, keeps_its_parts=True, over_steps=each
+            )
+            answers[name] = replace(answers[name], is_within_tolerance=True)  # each step was held to it alone
     return replace(entry, outputs=tuple(answers), answers=answers)
-
-
-def _answered(first: Trial, expected: Values, actual: Values) -> Trial:
-    return replace(first, reference=replace(first.reference, outcome=expected)).with_answer(actual)
 
 
 def _by_channel(trial: Trial) -> dict[str, float]:

@@ -21,7 +21,7 @@ from onnxparity.localize.flips import tied_nodes
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.model import is_reduced
 from onnxparity.noise.tolerance import Tolerance
-from onnxparity.sides.base import Run
+from onnxparity.sides.side import Run
 from onnxparity.tensors.distance import identical
 from onnxparity.tensors.spread import signals_of, spread_of
 from onnxparity.tensors.values import Array, Values, flatten, has_nan, is_finite, is_float, same_bits, widened
@@ -319,6 +319,7 @@ def _with_survival(found: Examination) -> Examination:
     for name, answer in entry.answers.items():
         if erased and name in erased.lost and erased.is_of_a_part:
             answer = replace(answer, keeps_its_parts=False)
+        answer = _beside_the_usual_size(experiments, name, answer) if entry.is_reduced and entry.is_given else answer
         if left.get(name, answer.error_to_spread) > ceiling_of(is_quantized=answer.is_quantized):
             outcome = arbitrate(experiments, name, entry.name)
             _log.debug("%s is over its ceiling: %s", name, getattr(outcome, "kind", outcome))
@@ -331,6 +332,16 @@ def _with_survival(found: Examination) -> Examination:
             answer = replace(answer, is_reference_sound=not is_noisy)
         answers[name] = answer
     return found.with_entry(answers=answers, exemptions=tuple(exemptions))
+
+
+def _beside_the_usual_size(experiments: Experiments, name: str, answer: Answer) -> Answer:
+    """Hold the error of a few values against their usual size in the samples, since they may be near zero by chance."""
+    if answer.gap.size >= policy.FEW_ELEMENTS or not policy.FLOAT_CEILING < answer.error_to_spread < math.inf:
+        return answer
+    trials = (experiments.trial, *experiments.peers())
+    own, *others = (spread_of(each[name]) for trial in trials if name in (each := flatten(trial.reference.outputs)))
+    usual = float(np.median(others)) if others else 0
+    return replace(answer, error_to_spread=answer.error_to_spread * own / usual) if usual > own else answer
 
 
 def _beside_tied_labels(experiments: Experiments, tolerance: Tolerance | None, name: str) -> Examination | None:

@@ -21,9 +21,8 @@ from onnxparity.localize.optimizer import Windows, optimizes, unoptimized_output
 from onnxparity.localize.region import Region
 from onnxparity.noise.declared import DeclaredPrecision, quantized_nodes
 from onnxparity.noise.measure import choices_of, with_ties_as_in
-from onnxparity.sides.base import Run
-from onnxparity.sides.onnx_side import GraphRun, built_in_engine
-from onnxparity.sides.runtimes.ort import OnnxRuntime
+from onnxparity.runtimes.ort import OnnxRuntime
+from onnxparity.sides.side import GraphRun, Run, built_in_engine
 from onnxparity.sides.trace import trace
 from onnxparity.signals import Signal
 from onnxparity.tensors.detections import Detections, could_hold_boxes

@@ -21,7 +21,7 @@ from onnxparity.once import once
 from onnxparity.policy import LAST_BITS
 from onnxparity.proof.audit import Audit
 from onnxparity.proof.pair import ReducedPair, Vouches, reduced_pair
-from onnxparity.sides.base import Run
+from onnxparity.sides.side import Run
 from onnxparity.tensors.distance import relative_error
 from onnxparity.tensors.values import Values
 from onnxparity.trial import Trial

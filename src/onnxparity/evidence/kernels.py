@@ -10,7 +10,7 @@ from onnxparity.errors import RunError
 from onnxparity.localize.optimizer import optimizes
 from onnxparity.proof.pair import ReducedPair
 from onnxparity.sides.engine import Engine
-from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.sides.side import GraphRun
 from onnxparity.signals import Signal
 from onnxparity.tensors.spread import signals_of
 from onnxparity.tensors.values import Values, flatten

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from onnxparity.formats.estimator import class_name
 from onnxparity.policy import ASSUMED_NOISE, LIMIT
-from onnxparity.sides.foreign.probes.estimator import class_name
 from onnxparity.tensors.values import holds_floats, typical_magnitude
 from onnxparity.trial import Trial
 

@@ -12,7 +12,7 @@ from onnxparity.evidence.survival import erasures
 from onnxparity.localize.optimizer import optimizes
 from onnxparity.proof.audit import Audit
 from onnxparity.proof.pair import ReducedPair
-from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.sides.side import GraphRun
 from onnxparity.tensors.distance import identical
 from onnxparity.tensors.spread import signals_of
 from onnxparity.tensors.values import Values, flatten, is_finite

@@ -15,8 +15,8 @@ from onnxparity.localize.replay import Replayer
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.declared import FLOAT32_RANK, DeclaredPrecision, narrowest_type, precision_rank
 from onnxparity.noise.measure import measure
-from onnxparity.sides.base import Levels
-from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.sides.parts import Levels
+from onnxparity.sides.side import GraphRun
 from onnxparity.sides.trace import trace
 from onnxparity.tensors.spread import signal_of, spread_of
 from onnxparity.tensors.values import Array, Values, flatten, holds_floats, precise

@@ -177,7 +177,7 @@ def _redrawn(trials: Iterable[Trial]) -> Iterator[Trial]:
     """Run the reference on each sample with its values shuffled."""
     rng = np.random.default_rng(0)
     for trial in trials:
-        run = next(run for run in trial.runs if not run.side.is_recorded)
+        run = next(run for run in trial.runs if not run.side.recording)
         again = run.rerun(_shuffled(trial.sample, rng))
         yield replace(trial, reference=again, candidate=again)
 

@@ -290,3 +290,12 @@ def _difference(change: _Change, one: Array, other: Array) -> ConstantDifference
         count += int(differs.sum())
     place = tuple(map(int, np.unravel_index(first, one.shape)))
     return ConstantDifference(change.name, change.node, change.is_attribute, one, other, count, place)
+
+
+def note_on(found: ConstantDifference) -> str:
+    what = f'{"attribute" if found.is_attribute else "constant"} "{found.name}"'
+    what += f" of {found.node}" if found.node else ""
+    if found.place:
+        what += f" in {found.count:,} of {found.candidate.size:,} elements, first at {list(found.place)}"
+    values = " against ".join(f"{array[found.place]!s}" for array in (found.reference, found.candidate))
+    return f"The files differ in the {what} ({values}), which no input that was tried brought out."

@@ -32,10 +32,9 @@ from onnxparity.pipeline.given import Given
 from onnxparity.pipeline.plan import Plan
 from onnxparity.report import headlines
 from onnxparity.scenarios.samples import Request, pair_up
-from onnxparity.sides.base import Run
-from onnxparity.sides.onnx_side import GraphRun, unoptimized_side
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.serving.address import Access
+from onnxparity.sides.side import GraphRun, Run, unoptimized_side
 from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.values import is_finite
 from onnxparity.trial import Trial
@@ -53,12 +52,12 @@ def check(side: object, inputs: object = None, **keywords: Any) -> Result:
     config = TritonConfig.read(Path(options.triton_config)) if options.triton_config else None
     with guarded(options, [side], [inputs]), Workspace(options.timeout, options.memory) as workspace:
         (subject,) = open_sides(workspace, side, trust=options.trust, access=access)
-        if subject.is_recorded:
+        if subject.recording:
             raise UsageError(f"{subject.name} is a recording, which cannot be run: compare it with a model instead")
         graphs = subject.fragments
         plain = unoptimized_side(graphs) if graphs and optimizes(graphs.engine) else subject
         samples = pair_up(plain, subject, request)
-        if config and batch_axis is None and config.batches(subject):
+        if config and batch_axis is None and config.batches(samples.as_given.candidate):
             batch_axis = 0
         plan = Plan(options.search, options.budget, known=known, diagnosis_time=options.diagnosis_time, command="check")
         plan = replace(plan, float16=options.float16, is_one_model=True)

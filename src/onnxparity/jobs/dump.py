@@ -59,7 +59,7 @@ def dump(side: object, inputs: object = None, **keywords: Any) -> Dump:
         if not is_wired(subject.model.skeleton, subject.graph):
             raise UsageError(f"{subject.name} defines a value twice or not at all: `onnxparity check` says where")
         samples = pair_up(subject, subject, Request.of(inputs, options), as_written=True)
-        notes, values = samples.notes, samples.values()
+        subject, notes, values = samples.pair.reference.fragments or subject, samples.notes, samples.values()
         feeds = next(values)
         notes += [note.FIRST_SAMPLE_DUMPED] * (next(values, None) is not None)
         collector = _Collector(subject.engine, _Filter(_listed(names), _listed(ops)), notes)

@@ -23,11 +23,11 @@ from onnxparity.options import Options
 from onnxparity.pipeline.comparison import Comparison
 from onnxparity.pipeline.plan import Plan
 from onnxparity.report import advice, evidence, headlines, note
+from onnxparity.runtimes.reference import Reference
 from onnxparity.scenarios.samples import Request, Samples, pair_up
 from onnxparity.sides.engine import Engine
-from onnxparity.sides.onnx_side import OnnxSide
 from onnxparity.sides.opening import open_sides, parse
-from onnxparity.sides.runtimes.reference import Reference
+from onnxparity.sides.side import OnnxSide
 from onnxparity.sides.workspace import Workspace
 from onnxparity.trial import Trial
 from onnxparity.verdict.record import Check
@@ -80,8 +80,9 @@ def _on_a_runtime_that_runs_it(side: OnnxSide, request: Request, *, can_change: 
     samples.hold()
     if (failure := _failure(samples)) and can_change:
         samples.notes.append(note.ran_on_reference(failure))
-        side = side.with_engine(Engine(Reference(), {}, side.engine.workspace))
-        side.path = side.engine.workspace.staged(side.model)
+        fitted, workspace = samples.as_given.reference.fragments, side.engine.workspace
+        assert fitted
+        side = replace(fitted, engine=Engine(Reference(), {}, workspace), path=workspace.staged(fitted.model))
         samples = samples.of(replace(samples.as_given, reference=side, candidate=side))
         failure = _failure(samples)
     if failure:
@@ -155,7 +156,9 @@ class _Attempts:
         if model.graph.outputs != self._original.graph.outputs:
             found = Explanation("graph-rewrite", evidence.outputs_changed(model.graph.outputs))
             return self.refused("same outputs", found, headlines.OUTPUTS_CHANGED)
-        comparison = self.base.of(self.base.samples.paired_with(OnnxSide(_NAME, model, model.files[0], self._engine)))
+        comparison = self.base.of(
+            self.base.samples.paired_with(OnnxSide.of(_NAME, model, model.files[0], self._engine))
+        )
         if only:
             plan = replace(comparison.plan, search="none", explains=False)
             comparison = Comparison(comparison.samples.only(only.sample), plan)

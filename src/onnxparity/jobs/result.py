@@ -4,15 +4,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 
-import onnxparity
 from onnxparity.causes.problem import Diagnosis
 from onnxparity.findings import RULES, Report, Trigger
-from onnxparity.graph.unreached import unreached_constants
+from onnxparity.graph.unreached import note_on, unreached_constants
 from onnxparity.pipeline.comparison import Comparison
 from onnxparity.report import language, note, terminal
 from onnxparity.report.saved import json_of, without_users_data
-from onnxparity.sides.base import Side
+from onnxparity.sides.side import Side
 from onnxparity.tensors.values import Values
+from onnxparity.version import __version__
 
 _MOST_UNREACHED = 3
 
@@ -91,10 +91,10 @@ def _other_constants(comparison: Comparison) -> list[str]:
     found = unreached_constants(reference.graph, candidate.graph, pair.outputs)
     if not found and reduced and (edits := reduced.proof.edits):
         return [note.not_rounded([(each.name, each.node) for each in edits])]
-    return list(map(note.unreached_constant, found[:_MOST_UNREACHED]))
+    return list(map(note_on, found[:_MOST_UNREACHED]))
 
 
 def versions(sides: Iterable[Side]) -> dict[str, str]:
     runtimes = {side.name: side.version() for side in sides}
     known = {name: text for name, text in runtimes.items() if text}
-    return {"onnxparity": onnxparity.__version__, "onnx": version("onnx")} | known
+    return {"onnxparity": __version__, "onnx": version("onnx")} | known

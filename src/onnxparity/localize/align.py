@@ -8,8 +8,7 @@ from onnxparity import progress
 from onnxparity.localize.alignment import Alignment, Link, LinkKind, can_feed
 from onnxparity.localize.pairing import Pairing
 from onnxparity.localize.resync import Resync
-from onnxparity.sides.base import TracedRun
-from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.sides.side import GraphRun, TracedRun
 
 _PATIENCE = 14
 """How long a chain of pending values may grow before a fault is assumed. Rewrites that undo each other,

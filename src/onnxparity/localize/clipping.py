@@ -14,8 +14,8 @@ from onnxparity.graph.quantization import Grid, float_operators, grids, unrounde
 from onnxparity.localize.region import Region
 from onnxparity.localize.replay import Replayer
 from onnxparity.noise.declared import is_quantized_alone, quantized_nodes
-from onnxparity.sides.base import Levels
-from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.sides.parts import Levels
+from onnxparity.sides.side import GraphRun
 from onnxparity.tensors.values import Array, Values, holds_floats, precise, widened
 
 

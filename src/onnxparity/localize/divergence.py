@@ -8,7 +8,7 @@ from onnxparity.graph import Node
 from onnxparity.localize.value_index import ValueIndex
 from onnxparity.noise.allowance import Allowance
 from onnxparity.policy import SAME_BUT_QUANTIZED, SAME_OPERATOR
-from onnxparity.sides.base import TracedRun
+from onnxparity.sides.side import TracedRun
 from onnxparity.trial import Trial
 
 

@@ -19,8 +19,7 @@ from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.model import NoiseModel
 from onnxparity.policy import ACCOUNTS_FOR, CLEAR, LIMIT, MOST
 from onnxparity.proof.pair import Vouches
-from onnxparity.sides.base import TracedRun
-from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.sides.side import GraphRun, TracedRun
 from onnxparity.sides.trace import Tensors
 from onnxparity.tensors.distance import norm_of_difference
 from onnxparity.tensors.values import Value, Values, cast, holds_floats, widened

@@ -17,7 +17,7 @@ from onnxparity.localize.splits import Splits
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.declared import DeclaredPrecision, is_quantized_alone, narrower_type
 from onnxparity.noise.measure import choices_of, measure, with_ties_as_in
-from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.sides.side import GraphRun
 from onnxparity.tensors.distance import identical
 from onnxparity.tensors.values import Array, Spec, Values, cast, holds_floats, rounding_step, same_bits
 
@@ -168,7 +168,13 @@ def _exposed(run: GraphRun, choices: list[str], held: Values) -> Values:
 
 
 def _operands(run: GraphRun, node: Node) -> list[str]:
-    return [origin(run.graph, name)[0] for name in node.inputs if name in run.graph.data]
+    """List the values that a choice reads. For a quantizer's integers, those are the floats that they stand for."""
+    names = [origin(run.graph, name)[0] for name in node.inputs if name in run.graph.data]
+    makers = [run.graph.producer.get(name) for name in names]
+    return [
+        maker.inputs[0] if maker and maker.op == "QuantizeLinear" else name
+        for name, maker in zip(names, makers, strict=True)
+    ]
 
 
 def _operands_agree(base: GraphRun, subject: GraphRun, first: Node, second: Node, theirs: Values, ours: Values) -> bool:

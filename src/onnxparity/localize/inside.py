@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from onnxparity.errors import RunError
 from onnxparity.graph import Graph, Node, ops
 from onnxparity.graph.bodies import Pass, body_of, passes
-from onnxparity.localize.region import Fragment
 from onnxparity.localize.value_index import distance
 from onnxparity.sides.engine import Engine
-from onnxparity.sides.onnx_side import OnnxSide
+from onnxparity.sides.side import Fragment, OnnxSide
 from onnxparity.tensors.values import Spec, Values
 from onnxparity.trial import Pair, Trial
 
@@ -64,6 +64,5 @@ def _same_inputs(ours: Pass, theirs: Pass, declared: int) -> dict[str, str]:
 def _side(part: Fragment, engine: Engine, body: Graph, feeds: Values) -> OnnxSide:
     assert part.run.fragments
     side = part.run.fragments.side.with_graph(body).with_engine(engine)
-    side.inputs = {name: Spec.of(feeds[name]) for name in body.inputs}
-    side.outputs = dict.fromkeys(body.outputs, Spec())
-    return side
+    inputs = {name: Spec.of(feeds[name]) for name in body.inputs}
+    return replace(side, inputs=inputs, outputs=dict.fromkeys(body.outputs, Spec()))

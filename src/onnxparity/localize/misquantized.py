@@ -6,7 +6,6 @@ purpose: GPTQ, SmoothQuant and folding move weights too, but the piece is the mo
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -19,13 +18,11 @@ from onnxparity.graph.edit import with_constants
 from onnxparity.graph.quantization import grids, misread_grids, unrounded
 from onnxparity.graph.quantized_weights import StoredWeight, fitting_steps, has_channels_last, stored_weights
 from onnxparity.report import differences
-from onnxparity.sides.base import TracedRun, Weight
+from onnxparity.sides.parts import Weight
+from onnxparity.sides.side import Fragment, TracedRun
 from onnxparity.tensors.distance import length_of_difference
 from onnxparity.tensors.pattern import rounded
 from onnxparity.tensors.values import Array, Value, cast, holds_floats, sample, widened
-
-if TYPE_CHECKING:
-    from onnxparity.localize.region import Fragment
 
 _BLOCK = 32
 """How many neighbouring weights of a channel are judged together. It is the usual block of 4-bit weights."""
@@ -85,7 +82,7 @@ class _WrongWeight:
     """The base's weight, plus all that is wrong with the stored one beyond rounding."""
 
 
-def misquantized(base: "Fragment", subject: "Fragment", expected: Array, actual: Array) -> Misquantization | None:
+def misquantized(base: Fragment, subject: Fragment, expected: Array, actual: Array) -> Misquantization | None:
     """Find what the subject's piece stores wrongly, if that makes its error clearly larger."""
 
     def confirmed(
@@ -121,7 +118,7 @@ def misquantized(base: "Fragment", subject: "Fragment", expected: Array, actual:
     return None
 
 
-def _result_with(subject: "Fragment", weights: dict[_Pair, Array]) -> Value:
+def _result_with(subject: Fragment, weights: dict[_Pair, Array]) -> Value:
     """Run the subject's piece with these weights, in place of a base that cannot run a piece.
 
     Its grids only clip. If they rounded, the least change would move a few elements by a whole step.

@@ -5,7 +5,8 @@ import numpy as np
 from onnxparity.graph import Node
 from onnxparity.graph.likeness import only_retypes
 from onnxparity.graph.node import DRAW_KEY
-from onnxparity.localize.region import Fragment, Region, small_constants
+from onnxparity.localize.region import Region, small_constants
+from onnxparity.sides.side import Fragment
 from onnxparity.tensors.values import Value
 
 FEW_NODES = 4

@@ -13,12 +13,11 @@ from difflib import get_close_matches
 from onnxparity.errors import RunError
 from onnxparity.graph import Graph, Node, ops
 from onnxparity.localize.bisect import minimal, shortest_prefix
-from onnxparity.localize.region import Fragment
 from onnxparity.noise.declared import DeclaredPrecision
 from onnxparity.noise.measure import choices_of, measure
 from onnxparity.report import note
 from onnxparity.sides.engine import Engine
-from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.sides.side import Fragment, GraphRun
 from onnxparity.sides.trace import Tensors
 from onnxparity.tensors.distance import plainly_close
 from onnxparity.tensors.values import Values, flatten

@@ -17,8 +17,7 @@ from onnxparity.localize.structure import StructuralMatcher
 from onnxparity.localize.value_index import ValueIndex, distance, distance_without_zeros
 from onnxparity.noise.declared import is_quantized_alone, narrowest_type, quantized_nodes, stated_bits
 from onnxparity.policy import MOST
-from onnxparity.sides.base import TracedRun
-from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.sides.side import GraphRun, TracedRun
 from onnxparity.tensors.distance import length_of_difference
 from onnxparity.tensors.values import Array, DType, Value, Values, holds_floats, rounding_step, widened
 

@@ -27,52 +27,10 @@ from onnxparity.noise.declared import (
 from onnxparity.noise.measure import least_quantization_noise, measure, sampled
 from onnxparity.once import once
 from onnxparity.policy import DRAWS_TO_CONFIRM, FEW_ELEMENTS, LAST_BITS, LIMIT, REQUANTIZED
-from onnxparity.sides.base import Run, Trace, TracedRun
-from onnxparity.sides.engine import Engine
-from onnxparity.sides.trace import Tensors, trace
+from onnxparity.sides.side import Fragment, Run
+from onnxparity.sides.trace import Tensors
 from onnxparity.tensors.distance import length_of_difference
 from onnxparity.tensors.values import Array, Value, Values, cast, holds_floats, is_float, sample
-
-
-@dataclass(frozen=True, eq=False)
-class Fragment:
-    """One side's piece of a graph, with the values that it is fed."""
-
-    run: TracedRun
-    graph: Graph
-    feeds: Values
-
-    @property
-    def output(self) -> str:
-        return self.graph.outputs[0]
-
-    @property
-    def can_run(self) -> bool:
-        """Whether its side can run a piece by itself. A recorded call of a module cannot."""
-        return self.run.fragments is not None
-
-    @property
-    def engine(self) -> Engine:
-        assert self.run.fragments
-        return self.run.fragments.engine
-
-    def result(self, engine: Engine | None = None) -> Value | RunError:
-        """Run the piece with optimizations off, and give its output or the runtime's error."""
-        try:
-            return (engine or self.engine).unoptimized().run(self.graph, self.feeds)[self.output]
-        except RunError as error:
-            return error
-
-    def result_of(self, graph: Graph) -> Value | RunError:
-        return self.edited(graph).result()
-
-    def edited(self, graph: Graph) -> "Fragment":
-        return replace(self, graph=graph)
-
-    @once
-    def trace(self) -> Trace:
-        """Run the piece, and get its inner values."""
-        return trace(self.engine, self.graph, self.feeds)
 
 
 @dataclass(frozen=True, eq=False)

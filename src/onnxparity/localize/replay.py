@@ -9,12 +9,11 @@ from onnxparity.errors import RunError
 from onnxparity.graph import Graph
 from onnxparity.graph.likeness import origin
 from onnxparity.localize.alignment import Alignment, Cuts, Link, LinkKind
-from onnxparity.localize.region import Fragment, Region
+from onnxparity.localize.region import Region
 from onnxparity.noise.declared import narrowest_type
 from onnxparity.policy import LIMIT
 from onnxparity.proof.pair import Vouches
-from onnxparity.sides.base import TracedRun
-from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.sides.side import Fragment, GraphRun, TracedRun
 from onnxparity.tensors.distance import identical, plainly_close
 from onnxparity.tensors.values import Value, Values, rounding_step
 

@@ -17,8 +17,7 @@ from onnxparity.localize.region import Region
 from onnxparity.localize.replay import Replayer, Target
 from onnxparity.policy import LIMIT
 from onnxparity.proof.pair import Vouches
-from onnxparity.sides.base import TracedRun
-from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.sides.side import GraphRun, TracedRun
 from onnxparity.tensors.distance import plain_tolerance, relative_error
 from onnxparity.tensors.values import Value, sample
 

@@ -8,7 +8,7 @@ import numpy as np
 from onnxparity.graph import Graph, Node, ops
 from onnxparity.graph.trees import BY_CATEGORY, Ensemble, Parting, Trees, partings, trees_in
 from onnxparity.localize.region import Region
-from onnxparity.sides.base import TracedRun
+from onnxparity.sides.side import TracedRun
 from onnxparity.tensors.values import Array, Values
 
 

@@ -6,10 +6,10 @@ from onnxparity import progress
 from onnxparity.errors import RunError
 from onnxparity.graph import Graph
 from onnxparity.graph.edit import widened_to
+from onnxparity.runtimes.ort import OnnxRuntime
+from onnxparity.runtimes.reference import Reference
 from onnxparity.sides.engine import Engine
-from onnxparity.sides.onnx_side import built_in_engine
-from onnxparity.sides.runtimes.ort import OnnxRuntime
-from onnxparity.sides.runtimes.reference import Reference
+from onnxparity.sides.side import built_in_engine
 from onnxparity.sides.trace import Tensors
 from onnxparity.tensors.values import DType, Values, cast, holds_floats
 

@@ -16,8 +16,7 @@ from onnxparity.noise.declared import (
 )
 from onnxparity.noise.measure import measure
 from onnxparity.once import once
-from onnxparity.sides.base import Run
-from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.sides.side import GraphRun, Run
 from onnxparity.tensors.values import DType
 from onnxparity.trial import Trial
 
@@ -59,7 +58,7 @@ class NoiseModel:
     def declared(self) -> Allowance:
         """Measure the base's rounding, with the narrower types and the quantization that only the subject declares."""
         base, subject = self.base.fragments, self.subject.fragments
-        if base and self.subject.side.states_precision:
+        if base and self.subject.side.precision:
             narrow = self.subject.side.narrow or exported_precision(base.graph)
             precision = DeclaredPrecision(narrow, quantized_nodes(base.graph) > 0, bits=self.subject.side.bits)
             own = self.of_base()
@@ -99,7 +98,7 @@ class NoiseModel:
             is_float = (
                 not quantized_nodes(other.fragments.graph)
                 if other.fragments
-                else other.side.states_precision and not other.side.bits
+                else other.side.precision and not other.side.bits
             )
             if run and is_float and quantized_nodes(run.graph):
                 return run

@@ -6,9 +6,9 @@ from importlib.metadata import version
 from onnxparity import progress
 from onnxparity.errors import RunError, UsageError
 from onnxparity.graph.load import Model, load_model
-from onnxparity.sides.process import MissingPackageError
 from onnxparity.sides.workspace import Workspace
 from onnxparity.wording import listing
+from onnxparity.workers.process import MissingPackageError
 
 _TOOLS = {"onnxscript": "OnnxScript", "onnxoptimizer": "OnnxOptimizer", "onnxslim": "OnnxSlim", "onnxsim": "OnnxSim"}
 _PATIENCE = 10

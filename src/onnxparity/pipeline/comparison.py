@@ -316,7 +316,7 @@ class Comparison:
                 yield from self.hearing.hear(Input(trial, f"step {step} of decoding", "step", True, step, may_be_bare))
             for trial in filter(None, (start, twin_of(start, self.plan))):
                 if not trial.has_failed():
-                    steps, own = decoder.on_own_state(*trial.runs), decoder.on_own_state(trial.reference, None)
+                    steps, own = decoder.on_own_state(trial), decoder.on_own_state(trial, is_nudged=True)
                     yield from self.hearing.hear_carried(Input(trial, ON_OWN_STATE, "carried"), steps, own)
 
     def together(self) -> Iterator[Diagnosis]:

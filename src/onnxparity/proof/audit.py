@@ -19,7 +19,7 @@ from onnxparity.noise.declared import narrowest_type
 from onnxparity.proof.matching import Proof
 from onnxparity.proof.twin import Cut, cuts_of, in_plain_floats, taking, twin_of, unclipped
 from onnxparity.sides.engine import Engine, picked
-from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.sides.side import GraphRun
 from onnxparity.tensors.distance import identical
 from onnxparity.tensors.values import Array, Values, flatten, holds_floats, is_integer, is_text, rounding_step, widened
 

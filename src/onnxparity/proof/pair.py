@@ -13,7 +13,7 @@ from onnxparity.noise.declared import is_quantized_alone, narrowest_type, precis
 from onnxparity.proof.audit import Audit, Auditor
 from onnxparity.proof.matching import Proof, prove
 from onnxparity.proof.twin import makes_a_choice
-from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.sides.side import GraphRun
 from onnxparity.trial import Trial
 
 _log = logging.getLogger(__name__)

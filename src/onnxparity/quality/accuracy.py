@@ -13,7 +13,7 @@ from onnxparity.errors import RunError
 from onnxparity.findings import Accuracy
 from onnxparity.graph import Graph
 from onnxparity.limits import MAX_VERIFIED_BYTES
-from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.sides.side import GraphRun
 from onnxparity.tensors.spread import is_padding, signals_of
 from onnxparity.tensors.values import Array, Values, flatten, is_text, precise
 from onnxparity.trial import Trial

@@ -31,6 +31,8 @@ class Guess:
     is_sure: bool = True
     """False if only its shape speaks for the task, so that it may be a regressor."""
     are_probabilities: bool = False
+    is_told: bool = False
+    """Whether the user has set the task."""
 
     @property
     def metrics(self) -> tuple[str, ...]:
@@ -66,7 +68,10 @@ def guesses(
         return name != chosen, not is_needed, not (is_sure and is_named), list(TASKS).index(task) * is_sure
 
     ordered = sorted(tasks, key=precedence)
-    return {name: Guess(*tasks[name], _are_probabilities(name, outputs[name], makers.get(name))) for name in ordered}
+    return {
+        name: Guess(*tasks[name], _are_probabilities(name, outputs[name], makers.get(name)), name == chosen)
+        for name in ordered
+    }
 
 
 def _guessed(name: str, array: Array, sample: Values, maker: str | None) -> tuple[Task, bool]:
@@ -177,6 +182,8 @@ def as_rows(array: Array, guess: Guess, sample: Values) -> tuple[tuple[int, ...]
 
 def units_of(guess: Guess, width: int, rank: int, *, is_usual_axis: bool, has_one_class: bool) -> Units:
     """Say which channels of an output are judged apart. `has_one_class` tells that the same one wins every row."""
+    if guess.task == "regress" and guess.is_told and (is_usual_axis or width <= MOST_COLUMNS):
+        return Units(are_apart=True)
     is_regressor = guess.task == "regress" and guess.is_sure and rank <= 3
     are_probabilities = not is_regressor and (guess.are_probabilities or guess.task == "detect")
     if not is_usual_axis:  # which may well hold positions, of which any one may be quiet

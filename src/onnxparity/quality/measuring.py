@@ -6,13 +6,14 @@ from zlib import crc32
 
 import numpy as np
 
+from onnxparity import policy
 from onnxparity.errors import UsageError
 from onnxparity.graph import Graph, Node, ops
 from onnxparity.quality.guess import Guess, as_rows, guesses
 from onnxparity.quality.scoring import Scoring
-from onnxparity.quality.tasks import TASKS, Answers, Sums, classes
+from onnxparity.quality.tasks import TASKS, Answers, Sums, classes, lies_in_0_to_1
 from onnxparity.scripts import users_error
-from onnxparity.sides.onnx_side import GraphRun
+from onnxparity.sides.side import GraphRun
 from onnxparity.signals import Signal
 from onnxparity.tensors.channels import Channels
 from onnxparity.tensors.detections import Detections
@@ -91,7 +92,7 @@ def measure(trial: Trial, scoring: Scoring, *, with_metrics: bool = True) -> Mea
         is_misshapen = sides[0][name].shape != sides[1][name].shape
         if is_misshapen and TASKS[guess.task].needs_one_shape:
             scores.largest_error = np.nan
-        elif with_metrics and (expected[name].size or guess.task == "detect"):
+        elif (with_metrics or _may_change_class(scores, trial)) and (expected[name].size or guess.task == "detect"):
             both = (expected, actual) if guess.task == "detect" else sides
             answers = Answers(*both, trial.sample, trial.padding, name, scoring.boxes, guess.are_probabilities)
             _add_metrics(scores, answers, trial)
@@ -107,6 +108,12 @@ def measure(trial: Trial, scoring: Scoring, *, with_metrics: bool = True) -> Mea
             if len(measurement) == 1 or _responds(scoring, metric, trial, name, value):
                 scores.metrics |= {metric}
     return measurement
+
+
+def _may_change_class(scores: Scores, trial: Trial) -> bool:
+    """Say whether a classifier errs enough to lose answers. Scores that share an offset can, far below the ceiling."""
+    is_classifier = scores.guess.task == "classify" and scores.guess.is_sure
+    return bool(trial.given and is_classifier and scores.signal and scores.signal.error_to_spread > policy.NEGLIGIBLE)
 
 
 def _coded(labels: Array) -> Array:
@@ -208,11 +215,14 @@ def _scores_behind(answers: Answers, trial: Trial) -> Iterator[Array]:
     labels = answers.columns(answers.pair[0].ravel())
 
     def candidates() -> Iterator[Array]:
-        yield from (each for each in answers.reference.values() if holds_floats(each) and each.ndim)
+        others = {name: each for name, each in answers.reference.items() if holds_floats(each) and each.ndim}
         if (found := _maker(trial, answers.output)) and found[0] is trial.reference and found[1].op == "ArgMax":
+            # Any other output that ranks the classes alike may do so on another scale. A trace costs a run.
             run, node = found
+            yield from (each for name, each in others.items() if name == node.inputs[0] or lies_in_0_to_1(each))
             if holds_floats(operand := run.trace().values.get(node.inputs[0])):
                 yield np.moveaxis(operand, run.graph.settings(node)["axis"], -1)
+        yield from others.values()
 
     for scores in candidates():
         if (

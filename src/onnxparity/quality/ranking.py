@@ -143,7 +143,7 @@ def has_one_quantized_side(pair: Pair) -> bool:
         return True
     is_turned = reduced_kind(replace(pair, reference=pair.candidate, candidate=pair.reference)) == "quantized"
     # A server or a recording may well be quantized alike.
-    return is_turned and bool(pair.candidate.fragments or pair.candidate.states_precision)
+    return is_turned and bool(pair.candidate.fragments or pair.candidate.precision)
 
 
 def can_rank(replayer: Replayer) -> bool:

@@ -24,7 +24,7 @@ from onnxparity.quality.ranking import Stretch, shares
 from onnxparity.repair.edits import splice
 from onnxparity.report import advice, written
 from onnxparity.scenarios.samples import Samples
-from onnxparity.sides.base import Side
+from onnxparity.sides.side import Side
 from onnxparity.tensors.values import Values
 from onnxparity.trial import Trial
 from onnxparity.wording import count, listing, sentences

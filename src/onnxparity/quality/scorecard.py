@@ -83,11 +83,12 @@ class Scorecard:
         """Give each output's statistics. No metric of the user's can be told while a sample is unmeasured."""
         stats = []
         for name, totals in self.totals.items():
-            figures = totals.figures() if is_reduced or self.scoring.is_asked or self._generated else {}
+            is_coarse = is_reduced or totals.may_change_class
+            figures = totals.figures() if is_coarse or self.scoring.is_asked or self._generated else {}
             if self.unmeasured:
                 figures = dict.fromkeys(figures)
             guess, is_quantized = totals.guess, name in quantized
-            found = OutputStats(name, guess.task, totals.parts(), figures, is_reduced, is_quantized)
+            found = OutputStats(name, guess.task, totals.parts(), figures, is_coarse, is_quantized)
             stats.append(replace(found, is_task_sure=guess.is_sure))
         logits = (figure_of(each, "error_to_spread") for each in stats if each.task == "generate")
         error = min((each.value for each in logits if each and math.isfinite(each.value)), default=0.0)

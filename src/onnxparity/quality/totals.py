@@ -24,6 +24,8 @@ _FEWEST_PIXELS, _PATCH = 100, 16
 """Pixels change in patches, so each patch is one observation. Under six cannot show that half of a class is lost."""
 _FEWEST_DETECTIONS = 5
 """Of one class or size, or raised flags of one column. Of fewer, half may lie at the score's threshold by chance."""
+_MOST_LISTED = 4096
+"""Of a regressor's columns, whose errors a report holds for `--accept`."""
 _NOTHING = Figure(math.nan, 0)
 
 
@@ -78,6 +80,12 @@ class Totals:
         return self.views[0].rows if self.views else self._sums.get("top1", (0, 0))[1]
 
     @property
+    def may_change_class(self) -> bool:
+        """Whether it is a classifier's scores, with an error that calls for the task's bound at any precision."""
+        is_measured = self._guess.task == "classify" and self._guess.is_sure and "top1" in self._sums
+        return bool(is_measured and self.signal and self.signal.error_to_spread > policy.NEGLIGIBLE)
+
+    @property
     def guess(self) -> Guess:
         """The task, now that the rows tell more: columns in other units, or one that always wins, are a regressor's."""
         guess = self._guess
@@ -120,7 +128,8 @@ class Totals:
 
     def errors_by_channel(self) -> list[float | None] | None:
         """Give each channel's error over its own spread, where those are few enough to list."""
-        if not self.views or self.rows < policy.FEW_ROWS or self.views[0].width > MOST_COLUMNS:
+        most = _MOST_LISTED if self.guess.task == "regress" else MOST_COLUMNS
+        if not self.views or self.rows < policy.FEW_ROWS or self.views[0].width > most:
             return None
         sums = self.views[0].sums
         with np.errstate(all="ignore"):
@@ -207,7 +216,9 @@ def _common(first: Guess, second: Guess) -> Guess:
     """Settle two samples' guesses, whichever came first. A task that is told by the values may show on only one."""
     tasks = Counter(each.task for each in (first, second))
     task = min(tasks, key=list(TASKS).index)
-    return Guess(task, first.is_sure and second.is_sure, first.are_probabilities and second.are_probabilities)
+    return Guess(
+        task, first.is_sure and second.is_sure, first.are_probabilities and second.are_probabilities, first.is_told
+    )
 
 
 def _badness(part: Part) -> float:

@@ -1,6 +1,5 @@
 """The changes that a finding's fix stands for."""
 
-import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
@@ -8,8 +7,7 @@ from onnxparity.findings import Role
 from onnxparity.graph import Graph
 from onnxparity.graph.edit import Edit, applied
 from onnxparity.graph.load import copy_of
-from onnxparity.sides.base import Side
-from onnxparity.sides.onnx_side import OnnxSide
+from onnxparity.sides.side import OnnxSide, Side
 from onnxparity.trial import Pair
 
 
@@ -43,11 +41,10 @@ def cured(pair: Pair, cures: Iterable[Cure], *, is_invalid: bool = False) -> Pai
     edits: dict[Role, list[Edit]] = {}
     for cure in cures:
         if isinstance(cure, GraphCure) and cure.is_for_later_steps and _graph_side(pair, cure.role).later:
-            side = copy.copy(_graph_side(pair, cure.role))
+            side = _graph_side(pair, cure.role)
             if (graph := applied((later := side.next_step()).graph, [cure.edit])) is None:
                 return None
-            side.later = later.reloaded(later.model, graph)
-            pair = pair.with_side(cure.role, side)
+            pair = pair.with_side(cure.role, replace(side, later=later.reloaded(later.model, graph)))
         elif isinstance(cure, GraphCure):
             edits.setdefault(cure.role, []).append(cure.edit)
         else:

@@ -14,7 +14,8 @@ from onnxparity.graph import Graph, Node, ops
 from onnxparity.graph.edit import Edit
 from onnxparity.graph.splice import fits_opsets, spliced, under_opsets
 from onnxparity.localize.alignment import Alignment
-from onnxparity.localize.region import Fragment, Region
+from onnxparity.localize.region import Region
+from onnxparity.sides.side import Fragment
 from onnxparity.tensors.values import DType, Value
 
 # The attributes that choose among a few behaviours, which converters and exporters are apt to get wrong.

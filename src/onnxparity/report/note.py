@@ -2,16 +2,11 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from onnxparity.findings import Role, Statement, Unfinished
 from onnxparity.report.advice import UNSATURATE
 from onnxparity.report.statement import NodeName, Nodes, say
 from onnxparity.wording import count, listing, percent, quoted
-
-if TYPE_CHECKING:
-    from onnxparity.graph.unreached import ConstantDifference
-
 
 # Inputs and outputs
 
@@ -62,6 +57,9 @@ def failing_sample(name: str) -> str:
 
 def input_not_saved(reason: Exception) -> str:
     return f"The input was not saved: {reason}. --save-input FILE chooses another place."
+
+
+ACCEPTED_ONLY_IN_THE_SEARCH = "Not accepted: in the earlier report your samples passed, and now they fail."
 
 
 def accepted_elsewhere(output: str) -> str:
@@ -173,15 +171,6 @@ def headroom(inputs: Iterable[str], node: "NodeName | None", peak: float, limit:
     if not (node and peak):
         return told
     return f"{told} On your scale the largest value is {peak:.3g}, at {node}: {limit / peak:.3g} times below its limit."
-
-
-def unreached_constant(found: "ConstantDifference") -> str:
-    what = f'{"attribute" if found.is_attribute else "constant"} "{found.name}"'
-    what += f" of {found.node}" if found.node else ""
-    if found.place:
-        what += f" in {found.count:,} of {found.candidate.size:,} elements, first at {list(found.place)}"
-    values = " against ".join(f"{array[found.place]!s}" for array in (found.reference, found.candidate))
-    return f"The files differ in the {what} ({values}), which no input that was tried brought out."
 
 
 # Sizes and batches

@@ -8,18 +8,23 @@ reports and enter a finding's key, so they never change. The wording may.
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias
+from typing import Any, ParamSpec, Protocol, TypeAlias
 
 from onnxparity.findings import Statement
 
-if TYPE_CHECKING:
-    from onnxparity.graph import Node
+
+class Named(Protocol):
+    """A node, which prints as its operator and its name."""
+
+    @property
+    def label(self) -> str: ...
+
 
 Facts = ParamSpec("Facts")
 Sentences = Mapping[str, Callable[..., str]]
 
 # A sentence gets each node as its operator and name, and each inner statement as its own sentence.
-NodeName: TypeAlias = "Node | str"
+NodeName: TypeAlias = Named | str
 Nodes: TypeAlias = Iterable[NodeName]
 Text: TypeAlias = Statement | str
 

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from onnxparity.errors import UsageError
-from onnxparity.sides.base import Run
+from onnxparity.sides.side import Run
 from onnxparity.tensors.values import Array, Values, cast, holds_floats, rounding_step
 from onnxparity.trial import Pair, Trial
 from onnxparity.wording import quoted
@@ -43,13 +44,13 @@ class Decoder:
                 raise UsageError(f"the reference rejects step {step}, so this feedback does not suit it: {failure}")
             yield trial
 
-    def on_own_state(self, ours: Run, theirs: Run | None) -> Iterator[tuple[Values, Values] | None]:
-        """Yield both runs' outputs at each step, with each side on its own state; None once one gives no answer.
+    def on_own_state(self, first: Trial, *, is_nudged: bool = False) -> Iterator[Trial | None]:
+        """Yield each step, with each side on its own state; None once one gives no answer.
 
-        Without `theirs`, the other side is the first again, with its state moved by one rounding step each time.
+        If `is_nudged`, the other side is the reference again, with its state moved by one rounding step each time.
         """
-        rng, is_nudged, theirs = np.random.default_rng(0), theirs is None, theirs or ours
-        yield ours.outputs, theirs.outputs
+        rng, ours, theirs = np.random.default_rng(0), first.reference, first.reference if is_nudged else first.candidate
+        yield replace(first, candidate=theirs)
         for _ in range(1, self.steps):
             sample = self._others(ours) | self._state(ours)
             # Integers are choices, and one tie would send the sides different ways for good.
@@ -60,7 +61,7 @@ class Decoder:
             if ours.failure or theirs.failure:
                 yield None
                 return
-            yield ours.outputs, theirs.outputs
+            yield replace(first, reference=ours, candidate=theirs)
 
     def _state(self, run: Run) -> Values:
         return {name: run.outputs[output] for name, output in self._feedback.items()}

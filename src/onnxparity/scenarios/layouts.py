@@ -12,6 +12,7 @@ from onnxparity.graph import Constant, Graph, Node
 from onnxparity.graph.edit import renamed
 from onnxparity.policy import MOST
 from onnxparity.report import foreign, note
+from onnxparity.sides.parts import Layouts
 from onnxparity.tensors.distance import length_of_difference
 from onnxparity.tensors.layout import Turn, turn_between, turned, turns_between
 from onnxparity.tensors.values import Spec, Value, Values
@@ -63,34 +64,33 @@ def _turned(graph: Graph, name: str, spec: Spec, turn: Turn) -> Graph:
     return moved.rebuilt([node, *moved.nodes], {axes: Constant.of(np.array(turn.axes, np.int64))})
 
 
-def settle_layouts(pair: Pair, sample: Values, notes: list[str]) -> None:
+def with_settled_layouts(pair: Pair, sample: Values, notes: list[str]) -> Pair:
     """Choose the turns of a side that has its own layout. Where sizes are equal and do not tell, the values do."""
     role: Role = "candidate" if pair.candidate.layouts else "reference"
-    layouts, theirs = pair.by_role[role].layouts, pair.run_side(other_role(role), sample)
-    assert layouts
-    is_usual = any(side.layouts and side.layouts.may_be_channels_last for side in pair.sides)
+    side, theirs = pair.by_role[role], pair.run_side(other_role(role), sample)
+    assert side.layouts
+    is_usual = any(each.layouts and each.layouts.may_be_channels_last for each in pair.sides)
 
-    def best_turns() -> tuple[float, dict[str, tuple[Turn, ...]]]:
-        run = pair.run_side(role, sample)
+    def with_best_outputs(layouts: Layouts) -> tuple[float, Layouts]:
+        run = pair.with_side(role, replace(side, layouts=layouts)).run_side(role, sample)
         if run.failure or theirs.failure:
-            return math.inf, {}
+            return math.inf, layouts
         best = {own: _nearest(run.outputs[name], theirs.outputs[name], is_usual) for name, own in run.names.items()}
-        return sum(error for error, _ in best.values()), {own: turns for own, (_, turns) in best.items() if turns}
+        outputs = {own: turns for own, (_, turns) in best.items() if turns}
+        return sum(error for error, _ in best.values()), replace(layouts, outputs=outputs)
 
-    error, outputs = best_turns()
+    error, layouts = with_best_outputs(side.layouts)
     inputs = pair.inputs if role == "candidate" else unchanged(pair.reference.inputs)
     for name, own in inputs.items() if layouts.may_be_channels_last else ():
         shape = np.shape(sample[name]) if isinstance(sample.get(name), np.ndarray) else ()
         for turns in turns_between(shape, shape, moves_channels=True)[1:] if own not in layouts.inputs else ():
-            before, layouts.inputs = layouts.inputs, layouts.inputs | {own: turns}
-            if (tried := best_turns())[0] < MOST * error:
-                error, outputs = tried
-            else:
-                layouts.inputs = before
-    layouts.outputs = outputs
-    for kind, turned_ones in (("input", layouts.inputs), ("output", outputs)):
+            tried = with_best_outputs(replace(layouts, inputs=layouts.inputs | {own: turns}, outputs={}))
+            if tried[0] < MOST * error:
+                error, layouts = tried
+    for kind, turned_ones in (("input", layouts.inputs), ("output", layouts.outputs)):
         for own, turns in turned_ones.items():
             notes.append(foreign.rearranged(role, kind, own, any(turn.op == "Transpose" for turn in turns)))
+    return pair.with_side(role, replace(side, layouts=layouts))
 
 
 def _nearest(ours: Value, theirs: Value, is_usual: bool) -> tuple[float, tuple[Turn, ...]]:

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from onnxparity.errors import UsageError
-from onnxparity.nesting import children
 from onnxparity.report import note
 from onnxparity.scenarios.pictures import FORMATS, preprocessor
 from onnxparity.scenarios.tables import SUFFIXES, Tables, is_table
 from onnxparity.scripts import SCRIPT, Script, users_error
+from onnxparity.tensors.nesting import children
 from onnxparity.tensors.plain import array_of
 from onnxparity.tensors.read import READERS, is_test_data, natural_order, positional_name, read_samples, read_test_data
 from onnxparity.tensors.values import Array, Spec, Value, Values, flatten

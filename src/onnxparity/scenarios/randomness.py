@@ -11,7 +11,7 @@ from onnxparity.graph import Node
 from onnxparity.graph.draws import pools, random_nodes, with_fixed_draws
 from onnxparity.policy import GROSS
 from onnxparity.report import headlines, note
-from onnxparity.sides.base import Side
+from onnxparity.sides.side import Side
 from onnxparity.tensors.distance import relative_error
 from onnxparity.tensors.values import Values
 from onnxparity.trial import Pair
@@ -29,7 +29,7 @@ def with_same_draws(
     if not (ours or theirs):
         return pair, None
     both_graphs = all(side.fragments for side in sides)
-    can_be_explained = all(side.fragments or side.states_precision for side in sides)
+    can_be_explained = all(side.fragments or side.precision for side in sides)
     if can_be_explained and not (ours and theirs) and all(node.op == "Dropout" for node in ours + theirs):
         return pair, None  # training mode on one side only is a finding, not a design
     if can_be_explained and not both_graphs and (shared := _shared_with_source(pair, seed, first_sample())):

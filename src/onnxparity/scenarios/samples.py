@@ -9,8 +9,8 @@ from typing import Literal
 
 import numpy as np
 
-from onnxparity.errors import UsageError
-from onnxparity.findings import Coverage, Role, other_role
+from onnxparity.errors import RunError, UsageError
+from onnxparity.findings import ROLES, Coverage, Role, other_role
 from onnxparity.limits import MAX_HELD_BYTES, MAX_VERIFIED_BYTES
 from onnxparity.noise.declared import quantized_nodes
 from onnxparity.options import Options
@@ -19,7 +19,7 @@ from onnxparity.scenarios.bind import bind
 from onnxparity.scenarios.calibrated import CalibratedRange
 from onnxparity.scenarios.first_sample import FirstSample
 from onnxparity.scenarios.generate import Hints
-from onnxparity.scenarios.layouts import in_one_layout, settle_layouts
+from onnxparity.scenarios.layouts import in_one_layout, with_settled_layouts
 from onnxparity.scenarios.load import Files, holds_pictures, load_samples
 from onnxparity.scenarios.randomness import with_same_draws
 from onnxparity.scenarios.roles import Roles
@@ -40,7 +40,8 @@ from onnxparity.scenarios.text.generation import generates
 from onnxparity.scenarios.text.prompts import Language, Prompts
 from onnxparity.scenarios.text.variations import Bounds, TextVariations
 from onnxparity.scenarios.vary import Variations
-from onnxparity.sides.base import Run, Side
+from onnxparity.sides.parts import Playback
+from onnxparity.sides.side import Side
 from onnxparity.tensors.values import Spec, Values
 from onnxparity.trial import Pair, Trial, lacking_outputs, pair_inputs, pair_outputs, unchanged
 
@@ -118,12 +119,12 @@ class Samples:
         self._rest: Iterator[Values] = iter(())
         self._held_bytes, self._limit = 0, MAX_VERIFIED_BYTES
         self._latest: Values | None = None
-        self._sources_take_wide = True
+        self._programs_take_wide = True
         """Whether a program is given the user's floats as they are, where the other side takes a narrower type."""
 
     @property
-    def recordings(self) -> list[Side]:
-        return [side for side in self.pair.sides if side.is_recorded]
+    def recordings(self) -> list[Playback]:
+        return [side.recording for side in self.pair.sides if side.recording]
 
     @property
     def source(self) -> Literal["given", "generated", "recorded"]:
@@ -131,15 +132,14 @@ class Samples:
 
     def read_first(self) -> None:
         """Get the first sample, which a side that declares no inputs needs to see."""
-        declaring = [side for side in self.pair.sides if side.inputs and not (side.is_source or side.is_recorded)]
-        declared = declaring[0].inputs if declaring else {}
+        declared = self.pair.reference.declared_inputs or self.pair.candidate.declared_inputs
         if self.request.prompts:  # which are made to fit the inputs, once those are settled
             return
         if self.request.inputs is not None:
             inputs, self.files.wanted = self.request.inputs, declared
             if self.language.takes_pictures and holds_pictures(inputs) and not self.request.preprocess:
                 self.files.preprocess = self.language.pixels
-            columns = next((side.columns for side in self.pair.sides if side.columns), None)
+            columns = next((side.table.columns for side in self.pair.sides if side.table and side.table.columns), None)
             tables = self.files.tables = Tables(declared, columns, self._takes_tables, self.notes)
             is_path = isinstance(inputs, str | os.PathLike)
             self._rest = self.files.samples(inputs) if is_path else load_samples(inputs, declared, tables)  # type: ignore[arg-type]
@@ -147,36 +147,54 @@ class Samples:
             if not self._held:
                 raise UsageError("the inputs hold no sample")
         elif self.recordings:
-            self._meet(self.recordings)
-            holding = [side for side in self.recordings if side.recorded_inputs() or not side.inputs]
-            if not holding:
-                name = self.recordings[0].name
+            self._fit("recording")
+            recorded = [side for side in self.pair.sides if side.recording]
+            self._held = [
+                side.recording.inputs
+                for side in recorded
+                if side.recording and (side.recording.inputs or not side.inputs)
+            ][:1]
+            if not self._held:
+                name = recorded[0].name
                 raise UsageError(f"{name} does not hold the inputs that it was recorded on: pass them with --inputs")
-            self._held = [holding[0].recorded_inputs()]
-        elif not declared and any(side.is_source and not side.folder for side in self.pair.sides):
+        elif not declared and any(side.program and not side.folder for side in self.pair.sides):
             raise UsageError("a module does not declare the shapes of its inputs: pass them with --inputs")
 
-    def _meet(self, sides: Sequence[Side]) -> None:
-        reference, candidate = self.pair.sides
-        for side in sides:
-            side.meet(candidate if side is reference else reference, next(iter(self._held), None))
+    def _fit(self, having: Literal["recording", "batcher"] | None = None) -> None:
+        """Fit each side, or each that has this part, to the other. A recording comes last, as it needs the other's."""
+        for role in sorted(ROLES, key=lambda role: bool(self.pair.by_role[role].recording)):
+            side, other = self.pair.by_role[role], self.pair.by_role[other_role(role)]
+            if having is None or getattr(side, having):
+                self._put(role, side.fitted_to(other, next(iter(self._held), None)))
+
+    def _put(self, role: Role, side: Side) -> None:
+        self.pair = self.pair.with_side(role, side)
 
     def pair_inputs(self) -> None:
         """Settle which input of one side is which of the other, and learn from the graphs what values suit them."""
+        names, unlisted = (
+            self.request.names,
+            [role for role, side in self.pair.by_role.items() if side.batcher and not side.inputs],
+        )
+        for role, side in self.pair.by_role.items():
+            if side.fragments and self._takes_tables:
+                self._put(role, side.fragments.unzipped())
+        self._fit()
+        for role in unlisted:  # a server that lists no inputs has only --map to tell it other names
+            side, new = (
+                self.pair.by_role[role],
+                names if role == "candidate" else {own: name for name, own in names.items()},
+            )
+            self._put(role, replace(side, inputs={new.get(name, name): spec for name, spec in side.inputs.items()}))
         reference, candidate = self.pair.sides
-        names = self.request.names
-        renamings = [(reference, {own: name for name, own in names.items()}), (candidate, names)]
-        unlisted = [(side, new) for side, new in renamings if side.batcher and not side.inputs]
-        self._meet(sorted(self.pair.sides, key=lambda side: side.is_recorded))
-        for side, new in unlisted:  # a server that lists no inputs has only --map to tell it other names
-            side.inputs = {new.get(name, name): spec for name, spec in side.inputs.items()}
         self.pair = replace(self.pair, inputs=pair_inputs(reference, candidate, names, self.notes))
         self.request.hints.check(self.pair.wanted)
         for side, own in ((reference, unchanged(reference.inputs)), (candidate, self.pair.inputs)):
             if side.fragments:
                 self.roles.learn(side.fragments.graph, own, thresholds=self._takes_tables)
-            for name in (name for name in own if own[name] in side.input_levels):
-                levels = side.input_levels[own[name]]
+            input_levels = side.precision.input_levels if side.precision else {}
+            for name in (name for name in own if own[name] in input_levels):
+                levels = input_levels[own[name]]
                 self.roles.calibrated[name] = CalibratedRange.between(*map(np.array, (levels.low, levels.high, 0.0)))
 
     def read_prompts(self) -> None:
@@ -196,25 +214,17 @@ class Samples:
         return FirstSample(self.pair, self.roles, self.language, self.request.hints, self.request.seed)
 
     def pair_outputs(self) -> None:
-        """Settle the same for the outputs. Those of a source, or of some servers, are known only once it has run."""
+        """Settle the same for the outputs. Those of a program, or of some servers, are known only once it has run."""
+        for role in ROLES:
+            if not ((side := self.pair.by_role[role]).outputs or side.program or side.recording):
+                self._learn_outputs(role)
+        if programs := [role for role, side in self.pair.by_role.items() if side.program]:
+            for role in programs:
+                self._run_program(role)
+            self._fit("recording")
+            self._name_outputs()
+        self._fit("batcher")
         (reference, candidate), names = self.pair.sides, self.request.names
-        for role, side in self.pair.by_role.items():
-            if not (side.outputs or side.is_source or side.is_recorded):
-                self._learn_outputs(role, side)
-        if sources := [role for role, side in self.pair.by_role.items() if side.is_source]:
-            for run in map(self._first_run, sources):
-                if run.failure:
-                    advice = " that was generated; pass --inputs" if self.source == "generated" else ""
-                    told = run.failure.frames or run.failure
-                    raise UsageError(f"{run.side.name} {run.failure.how} on the input{advice}:\n{told}")
-                if self.pair.by_role[other_role(run.role)].batcher:
-                    _declare_ranks(run)
-            self._meet(self.recordings)
-            paired, by_hand = pair_outputs(reference, candidate, names, (), []), {*names, *names.values()}
-            for side, theirs in ((reference, paired), (candidate, {own: name for name, own in paired.items()})):
-                nameless = [own for own in theirs if own.startswith("arr_") and own not in by_hand]
-                caches = as_exported(side.outputs) if self.request.prompts else {}
-                side.name_outputs({own: theirs[own] for own in nameless} | caches)
         is_prompt = self.request.prompts or (self.source == "generated" and self._generated.is_a_prompt)
         self.is_decoded = bool(is_prompt and set(self.request.outputs) <= {LOGITS}) and generates(
             self.pair, self.language
@@ -225,35 +235,66 @@ class Samples:
         lacking = () if self.is_decoded or self.request.outputs else lacking_outputs(reference, candidate, outputs)
         self.pair = replace(self.pair, outputs=outputs, lacking=lacking)
         if any(side.layouts for side in self.pair.sides) and not self.recordings:
-            settle_layouts(self.pair, self._small_sample(), self.notes)
+            self.pair = with_settled_layouts(self.pair, self._small_sample(), self.notes)
 
-    def _first_run(self, role: Role) -> Run:
-        """Run a program, which declares no types. If it refuses the user's, it gets the other side's."""
-        run = self.pair.run_side(role, self._small_sample())
-        wanted = self.pair.wanted
-        is_wide = any(
-            wanted[name].dtype not in (None, getattr(each, "dtype", None)) for name, each in run.sample.items()
-        )
-        if run.failure and is_wide and self._sources_take_wide:
-            self._sources_take_wide = False
-            return self._first_run(role)
-        return run
+    def _answer(self, role: Role, sample: Values) -> Values | RunError:
+        """Get all that a side gives, before it is known what is compared."""
+        side = self.pair.by_role[role]
+        try:
+            return side.run(
+                side.feeds_from(sample, self.pair.inputs if role == "candidate" else unchanged(side.inputs))
+            )
+        except RunError as error:
+            return error
+
+    def _learn_outputs(self, role: Role) -> None:
+        """Run a side that lists no outputs. If it fails, the other's stand in, so that the failure is a result."""
+        side, answer = self.pair.by_role[role], self._answer(role, next(self.values()))
+        if not isinstance(answer, RunError):
+            outputs = {name: Spec(Spec.of(value).dtype) for name, value in answer.items()}
+        elif not (outputs := self.pair.by_role[other_role(role)].outputs):
+            raise UsageError(f"{side.name} lists no outputs, and {answer.how} on the input: {answer}")
+        self._put(role, replace(side, outputs=outputs))
+
+    def _run_program(self, role: Role) -> None:
+        """Learn a program's outputs. It declares no types, so if it refuses the user's, it gets the other side's."""
+        side, wanted, sample = self.pair.by_role[role], self.pair.wanted, self._small_sample()
+        answer = self._answer(role, sample)
+        is_wide = any(wanted[name].dtype not in (None, getattr(each, "dtype", None)) for name, each in sample.items())
+        if isinstance(answer, RunError) and is_wide and self._programs_take_wide:
+            self._programs_take_wide = False
+            answer = self._answer(role, self._small_sample())
+        if isinstance(answer, RunError):
+            advice = " that was generated; pass --inputs" if self.source == "generated" else ""
+            raise UsageError(f"{side.name} {answer.how} on the input{advice}:\n{answer.frames or answer}")
+        # A server undoes its own reshapes by the ranks that the outputs have here.
+        has_ranks, outputs = self.pair.by_role[other_role(role)].batcher, {}
+        for name in side.outputs or answer:
+            spec = Spec.of(answer[name])
+            outputs[name] = Spec(
+                spec.dtype, (None,) * len(spec.shape) if has_ranks and spec.shape is not None else None
+            )
+        self._put(role, replace(side, outputs=outputs))
+
+    def _name_outputs(self) -> None:
+        """Give a program's nameless outputs the other side's names, and its caches those that exports have."""
+        names = self.request.names
+        paired, by_hand = pair_outputs(*self.pair.sides, names, (), []), {*names, *names.values()}
+        for role, theirs in zip(ROLES, (paired, {own: name for name, own in paired.items()}), strict=True):
+            side = self.pair.by_role[role]
+            nameless = {own: name for own, name in theirs.items() if own.startswith("arr_") and own not in by_hand}
+            self._put(
+                role, side.with_output_names(nameless | (as_exported(side.outputs) if self.request.prompts else {}))
+            )
 
     @property
     def _takes_tables(self) -> bool:
-        return any(side.takes_tables for side in self.pair.sides)
+        return any(side.table for side in self.pair.sides)
 
     def _small_sample(self) -> Values:
         """Give the first sample or, of a table, a few rows."""
         sample = next(self.values())
         return some_rows(sample, self.pair.wanted) if self._takes_tables else sample
-
-    def _learn_outputs(self, role: Role, side: Side) -> None:
-        """Run a side that lists no outputs. If it fails, the other's stand in, so that the failure is a result."""
-        if failure := self.pair.run_side(role, next(self.values())).failure:
-            side.outputs = dict(self.pair.by_role[other_role(role)].outputs)
-            if not side.outputs:
-                raise UsageError(f"{side.name} lists no outputs, and {failure.how} on the input: {failure}")
 
     def of(self, pair: Pair, seed: int | None = None, *, unread: bool = False) -> "Samples":
         """The held samples, and with `unread` the others too, for these sides."""
@@ -280,7 +321,7 @@ class Samples:
     def paired_with(self, candidate: Side) -> Pair:
         """The reference with another candidate that has the same outputs."""
         reference = self.as_given.reference
-        candidate.meet(reference, None)
+        candidate = candidate.fitted_to(reference, None)
         return Pair(reference, candidate, pair_inputs(reference, candidate, self.request.names, []), self.pair.outputs)
 
     def hold(self, limit: int = MAX_HELD_BYTES) -> None:
@@ -338,8 +379,8 @@ class Samples:
             return
         supplied = self._supplied()
         yield self.bound(next(supplied))
-        while all(side.advance() for side in self.recordings):
-            recorded = filter(None, (side.recorded_inputs() for side in self.recordings))
+        while all(each.advance() for each in self.recordings):
+            recorded = filter(None, (each.inputs for each in self.recordings))
             if (values := next(recorded if self.source == "recorded" else supplied, None)) is None:
                 if self.recordings:
                     self.notes.append(note.SPARE_RECORDINGS)
@@ -374,13 +415,9 @@ class Samples:
         reference, candidate = self.pair.sides
         specs = reference.inputs.get(name), candidate.inputs.get(self.pair.inputs.get(name, ""))
         declared = [spec.dtype.itemsize for spec in specs if spec and spec.dtype is not None]
-        undeclared = [side.widest_input for side in self.pair.sides if self._sources_take_wide or side.takes_tables]
+        undeclared = [
+            side.program.widest_float
+            for side in self.pair.sides
+            if side.program and (self._programs_take_wide or side.table)
+        ]
         return max([*declared, *undeclared], default=0)
-
-
-def _declare_ranks(run: Run) -> None:
-    """Give a source's outputs the ranks that they have on this input, by which a server undoes its own reshapes."""
-    answer = run.side.run_as(run.role, run.sample, run.inputs, unchanged(run.side.outputs))
-    for name, value in ({} if answer.failure else answer.outputs).items():
-        if (shape := Spec.of(value).shape) is not None:
-            run.side.outputs[name] = replace(run.side.outputs[name], shape=(None,) * len(shape))

@@ -10,7 +10,7 @@ from onnxparity.findings import Coverage
 from onnxparity.options import Depth
 from onnxparity.report import note
 from onnxparity.scenarios.vary import Variation, Variations
-from onnxparity.sides.base import Run, Side
+from onnxparity.sides.side import Run, Side
 from onnxparity.trial import Trial
 
 _MOST_INPUTS = {"none": 0, "quick": 40, "thorough": 100}

@@ -16,14 +16,14 @@ import jinja2
 import numpy as np
 import onnx
 
-import onnxparity
 from onnxparity import system
 from onnxparity.findings import Finding, Role
 from onnxparity.limits import BUILD_TIMEOUT
 from onnxparity.shrink.symptom import Sighting
-from onnxparity.sides.base import Call
+from onnxparity.sides.parts import Call
 from onnxparity.tensors.values import DType, Values, is_text, precise
 from onnxparity.tensors.write import member_name, write_arrays
+from onnxparity.version import __version__
 from onnxparity.wording import printable
 
 _VALUES_SHOWN = 6
@@ -57,7 +57,7 @@ class Reproduction:
             "values": _worst_values(self.sighting),
             "versions": [
                 *(f"{role}: {call.version}" for role, call in self.calls.items()),
-                f"onnx {onnx.__version__}, numpy {np.__version__}, onnxparity {onnxparity.__version__}",
+                f"onnx {onnx.__version__}, numpy {np.__version__}, onnxparity {__version__}",
                 f"Python {platform.python_version()} on {platform.system()} {platform.machine()}",
             ],
         }

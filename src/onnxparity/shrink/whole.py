@@ -19,7 +19,8 @@ from onnxparity.report.statement import say
 from onnxparity.scenarios.axes import dynamic_axes, resized
 from onnxparity.shrink.script import Reproduction, feeds_text
 from onnxparity.shrink.symptom import Sighting, Symptom
-from onnxparity.sides.base import Call, Run
+from onnxparity.sides.parts import Call
+from onnxparity.sides.side import Run
 from onnxparity.tensors.spread import signal_of
 from onnxparity.tensors.values import Values, holds_floats, precise
 from onnxparity.trial import Trial
@@ -27,7 +28,7 @@ from onnxparity.trial import Trial
 
 def smallest_trial(trial: Trial, shows: Callable[[Trial], bool]) -> Trial:
     """Shorten each dynamic axis of the sample, as far as `shows` still finds the fault."""
-    if any(side.is_recorded for side in trial.pair.sides):  # which stands for its own input only
+    if any(side.recording for side in trial.pair.sides):  # which stands for its own input only
         return trial
     for name in [axis.name for axis in dynamic_axes(trial.pair.wanted, trial.sample)]:
         progress.say(f"shrinking: the axis {name}")

@@ -11,13 +11,13 @@ from onnxparity.errors import RunError, UsageError
 from onnxparity.graph import Graph
 from onnxparity.graph.float16 import as_written
 from onnxparity.graph.serialize import output_names, to_proto
-from onnxparity.sides.base import Call
-from onnxparity.sides.process import MissingPackageError
-from onnxparity.sides.runtimes import Options, Runtime
-from onnxparity.sides.runtimes.ort import OnnxRuntime
+from onnxparity.runtimes.ort import OnnxRuntime
+from onnxparity.sides.parts import Call
 from onnxparity.sides.workspace import Workspace
 from onnxparity.system import remove
 from onnxparity.tensors.values import Values
+from onnxparity.workers.process import MissingPackageError
+from onnxparity.workers.runtime import Options, Runtime
 
 HEAVY_BYTES = 1 << 28
 

@@ -12,12 +12,13 @@ import onnx
 
 from onnxparity.errors import UsageError
 from onnxparity.files import is_among
+from onnxparity.formats import format_of, formats
+from onnxparity.formats.builder import is_runnable
 from onnxparity.graph.load import Model, load_model, model_from
+from onnxparity.runtimes import built_in
 from onnxparity.scripts import SCRIPT
-from onnxparity.sides.base import Side
 from onnxparity.sides.engine import Engine
-from onnxparity.sides.foreign.side import ForeignSide
-from onnxparity.sides.onnx_side import OnnxSide
+from onnxparity.sides.foreign_side import ForeignSide
 from onnxparity.sides.ort_format import ort_format_side
 from onnxparity.sides.pretrained.exported import exported_side
 from onnxparity.sides.pretrained.folder import (
@@ -29,34 +30,18 @@ from onnxparity.sides.pretrained.folder import (
     located,
 )
 from onnxparity.sides.pretrained.side import PretrainedSide
-from onnxparity.sides.python.probe import DEPLOYED, is_runnable
 from onnxparity.sides.python.side import Connection, FunctionSide, InWorker, Live, Origin
-from onnxparity.sides.pytorch.side import ModuleSide
+from onnxparity.sides.pytorch_side import ModuleSide
 from onnxparity.sides.recording import Recording
-from onnxparity.sides.runtimes import Options, Runtime
-from onnxparity.sides.runtimes.converters import Onnx2PyTorch, Onnx2Torch
-from onnxparity.sides.runtimes.openvino import OpenVino
-from onnxparity.sides.runtimes.ort import OnnxRuntime
-from onnxparity.sides.runtimes.reference import Reference
-from onnxparity.sides.runtimes.web import Web
 from onnxparity.sides.serving.address import Access, Address, is_url, without_credentials
 from onnxparity.sides.serving.side import ServerSide
+from onnxparity.sides.side import OnnxSide, Side
 from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.read import READERS, check_readable, is_test_data
 from onnxparity.wording import listing
+from onnxparity.workers.runtime import Options, Runtime
 
 ENTRY_POINT_GROUP = "onnxparity.runtimes"
-_BUILT_IN: dict[str, type[Runtime]] = {
-    "ort": OnnxRuntime,
-    "reference": Reference,
-    "openvino": OpenVino,
-    "web": Web,
-    "onnx2torch": Onnx2Torch,
-    "onnx2pytorch": Onnx2PyTorch,
-}
-_PICKLES = (".joblib", ".pkl", ".pt", ".pt2", ".pth", ".torchscript")
-_IN_PYTHON = ("keras", "litert", "ncnn", "openvino", "python", "torch")
-"""What may follow the @ of a side that is not ONNX, to give it options. The file itself says what runs it."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +57,7 @@ def parse(text: str) -> SideText:
     if not splits or os.path.lexists(text):
         return SideText(text)
     existing = [index for index in splits if os.path.lexists(file_of(SideText(text[:index])))]
-    if not existing and text[splits[-1] + 1 :].partition(":")[0] not in _BUILT_IN:
+    if not existing and text[splits[-1] + 1 :].partition(":")[0] not in built_in():
         return SideText(text)
     split = (existing or splits)[-1]
     runtime, _, options = text[split + 1 :].partition(":")
@@ -112,13 +97,13 @@ def open_sides(
 
 
 def _begin(program: object, opening: Opening) -> Callable[[], Side]:
-    if is_runnable(program) and type(program).__name__ != "ONNXProgram":
+    if isinstance(program, str | os.PathLike):
+        name = os.fspath(program)
+        return _kind_of(name).begin(name, opening)
+    if not isinstance(program, onnx.ModelProto) and is_runnable(program) and type(program).__name__ != "ONNXProgram":
         name = f"<{getattr(program, '__name__', type(program).__name__)}>"
         return partial(_python_side, name, Live(program, opening.workspace))
-    if not isinstance(program, str | os.PathLike):
-        return partial(_live, _as_proto(program), _engine(SideText(""), opening.workspace))
-    name = os.fspath(program)
-    return _kind_of(name).begin(name, opening)
+    return partial(_live, _as_proto(program), _engine(SideText(""), opening.workspace))
 
 
 def _kind_of(name: str) -> Kind:
@@ -146,14 +131,14 @@ def peek(name: str) -> tuple[list[Path], Model | None]:
 
 
 def _server(name: str, opening: Opening) -> Callable[[], Side]:
-    return partial(ServerSide, Address.of(name, opening.access), opening.workspace)
+    return partial(ServerSide.of, Address.of(name, opening.access), opening.workspace)
 
 
 def _recording(name: str, opening: Opening) -> Callable[[], Side]:
     text = parse(name)
     if text.runtime:
         raise UsageError(f"{text.program} is a recording, which no runtime runs: leave out @{text.runtime}")
-    return partial(Recording, name, Path(text.program))
+    return partial(Recording.of, name, Path(text.program))
 
 
 def _onnx_file(name: str, opening: Opening) -> Callable[[], Side]:
@@ -171,23 +156,23 @@ def _suffix(name: str) -> str:
 
 
 def _is_python(name: str) -> bool:
-    return bool(SCRIPT.fullmatch(parse(name).program)) or _suffix(name) in (*_PICKLES, *DEPLOYED, ".keras")
+    return bool(SCRIPT.fullmatch(parse(name).program)) or format_of(Path(parse(name).program)) is not None
 
 
 def _python_side(name: str, connection: Connection, origin: Origin | None = None) -> Side:
     """Have the object built, and learn what it is."""
     description = connection.call("describe")
     kind = ForeignSide if "format" in description else ModuleSide if "modules" in description else FunctionSide
-    return kind(name, connection, description, origin)
+    return kind.of(name, connection, description, origin)
 
 
 def _python_in_worker(name: str, opening: Opening) -> Callable[[], Side]:
     text = parse(name)
-    if text.runtime not in (None, *_IN_PYTHON):
+    if text.runtime not in (None, *(each.name for each in formats())):  # the file itself says what runs it
         raise UsageError(f"{text.program} is not an ONNX model, so it does not run on @{text.runtime}")
     path, script = file_of(text), SCRIPT.fullmatch(text.program)
     check_readable(path)
-    if _suffix(name) in _PICKLES and not opening.trust:
+    if (format := format_of(path)) and format.holds_pickles and not opening.trust:
         raise UsageError(
             f"{path} holds pickles, which can run any code when loaded: pass --trust if you trust the file"
         )
@@ -200,9 +185,9 @@ def _python_in_worker(name: str, opening: Opening) -> Callable[[], Side]:
 
 
 def _weights_beside(path: Path) -> tuple[Path, ...]:
-    if path.suffix.lower() not in (".param", ".xml"):
+    if not ((format := format_of(path)) and format.weights_suffix):
         return ()
-    if not (weights := path.with_suffix(".bin")).is_file():
+    if not (weights := path.with_suffix(format.weights_suffix)).is_file():
         raise UsageError(f"{path} keeps its weights in {weights}, which is missing: put it beside the model")
     if weights.stat().st_size:  # a model may have none
         check_readable(weights)
@@ -251,7 +236,7 @@ def _pretrained(name: str, opening: Opening) -> Callable[[], Side]:
     connection = InWorker(
         name, opening.workspace, python, "load_pretrained", path=str(folder.path), trust=opening.trust
     )
-    return partial(PretrainedSide, name, connection, folder)
+    return partial(PretrainedSide.in_folder, name, connection, folder)
 
 
 def _exported_folder(name: str, opening: Opening) -> Callable[[], Side]:
@@ -266,7 +251,9 @@ def is_recording(name: str) -> bool:
     return not is_url(name) and (path.suffix.lower() in READERS or is_folder)
 
 
+_ONNX_FILE = Kind(lambda name: _suffix(name) == ".onnx" and Path(parse(name).program).is_file(), _onnx_file)
 KINDS = (
+    _ONNX_FILE,
     Kind(is_url, _server, is_path=False),
     Kind(lambda name: name.startswith(HUB_PREFIX), _pretrained, is_path=False),
     Kind(_is_pretrained, _pretrained),
@@ -277,7 +264,6 @@ KINDS = (
     Kind(is_recording, _recording),
 )
 """The first that claims a text opens it. Any other text names an ONNX file."""
-_ONNX_FILE = Kind(bool, _onnx_file)
 
 
 def file_of(text: SideText) -> Path:
@@ -293,8 +279,8 @@ def _from_file(name: str, path: Path, engine: Engine) -> OnnxSide:
     is_unusual = is_symlinked or model.lacks_lengths or any(file.stat().st_nlink > 1 for file in data)
     has_odd_name = not str(path.absolute()).isprintable()  # runtimes take only a path that is UTF-8
     if has_odd_name or (is_unusual and not engine.runtime.follows_links):
-        return OnnxSide(name, model, engine.workspace.staged(model), engine)
-    return OnnxSide(name, model, path.absolute(), engine)
+        return OnnxSide.of(name, model, engine.workspace.staged(model), engine)
+    return OnnxSide.of(name, model, path.absolute(), engine)
 
 
 def _as_proto(program: Any) -> onnx.ModelProto:
@@ -320,7 +306,7 @@ def _as_proto(program: Any) -> onnx.ModelProto:
 def _live(proto: onnx.ModelProto, engine: Engine) -> OnnxSide:
     name = f"<{proto.graph.name or 'model'}>"
     model = model_from(proto, Path(name))
-    return OnnxSide(name, model, engine.workspace.staged(model), engine)
+    return OnnxSide.of(name, model, engine.workspace.staged(model), engine)
 
 
 def _engine(text: SideText, workspace: Workspace) -> Engine:
@@ -329,11 +315,11 @@ def _engine(text: SideText, workspace: Workspace) -> Engine:
 
 
 def _runtime(name: str) -> Runtime:
-    if name in _BUILT_IN:
-        return _BUILT_IN[name]()
+    if name in built_in():
+        return built_in()[name]()
     plugins = entry_points(group=ENTRY_POINT_GROUP)
     if name not in plugins.names:
-        raise UsageError(f"there is no runtime @{name}, only {listing([*_BUILT_IN, *sorted(plugins.names)], 20)}")
+        raise UsageError(f"there is no runtime @{name}, only {listing([*built_in(), *sorted(plugins.names)], 20)}")
     try:
         return plugins[name].load()()
     except Exception as error:

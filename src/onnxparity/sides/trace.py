@@ -1,14 +1,13 @@
 """Every inner value of a graph, even where asking for all of them at once brings the runtime down."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from onnxparity import progress
 from onnxparity.errors import RunError
 from onnxparity.graph import Graph, Node
-from onnxparity.sides.base import Trace
 from onnxparity.sides.engine import Engine
 from onnxparity.sides.workspace import Metered
 from onnxparity.tensors.values import Values
@@ -17,6 +16,18 @@ _FIRST_WINDOW = 32
 """The most values that the first run asks for: few, since their sizes are not known yet."""
 _GROWTH = 4
 """Each run asks for up to this many times the values of the last. More could overshoot the memory budget further."""
+
+
+@dataclass
+class Trace:
+    """The inner values of a run."""
+
+    values: Values
+    """The feeds too."""
+    failures: dict[Node, RunError] = field(default_factory=dict)
+    """The nodes that do not run by themselves, in order."""
+    blocked: dict[str, Node] = field(default_factory=dict)
+    """The values that could not be had, each with the failed node that is the reason."""
 
 
 class Tensors:

@@ -19,9 +19,9 @@ from onnxparity.graph import Constant
 from onnxparity.graph.load import Model
 from onnxparity.limits import DEFAULT_MEMORY, DEFAULT_TIMEOUT
 from onnxparity.report import note
-from onnxparity.sides.process import Worker
 from onnxparity.system import release_heap, release_pages, remove
 from onnxparity.tensors.values import Array, Value, Values, sample
+from onnxparity.workers.process import Worker
 
 Made = TypeVar("Made")
 _PAGE = 4096

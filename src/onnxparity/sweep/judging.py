@@ -21,7 +21,6 @@ from onnxparity.quality.ranking import is_either_reduced
 from onnxparity.quality.scoring import Scoring
 from onnxparity.scenarios.samples import Request, Samples, pair_up
 from onnxparity.sides.opening import open_sides
-from onnxparity.sides.process import stop_idle_workers
 from onnxparity.sides.serving.address import Access
 from onnxparity.sides.workspace import Workspace
 from onnxparity.sweep.items import Item
@@ -29,6 +28,7 @@ from onnxparity.sweep.journal import Outcome, Sums
 from onnxparity.sweep.known import KnownFindings
 from onnxparity.tensors.distance import relative_error
 from onnxparity.tensors.values import Values
+from onnxparity.workers.process import stop_idle_workers
 
 
 @dataclass(frozen=True)

@@ -274,13 +274,16 @@ def _on_output(
 
 
 def _most_cut(entry: Entry) -> float:
-    """Give the error that clipping may cause on one input, if it causes none on the other samples."""
+    """Give the error that clipping or a tie may cause on one input, if it causes none on the other samples."""
     return min(policy.FLOAT_CEILING * math.sqrt(entry.one_of), policy.QUANTIZED_CEILING)
 
 
 def _bears_a_tie(answer: Answer, entry: Entry, criteria: Criteria) -> bool:
-    """Say whether a tie may change this output. On the user's own input, a float's change needs a metric to bear it."""
-    if not (entry.is_given and answer.is_float):
+    """Say whether a tie may change this output. On the user's own input, a float's change needs a metric to bear it.
+
+    In a float16 or quantized pair, the ceiling over all the samples does, as it bears any other rounding.
+    """
+    if not (entry.is_given and answer.is_float) or (entry.is_reduced and answer.error_to_spread <= _most_cut(entry)):
         return True
     is_detector = entry.is_reduced and any(each.task == "detect" for each in entry.answers.values())
     return is_detector or any(each.metric in _BEAR_TIES for each in criteria.requirements)
@@ -317,7 +320,8 @@ def _weakest(passed: list[tuple[Entry, Judgement]]) -> list[Gap]:
 
 def _on_all_samples(evidence: Evidence, criteria: Criteria, passed: list[Gap]) -> Iterator[Judgement]:
     """Hold each output against its bounds. `passed` are the outputs' gaps so far, which a failure's gaps start from."""
-    misses = [miss for stats in evidence.stats for miss in _misses(stats, criteria)]
+    meant = {metric for stats in evidence.stats if stats.is_task_sure for metric in stats.figures}
+    misses = [miss for stats in evidence.stats for miss in _misses(stats, criteria, meant)]
     if evidence.scope and not evidence.scope.has_real_inputs:
         # Generated rows need not vary as real ones do, and a tie may change them. They only raise a doubt of float16.
         exempt = {each.output for entry in evidence.entries for each in entry.exemptions if each.kind == "tie"}
@@ -382,8 +386,11 @@ def _is_exempt(part: Part, stats: OutputStats, kind: Waiver) -> bool:
     return exemption.score <= policy.LIMIT
 
 
-def _misses(stats: OutputStats, criteria: Criteria) -> Iterator[Miss]:
-    """Hold one output against the requirements that measure it or, if there are none, against the defaults."""
+def _misses(stats: OutputStats, criteria: Criteria, meant_for_others: Collection[str] = ()) -> Iterator[Miss]:
+    """Hold one output against the requirements that measure it or, if there are none, against the defaults.
+
+    `meant_for_others` are the metrics of the outputs whose task is sure. Those lift no default of any other output.
+    """
     required = [each for each in criteria.requirements if each.metric in metrics_of(stats)]
     most = max(ceiling_of(is_quantized=stats.is_quantized), stats.error_of_logits * stats.is_quantized)
     ceiling = Requirement("error_to_spread", "<=", most)
@@ -391,7 +398,8 @@ def _misses(stats: OutputStats, criteria: Criteria) -> Iterator[Miss]:
     if not stats.is_reduced or _is_only_rounding(stats):
         of_the_task = []
     # The reference's accuracy is no measure of the candidate.
-    is_left_to_the_user = criteria.has_tolerance or any(each.metric != "reference_accuracy" for each in required)
+    lifts_nothing = {"reference_accuracy", *(() if stats.is_task_sure else {*meant_for_others} - {"max_error"})}
+    is_left_to_the_user = criteria.has_tolerance or any(each.metric not in lifts_nothing for each in required)
     for bound in required if is_left_to_the_user else [*required, *of_the_task, ceiling]:
         is_required = any(bound is each for each in required)
         figure = figure_of(stats, bound.metric)

@@ -20,7 +20,7 @@ from onnxparity.noise.allowance import Allowance
 from onnxparity.report import preprocessing as words
 from onnxparity.scenarios.pictures import read_picture
 from onnxparity.sides.adapted import Adapted
-from onnxparity.sides.base import Run
+from onnxparity.sides.side import Run
 from onnxparity.tensors.distance import identical
 from onnxparity.tensors.values import Array, Values, cast, holds_floats
 from onnxparity.trial import Pair
@@ -38,7 +38,7 @@ def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
         return found
     if not all(isinstance(value, np.ndarray) for run in trial.runs for value in run.outputs.values()):
         return found
-    runnable = [run for run in reversed(trial.runs) if not run.side.is_recorded]
+    runnable = [run for run in reversed(trial.runs) if not run.side.recording]
     explanation = _with_a_model(problem, runnable[0]) if runnable else _between_recordings(problem)
     return [explanation] if explanation else []
 
@@ -111,7 +111,8 @@ def _picture_of(problem: Problem) -> Path | None:
 def _recorded_otherwise(problem: Problem, run: Run) -> list[str]:
     """List the inputs that a recording holds other values of, if the sides agree on those."""
     trial = problem.trial
-    recorded = trial.other(run).side.recorded_inputs()
+    recording = trial.other(run).side.recording
+    recorded = recording.inputs if recording else {}
     names = [name for name, value in recorded.items() if not identical({name: value}, {name: trial.sample.get(name)})]
     return names if names and passes(trial.pair.run(trial.sample | recorded), problem.tolerance) else []
 
@@ -144,7 +145,7 @@ class _Change:
             before = self.before if role == self.role and self.fit.of_input else None
             after: Callable[[Values, Values], Values] = partial(self.after, of_wanted=role != self.role)
             if before or role in roles:
-                pair = pair.with_side(role, Adapted(side, before, after if role in roles else None))
+                pair = pair.with_side(role, Adapted.of(side, before, after if role in roles else None))
         return pair
 
     def _parts(self) -> list[tuple[Role, str, str, tuple[Step, ...]]]:

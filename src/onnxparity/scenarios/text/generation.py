@@ -28,7 +28,7 @@ from onnxparity.scenarios.text.feeds import (
     has_cache,
 )
 from onnxparity.scenarios.text.prompts import Language
-from onnxparity.sides.base import Side
+from onnxparity.sides.side import Side
 from onnxparity.tensors.spread import signal_of
 from onnxparity.tensors.values import Array, Values, precise
 from onnxparity.trial import Pair, Trial, unchanged
@@ -47,7 +47,7 @@ def generates(pair: Pair, language: Language) -> bool:
     named = [*pair.reference.outputs, *pair.candidate.outputs]
     is_decoder = any(name.startswith(PRESENT) for name in named) or language.setting("is_encoder_decoder")
     is_decoder = is_decoder or any(name.endswith(_DECODERS) for name in language.setting("architectures") or ())
-    can_go_on = (TOKENS in side.inputs and LOGITS in side.outputs and not side.is_recorded for side in pair.sides)
+    can_go_on = (TOKENS in side.inputs and LOGITS in side.outputs and not side.recording for side in pair.sides)
     return bool(is_decoder) and all(can_go_on)
 
 
@@ -172,21 +172,22 @@ class Decoding:
         )
         return replace(self.first, reference=ours, candidate=theirs)
 
-    def on_own_caches(self) -> Iterator[tuple[Values, Values] | None]:
-        """Yield both sides' logits at each step; None where one gave no answer."""
-        yield from (({LOGITS: ours}, {LOGITS: theirs}) for ours, theirs in zip(*self.logits.values(), strict=True))
+    def on_own_caches(self) -> Iterator[Trial | None]:
+        """Yield each step with both sides' logits; None where one gave no answer."""
+        for logits in zip(*self.logits.values(), strict=True):
+            ours, theirs = (
+                replace(run, outcome={LOGITS: each}) for run, each in zip(self.first.runs, logits, strict=True)
+            )
+            yield replace(self.first, reference=ours, candidate=theirs)
         if len(self.logits["candidate"]) < self.steps:
             yield None
 
     def bare_steps(self) -> Iterator[tuple[int, Trial]]:
-        """Yield the steps that are not audited, each with its number and both sides' logits on their own caches."""
+        """Yield those of them that are not audited, each with its number."""
         audited = {1, *(suspect.number for suspect in self._suspects)}
-        for number, logits in enumerate(zip(*self.logits.values(), strict=True), 1):
-            if number not in audited:
-                ours, theirs = (
-                    replace(run, outcome={LOGITS: each}) for run, each in zip(self.first.runs, logits, strict=True)
-                )
-                yield number, replace(self.first, reference=ours, candidate=theirs)
+        return (
+            (number, trial) for number, trial in enumerate(self.on_own_caches(), 1) if trial and number not in audited
+        )
 
     def at_once(self) -> Trial:
         """Run both sides on the prompt and the forced tokens together, which gives the same logits in one step."""
@@ -250,8 +251,8 @@ class Decoding:
     def _decoders(self) -> tuple[_Decoder, _Decoder]:
         ours, theirs = (_Decoder(side, self.first.sample) for side in self.first.pair.sides)
         for own, other in ((ours, theirs), (theirs, ours)):
-            if own.later.folder and own.later.is_source:
-                own.later.meet(other.later, own.start.kept | {TOKENS: own.start.tokens})
+            if own.later.folder and own.later.program:
+                own.later = own.later.fitted_to(other.later, own.start.kept | {TOKENS: own.start.tokens})
         return ours, theirs
 
     def _shared(self, state: _State) -> Values:
@@ -274,7 +275,9 @@ class Decoding:
 
 
 def _with_caches(trial: Trial) -> Trial:
-    ours, theirs = (side.outputs for side in trial.pair.sides)
+    if trial.has_failed():
+        return trial
+    ours, theirs = (run.side.outputs or run.side.run(run.feeds) for run in trial.runs)
     kept = unchanged(name for name in ours if name in theirs and name.startswith((PRESENT, SOURCE_STATES)))
     return replace(trial.pair, outputs=trial.pair.outputs | kept).run(trial.sample, given=trial.given)
 

@@ -16,8 +16,8 @@ from onnxparity.once import forget, once
 from onnxparity.options import Options, several
 from onnxparity.report import language
 from onnxparity.scenarios.text.feeds import FEATURES, SOURCE_TOKENS, TOKENS
-from onnxparity.sides.base import Side
 from onnxparity.sides.pretrained.folder import Folder, located
+from onnxparity.sides.side import Side
 from onnxparity.tensors.read import READERS, check_readable, natural_order, read_text
 from onnxparity.tensors.values import Spec, Values
 from onnxparity.wording import listing, one_line

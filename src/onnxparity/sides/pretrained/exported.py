@@ -16,9 +16,9 @@ from onnxparity.graph.load import graph_from
 from onnxparity.graph.model import in_order
 from onnxparity.graph.node import FILE_KEY
 from onnxparity.sides.engine import Engine
-from onnxparity.sides.onnx_side import OnnxSide
 from onnxparity.sides.pretrained.folder import Folder
-from onnxparity.sides.pretrained.shipped import OF_THE_ENCODER, PAST, SWITCH, Shipped, switch_of
+from onnxparity.sides.pretrained.shipped import OF_THE_ENCODER, PAST, SWITCH, DecodingStep, switch_of
+from onnxparity.sides.side import OnnxSide
 from onnxparity.wording import listing
 
 _PARTS = ("decoder_model_merged", "decoder_model", "model", "decoder_with_past_model", "encoder_model")
@@ -33,9 +33,7 @@ def exported_side(folder: Folder, open_file: Callable[[Path], OnnxSide]) -> Onnx
         first = _behind(open_file(files["encoder_model"]), first)
     elif "encoder_hidden_states" in first.inputs:
         raise UsageError(f"{folder.path} lacks encoder_model.onnx, whose result its decoder takes")
-    first.folder, first.later = folder, later
-    first.files = tuple(dict.fromkeys([*first.files, *folder.files]))
-    return first
+    return replace(first, folder=folder, later=later, files=tuple(dict.fromkeys([*first.files, *folder.files])))
 
 
 def _by_part(folder: Folder) -> dict[str, Path]:
@@ -62,7 +60,7 @@ def _decoder(
         return _branch(side, uses_cache=False), _branch(side, uses_cache=True)
     if part == "decoder_model" and "decoder_with_past_model" in files:
         later = open_file(files["decoder_with_past_model"])
-        return _as_side(side, _marked(side), Shipped(side)), _as_side(later, _marked(later), Shipped(later))
+        return _as_side(side, _marked(side), DecodingStep(side)), _as_side(later, _marked(later), DecodingStep(later))
     return side, None
 
 
@@ -78,7 +76,7 @@ def _branch(side: OnnxSide, *, uses_cache: bool) -> OnnxSide:
     kept = graph.cut(output for output in graph.outputs if output in graph.variable or "encoder" not in output)
     # A later step is given its cache even if it does not read it, so that it gets only the latest token.
     inputs = tuple(name for name in inputs if uses_cache or name in kept.inputs or not name.startswith(PAST))
-    return _as_side(side, _marked(side, replace(kept, inputs=inputs)), Shipped(side, uses_cache=uses_cache))
+    return _as_side(side, _marked(side, replace(kept, inputs=inputs)), DecodingStep(side, uses_cache=uses_cache))
 
 
 def _without_if(graph: Graph, node: Node, engine: Engine) -> Graph:
@@ -117,10 +115,10 @@ def _behind(encoder: OnnxSide, decoder: OnnxSide) -> OnnxSide:
         opsets={**first.opsets, **second.opsets},
         declared={**second.declared, **first.declared},
     )
-    shipped = replace(decoder.shipped or Shipped(decoder), encoder=encoder.in_its_own_session())
-    side = _as_side(decoder, joined, shipped)
-    side.files += encoder.files
-    return side
+    shipped = DecodingStep(decoder) if decoder.shipped is None else decoder.shipped
+    assert isinstance(shipped, DecodingStep)
+    side = _as_side(decoder, joined, replace(shipped, encoder=encoder.in_its_own_session()))
+    return replace(side, files=side.files + encoder.files)
 
 
 def _marked(side: OnnxSide, graph: Graph | None = None) -> Graph:
@@ -129,11 +127,9 @@ def _marked(side: OnnxSide, graph: Graph | None = None) -> Graph:
     return replace(graph, nodes=tuple(node.marked(FILE_KEY, side.files[0].name) for node in graph.nodes))
 
 
-def _as_side(like: OnnxSide, graph: Graph, shipped: Shipped) -> OnnxSide:
+def _as_side(like: OnnxSide, graph: Graph, shipped: DecodingStep) -> OnnxSide:
     """Make a side whose graph stands for these files. Saving the graph drops the marks, so they are put back."""
     side = like.reloaded(like.model, graph)
     saved = zip(side.graph.nodes, graph.nodes, strict=True)
     nodes = tuple(Node(node.marked(FILE_KEY, old.metadata[FILE_KEY]).proto, old.label) for node, old in saved)
-    side.graph, side.files, side.is_assembled = replace(side.graph, nodes=nodes), like.files, True
-    side.shipped = shipped
-    return side
+    return replace(side, graph=replace(side.graph, nodes=nodes), files=like.files, is_assembled=True, shipped=shipped)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxparity.sides.onnx_side import OnnxSide
+from onnxparity.sides.side import OnnxSide
 from onnxparity.tensors.values import Array, Spec, Values
 
 SWITCH, PAST = "use_cache_branch", "past_key_values."
@@ -18,7 +18,7 @@ OF_THE_ENCODER = {
 
 
 @dataclass(frozen=True)
-class Shipped:
+class DecodingStep:
     decoder: OnnxSide
     encoder: OnnxSide | None = None
     uses_cache: bool = False

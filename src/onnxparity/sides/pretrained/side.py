@@ -1,29 +1,35 @@
 """A Transformers model as a side. It takes those of the other side's inputs that it knows."""
 
-import copy
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from onnxparity.errors import RunError
-from onnxparity.sides.base import Call, Run, Side
+from onnxparity.sides.parts import Call
 from onnxparity.sides.pretrained.folder import Folder
 from onnxparity.sides.python.side import Connection
-from onnxparity.sides.pytorch.side import ModuleSide
+from onnxparity.sides.pytorch_side import ModuleSide
+from onnxparity.sides.side import Run, Side
 from onnxparity.tensors.values import Spec, Values
 
 
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class PretrainedSide(ModuleSide):
-    def __init__(self, name: str, connection: Connection, folder: Folder) -> None:
-        description = connection.call("describe")
-        super().__init__(name, connection, description, None)
-        self.folder, self.files = folder, folder.files
-        self._known, self._usual = description["known"], description["usual"]
-        self.inputs = dict.fromkeys(self._usual, Spec())
+    known: Sequence[str] = ()
+    """The inputs that it can take."""
+    usual: Sequence[str] = ()
+    """Those that it takes if nothing says otherwise."""
 
-    def meet(self, other: Side, sample: Values | None) -> None:
-        theirs = {} if other.is_source or other.is_recorded else other.inputs
-        names = theirs or sample or self._usual
-        self.inputs = {name: Spec() for name in names if name.partition(".")[0] in self._known}
+    @classmethod
+    def in_folder(cls, name: str, connection: Connection, folder: Folder) -> Self:
+        description = connection.call("describe")
+        side, known, usual = cls.of(name, connection, description, None), description["known"], description["usual"]
+        inputs = dict.fromkeys(usual, Spec())
+        return replace(side, inputs=inputs, folder=folder, files=folder.files, known=known, usual=usual)
+
+    def fitted_to(self, other: Side, sample: Values | None) -> Self:
+        names = other.declared_inputs or sample or self.usual
+        return replace(self, inputs={name: Spec() for name in names if name.partition(".")[0] in self.known})
 
     def adopt(self, sample: Values) -> Values:
         return sample
@@ -32,9 +38,7 @@ class PretrainedSide(ModuleSide):
         return [[name, [name], value, True] for name, value in feeds.items()]
 
     def next_step(self) -> "PretrainedSide":
-        later = copy.copy(self)
-        later.outputs = {}
-        return later
+        return replace(self, outputs={})  # a later step gives fewer
 
     def export(self, feeds: Values, **settings: Any) -> None:
         raise RunError("its exports are made by other tools")

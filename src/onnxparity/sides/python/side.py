@@ -2,27 +2,29 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
 from onnxparity.errors import RunError, UsageError
 from onnxparity.files import reading
+from onnxparity.formats import extra_for
+from onnxparity.formats.builder import probe_of
 from onnxparity.limits import BUILD_TIMEOUT
 from onnxparity.scripts import UsersCodeError
-from onnxparity.sides.base import Call, Run, Side
-from onnxparity.sides.process import MissingPackageError
+from onnxparity.sides.parts import Call, Program, StatedPrecision
 from onnxparity.sides.python import arguments
-from onnxparity.sides.python.probe import EXTRAS, probe_of
+from onnxparity.sides.side import Run, Side
 from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.read import positional_name
 from onnxparity.tensors.values import Spec, Values
 from onnxparity.wording import one_line
+from onnxparity.workers.process import MissingPackageError
 
-BUILDER = "onnxparity.sides.python.probe:Builder"
+BUILDER = "onnxparity.formats.builder:Builder"
 _POSITIONAL = re.compile(r"^arr_(\d+)(.*)")
 
 
@@ -61,7 +63,7 @@ class InWorker:
             try:
                 read = self._worker.call(self._request[0], BUILD_TIMEOUT, **self._request[1])
             except MissingPackageError as error:
-                extra = EXTRAS.get(error.package.partition(".")[0], "all")
+                extra = extra_for(error.package.partition(".")[0]) or "all"
                 extra = "language,torch" if self._request[0] == "load_pretrained" else extra
                 raise UsageError(f'{self._name} needs {error.package}: pip install "onnxparity[{extra}]"') from error
             except (RunError, UsageError) as error:
@@ -79,7 +81,7 @@ class Origin:
     other_files: tuple[Path, ...] = ()
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Binding:
     places: dict[str, arguments.Path] = field(default_factory=dict)
     fixed: Values = field(default_factory=dict)
@@ -89,36 +91,45 @@ class _Binding:
     output_names: dict[str, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class FunctionSide(Side):
-    is_source = states_precision = True
-    noun, widest_input = "function", 8
+    noun: ClassVar[str] = "function"
 
-    def __init__(self, name: str, connection: Connection, description: dict[str, Any], origin: Origin | None) -> None:
-        self.name = name
-        self.origin = origin
-        self.files = (origin.file,) if origin else ()
-        self._connection = connection
-        self._binding = _Binding()
-        self._parameters = [arguments.Parameter(*entry) for entry in description["parameters"]]
-        self.inputs = {each.name: Spec() for each in self._parameters if each.is_required and not each.is_variadic}
-        self.outputs = {}
-        self._theirs: dict[str, Spec] = {}
+    connection: Connection
+    origin: Origin | None
+    parameters: list[arguments.Parameter]
+    binding: _Binding = field(default_factory=_Binding)
+    their_inputs: dict[str, Spec] = field(default_factory=dict)
 
-    def meet(self, other: Side, sample: Values | None) -> None:
+    @classmethod
+    def of(cls, name: str, connection: Connection, description: dict[str, Any], origin: Origin | None) -> Self:
+        parameters = [arguments.Parameter(*entry) for entry in description["parameters"]]
+        return cls(
+            name=name,
+            inputs={each.name: Spec() for each in parameters if each.is_required and not each.is_variadic},
+            outputs={},
+            files=(origin.file,) if origin else (),
+            precision=StatedPrecision(),
+            program=Program(widest_float=8),
+            connection=connection,
+            origin=origin,
+            parameters=parameters,
+        )
+
+    def fitted_to(self, other: Side, sample: Values | None) -> Self:
         """Take the inputs of the user's sample, or else those of the other side."""
-        theirs = {} if other.is_source or other.is_recorded else other.inputs
+        theirs = other.declared_inputs
         given = self._named(sample or {}, theirs)
         names = list(given or theirs)
         if given.keys() <= theirs.keys():
             names = list(theirs)
-        elif theirs.keys() <= given.keys() and not all(arguments.by_name(name, self._parameters) for name in theirs):
+        elif theirs.keys() <= given.keys() and not all(arguments.by_name(name, self.parameters) for name in theirs):
             # Those that go by position must keep the other side's order.
             in_order = iter(theirs)
             names = [next(in_order) if name in theirs else name for name in given]
-        binding = self._binding
-        binding.places = arguments.place(names, self._parameters, self.noun)
+        binding = _Binding(arguments.place(names, self.parameters, self.noun))
         for name, path in binding.places.items():
-            is_number = any(each.takes == "number" for each in self._parameters if (each.name,) == path)
+            is_number = any(each.takes == "number" for each in self.parameters if (each.name,) == path)
             value = given[name] if name in given else np.empty(() if theirs[name].shape == () else (1,))
             if isinstance(value, np.ndarray) and not (is_number and value.ndim == 0):
                 continue
@@ -126,15 +137,15 @@ class FunctionSide(Side):
                 binding.numbers.add(name)
             else:
                 binding.fixed[name] = value.item() if isinstance(value, np.ndarray) else value
-        self.inputs = {name: Spec() for name in binding.places if name not in binding.fixed}
-        self._theirs = theirs
+        inputs = {name: Spec() for name in binding.places if name not in binding.fixed}
+        return replace(self, inputs=inputs, binding=binding, their_inputs=theirs)
 
     def adopt(self, sample: Values) -> Values:
-        named = self._named(sample, self._theirs)
-        return {name: value for name, value in named.items() if name not in self._binding.fixed}
+        named = self._named(sample, self.their_inputs)
+        return {name: value for name, value in named.items() if name not in self.binding.fixed}
 
     def _named(self, sample: Values, theirs: dict[str, Spec]) -> Values:
-        names = [each.name for each in self._parameters if each.kind.startswith("POSITIONAL")]
+        names = [each.name for each in self.parameters if each.kind.startswith("POSITIONAL")]
         if len(names) < len(sample) == len(theirs) and list(sample) == [*map(positional_name, range(len(sample)))]:
             names = list(theirs)
 
@@ -143,26 +154,24 @@ class FunctionSide(Side):
 
         return {_POSITIONAL.sub(renamed, name, 1): value for name, value in sample.items()}
 
-    def name_outputs(self, names: dict[str, str]) -> None:
-        self._binding.output_names = names
-        self.outputs = {names.get(name, name): spec for name, spec in self.outputs.items()}
+    def with_output_names(self, names: dict[str, str]) -> Self:
+        outputs = {names.get(name, name): spec for name, spec in self.outputs.items()}
+        return replace(self, outputs=outputs, binding=replace(self.binding, output_names=names))
 
     def run(self, feeds: Values) -> Values:
         outputs = self._call(feeds)
-        if not self.outputs:
-            self.outputs = {name: Spec(value.dtype) for name, value in outputs.items()}
         if missing := [name for name in self.outputs if name not in outputs]:
             raise RunError(f'on this input it does not return "{missing[0]}"')
         return outputs
 
     def _call(self, feeds: Values) -> Values:
-        return self._renamed(self._connection.call("run", arguments=self._arguments(feeds)))
+        return self._renamed(self.connection.call("run", arguments=self._arguments(feeds)))
 
     def _renamed(self, outputs: dict[str, Any]) -> dict[str, Any]:
-        return {self._binding.output_names.get(name, name): item for name, item in outputs.items()}
+        return {self.binding.output_names.get(name, name): item for name, item in outputs.items()}
 
     def _arguments(self, feeds: Values) -> list[list[Any]]:
-        binding = self._binding
+        binding = self.binding
         values = binding.fixed | feeds | {name: feeds[name].item() for name in binding.numbers & feeds.keys()}
         places = binding.places.items()
         return [[name, list(path), values[name], isinstance(values[name], np.ndarray)] for name, path in places]
@@ -185,20 +194,20 @@ class FunctionSide(Side):
 
     def _argument_texts(self) -> list[tuple[str, str]]:
         """Each argument's keyword, if it needs one, and its text, for a script whose tensors are in a dict `given`."""
-        binding = self._binding
+        binding = self.binding
         items: dict[str | int, list[tuple[arguments.Path, str]]] = {}
         for name, path in binding.places.items():
             text = repr(binding.fixed[name]) if name in binding.fixed else f"given[{name!r}]"
             items.setdefault(path[0], []).append((path[1:], text + ".item()" * (name in binding.numbers)))
-        caches = [each.name for each in self._parameters if each.takes == "cache"]
-        leading = takewhile(lambda each: each.name in items and each.kind.startswith("POSITIONAL"), self._parameters)
+        caches = [each.name for each in self.parameters if each.takes == "cache"]
+        leading = takewhile(lambda each: each.name in items and each.kind.startswith("POSITIONAL"), self.parameters)
         positional = [each.name for each in leading]
         keys = sorted(items, key=lambda key: (key not in positional, isinstance(key, str)))
         texts = {key: _nested_text(items[key], key in caches) for key in keys}
         return [("" if key in positional or isinstance(key, int) else key, text) for key, text in texts.items()]
 
     def version(self) -> str:
-        return self._connection.call("version")
+        return self.connection.call("version")
 
 
 _FUNCTION = """\

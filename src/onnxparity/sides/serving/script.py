@@ -1,15 +1,9 @@
 """A served model as lines of Python that call it without this package."""
 
-from typing import TYPE_CHECKING
-
-from onnxparity.sides.base import Call
-from onnxparity.sides.serving.address import HEADERS_VARIABLE
+from onnxparity.sides.serving.address import HEADERS_VARIABLE, Address
 from onnxparity.sides.serving.messages import descriptor_bytes
 from onnxparity.sides.serving.protocol import Form, datatype_of
-from onnxparity.tensors.values import Values, is_text
-
-if TYPE_CHECKING:
-    from onnxparity.sides.serving.side import ServerSide
+from onnxparity.tensors.values import DType, Values, is_text
 
 _PREAMBLE = f"""\
 feeds, tensors = {{feeds}}, {{tensors}}
@@ -93,9 +87,10 @@ result = unpacked(reply.raw[index], {dtype!r}) if reply.raw else np.array(items,
 result = result.reshape(reply.outputs[index].shape)"""
 
 
-def server_call(side: "ServerSide", feeds: str, served: Values, output: str, forms: list[Form]) -> Call:
+def server_code(
+    address: Address, feeds: str, served: Values, output: str, dtype: DType | None, forms: list[Form]
+) -> str:
     """`feeds` is an expression for the inputs, and `served` has them in the shapes in which they are sent."""
-    address, dtype = side.address, side.outputs[output].dtype
     authority = address.ca_cert and str(address.ca_cert.absolute())
     tensors = [{"name": name, "datatype": datatype_of(array), "shape": array.shape} for name, array in served.items()]
     type_name = None if dtype is None else "str" if is_text(dtype) else dtype.name
@@ -106,11 +101,10 @@ def server_call(side: "ServerSide", feeds: str, served: Values, output: str, for
         secure = f"HTTPSConnection({address.host!r}, context=ssl.create_default_context(cafile={authority!r}))"
         connection = secure if address.scheme == "https" else f"HTTPConnection({address.host!r})"
         sending = {"connection": connection, "route": f"{address.route}/infer"}
-        return Call(_HTTP.format(forms="\n".join(_FORMS[form] for form in forms), **sending, **shared), side.version())
+        return _HTTP.format(forms="\n".join(_FORMS[form] for form in forms), **sending, **shared)
     trusted = f"Path({authority!r}).read_bytes()" if authority else ""
     credentials = f"grpc.ssl_channel_credentials({trusted}), " if address.scheme == "grpcs" else ""
     opening = "secure_channel" if credentials else "insecure_channel"
     channel = f"{opening}({address.host!r}, {credentials}[('grpc.enable_http_proxy', 0)])"
     place = {"model": address.model, "version": address.version, "channel": channel}
-    code = _GRPC.format(descriptor=descriptor_bytes(), **place, **shared)
-    return Call(code, side.version())
+    return _GRPC.format(descriptor=descriptor_bytes(), **place, **shared)

@@ -2,61 +2,75 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from onnxparity.errors import UsageError
+from onnxparity.errors import RunError, UsageError
 from onnxparity.limits import MAX_CONCURRENT_REQUESTS
-from onnxparity.sides.base import Call, Run, Side
+from onnxparity.sides.parts import Call
 from onnxparity.sides.serving.address import HEADERS_VARIABLE, Address
-from onnxparity.sides.serving.protocol import DATATYPES, TensorInfo, Transport, datatype_of, refusal
+from onnxparity.sides.serving.protocol import DATATYPES, Description, TensorInfo, Transport, datatype_of, refusal
 from onnxparity.sides.serving.reshaping import Reshape, Shape
-from onnxparity.sides.serving.script import server_call
+from onnxparity.sides.serving.script import server_code
+from onnxparity.sides.side import Run, Side
 from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.values import Array, Spec, Values, is_text
 
 
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class ServerSide(Side):
-    def __init__(self, address: Address, workspace: Workspace) -> None:
-        self.name = address.name
-        self.address = address
-        self.batcher = self
-        self._transport = _transport(address, workspace.timeout)
-        workspace.callback(self._transport.close)
-        self._description = self._transport.describe()
-        self.max_batch_size = self._description.max_batch_size
-        self.inputs = {info.name: self._spec(info.datatype, info.shape) for info in self._description.inputs}
-        self.outputs = {info.name: self._spec(info.datatype, info.shape) for info in self._description.outputs}
-        self._other: Side = self
-        self._reshaped_inputs: dict[str, Reshape] = {}
-        self._reshaped_outputs: dict[str, Reshape] = {}
+    address: Address
+    transport: Transport
+    description: Description
+    reshaped_inputs: dict[str, Reshape] = field(default_factory=dict)
+    their_outputs: dict[str, Spec] = field(default_factory=dict)
+    """The other side's, whose shapes tell how the server has reshaped its own."""
 
-    def _spec(self, datatype: str, sizes: Shape) -> Spec:
-        shape = [size if size >= 0 else None for size in sizes]
-        return Spec(DATATYPES[datatype], ("batch", *shape[1:]) if self.max_batch_size else tuple(shape))
+    @classmethod
+    def of(cls, address: Address, workspace: Workspace) -> "ServerSide":
+        transport = _transport(address, workspace.timeout)
+        workspace.callback(transport.close)
+        told = transport.describe()
+        inputs, outputs = (
+            {info.name: _spec(info.datatype, info.shape, told) for info in infos}
+            for infos in (told.inputs, told.outputs)
+        )
+        return cls(
+            name=address.name, inputs=inputs, outputs=outputs, address=address, transport=transport, description=told
+        )
+
+    @property
+    def batcher(self) -> "ServerSide":
+        return self
+
+    @property
+    def max_batch_size(self) -> int:
+        return self.description.max_batch_size
 
     def version(self) -> str:
-        return self.address.redacted(self._description.server)
+        return self.address.redacted(self.description.server)
 
-    def meet(self, other: Side, sample: Values | None) -> None:
+    def fitted_to(self, other: Side, sample: Values | None) -> "ServerSide":
         """Take the inputs in the shapes that the other side or the sample has; and their names, if none is listed."""
-        self._other = other
         given = {name: Spec.of(value) for name, value in (sample or {}).items()}
-        theirs = {} if other is self or other.is_source or other.is_recorded else other.inputs
-        if not self._description.inputs:
-            self.inputs = dict(theirs) or dict.fromkeys(other.inputs or sample or (), Spec())
-            if not self.inputs:
+        theirs, their_outputs = ({}, {}) if other is self else (other.declared_inputs, other.outputs)
+        if other.batcher:  # another server that tells no shape may well have reshaped its output too
+            their_outputs = {name: spec for name, spec in their_outputs.items() if spec.shape is not None}
+        if not self.description.inputs:
+            if not (inputs := self.inputs or dict(theirs) or dict.fromkeys(other.inputs or given, Spec())):
                 raise UsageError(f"{self.name} lists no inputs: pass them with --inputs, or compare it with its file")
-            return
-        if theirs:  # a file keeps its own value for an input that has an initializer
-            spare = {info.name for info in self._description.inputs if info.is_optional} - {*theirs, *given}
-            self.inputs = {name: spec for name, spec in self.inputs.items() if name not in spare}
-        twins = {name: twin for name, twin in _twins(self.inputs, theirs or given).items() if twin.shape is not None}
-        for info in self._description.inputs:
+            return replace(self, inputs=inputs, their_outputs=their_outputs)
+        # A file keeps its own value for an input that has an initializer.
+        spare = {info.name for info in self.description.inputs if info.is_optional and theirs} - {*theirs, *given}
+        inputs, reshaped = {name: spec for name, spec in self.inputs.items() if name not in spare}, {}
+        twins = {name: twin for name, twin in _twins(inputs, theirs or given).items() if twin.shape is not None}
+        for info in self.description.inputs:
             if info.name in twins and (reshape := self._reshape(info, twins[info.name])):
-                self._reshaped_inputs[info.name] = reshape
-                self.inputs[info.name] = self._spec(info.datatype, reshape.inner)
+                reshaped[info.name] = reshape
+                inputs[info.name] = _spec(info.datatype, reshape.inner, self.description)
+        return replace(self, inputs=inputs, reshaped_inputs=reshaped, their_outputs=their_outputs)
 
     def _reshape(self, info: TensorInfo, twin: Spec) -> Reshape | None:
         return Reshape.of(info, twin.shape, batches=self.max_batch_size > 0)
@@ -72,10 +86,10 @@ class ServerSide(Side):
 
     def run_at_once(self, requests: list[Values]) -> tuple[list[Values], bool | None]:
         """The answers, and whether the server merged any of the requests; None if it does not say."""
-        before = self._transport.counts()
+        before = self.transport.counts()
         with ThreadPoolExecutor(MAX_CONCURRENT_REQUESTS) as pool:
             answers = list(pool.map(self._infer, requests))
-        after = self._transport.counts()
+        after = self.transport.counts()
         if before is None or after is None:
             return answers, None
         successes, executions = (now - then for now, then in zip(after, before, strict=True))
@@ -83,11 +97,15 @@ class ServerSide(Side):
 
     def script(self, run: Run, output: str, text_of: Callable[[Values], str]) -> Call:
         served = self._served(run.feeds)
-        call = server_call(self, text_of(run.feeds), served, output, self._transport.forms(served))
-        if (reshape := self._reshaped_outputs.get(output)) and not run.failure:
+        forms, dtype = self.transport.forms(served), self.outputs[output].dtype
+        call = Call(server_code(self.address, text_of(run.feeds), served, output, dtype, forms), self.version())
+        with suppress(RunError):
             shape = next(run.outputs[name].shape for name, own in run.names.items() if own == output)
-            undoing = f"if result.shape == {reshape.outward(shape)}:\n    result = result.reshape({shape})"
-            call = replace(call, code=f"{call.code}\n{undoing}")
+            limit = self.max_batch_size or None
+            sent = self.transport.infer({name: array[:limit] if limit else array for name, array in served.items()})
+            if (reshape := self._reshape_of(output, sent[output])) and (outward := reshape.outward(shape)) != shape:
+                undoing = f"if result.shape == {outward}:\n    result = result.reshape({shape})"
+                call = replace(call, code=f"{call.code}\n{undoing}")
         headers = "\n".join(f"{name}: {value}" for name, value in self.address.headers.items())
         return replace(call, environment={HEADERS_VARIABLE: headers})
 
@@ -95,29 +113,32 @@ class ServerSide(Side):
         for name, value in feeds.items():
             if not isinstance(value, np.ndarray) or not (is_text(value.dtype) or value.dtype in DATATYPES.values()):
                 raise UsageError(f'{self.name}: the protocol cannot carry "{name}", which is {Spec.of(value)}')
-        shapes = {name: each.outward(feeds[name].shape) for name, each in self._reshaped_inputs.items()}
+        shapes = {name: each.outward(feeds[name].shape) for name, each in self.reshaped_inputs.items()}
         return feeds | {name: feeds[name].reshape(shape) for name, shape in shapes.items()}
 
     def _infer(self, feeds: Values) -> Values:
-        outputs = self._transport.infer(self._served(feeds))
-        if not self.outputs:  # the metadata lists none, so the first answer names them
-            self.outputs = {name: Spec(array.dtype) for name, array in outputs.items()}
+        outputs = self.transport.infer(self._served(feeds))
         if missing := [name for name in self.outputs if name not in outputs]:
             raise refusal(self.address, "malformed", f'it lacks the output "{missing[0]}"')
-        twins = {} if self._other is self else _twins(self.outputs, self._other.outputs)
-        return outputs | {name: self._as_in_the_model(name, outputs[name], twin) for name, twin in twins.items()}
+        reshapes = {name: self._reshape_of(name, array) for name, array in outputs.items()}
+        undone = {
+            name: outputs[name].reshape(each.inward(outputs[name].shape)) for name, each in reshapes.items() if each
+        }
+        return outputs | undone
 
-    def _as_in_the_model(self, name: str, array: Array, twin: Spec) -> Array:
-        """Undo a reshape that the configuration declares, or else one that only the answer shows."""
-        if twin.shape is None and self._other.batcher:  # another server, which may well have reshaped it too
-            return array
-        declared = (info for info in self._description.outputs if info.name == name and info.reshape is not None)
-        # The rows are left free, so that what is remembered holds for a batch of any size.
+    def _reshape_of(self, name: str, array: Array) -> Reshape | None:
+        """Find an output's reshape: the one that the configuration declares, or else one that the answer shows."""
+        if not (twin := _twins(self.outputs, self.their_outputs).get(name)):
+            return None
+        declared = (info for info in self.description.outputs if info.name == name and info.reshape is not None)
+        # The rows are left free, so that it holds for a batch of any size.
         shown = TensorInfo(name, datatype_of(array), (-1, *array.shape[1:]) if twin.shape else array.shape)
-        if not (reshape := self._reshape(next(declared, shown), twin)):
-            return array
-        self._reshaped_outputs[name] = reshape
-        return array.reshape(reshape.inward(array.shape))
+        return self._reshape(next(declared, shown), twin)
+
+
+def _spec(datatype: str, sizes: Shape, description: Description) -> Spec:
+    shape = [size if size >= 0 else None for size in sizes]
+    return Spec(DATATYPES[datatype], ("batch", *shape[1:]) if description.max_batch_size else tuple(shape))
 
 
 def _twins(ours: dict[str, Spec], theirs: dict[str, Spec]) -> dict[str, Spec]:

@@ -11,7 +11,7 @@ from onnxparity.findings import Cause
 from onnxparity.graph import Node
 from onnxparity.localize.bisect import shortest_prefix
 from onnxparity.report import details, foreign
-from onnxparity.sides.foreign.run import ForeignRun
+from onnxparity.sides.foreign_side import ForeignRun
 
 
 def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:

@@ -11,7 +11,7 @@ from onnxparity.graph import Node
 from onnxparity.localize.clipping import levels_of, outputs_on_levels
 from onnxparity.localize.replay import Replayer
 from onnxparity.report import advice, foreign
-from onnxparity.sides.base import Levels
+from onnxparity.sides.parts import Levels
 from onnxparity.tensors.distance import length_of_difference, norm_of_difference
 from onnxparity.tensors.spread import spread_of
 from onnxparity.tensors.values import Array, Values, flatten

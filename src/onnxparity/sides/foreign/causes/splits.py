@@ -14,7 +14,7 @@ from onnxparity.localize.region import Region
 from onnxparity.localize.splits import Splits
 from onnxparity.repair.cures import GraphCure
 from onnxparity.report import foreign
-from onnxparity.sides.foreign.run import ForeignTrace
+from onnxparity.sides.foreign_side import ForeignTrace
 from onnxparity.tensors.values import Array, cast, holds_floats
 
 _TINY = 1e-20

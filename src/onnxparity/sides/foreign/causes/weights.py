@@ -16,7 +16,7 @@ from onnxparity.localize.region import Region
 from onnxparity.policy import MOST
 from onnxparity.repair.cures import Cure, GraphCure
 from onnxparity.report import foreign
-from onnxparity.sides.foreign.run import ForeignTrace
+from onnxparity.sides.foreign_side import ForeignTrace
 from onnxparity.tensors.distance import norm_of_difference
 from onnxparity.tensors.values import Array, is_float, is_text
 

@@ -3,15 +3,18 @@
 import ast
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product, takewhile, zip_longest
 
 import numpy as np
 
 from onnxparity.graph import Node, ops
 from onnxparity.localize.naming import main_path
-from onnxparity.localize.region import Fragment, Region
-from onnxparity.sides.base import Source
-from onnxparity.sides.pytorch.run import ModuleRun, ModuleTrace, Operation
+from onnxparity.localize.region import Region
+from onnxparity.once import kept
+from onnxparity.sides.parts import Source
+from onnxparity.sides.pytorch_side import ModuleRun, ModuleTrace, Operation
+from onnxparity.sides.side import Fragment
 from onnxparity.tensors.distance import plainly_close
 from onnxparity.tensors.pattern import fit_channels
 from onnxparity.tensors.values import Array, cast, holds_floats, precise, rounding_step
@@ -50,9 +53,7 @@ def is_within(path: str, module: str) -> bool:
 
 def blame(region: Region, run: ModuleTrace) -> Blame:
     """Find the operations that a region's error comes from. That takes runs, so the answer is kept."""
-    if region not in run.blames:
-        run.blames[region] = _blame(region, run)
-    return run.blames[region]
+    return kept(region, "blame", partial(_blame, region, run))
 
 
 def _blame(region: Region, run: ModuleTrace) -> Blame:

@@ -15,7 +15,7 @@ from onnxparity.scenarios.axes import Axis, dynamic_axes, resized
 from onnxparity.scenarios.generate import Hints
 from onnxparity.scenarios.roles import Roles
 from onnxparity.scenarios.vary import Variations
-from onnxparity.sides.pytorch.run import ModuleRun, ModuleTrace, module_runs
+from onnxparity.sides.pytorch_side import ModuleRun, ModuleTrace, module_runs
 from onnxparity.tensors.distance import relative_error
 from onnxparity.tensors.values import Values, flatten
 from onnxparity.trial import Trial

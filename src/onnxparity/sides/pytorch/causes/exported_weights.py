@@ -13,7 +13,7 @@ from onnxparity.graph.edit import with_constants
 from onnxparity.localize.region import Region
 from onnxparity.report import advice, differences, evidence
 from onnxparity.sides.pytorch.causes.blame import Fold, folded
-from onnxparity.sides.pytorch.run import ModuleTrace
+from onnxparity.sides.pytorch_side import ModuleTrace
 from onnxparity.tensors.values import Array, cast, is_float, precise
 
 Weights = dict[str, Array]

@@ -18,9 +18,9 @@ from onnxparity.graph.load import load_model
 from onnxparity.limits import MAX_EXPORTED_BYTES
 from onnxparity.repair.cures import reconfigured
 from onnxparity.report import advice, details
-from onnxparity.sides.onnx_side import GraphRun, OnnxSide
 from onnxparity.sides.pytorch.causes.example import another_example, other_runs
-from onnxparity.sides.pytorch.run import ModuleRun, module_runs
+from onnxparity.sides.pytorch_side import ModuleRun, module_runs
+from onnxparity.sides.side import GraphRun, OnnxSide
 
 _log = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ def _exported(example: ModuleRun, like: GraphRun, dynamo: bool, opset: int) -> O
         example.side.export(
             example.feeds, path=str(path), inputs=inputs, outputs=[*outputs], dynamo=dynamo, opset=opset
         )
-        fresh = _with_outputs_renamed(OnnxSide(side.name, load_model(path), path, side.engine), outputs)
+        fresh = _with_outputs_renamed(OnnxSide.of(side.name, load_model(path), path, side.engine), outputs)
     except (RunError, UsageError) as error:
         _log.debug("the export with dynamo=%s and opset %d fails: %s", dynamo, opset, error)
         return None

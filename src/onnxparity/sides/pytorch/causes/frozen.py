@@ -21,7 +21,7 @@ from onnxparity.report import advice, evidence
 from onnxparity.scenarios.axes import dynamic_axes, resized
 from onnxparity.sides.pytorch.causes.blame import REARRANGING, Blame, blame, common_module, is_within
 from onnxparity.sides.pytorch.causes.example import agreeing_run, other_runs, small_integers
-from onnxparity.sides.pytorch.run import ModuleTrace, Operation, Outline
+from onnxparity.sides.pytorch_side import ModuleTrace, Operation, Outline
 from onnxparity.tensors.values import Array, cast, same_bits
 from onnxparity.trial import Trial
 

@@ -9,7 +9,7 @@ from onnxparity.evidence.experiments import answers_differently
 from onnxparity.findings import Statement
 from onnxparity.report import advice, evidence, headlines
 from onnxparity.sides.pytorch.causes.blame import Blame, first_to_differ
-from onnxparity.sides.pytorch.run import ModuleRun, module_runs
+from onnxparity.sides.pytorch_side import ModuleRun, module_runs
 
 
 def in_trial(problem: Problem) -> list[Explanation]:

@@ -7,8 +7,8 @@ from onnxparity.causes.problem import Problem
 from onnxparity.evidence.experiments import answers_differently
 from onnxparity.localize.region import Region
 from onnxparity.report import advice, evidence
-from onnxparity.sides.base import Run
-from onnxparity.sides.pytorch.run import ModuleTrace
+from onnxparity.sides.pytorch_side import ModuleTrace
+from onnxparity.sides.side import Run
 from onnxparity.tensors.distance import identical
 from onnxparity.tensors.values import Array, cast, is_float, same_bits
 

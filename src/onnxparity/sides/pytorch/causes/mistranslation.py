@@ -18,7 +18,7 @@ from onnxparity.repair.cures import Cure, GraphCure, reconfigured
 from onnxparity.repair.edits import retuned
 from onnxparity.report import advice, evidence
 from onnxparity.sides.pytorch.causes.blame import REARRANGING, Blame, blame, common_module, hinted, scope_of
-from onnxparity.sides.pytorch.run import ModuleTrace, module_runs
+from onnxparity.sides.pytorch_side import ModuleTrace, module_runs
 from onnxparity.tensors.distance import plainly_close
 from onnxparity.tensors.values import Value
 

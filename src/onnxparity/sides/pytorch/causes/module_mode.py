@@ -8,9 +8,9 @@ from onnxparity.evidence.experiments import answers_differently
 from onnxparity.findings import Statement
 from onnxparity.repair.cures import reconfigured
 from onnxparity.report import advice, evidence
-from onnxparity.sides.base import Source
+from onnxparity.sides.parts import Source
 from onnxparity.sides.pytorch.causes.blame import first_to_differ
-from onnxparity.sides.pytorch.run import ModuleRun, module_runs
+from onnxparity.sides.pytorch_side import ModuleRun, module_runs
 from onnxparity.tensors.distance import relative_error
 
 

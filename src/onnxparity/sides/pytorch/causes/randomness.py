@@ -8,7 +8,7 @@ from onnxparity.evidence.experiments import answers_differently
 from onnxparity.report import advice, evidence
 from onnxparity.sides.pytorch.causes.blame import first_to_differ
 from onnxparity.sides.pytorch.causes.module_mode import cured_by_eval, in_eval_mode
-from onnxparity.sides.pytorch.run import ModuleRun, module_runs
+from onnxparity.sides.pytorch_side import ModuleRun, module_runs
 
 
 def in_trial(problem: Problem) -> list[Explanation]:

@@ -10,7 +10,7 @@ from onnxparity.localize.naming import main_path
 from onnxparity.localize.region import Region
 from onnxparity.report import advice, evidence
 from onnxparity.sides.pytorch.causes.blame import REARRANGING, Blame
-from onnxparity.sides.pytorch.run import ModuleTrace
+from onnxparity.sides.pytorch_side import ModuleTrace
 from onnxparity.tensors.pattern import fit_channels
 from onnxparity.tensors.values import holds_floats, precise
 

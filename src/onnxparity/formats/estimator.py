@@ -1,0 +1,268 @@
+"""A scikit-learn estimator or pipeline, or a model of XGBoost or LightGBM."""
+
+from __future__ import annotations
+
+import re
+import sys
+import warnings
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from onnxparity.errors import UsageError
+from onnxparity.formats import Format, ensembles, is_a
+from onnxparity.formats.probe import Arrays, Declared, Operator, Plan, Probe
+from onnxparity.scripts import UsersCodeError
+
+_LEARNT = "coef_ intercept_ mean_ scale_ min_ center_ statistics_ components_ categories_ coefs_ intercepts_ classes_"
+_MOST_DENSE = 1 << 26
+"""The most elements of a sparse value that is made dense to be looked at. A larger one is passed over."""
+
+
+class EstimatorProbe(Probe):
+    is_origin = True
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._label, self._last = _last_step(model, "")
+        self._library = type(self._last).__module__.partition(".")[0]
+        self.format = {"xgboost": "XGBoost", "lightgbm": "LightGBM"}.get(self._library, "scikit-learn")
+        self._steps: dict[str, Any] = {self._label: self._last}
+        self._values: Arrays = {}
+        self.operators = []
+        if not any(hasattr(model, name) for name in ("predict", "transform")):
+            raise UsageError(f"{type(model).__name__} has neither predict nor transform")
+
+    def version(self) -> str:
+        library = self._library if self.format != "scikit-learn" else "sklearn"
+        return f"{self.format} {sys.modules[library].__version__}"
+
+    def describe(self) -> dict[str, Any]:
+        return {**super().describe(), "columns": _columns_of(self._model)}
+
+    def plan(self, inputs: Declared, outputs: Declared, classes: list[Any] | None) -> Plan:
+        """Choose a method for the other side's labels, and one for its numbers."""
+        kinds = {name: str(dtype).startswith(("float", "None")) for name, (dtype, _) in outputs.items()}
+        labels, scores = ([name for name in kinds if kinds[name] == is_float] for is_float in (False, True))
+        model, own = self._model, ensembles.classes_of(self._model)
+        offered = [name for name in ("predict_proba", "decision_function", "transform") if hasattr(model, name)]
+        offered = offered or ["predict_proba"] * (own is not None)
+        has_labels = (own is not None or bool(labels)) and hasattr(model, "predict")
+        if not (has_labels and offered):
+            return {"inputs": list(inputs), "outputs": ["predict" if hasattr(model, "predict") else "transform"]}
+        methods = {**dict.fromkeys(labels[:1], "predict"), **dict.fromkeys(scores[:1], offered[0])}
+        shape = (outputs[scores[0]][1] if scores else None) or []
+        columns = [str(each) for each in classes or (own if own is not None else ())]
+        return {
+            "inputs": list(inputs),
+            "outputs": [methods[name] for name in outputs if name in methods] or ["predict", offered[0]],
+            "scores": offered[0],
+            "classes": columns,
+            "has_two_columns": len(columns) == 2 and (len(shape) != 1 and shape[-1:] != [1]),
+        }
+
+    def run(self, feeds: Arrays, plan: Plan) -> Arrays:
+        try:
+            return _answers(self._model, self._table(feeds), plan)
+        except Exception as error:
+            raise UsersCodeError(error) from error
+
+    def _table(self, feeds: Arrays) -> Any:
+        """Make what the estimator was fitted on: a matrix, a DataFrame with its columns' names, or a list of texts."""
+        columns, (first, *others) = _columns_of(self._model), feeds.values()
+        if not others and first.dtype == object and not columns and hasattr(_first_step(self._model), "vocabulary_"):
+            return first.reshape(-1)
+        if not columns:
+            return np.column_stack([first, *others]) if others else first
+        import pandas as pd
+
+        if not others and first.shape[1:] == (len(columns),):
+            return pd.DataFrame(first, columns=columns)
+        return pd.DataFrame({name: feeds[own].reshape(-1) for own, name in _named(feeds, columns).items()})
+
+    def _features(self, feeds: Arrays) -> tuple[Any, list[str]]:
+        """Run all steps but the last. Gives what that is given, and the values which hold it."""
+        self.operators, self._values, self._fed = [], {}, _named(feeds, _columns_of(self._model) or [])
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return self._walk(self._model, "", self._table(feeds), list(feeds), is_last=True)
+
+    def inner_values(self, feeds: Arrays, plan: Plan) -> Arrays:
+        features, reads = self._features(feeds)
+        answers = _answers(self._last, features, plan)
+        self.operators.append(Operator(self._label, type(self._last).__name__, reads, list(answers)))
+        return {**self._values, **answers}
+
+    def _walk(self, step: Any, label: str, data: Any, reads: list[str], is_last: bool = False) -> tuple[Any, list[str]]:
+        """Run a step, and note each step inside it. Gives its result, or for the last step of all what that reads."""
+        step = getattr(step, "best_estimator_", step)
+        if step is None or isinstance(step, str):  # "passthrough"
+            return data, reads
+        if hasattr(step, "steps"):
+            for index, (name, inner) in enumerate(step.steps, 1):
+                data, reads = self._walk(inner, _path(label, name), data, reads, is_last and index == len(step.steps))
+            return data, reads
+        branches = []
+        for name, inner, *columns in getattr(step, "transformers_", getattr(step, "transformer_list", ())):
+            if inner != "drop" and not (columns and np.size(columns[0]) == 0):
+                path = _path(label, name)
+                given = self._selected(inner, path, data, columns[0], reads) if columns else (data, reads)
+                branches += self._walk(inner, path, *given)[1]
+        if is_last:
+            return data, branches or reads
+        result = step.transform(data)
+        return result, self._noted(step, label, result, branches or reads)
+
+    def _selected(self, step: Any, label: str, data: Any, columns: Any, reads: list[str]) -> tuple[Any, list[str]]:
+        from sklearn.utils import _safe_indexing  # which is public, whatever its name
+
+        part = _safe_indexing(data, columns, axis=1)
+        names = list(getattr(part, "columns", [getattr(part, "name", None)]))
+        return part, self._noted(step, label, part, [own for own in reads if self._fed.get(own) in names] or reads)
+
+    def _noted(self, step: Any, label: str, result: Any, reads: list[str]) -> list[str]:
+        name = f"{label}:{len(self.operators)}"
+        self.operators.append(Operator(label, type(step).__name__, reads, [name]))
+        self._steps[label] = step
+        if not hasattr(result, "toarray") or np.prod(result.shape) <= _MOST_DENSE:
+            self._values[name] = _dense(result)
+        return [name]
+
+    def finish(self, feeds: Arrays, plan: Plan, features: Any, without: str | None) -> Arrays:
+        """Run the last step, perhaps on other features of the same form, or without one of its settings."""
+        given, _ = self._features(feeds)
+        if features is not None and hasattr(given, "columns"):
+            given = type(given)(features, columns=given.columns)
+        elif features is not None:
+            given = type(given)(features) if hasattr(given, "toarray") else features
+        return _answers(ensembles.without(self._last, without) if without else self._last, given, plan)
+
+    def ensemble(self, feeds: Arrays) -> dict[str, Any] | None:
+        """Give the last step's trees, with the features that they get and the names of those."""
+        given, _ = self._features(feeds)
+        if (trees := ensembles.trees_of(self._last, hasattr(given, "toarray"))) is None:
+            return None
+        names = _columns_of(self._last)
+        if not names and self._last is not self._model:
+            try:
+                names = [str(name).rpartition("__")[2] for name in self._model[:-1].get_feature_names_out()]
+            except (AttributeError, TypeError, ValueError):  # a step that cannot name its results
+                names = None
+        if (features := _dense(given)).dtype == object:
+            return None
+        return {"trees": trees, "features": features, "names": names, "settings": ensembles.settings_of(self._last)}
+
+    def weights(self, label: str) -> list[Any]:
+        learnt = {name: getattr(self._steps.get(label), name, None) for name in _LEARNT.split()}
+        listed = [each for value in learnt.values() for each in (value if isinstance(value, list) else [value])]
+        arrays = [np.asarray(each) for each in listed if each is not None]
+        if learnt["scale_"] is not None:  # ONNX multiplies where a scaler divides
+            arrays.append(1 / np.asarray(learnt["scale_"]))
+        if getattr(learnt["coef_"], "shape", ())[:-1] == (1,):  # and has a row for each of two classes
+            halves = np.asarray(learnt["coef_"]), np.ravel(np.asarray(learnt["intercept_"]))
+            arrays += [np.concatenate([-each, each]) for each in halves]
+        return arrays
+
+    def script(self, plan: Plan) -> str:
+        columns, is_booster = _columns_of(self._model), ensembles.is_booster(self._model)
+        lines = ["table = np.column_stack(list(feeds.values()))"]
+        if columns and len(named := _named(dict.fromkeys(plan["inputs"]), columns)) == len(plan["inputs"]):
+            table = f"{{column: feeds[name].ravel() for name, column in {named!r}.items()}}"
+            lines = [f"import pandas as pd\n\ntable = pd.DataFrame({table})"]
+        elif columns:
+            lines.append(f'table = __import__("pandas").DataFrame(table, columns={columns!r})')
+        elif hasattr(_first_step(self._model), "vocabulary_"):
+            lines.append("table = table.reshape(-1)")
+        if is_booster and self._library == "xgboost":
+            lines.append('table = __import__("xgboost").DMatrix(table)')
+        lines.append("outputs = {}")
+        for method in plan["outputs"]:
+            lines.append(f"answer = model.{'predict' if is_booster else method}(table)")
+            lines.append('answer = np.asarray(answer.toarray() if hasattr(answer, "toarray") else answer)')
+            if method == "predict" and is_booster and "scores" in plan:
+                lines.append("answer = answer.argmax(1) if answer.ndim == 2 else (answer > 0.5).astype(np.int64)")
+            elif method == plan.get("scores") and plan["has_two_columns"]:
+                first = "-answer" if method == "decision_function" else "1 - answer"
+                lines.append(f"answer = np.column_stack([{first}, answer]) if answer.ndim == 1 else answer")
+            lines.append(f"outputs[{method!r}] = answer")
+        return "\n".join(lines)
+
+
+def _answers(model: Any, table: Any, plan: Plan) -> Arrays:
+    """Call each method of the plan. Scores get a column for each of the other side's classes, in its order."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if ensembles.is_booster(model):
+            answers = ensembles.predictions(model, table, is_classifier="scores" in plan)
+        else:
+            answers = {method: _dense(getattr(model, method)(table)) for method in plan["outputs"]}
+    if (method := plan.get("scores")) in answers and (own := ensembles.classes_of(model)) is not None:
+        scores = answers[method]
+        if scores.ndim == 1 and plan["has_two_columns"]:
+            scores = np.column_stack([-scores if method == "decision_function" else 1 - scores, scores])
+        places = {class_name(each): place for place, each in enumerate(own)}
+        # A class that only the other side has gets NaN, which agrees with nothing.
+        if scores.shape[1:] == (len(places),):
+            padded = np.column_stack([scores, np.full(len(scores), np.nan, scores.dtype)])
+            scores = padded[:, [places.get(class_name(each), -1) for each in plan["classes"]]]
+        answers[method] = scores
+    return {method: answers[method] for method in plan["outputs"]}
+
+
+def class_name(label: Any) -> str:
+    """Converters write the classes 1.0 and True as 1."""
+    return {"False": "0", "True": "1"}.get(str(label), re.sub(r"^(-?\d+)\.0$", r"\1", str(label)))
+
+
+def _dense(value: Any) -> Any:
+    return np.asarray(value.toarray() if hasattr(value, "toarray") else value)
+
+
+def _path(label: str, name: str) -> str:
+    return f"{label}.{name}" if label else name
+
+
+def _last_step(model: Any, label: str) -> tuple[str, Any]:
+    model = getattr(model, "best_estimator_", model)
+    return (
+        _last_step(model.steps[-1][1], _path(label, model.steps[-1][0])) if hasattr(model, "steps") else (label, model)
+    )
+
+
+def _first_step(model: Any) -> Any:
+    model = getattr(model, "best_estimator_", model)
+    return _first_step(model.steps[0][1]) if hasattr(model, "steps") else model
+
+
+def _columns_of(model: Any) -> list[str] | None:
+    """Give the names of the columns that it was fitted on, if they had names."""
+    names = getattr(model, "feature_names_in_", getattr(model, "feature_names", None))
+    names = model.feature_name() if hasattr(model, "feature_name") else names
+    if names is None or all(name == f"Column_{index}" for index, name in enumerate(names)):  # as LightGBM makes up
+        return None
+    return [str(name) for name in names]
+
+
+def _named(feeds: Arrays, columns: list[str]) -> dict[str, str]:
+    """Give each feed's column, in the columns' order. Converters put _ for a name's odd characters."""
+    own = {re.sub(r"\W", "_", name): name for name in feeds}
+    found = {name: name if name in feeds else own.get(re.sub(r"\W", "_", name)) for name in columns}
+    return {fed: name for name, fed in found.items() if fed is not None}
+
+
+def _is_estimator(program: object) -> bool:
+    is_booster = is_a(program, "xgboost.", "Booster") or is_a(program, "lightgbm.", "Booster")
+    return is_booster or is_a(program, "sklearn.", "BaseEstimator")
+
+
+FORMAT = Format(
+    "python",
+    (".joblib", ".pkl"),
+    lambda path, _: import_module("joblib").load(path),
+    {"joblib": "sklearn", "lightgbm": "lightgbm", "pandas": "tables", "sklearn": "sklearn", "xgboost": "xgboost"},
+    holds_pickles=True,
+    claims=_is_estimator,
+    probe=EstimatorProbe,
+    loading="import joblib\n\nmodel = joblib.load(path)",
+)
