@@ -5,26 +5,64 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 import upstream
 from helpers import ROOT, blocks, run
 
+from onnxparity.options import CommandOptions
+
 PAGES = [
     page
     for page in sorted((ROOT / "docs").glob("*.md"))
-    if page.stem not in ("architecture", "benchmarks") and blocks(page)
+    if page.stem not in ("architecture", "benchmarks") and "console" in dict(blocks(page))
 ]
-BUGS = {
-    "fixing": upstream.relies_on("onnxoptimizer_pad_maxpool", "onnxoptimizer"),
-    "pytorch": upstream.relies_on("onnx2torch_batchnorm"),
-}
+BUGS = {"fixing": upstream.relies_on("onnxoptimizer_pad_maxpool", "onnxoptimizer")}
 
 
 def squeezed(text):
     """Without line breaks, and without the measured figures, whose digits depend on the CPU."""
     return re.sub(r"\d[\d.]*(e-\d+|%)|\d+\.\d+", "#", " ".join(text.split()))
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def links(page):
+    """The file and the anchor of each relative link."""
+    targets = [target.partition("#") for target in re.findall(r"\]\(([^)\s]+)\)", prose(page)) if "://" not in target]
+    return [((page.parent / path).resolve() if path else page, anchor) for path, _, anchor in targets]
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_the_options_page_has_every_flag():
+    flags = {flag for each in fields(CommandOptions) for flag in each.metadata["option"].flags}
+    table = (ROOT / "docs/options.md").read_text().partition("## Coming from Polygraphy")[0]
+    first_cells = " ".join(re.findall(r"^\| (.*?) \| ", table, re.MULTILINE))
+    assert set(re.findall(r"`(-[\w-]+)", first_cells)) == flags | {"--inputs", "--pairs", "--with"}
+
+
+def test_the_index_of_the_readme_links_every_page():
+    index = (ROOT / "README.md").read_text().partition("## Documentation")[2]
+    assert [page.name for page in (ROOT / "docs").glob("*.md") if f"](docs/{page.name})" not in index] == []
+
+
+def test_every_relative_link_resolves():
+    broken = [
+        f"{page.name}: {file.name}#{anchor}"
+        for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))
+        for file, anchor in links(page)
+        if not file.exists() or (anchor and anchor not in anchors(file))
+    ]
+    assert broken == []
 
 
 def test_the_example_prints_what_the_first_page_explains():
