@@ -120,7 +120,7 @@ BREAKS = {
     "an exemption need not remove the error": (" and each.score <= policy.LIMIT]", "]"),
     "the user's sample may be set aside": ("if unfair and _can_set_aside(entry, unfair):", "if unfair:"),
     "a requirement lifts every output's bounds": (
-        'any(each.metric not in lifts_nothing for each in required)',
+        "any(each.metric not in lifts_nothing for each in required)",
         "bool(criteria.requirements)",
     ),
     "the best part stands for an output": ("Figure(max((part.error_to_spread", "Figure(min((part.error_to_spread"),

@@ -13,7 +13,8 @@ from helpers import chain, model, normal, only_finding, run, saved, wait_until
 
 from onnxparity import UsageError, compare, deadline
 from onnxparity.causes import rewrite
-from onnxparity.causes.registry import CAUSES, Hypothesis
+from onnxparity.causes.problem import Hypothesis
+from onnxparity.causes.registry import CAUSES
 from onnxparity.localize import faults
 
 pytestmark = pytest.mark.quick

@@ -8,10 +8,11 @@ from onnxparity import policy
 from onnxparity.causes.problem import Diagnosis
 from onnxparity.errors import UsageError
 from onnxparity.findings import RULES, Finding, Gap, Quality, Report
-from onnxparity.report import format1, note
+from onnxparity.report import format1
 from onnxparity.report.saved import read_report
 from onnxparity.verdict.criteria import ERRORS, SHARES
 from onnxparity.verdict.judge import Miss
+from onnxparity.wording import count
 
 
 class Accepted:
@@ -48,7 +49,7 @@ class Accepted:
         has_moved = is_on_a_sample and bool(self._report.trigger) and not diagnosis.trigger
         is_elsewhere |= has_moved
         if has_moved and self._report.coverage.source == "given":
-            grown.append(note.ACCEPTED_ONLY_IN_THE_SEARCH)
+            grown.append(ACCEPTED_ONLY_IN_THE_SEARCH)
         for each in diagnosis.explanations:
             matches = self._places_of(each.finding())
             has_place = bool(each.labels or each.source) and each.cause != "unexplained"
@@ -76,14 +77,14 @@ class Accepted:
         if (before := self._report.quality) and quality:
             for name, old in before.metrics.items():
                 if old is not None and name in quality.metrics and _is_worse(name, old, quality.metrics[name], before):
-                    grown.append(note.accepted_metric_is_worse(name, old, quality.metrics[name]))
+                    grown.append(accepted_metric_is_worse(name, old, quality.metrics[name]))
         return grown
 
     def _grown(self, gaps: list[Gap], by_values: Mapping[str, float]) -> Iterator[str]:
         for gap in gaps:
             old = self._gaps.get(gap.name)
             if old is None or (gap.mismatch and not old.mismatch):
-                yield note.accepted_elsewhere(gap.name)
+                yield accepted_elsewhere(gap.name)
                 continue
             sizes = [(gap.max_error, old.max_error), (gap.as_written, old.as_written)]
             if self._report.rules == RULES:
@@ -98,7 +99,7 @@ class Accepted:
             sizes += [(now, then) for now, then in channels if (now or 0) > policy.FLOAT_CEILING]
             growths = [now / then if then else float("inf") for now, then in sizes if now and then is not None]
             if max(growths, default=0) > policy.ACCEPTED_GROWTH:
-                yield note.accepted_has_grown(gap.name, max(growths))
+                yield accepted_has_grown(gap.name, max(growths))
 
     def _counts(self, gap: Gap, old: Gap) -> list[tuple[float, float]]:
         """Give how many elements differ, now and then. Where there are more now, as many more may differ."""
@@ -110,7 +111,7 @@ class Accepted:
         return {at for at, old in known if (old.key == found.key if old.key else format1.is_same_fault(old, found))}
 
     def notes(self) -> list[str]:
-        return [note.unseen_findings(self._path, len(self._unseen))] if self._unseen else []
+        return [unseen_findings(self._path, len(self._unseen))] if self._unseen else []
 
 
 def _is_worse(metric: str, old: float, new: float | None, before: Quality) -> bool:
@@ -124,3 +125,27 @@ def _is_worse(metric: str, old: float, new: float | None, before: Quality) -> bo
     if metric in (*ERRORS, "perplexity_ratio") or facing == "<":
         return new > old + slack
     return facing == ">" and new < old - slack
+
+
+# What the report says
+
+ACCEPTED_ONLY_IN_THE_SEARCH = "Not accepted: in the earlier report your samples passed, and now they fail."
+
+
+def accepted_elsewhere(output: str) -> str:
+    return f'The finding is not accepted: the accepted report did not have it so in "{output}".'
+
+
+def accepted_has_grown(output: str, factor: float) -> str:
+    growth = f"{factor:.3g} times what it was" if factor < float("inf") else "new"
+    return f'The finding is not accepted: the error of "{output}" is {growth}.'
+
+
+def accepted_metric_is_worse(metric: str, old: float, new: float | None) -> str:
+    return (
+        f"The finding is not accepted: {metric} was {old:.4g}, and is {'no number' if new is None else f'{new:.4g}'}."
+    )
+
+
+def unseen_findings(report: Path, number: int) -> str:
+    return f"{report} has {count(number, 'finding')} that did not show in this run."

@@ -9,26 +9,8 @@ from onnxparity.signals import Signal
 Verdict = Literal["identical", "equivalent", "different", "invalid", "crashed", "inconclusive"]
 Role = Literal["reference", "candidate"]
 ROLES: tuple[Role, Role] = ("reference", "candidate")
-Cause = Literal[
-    "invalid-model",
-    "graph-rewrite",
-    "weights-differ",
-    "precision",
-    "calibration",
-    "runtime-optimization",
-    "runtime-kernel",
-    "training-mode",
-    "tie",
-    "frozen-by-tracing",
-    "input-ignored",
-    "names-swapped",
-    "hidden-state",
-    "export-mistranslation",
-    "batch-dependence",
-    "nondeterminism",
-    "preprocessing",
-    "unexplained",
-]
+Cause = str
+"""Such as "graph-rewrite". Each is named by its hypothesis in `causes`, and described in docs/causes.md."""
 CAUSES_IN_THE_FILES: tuple[Cause, ...] = ("graph-rewrite", "weights-differ", "invalid-model")
 """Their evidence is read from the files, so it is the same on every input, and tells two faults at one place apart."""
 Basis = Literal[

@@ -14,7 +14,6 @@ from onnxparity.findings import Role
 from onnxparity.graph.likeness import computes_the_same
 from onnxparity.once import forget
 from onnxparity.padding import padding_of
-from onnxparity.report import note
 from onnxparity.sides.side import GraphRun, Run, Side
 from onnxparity.tensors.layout import agreement, turn_between
 from onnxparity.tensors.read import positional_name
@@ -129,7 +128,7 @@ def pair_outputs(
         return {name: own for name, own in outputs.items() if name in chosen or (own in chosen and own not in outputs)}
     for role, side, paired in (("reference", reference, outputs), ("candidate", candidate, outputs.values())):
         if alone := [name for name in side.outputs if name not in paired]:
-            notes.append(note.unpaired_outputs(alone, role))
+            notes.append(unpaired_outputs(alone, role))
     return outputs
 
 
@@ -175,7 +174,7 @@ def _matched(
         paired |= guessed
         nameless = {positional_name(index) for index in range(len(ours) + len(theirs))}
         if renamed := {name: own for name, own in guessed.items() if nameless.isdisjoint((name, own))}:
-            notes.append(note.paired_by_position(kind, renamed))
+            notes.append(paired_by_position(kind, renamed))
     return {name: paired[name] for name in ours if name in paired}
 
 
@@ -272,3 +271,15 @@ class Trial:
         ours, theirs = (run if each.role == run.role else each for each in self.runs)
         pair = replace(self.pair, reference=ours.side, candidate=theirs.side)
         return replace(self, pair=pair, reference=ours, candidate=theirs)
+
+
+# What the report says
+
+
+def unpaired_outputs(names: Iterable[str], role: str) -> str:
+    return f"Not compared: {quoted(names)}, which only the {role} gives. --map a=b pairs outputs."
+
+
+def paired_by_position(kind: str, pairs: Mapping[str, str]) -> str:
+    told = listing(f'"{name}" with "{own}"' for name, own in pairs.items())
+    return f"Paired {kind}s by position, as their names differ: {told}."

@@ -39,3 +39,7 @@ def one_line(text: object, most: int = 400) -> str:
 def printable(text: str) -> str:
     """With control characters spelled out, so that a name in a model cannot steer the terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def excerpt(text: str) -> str:
+    return repr(text if len(text) <= 60 else f"{text[:57]}...")

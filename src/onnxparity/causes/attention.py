@@ -8,7 +8,7 @@ from itertools import islice
 import numpy as np
 
 from onnxparity.causes.explanation import Explanation, of_region
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.problem import Problem, hypothesis
 from onnxparity.evidence.examine import passes
 from onnxparity.findings import Cause, Role, Statement
 from onnxparity.graph import Constant, Graph, Node, ops
@@ -16,7 +16,7 @@ from onnxparity.graph.edit import with_constants, with_nodes
 from onnxparity.localize.region import Region
 from onnxparity.repair.cures import GraphCure
 from onnxparity.repair.edits import as_typed
-from onnxparity.report import language
+from onnxparity.report.statement import statement
 from onnxparity.scenarios.text.feeds import MASK, PAST, SOURCE_MASK, without_padding
 from onnxparity.sides.side import Fragment
 from onnxparity.tensors.values import Value, cast, precise
@@ -40,6 +40,7 @@ class _Guess:
     cause: Cause | None = None
 
 
+@hypothesis("graph-rewrite")
 def in_region(region: Region, problem: Problem) -> Explanation | None:
     """Explain a region that one other setting cures."""
     part, other = region.by_role[::-1] if region.by_role[1].can_run else region.by_role
@@ -63,8 +64,8 @@ def _ignored_mask(region: Region, problem: Problem) -> Explanation | None:
         deaf = [part for part in region.by_role if not _reads_mask(part, name)]
         unpadded = trial.sample | {name: np.ones_like(trial.sample[name])}
         if len(deaf) == 1 and _passes(problem, trial.pair.run(unpadded, given=trial.given)):
-            shown = language.mask_ignored(deaf[0].run.role, name)
-            return of_region(region, "input-ignored", shown, language.EXPORT_WITH_PADDING, is_systematic=True)
+            shown = mask_ignored(deaf[0].run.role, name)
+            return of_region(region, "input-ignored", shown, EXPORT_WITH_PADDING, is_systematic=True)
     return None
 
 
@@ -86,12 +87,12 @@ def _guesses(part: Fragment, other: Fragment, problem: Problem) -> Iterator[_Gue
     for node in part.graph.nodes:
         if node.op == "Concat" and len(node.inputs) == 2 and node.inputs[1].startswith(PAST):
             edit = partial(with_nodes, nodes=[node.edited(node.inputs[::-1])])
-            yield _Guess(node, edit, language.cache_in_wrong_order(role), language.CACHE_FIRST)
+            yield _Guess(node, edit, cache_in_wrong_order(role), CACHE_FIRST)
         elif node.op in _FUSED or node.op == "RotaryEmbedding":
             for name, new in dict.fromkeys(_settings(node, other, problem)):
                 if new != (old := as_typed(node.attributes.get(name))):
-                    shown = language.attention_setting(role, node.op, name, old, new)
-                    fix = language.set_everywhere(name, new, node.op, 1)
+                    shown = attention_setting(role, node.op, name, old, new)
+                    fix = set_everywhere(name, new, node.op, 1)
                     yield _Guess(node, partial(with_nodes, nodes=[node.edited(None, None, **{name: new})]), shown, fix)
             yield from _other_bases(node, part, other, problem)
 
@@ -138,8 +139,8 @@ def _other_bases(node: Node, part: Fragment, other: Fragment, problem: Problem) 
         edit = partial(
             with_constants, constants={name: Constant.of(cast(made[name], constants[name].dtype)) for name in made}
         )
-        shown = language.rotary_base(part.run.role, old, base)
-        yield _Guess(node, edit, shown, language.rebuild_tables(base), "weights-differ")
+        shown = rotary_base(part.run.role, old, base)
+        yield _Guess(node, edit, shown, rebuild_tables(base), "weights-differ")
 
 
 def _tables(node: Node, graph: Graph) -> dict[str, Constant]:
@@ -161,6 +162,7 @@ def _base_of(tables: dict[str, Constant]) -> float:
         return float(f"{np.arctan2(sines[middle], cosines[middle]) ** (-len(cosines) / middle):.3g}")
 
 
+@hypothesis("graph-rewrite")
 def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
     """Make the fix for one node that for all nodes like it, if the sides then agree."""
     for each in (each for each in found if each.evidence.kind == "attention_setting"):
@@ -173,11 +175,12 @@ def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
         ]
         edit = partial(with_nodes, nodes=[node.edited(None, None, **{name: facts["new"]}) for node in alike])
         if len(alike) > 1 and _passes(problem, problem.trial.with_side(role, side.with_graph(edit(side.graph)))):
-            fix = language.set_everywhere(name, facts["new"], op, len(alike))
+            fix = set_everywhere(name, facts["new"], op, len(alike))
             return [replace(each, fix=fix, cures=[GraphCure(role, edit)])]
     return found
 
 
+@hypothesis("graph-rewrite")
 def in_trial(problem: Problem) -> list[Explanation]:
     """Explain a difference that goes when the same tokens are padded on the right."""
     trial, mask = problem.trial, problem.trial.sample.get(MASK, np.empty(0))
@@ -193,9 +196,65 @@ def in_trial(problem: Problem) -> list[Explanation]:
         return []
     role = roles[0]
     cause: Cause = "graph-rewrite" if len(fused) == 2 else "export-mistranslation"
-    shown = language.right_padding_only(role, fused[role][0].op)
-    return [Explanation(cause, shown, language.PAD_RIGHT, {role: fused[role][:1]})]
+    shown = right_padding_only(role, fused[role][0].op)
+    return [Explanation(cause, shown, PAD_RIGHT, {role: fused[role][:1]})]
 
 
 def _passes(problem: Problem, trial: Trial) -> bool:
     return passes(without_padding(trial), problem.tolerance)
+
+
+# What the report says
+
+_MEANINGS = {
+    "num_heads": "head count",
+    "q_num_heads": "head count",
+    "kv_num_heads": "count of key and value heads",
+    "local_window_size": "sliding window",
+    "rotary_interleaved": "rotary interleaving",
+    "interleaved": "rotary interleaving",
+    "do_rotary": "rotary embedding",
+    "unidirectional": "causal mask",
+    "is_causal": "causal mask",
+    "scale": "scale of the scores",
+    "softcap": "cap on the scores",
+}
+CACHE_FIRST = "concatenate the cache first, and then the new keys or values"
+EXPORT_WITH_PADDING = "a guess: export with a padded example, since Transformers skips a mask of all ones"
+PAD_RIGHT = "pad on the right, or leave the attention unfused"
+
+
+@statement
+def attention_setting(role: Role, op: str, name: str, old: object, new: object) -> str:
+    present = f"no {name}" if old is None else f"{name}={old}"
+    return f"The {_MEANINGS[name]} differs. The {role}'s {op} has {present}, and agrees with {name}={new}."
+
+
+@statement
+def rotary_base(role: Role, old: float, new: float) -> str:
+    return f"The {role}'s rotary base (rope_theta) is {old:,.0f}. With tables made from {new:,.0f}, it agrees."
+
+
+@statement
+def cache_in_wrong_order(role: Role) -> str:
+    return f"The {role} puts the new keys or values before those in its cache. With the cache first, it agrees."
+
+
+@statement
+def right_padding_only(role: Role, op: str) -> str:
+    return (
+        f"The {role}'s fused {op} takes right padding only. With the same tokens padded on the right, the sides agree."
+    )
+
+
+@statement
+def mask_ignored(role: Role, name: str) -> str:
+    return f'The {role} does not apply "{name}" here, and so attends to padding. Without padding, the sides agree.'
+
+
+def set_everywhere(name: str, value: object, op: str, number: int) -> str:
+    return f"set {name}={value} on {f'all {number} {op} nodes' if number > 1 else f'that {op}'}"
+
+
+def rebuild_tables(base: float) -> str:
+    return f"make the rotary tables with rope_theta={base:.0f}"

@@ -1,26 +1,29 @@
 """Whether a row's answer depends on the other rows: alone, in a batch, in another order, beside other neighbours."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
 from onnxparity import policy
+from onnxparity.causes.batch_dependence import Batching
 from onnxparity.causes.explanation import Explanation
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.problem import Problem, has_a_server, has_no_finding, hypothesis, is_beyond_rounding
 from onnxparity.causes.site import OtherBatch
+from onnxparity.causes.training_mode import EVAL_BEFORE_EXPORT
 from onnxparity.errors import RunError
 from onnxparity.evidence.examine import passes
-from onnxparity.findings import Gap, other_role
+from onnxparity.findings import Gap, Role, other_role
 from onnxparity.graph import Node, ops
 from onnxparity.limits import MAX_CONCURRENT_REQUESTS
-from onnxparity.localize.mixing import first_mixing_node, mixing_of
+from onnxparity.localize.mixing import Mixing, first_mixing_node, mixing_of
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.declared import DeclaredPrecision
 from onnxparity.noise.measure import choices_of, measure
 from onnxparity.options import BatchAxis
-from onnxparity.report import advice, details, evidence, headlines, note
-from onnxparity.report.evidence import Batching
+from onnxparity.report import headlines
+from onnxparity.report.statement import NodeName, statement
 from onnxparity.scenarios.rows import Rows, batch_axis_between
 from onnxparity.scenarios.samples import Samples
 from onnxparity.sides.parts import Batcher
@@ -28,6 +31,7 @@ from onnxparity.sides.side import GraphRun, Run
 from onnxparity.tensors.distance import relative_error
 from onnxparity.tensors.values import Values, flatten, is_float
 from onnxparity.trial import Trial
+from onnxparity.wording import quoted, sentences
 
 _SIZE = 3
 """The smallest batch in which a row has a neighbour on each side, and reversing leaves one in place."""
@@ -38,15 +42,16 @@ _Experiment = tuple[Batching, dict[int, int], Values, Values]
 """What was changed; where rows of the first batch now are; the inputs; and the outputs."""
 
 
+@hypothesis("batch-dependence", has_a_server, has_no_finding, is_beyond_rounding)
 def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
     """Explain a server that differs from the other side in a batch, and not on one row at a time."""
     trial, samples = problem.trial, problem.samples
     servers = [run for run in trial.runs if run.side.batcher]
-    if found or not (servers and samples and problem.is_beyond_rounding and _rows_agree_alone(problem)):
+    if not (samples and _rows_agree_alone(problem)):
         return found
     mixing = next(filter(None, (batch_dependence(samples, trial, run) for run in servers)), None)
     if mixing and mixing.at_fault != "unknown":
-        mixing.details.append(details.rows_agree_alone(other_role(mixing.at_fault)))
+        mixing.details.append(rows_agree_alone(other_role(mixing.at_fault)))
     return [mixing] if mixing else []
 
 
@@ -63,11 +68,11 @@ def batch_dependence(samples: Samples, trial: Trial, run: Run, chosen: BatchAxis
     """Test one side of a trial for rows that mix. A note says if that cannot be done."""
     specs = {name: run.side.inputs[own] for name, own in run.inputs.items()}
     if run.fragments and run.fragments.side.path is None:
-        samples.notes.append(note.FIXED_DRAWS)
+        samples.notes.append(FIXED_DRAWS)
     elif rows := Rows.of(specs, trial.sample, chosen) or Rows.of(trial.pair.wanted, trial.sample, chosen):
         return _BatchCheck(samples, trial, run, rows).run()
     elif any(spec.shape is None or not all(isinstance(dim, int) for dim in spec.shape) for spec in specs.values()):
-        samples.notes.append(note.NO_BATCH_AXIS)
+        samples.notes.append(NO_BATCH_AXIS)
     return None
 
 
@@ -94,15 +99,15 @@ class _BatchCheck:
         """Run a batch, and then the same rows in other company."""
         self._pool = [row for row in self._pool if self._is_fixed_size or self._on([row]).failure is None]
         if len(self._pool) < 2 or self._size < 2:
-            self._notes.append(note.NO_TWO_ROWS)
+            self._notes.append(NO_TWO_ROWS)
             return None
         batch = self._on(self._taken(*range(self._size)))
         if batch.failure:
-            self._notes.append(note.batch_fails(self._size, batch.failure.how))
+            self._notes.append(batch_fails(self._size, batch.failure.how))
             return None
         axes = self._output_axes(batch)
         if skipped := [name for name in flatten(batch.outputs) if name not in axes]:
-            self._notes.append(note.unbatched_outputs(skipped))
+            self._notes.append(unbatched_outputs(skipped))
         if not axes:
             return None
         self._coverage.checks.append("batch independence")
@@ -112,7 +117,7 @@ class _BatchCheck:
             found = found or (gap and (how, gap, OtherBatch(sample, gap.name, axes[gap.name], places)))
             if found and not self._run.side.batcher:  # a server is still asked whether it merges
                 break
-        self._notes += [note.MAYBE_A_BATCH] * bool(found and not self._rows.is_certain)
+        self._notes += [MAYBE_A_BATCH] * bool(found and not self._rows.is_certain)
         return self._explanation(batch.sample, *found) if found and self._rows.is_certain else None
 
     def _output_axes(self, batch: Run) -> dict[str, int]:
@@ -145,7 +150,7 @@ class _BatchCheck:
             try:
                 answers, merged = server.run_at_once([alone[row].feeds for row in rows])
             except RunError as error:
-                self._notes.append(note.concurrent_requests_fail(error))
+                self._notes.append(concurrent_requests_fail(error))
                 return
             self._coverage.merging = "unknown" if merged is None else "seen" if merged else "not seen"
             for row, answer in zip(rows, answers, strict=True):
@@ -182,11 +187,11 @@ class _BatchCheck:
         mixing = mixing_of(graph_run.graph, node) if graph_run and node else None
         return Explanation(
             "batch-dependence",
-            evidence.rows_mix(gap.name, gap.max_error, how, node, mixing),
-            advice.unmix(node.op, mixing) if node else advice.KEEP_ROWS_APART,
+            rows_mix(gap.name, gap.max_error, how, node, mixing),
+            unmix(node.op, mixing) if node else KEEP_ROWS_APART,
             {graph_run.role: [node]} if graph_run and node else {},
             self._run.role,
-            details=[details.SERVER_MERGES] * (self._coverage.merging == "seen"),
+            details=[SERVER_MERGES] * (self._coverage.merging == "seen"),
             gap=gap,
             headline=headlines.DEPENDS_ON_ROWS,
             trigger=("a batch of different rows", self._trial.pair.run(sample, given=False)),
@@ -214,3 +219,63 @@ def _allowance(batch: Run) -> Allowance:
     # Rounding that another batch size brings can flip a choice or a quantizer, which the measure leaves out.
     can_jump = any(node.op in ops.QUANTIZED or choices_of(graph, node, values) for node in graph.nodes)
     return replace(measured.centred_on(run.outputs, run.names), measured=measured.measured and not can_jump)
+
+
+# What the report says
+
+Batching = Literal["neighbours", "order", "alone", "at once"]
+_BATCHINGS: dict[Batching, str] = {
+    "neighbours": "beside other neighbours",
+    "order": "in another order",
+    "alone": "alone",
+    "at once": "in a request of its own, at the same time as others",
+}
+_MIXINGS: dict[Mixing | None, str] = {
+    "time": "It reads the batch axis as time.",
+    "training": "It is in training mode, and uses the batch's statistics.",
+    "scale": "It takes one scale from the whole batch.",
+    "axes": "Its axes include the batch axis.",
+    "layout": "It moves elements from one row to another.",
+}
+KEEP_ROWS_APART = "keep the rows apart; for an exported file, `onnxparity check` names the node"
+SERVER_MERGES = "The server merges requests, so one caller's data reaches another's answer."
+FIXED_DRAWS = "Batch independence was not checked, as the fixed draws would not move with their rows."
+NO_BATCH_AXIS = "Batch independence was not checked, as no axis is named as a batch: --batch-axis names one."
+NO_TWO_ROWS = "Batch independence was not checked: no batch of two different rows could be made."
+MAYBE_A_BATCH = "Rows mix along the first axis. If that is a batch axis, --batch-axis makes this a finding."
+
+
+@statement
+def rows_mix(
+    output: str, error: float | None, batching: Batching, node: "NodeName | None", mixing: Mixing | None
+) -> str:
+    amount = f"moves by up to {error:.2g}" if error else "changes"
+    moved = f'A row\'s "{output}" {amount} when the same row is run {_BATCHINGS[batching]}.'
+    return sentences(moved, f"{node} is the first node that mixes rows." if node else None, _MIXINGS.get(mixing))
+
+
+def unmix(op: str, mixing: Mixing | None) -> str:
+    return {
+        "time": f"build the {op} with batch_first=True, or transpose its input to (time, batch, features)",
+        "training": EVAL_BEFORE_EXPORT,
+        "scale": "quantize statically, or serve the model one row at a time",
+        "axes": "give it axes that leave the batch axis out",
+        "layout": "transpose where the code reshapes, or keep the batch axis whole",
+        None: "keep the batch axis apart in this node; for attention, check batch_first",
+    }[mixing]
+
+
+def rows_agree_alone(other: Role) -> str:
+    return f"One row at a time, it agrees with the {other}."
+
+
+def batch_fails(size: int, how: str) -> str:
+    return f"Batch independence was not checked: a batch of {size} {how}."
+
+
+def unbatched_outputs(names: Iterable[str]) -> str:
+    return f"Not checked for batch independence, having no batch axis: {quoted(names)}."
+
+
+def concurrent_requests_fail(error: Exception) -> str:
+    return f"Requests sent at once failed, though each works alone: {error}."

@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxparity import policy
 from onnxparity.causes.explanation import Explanation
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.problem import Problem, has_no_finding, hypothesis, is_reduced, is_rounding
 from onnxparity.causes.rounding import OutputError, has_ruined_scores, nodes_at
 from onnxparity.evidence.experiments import Experiments
 from onnxparity.evidence.survival import erased_outputs
@@ -24,10 +24,11 @@ from onnxparity.quality.calibration import range_of, refitted, survey
 from onnxparity.quality.rescue import nodes_to_exclude
 from onnxparity.repair.cures import GraphCure
 from onnxparity.repair.edits import splice
-from onnxparity.report import advice, details, evidence
+from onnxparity.report.statement import NodeName, statement
 from onnxparity.sides.side import GraphRun
 from onnxparity.tensors.values import Array, precise, sample, without_sentinels
 from onnxparity.trial import Trial
+from onnxparity.wording import count, quoted
 
 _MOST_TO_PRUNE = 8
 """Up to this many bad ranges are each tried for leaving out. With more, the calibration as a whole is wrong."""
@@ -37,10 +38,12 @@ _NEARLY = 0.05
 """A range is left out if fitting it removes less than this share of the error."""
 
 
+@hypothesis("calibration", is_rounding)
 def in_trial(problem: Problem) -> list[Explanation]:
-    return _explained(problem) if problem.judgement.is_rounding else []
+    return _explained(problem)
 
 
+@hypothesis("calibration", is_reduced)
 def in_region(region: Region, problem: Problem) -> Explanation | None:
     """Explain a range that starts at zero as if it stood for a Relu, where the reference has negative values."""
     if not (grid := acts_as_relu(region)):
@@ -48,11 +51,12 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
     subject = region.subject
     seen = range_of(grid, region.sources.get(grid.tensor, grid.tensor), [subject.trace().values[grid.tensor]])
     assert subject.run.fragments
-    return replace(_at_grid(subject.run.fragments, grid, seen, advice.RECALIBRATE), details=[details.REGION_UNCLIPPED])
+    return replace(_at_grid(subject.run.fragments, grid, seen, RECALIBRATE), details=[REGION_UNCLIPPED])
 
 
+@hypothesis("calibration", has_no_finding)
 def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
-    return _explained(problem) if not found and has_ruined_scores(problem) else found
+    return _explained(problem) if has_ruined_scores(problem) else found
 
 
 def _explained(problem: Problem) -> list[Explanation]:
@@ -86,8 +90,8 @@ def _bad_ranges(problem: Problem, replayer: Replayer) -> Explanation | None:
     if len(bad) <= _MOST_TO_PRUNE:
         nearly = min(left + _NEARLY, policy.MOST)
         left = left_by(bad := minimal(bad, lambda chosen: left_by(chosen, tried) < nearly), tried)
-    found = _at_grid(run, bad[0], ranges[bad[0]], advice.RECALIBRATE)
-    found.details = [details.ranges_fitted(len(bad) - 1, len(trials), left)]
+    found = _at_grid(run, bad[0], ranges[bad[0]], RECALIBRATE)
+    found.details = [ranges_fitted(len(bad) - 1, len(trials), left)]
     return found
 
 
@@ -132,18 +136,18 @@ def _too_coarse(
     part = part[np.isfinite(part)]
     regions = experiments.regions()
     name = (regions and regions.replayer.links.partner(tensors[grid])) or tensors[grid]
-    is_ordinary, fix, reasons = without_sentinels(part), advice.RECALIBRATE, []
+    is_ordinary, fix, reasons = without_sentinels(part), RECALIBRATE, []
     if not is_ordinary.all():
-        fix, reasons = advice.MASK_IN_FLOAT, [details.mask_sets_range(part[~is_ordinary][0])]
+        fix, reasons = MASK_IN_FLOAT, [mask_sets_range(part[~is_ordinary][0])]
         part = part[is_ordinary]
     elif tensors[grid] != grid.tensor:
         concat = next(node for node in run.graph.readers[tensors[grid]] if node.op == "Concat")
-        fix, reasons = advice.OPERANDS_APART, [details.concat_sets_range(concat, name)]
+        fix, reasons = OPERANDS_APART, [concat_sets_range(concat, name)]
     elif outlier := _outlier(whole):
-        fix, reasons = advice.OUTLIER_IN_FLOAT, [details.outlier_sets_range(*outlier)]
+        fix, reasons = OUTLIER_IN_FLOAT, [outlier_sets_range(*outlier)]
         part = part[np.abs(part) <= outlier[1]]
     found = _at_grid(run, grid, range_of(grid, name, [part]), fix)
-    found.details = [*reasons, details.grids_unrounded(len(others), outputs)]
+    found.details = [*reasons, grids_unrounded(len(others), outputs)]
     if reasons and regions and regions.replayer.base.fragments:
         _add_widening(found, regions.replayer, tensors)
     return found
@@ -174,14 +178,52 @@ def _clipping(experiments: Experiments, regions: Localization, names: Sequence[s
     # Later grids clip too once the first is opened, so all are opened; the first that clips much is named.
     grid = next(grid for grid, share in shares.items() if share >= policy.MOST * max(shares.values()))
     tensor = np.maximum(values[grid.tensor], opened[grid].low)
-    found = _at_grid(run, grid, range_of(grid, grid.tensor, [tensor]), advice.RECALIBRATE)
-    found.details = [details.ACTIVATIONS_UNCLIPPED]
+    found = _at_grid(run, grid, range_of(grid, grid.tensor, [tensor]), RECALIBRATE)
+    found.details = [ACTIVATIONS_UNCLIPPED]
     return found
 
 
 def _at_grid(run: GraphRun, grid: Grid, seen: Range, fix: str) -> Explanation:
     cause: Cause = "calibration" if grid.is_calibrated else "precision"
-    shown = evidence.range_is_wrong(
-        seen.tensor, seen.calibrated, seen.seen, seen.clipped, seen.levels_used, seen.levels
-    )
+    shown = range_is_wrong(seen.tensor, seen.calibrated, seen.seen, seen.clipped, seen.levels_used, seen.levels)
     return Explanation(cause, shown, fix, {run.role: nodes_at(run, grid)}, run.role)
+
+
+# What the report says
+
+RECALIBRATE = "calibrate on inputs like these, or let --fix FILE fit the ranges to them"
+MASK_IN_FLOAT = "leave the mask and the scores that it is added to in float32, or use a fill value such as -30"
+OPERANDS_APART = "leave the Concat in float32, or give its operands as separate outputs"
+OUTLIER_IN_FLOAT = "leave this value in float32, or smooth its outliers away, as SmoothQuant does"
+REGION_UNCLIPPED = "Without that clipping, the region agrees."
+ACTIVATIONS_UNCLIPPED = "With no activation clipped or rounded, most of the error goes away."
+
+
+@statement
+def range_is_wrong(
+    tensor: str, calibrated: Sequence[float], seen: Sequence[float], clipped: float, levels_used: int, levels: int
+) -> str:
+    ranges = "is calibrated for {:.3g} to {:.3g}, and its values reach from {:.3g} to {:.3g}".format(*calibrated, *seen)
+    return f'"{tensor}" {ranges}: {clipped:.1%} are clipped, and they use {levels_used:,} of {levels:,} levels.'
+
+
+def ranges_fitted(others: int, samples: int, left: float) -> str:
+    which = f"that range and {count(others, 'other')}" if others else "that range"
+    return f"With {which} fitted to {count(samples, 'input')}, {1 - left:.0%} of the error goes away."
+
+
+def mask_sets_range(fill: float) -> str:
+    return f"A mask's fill value of {fill:.3g} sets the range."
+
+
+def concat_sets_range(node: NodeName, tensor: str) -> str:
+    return f'{node} gives "{tensor}" one scale with operands that are far larger.'
+
+
+def outlier_sets_range(largest: float, usual: float) -> str:
+    return f"An outlier of {largest:.3g} sets the range, while 99% of the values are within {usual:.2g}."
+
+
+def grids_unrounded(others: int, outputs: Iterable[str]) -> str:
+    grids = f"that grid and {others:,} like it" if others else "that grid"
+    return f"Without the rounding to {grids}, most of the error in {quoted(outputs)} goes away."

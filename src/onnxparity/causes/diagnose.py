@@ -1,18 +1,19 @@
 """From a verdict to its explanations, by asking the causes in turn. No answer, or lack of one, changes the verdict."""
 
 import logging
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from onnxparity import progress
 from onnxparity.causes import kernel, unexplained
-from onnxparity.causes.explanation import Explanation, restore, role_to_repair
+from onnxparity.causes.explanation import Explanation, restore, role_to_repair, round_alike, set_attribute
 from onnxparity.causes.non_finite import non_finite_outputs
-from onnxparity.causes.problem import Diagnosis, Problem
-from onnxparity.causes.registry import CAUSES
+from onnxparity.causes.problem import Diagnosis, Hypothesis, Problem
+from onnxparity.causes.registry import HYPOTHESES
 from onnxparity.causes.source import source_at_fault
 from onnxparity.evidence.examine import Examination, examine
 from onnxparity.evidence.experiments import Experiments, steady_part
-from onnxparity.findings import Cause
+from onnxparity.findings import Cause, Statement
 from onnxparity.limits import MAX_SUSPECTS
 from onnxparity.localize.alignment import Alignment
 from onnxparity.localize.faults import Fault
@@ -23,11 +24,14 @@ from onnxparity.noise.tolerance import Tolerance
 from onnxparity.quality.rescue import nodes_to_exclude
 from onnxparity.repair.cures import GraphCure
 from onnxparity.repair.edits import retuned, splice
-from onnxparity.report import advice, details, evidence, foreign, headlines, note
+from onnxparity.report import headlines
+from onnxparity.report.sentences import UNSATURATE
+from onnxparity.report.statement import NodeName, say, statement
 from onnxparity.scenarios.samples import Samples
 from onnxparity.trial import Trial
 from onnxparity.verdict.criteria import Criteria
 from onnxparity.verdict.judge import Judgement
+from onnxparity.wording import count, listing
 
 _log = logging.getLogger(__name__)
 
@@ -62,8 +66,8 @@ def explained_so_far(problem: Problem) -> Diagnosis:
     for region in (fault.region for fault in regions.faults) if regions and not problem.removal else ():
         if named.isdisjoint(region.subject.graph.nodes):
             nodes = {part.run.role: part.graph.nodes for part in region.by_role if part.run.names_nodes}
-            found.append(Explanation("unexplained", evidence.not_examined(is_placed=True), nodes=nodes))
-    return _diagnosis(problem, found or [Explanation("unexplained", evidence.not_examined(is_placed=False))], [])
+            found.append(Explanation("unexplained", not_examined(is_placed=True), nodes=nodes))
+    return _diagnosis(problem, found or [Explanation("unexplained", not_examined(is_placed=False))], [])
 
 
 def _diagnosis(problem: Problem, found: list[Explanation], notes: list[str]) -> Diagnosis:
@@ -94,17 +98,22 @@ def _explanations(problem: Problem) -> list[Explanation]:
     progress.say("finding the cause")
     if found := _as_a_whole(problem):
         return found
-    found = _in_regions(problem)
-    for hypothesis in CAUSES:
-        problem.found[:] = found = hypothesis.in_the_end(problem, found) if hypothesis.in_the_end else found
+    problem.found[:] = found = _in_regions(problem)
+    for hypothesis in _asked("in_the_end", problem):
+        problem.found[:] = found = hypothesis.test(problem, found)
     _log.debug("the causes are %s", [each.cause for each in found])
     return found
 
 
+def _asked(stage: str, problem: Problem) -> Iterator[Hypothesis]:
+    """Yield the hypotheses of one stage whose needs the problem meets, as it stands by then."""
+    return (each for each in HYPOTHESES if each.test.__name__ == stage and all(need(problem) for need in each.needs))
+
+
 def _as_a_whole(problem: Problem, only: Cause | None = None) -> list[Explanation]:
-    for hypothesis in CAUSES:
-        if hypothesis.in_trial and only in (None, hypothesis.cause):
-            found = hypothesis.in_trial(problem)
+    for hypothesis in _asked("in_trial", problem):
+        if only in (None, hypothesis.cause):
+            found = hypothesis.test(problem)
             _log.debug("%s as the whole difference: %s", hypothesis.cause, "confirmed" if found else "no")
             if found:
                 return found
@@ -127,9 +136,7 @@ def _in_regions(problem: Problem) -> list[Explanation]:
     for first, *repeats in groups.values():
         first.cures += [cure for each in repeats for cure in each.cures]
         first.kept_wide += [node for each in repeats for node in each.kept_wide]
-        first.details += [details.later_regions(len(repeats))] * bool(
-            repeats and (first.is_systematic or not first.source)
-        )
+        first.details += [later_regions(len(repeats))] * bool(repeats and (first.is_systematic or not first.source))
     return [group[0] for group in groups.values()]
 
 
@@ -145,19 +152,18 @@ def _in_fault(fault: Fault, links: Alignment, problem: Problem) -> Explanation:
         found = replace(inner, cures=found.cures)  # an edit to the body's graph would not fit the whole
     readers = {node for other in fault.regions[1:] for node in other.subject.graph.nodes[-1:]}
     if others := readers.difference(region.subject.graph.nodes):
-        found.details.append(details.other_readers(len(others)))
+        found.details.append(other_readers(len(others)))
     if not found.cures and found.cause in CURED_BY_SPLICING:
         _add_splices(found, fault, links)
     return found
 
 
 def _in_region(region: Region, problem: Problem) -> Explanation:
-    for hypothesis in CAUSES:
-        if hypothesis.in_region:
-            found = hypothesis.in_region(region, problem)
-            _log.debug("%s at %s: %s", hypothesis.cause, region.subject.output, "confirmed" if found else "no")
-            if found:
-                return found if found.source or region.base.can_run else replace(found, source=source_at_fault(region))
+    for hypothesis in _asked("in_region", problem):
+        found = hypothesis.test(region, problem)
+        _log.debug("%s at %s: %s", hypothesis.cause, region.subject.output, "confirmed" if found else "no")
+        if found:
+            return found if found.source or region.base.can_run else replace(found, source=source_at_fault(region))
     raise AssertionError("`unexplained` takes any region")
 
 
@@ -170,30 +176,73 @@ def _add_splices(found: Explanation, fault: Fault, links: Alignment) -> None:
     role = "reference" if (found.cause, found.at_fault) == ("precision", "reference") else role_to_repair(region)
     edits = [splice(each, links, role) for each in fault.regions]
     if None not in edits:
-        found.fix = advice.round_alike(restore(region)) if found.cause == "tie" else found.fix
+        found.fix = round_alike(restore(region)) if found.cause == "tie" else found.fix
         found.cures = [GraphCure(role, edit) for edit in edits if edit]
         found.kept_wide = nodes_to_exclude(fault.regions) if found.cause == "precision" and role == "candidate" else []
     elif role == "candidate" and (setting := retuned(region, region.by_role[1])):
-        found.fix = advice.set_attribute(setting.node, setting.name, setting.new)
+        found.fix = set_attribute(setting.node, setting.name, setting.new)
         found.cures = [GraphCure(role, setting.apply)]
 
 
 def _notes(problem: Problem) -> list[str]:
     experiments, judgement, regions = problem.experiments, problem.judgement, problem.experiments.localized
-    notes = [note.ALLOWANCE_ASSUMED] * any(gap.basis == "assumed" for gap in judgement.outputs)
+    notes = [ALLOWANCE_ASSUMED] * any(gap.basis == "assumed" for gap in judgement.outputs)
     if experiments.trace_failure:
-        notes.append(note.not_traced(experiments.trace_failure))
+        notes.append(not_traced(experiments.trace_failure))
     if regions and not regions.replayed.complete:
-        notes.append(note.too_many_regions(MAX_SUSPECTS))
+        notes.append(too_many_regions(MAX_SUSPECTS))
     if regions and regions.harmless:
         harmless = [fault.region for fault in regions.harmless]
         named = [nodes_to_name(region, region.subject) or region.base.graph.nodes for region in harmless]
-        notes.append(note.harmless_regions([node for nodes in named for node in nodes[-1:]]))
+        notes.append(harmless_regions([node for nodes in named for node in nodes[-1:]]))
     if judgement.passes and regions and regions.replayed.saturated:
-        notes.append(note.slight_saturation(kernel.saturation(experiments).evidence))
+        notes.append(slight_saturation(kernel.of_saturation(experiments).evidence))
     if tied := problem.examination.tied_labels:
-        notes.append(foreign.tied_labels(tied.name, tied.rows))
+        notes.append(tied_labels(tied.name, tied.rows))
     if judgement.passes and problem.removal and problem.removal.kind == "tie":
         ties = _as_a_whole(problem, "tie") or _in_regions(problem)
-        notes += [note.harmless_tie(each.evidence, problem.trial.given) for each in ties]
+        notes += [harmless_tie(each.evidence, problem.trial.given) for each in ties]
     return notes
+
+
+# What the report says
+
+ALLOWANCE_ASSUMED = "Rounding could not be measured on a graph, so about 1e-4 of each output's scale is allowed."
+
+
+@statement
+def not_examined(is_placed: bool) -> str:
+    return f"{'The sides part here. ' * is_placed}The diagnosis stopped before it found a cause."
+
+
+def other_readers(number: int) -> str:
+    return f"The same change also reaches {count(number, 'other node')}."
+
+
+def later_regions(number: int) -> str:
+    return f"The same holds for {count(number, 'later region')}."
+
+
+def not_traced(error: Exception) -> str:
+    return f"The module's inner values could not be recorded: {error}."
+
+
+def too_many_regions(most: int) -> str:
+    return f"The comparison stopped after {most} regions that differ; there may be more."
+
+
+def harmless_regions(nodes: Sequence[NodeName]) -> str:
+    subject = f"{listing(nodes, 3)} {'differs' if len(nodes) == 1 else 'differ'}"
+    return f"{subject} beyond rounding, but on this input that reaches no output."
+
+
+def slight_saturation(shown: Statement) -> str:
+    return f"{say(shown)} The outputs survive it; to be rid of it, {UNSATURATE}."
+
+
+def harmless_tie(shown: Statement, is_given: bool) -> str:
+    return say(shown) if is_given else f"On a generated input: {say(shown)}"
+
+
+def tied_labels(name: str, rows: int) -> str:
+    return f'"{name}" differs in {count(rows, "row")}, where the scores of both classes are equal but for rounding.'

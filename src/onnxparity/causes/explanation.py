@@ -18,13 +18,13 @@ from onnxparity.graph.node import FILE_KEY, FUNCTION_KEY, Node
 from onnxparity.localize.naming import nodes_to_name
 from onnxparity.localize.region import Region
 from onnxparity.repair.cures import Cure, GraphCure
-from onnxparity.report import advice, details, language
-from onnxparity.report.statement import ONE_MODEL, Text, say
+from onnxparity.report.statement import ONE_MODEL, NodeName, Nodes, Text, say, statement
 from onnxparity.sides.parts import Source
 from onnxparity.sides.side import Fragment
 from onnxparity.tensors.pattern import relation, whereabouts
 from onnxparity.tensors.values import Array, holds_floats, rounding_step, widened
 from onnxparity.trial import Trial
+from onnxparity.wording import listing, quoted
 
 
 @dataclass
@@ -94,7 +94,7 @@ class Explanation:
         ours, theirs, roles = ({}, theirs or ours, ONE_MODEL) if one_model else (ours, theirs, None)
         functions = {node.metadata[FUNCTION_KEY] for node in self.all_nodes if FUNCTION_KEY in node.metadata}
         files = list(dict.fromkeys(node.metadata[FILE_KEY] for node in self.all_nodes if FILE_KEY in node.metadata))
-        places = [language.in_file(files)] * bool(files) + [details.in_functions(sorted(functions))] * bool(functions)
+        places = [in_file(files)] * bool(files) + [in_functions(sorted(functions))] * bool(functions)
         return Finding(
             self.cause,
             say(self.evidence, roles),
@@ -150,32 +150,96 @@ def of_region(
 def _own_error(region: Region, beyond: Array | None) -> Statement:
     """Describe the region's own error and its pattern."""
     if isinstance(region.actual, RunError):
-        return details.region_fails(details.failure_of(region.subject.run.role, region.actual))
+        return region_fails(failure_of(region.subject.run.role, region.actual))
     gap, law = region.gap(), None
     assert gap
     if gap.mismatch:
-        return details.region_mismatch("candidate", gap.mismatch)
+        return region_mismatch("candidate", gap.mismatch)
     if holds_floats(region.actual) and holds_floats(region.expected):
         ours, theirs = map(widened, region.results_by_role)
         law = relation(ours, theirs, max(rounding_step(region.actual.dtype), rounding_step(region.expected.dtype)))
     where = None if beyond is None else whereabouts(beyond)
-    return details.region_error("candidate", gap.differing, gap.size, gap.max_error, where, law)
+    return region_error("candidate", gap.differing, gap.size, gap.max_error, where, law)
 
 
 def of_failing_node(alone: Fragment, cause: Cause, shown: Statement, fix: str | None = None) -> Explanation:
     """Explain the first node of a run that does not run. `alone` is that node, cut out."""
     role, (node, error) = alone.run.role, next(iter(alone.run.unfused_trace().failures.items()))
-    failure, site = details.failure_of(role, error), Site.of(alone, {role: alone.engine.unoptimized()})
-    return Explanation(cause, shown, fix, {role: [node]}, details=[details.fails_alone(failure)], site=site)
+    failure, site = failure_of(role, error), Site.of(alone, {role: alone.engine.unoptimized()})
+    return Explanation(cause, shown, fix, {role: [node]}, details=[fails_alone(failure)], site=site)
 
 
 def restore(region: Region) -> str:
     """Give the fix for any region in which the files differ."""
     host, donor = sorted(region.by_role, key=lambda part: part.run.role != role_to_repair(region))
     nodes = nodes_to_name(region, donor)
-    return advice.restore_nodes(nodes, donor.run.role) if nodes else advice.remove_nodes(nodes_to_name(region, host))
+    return restore_nodes(nodes, donor.run.role) if nodes else remove_nodes(nodes_to_name(region, host))
 
 
 def role_to_repair(region: Region) -> Role:
     """Choose the candidate, unless it is the reference that does not run."""
     return region.subject.run.role if isinstance(region.actual, RunError) else "candidate"
+
+
+# What the report says
+
+
+def restore_nodes(nodes: Nodes, donor: Role) -> str:
+    return f"restore {listing(nodes, 4)} from the {donor}"
+
+
+def remove_nodes(nodes: Nodes) -> str:
+    return f"remove {listing(nodes, 4)}"
+
+
+def round_alike(restoring: str) -> str:
+    return f"{restoring}, which rounds the same way"
+
+
+def set_attribute(node: NodeName, name: str, value: object) -> str:
+    return f"set {name}={value} on {node}"
+
+
+@statement
+def failure(role: str, how: str, loading: bool, message: str) -> str:
+    return f"the {role} {how}{' while loading' * loading}: {message}"
+
+
+def failure_of(role: str, error: RunError) -> Statement:
+    return failure(role, error.how, error.loading, str(error))
+
+
+@statement
+def region_fails(failure: Text) -> str:
+    return f"On the same input, {failure}."
+
+
+@statement
+def fails_alone(failure: Text) -> str:
+    return f"Alone, {failure}."
+
+
+@statement
+def region_mismatch(role: Role, mismatch: str) -> str:
+    return f"On the same input, the {role}'s result {mismatch}."
+
+
+@statement
+def region_error(
+    role: Role, differing: int, size: int, largest: float | None, where: str | None, law: Text | None
+) -> str:
+    remarks = [f"{differing:,} of {size:,} values differ", largest and f"by up to {largest:.2g}", where]
+    told = ", ".join(str(remark) for remark in remarks if remark)
+    return f"On the same input, {told}." + (f" The {role}'s result {law}." if law else "")
+
+
+def runtime_message(error: RunError) -> str:
+    return f"The runtime's message: {error}."
+
+
+def in_functions(names: Iterable[str]) -> str:
+    return f"Inside the local function {quoted(names)}."
+
+
+def in_file(names: list[str]) -> str:
+    return f"In {' and '.join(names)}."

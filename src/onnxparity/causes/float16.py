@@ -8,7 +8,8 @@ import numpy as np
 
 from onnxparity import policy
 from onnxparity.causes.explanation import Explanation
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.headroom import overflow, underflow
+from onnxparity.causes.problem import Problem, hypothesis, is_reduced
 from onnxparity.errors import RunError
 from onnxparity.evidence.as_written import collisions, values_in_float32
 from onnxparity.findings import Statement
@@ -16,10 +17,12 @@ from onnxparity.graph import Node
 from onnxparity.graph.float16 import FLOAT16, as_written, kept_in_float32, readers_of, rounding_nodes
 from onnxparity.localize.bisect import minimal, shortest_prefix
 from onnxparity.repair.cures import GraphCure
-from onnxparity.report import advice, details, evidence
+from onnxparity.report.sentences import keep_wide
+from onnxparity.report.statement import NodeName, Nodes, statement
 from onnxparity.sides.side import GraphRun
 from onnxparity.tensors.distance import norm_of_difference
 from onnxparity.tensors.values import float_range, holds_floats, rounding_step, widened
+from onnxparity.wording import listing
 
 _MOST_TO_PRUNE = 64
 """Up to this many nodes are each tried for leaving out. More share the blame, and each try runs the model."""
@@ -29,6 +32,7 @@ _WHOLE_NUMBERS = 2048
 """Float16 holds each whole number up to this one."""
 
 
+@hypothesis("precision", is_reduced)
 def in_trial(problem: Problem) -> list[Explanation]:
     """Find the fewest nodes whose results must stay in float32 for the error to go."""
     trial, run = problem.trial, problem.trial.candidate.fragments
@@ -62,11 +66,11 @@ def in_trial(problem: Problem) -> list[Explanation]:
     named = guilty if len(guilty) <= _MOST_TO_PRUNE else [guilty[0], guilty[-1]]
     widened_nodes = [*dict.fromkeys([*guilty, *readers_of(run.graph, guilty)])]
     found = Explanation(
-        "precision", _loss(run, guilty), advice.keep_wide(widened_nodes, "float16"), {run.role: named}, run.role
+        "precision", _loss(run, guilty), keep_wide(widened_nodes, "float16"), {run.role: named}, run.role
     )
-    found.details = [details.unrounded_nodes_cure(len(guilty))]
+    found.details = [unrounded_nodes_cure(len(guilty))]
     if trial.is_as_written:
-        found.details.append(details.HIDDEN_ON_A_CPU)
+        found.details.append(HIDDEN_ON_A_CPU)
     found.cures = [
         GraphCure(run.role, partial(kept_in_float32, results=[name for node in guilty for name in node.outputs]))
     ]
@@ -83,9 +87,32 @@ def _loss(run: GraphRun, guilty: list[Node]) -> Statement:
         if not (sizes := np.abs(widened(value)[np.isfinite(value) & (value != 0)])).size:
             continue
         if sizes.max() > largest:
-            return evidence.overflow(node, sizes.max(), "float16", largest)
+            return overflow(node, sizes.max(), "float16", largest)
         if sizes.max() > _WHOLE_NUMBERS and (sizes == np.round(sizes)).all():
-            return evidence.whole_numbers_collide(node, sizes.max(), _WHOLE_NUMBERS)
+            return whole_numbers_collide(node, sizes.max(), _WHOLE_NUMBERS)
         if np.median(sizes) < smallest:
-            return evidence.underflow(node, sizes.min(), "float16", smallest)
-    return evidence.results_too_coarse(guilty)
+            return underflow(node, sizes.min(), "float16", smallest)
+    return results_too_coarse(guilty)
+
+
+# What the report says
+
+HIDDEN_ON_A_CPU = (
+    "ONNX Runtime and OpenVINO hide this on an x86 CPU, where they compute float16 nodes in float32. A runtime that "
+    "computes in float16, as on a GPU, shows it. --float16 as-run leaves this test out."
+)
+
+
+@statement
+def whole_numbers_collide(node: NodeName, value: float, limit: int) -> str:
+    return f"{node} gives whole numbers up to {value:,.0f}, and above {limit:,} float16 makes neighbours one number."
+
+
+@statement
+def results_too_coarse(nodes: Nodes) -> str:
+    return f"Float16 keeps too few digits of the results of {listing(nodes, 4)}."
+
+
+def unrounded_nodes_cure(nodes: int) -> str:
+    results = "result of this node" if nodes == 1 else f"results of these {nodes} nodes"
+    return f"With the {results} in float32, the error goes."

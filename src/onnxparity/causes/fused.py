@@ -6,7 +6,8 @@ from operator import methodcaller
 import numpy as np
 
 from onnxparity.causes.explanation import Explanation
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.optimization import optimizer_at_fault
+from onnxparity.causes.problem import Problem, hypothesis, is_reduced
 from onnxparity.evidence.kernels import KernelCost, on_engine
 from onnxparity.graph import Constant, Graph, Node
 from onnxparity.graph.edit import with_constants
@@ -14,13 +15,15 @@ from onnxparity.localize.optimizer import guilty_passes, without_passes
 from onnxparity.proof.audit import Stray
 from onnxparity.proof.pair import ReducedPair
 from onnxparity.repair.cures import Cure, GraphCure, reconfigured
-from onnxparity.report import advice, details, evidence
+from onnxparity.report.statement import NodeName, statement
 from onnxparity.sides.side import GraphRun
+from onnxparity.wording import percent
 
 _SAFE_BIAS = 2**31 - 2**28
 """What is left of an int32 holds the sum of 4,096 products of bytes, and of many more that differ in sign."""
 
 
+@hypothesis("runtime-kernel", is_reduced)
 def in_trial(problem: Problem) -> list[Explanation]:
     experiments = problem.experiments
     pair, cost, audit = experiments.reduced(), problem.examination.kernel_cost, experiments.audited
@@ -29,9 +32,7 @@ def in_trial(problem: Problem) -> list[Explanation]:
     run = pair.runs(problem.trial)[1]
     found = _wrapping_sum(pair, run, audit.strays, cost) or _optimizer(pair, run, audit.strays[0], cost)
     name = cost.harmed[0]
-    found.details = [
-        details.cost_of_fusing(name, cost.as_run[name].error_to_spread, cost.unfused[name].error_to_spread)
-    ]
+    found.details = [cost_of_fusing(name, cost.as_run[name].error_to_spread, cost.unfused[name].error_to_spread)]
     return [found]
 
 
@@ -48,11 +49,9 @@ def _wrapping_sum(pair: ReducedPair, run: GraphRun, strays: list[Stray], cost: K
     product = stray.piece.readers[bias.outputs[0]][0]
     integers = stray.piece.constants[bias.inputs[0]].array().ravel()
     channel = int(np.abs(integers.astype(np.int64)).argmax())
-    shown = evidence.sum_wraps(run.engine.describe(), product, channel, int(integers[channel]))
+    shown = sum_wraps(run.engine.describe(), product, channel, int(integers[channel]))
     cures: list[Cure] = [GraphCure(run.role, edit)]
-    return Explanation(
-        "runtime-kernel", shown, advice.SHRINK_THE_BIAS, {run.role: [product, bias]}, run.role, cures=cures
-    )
+    return Explanation("runtime-kernel", shown, SHRINK_THE_BIAS, {run.role: [product, bias]}, run.role, cures=cures)
 
 
 def _is_near_the_end(graph: Graph, node: Node) -> bool:
@@ -72,10 +71,28 @@ def _optimizer(pair: ReducedPair, run: GraphRun, stray: Stray, cost: KernelCost)
     engine = without_passes(run.engine, passes) if passes else run.engine.unoptimized()
     return Explanation(
         "runtime-optimization",
-        evidence.optimizer_at_fault(run.engine.describe(), passes, False, True, True),
+        optimizer_at_fault(run.engine.describe(), passes, False, True, True),
         run.engine.runtime.advice(passes) or None,
         {run.role: stray.nodes},
         run.role,
         passes=passes,
         cures=[reconfigured(run.role, methodcaller("with_engine", engine))],
     )
+
+
+# What the report says
+
+SHRINK_THE_BIAS = "let --fix FILE shrink the bias, or zero that channel's tiny weights before you quantize"
+
+
+@statement
+def sum_wraps(runtime: str, node: NodeName, channel: int, bias: int) -> str:
+    return (
+        f"Channel {channel} of {node} has the bias {bias:,}, at the end of int32. {runtime} fuses the node into a "
+        "kernel for integers, whose sum wraps around there. With a smaller bias, the extra error goes."
+    )
+
+
+def cost_of_fusing(output: str, as_run: float, unfused: float) -> str:
+    plain = f"by {percent(unfused)} with optimizations off"
+    return f'"{output}" is off by {percent(as_run)} of its spread as it runs, and {plain}.'

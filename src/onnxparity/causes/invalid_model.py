@@ -1,55 +1,39 @@
 """A file breaks the ONNX specification: the checker rejects it, or a node runs only where it is optimized away."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from onnxparity.causes.explanation import Explanation, of_failing_node
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.problem import Problem, has_crashed, has_no_finding, hypothesis
 from onnxparity.causes.site import Site
-from onnxparity.errors import UsageError
 from onnxparity.findings import Role
 from onnxparity.graph import Node
 from onnxparity.graph.serialize import type_with_free_sizes
-from onnxparity.graph.validity import Violation, unknown_operators
+from onnxparity.graph.validity import Violation
 from onnxparity.localize.region import first_failing_node
-from onnxparity.report import advice, evidence, note
+from onnxparity.report.statement import NodeName, Text, statement
 from onnxparity.sides.side import Fragment, GraphRun
 from onnxparity.sides.trace import Tensors
+from onnxparity.wording import listing
 
-_STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
 
-
+@hypothesis("invalid-model", has_crashed, has_no_finding)
 def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
     """A crash is the file's fault if the side that works cannot run the same node by itself either."""
-    if found or not problem.crashed or not (failing := first_failing_node(problem.crashed)):
+    if not problem.crashed or not (failing := first_failing_node(problem.crashed)):
         return found
     witness = problem.trial.other(problem.crashed).fragments
     failures = witness.unfused_trace().failures if witness and not witness.failure else {}
-    return [only_runs_fused(*failing)] if failing[0].label in [node.label for node in failures] else []
+    return [of_fused_node(*failing)] if failing[0].label in [node.label for node in failures] else []
 
 
-def only_runs_fused(node: Node, alone: Fragment) -> Explanation:
-    return of_failing_node(alone, "invalid-model", evidence.only_runs_fused(node), advice.CORRECT_THE_NODE)
+def of_fused_node(node: Node, alone: Fragment) -> Explanation:
+    return of_failing_node(alone, "invalid-model", only_runs_fused(node), CORRECT_THE_NODE)
 
 
 def of_violation(role: Role, violation: Violation) -> Explanation:
-    shown = evidence.checker_stops(violation.nodes, violation.message)
+    shown = checker_stops(violation.nodes, violation.message)
     return Explanation("invalid-model", shown, nodes={role: violation.nodes}, at_fault=role)
-
-
-def unknown_operator(run: GraphRun, notes: list[str]) -> Violation | None:
-    """Find an operator that neither the checker nor the side's runtime knows."""
-    unknown, failure = unknown_operators(run.side.graph), run.failure
-    for node in unknown:
-        if failure and failure.loading and node.op_type in str(failure):
-            if node.domain in _STANDARD_DOMAINS:
-                opset = run.side.graph.opsets.get(node.domain)
-                return Violation(evidence.no_such_operator(opset, node.op_type), (Node(node),))
-            raise UsageError(
-                f"{run.side.name}: the runtime has no operator {node.domain}:{node.op_type}. "
-                "If it comes from a library of custom operators, load that with @ort:library=PATH"
-            )
-    notes += [note.unknown_operators(sorted({node.op_type for node in unknown}))] * bool(unknown)
-    return None
 
 
 def site_of(violation: Violation, run: GraphRun) -> Site | None:
@@ -60,3 +44,18 @@ def site_of(violation: Violation, run: GraphRun) -> Site | None:
     declared = {name: type_with_free_sizes(values[name]) for name in outputs}
     piece = replace(graph.cut(outputs, Tensors(values)), declared=declared)
     return Site.of(Fragment(run, piece, values), {run.role: run.engine}) if outputs else None
+
+
+# What the report says
+
+CORRECT_THE_NODE = "correct the node, as the message says"
+
+
+@statement
+def checker_stops(nodes: Sequence[NodeName], message: Text) -> str:
+    return f"The checker stops{f' at {listing(nodes)}' if nodes else ''}: {message}."
+
+
+@statement
+def only_runs_fused(node: NodeName) -> str:
+    return f"{node} cannot run on its own. The model works only where an optimizer fuses the node away."

@@ -1,15 +1,15 @@
 """The same nodes on the same input give two answers on two runtimes."""
 
+from collections.abc import Iterable, Mapping, Sequence
 from operator import methodcaller
-from typing import cast
 
 import numpy as np
 
 from onnxparity.causes.explanation import Explanation, of_failing_node, of_region
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.problem import Problem, has_crashed, has_no_finding, has_two_runtimes, hypothesis, is_removed
 from onnxparity.errors import RunError
 from onnxparity.evidence.experiments import Experiments
-from onnxparity.findings import Cause
+from onnxparity.findings import Role
 from onnxparity.graph import Node
 from onnxparity.graph.validity import specified_shape
 from onnxparity.localize.region import Region, first_failing_node
@@ -17,55 +17,58 @@ from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.declared import DeclaredPrecision
 from onnxparity.noise.measure import measure
 from onnxparity.repair.cures import reconfigured
-from onnxparity.report import advice, details, evidence
+from onnxparity.report.sentences import UNSATURATE
+from onnxparity.report.statement import NodeName, Nodes, statement
 from onnxparity.sides.engine import Engine
 from onnxparity.sides.side import Fragment, on_another_runtime
 from onnxparity.tensors.distance import plainly_close
 from onnxparity.tensors.values import holds_floats
+from onnxparity.wording import listing
 
 
+@hypothesis("runtime-kernel", is_removed)
 def in_trial(problem: Problem) -> list[Explanation]:
-    return [saturation(problem.experiments)] if problem.removal and problem.removal.kind == "saturation" else []
+    return [of_saturation(problem.experiments)] if problem.removal and problem.removal.kind == "saturation" else []
 
 
-def saturation(experiments: Experiments) -> Explanation:
+def of_saturation(experiments: Experiments) -> Explanation:
     """Explain a difference that goes once the quantized side's integer products are exact."""
     run, regions = experiments.noise().quantized_run(), experiments.regions()
     assert run and regions and run.engine.runtime.exact_integers
     pieces = [region.subject.graph for region in regions.replayed.saturated]
     nodes = [node for piece in pieces for node in piece.nodes if "MatMul" in node.op or "Conv" in node.op]
     cure = reconfigured(run.role, methodcaller("with_options", **run.engine.runtime.exact_integers))
-    shown = evidence.saturation(run.engine.describe(), nodes)
-    return Explanation("runtime-kernel", shown, advice.UNSATURATE, {run.role: nodes[:1]}, run.role, cures=[cure])
+    shown = saturation(run.engine.describe(), nodes)
+    return Explanation("runtime-kernel", shown, UNSATURATE, {run.role: nodes[:1]}, run.role, cures=[cure])
 
 
+@hypothesis("runtime-kernel", has_two_runtimes)
 def in_region(region: Region, problem: Problem) -> Explanation | None:
     base, subject = region.base, region.subject
     if not base.can_run:
         return _on_another_runtime(region)
-    if base.engine.computes_like(subject.engine):
-        return None
     if found := _by_setting(region):
         return found
     if not region.is_cured(subject.result(base.engine)):
         return None
     if _only_lacks_float64(region):
-        shown = evidence.no_float64_kernel(subject.engine.describe())
-        return of_region(region, "precision", shown, advice.USE_FLOAT64_KERNELS, at_fault=subject.run.role)
+        shown = no_float64_kernel(subject.engine.describe())
+        return of_region(region, "precision", shown, USE_FLOAT64_KERNELS, at_fault=subject.run.role)
     nodes = [_first_to_differ(region)] if subject.graph.nodes else []
     if isinstance(region.actual, RunError):
-        shown = evidence.runs_elsewhere(nodes, base.engine.describe(), subject.engine.describe())
+        shown = runs_elsewhere(nodes, base.engine.describe(), subject.engine.describe())
     else:
-        shown = evidence.kernels_differ(nodes, [part.engine.describe() for part in region.by_role])
+        shown = kernels_differ(nodes, [part.engine.describe() for part in region.by_role])
     return _blamed_by_shape(region, of_region(region, "runtime-kernel", shown, only=nodes))
 
 
+@hypothesis("runtime-kernel", has_crashed, has_no_finding)
 def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
     """A crash is the kernel's if another runtime runs the node."""
-    if found or not (failing := first_failing_node(problem.crashed)):
+    if not (failing := first_failing_node(problem.crashed)):
         return found
     (node, alone), other = failing, _other_engine(failing[1])
-    shown = evidence.runs_elsewhere([node], other.describe(), alone.engine.describe())
+    shown = runs_elsewhere([node], other.describe(), alone.engine.describe())
     return [] if isinstance(alone.result(other), RunError) else [of_failing_node(alone, "runtime-kernel", shown)]
 
 
@@ -82,7 +85,7 @@ def _on_another_runtime(region: Region) -> Explanation | None:
     is_right = not isinstance(result, RunError) and Allowance.assumed({"": region.expected}).admits({"": result})
     if not (is_right if isinstance(region.actual, RunError) else region.is_cured(result)):
         return None
-    shown = evidence.export_agrees_elsewhere(other.describe(), subject.engine.describe())
+    shown = export_agrees_elsewhere(other.describe(), subject.engine.describe())
     return of_region(region, "runtime-kernel", shown)
 
 
@@ -92,9 +95,9 @@ def _by_setting(region: Region) -> Explanation | None:
         engine, role = part.engine, part.run.role
         for remedy in engine.runtime.remedies(engine.options):
             if region.is_cured(part.result(engine.with_options(**remedy.options)), instead_of=other_result):
-                shown = evidence.runtime_setting(remedy.options, remedy.explanation)
+                shown = runtime_setting(remedy.options, remedy.explanation)
                 cures = [reconfigured(role, methodcaller("with_options", **remedy.options))]
-                return of_region(region, cast(Cause, remedy.cause), shown, remedy.advice, at_fault=role, cures=cures)
+                return of_region(region, remedy.cause, shown, remedy.advice, at_fault=role, cures=cures)
     return None
 
 
@@ -126,5 +129,46 @@ def _blamed_by_shape(region: Region, found: Explanation) -> Explanation:
         specified = specified_shape(region.subject.graph, region.subject.feeds)
         if specified in shapes:
             found.at_fault = role = (region.subject if specified == shapes[0] else region.base).run.role
-            found.details.append(details.wrong_shape(role, specified or ()))
+            found.details.append(wrong_shape(role, specified or ()))
     return found
+
+
+# What the report says
+
+USE_FLOAT64_KERNELS = "use a runtime with float64 kernels, or compare in float32"
+
+
+@statement
+def no_float64_kernel(runtime: str) -> str:
+    return f"{runtime} computes float64 in float32."
+
+
+@statement
+def runtime_setting(options: Mapping[str, str], explanation: str) -> str:
+    return explanation  # which the runtime, perhaps a plug-in, words itself
+
+
+@statement
+def runs_elsewhere(nodes: Nodes, works_on: str, fails_on: str) -> str:
+    return f"{listing(nodes)} runs on {works_on}, and not on {fails_on}."
+
+
+@statement
+def kernels_differ(nodes: Nodes, runtimes: Iterable[str]) -> str:
+    return f"{listing(nodes)} gives different answers on {listing(runtimes)}."
+
+
+@statement
+def export_agrees_elsewhere(right_on: str, wrong_on: str) -> str:
+    return f"These nodes agree with the module on {right_on}, and not on {wrong_on}."
+
+
+@statement
+def saturation(runtime: str, nodes: Sequence[NodeName]) -> str:
+    place = f" in {listing(nodes, 3)}" if nodes else ""
+    return f"On this CPU, {runtime} overflows 16 bits as it multiplies int8 weights{place}."
+
+
+@statement
+def wrong_shape(role: Role, specified: Sequence[object]) -> str:
+    return f"The specification gives the shape {specified}, so the {role} is wrong."

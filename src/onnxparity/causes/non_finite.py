@@ -4,22 +4,22 @@ from dataclasses import replace
 
 from onnxparity.causes.explanation import Explanation
 from onnxparity.causes.headroom import float16_overflow
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.problem import Problem, hypothesis, makes_nan
 from onnxparity.graph import Node
-from onnxparity.report import evidence, headlines
+from onnxparity.report import headlines
+from onnxparity.report.statement import NodeName, statement
 from onnxparity.sides.side import Run
 from onnxparity.tensors.values import Value, has_nan, is_finite
 
 
+@hypothesis("unexplained", makes_nan)
 def in_trial(problem: Problem) -> list[Explanation]:
-    if problem.judgement.reason != "nan":
-        return []
     run = problem.trial.candidate
     if run.fragments and (overflow := float16_overflow(run.fragments, [])):
         return [replace(overflow, headline=non_finite_outputs(run))]
     _, _, node, _ = _origin(run)
     nodes = {run.role: [node] if node else []}
-    return [Explanation("unexplained", evidence.nan_is_born(node), nodes=nodes, headline=non_finite_outputs(run))]
+    return [Explanation("unexplained", nan_is_born(node), nodes=nodes, headline=non_finite_outputs(run))]
 
 
 def non_finite_outputs(run: Run) -> str | None:
@@ -44,3 +44,13 @@ def _origin(run: Run) -> tuple[list[str], bool, Node | None, str | None]:
     ):
         name = source
     return spoiled, is_nan, node, name
+
+
+# What the report says
+
+
+@statement
+def nan_is_born(node: "NodeName | None") -> str:
+    return (
+        f"{node} makes a NaN from operands that hold none." if node else "The input is finite, and the answer is not."
+    )

@@ -1,17 +1,18 @@
 """One side differs from itself."""
 
-from onnxparity.causes.explanation import Explanation
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.explanation import Explanation, failure_of
+from onnxparity.causes.problem import Problem, hypothesis, is_unsteady
 from onnxparity.errors import RunError
 from onnxparity.evidence.experiments import second_answer
-from onnxparity.findings import Statement
+from onnxparity.findings import Role, Statement
 from onnxparity.graph import Node
-from onnxparity.report import details, evidence
+from onnxparity.report.statement import Text, statement
 from onnxparity.sides.side import GraphRun, Run
 from onnxparity.tensors.distance import plainly_close
 from onnxparity.tensors.values import flatten
 
 
+@hypothesis("nondeterminism", is_unsteady)
 def in_trial(problem: Problem) -> list[Explanation]:
     run = problem.examination.unsteady
     if not (run and (shown := unrepeated(run))):
@@ -23,8 +24,8 @@ def in_trial(problem: Problem) -> list[Explanation]:
 def unrepeated(run: Run) -> Statement | None:
     """Say how a side failed to repeat its answer, if it did."""
     if isinstance(again := second_answer(run), RunError):
-        return evidence.fails_when_repeated(details.failure_of(run.role, again))
-    return None if again is None else evidence.two_answers(run.role)
+        return fails_when_repeated(failure_of(run.role, again))
+    return None if again is None else two_answers(run.role)
 
 
 def _first_to_vary(run: GraphRun) -> list[Node]:
@@ -39,3 +40,16 @@ def _first_to_vary(run: GraphRun) -> list[Node]:
         if one.keys() != other.keys() or not all(plainly_close(array, other[path]) for path, array in one.items()):
             return [run.graph.producer[name]]
     return []
+
+
+# What the report says
+
+
+@statement
+def two_answers(role: Role) -> str:
+    return f"The {role} gave two answers to one input, further apart than rounding explains."
+
+
+@statement
+def fails_when_repeated(failure: Text) -> str:
+    return f"On an input that it had just answered, {failure}."

@@ -1,13 +1,13 @@
 """The difference goes when the runtime's optimizations are off."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import methodcaller
 
-from onnxparity.causes.explanation import Explanation
+from onnxparity.causes.explanation import Explanation, runtime_message
 from onnxparity.causes.picture import boxes
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.problem import Problem, has_crashed, hypothesis, is_beyond_rounding, is_not_all_found
 from onnxparity.causes.site import Site
 from onnxparity.errors import RunError
 from onnxparity.findings import ROLES, Picture, other_role
@@ -16,11 +16,13 @@ from onnxparity.localize.optimizer import Windows, guilty_passes, optimizes, uno
 from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.declared import quantized_nodes
 from onnxparity.repair.cures import reconfigured
-from onnxparity.report import details, evidence
+from onnxparity.report.statement import statement
 from onnxparity.sides.engine import Engine
 from onnxparity.sides.side import Fragment, GraphRun, on_another_runtime
+from onnxparity.wording import listing
 
 
+@hypothesis("runtime-optimization", has_crashed)
 def in_trial(problem: Problem) -> list[Explanation]:
     """Explain a crash. With the same optimizer on both sides, the plain model may still run."""
     if not (run := problem.crashed.fragments if problem.crashed else None):
@@ -31,11 +33,10 @@ def in_trial(problem: Problem) -> list[Explanation]:
     return [] if isinstance(plain, RunError) else _explanations(problem, run, lambda: Allowance.assumed(plain))
 
 
+@hypothesis("runtime-optimization", is_beyond_rounding, is_not_all_found)
 def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
     """Add each optimizer's faults, which replay cannot see. Beside other faults, only those that a window confirms."""
-    regions = problem.experiments.localized
-    is_all_found = bool(found and regions and regions.is_whole)
-    for run in problem.trial.graph_runs if problem.is_beyond_rounding and not is_all_found else ():
+    for run in problem.trial.graph_runs:
         own = _explanations(problem, run, problem.experiments.noise().declared, problem.experiments.noise().of_both)
         found = found + [each for each in own if each.labels or not found]
     return found
@@ -92,9 +93,9 @@ def _in_windows(run: GraphRun, is_cured: Callable[[Engine], bool]) -> Iterator[t
 
 def _explanation(problem: Problem, run: GraphRun, part: Fragment | None, passes: list[str]) -> Explanation:
     nodes, has_switch = part.graph.nodes if part else (), run.engine.runtime.as_written is not None
-    shown = evidence.optimizer_at_fault(run.engine.describe(), passes, bool(run.failure), bool(nodes), has_switch)
+    shown = optimizer_at_fault(run.engine.describe(), passes, bool(run.failure), bool(nodes), has_switch)
     found = Explanation("runtime-optimization", shown, nodes={run.role: nodes}, at_fault=run.role, passes=passes)
-    found.details += [details.runtime_message(run.failure)] if run.failure else []
+    found.details += [runtime_message(run.failure)] if run.failure else []
     if not part:
         return found
     witness = run.engine if has_switch else on_another_runtime(run.side).engine
@@ -103,3 +104,13 @@ def _explanation(problem: Problem, run: GraphRun, part: Fragment | None, passes:
     ours, theirs = ((part, run.engine if role == run.role else run.engine.unoptimized()) for role in ROLES)
     inner = problem.explanation_inside(ours, theirs)
     return replace(inner, passes=passes, fix=None, cures=[]) if inner else found
+
+
+# What the report says
+
+
+@statement
+def optimizer_at_fault(runtime: str, passes: Sequence[str], crashes: bool, is_placed: bool, has_switch: bool) -> str:
+    deed, cure = ("breaks", "the model runs") if crashes else ("changes the result of", "the difference goes")
+    remedy = f"{listing(passes)} off" if passes else "it off" if has_switch else "each node run alone"
+    return f"The optimizer of {runtime} {deed} {'these nodes' if is_placed else 'the model'}. With {remedy}, {cure}."

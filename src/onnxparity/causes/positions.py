@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from onnxparity.causes.explanation import Explanation, of_region
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.problem import Problem, hypothesis, is_beyond_rounding, takes_tokens
 from onnxparity.causes.source import source_at_fault
-from onnxparity.findings import Cause
-from onnxparity.report import language
+from onnxparity.findings import Cause, Role
+from onnxparity.report.statement import statement
 from onnxparity.scenarios.text.feeds import TOKENS, cached_length, completed, has_tokens, without_padding
 from onnxparity.sides.side import Run
 from onnxparity.tensors.values import Array, Spec, Values
@@ -17,9 +17,10 @@ from onnxparity.trial import Trial
 _POSITIONS = "position_ids"
 
 
+@hypothesis("export-mistranslation", takes_tokens, is_beyond_rounding)
 def in_trial(problem: Problem) -> list[Explanation]:
     trial = problem.trial
-    if not problem.is_beyond_rounding or trial.has_failed() or not has_tokens(trial.sample):
+    if trial.has_failed() or not has_tokens(trial.sample):
         return []
     for run in trial.runs:
         other = trial.other(run)
@@ -62,10 +63,28 @@ def _is_cured(problem: Problem, run: Run, changed: Trial) -> bool:
 
 def _explanation(problem: Problem, wrong: Run, counting: str) -> Explanation:
     takes_them = _POSITIONS in wrong.inputs
-    shown = language.positions_differ(wrong.role, counting, takes_them)
-    fix, regions = None if takes_them else language.EXPORT_POSITIONS, problem.experiments.regions()
+    shown = positions_differ(wrong.role, counting, takes_them)
+    fix, regions = None if takes_them else EXPORT_POSITIONS, problem.experiments.regions()
     cause: Cause = "graph-rewrite" if len(problem.trial.graph_runs) == 2 else "export-mistranslation"
     if not (regions and regions.faults):
         return Explanation(cause, shown, fix)
     region = regions.faults[0].region
     return of_region(region, cause, shown, fix, source=source_at_fault(region))
+
+
+# What the report says
+
+_COUNTING = {
+    "restart": "start at 0 on every step, and do not go on from the cache",
+    "with padding": "count padding too",
+    "without padding": "leave padding out of the count",
+    "one more": "are one too high",
+    "one less": "are one too low",
+}
+EXPORT_POSITIONS = "export with position_ids as an input, and feed it"
+
+
+@statement
+def positions_differ(role: Role, counting: str, takes_them: bool) -> str:
+    lacking = " It takes no position_ids." * (not takes_them)
+    return f"The {role}'s positions {_COUNTING[counting]}: given such position_ids, the other side agrees.{lacking}"

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from onnxparity.causes.explanation import Explanation, of_region
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.headroom import overflow, underflow
+from onnxparity.causes.problem import Problem, hypothesis, is_reduced
 from onnxparity.errors import RunError
 from onnxparity.graph.edit import in_float32, is_narrow, with_constants
 from onnxparity.graph.likeness import is_narrowed
@@ -15,12 +16,14 @@ from onnxparity.localize.flips import suppresses_other_boxes
 from onnxparity.localize.naming import nodes_to_name
 from onnxparity.localize.region import Region
 from onnxparity.noise.declared import is_quantized_alone, narrower_type
-from onnxparity.report import advice, evidence
+from onnxparity.report.sentences import keep_wide
+from onnxparity.report.statement import NodeName, Text, statement
 from onnxparity.sides.side import Fragment
 from onnxparity.tensors.spread import spread_of
 from onnxparity.tensors.values import DType, cast, float_range, holds_floats
 
 
+@hypothesis("precision", is_reduced)
 def in_region(region: Region, problem: Problem) -> Explanation | None:
     if suppresses_other_boxes(region):  # which is a tie
         return None
@@ -38,10 +41,10 @@ def _too_narrow(region: Region, narrow: DType) -> Explanation | None:
         if holds_floats(value) and subject.feeds[name].itemsize <= 4:
             feeds[name] = cast(value, np.dtype(np.float32))
     wide = replace(subject, graph=in_float32(subject.graph), feeds=feeds)
-    fix = advice.keep_wide(nodes_to_name(region, subject), narrow.name)
+    fix = keep_wide(nodes_to_name(region, subject), narrow.name)
     if region.is_cured(wide.result()):
         if isinstance(region.actual, RunError):
-            return of_region(region, "precision", evidence.no_narrow_kernel(narrow.name), fix)
+            return of_region(region, "precision", no_narrow_kernel(narrow.name), fix)
         return _value_lost(region, wide, narrow, fix)
 
     for change in region.changes:
@@ -51,7 +54,7 @@ def _too_narrow(region: Region, narrow: DType) -> Explanation | None:
             if is_narrowed(original.array(), subject.graph.constants[own].array()):
                 wide = wide.edited(with_constants(wide.graph, {own: original}))
                 if region.is_cured(wide.result()):
-                    shown = evidence.constant_does_not_fit(change.what, narrow.name)
+                    shown = constant_does_not_fit(change.what, narrow.name)
                     return of_region(region, "precision", shown, fix, only=change.nodes)
     originals = {
         own: original
@@ -60,7 +63,7 @@ def _too_narrow(region: Region, narrow: DType) -> Explanation | None:
         if constant.shape == original.shape and is_narrowed(original.array(), constant.array())
     }
     if originals and region.is_cured(wide.edited(with_constants(wide.graph, originals)).result()):
-        return of_region(region, "precision", evidence.weights_do_not_fit(narrow.name), fix)
+        return of_region(region, "precision", weights_do_not_fit(narrow.name), fix)
     return None
 
 
@@ -71,11 +74,11 @@ def _value_lost(region: Region, wide: Fragment, narrow: DType, fix: str) -> Expl
         if holds_floats(value) and not can_feed(value, narrow):
             sizes = np.abs(value[np.isfinite(value) & (value != 0)])
             if sizes.max() > largest:
-                loss = evidence.overflow(node, sizes.max(), narrow.name, largest)
+                loss = overflow(node, sizes.max(), narrow.name, largest)
             else:
-                loss = evidence.underflow(node, sizes.min(), narrow.name, smallest)
-            return of_region(region, "precision", evidence.region_out_of_range(loss), fix, [node])
-    return of_region(region, "precision", evidence.region_too_narrow(narrow.name), fix)
+                loss = underflow(node, sizes.min(), narrow.name, smallest)
+            return of_region(region, "precision", region_out_of_range(loss), fix, [node])
+    return of_region(region, "precision", region_too_narrow(narrow.name), fix)
 
 
 def _too_coarse(region: Region) -> Explanation | None:
@@ -86,5 +89,39 @@ def _too_coarse(region: Region) -> Explanation | None:
     if not spreads or not region.is_cured(subject.edited(unrounded(subject.graph, spreads)).result()):
         return None
     grid = max(spreads, key=lambda grid: grid.step / (spreads[grid] or np.inf))
-    shown = evidence.grid_too_coarse(grid.node, grid.step, grid.tensor, spreads[grid])
-    return of_region(region, "precision", shown, advice.keep_wide(nodes_to_name(region, region.base)))
+    shown = grid_too_coarse(grid.node, grid.step, grid.tensor, spreads[grid])
+    return of_region(region, "precision", shown, keep_wide(nodes_to_name(region, region.base)))
+
+
+# What the report says
+
+
+@statement
+def no_narrow_kernel(dtype: str) -> str:
+    return f"The runtime runs this in float32, and not in {dtype}."
+
+
+@statement
+def constant_does_not_fit(change: Text, dtype: str) -> str:
+    return f"{change} The original does not fit {dtype}; with it, the region agrees."
+
+
+@statement
+def weights_do_not_fit(dtype: str) -> str:
+    return f"Some weights do not fit {dtype}. With the originals, in float32, the region agrees."
+
+
+@statement
+def region_out_of_range(loss: Text) -> str:
+    return f"{loss} In float32 the region agrees."
+
+
+@statement
+def region_too_narrow(dtype: str) -> str:
+    return f"The region loses too much in {dtype}. In float32 it agrees."
+
+
+@statement
+def grid_too_coarse(node: NodeName, step: float, tensor: str, spread: float) -> str:
+    too_coarse = f'too coarse for "{tensor}", whose values have a spread of {spread:.2g}'
+    return f"The step of {node} is {step:.2g}, {too_coarse}. Unrounded, the region agrees."

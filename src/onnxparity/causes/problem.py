@@ -2,20 +2,24 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from onnxparity.causes.explanation import Explanation
 from onnxparity.evidence.examine import Examination
 from onnxparity.evidence.exemptions import Removal
 from onnxparity.evidence.experiments import Experiments
-from onnxparity.findings import Gap, Requirement, Unfinished, Verdict
+from onnxparity.findings import Cause, Gap, Requirement, Unfinished, Verdict
 from onnxparity.localize.inside import inner_trials
 from onnxparity.localize.region import Region
 from onnxparity.localize.replay_result import ReplayResult
 from onnxparity.noise.tolerance import Tolerance
-from onnxparity.report import details, headlines, note
+from onnxparity.report import headlines
 from onnxparity.report.statement import ONE_MODEL, Text, say
 from onnxparity.scenarios.samples import Samples
+from onnxparity.scenarios.text.feeds import TOKENS
 from onnxparity.sides.engine import Engine
+from onnxparity.sides.foreign_side import ForeignRun
+from onnxparity.sides.pytorch_side import ModuleRun
 from onnxparity.sides.side import Fragment, Run
 from onnxparity.trial import Trial
 from onnxparity.verdict.judge import Judgement
@@ -54,7 +58,7 @@ class Diagnosis:
 
     def cut_short(self, why: Unfinished) -> "Diagnosis":
         """Mark it as unfinished. None of its findings is then accepted, since there may be others."""
-        self.unfinished, self.notes = why, [note.unfinished(why), *self.notes]
+        self.unfinished, self.notes = why, [unfinished(why), *self.notes]
         for each in self.explanations:
             each.is_accepted = False
         return self
@@ -121,5 +125,99 @@ class Problem:
             if all(run.failure for run in trial.runs):
                 break
             for found in self.diagnose(trial).explanations:
-                return replace(found, details=[*found.details, details.in_body(place)])
+                return replace(found, details=[*found.details, in_body(place)])
         return None
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    """One test of a cause. It gives nothing unless an experiment confirms it, and its name says when it is asked:
+
+    - `in_trial(problem)`: first, about the whole difference. The first answer ends the diagnosis.
+    - `in_region(region, problem)`: about each region at fault, until one answers.
+    - `in_the_end(problem, found)`: last, with what was found so far, which it returns with additions or replaces.
+    """
+
+    cause: Cause
+    test: Callable[..., Any]
+    needs: tuple[Callable[[Problem], object], ...]
+
+
+def hypothesis(cause: Cause, *needs: Callable[[Problem], object]) -> Callable[[Callable[..., Any]], Hypothesis]:
+    """Mark a test of a cause. It is asked only about a problem that meets all its needs."""
+    return lambda test: Hypothesis(cause, test, needs)
+
+
+def has_a_module(problem: Problem) -> bool:
+    return any(isinstance(run, ModuleRun) for run in problem.trial.runs)
+
+
+def has_a_foreign_side(problem: Problem) -> bool:
+    return any(isinstance(run, ForeignRun) for run in problem.trial.runs)
+
+
+def has_a_server(problem: Problem) -> bool:
+    return any(side.batcher for side in problem.trial.pair.sides)
+
+
+def has_two_runtimes(problem: Problem) -> bool:
+    engines = [run.engine for run in problem.trial.graph_runs]
+    return len(engines) < 2 or not engines[0].computes_like(engines[1])
+
+
+def has_several_names(problem: Problem) -> bool:
+    return len(problem.trial.pair.inputs) > 1 or len(problem.trial.pair.outputs) > 1
+
+
+def takes_tokens(problem: Problem) -> bool:
+    return TOKENS in problem.trial.sample
+
+
+def is_reduced(problem: Problem) -> bool:
+    return problem.examination.entry.is_reduced
+
+
+def is_rounding(problem: Problem) -> bool:
+    return problem.judgement.is_rounding
+
+
+def is_beyond_rounding(problem: Problem) -> bool:
+    return problem.is_beyond_rounding
+
+
+def is_removed(problem: Problem) -> bool:
+    return problem.removal is not None
+
+
+def is_unsteady(problem: Problem) -> bool:
+    return problem.examination.unsteady is not None
+
+
+def makes_nan(problem: Problem) -> bool:
+    return problem.judgement.reason == "nan"
+
+
+def has_crashed(problem: Problem) -> bool:
+    return problem.crashed is not None
+
+
+def has_no_finding(problem: Problem) -> bool:
+    return not problem.found
+
+
+def is_not_all_found(problem: Problem) -> bool:
+    regions = problem.experiments.localized
+    return not (problem.found and regions and regions.is_whole)
+
+
+# What the report says
+
+
+def in_body(place: str) -> str:
+    return f"Inside {place}."
+
+
+def unfinished(why: Unfinished) -> str:
+    if why == "interrupted":
+        return "Unfinished: the run was interrupted, and this is what was known by then."
+    return "Unfinished: the diagnosis ran out of time, and this is what was known by then. --diagnosis-time gives more."

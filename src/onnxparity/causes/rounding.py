@@ -1,13 +1,13 @@
 """Every region is within its own rounding, and yet an output is ruined, or one operator is far less accurate."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from onnxparity import policy
 from onnxparity.causes.explanation import Explanation, restore
 from onnxparity.causes.picture import picture_of
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.problem import Problem, has_no_finding, hypothesis, is_rounding
 from onnxparity.errors import RunError
 from onnxparity.evidence.exemptions import ruined_operands
 from onnxparity.evidence.experiments import Experiments
@@ -24,23 +24,26 @@ from onnxparity.noise.float64 import in_float64
 from onnxparity.quality.rescue import nodes_to_exclude
 from onnxparity.repair.cures import GraphCure
 from onnxparity.repair.edits import splice
-from onnxparity.report import advice, details, evidence, note
+from onnxparity.report.sentences import keep_wide
+from onnxparity.report.statement import NodeName, Nodes, statement
 from onnxparity.sides.side import GraphRun
 from onnxparity.tensors.distance import length_of_difference
 from onnxparity.tensors.spread import is_padding, signal_of, spread_of
 from onnxparity.tensors.values import Array, Values, flatten, holds_floats
+from onnxparity.wording import listing, quoted
 
 _MOST_REGIONS_IN_FLOAT64 = 3
 
 
+@hypothesis("precision", is_rounding)
 def in_trial(problem: Problem) -> list[Explanation]:
-    is_ruined = problem.judgement.is_rounding and not problem.tolerance
     is_unmeasured = any(side.bits for side in problem.trial.pair.sides) and not problem.experiments.regions()
-    return [_ruin(problem.experiments, problem.failing)] if is_ruined and not is_unmeasured else []
+    return [] if problem.tolerance or is_unmeasured else [_ruin(problem.experiments, problem.failing)]
 
 
+@hypothesis("precision", has_no_finding)
 def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
-    return [_ruin(problem.experiments, problem.failing)] if not found and has_ruined_scores(problem) else found
+    return [_ruin(problem.experiments, problem.failing)] if has_ruined_scores(problem) else found
 
 
 def has_ruined_scores(problem: Problem) -> bool:
@@ -55,15 +58,15 @@ def _ruin(experiments: Experiments, names: Sequence[str]) -> Explanation:
     """Explain outputs that rounding alone ruins, as narrowly as an experiment allows."""
     regions, noise = experiments.regions(), experiments.noise()
     if regions and regions.replayer.base.names_nodes and not regions.replayer.base.fragments:
-        return Explanation("precision", evidence.regions_ruin(names), at_fault=regions.replayer.base.role)
+        return Explanation("precision", regions_ruin(names), at_fault=regions.replayer.base.role)
     if regions and (found := _in_one_region(experiments, regions, names)):
         return found
     if (run := noise.quantized_run()) and (found := _coarse_grids(experiments, run, names)):
         return found
     if not regions:
-        return Explanation("precision", evidence.rounding_ruins(names))
+        return Explanation("precision", rounding_ruins(names))
     coarser = (noise.quantized_run() or noise.subject).role
-    return Explanation("precision", evidence.regions_ruin(names), at_fault=coarser if noise.is_reduced() else "unknown")
+    return Explanation("precision", regions_ruin(names), at_fault=coarser if noise.is_reduced() else "unknown")
 
 
 class OutputError:
@@ -102,9 +105,9 @@ def _coarse_grids(experiments: Experiments, run: GraphRun, names: Sequence[str])
     if not spreads or not OutputError.in_outputs(experiments, run, names).goes_with(unrounded(run.graph, spreads)):
         return None
     grid = max(spreads, key=lambda grid: grid.step / spreads[grid])
-    shown = evidence.grids_too_coarse(grid.node, grid.step, grid.tensor, spreads[grid])
-    nodes, told = {run.role: nodes_at(run, grid)}, [details.activations_unrounded(names)]
-    return Explanation("precision", shown, advice.keep_wide(nodes[run.role]), nodes, run.role, details=[*told])
+    shown = grids_too_coarse(grid.node, grid.step, grid.tensor, spreads[grid])
+    nodes, told = {run.role: nodes_at(run, grid)}, [activations_unrounded(names)]
+    return Explanation("precision", shown, keep_wide(nodes[run.role]), nodes, run.role, details=[*told])
 
 
 def nodes_at(run: GraphRun, grid: Grid) -> list[Node]:
@@ -134,12 +137,12 @@ def _in_one_region(experiments: Experiments, regions: Localization, names: Seque
     errors = _errors_against_float64(region)
     noisy = max(errors, key=errors.__getitem__) if errors and not is_reduced else subject.run.role
     dtype = None if quantized_nodes(subject.graph) else narrowest_type(subject.graph).name
-    shown = evidence.region_ruins(nodes.get(noisy) or nodes[subject.run.role], dtype, names)
+    shown = region_ruins(nodes.get(noisy) or nodes[subject.run.role], dtype, names)
     found = Explanation("precision", shown, nodes=nodes, at_fault=noisy, picture=picture_of(region, nodes))
-    found.details = [details.region_held(1 - after / error.whole), *[details.against_float64(errors)] * bool(errors)]
+    found.details = [region_held(1 - after / error.whole), *[against_float64(errors)] * bool(errors)]
     is_edited = base.can_run and (region.changes or precision_rank(subject.graph) != precision_rank(base.graph))
     if is_edited and (edit := splice(region, replayer.links, noisy)):
-        found.fix = advice.keep_wide(nodes[noisy]) if is_reduced else restore(region)
+        found.fix = keep_wide(nodes[noisy]) if is_reduced else restore(region)
         found.cures = [GraphCure(noisy, edit)]
         found.kept_wide = nodes_to_exclude([region]) if is_reduced else []
     return found
@@ -169,5 +172,48 @@ def inaccurate_operator(experiments: Experiments) -> str | None:
         if errors and errors[1][1] > policy.FAR_LESS_ACCURATE * errors[0][1]:
             (_, least), (role, most) = errors
             part = next((part for part in region.by_role if part.run.role == role and part.can_run), region.subject)
-            return note.inaccurate_operator(role, nodes_to_name(region, part), most, least)
+            return _less_accurate(role, nodes_to_name(region, part), most, least)
     return None
+
+
+# What the report says
+
+
+@statement
+def grids_too_coarse(node: NodeName, step: float, tensor: str, spread: float) -> str:
+    worst = f'{node}, with a step of {step:.2g} for "{tensor}", whose values have a spread of {spread:.2g}'
+    return f"The grids are too coarse. The worst is that of {worst}."
+
+
+@statement
+def region_ruins(nodes: Nodes, dtype: str | None, outputs: Iterable[str]) -> str:
+    rounding = f"{dtype} rounding" if dtype else "quantization"
+    return f"The {rounding} of {listing(nodes)} causes most of the error in {quoted(outputs)}."
+
+
+@statement
+def regions_ruin(outputs: Iterable[str]) -> str:
+    return f"Each region is within its own rounding, and together they cause the error in {quoted(outputs)}."
+
+
+@statement
+def rounding_ruins(outputs: Iterable[str]) -> str:
+    return f"Rounding alone is enough to ruin {quoted(outputs)}."
+
+
+def activations_unrounded(outputs: Iterable[str]) -> str:
+    return f"With no activation rounded, most of the error in {quoted(outputs)} goes."
+
+
+def region_held(share: float) -> str:
+    return f"With the same result on both sides here, {share:.0%} of the error goes."
+
+
+def against_float64(errors: Mapping[Role, float]) -> str:
+    told = listing(f"the {role} by {amount:.2g}" for role, amount in errors.items())
+    return f"Against float64, this region is off in {told}."
+
+
+def _less_accurate(role: Role, nodes: Nodes, error: float, other_error: float) -> str:
+    errors = f"against float64 it is off by {error:.2g}, and the other side by {other_error:.2g}"
+    return f"The {role} computes {listing(nodes, 3)} far less accurately: {errors}. The outputs survive it."

@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from onnxparity.causes.pytorch.blame import blame
 from onnxparity.graph import Node
 from onnxparity.localize.naming import main_path
 from onnxparity.localize.region import Region
 from onnxparity.sides.foreign_side import ForeignTrace
 from onnxparity.sides.parts import Source
-from onnxparity.sides.pytorch.causes.blame import blame
 from onnxparity.sides.pytorch_side import ModuleTrace
 from onnxparity.tensors.pattern import fit_channels
 from onnxparity.tensors.values import Value, holds_floats, precise, sample

@@ -1,34 +1,37 @@
 """A permutation of inputs or outputs removes the difference."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
 from onnxparity.causes.explanation import Explanation
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.problem import Problem, has_several_names, hypothesis, is_beyond_rounding
 from onnxparity.errors import RunError
 from onnxparity.graph.edit import renamed
 from onnxparity.noise.allowance import Allowance
 from onnxparity.policy import MOST
 from onnxparity.repair.cures import GraphCure
-from onnxparity.report import advice, evidence
+from onnxparity.report.statement import statement
 from onnxparity.sides.side import Run
 from onnxparity.tensors.distance import identical, norm_of_difference
 from onnxparity.tensors.values import Spec, Values
 from onnxparity.trial import Pair, Trial
+from onnxparity.wording import listing
 
 _MOST_ORDERS = 24
 
 
+@hypothesis("names-swapped", has_several_names, is_beyond_rounding)
 def in_trial(problem: Problem) -> list[Explanation]:
-    return list(filter(None, [outputs(problem.trial, _allowance(problem))])) if problem.is_beyond_rounding else []
+    return list(filter(None, [outputs(problem.trial, _allowance(problem))]))
 
 
+@hypothesis("names-swapped", has_several_names, is_beyond_rounding)
 def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
     """Try the inputs last: between two graphs, one node with its operands swapped is better told as that."""
     named = [len(each.nodes.get("candidate", ())) for each in found]
-    if not problem.is_beyond_rounding or (len(problem.trial.graph_runs) == 2 and named == [1]):
+    if len(problem.trial.graph_runs) == 2 and named == [1]:
         return found
     return list(filter(None, [inputs(problem.trial, _allowance(problem))])) or found
 
@@ -91,5 +94,19 @@ def _explanation(trial: Trial, kind: str, moves: dict[str, str]) -> Explanation:
         return replace(pair, **{f"{kind}s": paired | moves})
 
     renaming = GraphCure("candidate", partial(renamed, names={own: paired[name] for name, own in moves.items()}))
-    shown, cure = evidence.names_traded(kind, moves), renaming if trial.candidate.fragments else paired_anew
-    return Explanation("names-swapped", shown, advice.pair_names(kind, moves), cures=[cure])
+    shown, cure = names_traded(kind, moves), renaming if trial.candidate.fragments else paired_anew
+    return Explanation("names-swapped", shown, pair_names(kind, moves), cures=[cure])
+
+
+# What the report says
+
+
+@statement
+def names_traded(kind: str, pairs: Mapping[str, str]) -> str:
+    places = listing(f'the reference\'s "{name}" is the candidate\'s "{own}"' for name, own in pairs.items())
+    return f"The {kind}s have traded places: {places}. Paired so, the sides agree."
+
+
+def pair_names(kind: str, pairs: Mapping[str, str]) -> str:
+    flags = " ".join(f"--map {name}={own}" for name, own in pairs.items())
+    return f"list {kind}_names in the model's own order, as exporters assign them by position; or use {flags}"

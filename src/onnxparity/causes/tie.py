@@ -1,37 +1,42 @@
 """Values within rounding of each other, or of a threshold, send a discrete choice two ways."""
 
-from onnxparity.causes.explanation import Explanation, of_region, restore
+from onnxparity.causes.explanation import Explanation, of_region, restore, round_alike
 from onnxparity.causes.picture import picture_of
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.problem import Problem, hypothesis, is_removed
 from onnxparity.causes.site import Site
 from onnxparity.causes.source import source_at_fault
+from onnxparity.findings import Role
 from onnxparity.localize.flips import Flip, breakers_of_order, region_behind, tied_nodes
 from onnxparity.localize.region import Region
 from onnxparity.localize.replay import Replayer
 from onnxparity.repair.cures import GraphCure
 from onnxparity.repair.edits import splice
-from onnxparity.report import advice, evidence
+from onnxparity.report.statement import NodeName, Nodes, statement
+from onnxparity.wording import listing
 
 
+@hypothesis("tie", is_removed)
 def in_trial(problem: Problem) -> list[Explanation]:
     """Explain the flip that the judge found to be the whole difference, unless a region holds it."""
     if not (problem.removal and problem.removal.kind == "tie"):
         return []
     if not (regions := problem.experiments.regions()):
-        return [Explanation("tie", evidence.unplaced_flip(), advice.ROBUST_CHOICE)]
+        return [Explanation("tie", unplaced_flip(), ROBUST_CHOICE)]
     return [_of_flip(problem.removal.flip, regions.replayer)] if problem.removal.flip else []
 
 
+@hypothesis("tie")
 def in_region(region: Region, problem: Problem) -> Explanation | None:
     if not (nodes := tied_nodes(region)):
         return None
     only = nodes if len(nodes) == 1 and not region.changes else ()
     if len(roles := breakers_of_order(region)) == 1:
-        shown = evidence.tie_order_broken(roles[0], nodes[0])
-        return of_region(region, "tie", shown, advice.ROBUST_CHOICE, only, at_fault=roles[0])
-    return of_region(region, "tie", evidence.tied_values(nodes), advice.ROBUST_CHOICE, only)
+        shown = tie_order_broken(roles[0], nodes[0])
+        return of_region(region, "tie", shown, ROBUST_CHOICE, only, at_fault=roles[0])
+    return of_region(region, "tie", tied_values(nodes), ROBUST_CHOICE, only)
 
 
+@hypothesis("tie")
 def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
     """Drop a tie that changes no float output of the user's input, if something else is wrong."""
     outputs = problem.judgement.outputs
@@ -42,12 +47,40 @@ def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
 def _of_flip(flip: Flip, replayer: Replayer) -> Explanation:
     base, subject = replayer.base, replayer.subject
     nodes = {base.role: [flip.base_node] if flip.base_node else [], subject.role: [flip.subject_node]}
-    shown = evidence.flipped_choices(flip.subject_node, flip.flipped, flip.size)
-    found = Explanation("tie", shown, advice.ROBUST_CHOICE, nodes)
+    shown = flipped_choices(flip.subject_node, flip.flipped, flip.size)
+    found = Explanation("tie", shown, ROBUST_CHOICE, nodes)
     if not base.fragments:
         found.source = source_at_fault(replayer.region(flip.target, subject.trace().values[flip.target[0]]))
     elif region := region_behind(flip, replayer):
         found.site, found.picture = Site.in_region(region), picture_of(region, nodes)
         if region.changes and (edit := splice(region, replayer.links, "candidate")):
-            found.fix, found.cures = advice.round_alike(restore(region)), [GraphCure("candidate", edit)]
+            found.fix, found.cures = round_alike(restore(region)), [GraphCure("candidate", edit)]
     return found
+
+
+# What the report says
+
+ROBUST_CHOICE = "make the choice robust, with a margin or a tie-break, or compute its input the same way on both sides"
+
+
+@statement
+def tied_values(nodes: Nodes) -> str:
+    return f"{listing(nodes)} chooses among values that are equal within rounding. Both sides' choices are valid."
+
+
+@statement
+def tie_order_broken(role: Role, node: NodeName) -> str:
+    return f"{node} chooses among equal values, and the {role} does not keep to the order that ONNX specifies for them."
+
+
+@statement
+def flipped_choices(node: NodeName, flipped: int, size: int) -> str:
+    return (
+        f"The values that {node} reads agree within rounding, but {flipped:,} of its {size:,} choices sit on the edge "
+        "and go the other way. With the same choices on both sides, the outputs agree."
+    )
+
+
+@statement
+def unplaced_flip() -> str:
+    return "The outputs differ only where a rounding error flips a discrete choice. Both answers are valid."

@@ -1,12 +1,15 @@
 """One graph normalizes with the batch's statistics, or drops values, and the other side does not."""
 
 from onnxparity.causes.explanation import Explanation, of_region
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.problem import Problem, hypothesis
+from onnxparity.findings import Role
 from onnxparity.graph.edit import in_inference_mode, is_training
 from onnxparity.localize.region import Region
-from onnxparity.report import advice, evidence
+from onnxparity.report.statement import Nodes, statement
+from onnxparity.wording import listing
 
 
+@hypothesis("training-mode")
 def in_region(region: Region, problem: Problem) -> Explanation | None:
     parts = [part for part in region.by_role if part.can_run]
     training = {part.run.role: [node for node in part.graph.nodes if is_training(part.graph, node)] for part in parts}
@@ -15,7 +18,25 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
         return None
     role, nodes = roles[0], training[roles[0]]
     if not region.base.can_run:
-        shown = evidence.exported_in_training_mode(nodes)
-        return of_region(region, "training-mode", shown, advice.EVAL_BEFORE_EXPORT, nodes, at_fault=role)
-    shown = evidence.node_in_training_mode(role, nodes, nodes[0].op == "Dropout")
-    return of_region(region, "training-mode", shown, advice.MATCH_THE_MODE)
+        shown = exported_in_training_mode(nodes)
+        return of_region(region, "training-mode", shown, EVAL_BEFORE_EXPORT, nodes, at_fault=role)
+    shown = node_in_training_mode(role, nodes, nodes[0].op == "Dropout")
+    return of_region(region, "training-mode", shown, MATCH_THE_MODE)
+
+
+# What the report says
+
+MATCH_THE_MODE = "restore the reference's node, or export the model in eval mode if training mode was never meant"
+EVAL_BEFORE_EXPORT = "call .eval() before the export"
+
+
+@statement
+def node_in_training_mode(role: Role, nodes: Nodes, drops_values: bool) -> str:
+    habit = "drops values at random" if drops_values else "normalizes with the batch's own statistics"
+    other = "The other side computes as in inference mode, and the two agree once both do."
+    return f"In the {role}, {listing(nodes)} is in training mode and {habit}. {other}"
+
+
+@statement
+def exported_in_training_mode(nodes: Nodes) -> str:
+    return f"{listing(nodes)} was exported in training mode. In inference mode, it agrees with the module."

@@ -1,14 +1,18 @@
 """The nodes are right, and the difference goes when the other side's constants are put in."""
 
+from collections.abc import Iterable
+
 from onnxparity.causes.explanation import Explanation, of_region
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.problem import Problem, hypothesis
 from onnxparity.graph import Constant
+from onnxparity.graph.changes import files_differ
 from onnxparity.graph.edit import with_constants
 from onnxparity.localize.region import Region
-from onnxparity.report import advice, evidence
 from onnxparity.tensors.values import cast
+from onnxparity.wording import quoted
 
 
+@hypothesis("weights-differ")
 def in_region(region: Region, problem: Problem) -> Explanation | None:
     if not region.base.can_run:
         return None
@@ -22,6 +26,13 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
     result = candidate.edited(with_constants(candidate.graph, originals)).result()
     if not region.is_cured(result, instead_of=region.results_by_role[0]):
         return None
-    shown = evidence.files_differ([change.what for change in edits[:4]], 0)
+    shown = files_differ([change.what for change in edits[:4]], 0)
     nodes = [node for change in edits for node in change.nodes]
-    return of_region(region, "weights-differ", shown, advice.restore_constants(pairs.values()), nodes)
+    return of_region(region, "weights-differ", shown, restore_constants(pairs.values()), nodes)
+
+
+# What the report says
+
+
+def restore_constants(names: Iterable[str]) -> str:
+    return f"restore {quoted(names)} from the reference"

@@ -1,18 +1,22 @@
 """Whether a side works at other sizes of every axis that it declares dynamic."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
-from onnxparity.causes.explanation import Explanation
+from onnxparity.causes.explanation import Explanation, failure_of
+from onnxparity.errors import RunError
 from onnxparity.graph import Graph, Node
 from onnxparity.localize.region import first_failing_node
-from onnxparity.report import advice, details, evidence, headlines, note
+from onnxparity.report import headlines
+from onnxparity.report.statement import NodeName, say, statement
 from onnxparity.scenarios.axes import Axis, dynamic_axes, resized
 from onnxparity.scenarios.vary import Variation
 from onnxparity.sides.side import Run
 from onnxparity.tensors.values import is_float, sample, widened
 from onnxparity.trial import Trial
+from onnxparity.wording import listing
 
 
 def frozen_axis(trial: Trial, variations: list[Variation], notes: list[str]) -> Explanation | None:
@@ -27,17 +31,17 @@ def frozen_axis(trial: Trial, variations: list[Variation], notes: list[str]) -> 
         assert other.failure
         node, alone = first_failing_node(other) or (None, None)
         if node and alone and _reads_a_weight(alone.run.graph, node) and not axis.is_batch:
-            notes.append(note.size_set_by_weight(size, node))
+            notes.append(size_set_by_weight(size, node))
         elif not other.fragments and not axis.is_batch:
-            notes.append(details.fails_with(size, other.failure))
+            notes.append(fails_with(size, other.failure))
         elif len(failed) < len(tried) and "batch" not in axis.name.lower():
-            notes.append(note.some_sizes_fail(size, node))
+            notes.append(some_sizes_fail(size, node))
         elif _works_together(run, axis, axes):
-            notes.append(note.axes_are_tied(axis.name))
+            notes.append(axes_are_tied(axis.name))
         else:
-            shown = evidence.axis_is_fixed(axis.name, [each for each, _ in failed])
-            found = Explanation("unexplained", shown, advice.FREE_THE_AXIS, {run.role: [node] if node else []})
-            found.details, found.headline = [details.fails_with(size, other.failure)], headlines.fails_with(size)
+            shown = axis_is_fixed(axis.name, [each for each, _ in failed])
+            found = Explanation("unexplained", shown, FREE_THE_AXIS, {run.role: [node] if node else []})
+            found.details, found.headline = [fails_with(size, other.failure)], headlines.fails_with(size)
             return replace(found, trigger=(size, trial.pair.run(other.sample, given=False)))
     return None
 
@@ -61,3 +65,29 @@ def _reads_a_weight(graph: Graph, node: Node) -> bool:
             if constant.size > 8 and np.array_equal(constant.array().reshape(-1), np.arange(constant.size)):
                 return True
     return False
+
+
+# What the report says
+
+FREE_THE_AXIS = "compute the size from the input's shape, or declare the axis fixed"
+
+
+@statement
+def axis_is_fixed(axis: str, sizes: Iterable[str]) -> str:
+    return f'The axis "{axis}" is declared dynamic, but the model fails with {listing(sizes)}.'
+
+
+def fails_with(variation: str, error: RunError) -> str:
+    return f"With {variation}, {say(failure_of('model', error))}."
+
+
+def size_set_by_weight(variation: str, node: NodeName) -> str:
+    return f"With {variation}, the model fails at {node}, where a weight's shape sets the size."
+
+
+def some_sizes_fail(variation: str, node: "NodeName | None") -> str:
+    return f"With {variation}, the model fails{f' at {node}' if node else ''}, though it works at other sizes."
+
+
+def axes_are_tied(axis: str) -> str:
+    return f'The axis "{axis}" works only at the size of other axes, which the model names differently.'

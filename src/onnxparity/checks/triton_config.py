@@ -3,7 +3,7 @@
 import codecs
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
@@ -19,12 +19,12 @@ from onnxparity.checks.triton_schema import TYPES, config_class, names_in
 from onnxparity.errors import UsageError
 from onnxparity.findings import Statement
 from onnxparity.graph.model import spec_of
-from onnxparity.report import advice, evidence
+from onnxparity.report.statement import statement
 from onnxparity.sides.serving.protocol import DATATYPES
 from onnxparity.sides.side import Side, outputs_as_loaded
 from onnxparity.tensors.read import check_readable
 from onnxparity.tensors.values import Spec
-from onnxparity.wording import one_line
+from onnxparity.wording import listing, one_line, quoted
 
 _Misfit = tuple[Statement, str | None]
 _DEFAULT_MAX_BATCH_SIZE = 4
@@ -47,7 +47,7 @@ class TritonConfig:
         if not (path.is_file() and path.stat().st_size == 0):  # Triton fills in an empty one
             check_readable(path)
         data = path.read_bytes()
-        mark = ((evidence.config_breaks_rule(str(path), "mark", ""), None),) * data.startswith(codecs.BOM_UTF8)
+        mark = ((config_breaks_rule(str(path), "mark", ""), None),) * data.startswith(codecs.BOM_UTF8)
         try:
             return cls(path, text_format.Parse(data.decode("utf-8-sig"), config_class()()), mark)
         except (text_format.ParseError, UnicodeDecodeError) as error:
@@ -77,9 +77,9 @@ def _against_the_schema(path: str, error: str) -> _Misfit | None:
         owner, kind, name = unknown.groups()
         known = names_in(owner)
         close = get_close_matches(name, known, 1)
-        return evidence.config_unknown_word(path, kind, name), advice.write_instead(name, close or known)
+        return config_unknown_word(path, kind, name), write_instead(name, close or known)
     if repeated := _REPEATED.search(error):
-        return evidence.config_repeats(path, filter(None, repeated.groups())), advice.KEEP_ONE
+        return config_repeats(path, filter(None, repeated.groups())), KEEP_ONE
     return None
 
 
@@ -107,13 +107,13 @@ class _Fit:
         return self._config
 
     def _breach(self, rule: str, subject: str = "") -> _Misfit:
-        return evidence.config_breaks_rule(str(self._path), rule, subject), None
+        return config_breaks_rule(str(self._path), rule, subject), None
 
     def _as_written(self) -> Iterator[_Misfit]:
         config, graphs = self._config, self._side.fragments
         yield from (self._breach(*each) for each in rules.breaches_as_written(config))
         if graphs and (backend := rules.backend_of(config)) in ("tensorrt", "pytorch", "tensorflow", "ensemble"):
-            yield evidence.config_other_backend(str(self._path), backend), advice.USE_ORT_BACKEND
+            yield config_other_backend(str(self._path), backend), USE_ORT_BACKEND
         folder = self._path.absolute().parent
         is_in_repository = (
             graphs and graphs.file and graphs.file.parent.name.isdigit() and graphs.file.parent.parent == folder
@@ -206,7 +206,7 @@ class _Fit:
         targets = [name for entry in config.batch_input for name in entry.target_name]
         fed = Counter([*(entry.name for entry in config.input), *made, *targets])
         if (config.input or targets) and (missing := [name for name in self._required if name not in fed]):
-            yield evidence.config_lacks_inputs(str(self._path), missing), advice.LIST_EVERY_INPUT
+            yield config_lacks_inputs(str(self._path), missing), LIST_EVERY_INPUT
         # The backend only counts, so two of the mistakes below can cancel out.
         counted = sum(not entry.optional for entry in config.input) + len(made) + len(config.batch_input)
         if not self._is_ort or counted == len(self._required):
@@ -231,11 +231,11 @@ class _Fit:
         """Hold an entry's name, type and shape to the model's. Unless `exactly`, it may fix a size that is free."""
         path, declared = str(self._path), self._inputs if kind == "input" else self._outputs
         if (spec := declared.get(name)) is None:
-            yield evidence.config_unknown_name(path, kind, name), advice.name_one_of(declared)
+            yield config_unknown_name(path, kind, name), name_one_of(declared)
             return
         if spec.dtype is not None and (wanted := _TYPE_NAMES.get(spec.dtype)) != rules.type_of(data_type):
-            shown = evidence.config_other_type(path, name, str(spec))
-            yield (shown, advice.write_type(wanted)) if wanted else self._uncarried(name, spec)
+            shown = config_other_type(path, name, str(spec))
+            yield (shown, write_type(wanted)) if wanted else self._uncarried(name, spec)
         if shape is None or spec.shape is None:
             if self._is_ort and not set(shape or ()) <= {1}:
                 yield self._breach("no_rank", name)
@@ -253,17 +253,17 @@ class _Fit:
             pairs = zip(own, shape, strict=False)
             fits = len(own) == len(shape) and all(size == dim or (size == -1 and not exactly) for size, dim in pairs)
         if not fits:
-            shown = evidence.config_other_dims(path, name, shape, limit > 0, str(spec))
-            yield shown, advice.write_reshape(own) if has_reshape and own else advice.write_dims(own)
+            shown = config_other_dims(path, name, shape, limit > 0, str(spec))
+            yield shown, write_reshape(own) if has_reshape and own else write_dims(own)
 
     def _dims(self, spec: Spec) -> list[int]:
         return _sizes(spec)[self._config.max_batch_size > 0 :]
 
     def _cannot_batch(self, name: str, spec: Spec) -> _Misfit:
-        return evidence.config_cannot_batch(str(self._path), name, str(spec)), advice.BATCH_OR_NOT
+        return config_cannot_batch(str(self._path), name, str(spec)), BATCH_OR_NOT
 
     def _uncarried(self, name: str, spec: Spec) -> _Misfit:
-        return evidence.config_cannot_carry(name, str(spec)), advice.EXPORT_PLAIN_TENSORS
+        return config_cannot_carry(name, str(spec)), EXPORT_PLAIN_TENSORS
 
 
 def _sizes(spec: Spec) -> list[int]:
@@ -277,3 +277,123 @@ def _can_batch(spec: Spec) -> bool:
 def _feedable_initializers(model: onnx.ModelProto) -> dict[str, Spec]:
     constants = {tensor.name for tensor in model.graph.initializer} if model.ir_version >= 4 else set()
     return {value.name: spec_of(value.type) for value in model.graph.input if value.name in constants}
+
+
+# What the report says
+
+# Reports store these keys, so they never change.
+TRITON_RULES = {
+    "mark": "the text must not begin with a byte order mark",
+    "name": "the name must be that of the model's folder",
+    "platform": 'the platform must be one that Triton knows, and suit the backend, as "onnxruntime_onnx" does',
+    "ensemble": 'ensemble_scheduling and the platform "ensemble" go only together',
+    "max_batch_size": "max_batch_size must be 0 or more",
+    "cache": "response_cache goes with neither sequence_batching nor a decoupled model",
+    "metrics": "a metric_control needs a family and buckets",
+    "gpus": "an instance_group of KIND_CPU or KIND_MODEL may list no gpus",
+    "profile": "an instance_group's profile is for TensorRT only",
+    "accelerator": 'the only cpu_execution_accelerator is "openvino"',
+    "preferred_batch_size": "each preferred_batch_size must be from 1 to max_batch_size",
+    "priority": "default_priority_level and each key of priority_queue_policy must be from 1 to priority_levels",
+    "preserve_ordering": "preserve_ordering goes with neither several priority_levels nor a timeout that delays",
+    "slot_utilization": "minimum_slot_utilization must be from 0 to 1",
+    "control_name": "each control_input needs a name and a kind of its own",
+    "control_values": "a control needs two values, in one of int32_false_true, fp32_false_true and bool_false_true",
+    "control_shape": "the model's input for a control must have the shape [1], after any batch axis",
+    "correlation_id": "a correlation ID takes only a data_type: a string, or an integer of 32 or 64 bits",
+    "initial_state": "a state takes one initial_state, with a name, data, the state's type, and fixed dims that fit it",
+    "incomplete": "an input or output needs a name, a data_type and dims",
+    "size": "each size must be 1 or more, or -1",
+    "empty_reshape": "an empty reshape needs a max_batch_size above 0; a scalar takes dims: [1] alone",
+    "reshape": "dims and reshape must have as many elements, before, between and after each -1",
+    "only_tensorrt": "is_shape_tensor and is_non_linear_format_io are for TensorRT only",
+    "format": "FORMAT_NHWC and FORMAT_NCHW need three dims",
+    "source_input": "source_input must name exactly one of the listed inputs",
+    "batch_input_type": "a batch_input must be TYPE_INT32 or TYPE_FP32",
+    "batch_input_rank": "the model's input must have two axes for BATCH_ITEM_SHAPE, and one for another batch_input",
+    "batch_output_target": "a batch_output must name listed outputs, each once",
+    "one_target": "each batch_input needs exactly one target_name",
+    "warmup": "a model_warmup needs each input and no other, with data, its data_type, and fixed dims that fit it",
+    "optional": "an optional input needs max_batch_size: 0, and cannot be ragged",
+    "initializer": "an input must be optional if the model has an initializer for it, and only then",
+    "no_rank": "the model must declare a shape, since Triton takes a tensor with none for a scalar",
+    "ragged": "the model's input must have the shape [-1] for a ragged batch",
+    "fed_twice": "an input may be fed only once, whether it is listed, filled in by Triton, or made by its batcher",
+}
+LIST_EVERY_INPUT = "list every input of the model"
+BATCH_OR_NOT = "export with a dynamic batch axis, or set max_batch_size: 0"
+KEEP_ONE = "keep only one"
+USE_ORT_BACKEND = 'write backend: "onnxruntime", with no platform'
+EXPORT_PLAIN_TENSORS = "export it as a tensor of a common type; for skl2onnx, pass zipmap=False"
+
+
+@statement
+def config_lacks_inputs(path: str, names: Iterable[str]) -> str:
+    return f"In {path}, it does not list the input {quoted(names)}."
+
+
+@statement
+def config_cannot_batch(path: str, name: str, spec: str) -> str:
+    return f'In {path}, max_batch_size is set, but "{name}" is {spec}, with no dynamic first axis.'
+
+
+@statement
+def config_unknown_name(path: str, kind: str, name: str) -> str:
+    return f'In {path}, the {kind} "{name}" is not in the model.'
+
+
+@statement
+def config_other_type(path: str, name: str, spec: str) -> str:
+    return f'In {path}, the data_type of "{name}" does not match the model\'s {spec}.'
+
+
+@statement
+def config_other_dims(path: str, name: str, dims: Sequence[int], batches: bool, spec: str) -> str:
+    return f'In {path}, "{name}" has dims {dims}{", which leave out the batch axis" * batches}, but is {spec}.'
+
+
+@statement
+def config_unknown_word(path: str, kind: str, name: str) -> str:
+    return f'In {path}, Triton knows no {kind} "{name}" at that place.'
+
+
+@statement
+def config_repeats(path: str, fields: Iterable[str]) -> str:
+    names = list(fields)
+    return f"In {path}, {quoted(names)} {'exclude each other' if names[1:] else 'is given twice'}."
+
+
+@statement
+def config_other_backend(path: str, backend: str) -> str:
+    return f"In {path}, the backend is {backend}, which does not load ONNX files."
+
+
+@statement
+def config_cannot_carry(name: str, spec: str) -> str:
+    return f'Triton has no type for "{name}", which is {spec}.'
+
+
+@statement
+def config_breaks_rule(path: str, rule: str, subject: str) -> str:
+    place = f', at "{subject}"' if subject else ""
+    return f"In {path}{place}, {TRITON_RULES.get(rule, rule)}."
+
+
+def name_one_of(names: Iterable[str]) -> str:
+    return f"name one of {quoted(names)}"
+
+
+def write_type(name: str) -> str:
+    return f"write data_type: TYPE_{name}"
+
+
+def write_dims(dims: list[int]) -> str:
+    return f"write dims: {dims}" if dims else "write dims: [1] and reshape: { shape: [] }"
+
+
+def write_reshape(shape: list[int]) -> str:
+    return f"write reshape: {{ shape: {shape} }}, with dims of as many elements"
+
+
+def write_instead(word: str, known: list[str]) -> str:
+    return f"replace {word} by {listing(known, 30, last='or')}" if known else f"remove {word}"

@@ -1,21 +1,27 @@
 """Comparing an invalid model: where the checker stops, and where the model departs from the other side."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 
 from onnxparity.causes.diagnose import diagnose
 from onnxparity.causes.explanation import Explanation
-from onnxparity.causes.invalid_model import of_violation, site_of, unknown_operator
+from onnxparity.causes.invalid_model import of_violation, site_of
 from onnxparity.causes.problem import Diagnosis
 from onnxparity.errors import UsageError
 from onnxparity.findings import ROLES, Role, Verdict
+from onnxparity.graph import Node
 from onnxparity.graph.edit import without_unused_outputs
-from onnxparity.graph.validity import Violation, is_wired, violation_in_graph
+from onnxparity.graph.validity import Violation, is_wired, unknown_operators, violation_in_graph
 from onnxparity.policy import FLOAT_CEILING
 from onnxparity.repair.cures import GraphCure
-from onnxparity.report import details, headlines, note
-from onnxparity.sides.side import OnnxSide
+from onnxparity.report import headlines
+from onnxparity.report.statement import Text, statement
+from onnxparity.sides.side import GraphRun, OnnxSide
 from onnxparity.trial import Trial
+from onnxparity.wording import listing, percent
+
+_STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
 
 
 def violations_of(trial: Trial, notes: list[str]) -> dict[Role, Violation]:
@@ -24,7 +30,7 @@ def violations_of(trial: Trial, notes: list[str]) -> dict[Role, Violation]:
     for run in trial.graph_runs:
         violation = run.side.violation()
         if violation and violation.harmless and run.failure is None:
-            notes.append(note.harmless_violations(run.role, violation.harmless))
+            notes.append(harmless_violations(run.role, violation.harmless))
             violation = None
         if violation := violation or unknown_operator(run, notes):
             found[run.role] = violation
@@ -55,7 +61,7 @@ def _mended(side: OnnxSide, role: Role, invalid: Explanation) -> OnnxSide:
     trim = partial(without_unused_outputs, labels=list(invalid.labels))
     trimmed, invalid.cures = trim(side.graph), [GraphCure(role, trim)]
     if len(trimmed.producer) < len(side.graph.producer) and violation_in_graph(trimmed) is None:
-        invalid.details.append(details.COMPARED_TRIMMED)
+        invalid.details.append(COMPARED_TRIMMED)
     return side.with_graph(trimmed)
 
 
@@ -65,9 +71,9 @@ def _add_differences(diagnosis: Diagnosis, compared: Diagnosis) -> None:
     # One input's verdict leaves a quantized output's ceiling to all the samples together, which are not run.
     worst = max(compared.outputs, key=lambda gap: gap.error_to_spread or 0, default=None)
     if compared.agrees and worst and (worst.error_to_spread or 0) > FLOAT_CEILING:
-        invalid.details.append(details.off_though_invalid(worst.name, worst.error_to_spread or 0))
+        invalid.details.append(off_though_invalid(worst.name, worst.error_to_spread or 0))
     elif compared.agrees:
-        invalid.details.append(details.AGREES_THOUGH_INVALID)
+        invalid.details.append(AGREES_THOUGH_INVALID)
     stop = invalid.labels
     for found in compared.explanations:
         # The checker stops where a wrong shape first hurts, which may be well after the rewrite that made it.
@@ -82,7 +88,58 @@ def _add_differences(diagnosis: Diagnosis, compared: Diagnosis) -> None:
 def _merge(invalid: Explanation, departure: Explanation) -> None:
     invalid.nodes = {role: [*departure.nodes.get(role, ()), *invalid.nodes.get(role, ())] for role in ROLES}
     if departure.cause != "unexplained" and invalid.fix is None:
-        invalid.details += [details.where_they_part(departure.evidence), *departure.details]
+        invalid.details += [where_they_part(departure.evidence), *departure.details]
     invalid.fix, invalid.gap, invalid.picture = departure.fix, departure.gap, departure.picture
     invalid.site = departure.site or invalid.site
     invalid.cures += departure.cures
+
+
+# What the report says
+
+COMPARED_TRIMMED = "Trimming the node's unused outputs makes the model valid, so it was compared that way."
+AGREES_THOUGH_INVALID = "Run in spite of that, the sides agree on this input."
+_CURES = {
+    "unsorted-nodes": "its nodes are out of order; sort them, as onnx_ir's graph.sort() does",
+    "stale-inner-shape": "it declares a wrong shape for an inner value; clear graph.value_info",
+    "stale-output-shape": "it declares a wrong size for an output; correct it, or leave it open",
+}
+
+
+@statement
+def where_they_part(summary: Text) -> str:
+    return f"Where the models part: {summary}"
+
+
+def off_though_invalid(output: str, share: float) -> str:
+    return f'Run in spite of that, "{output}" is off by {percent(share)} of its spread on this input.'
+
+
+def harmless_violations(role: Role, kinds: Iterable[str]) -> str:
+    cures = ". And ".join(_CURES[kind] for kind in kinds)
+    return f"The {role} breaks the ONNX specification, though its runtime takes it: {cures}."
+
+
+def unknown_operator(run: GraphRun, notes: list[str]) -> Violation | None:
+    """Find an operator that neither the checker nor the side's runtime knows."""
+    unknown, failure = unknown_operators(run.side.graph), run.failure
+    for node in unknown:
+        if failure and failure.loading and node.op_type in str(failure):
+            if node.domain in _STANDARD_DOMAINS:
+                opset = run.side.graph.opsets.get(node.domain)
+                return Violation(no_such_operator(opset, node.op_type), (Node(node),))
+            raise UsageError(
+                f"{run.side.name}: the runtime has no operator {node.domain}:{node.op_type}. "
+                "If it comes from a library of custom operators, load that with @ort:library=PATH"
+            )
+    if unknown:
+        notes.append(_unchecked(sorted({node.op_type for node in unknown})))
+    return None
+
+
+@statement
+def no_such_operator(opset: int | None, op: str) -> str:
+    return f"opset {opset} has no operator {op}"
+
+
+def _unchecked(operators: Iterable[str]) -> str:
+    return f"The checker does not know {listing(operators)}; it checked the other nodes."

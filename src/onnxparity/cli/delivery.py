@@ -17,7 +17,7 @@ from onnxparity.errors import UsageError
 from onnxparity.files import write_text
 from onnxparity.findings import DumpReport, Report, SweepReport, Verdict
 from onnxparity.options import CommandOptions
-from onnxparity.report import note, terminal
+from onnxparity.report import terminal
 from onnxparity.sides.serving.address import without_credentials
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ class Delivery:
             with self._guarded(replace(self._options, save_input=path, fix=None, repro=None, wav=None)):
                 save_sample(result.failing_input, path)
         except UsageError as error:
-            result.notes.append(note.input_not_saved(error))
+            result.notes.append(input_not_saved(error))
             return
         result.trigger.path = str(path)
         result.trigger.command = system.command_line(["onnxparity", *_replayed(result.command, path)])
@@ -135,3 +135,10 @@ def _replayed(command: str, inputs: Path) -> list[str]:
         elif argument.partition("=")[0] not in takes_text:
             kept.append(argument)
     return list(map(without_credentials, [*kept, "--inputs", str(inputs), *sides]))
+
+
+# What the report says
+
+
+def input_not_saved(reason: Exception) -> str:
+    return f"The input was not saved: {reason}. --save-input FILE chooses another place."

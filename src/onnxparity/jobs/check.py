@@ -11,11 +11,12 @@ from onnxparity.causes.batch_dependence import batch_dependence
 from onnxparity.causes.diagnose import explain, problem_of
 from onnxparity.causes.explanation import Explanation
 from onnxparity.causes.headroom import float16_overflow
-from onnxparity.causes.invalid_model import of_violation, only_runs_fused, site_of, unknown_operator
+from onnxparity.causes.invalid_model import of_fused_node, of_violation, site_of
 from onnxparity.causes.non_finite import non_finite_outputs
 from onnxparity.causes.problem import Diagnosis
 from onnxparity.checks.sizes import frozen_axis
 from onnxparity.checks.triton_config import TritonConfig
+from onnxparity.checks.validity import unknown_operator
 from onnxparity.errors import UsageError
 from onnxparity.evidence.examine import unsteady
 from onnxparity.evidence.experiments import Experiments, repeats_itself
@@ -129,5 +130,5 @@ def _invalidity(run: GraphRun, trial: Trial, notes: list[str]) -> tuple[Explanat
         found.site = site_of(violation, run) if is_wired(run.side.model.skeleton, run.side.graph) else None
         return found, headlines.invalid(["model"])
     if run.failure is None and trial.reference.failure and (failing := first_failing_node(run)):
-        return only_runs_fused(*failing), headlines.ONLY_RUNS_FUSED
+        return of_fused_node(*failing), headlines.ONLY_RUNS_FUSED
     return None, None

@@ -17,8 +17,9 @@ from onnxparity.jobs.result import versions
 from onnxparity.limits import MAX_PASSES
 from onnxparity.localize.inside import passes_through
 from onnxparity.options import Options, path_of, with_keywords_of
-from onnxparity.report import note, table
+from onnxparity.report import table
 from onnxparity.report.saved import json_of
+from onnxparity.report.statement import NodeName
 from onnxparity.scenarios.samples import Request, pair_up
 from onnxparity.sides.engine import Engine
 from onnxparity.sides.opening import open_sides
@@ -61,7 +62,7 @@ def dump(side: object, inputs: object = None, **keywords: Any) -> Dump:
         samples = pair_up(subject, subject, Request.of(inputs, options), as_written=True)
         subject, notes, values = samples.pair.reference.fragments or subject, samples.notes, samples.values()
         feeds = next(values)
-        notes += [note.FIRST_SAMPLE_DUMPED] * (next(values, None) is not None)
+        notes += [FIRST_SAMPLE_DUMPED] * (next(values, None) is not None)
         collector = _Collector(subject.engine, _Filter(_listed(names), _listed(ops)), notes)
         if not collector.filter:
             collector.keep(feeds, "input")  # which makes the file a recording that can be compared by itself
@@ -113,14 +114,14 @@ class _Collector:
         traced = trace(self.engine, graph, feeds, past_failures=True)
         for node, error in traced.failures.items():
             if node not in traced.blocked.values():
-                self.notes.append(note.dumped_fused(node, error))
+                self.notes.append(dumped_fused(node, error))
         wanted = set(graph.inner_values) | set(graph.outputs)
         for node in graph.nodes:
             if node.op in operators.CONTROL_FLOW and traced.values.keys() >= graph.variable.intersection(node.reads):
                 for step in passes_through(self.engine, graph, node, traced.values):
                     self.collect(step.body, step.feeds, suffix if step.index is None else f"{suffix}/{step.index}")
                     if step.index == MAX_PASSES - 1:
-                        self.notes.append(note.loop_cut_short(node, MAX_PASSES))
+                        self.notes.append(loop_cut_short(node, MAX_PASSES))
             for name in node.outputs:
                 if name not in wanted or not self.filter.keeps(name, node.op):
                     continue
@@ -147,3 +148,16 @@ def _summary(name: str, op: str, array: Array) -> ValueSummary:
         if finite.size:
             summary.min, summary.max = float(finite.min()), float(finite.max())
     return summary
+
+
+# What the report says
+
+FIRST_SAMPLE_DUMPED = "The inputs hold several samples; this is the first."
+
+
+def dumped_fused(node: NodeName, error: Exception) -> str:
+    return f"{node} cannot run on its own ({error}), so its value comes from the optimized model."
+
+
+def loop_cut_short(node: NodeName, most: int) -> str:
+    return f"Inside {node}, only the first {most} passes are dumped."

@@ -1,12 +1,13 @@
 """`--fix`: the candidate with its faulty regions repaired, written only once it has passed the comparison."""
 
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from onnxparity import progress
 from onnxparity.causes.explanation import record_verification
 from onnxparity.causes.problem import Diagnosis
 from onnxparity.evidence.experiments import Experiments
-from onnxparity.findings import Written
+from onnxparity.findings import Quality, Written
 from onnxparity.graph import Graph, Node
 from onnxparity.graph.draws import has_fixed_draws
 from onnxparity.graph.edit import Edit, applied
@@ -20,13 +21,13 @@ from onnxparity.quality.accuracy import error_left
 from onnxparity.quality.calibration import refitted, survey
 from onnxparity.quality.holdout import Split
 from onnxparity.quality.ranking import can_rank, reduced_kind
-from onnxparity.quality.rescue import WORTH_CUTTING, Rescue, meet_requirements, outputs_on
+from onnxparity.quality.rescue import WORTH_CUTTING, Rescue, meet_requirements, on_unseen, outputs_on
 from onnxparity.repair.cures import with_graph
-from onnxparity.report import advice, language, written
+from onnxparity.report.sentences import no_model
 from onnxparity.report.statement import say
 from onnxparity.scenarios.layouts import relaid
 from onnxparity.trial import Trial
-from onnxparity.wording import listing, sentences
+from onnxparity.wording import count, listing, sentences
 
 
 class _NoFixError(Exception):
@@ -41,16 +42,16 @@ def write_fix(comparison: Comparison, diagnosis: Diagnosis, path: Path) -> Writt
         comparison.plan.tolerance or comparison.plan.scoring.requirements,
     )
     if diagnosis.agrees and (has_target or comparison.tallies[False].worst_l2() <= WORTH_CUTTING):
-        return Written(written.nothing_to_fix(can_widen=bool(kind and not has_target)))
+        return Written(nothing_to_fix(can_widen=bool(kind and not has_target)))
     if not (graphs := candidate.fragments):
-        return Written(written.no_model(_cure_elsewhere(diagnosis)))
+        return Written(no_model(_cure_elsewhere(diagnosis)))
     if graphs.is_assembled:
-        return Written(written.no_model(language.IN_SEVERAL_FILES))
+        return Written(no_model(IN_SEVERAL_FILES))
     fixer = _Fixer(comparison)
     try:
         model, tried = fixer.fixed(diagnosis)
     except _NoFixError as error:
-        return Written(written.no_model(error))
+        return Written(no_model(error))
     files = write_model(model, path, external=len(candidate.files) > 1)
     for each in diagnosis.explanations:
         each.fix = each.fix if each.fix and each.edits else fixer.advice
@@ -59,13 +60,13 @@ def write_fix(comparison: Comparison, diagnosis: Diagnosis, path: Path) -> Writt
     # The tools know a node only by its name.
     names = list(dict.fromkeys(node.proto.name for node in fixer.kept_wide)) if kind else []
     names = names if all(names) else []
-    recipe = written.same_from_the_tool(kind == "quantized", names) if names else None
-    told = sentences(written.model_written(files, before, after, tried), fixer.refit, *fixer.remarks, recipe)
+    recipe = same_from_the_tool(kind == "quantized", names) if names else None
+    told = sentences(model_written(files, before, after, tried), fixer.refit, *fixer.remarks, recipe)
     return Written(told, str(path), names)
 
 
 def _cure_elsewhere(diagnosis: Diagnosis) -> str:
-    return written.cure_elsewhere(dict.fromkeys(each.fix for each in diagnosis.explanations if each.fix))
+    return cure_elsewhere(dict.fromkeys(each.fix for each in diagnosis.explanations if each.fix))
 
 
 class _Fixer:
@@ -73,7 +74,7 @@ class _Fixer:
         self._original = comparison
         self._failed: list[Trial] = []
         self._fitted: set[str] = set()
-        self.advice = advice.USE_THE_WRITTEN_MODEL
+        self.advice = USE_THE_WRITTEN_MODEL
         self.remarks: list[str] = []
         self.refit: str | None = None
         """The account of the ranges that were fitted anew."""
@@ -90,9 +91,9 @@ class _Fixer:
             given = self._original.samples.as_given.candidate
             graph = relaid(self._repaired(comparison, trial, diagnosis), given.inputs | given.outputs)
             if has_fixed_draws(graph):
-                raise _NoFixError(written.REGION_IS_RANDOM)
+                raise _NoFixError(REGION_IS_RANDOM)
             if diagnosis.is_rounding and was_quantized and not quantized_nodes(graph):
-                raise _NoFixError(written.needs_all_wide("the reference's outputs"))
+                raise _NoFixError(needs_all_wide("the reference's outputs"))
             progress.say("verifying the repaired model")
             is_invalid = diagnosis.verdict == "invalid"
             pair = with_graph(comparison.samples.as_given, "candidate", graph, is_invalid=is_invalid)
@@ -110,12 +111,12 @@ class _Fixer:
                 return pair.candidate.fragments.model, tried
             if _edits(diagnosis):
                 nodes = [node.label for each in diagnosis.explanations for node in each.nodes.get("candidate", ())]
-                self.remarks.append(written.further_fault(nodes))
+                self.remarks.append(further_fault(nodes))
             elif not diagnosis.is_rounding:
                 break
         record_verification(explanations, passed=False)
         reason = say(diagnosis.explanations[0].evidence) if diagnosis.explanations else diagnosis.summary()
-        raise _NoFixError(written.still_fails(reason))
+        raise _NoFixError(still_fails(reason))
 
     def _repaired(self, comparison: Comparison, trial: Trial, diagnosis: Diagnosis) -> Graph:
         """Apply the explanations' edits. Where rounding is all there is, fit bad ranges or widen a few regions."""
@@ -128,12 +129,12 @@ class _Fixer:
             self.kept_wide += [node for each in diagnosis.explanations for node in each.kept_wide]
             return graph
         if edits or not (diagnosis.agrees or diagnosis.is_rounding or is_calibration):
-            raise _NoFixError(written.NODES_DO_NOT_FIT if edits else _cure_elsewhere(diagnosis))
+            raise _NoFixError(NODES_DO_NOT_FIT if edits else _cure_elsewhere(diagnosis))
         replayed = diagnosis.replayed or Experiments(trial).replayed()
         if not (replayed and reduced_kind(comparison.samples.pair) and can_rank(replayed.replayer)):
-            raise _NoFixError(written.NOTHING_TO_WIDEN)
+            raise _NoFixError(NOTHING_TO_WIDEN)
         if not replayed.replayer.base.fragments:
-            raise _NoFixError(written.NEEDS_FLOAT_NODES)
+            raise _NoFixError(NEEDS_FLOAT_NODES)
         plan, replayer = comparison.plan, replayed.replayer
         split = Split.of((trial.given and comparison.measured_trials()) or [trial], plan.scoring)
         if is_calibration and (graph := self._refitted(replayer, split)):
@@ -145,7 +146,7 @@ class _Fixer:
             rescue = Rescue.run_on(plan.tolerance, comparison.samples, trial, replayer)
             target, met = rescue.target, rescue.met(self._original.samples.pair.candidate)
         if not met:
-            raise _NoFixError(written.needs_all_wide(target))
+            raise _NoFixError(needs_all_wide(target))
         self.advice = met.advice
         self.remarks.append(met.account)
         self.kept_wide += met.kept_wide
@@ -161,9 +162,57 @@ class _Fixer:
             return None
         unseen = split.scorecard(outputs_on(replayer, graph, held_out)).quality() if held_out else None
         self._fitted.update(ranges[grid].tensor for grid in bad)
-        self.refit = written.ranges_fitted(len(self._fitted), unseen)
+        self.refit = ranges_fitted(len(self._fitted), unseen)
         return graph
 
 
 def _edits(diagnosis: Diagnosis) -> list[Edit]:
     return [edit for each in diagnosis.explanations for edit in each.edits]
+
+
+# What the report says
+
+USE_THE_WRITTEN_MODEL = "use the model that was written"
+IN_SEVERAL_FILES = (
+    "the candidate is put together from several graphs. Compare the file that the finding names by itself"
+)
+REGION_IS_RANDOM = "the faulty region draws random numbers"
+NEEDS_FLOAT_NODES = "layers are widened with the reference's own nodes, so give a float32 ONNX export as the reference"
+NOTHING_TO_WIDEN = "the candidate rounds no more than the reference, so no region can be widened"
+NODES_DO_NOT_FIT = "the reference's nodes do not fit into the candidate"
+
+
+def nothing_to_fix(can_widen: bool) -> str:
+    return sentences(no_model("there is nothing to fix"), can_widen and "--require, --atol or --rtol sets a target.")
+
+
+def cure_elsewhere(fixes: Collection[str]) -> str:
+    return f"the cure is no edit to the candidate's graph, but: {'; '.join(fixes)}" if fixes else "no cure is known"
+
+
+def still_fails(reason: str) -> str:
+    return f"the repaired model still fails the comparison. {reason.rstrip('.')}"
+
+
+def needs_all_wide(target: str) -> str:
+    return f"it meets {target} only with all of it in float32, which is the reference"
+
+
+def further_fault(nodes: Iterable[str]) -> str:
+    return f"Further inputs showed a fault at {listing(nodes)}, which is repaired too."
+
+
+def model_written(files: Iterable[Path], before: int, after: int, inputs: int) -> str:
+    wrote = f"Wrote {listing(files)}: {count(after, 'node')}, where the candidate has {before:,}."
+    return f"{wrote} Verified against the reference on {count(inputs, 'input')}, fresh ones among them."
+
+
+def ranges_fitted(ranges: int, held_out: Quality | None) -> str:
+    return f"It has {count(ranges, 'range')} fitted to your inputs. {on_unseen(held_out)}"
+
+
+def same_from_the_tool(is_quantized: bool, nodes: list[str]) -> str:
+    # Unlike the function of that name, the method takes out the casts between two blocked nodes.
+    converter = "OnnxModel.convert_float_to_float16", "node_block_list"
+    tool, keyword = ("quantizer", "nodes_to_exclude") if is_quantized else converter
+    return f"To get the same from ONNX Runtime's {tool}, pass {keyword}={nodes!r}."

@@ -17,9 +17,10 @@ from onnxparity.options import Options, path_of
 from onnxparity.pipeline.comparison import Comparison
 from onnxparity.quality.calibration import survey
 from onnxparity.quality.ranking import precision_of, reduced_kind
-from onnxparity.report import note, written
+from onnxparity.report.sentences import no_model, unmeasured
 from onnxparity.scenarios.pictures import thumbnail
 from onnxparity.sides.workspace import Workspace
+from onnxparity.wording import count
 
 
 @dataclass
@@ -66,8 +67,8 @@ class FollowUp:
             result.profile = profile(replayed.replayer, replayed.readings, carried=self.html is not None)
             result.overview = overview(replayed.replayer, replayed.readings) if self.html else None
         if self.fix and (result.command == "check" or result.unfinished):
-            reason = written.UNFINISHED if result.unfinished else written.NEEDS_A_REFERENCE
-            result.fix = Written(written.no_model(reason))
+            reason = UNFINISHED if result.unfinished else NEEDS_A_REFERENCE
+            result.fix = Written(no_model(reason))
         elif self.fix:
             from onnxparity.jobs.fix import write_fix
 
@@ -81,7 +82,7 @@ class FollowUp:
             faults = list(zip(diagnosis.explanations, result.findings, strict=False))
             result.repro = reproducer.write(faults, self.repro)
         elif self.repro:
-            result.repro = Written(written.NO_FINDING)
+            result.repro = Written(NO_FINDING)
         if self.wav:
             result.sound = write_sound(trial, self.wav, self.sample_rate)
         _add_quality(result, comparison, diagnosis)
@@ -98,7 +99,7 @@ def _add_quality(result: Result, comparison: Comparison, diagnosis: Diagnosis) -
     if comparison.measure_the_rest():
         scorecard.check_complete()
     elif result.outputs and scorecard.samples > 1:
-        result.notes.append(note.errors_are_of(scorecard.samples))
+        result.notes.append(errors_are_of(scorecard.samples))
     whole = comparison.over_all_samples(diagnosis)
     if result.command != "optimize":
         result.outputs, result.summary = whole.outputs, whole.summary(one_model=comparison.plan.is_one_model)
@@ -109,10 +110,21 @@ def _add_quality(result: Result, comparison: Comparison, diagnosis: Diagnosis) -
     quality = result.quality = ledger.quality(is_as_written=is_as_written) if comparison.measures_quality else None
     result.notes += comparison.samples.files.notes()
     if quality and scorecard.unmeasured:
-        result.notes.append(note.unmeasured(scorecard.unmeasured))
+        result.notes.append(unmeasured(scorecard.unmeasured))
     for sample in quality.worst if quality and comparison.samples.request.preprocess else ():
         sample.thumbnail = thumbnail(Path(sample.name))
     if result.precision:
         result.precision.outputs = comparison.tallies[is_as_written].accuracies()
         for output in result.precision.outputs:
             output.top1 = quality.by_output.get(output.name, {}).get("top1") if quality else None
+
+
+# What the report says
+
+UNFINISHED = "the diagnosis did not finish"
+NEEDS_A_REFERENCE = "a repair takes a reference, as in `compare`. The findings say what to change"
+NO_FINDING = "No reproduction was written: there is no finding."
+
+
+def errors_are_of(samples: int) -> str:
+    return f"The errors are those of the first {count(samples, 'sample')}; the others were not run."

@@ -7,7 +7,6 @@ import numpy as np
 from onnxparity.files import replacing
 from onnxparity.findings import ROLES, Written
 from onnxparity.quality.guess import main_output
-from onnxparity.report import language
 from onnxparity.tensors.values import flatten
 from onnxparity.trial import Trial
 
@@ -22,11 +21,20 @@ def write_sound(trial: Trial | None, folder: Path, rate: int) -> Written:
 
     answers = [] if trial is None or trial.has_failed() else [flatten(run.outputs) for run in trial.runs]
     if not (answers and (name := main_output("audio", answers[0]))):
-        return Written(language.NO_SOUND)
+        return Written(NO_SOUND)
     folder.mkdir(exist_ok=True)
     for path, outputs in zip(sound_files(folder), answers, strict=True):
         waveform = outputs[name].reshape(-1, outputs[name].shape[-1])[0].astype(np.float32)
         with replacing(path) as partial:
             # In 16 bits, which every player takes.
             wavfile.write(partial, rate, (np.nan_to_num(waveform).clip(-1, 1) * 32767).astype(np.int16))
-    return Written(language.sound_written(sound_files(folder), rate), str(folder))
+    return Written(sound_written(sound_files(folder), rate), str(folder))
+
+
+# What the report says
+
+NO_SOUND = "Wrote no sound: a side gave no waveform."
+
+
+def sound_written(files: list[Path], rate: int) -> str:
+    return f"Wrote {files[0]} and {files[1]}, at {rate:,} Hz. If their pitch is wrong, set --sample-rate."

@@ -1,6 +1,6 @@
 """A model through an optimizer, less the passes that break it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -22,7 +22,8 @@ from onnxparity.optimizers.optimizer import Optimizer
 from onnxparity.options import Options
 from onnxparity.pipeline.comparison import Comparison
 from onnxparity.pipeline.plan import Plan
-from onnxparity.report import advice, evidence, headlines, note
+from onnxparity.report import headlines
+from onnxparity.report.statement import statement
 from onnxparity.runtimes.reference import Reference
 from onnxparity.scenarios.samples import Request, Samples, pair_up
 from onnxparity.sides.engine import Engine
@@ -31,6 +32,7 @@ from onnxparity.sides.side import OnnxSide
 from onnxparity.sides.workspace import Workspace
 from onnxparity.trial import Trial
 from onnxparity.verdict.record import Check
+from onnxparity.wording import listing, quoted
 
 
 def optimize(model: str, tool: str, output: Path, inputs: object, options: Options) -> Result:
@@ -62,7 +64,7 @@ def optimize(model: str, tool: str, output: Path, inputs: object, options: Optio
         result.optimization = Optimization(tool, stages, len(original.model.skeleton.graph.node))
         if last.diagnosis.agrees and last.model:
             files = write_model(last.model, output, external=len(original.files) > 1)
-            result.notes += map(note.weights_file, files[1:])
+            result.notes += map(weights_file, files[1:])
             result.optimization.path, result.optimization.nodes_after = str(output), len(last.model.skeleton.graph.node)
         result.command, result.reference, result.candidate = "optimize", original.name, str(output)
         result.summary = headlines.optimized(result.optimization, [*map(_named, attempts.skipped)], result.summary)
@@ -79,7 +81,7 @@ def _on_a_runtime_that_runs_it(side: OnnxSide, request: Request, *, can_change: 
     samples = pair_up(side, side, request, as_written=True)
     samples.hold()
     if (failure := _failure(samples)) and can_change:
-        samples.notes.append(note.ran_on_reference(failure))
+        samples.notes.append(ran_on_reference(failure))
         fitted, workspace = samples.as_given.reference.fragments, side.engine.workspace
         assert fitted
         side = replace(fitted, engine=Engine(Reference(), {}, workspace), path=workspace.staged(fitted.model))
@@ -123,12 +125,12 @@ class _Attempts:
                 break
             self.failed.append(attempt)
             if not (guilty := self._guilty(attempt.diagnosis.trial or next(self.base.samples.trials()))):
-                attempt.diagnosis.notes.append(note.NO_PASS_IS_GUILTY)
+                attempt.diagnosis.notes.append(NO_PASS_IS_GUILTY)
                 break
             self.skipped += guilty
             for each in attempt.diagnosis.explanations:
                 each.passes, each.at_fault = list(dict.fromkeys(map(_stage, guilty))), "candidate"
-                each.fix = advice.leave_out_passes(self.optimizer.tool, map(_named, guilty))
+                each.fix = leave_out_passes(self.optimizer.tool, map(_named, guilty))
         return attempt
 
     def _guilty(self, trial: Trial) -> list[str]:
@@ -151,10 +153,10 @@ class _Attempts:
         try:
             model = self.optimizer.without(skipped)
         except RunError as error:
-            found = Explanation("unexplained", evidence.optimizer_fails(self.optimizer.version, error.how, str(error)))
+            found = Explanation("unexplained", optimizer_fails(self.optimizer.version, error.how, str(error)))
             return self.refused("runs", found, headlines.OPTIMIZER_FAILS)
         if model.graph.outputs != self._original.graph.outputs:
-            found = Explanation("graph-rewrite", evidence.outputs_changed(model.graph.outputs))
+            found = Explanation("graph-rewrite", outputs_changed(model.graph.outputs))
             return self.refused("same outputs", found, headlines.OUTPUTS_CHANGED)
         comparison = self.base.of(
             self.base.samples.paired_with(OnnxSide.of(_NAME, model, model.files[0], self._engine))
@@ -171,3 +173,30 @@ def _stage(name: str) -> str:
 
 def _named(name: str) -> str:
     return name.replace("/", " on ")
+
+
+# What the report says
+
+NO_PASS_IS_GUILTY = "It fails even with every pass that has a name left out."
+
+
+@statement
+def outputs_changed(names: Iterable[str]) -> str:
+    return f"The outputs are now {quoted(names)}."
+
+
+@statement
+def optimizer_fails(tool: str, how: str, message: str) -> str:
+    return f"{tool} {how}: {message}."
+
+
+def leave_out_passes(tool: str, passes: Iterable[str]) -> str:
+    return f"run {tool} without {listing(passes)}"
+
+
+def ran_on_reference(error: Exception) -> str:
+    return f"ONNX Runtime does not run the original ({error}), so both models ran on @reference."
+
+
+def weights_file(path: Path) -> str:
+    return f"Its weights are in {path}."

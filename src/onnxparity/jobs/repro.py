@@ -1,7 +1,7 @@
 """`--repro`: a folder for each finding, with a script that has been seen to fail."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,17 +10,16 @@ from onnxparity.causes.diagnose import diagnose
 from onnxparity.causes.explanation import Explanation
 from onnxparity.errors import UsageError
 from onnxparity.files import replacing
-from onnxparity.findings import Finding, Written
+from onnxparity.findings import Finding, Role, Written
 from onnxparity.jobs.folders import files_of_reproductions, folder_of
 from onnxparity.limits import MAX_REPRODUCTIONS
 from onnxparity.noise.tolerance import Tolerance
-from onnxparity.report import written
 from onnxparity.shrink.pieces import of_pieces
 from onnxparity.shrink.script import Reproduction
 from onnxparity.shrink.whole import of_whole_sides, smallest_trial
 from onnxparity.sides.workspace import Workspace
 from onnxparity.trial import Trial
-from onnxparity.wording import sentences
+from onnxparity.wording import count, listing, sentences
 
 
 @dataclass
@@ -36,7 +35,7 @@ class Reproducer:
         numbered = enumerate(faults[:MAX_REPRODUCTIONS], 1)
         made = {number: found for number, fault in numbered if (found := self._staged(*fault))}
         if not made:
-            return Written(written.NO_SCRIPT if self.seed is None else written.NO_RANDOM_WEIGHTS)
+            return Written(NO_SCRIPT if self.seed is None else NO_RANDOM_WEIGHTS)
         for path in files_of_reproductions(root):
             path.unlink(missing_ok=True)
         told = []
@@ -44,10 +43,10 @@ class Reproducer:
             _copy(staged, folder := folder_of(number, root))
             nodes = {role: len(model.graph.node) for role, model in reproduction.models.items()}
             values = sum(value.size for value in reproduction.inputs.values())
-            told.append(written.reproduces(folder / "repro.py", number if len(faults) > 1 else None, nodes, values))
+            told.append(reproduces(folder / "repro.py", number if len(faults) > 1 else None, nodes, values))
             told += reproduction.remarks
         missing = [number for number in range(1, len(faults) + 1) if number not in made]
-        return Written(sentences(*told, written.not_reproduced(missing)), str(root))
+        return Written(sentences(*told, not_reproduced(missing)), str(root))
 
     def _staged(self, explanation: Explanation, finding: Finding) -> tuple[Path, Reproduction] | None:
         for reproduction in self._attempts(explanation):
@@ -87,3 +86,20 @@ def _copy(staged: Path, folder: Path) -> None:
     for file in staged.iterdir():
         with replacing(folder / file.name) as partial:
             shutil.copyfile(file, partial)
+
+
+# What the report says
+
+NO_RANDOM_WEIGHTS = "No reproduction was written: it takes the whole model, whose weights are not replaced."
+NO_SCRIPT = "No reproduction was written: no script could be made that shows it."
+
+
+def reproduces(script: Path, finding: int | None, nodes: Mapping[Role, int], values: int) -> str:
+    models = ", ".join(f"{role}.onnx: {count(number, 'node')}" for role, number in nodes.items())
+    inputs = count(values, "input value")
+    size = f"{models}; {inputs}" if nodes else f"{inputs}, on the sides themselves"
+    return f"{script} reproduces {f'finding {finding}' if finding else 'it'} ({size})."
+
+
+def not_reproduced(findings: list[int]) -> str:
+    return f"There is none for finding {listing(findings)}." if findings else ""

@@ -8,11 +8,13 @@ from onnxparity.causes.problem import Diagnosis
 from onnxparity.findings import RULES, Report, Trigger
 from onnxparity.graph.unreached import note_on, unreached_constants
 from onnxparity.pipeline.comparison import Comparison
-from onnxparity.report import language, note, terminal
+from onnxparity.report import terminal
 from onnxparity.report.saved import json_of, without_users_data
+from onnxparity.report.statement import NodeName
 from onnxparity.sides.side import Side
 from onnxparity.tensors.values import Values
 from onnxparity.version import __version__
+from onnxparity.wording import listing
 
 _MOST_UNREACHED = 3
 
@@ -62,7 +64,7 @@ def result_of(comparison: Comparison, diagnosis: Diagnosis) -> Result:
         comparison.coverage.audited = comparison.ledger.audits
     notes = diagnosis.notes + (_other_constants(comparison) if diagnosis.agrees else []) + samples.notes
     has_later_graph = any(side.fragments and side.fragments.later for side in sides)
-    notes += [language.FIRST_STEP_ONLY] * (diagnosis.agrees and has_later_graph and comparison.coverage.steps == 1)
+    notes += [FIRST_STEP_ONLY] * (diagnosis.agrees and has_later_graph and comparison.coverage.steps == 1)
     return Result(
         verdict=diagnosis.verdict,
         summary=diagnosis.summary(one_model=one_model),
@@ -90,7 +92,7 @@ def _other_constants(comparison: Comparison) -> list[str]:
         return []
     found = unreached_constants(reference.graph, candidate.graph, pair.outputs)
     if not found and reduced and (edits := reduced.proof.edits):
-        return [note.not_rounded([(each.name, each.node) for each in edits])]
+        return [not_rounded([(each.name, each.node) for each in edits])]
     return list(map(note_on, found[:_MOST_UNREACHED]))
 
 
@@ -98,3 +100,13 @@ def versions(sides: Iterable[Side]) -> dict[str, str]:
     runtimes = {side.name: side.version() for side in sides}
     known = {name: text for name, text in runtimes.items() if text}
     return {"onnxparity": __version__, "onnx": version("onnx")} | known
+
+
+# What the report says
+
+FIRST_STEP_ONLY = "The graph for the later steps of decoding was not run: `compare` with --prompt tests it."
+
+
+def not_rounded(edits: Sequence[tuple[str, NodeName]]) -> str:
+    told = listing((f'"{name}" of {node}' for name, node in edits), 3)
+    return f"The files differ by more than rounding in {told}. On these inputs, the outputs do not show it."

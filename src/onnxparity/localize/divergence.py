@@ -12,7 +12,7 @@ from onnxparity.sides.side import TracedRun
 from onnxparity.trial import Trial
 
 
-def first_divergence(trial: Trial) -> dict[Role, tuple[TracedRun, Node]]:
+def first_to_part(trial: Trial) -> dict[Role, tuple[TracedRun, Node]]:
     """Find the first node whose value the other side does not have, and after which none agrees again.
 
     A value with no partner may only lie inside a stretch that the sides compute in different steps, so the side with

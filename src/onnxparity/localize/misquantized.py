@@ -17,7 +17,7 @@ from onnxparity.graph.dequantized import with_float_weights
 from onnxparity.graph.edit import with_constants
 from onnxparity.graph.quantization import grids, misread_grids, unrounded
 from onnxparity.graph.quantized_weights import StoredWeight, fitting_steps, has_channels_last, stored_weights
-from onnxparity.report import differences
+from onnxparity.report.statement import NodeName, statement
 from onnxparity.sides.parts import Weight
 from onnxparity.sides.side import Fragment, TracedRun
 from onnxparity.tensors.distance import length_of_difference
@@ -113,7 +113,7 @@ def misquantized(base: Fragment, subject: Fragment, expected: Array, actual: Arr
     if misread := dict(misread_grids(graph)):
         mended = {own: own.edited([own.inputs[0], *maker.inputs[1:]]) for own, maker in misread.items()}
         result = subject.result_of(graph.rebuilt(mended.get(node, node) for node in graph.nodes))
-        what = [differences.grid_misread(own, maker) for own, maker in misread.items()]
+        what = [grid_misread(own, maker) for own, maker in misread.items()]
         return confirmed(what, [*misread.values(), *misread], actual, result)
     return None
 
@@ -217,7 +217,7 @@ def _held_against(pair: _Pair) -> _WrongWeight | None:
     if not (is_wrong := blocks > policy.WRONG_BLOCK).any():
         return None
     worst = rounded(float(blocks.max()), 2)
-    what = differences.blocks_differ(weight.reader, name, int(is_wrong.sum()), is_wrong.size, int(lengths[0]), worst)
+    what = blocks_differ(weight.reader, name, int(is_wrong.sum()), is_wrong.size, int(lengths[0]), worst)
     rounding = np.random.default_rng(0).uniform(-0.5, 0.5, step.shape).astype(np.float32) * step
     smooth = values - np.nan_to_num(rounding, posinf=0, neginf=0)
     return _WrongWeight(what, pair, np.where(np.repeat(is_wrong, lengths, 1), smooth, original))
@@ -233,6 +233,31 @@ def _laws(levels: Array, error: Array, node: Node, name: str) -> Iterator[tuple[
     factor, offset = float(levels @ error / (levels @ levels or 1)), float(error.mean())
     scaled = abs(factor) * np.sqrt(np.mean(np.square(levels)))
     if scaled > max(least, abs(offset)):
-        yield differences.weights_scaled(node, name, rounded(1 + factor, 3)), factor, 0.0
+        yield weights_scaled(node, name, rounded(1 + factor, 3)), factor, 0.0
     elif abs(offset) > least:
-        yield differences.weights_shifted(node, name, rounded(offset, 2)), 0.0, offset
+        yield weights_shifted(node, name, rounded(offset, 2)), 0.0, offset
+
+
+# What the report says
+
+
+@statement
+def blocks_differ(node: NodeName, original: str, wrong: int, blocks: int, length: int, steps: float) -> str:
+    unit = f"blocks of {length}" if length > 1 else "values"
+    told = f'In {wrong:,} of {blocks:,} {unit}, what {node} stores is not "{original}", rounded.'
+    return f"{told} The worst is {steps:g} steps off, where rounding leaves half a step at most."
+
+
+@statement
+def weights_scaled(node: NodeName, original: str, factor: float) -> str:
+    return f'What {node} stores is "{original}" times {factor:g}.'
+
+
+@statement
+def weights_shifted(node: NodeName, original: str, steps: float) -> str:
+    return f'What {node} stores is "{original}" shifted by {steps:g} steps, as by a wrong zero point.'
+
+
+@statement
+def grid_misread(node: NodeName, quantizer: NodeName) -> str:
+    return f"{node} has another scale or zero point than {quantizer}, whose integers it reads."

@@ -1,12 +1,13 @@
 """The first node of a graph that mixes the rows of a batch."""
 
 from collections.abc import Callable
+from typing import Literal
 
 import numpy as np
 
 from onnxparity.graph import Graph, Node
 from onnxparity.graph.edit import is_training
-from onnxparity.report.evidence import Mixing
+from onnxparity.localize.mixing import Mixing
 from onnxparity.scenarios.rows import batch_axis_between
 from onnxparity.tensors.values import Array, Values, holds_floats, rounding_step, typical_magnitude, widened
 
@@ -73,3 +74,8 @@ def mixing_of(graph: Graph, node: Node) -> Mixing | None:
     if node.op.startswith("Reduce") or node.op in ("Softmax", "LogSoftmax", "CumSum", "TopK", "ArgMax", "ArgMin"):
         return "axes"
     return "layout" if node.op in ("Reshape", "Transpose", "Flatten") else None
+
+
+# What the report says
+
+Mixing = Literal["time", "training", "scale", "axes", "layout"]

@@ -6,7 +6,7 @@ ever smaller windows of the graph are run with the optimizer on, until no node c
 
 import copy
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 
@@ -15,7 +15,6 @@ from onnxparity.graph import Graph, Node, ops
 from onnxparity.localize.bisect import minimal, shortest_prefix
 from onnxparity.noise.declared import DeclaredPrecision
 from onnxparity.noise.measure import choices_of, measure
-from onnxparity.report import note
 from onnxparity.sides.engine import Engine
 from onnxparity.sides.side import Fragment, GraphRun
 from onnxparity.sides.trace import Tensors
@@ -163,4 +162,12 @@ def unknown_passes(run: GraphRun) -> list[str]:
     names = list(filter(None, run.engine.options.get("disable", "").split(",")))
     known = _known_passes(run.engine.with_options(disable=""), run.graph, run.feeds) if names else []
     unknown = [name for name in names if name not in known]
-    return [note.unknown_pass(run.engine.describe(), name, get_close_matches(name, known, 1)) for name in unknown]
+    return [unknown_pass(run.engine.describe(), name, get_close_matches(name, known, 1)) for name in unknown]
+
+
+# What the report says
+
+
+def unknown_pass(runtime: str, name: str, guesses: Iterable[str]) -> str:
+    hint = "".join(f" Did you mean {guess}?" for guess in guesses)
+    return f"{runtime} lists no pass {name}, and ignores names that it does not know.{hint}"

@@ -7,7 +7,6 @@ import numpy as np
 
 from onnxparity.findings import Gap
 from onnxparity.policy import ASSUMED_NOISE, LAST_BITS, LIMIT, MOST, ON_A_BOUNDARY, OVERALL, PEAK
-from onnxparity.report import differences
 from onnxparity.tensors.distance import in_units, length_of_difference
 from onnxparity.tensors.spread import spread_of
 from onnxparity.tensors.values import (
@@ -194,7 +193,7 @@ class Allowance:
         actual = flatten(values)
         gaps = [self._gap(name, actual[name]) for name in self.expected if name in actual]
         lone = [name for name in self.expected if name not in actual] + _extra_items(self.expected, actual)
-        return gaps + [Gap(name, False, None, None, 0, 0, differences.ONE_SIDED) for name in lone[:1]]
+        return gaps + [Gap(name, False, None, None, 0, 0, ONE_SIDED) for name in lone[:1]]
 
     def _gap(self, name: str, actual: Array) -> Gap:
         expected = self.expected[name]
@@ -204,12 +203,12 @@ class Allowance:
         gap = Gap(name, _score(excess) <= LIMIT, None, None, int((excess > LIMIT).sum()), expected.size)
         if expected.shape != actual.shape or is_text(expected.dtype) or is_text(actual.dtype):
             same = expected.shape == actual.shape and is_text(expected.dtype) == is_text(actual.dtype)
-            return replace(gap, mismatch=None if same else differences.other_spec(Spec.of(expected), Spec.of(actual)))
+            return replace(gap, mismatch=None if same else other_spec(Spec.of(expected), Spec.of(actual)))
         with np.errstate(all="ignore"):
             error = in_chunks(lambda one, other: np.abs(precise(other) - precise(one)), expected, actual)
         finite = np.isfinite(error)
         if (odd := int((~finite & (excess > LIMIT)).sum())) > 0:
-            gap.non_finite, gap.mismatch = odd, differences.stray_values(odd, expected.size)
+            gap.non_finite, gap.mismatch = odd, stray_values(odd, expected.size)
         counted = finite if gap.agrees else finite & (excess > LIMIT)
         if counted.any():
             error[~counted] = -1
@@ -242,3 +241,16 @@ def _extra_items(expected: dict[str, Array], actual: dict[str, Array]) -> list[s
     sequences = {name.rpartition("/")[0] for name in expected if name.endswith("/0")}
     extra = {name: name.rpartition("/") for name in actual if name not in expected}
     return [name for name, (sequence, _, index) in extra.items() if sequence in sequences and index.isdecimal()]
+
+
+# What the report says
+
+ONE_SIDED = "exists on one side only"
+
+
+def other_spec(old: object, new: object) -> str:
+    return f"is {new}, not {old}"
+
+
+def stray_values(stray: int, size: int) -> str:
+    return f"has a NaN or an infinity on one side only, in {stray:,} of {size:,} values"

@@ -45,7 +45,7 @@ from onnxparity.pipeline.plan import Plan
 from onnxparity.quality.accuracy import Tally, worst_first
 from onnxparity.quality.ranking import is_either_reduced, reduced_kind
 from onnxparity.repair.cures import cured, for_later_steps
-from onnxparity.report import note
+from onnxparity.report.sentences import failing_sample
 from onnxparity.report.statement import Text
 from onnxparity.scenarios.axes import with_fewer_rows
 from onnxparity.scenarios.samples import Samples
@@ -191,7 +191,7 @@ class Comparison:
         trials = self.samples.trials()
         self.first = next(trials)
         self.samples.notes += [told for run in self.first.graph_runs for told in unknown_passes(run)]
-        self.samples.notes += [note.SERVER_IS_OPAQUE for side in self.samples.pair.sides if side.batcher]
+        self.samples.notes += [SERVER_IS_OPAQUE for side in self.samples.pair.sides if side.batcher]
         if hides_float16(self.first, is_one_model=self.plan.is_one_model):
             self.coverage.float16 = self.plan.float16
         measured = self._measuring(chain([self.first], trials))
@@ -266,11 +266,7 @@ class Comparison:
             heard = replace(heard, may_be_bare=bool(is_enough))
             for failure in chain(self.hearing.hear(heard), self._steps(heard)):
                 if number > 1:
-                    told = (
-                        note.failing_sample(self.samples.name(number))
-                        if is_sorted
-                        else note.first_failing_sample(number)
-                    )
+                    told = failing_sample(self.samples.name(number)) if is_sorted else first_failing_sample(number)
                     failure.notes.insert(0, told)
                 yield failure
             if (
@@ -414,3 +410,12 @@ def _batch_size(trial: Trial) -> int:
     lengths = {array.shape[:1] for array in (*flatten(trial.sample).values(), *flatten(outputs).values()) if array.ndim}
     is_batched = len(lengths) == 1 and any(array.ndim > 1 for array in flatten(trial.sample).values())
     return lengths.pop()[0] if is_batched else 1
+
+
+# What the report says
+
+SERVER_IS_OPAQUE = "A server shows no inner values, so only its outputs were compared."
+
+
+def first_failing_sample(number: int) -> str:
+    return f"The sides part on sample {number}; those before it agree."

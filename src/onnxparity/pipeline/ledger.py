@@ -8,12 +8,12 @@ from onnxparity.evidence.examine import Examination
 from onnxparity.evidence.together import Baseline, measured_baseline, settled
 from onnxparity.findings import Gap, Quality, Requirement, SetAside
 from onnxparity.limits import MAX_SURVEYED
+from onnxparity.noise.allowance import stray_values
 from onnxparity.pipeline.plan import Plan
 from onnxparity.policy import FEW_ROWS
 from onnxparity.quality.measuring import Measurement
 from onnxparity.quality.ranking import has_one_quantized_side, is_either_reduced
 from onnxparity.quality.scorecard import Scorecard
-from onnxparity.report import differences
 from onnxparity.scenarios.samples import Samples
 from onnxparity.verdict.audited import Audited
 from onnxparity.verdict.criteria import accepting
@@ -138,7 +138,7 @@ class Ledger:
         totals = [card.totals[gap.name] for card in self.scorecards.values() if gap.name in card.totals]
         if (odd := max((each.non_finite for each in totals), default=0)) > gap.non_finite and is_failure:
             size = max(each.signal.count + each.non_finite for each in totals if each.signal)
-            gap = replace(gap, agrees=False, non_finite=odd, mismatch=differences.stray_values(odd, size))
+            gap = replace(gap, agrees=False, non_finite=odd, mismatch=stray_values(odd, size))
         if not (own := stats.get((gap.name, is_as_written))):
             return gap
         if gap.mismatch:  # the error of the other values, which `--accept` must not let grow

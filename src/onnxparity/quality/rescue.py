@@ -10,6 +10,7 @@ import numpy as np
 
 from onnxparity import progress
 from onnxparity.errors import RunError
+from onnxparity.findings import Quality
 from onnxparity.graph import Constant, Graph, Node
 from onnxparity.graph.edit import Edit, applied
 from onnxparity.localize.bisect import minimal, shortest_prefix
@@ -22,7 +23,8 @@ from onnxparity.quality.accuracy import Tally
 from onnxparity.quality.holdout import Split
 from onnxparity.quality.ranking import Stretch, shares
 from onnxparity.repair.edits import splice
-from onnxparity.report import advice, written
+from onnxparity.report.quality import figures
+from onnxparity.report.sentences import keep_wide
 from onnxparity.scenarios.samples import Samples
 from onnxparity.sides.side import Side
 from onnxparity.tensors.values import Values
@@ -165,9 +167,9 @@ class Met:
         narrow = sum(each.nbytes for each in weights if each.dtype.itemsize < 4) / (graph.weight_bytes or 1)
         widened = [region for step in steps for region in step.regions]
         small = sum(len(step.regions) for step in steps if step.by_channel)
-        account = sentences(written.widened(target, len(widened), regions, small, narrow), outcome)
+        account = sentences(_account_of(target, len(widened), regions, small, narrow), outcome)
         named = (node for region in widened for node in _name_of(region))
-        return cls(graph, advice.keep_wide(named), account, nodes_to_exclude(widened))
+        return cls(graph, keep_wide(named), account, nodes_to_exclude(widened))
 
 
 def meet_requirements(replayer: Replayer, split: Split) -> Met | None:
@@ -191,7 +193,7 @@ def meet_requirements(replayer: Replayer, split: Split) -> Met | None:
     elif split.held_out:
         found = widening.fewest(partial(holds, split, [split.trials]))
     target = listing(split.scoring.requirements)
-    return Met.by(*found, widening.regions, target, written.on_unseen(unseen)) if found else None
+    return Met.by(*found, widening.regions, target, on_unseen(unseen)) if found else None
 
 
 def outputs_on(replayer: Replayer, graph: Graph, trials: list[Trial]) -> Iterator[tuple[Trial, Values]]:
@@ -236,7 +238,7 @@ class Rescue:
 
     @property
     def target(self) -> str:
-        return str(self.tolerance or written.DEFAULT_TARGET)
+        return str(self.tolerance or DEFAULT_TARGET)
 
     def met(self, original: Side) -> Met | None:
         """Widen the fewest regions that meet the target. The gain is told against `original`, the unrepaired side."""
@@ -278,7 +280,7 @@ class Rescue:
         unmet = sum(self._misses(*outcome) for outcome in outputs_on(self.replayer, graph, self.fresh))
         before = _error([(trial, trial.with_side("candidate", original).candidate.outputs) for trial in self.own])
         after = _error(outputs_on(self.replayer, graph, self.own))
-        return Met.by(graph, steps, regions, self.target, written.gain(before, after, unmet, len(self.fresh)))
+        return Met.by(graph, steps, regions, self.target, gain(before, after, unmet, len(self.fresh)))
 
 
 def _name_of(region: Region) -> list[Node]:
@@ -291,3 +293,29 @@ def _error(results: Iterable[tuple[Trial, Values]]) -> float:
     for trial, actual in results:
         tally.add(trial.reference.outputs, actual, trial.padding)
     return tally.worst_l2()
+
+
+# What the report says
+
+DEFAULT_TARGET = "a sixth of its error"
+_MOSTLY_WIDE = 0.1
+"""With this share of bytes in int8, the weights are still three quarters as large as in float32."""
+
+
+def _account_of(target: str, wide: int, regions: int, by_channel: int, narrow: float) -> str:
+    told = f"To meet {target}, it computes {wide:,} of its {count(regions, 'rounding region')} in float32."
+    kept = by_channel and f"In {by_channel:,} of those the weights stay int8, with a scale for each channel."
+    share = f"{narrow:.0%} of weight bytes stay narrow"
+    is_mostly_wide = narrow < _MOSTLY_WIDE
+    return sentences(told, kept, f"Only {share}, so it is hardly reduced any more." if is_mostly_wide else f"{share}.")
+
+
+def gain(before: float, after: float, unmet: int, fresh: int) -> str:
+    missed = unmet and f"On {unmet} of {fresh} generated inputs it misses that, short of a far larger model."
+    return sentences(f"The relative L2 error goes from {before:.2g} to {after:.2g}.", missed)
+
+
+def on_unseen(held_out: Quality | None) -> str:
+    if held_out is None:
+        return "That took all of your inputs, so check it on others."
+    return f"On the third of them that it was not fitted to: {figures(held_out)}."

@@ -16,7 +16,6 @@ from onnxparity.findings import (
 )
 from onnxparity.policy import FEW_ROWS
 from onnxparity.report.headlines import REASONS, share_of_spread
-from onnxparity.report.preprocessing import NEXT_SUSPECT
 from onnxparity.wording import count, listing, one_line, percent, printable, quoted
 
 MOODS = {0: "good", 2: "unsure", 3: "unsure"}
@@ -202,3 +201,6 @@ def _coverage(coverage: Coverage, has_findings: bool) -> Iterator[str]:
             yield f"Tried {first}" + (f" and {count(made, 'generated one')} (seed {coverage.seed})." if made else ".")
     if coverage.audited:
         yield f"Looked into {coverage.audited:,} of the samples; the others' errors do not stand out from theirs."
+
+
+NEXT_SUSPECT = "Still wrong in use? Suspect preprocessing: compare with a .npz of your input and the wanted output."

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from onnxparity.findings import Quality, Requirement
-from onnxparity.report import language
+from onnxparity.findings import Generated, Quality, Requirement
 from onnxparity.report.headlines import beside
-from onnxparity.wording import count, listing, percent
+from onnxparity.wording import count, excerpt, listing, percent
 
 _TOO_FEW, _GOOD = 0.1, 0.9
 """A share whose interval is wider than the first, and reaches the second, may be that of a good model or a poor one."""
@@ -78,7 +77,7 @@ def remarks(quality: Quality, is_generated: bool) -> Iterator[str]:
             span = f"{low:.1%} to {high:.1%}" if name in (*_SHARES, "accuracy") else f"{low:.4g} to {high:.4g}"
             yield f"The samples are too few to tell: on more like them, {name} may be {span} (95% interval)."
     for generated in () if is_generated else quality.generated:
-        yield from language.texts(generated)
+        yield from texts(generated)
 
 
 def rows_and_samples(rows: int, samples: int) -> str:
@@ -89,3 +88,26 @@ def missed_requirement(requirement: Requirement, value: float | None) -> str:
     if value is None or math.isnan(value):
         return f"{requirement.metric} is no number, which misses {requirement}"
     return f"{requirement.metric} is {beside(value, requirement.bound, 4)}, which misses {requirement}"
+
+
+_NEAR_TIE = 0.5
+"""Two tokens are nearly tied if the reference gives the second at least this share of the first's probability."""
+
+
+def texts(generated: Generated) -> Iterator[str]:
+    """Show what each side generated from a prompt, and where the two part."""
+    if not (generated.reference or generated.candidate):  # as in a saved report
+        alike = f"the first {generated.same:,} of {count(generated.length, 'generated token')} are alike"
+        yield f"From {excerpt(generated.prompt)}, {alike}."
+        return
+    if generated.same == generated.length:
+        yield f"From {excerpt(generated.prompt)}, both generate {generated.reference!r}"
+        return
+    yield f"From {excerpt(generated.prompt)}:"
+    yield f"reference: {generated.reference!r}"
+    yield f"candidate: {generated.candidate!r}"
+    if generated.parting:
+        (ours, first), (theirs, second) = generated.parting
+        tie = " That is a near tie." * (second >= _NEAR_TIE * first)
+        chances = f"The reference gives them {percent(first)} and {percent(second)}."
+        yield f"They part at token {generated.same + 1}: {ours!r} against {theirs!r}. {chances}{tie}"

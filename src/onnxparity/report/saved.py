@@ -12,7 +12,7 @@ import msgspec
 from onnxparity.errors import UsageError
 from onnxparity.files import sums_path_of
 from onnxparity.findings import SCHEMA, DumpReport, Report, SweepReport
-from onnxparity.report import note
+from onnxparity.report.sentences import failing_sample
 from onnxparity.wording import one_line
 
 _TYPES: dict[str, Any] = {"dump": DumpReport, "sweep": SweepReport}
@@ -40,7 +40,7 @@ def json_of(result: object, report_type: type) -> str:
 def without_users_data(report: Report, prompts: Sequence[str]) -> Report:
     """Leave out the pictures and the generated texts, and name each prompt by its number."""
     names = {prompt: f"prompt {number}" for number, prompt in enumerate(prompts, 1)}
-    notes = {note.failing_sample(prompt): note.failing_sample(name) for prompt, name in names.items()}
+    notes = {failing_sample(prompt): failing_sample(name) for prompt, name in names.items()}
     report = replace(report, notes=[notes.get(each, each) for each in report.notes])
     if quality := report.quality:
         worst = [replace(each, name=names.get(each.name, each.name), thumbnail=None) for each in quality.worst]

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 
 from onnxparity.errors import UsageError
-from onnxparity.report import note
 from onnxparity.tensors.plain import array_of
 from onnxparity.tensors.read import positional_name
 from onnxparity.tensors.values import (
@@ -93,7 +92,7 @@ def _fitted(name: str, value: Value, spec: Spec, notes: list[str]) -> Value:
         return value
     converted = _converted(name, value, spec.dtype)
     if not is_text(spec.dtype):
-        told = note.input_cast(name, type_name(value.dtype), type_name(spec.dtype))
+        told = input_cast(name, type_name(value.dtype), type_name(spec.dtype))
         notes += [told] * (told not in notes)
     return converted
 
@@ -123,3 +122,10 @@ def _converted(name: str, array: Array, dtype: DType) -> Array:
     if changed.any():
         raise UsageError(f"{problem}, and a cast would change its value {array[changed].flat[0]}")
     return converted
+
+
+# What the report says
+
+
+def input_cast(name: str, given: str, wanted: str) -> str:
+    return f'Input "{name}" was cast from {given} to {wanted}.'

@@ -11,7 +11,6 @@ from onnxparity.findings import Role, other_role
 from onnxparity.graph import Constant, Graph, Node
 from onnxparity.graph.edit import renamed
 from onnxparity.policy import MOST
-from onnxparity.report import foreign, note
 from onnxparity.sides.parts import Layouts
 from onnxparity.tensors.distance import length_of_difference
 from onnxparity.tensors.layout import Turn, turn_between, turned, turns_between
@@ -35,7 +34,7 @@ def in_one_layout(pair: Pair, notes: list[str]) -> Pair:
     )
     for own, spec in (side.inputs | side.outputs).items():
         if graph.spec(own) != spec:
-            notes.append(note.other_layout("input" if own in inputs else "output", own, spec, graph.spec(own)))
+            notes.append(other_layout("input" if own in inputs else "output", own, spec, graph.spec(own)))
     return pair.with_side("candidate", side.with_graph(graph))
 
 
@@ -89,7 +88,7 @@ def with_settled_layouts(pair: Pair, sample: Values, notes: list[str]) -> Pair:
                 error, layouts = tried
     for kind, turned_ones in (("input", layouts.inputs), ("output", layouts.outputs)):
         for own, turns in turned_ones.items():
-            notes.append(foreign.rearranged(role, kind, own, any(turn.op == "Transpose" for turn in turns)))
+            notes.append(rearranged(role, kind, own, any(turn.op == "Transpose" for turn in turns)))
     return pair.with_side(role, replace(side, layouts=layouts))
 
 
@@ -104,3 +103,15 @@ def _nearest(ours: Value, theirs: Value, is_usual: bool) -> tuple[float, tuple[T
     errors = [length_of_difference(turned(ours, turns), theirs) for turns in ways]
     best = int(np.argmin(errors)) if min(errors) < MOST * errors[0] else 0
     return errors[best], ways[best]
+
+
+# What the report says
+
+
+def other_layout(kind: str, name: str, have: object, wanted: object) -> str:
+    return f"The candidate's {kind} \"{name}\" is {have}, and the reference's {wanted}: it was rearranged to compare."
+
+
+def rearranged(role: Role, kind: str, name: str, is_transposed: bool) -> str:
+    how = "its channels in another place" if is_transposed else "an axis of 1 more or less"
+    return f'The {role}\'s {kind} "{name}" has {how}: it was rearranged to compare.'

@@ -1,7 +1,7 @@
 """Whatever `--inputs` names, as a stream of samples; and a sample as a file that it takes."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from onnxparity.errors import UsageError
-from onnxparity.report import note
 from onnxparity.scenarios.pictures import FORMATS, preprocessor
 from onnxparity.scenarios.tables import SUFFIXES, Tables, is_table
 from onnxparity.scripts import SCRIPT, Script, users_error
@@ -158,7 +157,7 @@ class Files:
                 yield str(path), error
 
     def notes(self) -> list[str]:
-        return [note.no_pictures(self.left_out)] if self.preprocess and self.left_out else []
+        return [no_pictures(self.left_out)] if self.preprocess and self.left_out else []
 
 
 def _sample(item: Any, wanted: dict[str, Spec]) -> Values:
@@ -195,3 +194,10 @@ def _array(name: str, value: Any) -> Array:
         return array_of(value)
     except (ValueError, TypeError) as error:
         raise UsageError(f'input "{name}" is not an array: {error}') from error
+
+
+# What the report says
+
+
+def no_pictures(files: Sequence[Path]) -> str:
+    return f"Left out, as {'they are no pictures' if files[1:] else 'it is no picture'}: {listing(files)}."

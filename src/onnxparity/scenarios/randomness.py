@@ -1,7 +1,7 @@
 """Models that are random by design get the same draws on both sides, where that can be done."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import islice, permutations
 
@@ -10,11 +10,13 @@ from onnxparity.findings import other_role
 from onnxparity.graph import Node
 from onnxparity.graph.draws import pools, random_nodes, with_fixed_draws
 from onnxparity.policy import GROSS
-from onnxparity.report import headlines, note
+from onnxparity.report import headlines
+from onnxparity.report.statement import NodeName
 from onnxparity.sides.side import Side
 from onnxparity.tensors.distance import relative_error
 from onnxparity.tensors.values import Values
 from onnxparity.trial import Pair
+from onnxparity.wording import listing
 
 _MOST_ORDERS = 24
 """Of a module's random operations, that are tried against the graph's: every order of four. It caps the cost."""
@@ -33,7 +35,7 @@ def with_same_draws(
     if can_be_explained and not (ours and theirs) and all(node.op == "Dropout" for node in ours + theirs):
         return pair, None  # training mode on one side only is a finding, not a design
     if can_be_explained and not both_graphs and (shared := _shared_with_source(pair, seed, first_sample())):
-        notes.append(note.same_draws(ours or theirs))
+        notes.append(same_draws(ours or theirs))
         return shared, None
     if not both_graphs or Counter(map(_kind, ours)) != Counter(map(_kind, theirs)):
         return replace(pair, has_same_draws=False), headlines.random_by_design(ours or theirs, is_one_sided=True)
@@ -46,7 +48,7 @@ def with_same_draws(
     ]
     if left := _random_nodes(fixed[0]) or _random_nodes(fixed[1]):
         return replace(pair, has_same_draws=False), headlines.random_by_design(left, is_one_sided=False)
-    notes.append(note.same_draws(theirs))
+    notes.append(same_draws(theirs))
     return replace(pair, reference=fixed[0], candidate=fixed[1]), None
 
 
@@ -82,3 +84,10 @@ def _random_nodes(side: Side) -> list[Node]:
 
 def _kind(node: Node) -> str:
     return node.op.removesuffix("Like")
+
+
+# What the report says
+
+
+def same_draws(nodes: Sequence[NodeName]) -> str:
+    return f"{listing(nodes)} {'are' if nodes[1:] else 'is'} random by design; every run was given the same draws."

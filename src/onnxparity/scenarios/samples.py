@@ -14,7 +14,6 @@ from onnxparity.findings import ROLES, Coverage, Role, other_role
 from onnxparity.limits import MAX_HELD_BYTES, MAX_VERIFIED_BYTES
 from onnxparity.noise.declared import quantized_nodes
 from onnxparity.options import Options
-from onnxparity.report import note
 from onnxparity.scenarios.bind import bind
 from onnxparity.scenarios.calibrated import CalibratedRange
 from onnxparity.scenarios.first_sample import FirstSample
@@ -383,7 +382,7 @@ class Samples:
             recorded = filter(None, (each.inputs for each in self.recordings))
             if (values := next(recorded if self.source == "recorded" else supplied, None)) is None:
                 if self.recordings:
-                    self.notes.append(note.SPARE_RECORDINGS)
+                    self.notes.append(SPARE_RECORDINGS)
                 return
             yield self.bound(values)
         self.unanswered = sum(1 for _ in supplied) if self.source == "given" else self.unanswered
@@ -421,3 +420,8 @@ class Samples:
             if side.program and (self._programs_take_wide or side.table)
         ]
         return max([*declared, *undeclared], default=0)
+
+
+# What the report says
+
+SPARE_RECORDINGS = "There are more recorded outputs than inputs; the rest were not compared."

@@ -8,7 +8,6 @@ from itertools import islice
 from onnxparity import progress
 from onnxparity.findings import Coverage
 from onnxparity.options import Depth
-from onnxparity.report import note
 from onnxparity.scenarios.vary import Variation, Variations
 from onnxparity.sides.side import Run, Side
 from onnxparity.trial import Trial
@@ -41,7 +40,7 @@ class Search:
         wanted = variations.thorough() if self.depth == "thorough" else variations.quick()
         for variation in islice(wanted, _MOST_INPUTS[self.depth]):
             if time.monotonic() > deadline:
-                self.notes.append(note.search_stopped(budget))
+                self.notes.append(search_stopped(budget))
                 return
             progress.say(f"searching: {variation.description}")
             run = first.pair.run_side("reference", variation.sample)
@@ -61,3 +60,10 @@ def _after_earlier_calls(run: Run, variations: Variations) -> list[Side]:
     samples = [*islice(variations.other_rows(), 1, 2), *(each.sample for each in islice(variations.sizes(), 1))]
     calls = [other.feeds for other in map(run.rerun, samples) if other.failure is None] or [run.feeds]
     return list(filter(None, map(run.side.after, calls)))
+
+
+# What the report says
+
+
+def search_stopped(seconds: float) -> str:
+    return f"The input search stopped at its budget of {seconds:g} s; --budget sets it."

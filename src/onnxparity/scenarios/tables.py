@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,6 @@ import numpy as np
 
 from onnxparity.errors import UsageError
 from onnxparity.limits import MAX_TABLE_BYTES
-from onnxparity.report import foreign
 from onnxparity.tensors.read import check_readable, read_text
 from onnxparity.tensors.values import Array, Spec, Values, cast, is_float, is_text, signature
 from onnxparity.wording import one_line, quoted
@@ -71,7 +70,7 @@ class Tables:
             raise UsageError("it has no header, as its first line holds only numbers: add one that names the columns")
         takes_text = any(spec.dtype is not None and is_text(spec.dtype) for spec in self.wanted.values())
         if is_numbered or takes_text:
-            self.notes.append(foreign.FIRST_LINE_IS_HEADER)
+            self.notes.append(FIRST_LINE_IS_HEADER)
 
     def samples(self, frame: Any, marks: str = ".") -> list[Values]:
         """Make one sample of all rows, or as many as the model's fixed batch size calls for.
@@ -86,7 +85,7 @@ class Tables:
         if twice := [name for name in used if list(frame.columns).count(name) > 1]:
             raise UsageError(f'the table has two columns "{twice[0]}"')
         if unused := [name for name in frame.columns if name not in used and name]:
-            self.notes.append(foreign.unused_columns(unused))
+            self.notes.append(unused_columns(unused))
         specs = {name: self.wanted.get(name, Spec()) for name in sources}
         numeric = [
             frame[each] for name in sources for each in sources[name] if not _takes_text(specs[name], frame[each])
@@ -122,7 +121,7 @@ class Tables:
         width = widths[0] or (1,)
         if len(width) != 1 or (isinstance(width[0], int) and width[0] != len(columns)):
             raise UsageError(f"the model takes {signature(self.wanted)}, and the table has {quoted(columns, 20)}")
-        self.notes += [foreign.columns_in_order(names[0])] * (not self.columns and len(columns) > 1)
+        self.notes += [columns_in_order(names[0])] * (not self.columns and len(columns) > 1)
         return {names[0]: columns}
 
     def _typed(self, array: Array, spec: Spec, columns: list[str]) -> Array:
@@ -240,3 +239,16 @@ def _in_batches(sample: Values, specs: dict[str, Spec]) -> Iterator[Values]:
         raise UsageError(f"the model takes {size} rows at a time, and the table has {rows}")
     for start in range(0, rows, size):
         yield {name: array[start : start + size] for name, array in sample.items()}
+
+
+# What the report says
+
+FIRST_LINE_IS_HEADER = "The table's first line was taken for its header, and so was not compared."
+
+
+def unused_columns(names: Iterable[str]) -> str:
+    return f"No input takes the table's {quoted(names)}."
+
+
+def columns_in_order(name: str) -> str:
+    return f'Nothing names the columns of "{name}", so it gets the table\'s in their order.'

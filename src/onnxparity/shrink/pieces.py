@@ -9,11 +9,11 @@ from onnxparity.causes.site import Piece
 from onnxparity.graph.edit import renamed
 from onnxparity.graph.node import all_nodes
 from onnxparity.graph.serialize import to_proto, type_with_free_sizes
-from onnxparity.report import written
 from onnxparity.shrink.script import Reproduction, feeds_text
 from onnxparity.shrink.smallest import Shrinker
 from onnxparity.shrink.symptom import sighting_at
 from onnxparity.tensors.values import Array, Values
+from onnxparity.wording import listing
 
 
 def of_pieces(fault: Explanation, seed: int | None) -> Reproduction | None:
@@ -22,7 +22,7 @@ def of_pieces(fault: Explanation, seed: int | None) -> Reproduction | None:
     if site is None or not (sighting := sighting_at(site, checked=is_invalid and len(site.pieces) == 1)):
         return None
     shrinker = Shrinker(site, sighting, fault.labels)
-    remarks = [] if seed is None else [written.randomized(shrinker.disguise(seed))]
+    remarks = [] if seed is None else [randomized(shrinker.disguise(seed))]
     shrinker.shrink()
     site, sighting = shrinker.site, shrinker.sighting
     pieces = {role: _with_shared_names(piece) for role, piece in site.pieces.items()}
@@ -63,3 +63,10 @@ def _model(piece: Piece, inputs: Values, output: int, result: Array | None) -> o
         if not value.HasField("type"):
             value.CopyFrom(known)
     return model
+
+
+# What the report says
+
+
+def randomized(kept: list[str]) -> str:
+    return f"Not random, and so still yours: {listing(kept, 20)}." if kept else "The weights and inputs are random."

@@ -14,7 +14,6 @@ from onnxparity.noise.allowance import Allowance
 from onnxparity.noise.model import noise_model
 from onnxparity.noise.tolerance import Tolerance
 from onnxparity.policy import FLOAT_CEILING, MOST
-from onnxparity.report import written
 from onnxparity.report.statement import say
 from onnxparity.scenarios.axes import dynamic_axes, resized
 from onnxparity.shrink.script import Reproduction, feeds_text
@@ -134,4 +133,9 @@ def _of_two_batches(run: Run, sample: Values, other: OtherBatch, timeout: float)
         calls[role] = replace(call, code=f"{call.code}\nresult = np.take(result, {rows}, axis={other.axis})")
         results[role] = np.take(each.outputs[other.output], rows, other.axis)
     if sighting := Sighting.of(Allowance.assumed({"": results["reference"]}), "", results["candidate"], 0):
-        yield Reproduction(calls, inputs, sighting, timeout, _live_models([run]), remarks=[written.TWO_BATCHES])
+        yield Reproduction(calls, inputs, sighting, timeout, _live_models([run]), remarks=[TWO_BATCHES])
+
+
+# What the report says
+
+TWO_BATCHES = "Both sides are one model, on the same rows in two different batches."

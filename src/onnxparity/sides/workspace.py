@@ -18,7 +18,6 @@ from onnxparity.files import temporary_folder
 from onnxparity.graph import Constant
 from onnxparity.graph.load import Model
 from onnxparity.limits import DEFAULT_MEMORY, DEFAULT_TIMEOUT
-from onnxparity.report import note
 from onnxparity.system import release_heap, release_pages, remove
 from onnxparity.tensors.values import Array, Value, Values, sample
 from onnxparity.workers.process import Worker
@@ -56,7 +55,7 @@ class Workspace(ExitStack):
 
     def notes(self) -> list[str]:
         endings = (ending for worker in self._workers for ending in worker.passing_deaths)
-        return list(map(note.passing_death, dict.fromkeys(endings)))
+        return list(map(passing_death, dict.fromkeys(endings)))
 
     def new_path(self, suffix: str) -> Path:
         return self.folder / f"{uuid.uuid4().hex}{suffix}"
@@ -171,3 +170,10 @@ class Metered(Values):
 
     def get(self, name: str, default: Any = None) -> Value:
         return self[name] if name in self else default  # noqa: SIM401
+
+
+# What the report says
+
+
+def passing_death(ending: str) -> str:
+    return f"A worker ended ({ending}). The same call went through in a new one, so that is no finding."

@@ -19,7 +19,7 @@ from onnxparity.jobs.outputs import measuring_sources
 from onnxparity.noise.tolerance import Tolerance
 from onnxparity.options import CommandOptions, Options
 from onnxparity.quality.scoring import Scoring
-from onnxparity.report import details, junit, note
+from onnxparity.report import junit
 from onnxparity.scenarios.load import files_of, name_for, save_sample
 from onnxparity.scenarios.pictures import PRESETS
 from onnxparity.scripts import imported_by
@@ -28,7 +28,9 @@ from onnxparity.sweep.executors import Executor, executor
 from onnxparity.sweep.items import DataSet, Item, Pairs, digest_of
 from onnxparity.sweep.journal import Journal, Outcome
 from onnxparity.sweep.judging import Settings, judge_pair, judge_sample, measure_baseline
+from onnxparity.sweep.known import CURED_BY_A_KNOWN_FIX
 from onnxparity.sweep.results import Totals
+from onnxparity.wording import count
 
 
 def sweep(items: DataSet | Pairs, options: CommandOptions, start_log: Callable[[], None]) -> SweepReport:
@@ -50,9 +52,9 @@ def sweep(items: DataSet | Pairs, options: CommandOptions, start_log: Callable[[
         for row, sums in journal.resumed():
             totals.add(row, sums, _item_of(row, report.total, next(waiting, None), identity, measuring, journal))
         if report.total:
-            report.notes.append(note.resumed(report.total, items.unit))
+            report.notes.append(resumed(report.total, items.unit))
         if stale := journal.stale:
-            report.notes.append(note.judged_again(len(stale), items.unit))
+            report.notes.append(judged_again(len(stale), items.unit))
         again = (
             _item_of(row, index, next(waiting, None), identity, measuring, journal)
             for index, row in enumerate(stale, report.total)
@@ -97,7 +99,7 @@ def _item_of(row: Row, index: int, item: Item | None, identity: str, measuring: 
 def _diagnose_afresh(groups: list[Group], worst: list[Item], running: Executor, settings: Settings) -> None:
     """Give each group the figures of its own worst sample, where only known fixes were tested on that."""
     for group, item in zip(groups, worst, strict=True):
-        if details.CURED_BY_A_KNOWN_FIX in group.finding.details:
+        if CURED_BY_A_KNOWN_FIX in group.finding.details:
             row, _ = running.submit(judge_sample, replace(settings, reuses_findings=False), item)()
             if own := [each for each in row.findings if each.identity == group.finding.identity]:
                 group.finding, group.summary = own[0], row.summary
@@ -178,3 +180,14 @@ def _from_here(word: str) -> str:
     """Shorten a path in the working folder, but not into something that looks like a flag."""
     short = word.removeprefix(f"{Path.cwd()}{os.sep}")
     return f".{os.sep}{short}" if short.startswith("-") and short != word else short
+
+
+# What the report says
+
+
+def resumed(number: int, unit: str) -> str:
+    return f"{count(number, unit)} came from an earlier run."
+
+
+def judged_again(number: int, unit: str) -> str:
+    return f"{count(number, unit)} of an earlier run could not be taken over, and had to be judged again."

@@ -8,7 +8,6 @@ from onnxparity.causes.explanation import Explanation
 from onnxparity.causes.problem import Diagnosis
 from onnxparity.evidence.examine import at_a_glance, passes
 from onnxparity.repair.cures import cured
-from onnxparity.report import details
 from onnxparity.tensors.distance import norm_of_difference
 from onnxparity.trial import Pair, Trial
 from onnxparity.verdict.criteria import Criteria
@@ -59,7 +58,7 @@ class KnownFindings:
             if not (_has_lost_most(trial, after) and passes(after)):
                 continue
             if all(_plain_failure(_rerun(trial, each)) for each in fixed.but_one):
-                told = [details.CURED_BY_A_KNOWN_FIX]
+                told = [CURED_BY_A_KNOWN_FIX]
                 found = [replace(each, details=[*told], gap=None, headline=None) for each in fixed.explanations]
                 return Diagnosis(judgement.verdict, found, judgement.outputs)
         return None
@@ -93,3 +92,8 @@ def _has_lost_most(before: Trial, after: Trial) -> bool:
         return False
     old, new = (norm_of_difference(each.reference.outputs, each.candidate.outputs) for each in (before, after))
     return any(new.get(name, error) < policy.MOST * error for name, error in old.items())
+
+
+# What the report says
+
+CURED_BY_A_KNOWN_FIX = "The fix makes the sides agree on this sample. `compare` on it gives the figures."

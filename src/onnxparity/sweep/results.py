@@ -13,7 +13,8 @@ from onnxparity.pipeline import doubts
 from onnxparity.quality.measuring import Measurement
 from onnxparity.quality.scorecard import Scorecard
 from onnxparity.quality.scoring import Scoring
-from onnxparity.report import headlines, note
+from onnxparity.report import headlines
+from onnxparity.report.sentences import unmeasured
 from onnxparity.sweep.items import Item
 from onnxparity.sweep.journal import Sums
 from onnxparity.verdict.criteria import Criteria
@@ -99,7 +100,7 @@ class Totals:
             verdicts.add(self._together(lambda baseline: measure(items, baseline)).verdict)
         self.report.verdict = worst_verdict(verdicts)
         if self._ungrouped:
-            self.report.notes.append(note.ungrouped(self._ungrouped, MAX_GROUPS))
+            self.report.notes.append(ungrouped(self._ungrouped, MAX_GROUPS))
         return [item for _, item in ranked]
 
     def _together(self, measure: Callable[[Baseline], list[Measurement]]) -> Judgement:
@@ -114,7 +115,7 @@ class Totals:
         judgement = judge(Evidence(stats=stats), self._criteria)
         if self._has_quality:
             report.quality = as_run.quality([each for each in stats if not each.is_as_written])
-            report.notes += [note.unmeasured(as_run.unmeasured)] if as_run.unmeasured else []
+            report.notes += [unmeasured(as_run.unmeasured)] if as_run.unmeasured else []
         gaps = {each.name: _surviving(each) for each in stats if each.is_quantized and not each.is_as_written}
         for gap in judgement.outputs:
             gaps[gap.name] = replace(
@@ -138,3 +139,10 @@ def _surviving(stats: OutputStats) -> Gap:
 
 def _severity(group: Group) -> float:
     return math.inf if group.error is None else group.error
+
+
+# What the report says
+
+
+def ungrouped(findings: int, groups: int) -> str:
+    return f"{count(findings, 'finding')} fell outside the first {groups} groups."

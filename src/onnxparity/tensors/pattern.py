@@ -1,12 +1,14 @@
 """The shape of an error: a constant factor, a transposition, the border only, one channel."""
 
 import itertools
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from onnxparity.findings import Statement
-from onnxparity.report import differences
+from onnxparity.report.statement import statement
 from onnxparity.tensors.values import Array, precise, sample
+from onnxparity.wording import listing
 
 _MOST_RANK = 5
 """The highest rank at which swapped and flipped axes are looked for. It caps the cost of trying each pair."""
@@ -28,21 +30,21 @@ def relation(expected: Array, actual: Array, step: float) -> Statement | None:
         return error > 0 and float(np.linalg.norm(other - guess)) <= slack
 
     if not actual.any():
-        return differences.all_zeros()
+        return all_zeros()
     if one.any() and explains(one * (factor := float(one @ other / (one @ one)))):
         # Six digits would show a factor this near 1 as 1, or nearly so.
         digits = 6 if abs(factor - 1) > 1e-5 else 12
-        return differences.scaled(-1 if abs(factor + 1) < 1e-3 else rounded(factor, digits))
+        return scaled(-1 if abs(factor + 1) < 1e-3 else rounded(factor, digits))
     if explains(one + (shift := float(np.mean(other - one)))):
-        return differences.shifted(rounded(shift, 4))
+        return shifted(rounded(shift, 4))
     if expected.ndim <= _MOST_RANK:
         for first, second in itertools.combinations(range(expected.ndim), 2):
             is_square = expected.shape[first] == expected.shape[second]
             if is_square and explains(sample(expected.swapaxes(first, second), 4096)):
-                return differences.transposed(first, second)
+                return transposed(first, second)
         for axis in range(expected.ndim):
             if explains(sample(np.flip(expected, axis), 4096)):
-                return differences.flipped(axis)
+                return flipped(axis)
     return None
 
 
@@ -51,7 +53,7 @@ def whereabouts(wrong: Array) -> str | None:
     if wrong.all() or not wrong.any():
         return None
     if wrong.sum() == 1:
-        return differences.at_element(np.argwhere(wrong)[0].tolist())
+        return at_element(np.argwhere(wrong)[0].tolist())
     axes = range(wrong.ndim)
     hit = [np.flatnonzero(wrong.any(axis=tuple(other for other in axes if other != axis))) for axis in axes]
     # Up to three indices are listed, if each holds over three wrong elements: a few strays always lie at a few indices.
@@ -59,12 +61,12 @@ def whereabouts(wrong: Array) -> str | None:
     confined = {axis: indices for axis, indices in few.items() if wrong.sum() > 3 * len(indices)}
     # Several channels that are wrong only at their edges are better told as that. One row or column is not.
     if confined and (max(confined) > 1 or all(len(each) == 1 for each in confined.values()) or not _on_border(wrong)):
-        return differences.at_indices(confined)
+        return at_indices(confined)
     for axis in axes:
         first, last = hit[axis][[0, -1]]
         if 3 < len(hit[axis]) == last - first + 1 <= wrong.shape[axis] // 2:
-            return differences.in_range(first, last, axis)
-    return differences.ON_THE_BORDER if _on_border(wrong) else None
+            return in_range(first, last, axis)
+    return ON_THE_BORDER if _on_border(wrong) else None
 
 
 def _on_border(wrong: Array) -> bool:
@@ -87,3 +89,45 @@ def fit_channels(inner: Array, outer: Array) -> tuple[Array, Array, float]:
     with np.errstate(all="ignore"):
         scale = np.nan_to_num((dx * dy).sum(1) / (dx * dx).sum(1))
         return scale, y.mean(1) - scale * x.mean(1), float(np.linalg.norm(dy - scale[:, None] * dx))
+
+
+# What the report says
+
+ON_THE_BORDER = "all on the border"
+
+
+@statement
+def all_zeros() -> str:
+    return "is all zeros"
+
+
+@statement
+def scaled(factor: float) -> str:
+    return "is negated" if factor == -1 else f"is {factor:.12g} times as large"
+
+
+@statement
+def shifted(amount: float) -> str:
+    return f"is shifted by {amount:.4g}"
+
+
+@statement
+def transposed(first: int, second: int) -> str:
+    return f"has axes {first} and {second} swapped"
+
+
+@statement
+def flipped(axis: int) -> str:
+    return f"is reversed along axis {axis}"
+
+
+def at_element(index: Sequence[int]) -> str:
+    return f"at {index}"
+
+
+def at_indices(by_axis: Mapping[int, Iterable[int]]) -> str:
+    return "all at " + listing(f"index {listing(indices)} of axis {axis}" for axis, indices in by_axis.items())
+
+
+def in_range(first: int, last: int, axis: int) -> str:
+    return f"all at indices {first} to {last} of axis {axis}"

@@ -1,7 +1,7 @@
 """A side that shows only its outputs is met once the other's input or outputs are changed in a usual way."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, count
@@ -13,17 +13,18 @@ from onnxparity import policy
 from onnxparity.causes.explanation import Explanation
 from onnxparity.causes.preprocessing.changes import Step, channel_axis, evaluate, line_of
 from onnxparity.causes.preprocessing.search import Arrays, Fit, Picture, Pixels, Search, Space
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.problem import Problem, has_no_finding, hypothesis, is_beyond_rounding
 from onnxparity.evidence.examine import passes
 from onnxparity.findings import Role, Statement, other_role
 from onnxparity.noise.allowance import Allowance
-from onnxparity.report import preprocessing as words
+from onnxparity.report.statement import Text, statement
 from onnxparity.scenarios.pictures import read_picture
 from onnxparity.sides.adapted import Adapted
 from onnxparity.sides.side import Run
 from onnxparity.tensors.distance import identical
 from onnxparity.tensors.values import Array, Values, cast, holds_floats
 from onnxparity.trial import Pair
+from onnxparity.wording import listing, quoted
 
 _MOST_RECORDED = 4
 """Of the values in which two recordings differ, that are tried. Inputs come first, and each try is a search."""
@@ -31,10 +32,11 @@ _NEARLY = 0.1
 """A change that leaves no more than this share of the error is worth telling of, though it confirms nothing."""
 
 
+@hypothesis("preprocessing", has_no_finding, is_beyond_rounding)
 def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
     """Look for preprocessing where nothing else explains a difference, and no region can."""
     trial = problem.trial
-    if found or not (problem.samples and problem.is_beyond_rounding) or trial.origin or problem.experiments.regions():
+    if not problem.samples or trial.origin or problem.experiments.regions():
         return found
     if not all(isinstance(value, np.ndarray) for run in trial.runs for value in run.outputs.values()):
         return found
@@ -61,16 +63,16 @@ def _with_a_model(problem: Problem, run: Run) -> Explanation | None:
                 continue
             change = _Change(fit, space, run.role, name, mask)
             if passes(change.applied(trial.pair).run(trial.sample), problem.tolerance):
-                found = Explanation("preprocessing", words.prepared_differently(change.needs()), change.advice())
+                found = Explanation("preprocessing", prepared_differently(change.needs()), change.advice())
                 return replace(found, code=change.code(), cures=[change.applied])
             if not fit.fitted and fit.error < (
                 nearest.fit.error if nearest else _NEARLY * min(search.error_as_given, 1)
             ):
                 nearest = change
     if other_inputs := _recorded_otherwise(problem, run):
-        return Explanation("unexplained", words.recorded_on_other_inputs(other_inputs))
+        return Explanation("unexplained", recorded_on_other_inputs(other_inputs))
     share = nearest.fit.error / min(search.error_as_given, 1) if nearest else 1
-    return Explanation("unexplained", words.nearly_preprocessing(nearest.needs(), share)) if nearest else None
+    return Explanation("unexplained", nearly_preprocessing(nearest.needs(), share)) if nearest else None
 
 
 def _between_recordings(problem: Problem) -> Explanation | None:
@@ -85,7 +87,7 @@ def _between_recordings(problem: Problem) -> Explanation | None:
             wanted = change.after({name: ours[name]}, {}, of_wanted=True)
             if Allowance.assumed(wanted).admits(have) and not search.is_chance(fit):
                 others = [each for each in problem.failing if each != name]
-                shown = words.recorded_differently(name, change.needs(), others)
+                shown = recorded_differently(name, change.needs(), others)
                 return Explanation("preprocessing", shown, change.advice(), code=change.code())
     return None
 
@@ -158,16 +160,14 @@ class _Change:
 
     def needs(self) -> list[Statement]:
         return [
-            words.value_needs(role, kind, name, self.fit.told if steps is self.fit.of_input else _told(steps))
+            value_needs(role, kind, name, self.fit.told if steps is self.fit.of_input else _told(steps))
             for role, kind, name, steps in self._parts()
         ]
 
     def advice(self) -> str:
-        meanings = [words.meaning(variable, role, name) for variable, (role, _, name, _) in self._variables()]
-        meanings += [
-            words.meaning(each, self.role, self.mask or "") for each in ("picture", "mask") if each in self._text()
-        ]
-        return words.run_these_lines(meanings)
+        meanings = [meaning(variable, role, name) for variable, (role, _, name, _) in self._variables()]
+        meanings += [meaning(each, self.role, self.mask or "") for each in ("picture", "mask") if each in self._text()]
+        return run_these_lines(meanings)
 
     def code(self) -> list[str]:
         return [re.sub(r"\bx\b", variable, line_of(part[3])) for variable, part in self._variables()]
@@ -181,3 +181,43 @@ class _Change:
 
 def _told(steps: tuple[Step, ...]) -> list[Statement]:
     return [each.told for each in steps if each.code]
+
+
+# What the report says
+
+
+@statement
+def value_needs(role: Role, kind: str, name: str, steps: Sequence[Text]) -> str:
+    return f'The {role}\'s {kind} "{name}" needs{":" * (len(steps) > 1)} {"; ".join(map(str, steps))}.'
+
+
+@statement
+def prepared_differently(needs: Sequence[Text]) -> str:
+    return f"{' '.join(map(str, needs))} The sides then agree."
+
+
+@statement
+def recorded_differently(name: str, needs: Sequence[Text], others: Iterable[str]) -> str:
+    rest = f" If that is an input, it may be why {quoted(others)} differs too; only the model can tell."
+    return f'{" ".join(map(str, needs))} The recordings then agree on "{name}".{rest * bool(others)}'
+
+
+@statement
+def nearly_preprocessing(needs: Sequence[Text], share: float) -> str:
+    nearest = f"The nearest leaves {share:.1%} of the error, and is a guess. {' '.join(map(str, needs))}"
+    return f"No usual change of the inputs or outputs makes the sides agree. {nearest}"
+
+
+@statement
+def recorded_on_other_inputs(names: Iterable[str]) -> str:
+    return f"The recording was made on another {quoted(names)} than the one given. On its own inputs, the sides agree."
+
+
+def run_these_lines(meanings: Iterable[str]) -> str:
+    return f"run this, where {listing(meanings, 6)}"
+
+
+def meaning(variable: str, role: Role, name: str) -> str:
+    if variable == "picture":
+        return "picture is the RGB image from Pillow"
+    return f'{variable} is the {role}\'s "{name}"'

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnxparity.findings import Statement
-from onnxparity.report import preprocessing as words
+from onnxparity.report.statement import statement
 from onnxparity.tensors.values import Array, precise, sample
 
 
@@ -26,7 +26,7 @@ Factor = Sequence[Step]
 
 
 def step(name: str, code: str = "") -> Step:
-    return Step(code, words.usual_step(name))
+    return Step(code, usual_step(name))
 
 
 NOTHING = step("nothing")
@@ -62,7 +62,7 @@ class Scale:
 
     @property
     def told(self) -> Statement:
-        return words.pixel_scale(self.name, self.mean, self.deviation)
+        return pixel_scale(self.name, self.mean, self.deviation)
 
     def applied(self, axis: int) -> Step:
         return self._step(axis, ("*", (self.factor,)), ("-", self.mean), ("/", self.deviation))
@@ -153,7 +153,7 @@ def _swapped(axis: int) -> Step:
 def rescalings() -> Factor:
     """For values that are no picture: between 8 or 16 bits and the range of 1, or to a deviation of 1 as for speech."""
     usual = product((255, 32768), "/*")
-    by_number = [Step(f"x = x {operator} {number}", words.scaled_by(operator, number)) for number, operator in usual]
+    by_number = [Step(f"x = x {operator} {number}", scaled_by(operator, number)) for number, operator in usual]
     standard = "x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-7)"
     return [NOTHING, *by_number, step("standardized", standard)]
 
@@ -164,7 +164,7 @@ def rescalings() -> Factor:
 def resamplings() -> Factor:
     names = "bilinear", "bicubic", "nearest", "lanczos", "box"
     code = "from PIL import Image, ImageOps; how = Image.Resampling.{}"
-    return [Step(code.format(name.upper()), words.resampling(name)) for name in names]
+    return [Step(code.format(name.upper()), resampling(name)) for name in names]
 
 
 def geometries(width: int, height: int) -> Factor:
@@ -181,9 +181,9 @@ def geometries(width: int, height: int) -> Factor:
     for side, corner in product(sides, (f"round((n - {width}) / 2)", f"(n - {width}) // 2")):
         crop = f"left, top = ({corner} for n in x.size); x = x.crop((left, top, left + {width}, top + {width}))"
         resize = f"x = picture.resize([{side} * n // min(picture.size) for n in picture.size], how)"
-        found.append(Step(f"{resize}; {crop}", words.resized_and_cropped(side, True)))
+        found.append(Step(f"{resize}; {crop}", resized_and_cropped(side, True)))
     square = f"x = picture.resize({sides[0], sides[0]}, how)"
-    return [*found, Step(f"{square}; {crop}", words.resized_and_cropped(sides[0], False))]
+    return [*found, Step(f"{square}; {crop}", resized_and_cropped(sides[0], False))]
 
 
 def as_array(shape: Sequence[int], axis: int) -> Step:
@@ -250,3 +250,74 @@ def telling_values(array: Array) -> int:
     sizes = np.abs(values[np.isfinite(values)])
     is_telling = (sizes > 1e-3 * sizes.max(initial=0)) & (np.abs(sizes - 1) > 1e-3)
     return int(is_telling.sum())
+
+
+# What the report says
+
+# Reports store these keys, so they never change.
+_SCALE_NAMES = {
+    "unit": "0..1",
+    "raw": "0..255",
+    "signed": "-1..1",
+    "centred": "-0.5..0.5",
+    "imagenet": "ImageNet's mean and deviation",
+    "imagenet reversed": "ImageNet's mean and deviation in BGR order",
+    "clip": "CLIP's mean and deviation",
+    "caffe": "0..255 less ImageNet's mean",
+    "caffe reversed": "0..255 less ImageNet's mean in BGR order",
+    "mean only": "0..1 less ImageNet's mean",
+    "imagenet on raw": "ImageNet's mean and deviation on 0..255",
+    "signed on raw": "a mean and deviation of 0.5 on 0..255",
+    "divided twice": "pixels divided by 255 twice",
+    "imagenet divided twice": "ImageNet's mean and deviation on pixels divided by 255 twice",
+}
+_STEPS = {
+    "reversed": "its channels reversed, as between RGB and BGR",
+    "RGB": "RGB order",
+    "BGR": "BGR order",
+    "transposed": "its channels moved by a transpose, not by a reshape",
+    "reshaped": "a reshape of its channels",
+    "swapped": "height and width swapped",
+    "upright": "the usual order of axes",
+    "channels first": "its channels first",
+    "channels last": "its channels last",
+    "standardized": "a mean of 0 and a deviation of 1",
+    "stretch": "a stretch to the input's size",
+    "fit": "a centre crop to the input's proportions",
+    "letterbox": "a letterbox on grey",
+    "black letterbox": "a letterbox on black",
+    "softmax": "a softmax",
+    "log_softmax": "a log-softmax",
+    "sigmoid": "a sigmoid",
+    "unit length": "each vector scaled to a length of 1",
+    "mean": "mean pooling",
+    "masked mean": "mean pooling over the tokens that the mask leaves on",
+    "max": "max pooling",
+    "first": "the first token alone",
+    "last": "the last token alone",
+}
+
+
+@statement
+def usual_step(name: str) -> str:
+    return _STEPS.get(name, name)
+
+
+@statement
+def scaled_by(operator: str, number: float) -> str:
+    return f"its values {'multiplied' if operator == '*' else 'divided'} by {number:g}"
+
+
+@statement
+def pixel_scale(name: str, mean: Sequence[float], deviation: Sequence[float]) -> str:
+    return _SCALE_NAMES.get(name) or f"a mean of {mean} and a deviation of {deviation}"
+
+
+@statement
+def resized_and_cropped(size: int, keeps_proportions: bool) -> str:
+    return f"a centre crop from {f'a shorter side of {size}' if keeps_proportions else f'{size} by {size}'}"
+
+
+@statement
+def resampling(name: str) -> str:
+    return f"{name} resampling"

@@ -1,7 +1,7 @@
 """The sides' folders hold tokenizers, chat templates or processors that make other inputs of the user's own."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ import numpy as np
 from onnxparity import deadline
 from onnxparity.causes.explanation import Explanation
 from onnxparity.findings import Statement
-from onnxparity.report import preprocessing as words
+from onnxparity.report.statement import Text, statement
 from onnxparity.scenarios.load import files_of
 from onnxparity.scenarios.pictures import FORMATS, read_picture
 from onnxparity.scenarios.samples import Samples
@@ -59,8 +59,8 @@ def own_preprocessing(samples: Samples) -> Explanation | None:
         deadline.check()
         if shown := _difference(reading):
             option = "--tokenizer" if prompts else "--preprocess"
-            fix = words.copy_the_reader(reading.reader, folders[0].path, folders[1].path, option)
-            return Explanation("preprocessing", shown, fix, headline=words.folders_read_differently(reading.reader))
+            fix = copy_the_reader(reading.reader, folders[0].path, folders[1].path, option)
+            return Explanation("preprocessing", shown, fix, headline=folders_read_differently(reading.reader))
     return None
 
 
@@ -134,25 +134,57 @@ def _difference(reading: _Reading) -> Statement | None:
     ours, theirs = map(reading.read, reading.sides)
     for name in ours | theirs:
         if how := _how_apart(reading, name, ours.get(name), theirs.get(name)):
-            return words.read_differently(reading.reader, reading.sample, name, how)
+            return read_differently(reading.reader, reading.sample, name, how)
     return None
 
 
 def _how_apart(reading: _Reading, name: str, ours: Array | None, theirs: Array | None) -> Statement | None:
     if ours is None or theirs is None or ours.shape != theirs.shape:
-        return words.made_in_other_shapes(getattr(ours, "shape", None), getattr(theirs, "shape", None))
+        return made_in_other_shapes(getattr(ours, "shape", None), getattr(theirs, "shape", None))
     if np.array_equal(ours, theirs, equal_nan=True):
         return None
     if not is_float(ours.dtype):
         position = int(np.flatnonzero(ours != theirs)[0])
-        return words.made_with_other_numbers(position, int(ours.flat[position]), int(theirs.flat[position]))
+        return made_with_other_numbers(position, int(ours.flat[position]), int(theirs.flat[position]))
     error = _size(precise(ours) - theirs)
     allowed = reading.rounding or _OF_THE_FEATURES * _size(precise(ours))
     if error > allowed:
         again = reading.read(reading.sides[0])[name]
         allowed = max(allowed, _AS_UNSTEADY * _size(precise(ours) - again))
-    return None if error <= allowed else words.made_with_other_values(error, allowed)
+    return None if error <= allowed else made_with_other_values(error, allowed)
 
 
 def _size(array: Array) -> float:
     return float(np.sqrt(np.mean(np.square(array))))
+
+
+# What the report says
+
+
+@statement
+def read_differently(reader: str, sample: str, name: str, how: Text) -> str:
+    return f'Each side\'s own {reader} makes another "{name}" of {sample}. {how}'
+
+
+@statement
+def made_in_other_shapes(ours: Sequence[int] | None, theirs: Sequence[int] | None) -> str:
+    reference, candidate = ("is missing" if shape is None else f"has the shape {shape}" for shape in (ours, theirs))
+    return f"The reference's {reference}, and the candidate's {candidate}."
+
+
+@statement
+def made_with_other_numbers(position: int, ours: int, theirs: int) -> str:
+    return f"At position {position}, the reference's has {ours} and the candidate's {theirs}."
+
+
+@statement
+def made_with_other_values(error: float, allowed: float) -> str:
+    return f"They are {error:.2g} apart (root mean square), where rounding explains {allowed:.2g}."
+
+
+def folders_read_differently(reader: str) -> str:
+    return f"each side's own {reader} gives its model another input"
+
+
+def copy_the_reader(reader: str, source: object, target: object, option: str) -> str:
+    return f"copy the {reader}'s files from {source} to {target}; or name one for both sides with {option}"

@@ -14,7 +14,7 @@ from onnxparity.causes.preprocessing import changes
 from onnxparity.causes.preprocessing.changes import NOTHING, Scale, Step, evaluate, line_of
 from onnxparity.findings import Statement
 from onnxparity.limits import MAX_PREPROCESSING_RUNS, MAX_PREPROCESSING_SECONDS
-from onnxparity.report import preprocessing as words
+from onnxparity.report.statement import Text, statement
 from onnxparity.tensors.distance import length_of_difference
 from onnxparity.tensors.spread import spread_of
 from onnxparity.tensors.values import Array, cast, holds_floats, precise, same_bits
@@ -97,7 +97,7 @@ class Pixels(Space):
     def told(self, state: State, scale: Scale | None = None) -> tuple[Statement, ...]:
         layout, undone, order, _ = super().steps(state)
         wanted = (scale or self.scale(state)).told
-        rescaled = [words.in_place_of(wanted, undone.told)] * (wanted != undone.told)
+        rescaled = [in_place_of(wanted, undone.told)] * (wanted != undone.told)
         return (*(each.told for each in (layout, order) if each.code), *rescaled)
 
     def scale(self, state: State) -> Scale:
@@ -133,7 +133,7 @@ class Picture(Space):
         if not self._is_known:
             return tuple(each.told for each in (wanted[1], wanted[0], *wanted[3:5]))
         pairs = zip(wanted, self.steps(self.start), strict=True)
-        told = [words.in_place_of(new.told, old.told) for new, old in pairs if new.told != old.told]
+        told = [in_place_of(new.told, old.told) for new, old in pairs if new.told != old.told]
         return tuple(told) or (wanted[1].told,)
 
     def scale(self, state: State) -> Scale:
@@ -261,3 +261,11 @@ def _error(wanted: Array, have: Array) -> float:
         # A few classes hold nearly all of the probability, but the others tell as well whether a change came nearer.
         wanted, have = (np.log(precise(each) + _UNLIKELY) for each in (wanted, have))
     return length_of_difference(wanted, have) / math.sqrt(wanted.size) / (spread_of(wanted) or 1)
+
+
+# What the report says
+
+
+@statement
+def in_place_of(wanted: Text, present: Text) -> str:
+    return f"{wanted} (it has {present})"

@@ -14,7 +14,6 @@ import numpy as np
 from onnxparity import policy, progress
 from onnxparity.errors import RunError, UsageError
 from onnxparity.findings import ROLES, Generated, Role
-from onnxparity.report import language as words
 from onnxparity.scenarios.text.feeds import (
     LOGITS,
     MASK,
@@ -33,6 +32,7 @@ from onnxparity.tensors.spread import signal_of
 from onnxparity.tensors.values import Array, Values, precise
 from onnxparity.trial import Pair, Trial, unchanged
 from onnxparity.verdict.audited import stands_out
+from onnxparity.wording import count
 
 DEFAULT_STEPS = 32
 _DECODERS = ("ForCausalLM", "LMHeadModel")
@@ -194,8 +194,8 @@ class Decoding:
         return self._trial(self._decoders[0].whole(self.tokens))
 
     def notes(self) -> list[str]:
-        notes = [words.context_is_full(self.steps)] * (self._most_steps < self.generator.steps)
-        return notes + [words.NO_LEFT_PADDING] * (not all(side.pads_left for side in self.first.pair.sides))
+        notes = [context_is_full(self.steps)] * (self._most_steps < self.generator.steps)
+        return notes + [NO_LEFT_PADDING] * (not all(side.pads_left for side in self.first.pair.sides))
 
     def trials(self) -> Iterator[tuple[int, Trial, float]]:
         """Yield the steps to audit, each with its number and its error on each side's own cache.
@@ -293,3 +293,12 @@ def _error(ours: Array, theirs: Array) -> float:
     parts = math.ceil(ours[..., 0].size / _STRETCH)
     rows = (np.array_split(each.reshape(-1, each.shape[-1]), parts) for each in (ours, theirs))
     return max(signal_of(one, other).error_to_spread for one, other in zip(*rows, strict=True))
+
+
+# What the report says
+
+NO_LEFT_PADDING = "Left padding was not tried: onnxruntime-genai's models are made for padding on the right."
+
+
+def context_is_full(steps: int) -> str:
+    return f"Decoding stopped after {count(steps, 'step')}, at the model's context length."

@@ -14,13 +14,12 @@ from onnxparity.errors import UsageError
 from onnxparity.limits import MAX_SPEECH_BYTES
 from onnxparity.once import forget, once
 from onnxparity.options import Options, several
-from onnxparity.report import language
 from onnxparity.scenarios.text.feeds import FEATURES, SOURCE_TOKENS, TOKENS
 from onnxparity.sides.pretrained.folder import Folder, located
 from onnxparity.sides.side import Side
 from onnxparity.tensors.read import READERS, check_readable, natural_order, read_text
 from onnxparity.tensors.values import Spec, Values
-from onnxparity.wording import listing, one_line
+from onnxparity.wording import excerpt, listing, one_line
 
 VOCABULARIES = (
     "tokenizer.json",
@@ -150,19 +149,19 @@ class Language:
         try:
             encoded = tokenizer(prompt, add_special_tokens=not self._prompts.is_chat, verbose=False)
         except Exception as error:  # the tokenizers library raises nothing narrower
-            raise UsageError(f"the prompt {language.excerpt(text)} cannot be tokenized: {one_line(error)}") from error
+            raise UsageError(f"the prompt {excerpt(text)} cannot be tokenized: {one_line(error)}") from error
         return {name: np.array([each], np.int64) for name, each in encoded.items()}
 
     def _check_length(self, text: str, length: int) -> None:
         if not 0 < length <= (most := self.context_length or math.inf):
             limit = f", and the model's context length is {most:,}" if length else ""
-            raise UsageError(f"the prompt {language.excerpt(text)} has {length:,} tokens{limit}")
+            raise UsageError(f"the prompt {excerpt(text)} has {length:,} tokens{limit}")
 
     def _features(self, path: Path, notes: list[str]) -> Values:
         extractor = self._extractor()
         waveform = _waveform(path, extractor.sampling_rate)
         if len(waveform) > getattr(extractor, "n_samples", math.inf):
-            notes.append(language.only_the_start(path, extractor.n_samples / extractor.sampling_rate))
+            notes.append(only_the_start(path, extractor.n_samples / extractor.sampling_rate))
         return dict(extractor(waveform, sampling_rate=extractor.sampling_rate, return_tensors="np"))
 
     @once
@@ -223,3 +222,10 @@ def _waveform(path: Path, rate: int) -> Any:
     if not len(channels):
         raise UsageError(f"{path} holds no sound")
     return resample_poly(channels.mean(axis=1), rate, own_rate)
+
+
+# What the report says
+
+
+def only_the_start(path: Path, seconds: float) -> str:
+    return f"The model hears only the first {seconds:g} s of {path}."

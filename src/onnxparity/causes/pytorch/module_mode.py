@@ -3,20 +3,23 @@
 from operator import methodcaller
 
 from onnxparity.causes.explanation import Explanation
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.problem import Problem, has_a_module, hypothesis, is_beyond_rounding
+from onnxparity.causes.pytorch.blame import first_to_differ
+from onnxparity.causes.pytorch.statistics import other_statistics
 from onnxparity.evidence.experiments import answers_differently
 from onnxparity.findings import Statement
 from onnxparity.repair.cures import reconfigured
-from onnxparity.report import advice, evidence
+from onnxparity.report.statement import statement
 from onnxparity.sides.parts import Source
-from onnxparity.sides.pytorch.causes.blame import first_to_differ
 from onnxparity.sides.pytorch_side import ModuleRun, module_runs
 from onnxparity.tensors.distance import relative_error
+from onnxparity.wording import count
 
 
+@hypothesis("training-mode", has_a_module, is_beyond_rounding)
 def in_trial(problem: Problem) -> list[Explanation]:
     """Explain a trial by a module in training mode, along with whatever still differs in eval mode."""
-    for run in module_runs(problem.trial.runs) if problem.is_beyond_rounding else ():
+    for run in module_runs(problem.trial.runs):
         if not (evaluated := in_eval_mode(run)):
             continue
         theirs, others = problem.trial.other(run).outputs, []
@@ -24,7 +27,7 @@ def in_trial(problem: Problem) -> list[Explanation]:
             if relative_error(theirs, evaluated.outputs) >= relative_error(theirs, run.outputs):
                 continue
             others = problem.diagnose(problem.trial.with_side(run.role, evaluated.side)).explanations
-        shown = evidence.module_in_training_mode(len(evaluated.side.conditions.evaluate), not others)
+        shown = module_in_training_mode(len(evaluated.side.conditions.evaluate), not others)
         place = first_to_differ(run, evaluated)
         found = cured_by_eval(evaluated, shown, place.source_in(run))
         if (
@@ -32,7 +35,7 @@ def in_trial(problem: Problem) -> list[Explanation]:
             and problem.trial.graph_runs
             and any(each.name in ("batch_norm", "instance_norm") for each in place.operations)
         ):
-            found.details.append(evidence.other_statistics(module_measures=True))
+            found.details.append(other_statistics(module_measures=True))
         return [found, *others]
     return []
 
@@ -46,4 +49,15 @@ def in_eval_mode(run: ModuleRun) -> ModuleRun | None:
 
 def cured_by_eval(evaluated: ModuleRun, shown: Statement, source: Source) -> Explanation:
     cure = reconfigured(evaluated.role, methodcaller("under", evaluate=evaluated.side.conditions.evaluate))
-    return Explanation("training-mode", shown, advice.CALL_EVAL, at_fault=evaluated.role, source=source, cures=[cure])
+    return Explanation("training-mode", shown, CALL_EVAL, at_fault=evaluated.role, source=source, cures=[cure])
+
+
+# What the report says
+
+CALL_EVAL = "call .eval() on the module"
+
+
+@statement
+def module_in_training_mode(submodules: int, is_all: bool) -> str:
+    outcome = f"In eval mode, {'the sides agree' if is_all else 'the difference is smaller'}."
+    return f"The module is in training mode ({count(submodules, 'submodule')}), which first matters here. {outcome}"

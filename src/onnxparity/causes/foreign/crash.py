@@ -4,19 +4,20 @@ from collections.abc import Sequence
 
 from onnx import helper
 
-from onnxparity.causes.explanation import Explanation
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.explanation import Explanation, runtime_message
+from onnxparity.causes.problem import Problem, has_a_foreign_side, has_no_finding, hypothesis
 from onnxparity.errors import RunError
 from onnxparity.findings import Cause
 from onnxparity.graph import Node
 from onnxparity.localize.bisect import shortest_prefix
-from onnxparity.report import details, foreign
+from onnxparity.report.statement import NodeName, statement
 from onnxparity.sides.foreign_side import ForeignRun
 
 
+@hypothesis("export-mistranslation", has_a_foreign_side, has_no_finding)
 def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
     run = problem.crashed
-    if found or not isinstance(run, ForeignRun) or not run.failure or run.side.is_origin:
+    if not isinstance(run, ForeignRun) or not run.failure or run.side.is_origin:
         return found
     if run.failure.is_refusal and problem.trial.other(run).failure:  # then the input is at fault
         return found
@@ -24,9 +25,9 @@ def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
         return found
     label, op, is_unknown = culprit
     node, format = Node(helper.make_node(op, [], [], label)), run.side.format
-    shown = foreign.operator_is_unknown(format, node) if is_unknown else foreign.operator_fails(format, node)
+    shown = operator_is_unknown(format, node) if is_unknown else operator_fails(format, node)
     cause: Cause = "export-mistranslation" if is_unknown else "unexplained"
-    fix, told = foreign.replace_the_operator(op, is_unknown), details.runtime_message(run.failure)
+    fix, told = replace_the_operator(op, is_unknown), runtime_message(run.failure)
     return [Explanation(cause, shown, fix, {run.role: [node]}, run.role, details=[told])]
 
 
@@ -45,3 +46,21 @@ def _first_to_fail(run: ForeignRun) -> tuple[str, str, bool] | None:
         return None
     label, op = shortest_prefix(stops, fails)[-1]
     return label, op, False
+
+
+# What the report says
+
+
+@statement
+def operator_is_unknown(format: str, operator: NodeName) -> str:
+    return f"{format} has no operator for {operator}, so the converter left it unconverted."
+
+
+@statement
+def operator_fails(format: str, operator: NodeName) -> str:
+    return f"{format} fails at {operator}."
+
+
+def replace_the_operator(op: str, is_unknown: bool) -> str:
+    other_way = "register that operator with the runtime" if is_unknown else "convert with other options"
+    return f"before converting, write what became {op} with simpler operations, or {other_way}"

@@ -3,24 +3,23 @@
 import numpy as np
 
 from onnxparity.causes.explanation import Explanation, of_region
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.problem import Problem, has_a_module, hypothesis
+from onnxparity.causes.pytorch.blame import REARRANGING, Blame, module_trace
 from onnxparity.graph import ops
 from onnxparity.graph.edit import is_training
 from onnxparity.localize.naming import main_path
 from onnxparity.localize.region import Region
-from onnxparity.report import advice, evidence
-from onnxparity.sides.pytorch.causes.blame import REARRANGING, Blame
-from onnxparity.sides.pytorch_side import ModuleTrace
+from onnxparity.report.statement import statement
 from onnxparity.tensors.pattern import fit_channels
 from onnxparity.tensors.values import holds_floats, precise
 
 _MEASURING = ops.names("GlobalAveragePool GroupNormalization InstanceNormalization ReduceMean ReduceSum")
 
 
+@hypothesis("training-mode", has_a_module)
 def in_region(region: Region, problem: Problem) -> Explanation | None:
     """Explain a region whose graph gives what the module's normalization would with the other kind of statistics."""
-    if not isinstance(run := region.base.run, ModuleTrace):
-        return None
+    run = module_trace(region)
     operations = [run.operation_of(node) for node in main_path(region) if node.op not in REARRANGING]
     if not operations or (norm := operations[-1]).name not in ("batch_norm", "instance_norm"):
         return None
@@ -38,7 +37,18 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
     # As for a folded layer, the fit holds if it leaves under a twentieth of the error.
     if not fit_channels(inner, actual)[2] < np.linalg.norm(precise(actual) - precise(region.expected)) / 20:
         return None
-    shown, source = evidence.other_statistics(module_measures), Blame(norm.module, [norm]).source_in(run)
+    shown, source = other_statistics(module_measures), Blame(norm.module, [norm]).source_in(run)
     if module_measures:
-        return of_region(region, "training-mode", shown, advice.CHOOSE_STATISTICS, source=source)
+        return of_region(region, "training-mode", shown, CHOOSE_STATISTICS, source=source)
     return of_region(region, "export-mistranslation", shown, source=source)
+
+
+# What the report says
+
+CHOOSE_STATISTICS = "give the module running statistics (track_running_stats=True), and call .eval() on it"
+
+
+@statement
+def other_statistics(module_measures: bool) -> str:
+    running, measuring = ("file", "module") if module_measures else ("module", "file")
+    return f"The {running} normalizes with running statistics here, and the {measuring} with those of its input."

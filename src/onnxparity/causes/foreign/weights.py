@@ -1,13 +1,13 @@
 """The ONNX nodes agree with a foreign operator once they are given its weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from onnxparity.causes.explanation import Explanation, of_region
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.problem import Problem, has_a_foreign_side, hypothesis
 from onnxparity.errors import RunError
 from onnxparity.graph import Constant, Graph, Node
 from onnxparity.graph.edit import Edit, applied, with_constants, with_nodes
@@ -15,10 +15,11 @@ from onnxparity.graph.likeness import origin
 from onnxparity.localize.region import Region
 from onnxparity.policy import MOST
 from onnxparity.repair.cures import Cure, GraphCure
-from onnxparity.report import foreign
+from onnxparity.report.statement import statement
 from onnxparity.sides.foreign_side import ForeignTrace
 from onnxparity.tensors.distance import norm_of_difference
 from onnxparity.tensors.values import Array, is_float, is_text
+from onnxparity.wording import quoted
 
 _BIAS = "~bias"
 _MOST_TRIES = 24
@@ -50,6 +51,7 @@ class _Slot:
         return partial(_with_attribute, self.node, self.name, listed)
 
 
+@hypothesis("weights-differ", has_a_foreign_side)
 def in_region(region: Region, problem: Problem) -> Explanation | None:
     run, piece = region.base.run, region.subject.graph
     if not isinstance(run, ForeignTrace) or isinstance(region.actual, RunError):
@@ -59,11 +61,11 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
     for graph in dict.fromkeys([piece, _folded(piece)]):
         if edits := _curing(region, graph, weights):
             names = [f"{slot.name} of {slot.node.label}" if slot.is_attribute else slot.name for slot in edits]
-            shown = foreign.other_weights(run.side.format, [name for name in names if name != _BIAS] or ["the bias"])
+            shown = other_weights(run.side.format, [name for name in names if name != _BIAS] or ["the bias"])
             can_cure = run.side.is_origin and graph is piece
             cures: list[Cure] = [GraphCure(region.subject.run.role, edit) for edit in edits.values() if can_cure]
             blamed = [slot.node for slot in edits] if graph is piece else []
-            fix = foreign.TAKE_THE_WEIGHTS if cures else foreign.CONVERT_THIS_MODEL
+            fix = TAKE_THE_WEIGHTS if cures else CONVERT_THIS_MODEL
             return of_region(region, "weights-differ", shown, fix, blamed, cures=cures)
     return None
 
@@ -113,3 +115,14 @@ def _folded(piece: Graph) -> Graph:
             merged = conv.edited([*conv.inputs[:2], _BIAS], node.outputs[:1])
             return piece.rebuilt([merged if each is node else each for each in piece.nodes], {_BIAS: bias})
     return piece
+
+
+# What the report says
+
+CONVERT_THIS_MODEL = "convert this very model again; the file was made from other weights"
+TAKE_THE_WEIGHTS = "put the model's values into the file, as --fix FILE does, or convert this very model again"
+
+
+@statement
+def other_weights(format: str, names: Iterable[str]) -> str:
+    return f"{format} has other values for {quoted(names)}. With those, the ONNX nodes agree with it."

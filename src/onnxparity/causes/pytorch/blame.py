@@ -41,6 +41,13 @@ class Blame:
         return run.source_in(self.module, next(lines, None))
 
 
+def module_trace(region: Region) -> ModuleTrace:
+    """Give the module's side of a region. A module cannot be replayed, so it is always the traced one."""
+    run = region.base.run
+    assert isinstance(run, ModuleTrace)
+    return run
+
+
 def common_module(paths: list[str]) -> str:
     """Give the path of the innermost module that contains all of these."""
     levels = zip(*(path.split(".") for path in paths), strict=False)

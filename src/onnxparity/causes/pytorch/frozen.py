@@ -5,22 +5,22 @@ another value out of a tensor, passes another number, or meets another size wher
 Where no such input is found, the evidence is a constant of the graph that stands for a value which the input changes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, product
 
 import numpy as np
 
 from onnxparity.causes.explanation import Explanation, of_region
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.problem import Problem, has_a_module, hypothesis
+from onnxparity.causes.pytorch.blame import REARRANGING, Blame, blame, common_module, is_within, module_trace
+from onnxparity.causes.pytorch.example import agreeing_run, other_runs, small_integers
 from onnxparity.findings import Statement
 from onnxparity.graph import Constant
 from onnxparity.graph.edit import with_constants
 from onnxparity.localize.region import Region
-from onnxparity.report import advice, evidence
+from onnxparity.report.statement import statement
 from onnxparity.scenarios.axes import dynamic_axes, resized
-from onnxparity.sides.pytorch.causes.blame import REARRANGING, Blame, blame, common_module, is_within
-from onnxparity.sides.pytorch.causes.example import agreeing_run, other_runs, small_integers
 from onnxparity.sides.pytorch_side import ModuleTrace, Operation, Outline
 from onnxparity.tensors.values import Array, cast, same_bits
 from onnxparity.trial import Trial
@@ -33,10 +33,10 @@ _Sign = tuple[Statement, str, Blame]
 """What changed, the fix, and where."""
 
 
+@hypothesis("frozen-by-tracing", has_a_module)
 def in_region(region: Region, problem: Problem) -> Explanation | None:
     """Explain a region by a path, a value or a size that the export froze."""
-    if not isinstance(run := region.base.run, ModuleTrace):
-        return None
+    run = module_trace(region)
     signs = chain(_beside_an_agreeing_input(region, run, problem.trial), _held_as_constant(region, run, problem.trial))
     for shown, fix, place in signs:
         return of_region(region, "frozen-by-tracing", shown, fix, source=place.source_in(run))
@@ -65,7 +65,7 @@ def _held_as_constant(region: Region, run: ModuleTrace, trial: Trial) -> Iterato
             ours, theirs = _from_python(curing, run), _from_python(same, other)
             if len(ours) != len(theirs) or not all(map(same_bits, ours, theirs)):
                 yield from contrast.other_readout()
-                yield evidence.frozen_operand(curing.spoken), advice.USE_SHAPE, Blame(curing.module, [curing])
+                yield frozen_operand(curing.spoken), USE_SHAPE, Blame(curing.module, [curing])
 
 
 def _curing_operations(region: Region, run: ModuleTrace) -> Iterator[Operation]:
@@ -124,14 +124,14 @@ class _Contrast:
         known = {name for node in self.run.graph.nodes for name in self.run.operation_of(node).stored}
         skipped = {each.name for each in self.own}.difference(each.name for each in later)
         for name in (name for each in later for name in each.stored if skipped and name not in known):
-            yield evidence.cached_value(name), advice.rebuild_the_cache(name), self.place
+            yield cached_value(name), rebuild_the_cache(name), self.place
 
     def other_path(self) -> Iterator[_Sign]:
         """Yield a sign if the two calls take different paths in or just before the region."""
         # The fork may lie just before the region, as when a loop ends early and the graph goes on.
         for scope, start in ((self.wider, self.source.index if self.source else 0), (self.scope, 0)):
             if (fork := self.fork(*self.within(scope))) and start <= fork.operations[0].index <= self.end:
-                yield evidence.other_path(), advice.TRACEABLE_BRANCH, fork
+                yield other_path(), TRACEABLE_BRANCH, fork
 
     def fork(self, ours: list[Operation], theirs: list[Operation]) -> Blame | None:
         """Find where the two calls stop doing the same things to the same values."""
@@ -178,15 +178,15 @@ class _Contrast:
             is_later_inside = is_within(one.module, self.place.module) and one.index > first
             is_near = one.module == self.place.module or is_later_inside
             if one.readout != other.readout and is_near:
-                yield evidence.frozen_value(one.name.strip("_")), advice.KEEP_THE_TENSOR, Blame(one.module, [one])
+                yield frozen_value(one.name.strip("_")), KEEP_THE_TENSOR, Blame(one.module, [one])
 
     def other_number(self) -> Iterator[_Sign]:
         """Yield a sign for each of the region's operations to which the two calls pass different numbers."""
         for one, other in self.counterparts():
             # The sizes that a view is given change with any input, and are usually exported as they should be.
             if one in self.own and one.name not in REARRANGING and repr(one.numbers) != repr(other.numbers):
-                shown = evidence.frozen_argument(one.name, one.numbers, other.numbers)
-                yield shown, advice.USE_SHAPE, Blame(one.module, [one])
+                shown = frozen_argument(one.name, one.numbers, other.numbers)
+                yield shown, USE_SHAPE, Blame(one.module, [one])
 
     def other_size(self) -> Iterator[_Sign]:
         """Yield a sign for each rank that differs, and each size where the graph holds the agreeing call's."""
@@ -201,10 +201,10 @@ class _Contrast:
             for shapes in zip(other.shapes, one.shapes, strict=False) if touched.intersection(one.outputs) else ():
                 was_rank, rank = map(len, shapes)
                 if rank != was_rank:
-                    yield evidence.frozen_rank(one.name, rank, was_rank), advice.NAME_THE_AXES, Blame(one.module, [one])
+                    yield frozen_rank(one.name, rank, was_rank), NAME_THE_AXES, Blame(one.module, [one])
                 for was, now in zip(*shapes, strict=False):
                     if was != now and was in held:
-                        yield evidence.frozen_size(now, was), advice.USE_SHAPE, self.place
+                        yield frozen_size(now, was), USE_SHAPE, self.place
 
     def same_size(self, trial: Trial) -> Iterator[_Sign]:
         """Yield a sign if the graph's result has another size than the module's, and keeps it as the input grows."""
@@ -217,7 +217,7 @@ class _Contrast:
         agreeing = {size for each in self.within(self.scope)[1] for shape in each.shapes for size in shape}
         for now, was, still in zip(ours, theirs, later, strict=False):
             if now != was == still and was in agreeing:
-                yield evidence.frozen_size(now, was), advice.USE_SHAPE, self.place
+                yield frozen_size(now, was), USE_SHAPE, self.place
 
 
 def _kind(operation: Operation) -> tuple[str, str, int]:
@@ -226,3 +226,50 @@ def _kind(operation: Operation) -> tuple[str, str, int]:
 
 def _shape(value: object) -> tuple[int, ...]:
     return getattr(value, "shape", ())
+
+
+# What the report says
+
+TRACEABLE_BRANCH = "replace the Python branch or loop by torch.where or torch.cond, or script the module"
+KEEP_THE_TENSOR = "compute with the tensor itself, not with item(), float(), numpy() or .data"
+USE_SHAPE = "take the size from tensor.shape, without int() or len()"
+NAME_THE_AXES = "name the axes to remove, so that a size of 1 keeps its axis"
+
+
+@statement
+def cached_value(name: str) -> str:
+    return f'The module keeps "{name}" between calls. The graph holds it as a constant, made for another input size.'
+
+
+@statement
+def other_path() -> str:
+    return "The module takes another path here than on an input that agrees. The graph has only one."
+
+
+@statement
+def frozen_value(operation: str) -> str:
+    return f"The module turns a tensor into a Python value with {operation}, so the graph has it as a constant."
+
+
+@statement
+def frozen_argument(operation: str, here: Sequence[float], agreeing: Sequence[float]) -> str:
+    return f"{operation} is given {here} here, and {agreeing} on an input that agrees."
+
+
+@statement
+def frozen_operand(operation: str) -> str:
+    return f"{operation} is given a value that changes with the input, and the graph has a constant in its place."
+
+
+@statement
+def frozen_rank(operation: str, here: int, exported: int) -> str:
+    return f"The result of {operation} has rank {here} here, and the graph is built for {exported}."
+
+
+@statement
+def frozen_size(here: int, exported: int) -> str:
+    return f"A size of {exported} is a constant of the graph, where the module has {here} on this input."
+
+
+def rebuild_the_cache(name: str) -> str:
+    return f'export a module that has not been called yet, so that the graph computes "{name}"'

@@ -1,5 +1,6 @@
 """The exported nodes compute something other than the module's operations, and no narrower cause holds."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -7,8 +8,9 @@ from operator import methodcaller
 
 import numpy as np
 
-from onnxparity.causes.explanation import Explanation, of_region
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.explanation import Explanation, of_region, remove_nodes, set_attribute
+from onnxparity.causes.problem import Problem, has_a_module, hypothesis, is_beyond_rounding
+from onnxparity.causes.pytorch.blame import REARRANGING, Blame, blame, common_module, hinted, module_trace, scope_of
 from onnxparity.graph import Node, ops
 from onnxparity.graph.edit import with_nodes
 from onnxparity.localize.naming import main_path, nodes_to_name
@@ -16,33 +18,34 @@ from onnxparity.localize.region import Region
 from onnxparity.policy import ASSUMED_NOISE
 from onnxparity.repair.cures import Cure, GraphCure, reconfigured
 from onnxparity.repair.edits import retuned
-from onnxparity.report import advice, evidence
-from onnxparity.sides.pytorch.causes.blame import REARRANGING, Blame, blame, common_module, hinted, scope_of
+from onnxparity.report.statement import NodeName, Nodes, statement
 from onnxparity.sides.pytorch_side import ModuleTrace, module_runs
 from onnxparity.tensors.distance import plainly_close
 from onnxparity.tensors.values import Value
+from onnxparity.wording import listing
 
 _WITH_A_FAST_PATH = ("TransformerEncoder", "TransformerEncoderLayer", "MultiheadAttention")
 _MOST_LEFT_OUT = 12
 """Of a region's nodes, each in turn. It caps the cost, since each takes a run."""
 
 
+@hypothesis("export-mistranslation", has_a_module, is_beyond_rounding)
 def in_trial(problem: Problem) -> list[Explanation]:
     """Try the fast path. Recording a module turns it off, as exporting does, so no region shows this difference."""
-    for run in module_runs(problem.trial.runs) if problem.is_beyond_rounding else ():
+    for run in module_runs(problem.trial.runs):
         paths = [path for path, submodule in run.side.submodules.items() if submodule.class_name in _WITH_A_FAST_PATH]
         allowance = problem.experiments.noise().declared().centred_on(problem.trial.other(run).outputs)
         if paths and not (slow := run.under(fast_path=False)).failure and allowance.is_cured(run.outputs, slow.outputs):
-            found = Explanation("export-mistranslation", evidence.fast_path(), advice.NO_FAST_PATH)
+            found = Explanation("export-mistranslation", fast_path(), NO_FAST_PATH)
             cure = reconfigured(run.role, methodcaller("under", fast_path=False))
             return [replace(found, source=run.source_in(paths[0]), cures=[cure])]
     return []
 
 
+@hypothesis("export-mistranslation", has_a_module)
 def in_region(region: Region, problem: Problem) -> Explanation | None:
     """Explain a region as a wrong export: of operations that are missing, mistranslated or added."""
-    if not isinstance(run := region.base.run, ModuleTrace):
-        return None
+    run = module_trace(region)
     place, nodes = blame(region, run), nodes_to_name(region, region.subject)
     calls = list(dict.fromkeys(operation.spoken for operation in place.operations))
     found = _stops_early(region, run) or _with_other_attribute(region, run, calls) or _one_node_too_many(region, run)
@@ -50,14 +53,14 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
         return found
     if place.is_missing:
         is_in_place = any(call.endswith(("_", "by index", "through a view")) for call in calls)
-        shown = evidence.operations_missing(calls)
-        fix = advice.ASSIGN_PLAINLY if is_in_place else advice.write_otherwise(calls)
+        shown = operations_missing(calls)
+        fix = ASSIGN_PLAINLY if is_in_place else write_otherwise(calls)
     elif wrapped := _wrapped_around(region):
-        shown, fix = evidence.integers_overflow(*wrapped), advice.widen_first(wrapped[0])
+        shown, fix = integers_overflow(*wrapped), widen_first(wrapped[0])
     elif calls:
-        shown, fix = evidence.mistranslated(calls, nodes), advice.write_otherwise(calls)
+        shown, fix = mistranslated(calls, nodes), write_otherwise(calls)
     else:
-        shown, fix = evidence.nodes_added(nodes), advice.FIND_EXPORT_BRANCH
+        shown, fix = nodes_added(nodes), FIND_EXPORT_BRANCH
     return of_region(region, "export-mistranslation", shown, fix)
 
 
@@ -76,9 +79,9 @@ def _stops_early(region: Region, run: ModuleTrace) -> Explanation | None:
             outer = common_module([returning[-1], *(each.module for each in later)])
             inner = [each.module.removeprefix(outer).strip(".").partition(".")[0] for each in later]
             steps = [f'"{child}"' if child else each.spoken for child, each in zip(inner, later, strict=True)]
-            shown = evidence.export_stops_early(subject.output, returning[-1], list(dict.fromkeys(steps)))
+            shown = export_stops_early(subject.output, returning[-1], list(dict.fromkeys(steps)))
             source = Blame(".".join(filter(None, [outer, inner[0]])), later[:1]).source_in(run)
-            return of_region(region, "export-mistranslation", shown, advice.EXPORT_IT_ALL, source=source)
+            return of_region(region, "export-mistranslation", shown, EXPORT_IT_ALL, source=source)
     return None
 
 
@@ -86,9 +89,9 @@ def _with_other_attribute(region: Region, run: ModuleTrace, calls: list[str]) ->
     """Explain a region that one attribute cures, set to a usual choice or to a number that the module passes."""
     if not (calls and (setting := retuned(region, region.subject, run.numbers_in(region.base.graph)))):
         return None
-    shown = evidence.attribute_differs(calls, setting.node, setting.name, setting.old, setting.new)
+    shown = attribute_differs(calls, setting.node, setting.name, setting.old, setting.new)
     cure = GraphCure(region.subject.run.role, setting.apply)
-    fix = advice.set_attribute(setting.node, setting.name, setting.new)
+    fix = set_attribute(setting.node, setting.name, setting.new)
     source = hinted(setting.node, region, run).source_in(run)
     return of_region(region, "export-mistranslation", shown, fix, [setting.node], cures=[cure], source=source)
 
@@ -108,7 +111,7 @@ def _one_node_too_many(region: Region, run: ModuleTrace) -> Explanation | None:
         if region.is_cured(subject.result_of(edit(subject.graph))):
             scope = scope_of(node)
             source = run.source_in(scope) if scope is not None and scope in run.modules_called else None
-            shown, fix = evidence.node_too_many(node), advice.remove_nodes([node])
+            shown, fix = node_too_many(node), remove_nodes([node])
             cures: list[Cure] = [GraphCure(subject.run.role, edit)]
             return of_region(region, "export-mistranslation", shown, fix, [node], cures=cures, source=source)
     return None
@@ -128,3 +131,60 @@ def _wrapped_around(region: Region) -> tuple[str, str] | None:
         if is_narrower and np.array_equal(wide.astype(narrow.dtype), narrow) and not np.array_equal(wide, narrow):
             return wide.dtype.name, narrow.dtype.name
     return None
+
+
+# What the report says
+
+EXPORT_IT_ALL = "export the whole module"
+ASSIGN_PLAINLY = "a guess: build a new tensor in place of writing into one, above all through a view"
+FIND_EXPORT_BRANCH = "a guess: look for code that runs only during export, as under torch.onnx.is_in_onnx_export()"
+NO_FAST_PATH = "call torch.backends.mha.set_fastpath_enabled(False), or mask the padded positions yourself"
+
+
+@statement
+def operations_missing(operations: Iterable[str]) -> str:
+    return f"The graph has nothing for the module's {listing(operations)}. Given their result, the later nodes agree."
+
+
+@statement
+def export_stops_early(output: str, module: str, steps: Iterable[str]) -> str:
+    return f'The file stops before {listing(steps, 4)}: its output "{output}" is what "{module}" returns.'
+
+
+@statement
+def attribute_differs(operations: Iterable[str], node: NodeName, name: str, old: object, new: object) -> str:
+    present = f"no {name}" if old is None else f"{name}={old}"
+    return f"{node} has {present}. With {name}={new}, it agrees with the module's {listing(operations)}."
+
+
+@statement
+def integers_overflow(wide: str, narrow: str) -> str:
+    return f"The module computes in {wide} here. The graph keeps to {narrow}, which overflows."
+
+
+@statement
+def nodes_added(nodes: Nodes) -> str:
+    return f"The graph applies {listing(nodes, 4)} to a value that the module returns as it is."
+
+
+@statement
+def node_too_many(node: NodeName) -> str:
+    return f"The module has nothing for {node}. Without it, the nodes agree."
+
+
+@statement
+def mistranslated(operations: Iterable[str], nodes: Nodes) -> str:
+    return f"The module's {listing(operations)} and the exported {listing(nodes, 4)} compute different functions."
+
+
+@statement
+def fast_path() -> str:
+    return "Under no_grad this layer takes a fast path that zeroes padded positions. An export does not."
+
+
+def write_otherwise(operations: Iterable[str]) -> str:
+    return f"a guess: express {listing(operations)} by other operations"
+
+
+def widen_first(dtype: str) -> str:
+    return f"cast the operand to torch.{dtype} yourself"

@@ -1,20 +1,21 @@
 """The difference goes when the module's weights are put into the graph, laid out as an exporter would have them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from onnxparity.causes.explanation import Explanation, of_region
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.problem import Problem, has_a_module, hypothesis
+from onnxparity.causes.pytorch.blame import Fold, folded, module_trace
 from onnxparity.errors import RunError
 from onnxparity.graph import Constant
 from onnxparity.graph.changes import constant_difference
 from onnxparity.graph.edit import with_constants
 from onnxparity.localize.region import Region
-from onnxparity.report import advice, differences, evidence
-from onnxparity.sides.pytorch.causes.blame import Fold, folded
+from onnxparity.report.statement import Text, statement
 from onnxparity.sides.pytorch_side import ModuleTrace
 from onnxparity.tensors.values import Array, cast, is_float, precise
+from onnxparity.wording import quoted
 
 Weights = dict[str, Array]
 
@@ -22,10 +23,10 @@ _GATES = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2), "rnn_tanh": (0,), "rnn_relu": 
 """PyTorch's gates, in ONNX's order."""
 
 
+@hypothesis("weights-differ", has_a_module)
 def in_region(region: Region, problem: Problem) -> Explanation | None:
     """Explain a region that is cured by putting the module's weights into the graph."""
-    if not isinstance(run := region.base.run, ModuleTrace):
-        return None
+    run = module_trace(region)
     graph = region.subject.graph
     theirs = {name: constant.array() for name, constant in graph.used_constants.items() if is_float(constant.dtype)}
     if not theirs or isinstance(region.actual, RunError):
@@ -36,13 +37,13 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
         if not region.is_cured(region.subject.edited(with_constants(graph, constants)).result()):
             continue
         if fold:
-            changes = [differences.folded_weights_changed(run.operation_of(fold.guilty).weights)]
+            changes = [folded_weights_changed(run.operation_of(fold.guilty).weights)]
         else:
             hows = {own: constant_difference(array, theirs[name]) for name, (own, array) in pairs.items()}
-            changes = [differences.exported_weight_changed(own, how) for own, how in hows.items() if how]
+            changes = [exported_weight_changed(own, how) for own, how in hows.items() if how]
         # Three changes keep the finding short.
-        shown = evidence.exported_weights_differ(changes[:3])
-        return of_region(region, "weights-differ", shown, advice.EXPORT_THIS_MODULE)
+        shown = exported_weights_differ(changes[:3])
+        return of_region(region, "weights-differ", shown, EXPORT_THIS_MODULE)
     return None
 
 
@@ -97,3 +98,23 @@ def _pairings(ours: Weights, theirs: Weights) -> Iterator[dict[str, tuple[str, A
                 pairs[name] = own, array
         if pairs:
             yield pairs
+
+
+# What the report says
+
+EXPORT_THIS_MODULE = "export this very module, with its checkpoint loaded strictly"
+
+
+@statement
+def exported_weights_differ(changes: Sequence[Text]) -> str:
+    return " ".join([*map(str, changes), "With the module's weights, the nodes agree."])
+
+
+@statement
+def exported_weight_changed(name: str, how: Text) -> str:
+    return f'The graph\'s copy of "{name}" {how}.'
+
+
+@statement
+def folded_weights_changed(names: Iterable[str]) -> str:
+    return f"The graph's weights are not those of {quoted(names, 2)}, folded."

@@ -1,13 +1,14 @@
 """Does a fresh export agree: as it was made, with a newer opset, or by the other exporter? Then that is the fix."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
 
 from onnxparity import progress
 from onnxparity.causes.explanation import Explanation
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.problem import Problem, has_a_module, hypothesis
+from onnxparity.causes.pytorch.example import another_example, other_runs
 from onnxparity.errors import RunError, UsageError
 from onnxparity.evidence.examine import passes
 from onnxparity.findings import Role
@@ -17,10 +18,9 @@ from onnxparity.graph.edit import with_names
 from onnxparity.graph.load import load_model
 from onnxparity.limits import MAX_EXPORTED_BYTES
 from onnxparity.repair.cures import reconfigured
-from onnxparity.report import advice, details
-from onnxparity.sides.pytorch.causes.example import another_example, other_runs
-from onnxparity.sides.pytorch_side import ModuleRun, module_runs
+from onnxparity.sides.pytorch_side import ModuleRun
 from onnxparity.sides.side import GraphRun, OnnxSide
+from onnxparity.wording import listing
 
 _log = logging.getLogger(__name__)
 
@@ -33,11 +33,12 @@ _SAY_WHAT_TO_EXPORT = ("cached_value", "export_stops_early")
 """Kinds of evidence whose own fix amounts to a fresh export, and is the more telling."""
 
 
+@hypothesis("export-mistranslation", has_a_module)
 def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
     """Give the faults of an export the fix that an experiment supports, or else say what was tried in vain."""
     trial = problem.trial
     uncured = [each for each in found if each.cause in _OF_THE_EXPORT and not each.cures]
-    if not (uncured and problem.samples and module_runs(trial.runs) and trial.graph_runs):
+    if not (uncured and problem.samples and trial.graph_runs):
         return found
     (run,), wrong = trial.graph_runs, []
     # A fresh export would draw other numbers than the module is given.
@@ -53,11 +54,11 @@ def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
         # The example may share a frozen value with the failing input, as when it is that input twice over.
         others = (fresh.pair.run(each.sample, given=False) for each in islice(other_runs(trial), _OTHER_INPUTS))
         if all(passes(each, problem.tolerance) for each in chain([fresh], others)):
-            fix = advice.export_with(*settings) if attempt else advice.export_again(example.side.version(), *settings)
+            fix = export_with(*settings) if attempt else export_again(example.side.version(), *settings)
             return [_cured(each, fix, run.role, side, is_as_before=not attempt) for each in found]
-        wrong.append(advice.export_settings(*settings))
+        wrong.append(export_settings(*settings))
     if wrong and uncured[0].cause == "export-mistranslation":
-        uncured[0].details.append(details.fresh_exports_differ(wrong))
+        uncured[0].details.append(fresh_exports_differ(wrong))
     return found
 
 
@@ -77,7 +78,7 @@ def _settings(graph: Graph) -> Iterator[tuple[bool, int]]:
 
 def _exported(example: ModuleRun, like: GraphRun, dynamo: bool, opset: int) -> OnnxSide | None:
     """Export the module with the names and the dynamic axes of the user's file; None if the exporter fails."""
-    progress.say(f"exporting again with {advice.export_settings(dynamo, opset)}")
+    progress.say(f"exporting again with {export_settings(dynamo, opset)}")
     side, path = like.side, like.engine.workspace.new_path(".onnx")
     shared = {own: like.inputs[name] for name, own in example.inputs.items() if name in like.inputs}
     shapes = {own: side.inputs[theirs].shape or () for own, theirs in shared.items()}
@@ -101,3 +102,22 @@ def _exported(example: ModuleRun, like: GraphRun, dynamo: bool, opset: int) -> O
 def _with_outputs_renamed(side: OnnxSide, names: dict[str, str]) -> OnnxSide:
     in_the_way = {name: f"{name}~inner" for name in names.values() if name not in side.inputs}
     return side.reloaded(side.model, with_names(side.graph, in_the_way | names))
+
+
+# What the report says
+
+
+def export_settings(dynamo: bool, opset: int) -> str:
+    return f"dynamo={dynamo}, opset_version={opset}"
+
+
+def export_with(dynamo: bool, opset: int) -> str:
+    return f"export with {export_settings(dynamo, opset)}"
+
+
+def export_again(version: str, dynamo: bool, opset: int) -> str:
+    return f"export this module again, with {version} ({export_settings(dynamo, opset)})"
+
+
+def fresh_exports_differ(settings: Iterable[str]) -> str:
+    return f"A fresh export differs too, with {listing(f'({each})' for each in settings)}."

@@ -1,24 +1,29 @@
 """A quantized foreign file's ranges do not fit the inputs, or a grid erases a part of an output."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from onnxparity import policy
+from onnxparity.causes.calibration import OPERANDS_APART
 from onnxparity.causes.explanation import Explanation
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.problem import Problem, has_a_foreign_side, hypothesis, is_rounding
 from onnxparity.evidence.survival import erased_outputs, erasing_levels
 from onnxparity.findings import Role
 from onnxparity.graph import Node
 from onnxparity.localize.clipping import levels_of, outputs_on_levels
 from onnxparity.localize.replay import Replayer
-from onnxparity.report import advice, foreign
+from onnxparity.report.statement import statement
 from onnxparity.sides.parts import Levels
 from onnxparity.tensors.distance import length_of_difference, norm_of_difference
 from onnxparity.tensors.spread import spread_of
 from onnxparity.tensors.values import Array, Values, flatten
+from onnxparity.wording import count, percent
 
 
+@hypothesis("calibration", has_a_foreign_side, is_rounding)
 def in_trial(problem: Problem) -> list[Explanation]:
-    regions = problem.experiments.regions() if problem.judgement.is_rounding else None
+    regions = problem.experiments.regions()
     if not (regions and regions.replayer.base.grids):
         return []
     return list(filter(None, [_erasure(problem, regions.replayer) or _bad_ranges(regions.replayer)]))
@@ -35,8 +40,8 @@ def _erasure(problem: Problem, replayer: Replayer) -> Explanation | None:
         moved = flatten(outputs_on_levels(subject, {name: levels})).get(output)
         left = np.inf if moved is None else length_of_difference(moved[lost], wrong)
         if left < policy.MOST * length_of_difference(right, wrong):
-            shown = foreign.part_erased(name, levels.step, spread_of(subject.trace().values[name]))
-            return Explanation("calibration", shown, advice.OPERANDS_APART, _makers(replayer, name), base.role)
+            shown = part_erased(name, levels.step, spread_of(subject.trace().values[name]))
+            return Explanation("calibration", shown, OPERANDS_APART, _makers(replayer, name), base.role)
     return None
 
 
@@ -57,9 +62,9 @@ def _bad_ranges(replayer: Replayer) -> Explanation | None:
         return None
     name = min(bad, key=subject.graph.place_of)
     calibrated, seen = (levels[name].low, levels[name].high), (values[name].min(), values[name].max())
-    shown, nodes = foreign.ranges_do_not_fit(name, calibrated, seen, len(bad) - 1), _makers(replayer, name)
-    told = foreign.fitted_ranges_cure(1 - after / before)
-    return Explanation("calibration", shown, foreign.CALIBRATE_AGAIN, nodes, base.role, details=[told])
+    shown, nodes = ranges_do_not_fit(name, calibrated, seen, len(bad) - 1), _makers(replayer, name)
+    told = fitted_ranges_cure(1 - after / before)
+    return Explanation("calibration", shown, CALIBRATE_AGAIN, nodes, base.role, details=[told])
 
 
 def _makers(replayer: Replayer, name: str) -> dict[Role, list[Node]]:
@@ -76,3 +81,24 @@ def _fitted(levels: Levels, array: Array) -> Levels:
 def _is_bad(levels: Levels, fitted: Levels, array: Array) -> bool:
     outside = np.mean((array < levels.low - levels.step) | (array > levels.high + levels.step))
     return bool(outside > policy.CLIPS_MUCH or levels.step > policy.TOO_WIDE * fitted.step)
+
+
+# What the report says
+
+CALIBRATE_AGAIN = "convert again, with calibration data like these inputs"
+
+
+@statement
+def ranges_do_not_fit(value: str, calibrated: Sequence[float], seen: Sequence[float], others: int) -> str:
+    spans = "calibrated for {:.3g} to {:.3g}, and holds {:.3g} to {:.3g} here".format(*calibrated, *seen)
+    return f'"{value}" is {spans}.' + f" The same goes for {count(others, 'other range')}." * bool(others)
+
+
+@statement
+def fitted_ranges_cure(share: float) -> str:
+    return f"On the file's grids, the ONNX model errs as the file does. Fitted ranges remove {percent(share)} of that."
+
+
+@statement
+def part_erased(operand: str, step: float, spread: float) -> str:
+    return f'One step of the grid is {step:.3g}, which erases "{operand}", whose spread is {spread:.3g}.'

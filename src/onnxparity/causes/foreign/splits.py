@@ -1,26 +1,30 @@
 """A framework's trees and the file's send a row different ways, or the file drops a setting of the ensemble."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from onnxparity.causes.explanation import Explanation, of_region
-from onnxparity.causes.problem import Problem
+from onnxparity.causes.foreign.weights import CONVERT_THIS_MODEL
+from onnxparity.causes.problem import Problem, has_a_foreign_side, hypothesis, is_removed
 from onnxparity.findings import Statement
 from onnxparity.graph.edit import with_nodes
 from onnxparity.graph.trees import Parting, with_missing_directions
 from onnxparity.localize.region import Region
 from onnxparity.localize.splits import Splits
 from onnxparity.repair.cures import GraphCure
-from onnxparity.report import foreign
+from onnxparity.report.statement import Text, statement
 from onnxparity.sides.foreign_side import ForeignTrace
 from onnxparity.tensors.values import Array, cast, holds_floats
+from onnxparity.wording import count
 
 _TINY = 1e-20
 """A number that is neither missing nor zero to any framework, and lies on the same side of a threshold as zero."""
 
 
+@hypothesis("tie", has_a_foreign_side, is_removed)
 def in_trial(problem: Problem) -> list[Explanation]:
     """Tell the row and the split of a tie that the judge found to be the whole difference."""
     if not (problem.removal and problem.removal.kind == "tie" and (regions := problem.experiments.regions())):
@@ -33,11 +37,12 @@ def in_trial(problem: Problem) -> list[Explanation]:
         splits = Splits.of(base, subject.graph, subject.trace().values, allowance.beyond(name, subject.outputs[name]))
         if splits and (parting := next(splits.partings(), None)) and parting.reason == "float32":
             source = base.source_of(base.graph.producer[base.names[name]])
-            found = Explanation("tie", _told(splits, parting), foreign.SPLIT_ADVICE["float32"], source=source)
+            found = Explanation("tie", _told(splits, parting), SPLIT_ADVICE["float32"], source=source)
             return [replace(found, nodes={subject.role: [splits.node]}, details=[_counted(splits)])]
     return []
 
 
+@hypothesis("tie", has_a_foreign_side)
 def in_region(region: Region, problem: Problem) -> Explanation | None:
     run = region.base.run
     if not isinstance(run, ForeignTrace) or not (splits := Splits.in_region(region)):
@@ -46,17 +51,17 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
     if parting is None:
         return _dropped_setting(region, run, splits)
     if parting.reason == "other split":
-        found = of_region(region, "weights-differ", foreign.trees_differ(), foreign.CONVERT_THIS_MODEL, [splits.node])
+        found = of_region(region, "weights-differ", trees_differ(), CONVERT_THIS_MODEL, [splits.node])
         return replace(found, details=[_told(splits, parting), _counted(splits)])
     if not _agree_on(_without(parting.reason, splits.ensemble.features), region, run, splits):
         return None
-    fix = foreign.SPLIT_ADVICE[parting.reason]
+    fix = SPLIT_ADVICE[parting.reason]
     found = of_region(region, "export-mistranslation", _told(splits, parting), fix, [splits.node])
-    found.details = [_counted(splits, foreign.AGREE_WITHOUT[parting.reason])]
+    found.details = [_counted(splits, AGREE_WITHOUT[parting.reason])]
     if parting.reason == "missing":
         edit = partial(with_nodes, nodes=[with_missing_directions(splits.node, splits.ensemble.trees, splits.trees)])
         if region.is_cured(region.subject.result_of(edit(region.subject.graph))):
-            found.fix, found.cures = foreign.SET_MISSING_DIRECTIONS, [GraphCure(region.subject.run.role, edit)]
+            found.fix, found.cures = SET_MISSING_DIRECTIONS, [GraphCure(region.subject.run.role, edit)]
     return found
 
 
@@ -77,8 +82,8 @@ def _agree_on(features: Array, region: Region, run: ForeignTrace, splits: Splits
 def _dropped_setting(region: Region, run: ForeignTrace, splits: Splits) -> Explanation | None:
     for setting in splits.ensemble.settings:
         if region.is_cured(run.last_step(without=setting)[region.base.output], instead_of=region.actual):
-            shown = foreign.setting_is_dropped(run.side.format, setting)
-            return of_region(region, "export-mistranslation", shown, foreign.train_without(setting), [splits.node])
+            shown = setting_is_dropped(run.side.format, setting)
+            return of_region(region, "export-mistranslation", shown, train_without(setting), [splits.node])
     return None
 
 
@@ -87,8 +92,66 @@ def _told(splits: Splits, parting: Parting) -> Statement:
     feature = names[parting.feature] if parting.feature < len(names) else f"feature {parting.feature}"
     where = parting.reason, parting.row, parting.tree, feature
     numbers = [None if np.isnan(value) else value for value in parting.values]
-    return foreign.split_differs(*where, numbers, parting.thresholds, parting.first_goes_left)
+    return split_differs(*where, numbers, parting.thresholds, parting.first_goes_left)
 
 
 def _counted(splits: Splits, experiment: str | None = None) -> Statement:
-    return foreign.rows_differ(len(splits.rows), len(splits.features), experiment)
+    return rows_differ(len(splits.rows), len(splits.features), experiment)
+
+
+# What the report says
+
+AGREE_WITHOUT = {
+    "missing": "With a number in place of each missing value, both sides agree.",
+    "zero": "With a tiny number in place of each zero, both sides agree.",
+    "at the threshold": "With each value a hair smaller, both sides agree.",
+}
+SPLIT_ADVICE = {
+    "missing": "fill missing values before the trees, as SimpleImputer does, and fit again",
+    "zero": "train with zero_as_missing off and on dense features (sparse_threshold=0), and convert again",
+    "at the threshold": "correct the node's nodes_modes, or convert with a newer converter",
+    "float32": "fit on features that are cast to float32 (skl2onnx's CastTransformer), or convert for float64 inputs",
+}
+SET_MISSING_DIRECTIONS = "set nodes_missing_value_tracks_true as the model has learnt it; --fix FILE writes that"
+
+
+@statement
+def split_differs(
+    reason: str,
+    row: int,
+    tree: int,
+    feature: str,
+    values: Sequence[float | None],
+    thresholds: Sequence[float],
+    goes_left: bool,
+) -> str:
+    ways = "left and the file right" if goes_left else "right and the file left"
+    at = f"at the split {feature} <= {thresholds[0]:.9g} of tree {tree}, the model goes {ways}"
+    exact = " against ".join(f"{value or 0:.12g}" for value in values)
+    told = {
+        "missing": f"{feature} is missing (NaN); {at}",
+        "zero": f"{feature} is zero, which the model takes for missing and the file does not; {at}",
+        "at the threshold": f"{feature} equals a threshold, and one side tests with < where the other has <=; {at}",
+        "float32": f"{feature} crosses the threshold only in float32 ({exact}); {at}",
+        "other split": f"the file splits otherwise; {at}",
+    }
+    return f"Row {row}: {told[reason]}."
+
+
+@statement
+def trees_differ() -> str:
+    return "The file's trees have other splits than the model's."
+
+
+@statement
+def setting_is_dropped(format: str, setting: str) -> str:
+    return f"Both sides pick the same leaves. The file gives what the model does without {format}'s {setting} setting."
+
+
+@statement
+def rows_differ(rows: int, of: int, experiment: Text | None = None) -> str:
+    return f"{rows:,} of {count(of, 'row')} differ." + (f" {experiment}" if experiment else "")
+
+
+def train_without(setting: str) -> str:
+    return f"train with {setting} at its default, which is all that the converter knows"

@@ -1,0 +1,1 @@
+"""The causes that take a PyTorch module to test."""

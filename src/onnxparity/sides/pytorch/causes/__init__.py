@@ -1,1 +1,0 @@
-"""The causes that take a PyTorch module to test. `causes.registry` lists them among the others."""
