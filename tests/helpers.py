@@ -160,8 +160,8 @@ def quantized(proto, *samples, **options):
 @contextmanager
 def trial_of(reference, candidate, inputs, given=True):
     """Two sides on one input, for tests of the parts that a comparison is made of."""
+    from onnxparity.inputs.samples import Request, pair_up
     from onnxparity.options import Options
-    from onnxparity.scenarios.samples import Request, pair_up
     from onnxparity.sides.opening import open_sides
     from onnxparity.sides.workspace import Workspace
 
@@ -189,7 +189,7 @@ def swept(reference, candidate, samples, *options):
 def answered(expected, actual, sample=None):
     """A trial of two sides that only repeat these outputs, for tests of what is measured on outputs."""
     from onnxparity.sides.side import Side
-    from onnxparity.trial import Pair, unchanged
+    from onnxparity.sides.trial import Pair, unchanged
 
     def repeating(outputs):
         class Repeating(Side):

@@ -7,8 +7,7 @@ from dataclasses import replace
 
 from onnxparity import policy
 from onnxparity.findings import Exemption, Gap
-from onnxparity.verdict.criteria import DEFAULT_BOUNDS
-from onnxparity.verdict.record import Answer, Entry, Evidence, Figure, OutputStats, Part, Replay, Scope
+from onnxparity.verdict.record import DEFAULT_BOUNDS, Answer, Entry, Evidence, Figure, OutputStats, Part, Replay, Scope
 
 METRICS = {"classify": "top1", "embed": "cosine", "segment": "iou", "regress": "max_error"}
 """One for each task that the user may require."""

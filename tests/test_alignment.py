@@ -6,8 +6,8 @@ import rewrites
 from helpers import chain, normal, quantized, to_float16, trial_of
 from onnxruntime.quantization import QuantFormat, QuantType
 
-from onnxparity.localize.align import align
-from onnxparity.localize.alignment import LinkKind
+from onnxparity.evidence.structure.align import align
+from onnxparity.evidence.structure.alignment import LinkKind
 
 pytestmark = pytest.mark.quick
 
@@ -17,7 +17,7 @@ W = normal(8, 8, seed=1)
 
 def links_of(reference, candidate, x=X):
     with trial_of(reference, candidate, {"x": x}) as trial:
-        return {name: (link.base, link.kind) for name, link in align(*trial.runs).items()}
+        return {name: (link.traced, link.kind) for name, link in align(*trial.runs).items()}
 
 
 def built(body, **weights):

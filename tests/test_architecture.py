@@ -1,15 +1,13 @@
 """What the architecture page claims of the code, and what `--verbose` tells."""
 
-import ast
 import logging
-from typing import get_args
+import re
 
 import pytest
 from helpers import ROOT, chain, model, normal, only_finding
 
 from onnxparity import compare
-from onnxparity.causes.registry import CAUSES
-from onnxparity.findings import Cause
+from onnxparity.causes.registry import HYPOTHESES
 from onnxparity.report.saved import read_report
 
 pytestmark = pytest.mark.quick
@@ -18,14 +16,9 @@ SOURCE = ROOT / "src/onnxparity"
 X = {"x": normal(4, 8)}
 
 
-def nodes_in(paths, kind):
-    return [(path, node) for path in paths for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, kind)]
-
-
-def test_each_line_of_the_registry_is_one_file_and_each_cause_has_a_line():
-    homes = [{test.__module__ for test in (each.in_trial, each.in_region, each.in_the_end) if test} for each in CAUSES]
-    assert all(len(home) == 1 for home in homes) and len(set().union(*homes)) == len(CAUSES)
-    assert {each.cause for each in CAUSES} == set(get_args(Cause))
+def test_each_cause_is_in_the_manual():
+    listed = re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs/causes.md").read_text(), re.MULTILINE)
+    assert {each.cause for each in HYPOTHESES} == set(listed)
 
 
 def test_keys_do_not_change(tmp_path):

@@ -11,7 +11,7 @@ from onnx import numpy_helper
 from test_bad_input import polygraphy_array
 
 from onnxparity import UsageError, compare, dump
-from onnxparity.tensors.read import read_samples
+from onnxparity.tensors.files import read_samples
 
 X = {"x": normal(4, 8)}
 BODY = "h = MatMul(x, w) t = Tanh(h) y = Mul(t, s)"

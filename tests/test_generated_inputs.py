@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from onnxparity import compare
 from onnxparity.graph.load import model_from
-from onnxparity.scenarios.generate import Hints, generate
-from onnxparity.scenarios.roles import Roles
-from onnxparity.scenarios.vary import Variations
+from onnxparity.inputs.generate import Hints, generate
+from onnxparity.inputs.roles import Roles
+from onnxparity.inputs.vary import Variations
 
 pytestmark = pytest.mark.quick
 

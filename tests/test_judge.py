@@ -12,8 +12,8 @@ from onnxparity import check, compare
 from onnxparity.causes import swapped
 from onnxparity.evidence.examine import examine
 from onnxparity.evidence.experiments import Experiments
-from onnxparity.noise.allowance import Allowance
-from onnxparity.verdict.criteria import Criteria
+from onnxparity.evidence.rounding.allowance import Allowance
+from onnxparity.verdict.record import Criteria
 
 pytestmark = pytest.mark.quick
 

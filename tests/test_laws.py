@@ -12,8 +12,7 @@ from records import METRICS, blanked, failures, healthy
 
 from onnxparity.findings import Requirement
 from onnxparity.verdict import judge as the_judge
-from onnxparity.verdict.criteria import Criteria
-from onnxparity.verdict.record import Part
+from onnxparity.verdict.record import Criteria, Part
 
 pytestmark = pytest.mark.quick
 

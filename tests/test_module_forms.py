@@ -16,8 +16,8 @@ from torch.ao import quantization
 from torch.nn.utils import parametrizations, parametrize
 
 from onnxparity import UsageError, assert_parity, compare
-from onnxparity.localize.align import align
-from onnxparity.localize.alignment import LinkKind
+from onnxparity.evidence.structure.align import align
+from onnxparity.evidence.structure.alignment import LinkKind
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

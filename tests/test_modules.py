@@ -15,7 +15,7 @@ from modules import EXPORTERS, X, around, exported, exported_with_free_sizes, of
 from torch import nn
 
 from onnxparity import UsageError, check, compare
-from onnxparity.sides.pytorch_side import ModuleSide
+from onnxparity.sides.pytorch import ModuleSide
 
 
 def without_names(path):

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from onnxruntime.quantization import QuantFormat, QuantType
 
 from onnxparity import compare
+from onnxparity.evidence.rounding.allowance import Allowance
+from onnxparity.evidence.rounding.float64 import in_float64
+from onnxparity.evidence.rounding.model import noise_model
+from onnxparity.findings import Signal
 from onnxparity.graph.quantization import grids, in_qdq_form, unrounded
-from onnxparity.noise.allowance import Allowance
-from onnxparity.noise.float64 import in_float64
-from onnxparity.noise.model import noise_model
 from onnxparity.policy import LIMIT
-from onnxparity.signals import Signal
-from onnxparity.tensors.spread import signal_of
+from onnxparity.tensors.distance import signal_of
 
 pytestmark = pytest.mark.quick
 
@@ -76,8 +76,8 @@ def test_a_choice_is_held_in_the_allowance_and_flips_only_to_a_class_that_ties()
 def test_an_experiment_must_remove_most_of_the_error():
     zeros = np.zeros(100, "f")
     allowance = Allowance({"y": zeros}, {"y": np.ones(100, "f")})
-    assert allowance.admits({"y": zeros + 3.9}) and not allowance.is_cured({"y": zeros + 4.1}, {"y": zeros + 3.9})
-    assert allowance.is_cured({"y": zeros + 4.1}, {"y": zeros + 1})
+    assert allowance.admits({"y": zeros + 3.9}) and not allowance.is_fixed({"y": zeros + 4.1}, {"y": zeros + 3.9})
+    assert allowance.is_fixed({"y": zeros + 4.1}, {"y": zeros + 1})
 
 
 def test_many_small_errors_are_not_admitted_for_being_spread_out():

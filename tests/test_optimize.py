@@ -12,7 +12,7 @@ from google.protobuf.message import EncodeError
 from helpers import CASES, case, chain, normal, operators, report_of, run, saved
 
 from onnxparity import compare
-from onnxparity.optimizers.tools import OnnxOptimizer
+from onnxparity.repair.optimizer_tools import OnnxOptimizer
 
 MADE_BY_A_PASS = [path.parent.name for path in sorted(CASES.rglob("case.json")) if "made_by_pass" in path.read_text()]
 FOLDABLE = chain("a = Identity(x) b = Transpose<perm=[1,0]>(a) c = Transpose<perm=[1,0]>(b) y = Tanh(c)")

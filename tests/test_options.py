@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import shlex
 import shutil
 import subprocess
@@ -12,11 +13,11 @@ from pathlib import Path
 import pytest
 import typer
 import upstream
-from helpers import ROOT, report_of
+from helpers import ROOT, report_of, run
 
 import onnxparity
 from onnxparity.cli.commands import app
-from onnxparity.options import CommandOptions, Options
+from onnxparity.options import GROUPS, CommandOptions, Options
 
 pytestmark = pytest.mark.quick
 
@@ -52,7 +53,18 @@ def test_a_function_shows_the_keywords_of_the_release(name):
     function = getattr(onnxparity, name)
     defaults = {each.name: each.default for each in inspect.signature(function).parameters.values()}
     assert defaults.items() >= KEYWORDS[name].items()
-    assert all(f"\n    {keyword}: " in function.__doc__ for keyword in KEYWORDS[name] if keyword != "inputs")
+    assert all(f"\n        {keyword}: " in function.__doc__ for keyword in defaults)
+    flags = {each.name: each.default for each, _ in Options.taken_by(name.replace("assert_parity", "compare"))}
+    assert dict(list(defaults.items())[-len(flags) :]) == flags
+
+
+def test_help_shows_each_option_in_a_group():
+    assert {each.name for each in fields(CommandOptions)} <= {
+        name for names in GROUPS.values() for name in names.split()
+    }
+    text = run("compare", "--help").out
+    assert re.findall(r"^(\w+):$", text, re.MULTILINE) == ["Arguments", *GROUPS, "Other"]
+    assert text.index("Criteria:") < text.index("--require") < text.index("Reports:")
 
 
 @pytest.mark.parametrize("name", FLAGS)
@@ -82,7 +94,7 @@ def test_the_text_of_flags_becomes_the_values_of_keywords(monkeypatch):
     def job(side, inputs, **keywords):
         raise LookupError(keywords)
 
-    monkeypatch.setattr("onnxparity.jobs.check.check", job)
+    monkeypatch.setattr("onnxparity.commands.check.check", job)
     line = "check m --dim n=2 --dim k=3 --shape x:[1,3] --range x=0,9 --batch-axis -1 --memory 1.5G --header 'A: b'"
     with pytest.raises(LookupError) as raised:
         app(shlex.split(line), standalone_mode=False)
@@ -115,12 +127,12 @@ def test_a_sweep_with_every_option_has_the_identity_of_the_release_and_replays_t
 @pytest.mark.parametrize("flags", [[], ["-v"]])
 def test_verbose_shows_this_log_and_no_other(flags):
     program = """if True:
-        import logging, onnxparity, onnxparity.cli
+        import logging, onnxparity.cli, onnxparity.commands.check
         def job(*_, **__):
             logging.getLogger("onnxparity.pipeline").debug("node %s", "a\\x1b[2J")
             logging.getLogger("httpx").info("a secret")
             raise SystemExit
-        onnxparity.check = job
+        onnxparity.commands.check.check = job
         onnxparity.cli.main()"""
     done = subprocess.run([sys.executable, "-c", program, "check", "m.onnx", *flags], capture_output=True, text=True)
     assert done.stderr.split()[1:] == (["s", "pipeline:", "node", r"a\x1b[2J"] if flags else [])

@@ -16,9 +16,9 @@ from onnxruntime.quantization import QuantFormat, QuantType
 from planting import FLOAT_KINDS, STORED_KINDS, plant, plant_in_store
 
 from onnxparity import compare
+from onnxparity.evidence.proof.matching import prove
 from onnxparity.graph.load import load_model
 from onnxparity.graph.quantization import in_qdq_form
-from onnxparity.proof.matching import prove
 from onnxparity.workers.process import Worker
 
 WIDTH = 64

@@ -13,19 +13,17 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from onnxparity import compare
+from onnxparity.evidence.bisect import minimal, shortest_prefix
+from onnxparity.evidence.rounding.allowance import Allowance
 from onnxparity.graph.load import model_from
 from onnxparity.graph.model import in_order
-from onnxparity.localize.bisect import minimal, shortest_prefix
-from onnxparity.noise.allowance import Allowance
-from onnxparity.scenarios.generate import Hints
-from onnxparity.scenarios.roles import Roles
-from onnxparity.scenarios.vary import Variations
+from onnxparity.inputs.generate import Hints
+from onnxparity.inputs.roles import Roles
+from onnxparity.inputs.vary import Variations
 from onnxparity.sides.workspace import Mappings
-from onnxparity.tensors.distance import length_of_difference
-from onnxparity.tensors.read import read_samples
-from onnxparity.tensors.spread import signal_of
+from onnxparity.tensors.distance import length_of_difference, signal_of
+from onnxparity.tensors.files import read_samples, write_arrays
 from onnxparity.tensors.values import Spec, cast, flatten, in_chunks, same_bits
-from onnxparity.tensors.write import write_arrays
 from onnxparity.workers.wire import Channel
 
 pytestmark = pytest.mark.quick

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from scipy import spatial, special, stats
 
 from onnxparity import UsageError, assert_parity, compare
+from onnxparity.evidence.metrics.measuring import measure
+from onnxparity.evidence.metrics.scorecard import Scorecard
+from onnxparity.evidence.metrics.tasks import Scoring
 from onnxparity.options import Options
-from onnxparity.quality.measuring import measure
-from onnxparity.quality.scorecard import Scorecard
-from onnxparity.quality.scoring import Scoring
 from onnxparity.report.quality import figures
 from onnxparity.report.saved import read_report
 

@@ -17,8 +17,8 @@ import psutil
 import pytest
 from helpers import chain, normal, report_of, run, saved, swept, wait_until
 
-from onnxparity.localize import faults
-from onnxparity.tensors.write import write_arrays
+from onnxparity.evidence.replay import faults
+from onnxparity.tensors.files import write_arrays
 
 SWEEP = ("sweep", "reference.onnx", "candidate.onnx", "--inputs", "data")
 

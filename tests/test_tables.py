@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onnxparity import UsageError, compare
-from onnxparity.scenarios import tables
-from onnxparity.scenarios.tables import Tables
+from onnxparity.inputs import tables
+from onnxparity.inputs.tables import Tables
 from onnxparity.tensors.values import Spec
 
 WANTED = {

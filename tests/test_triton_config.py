@@ -6,7 +6,7 @@ import pytest
 from helpers import CASES, chain, model, normal, only_finding, saved
 
 from onnxparity import UsageError, check
-from onnxparity.checks.triton_config import TRITON_RULES
+from onnxparity.commands.triton.config import TRITON_RULES
 
 CONFIG = """name: "gru"  # a comment
 platform: "onnxruntime_onnx"

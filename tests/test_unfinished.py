@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 from helpers import chain, model, normal, only_finding, run, saved, wait_until
 
-from onnxparity import UsageError, compare, deadline
+from onnxparity import UsageError, compare, progress
 from onnxparity.causes import rewrite
-from onnxparity.causes.problem import Hypothesis
-from onnxparity.causes.registry import CAUSES
-from onnxparity.localize import faults
+from onnxparity.causes.problem import hypothesis
+from onnxparity.causes.registry import HYPOTHESES
+from onnxparity.evidence.replay import faults
 
 pytestmark = pytest.mark.quick
 
@@ -49,17 +49,16 @@ def test_the_limit_changes_no_verdict():
 
 
 def run_out_of_time(monkeypatch):
-    monkeypatch.setattr(deadline.time, "monotonic", lambda real=deadline.time.monotonic: real() + 1e4)
-    deadline.check()
+    monkeypatch.setattr(progress.time, "monotonic", lambda real=progress.time.monotonic: real() + 1e4)
+    progress.check_deadline()
 
 
 def test_the_causes_that_were_found_in_time_are_kept(monkeypatch):
-    def slow_at_the_second(region, problem):
-        return run_out_of_time(monkeypatch) if problem.found else rewrite.in_region(region, problem)
+    @hypothesis("graph-rewrite")
+    def in_region(region, problem):
+        return run_out_of_time(monkeypatch) if problem.found else rewrite.in_region.test(region, problem)
 
-    monkeypatch.setattr(
-        "onnxparity.causes.diagnose.CAUSES", (Hypothesis("graph-rewrite", in_region=slow_at_the_second), *CAUSES)
-    )
+    monkeypatch.setattr("onnxparity.causes.diagnose.HYPOTHESES", [in_region, *HYPOTHESES])
     result = compare(SOUND, FAULTY, X)
     assert [(each.cause, each.candidate_nodes) for each in result.findings] == [
         ("graph-rewrite", ["a"]),

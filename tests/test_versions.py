@@ -12,7 +12,7 @@ import pytest
 from helpers import ROOT, chain, normal, only_finding, python_with, repro, saved
 
 from onnxparity import UsageError, compare
-from onnxparity.example import write_example
+from onnxparity.commands.example import write_example
 
 PYTHON38 = os.environ.get("ONNXPARITY_TEST_PYTHON38")
 X = {"x": normal(4, 8)}

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 from onnxparity.version import __version__
 
 if TYPE_CHECKING:
+    from onnxparity.commands.check import check
+    from onnxparity.commands.compare import compare
+    from onnxparity.commands.dump import dump
+    from onnxparity.commands.result import Result
     from onnxparity.errors import UsageError
-    from onnxparity.jobs.check import check
-    from onnxparity.jobs.compare import compare
-    from onnxparity.jobs.dump import dump
-    from onnxparity.jobs.result import Result
     from onnxparity.testing import assert_parity
     from onnxparity.workers.runtime import Runtime
 
@@ -20,13 +20,13 @@ __all__ = ["Result", "Runtime", "UsageError", "__version__", "assert_parity", "c
 
 # Imported on first use: `--help` should start fast, and a worker's environment may hold only numpy and a runtime.
 _HOMES = {
-    "Result": "jobs.result",
+    "Result": "commands.result",
     "Runtime": "workers.runtime",
     "UsageError": "errors",
     "assert_parity": "testing",
-    "check": "jobs.check",
-    "compare": "jobs.compare",
-    "dump": "jobs.dump",
+    "check": "commands.check",
+    "compare": "commands.compare",
+    "dump": "commands.dump",
 }
 
 

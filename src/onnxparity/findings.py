@@ -1,10 +1,11 @@
 """What a report holds. Field names are the JSON keys, which users rely on: add to them, never rename."""
 
+import math
 from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from onnxparity.signals import Signal
+from onnxparity import policy
 
 Verdict = Literal["identical", "equivalent", "different", "invalid", "crashed", "inconclusive"]
 Role = Literal["reference", "candidate"]
@@ -95,13 +96,65 @@ _WORST_FIRST: tuple[Verdict | Literal["error"], ...] = (
 )  # fmt: skip
 
 
+@dataclass(frozen=True)
+class Signal:
+    """The sums that give the error over the spread. Those of several samples add up."""
+
+    count: int = 0
+    mean: float = 0.0
+    deviation: float = 0.0
+    """The sum of the right values' squared distances from their mean."""
+    error: float = 0.0
+    """The sum of the squared errors."""
+    product: float = 0.0
+    """The sum of each error times its right value."""
+
+    def __add__(self, other: "Signal") -> "Signal":
+        count, shift = self.count + other.count, other.mean - self.mean
+        weight = other.count / (count or 1)
+        deviation = self.deviation + other.deviation + shift * shift * self.count * weight
+        return Signal(
+            count, self.mean + shift * weight, deviation, self.error + other.error, self.product + other.product
+        )
+
+    @property
+    def spread(self) -> float:
+        """The standard deviation; for very few values or equal ones, their magnitude."""
+        deviation = math.sqrt(self.deviation / (self.count or 1))
+        is_constant = deviation <= policy.CONSTANT * abs(self.mean)
+        return math.hypot(deviation, self.mean) if is_constant or self.count < policy.FEW_ELEMENTS else deviation
+
+    @property
+    def noise(self) -> float:
+        """The error's root mean square."""
+        return math.sqrt(self.error / (self.count or 1))
+
+    @property
+    def relative_l2(self) -> float:
+        """The error's length over that of the right values."""
+        return self.error and (math.sqrt(self.error / self._squares) if self._squares else math.inf)
+
+    @property
+    def cosine(self) -> float:
+        lengths = math.sqrt(self._squares * max(self._squares + 2 * self.product + self.error, 0))
+        return (self._squares + self.product) / lengths if lengths else math.nan
+
+    @property
+    def _squares(self) -> float:
+        return self.deviation + self.count * self.mean * self.mean
+
+    @property
+    def error_to_spread(self) -> float:
+        return self.noise and (self.noise / self.spread if 0 < self.spread < math.inf else math.inf)
+
+
 def other_role(role: Role) -> Role:
     return "candidate" if role == "reference" else "reference"
 
 
 @dataclass(frozen=True)
 class Statement:
-    """Something that was found, as data. `report.evidence` has the kinds, the facts of each, and their sentences."""
+    """Something that was found, as data. Each kind is a function under `@statement`, which has its sentence."""
 
     kind: str
     facts: dict[str, Any]
@@ -118,7 +171,7 @@ def _revived(fact: Any) -> Any:
 
 
 @dataclass
-class Fix:
+class Advice:
     summary: str
     verified: bool = False
     """Whether the whole model, with all the report's fixes applied, was run and passed."""
@@ -213,7 +266,7 @@ class Finding:
     module: str | None = None
     passes: list[str] = field(default_factory=list)
     at_fault: Role | Literal["unknown"] = "unknown"
-    fix: Fix | None = None
+    fix: Advice | None = None
     details: list[str] = field(default_factory=list)
     reference_ops: list[str] = field(default_factory=list)
     candidate_ops: list[str] = field(default_factory=list)

@@ -1,17 +1,15 @@
-"""Every option, once. The keywords of the Python functions and the flags of the commands are both made from here."""
+"""Every option, once. The flags are made from here, and a test holds the Python functions to the same."""
 
 # ruff: noqa: RUF009  (`_option` returns a dataclass field, and no shared value)
 
-import inspect
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields
 from functools import partial
-from inspect import Parameter
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from onnxparity.errors import UsageError
 from onnxparity.findings import BoxLayout, Task
@@ -22,8 +20,9 @@ Depth = Literal["none", "quick", "thorough"]
 Float16 = Literal["as-written", "as-run"]
 BatchAxis = int | str | Mapping[str, int] | None
 """A position in every input, the name of an axis, or a position for each input that has one."""
+Metric = str | Callable[..., float]
+"""A function, or `file.py:function`."""
 File = str | os.PathLike[str] | None
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _text(value: object) -> str:
@@ -197,11 +196,10 @@ class Options:
             if command in each.metadata["option"].commands.split():
                 yield each, each.metadata["option"]
 
-    @staticmethod
-    def of(function: str, keywords: Mapping[str, Any]) -> "Options":
-        if unknown := [name for name in keywords if name not in Options().keywords(function)]:
-            raise TypeError(f"{function}() got an unexpected keyword argument {unknown[0]!r}")
-        return Options(**keywords)
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "Options":
+        """Pick the options from a function's arguments."""
+        return cls(**{each.name: arguments[each.name] for each in fields(cls) if each.name in arguments})
 
     def keywords(self, function: str) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each, _ in Options.taken_by(function)}
@@ -224,6 +222,17 @@ class CommandOptions(Options):
 # fmt: on
 
 
+GROUPS = {
+    "Inputs": "inputs pairs preprocess prompt chat tokenizer steps feedback dims shapes ranges map search seed "
+    "batch_axis trust headers ca_cert",
+    "Criteria": "outputs task require labels metric boxes atol rtol float16 accept triton_config",
+    "Reports": "output names ops json html jsonl restart junit save_input wav sample_rate verbose",
+    "Repair": "tool fix repro random_weights",
+    "Limits": "budget diagnosis_time timeout memory jobs scheduler",
+}
+"""The headings of `--help`, each with its options in order."""
+
+
 def several(value: Any) -> list[Any]:
     """Take one value of an option that may be repeated as a list of one."""
     return [value] if isinstance(value, str | os.PathLike) or callable(value) else list(value)
@@ -231,18 +240,3 @@ def several(value: Any) -> list[Any]:
 
 def path_of(file: File) -> Path | None:
     return None if file is None else Path(file)
-
-
-def with_keywords_of(command: str) -> Callable[[Function], Function]:
-    """Spells out a function's `**keywords` in its signature and its docstring."""
-
-    def spell_out(function: Any) -> Any:
-        signature, lines = inspect.signature(function), [inspect.getdoc(function) or "", "", "Keywords:"]
-        *parameters, _ = signature.parameters.values()
-        for each, option in Options.taken_by(command):
-            parameters.append(Parameter(each.name, Parameter.KEYWORD_ONLY, default=each.default, annotation=each.type))
-            lines.append(f"    {each.name}: {option.description}")
-        function.__signature__, function.__doc__ = signature.replace(parameters=parameters), "\n".join(lines)
-        return function
-
-    return spell_out

@@ -1,17 +1,28 @@
 """Parity as a test."""
 
-from typing import Any
+from collections.abc import Callable
+from inspect import signature
+from typing import ParamSpec
 
-from onnxparity.jobs.compare import compare
-from onnxparity.jobs.result import Result
-from onnxparity.options import with_keywords_of
+from onnxparity.commands.compare import compare
+from onnxparity.commands.result import Result
+
+Arguments = ParamSpec("Arguments")
 
 
-@with_keywords_of("compare")
-def assert_parity(reference: object, candidate: object, inputs: object = None, **keywords: Any) -> Result:
-    """Fail, with the diagnosis as the message, unless the sides agree. The arguments are those of `compare`."""
-    __tracebackhide__ = True  # pytest then shows the user's line, and not this one
-    result = compare(reference, candidate, inputs, **keywords)
-    if not result.ok:
-        raise AssertionError(str(result))
-    return result
+def _asserting(comparing: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    def assert_parity(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        __tracebackhide__ = True  # pytest then shows the user's line, and not this one
+        result = comparing(*arguments, **keywords)
+        if not result.ok:
+            raise AssertionError(str(result))
+        return result
+
+    summary = "Raise `AssertionError`, with the diagnosis as its message, unless two sides agree."
+    assert_parity.__doc__ = "\n".join([summary, *(comparing.__doc__ or "").splitlines()[1:]])
+    assert_parity.__qualname__, vars(assert_parity)["__signature__"] = "assert_parity", signature(comparing)
+    return assert_parity
+
+
+assert_parity = _asserting(compare)
+"""Raise `AssertionError`, with the diagnosis as its message, unless two sides agree. It takes what `compare` does."""

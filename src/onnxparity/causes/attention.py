@@ -8,21 +8,19 @@ from itertools import islice
 import numpy as np
 
 from onnxparity.causes.explanation import Explanation, of_region
-from onnxparity.causes.problem import Problem, hypothesis
+from onnxparity.causes.problem import Problem, has_attention, hypothesis
 from onnxparity.evidence.examine import passes
+from onnxparity.evidence.replay.region import Region
 from onnxparity.findings import Cause, Role, Statement
 from onnxparity.graph import Constant, Graph, Node, ops
 from onnxparity.graph.edit import with_constants, with_nodes
-from onnxparity.localize.region import Region
-from onnxparity.repair.cures import GraphCure
-from onnxparity.repair.edits import as_typed
+from onnxparity.inputs.text.feeds import MASK, PAST, SOURCE_MASK, without_padding
+from onnxparity.repair.fixes import GraphFix, as_typed
 from onnxparity.report.statement import statement
-from onnxparity.scenarios.text.feeds import MASK, PAST, SOURCE_MASK, without_padding
 from onnxparity.sides.side import Fragment
+from onnxparity.sides.trial import Trial
 from onnxparity.tensors.values import Value, cast, precise
-from onnxparity.trial import Trial
 
-_FUSED = ops.names("Attention GroupQueryAttention MultiHeadAttention")
 _SWITCHES = ("do_rotary", "interleaved", "is_causal", "rotary_interleaved", "unidirectional")
 _HEADS = ("num_heads", "kv_num_heads", "q_num_heads")
 _USUAL_BASES = (1e4, 1e5, 5e5, 1e6, 5e4, 1e7)
@@ -40,20 +38,20 @@ class _Guess:
     cause: Cause | None = None
 
 
-@hypothesis("graph-rewrite")
+@hypothesis("graph-rewrite", has_attention)
 def in_region(region: Region, problem: Problem) -> Explanation | None:
-    """Explain a region that one other setting cures."""
+    """Explain a region that one other setting fixes."""
     part, other = region.by_role[::-1] if region.by_role[1].can_run else region.by_role
     if not part.can_run:
         return None
-    right = region.expected if part is region.subject else region.actual
+    right = region.expected if part is region.replayed else region.actual
     for guess in islice(_guesses(part, other, problem), _MOST_TRIES):
-        if region.is_cured(part.result_of(guess.edit(part.graph)), instead_of=right):
+        if region.is_fixed(part.result_of(guess.edit(part.graph)), instead_of=right):
             cause = guess.cause or ("graph-rewrite" if other.can_run else "export-mistranslation")
             found = of_region(region, cause, guess.shown, guess.fix, [guess.node], is_systematic=True)
             twins = [node for node in other.graph.nodes if node.label == guess.node.label]
             nodes = {other.run.role: twins, part.run.role: [guess.node]}
-            return replace(found, nodes=nodes, cures=[GraphCure(part.run.role, guess.edit)])
+            return replace(found, nodes=nodes, fixes=[GraphFix(part.run.role, guess.edit)])
     return _ignored_mask(region, problem)
 
 
@@ -88,7 +86,7 @@ def _guesses(part: Fragment, other: Fragment, problem: Problem) -> Iterator[_Gue
         if node.op == "Concat" and len(node.inputs) == 2 and node.inputs[1].startswith(PAST):
             edit = partial(with_nodes, nodes=[node.edited(node.inputs[::-1])])
             yield _Guess(node, edit, cache_in_wrong_order(role), CACHE_FIRST)
-        elif node.op in _FUSED or node.op == "RotaryEmbedding":
+        elif node.op in ops.ATTENTION or node.op == "RotaryEmbedding":
             for name, new in dict.fromkeys(_settings(node, other, problem)):
                 if new != (old := as_typed(node.attributes.get(name))):
                     shown = attention_setting(role, node.op, name, old, new)
@@ -104,10 +102,12 @@ def _settings(node: Node, other: Fragment, problem: Problem) -> Iterator[tuple[s
     for twin in (each for each in other.graph.nodes if other.can_run and each.op == node.op):
         yield from ((name, as_typed(twin.attributes[name])) for name in names if name in twin.attributes)
     yield from ((name, 1 - own[name]) for name in _SWITCHES if name in own)
-    yield from [("interleaved", 1)] * (node.op == "RotaryEmbedding")
+    if node.op == "RotaryEmbedding":
+        yield ("interleaved", 1)
     if "local_window_size" in own:
         yield from (("local_window_size", size) for size in (-1, *_configured(problem, "sliding_window")))
-    yield from [("softcap", 0.0)] * bool(own.get("softcap"))
+    if own.get("softcap"):
+        yield ("softcap", 0.0)
     if "scale" in own and not other.can_run:
         numbers = other.run.numbers_in(other.graph)
         yield from (("scale", as_typed(number)) for number in numbers if isinstance(number, float) and 0 < number <= 1)
@@ -162,7 +162,7 @@ def _base_of(tables: dict[str, Constant]) -> float:
         return float(f"{np.arctan2(sines[middle], cosines[middle]) ** (-len(cosines) / middle):.3g}")
 
 
-@hypothesis("graph-rewrite")
+@hypothesis("graph-rewrite", has_attention)
 def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
     """Make the fix for one node that for all nodes like it, if the sides then agree."""
     for each in (each for each in found if each.evidence.kind == "attention_setting"):
@@ -176,15 +176,15 @@ def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
         edit = partial(with_nodes, nodes=[node.edited(None, None, **{name: facts["new"]}) for node in alike])
         if len(alike) > 1 and _passes(problem, problem.trial.with_side(role, side.with_graph(edit(side.graph)))):
             fix = set_everywhere(name, facts["new"], op, len(alike))
-            return [replace(each, fix=fix, cures=[GraphCure(role, edit)])]
+            return [replace(each, advice=fix, fixes=[GraphFix(role, edit)])]
     return found
 
 
-@hypothesis("graph-rewrite")
+@hypothesis("graph-rewrite", has_attention)
 def in_trial(problem: Problem) -> list[Explanation]:
     """Explain a difference that goes when the same tokens are padded on the right."""
     trial, mask = problem.trial, problem.trial.sample.get(MASK, np.empty(0))
-    fused = {run.role: [node for node in run.graph.nodes if node.op in _FUSED] for run in trial.graph_runs}
+    fused = {run.role: [node for node in run.graph.nodes if node.op in ops.ATTENTION] for run in trial.graph_runs}
     roles: list[Role] = [role for role in fused if fused[role]]
     if len(roles) != 1 or not _has_padding(mask) or not (mask[:, 1:] > mask[:, :-1]).any():
         return []

@@ -7,30 +7,28 @@ from typing import Literal
 import numpy as np
 
 from onnxparity import policy
-from onnxparity.causes.batch_dependence import Batching
-from onnxparity.causes.explanation import Explanation
+from onnxparity.causes.explanation import Explanation, OtherBatch
 from onnxparity.causes.problem import Problem, has_a_server, has_no_finding, hypothesis, is_beyond_rounding
-from onnxparity.causes.site import OtherBatch
 from onnxparity.causes.training_mode import EVAL_BEFORE_EXPORT
 from onnxparity.errors import RunError
 from onnxparity.evidence.examine import passes
+from onnxparity.evidence.replay.mixing import Mixing, first_mixing_node, mixing_of
+from onnxparity.evidence.rounding.allowance import Allowance
+from onnxparity.evidence.rounding.measure import choices_of, measure_rounding
 from onnxparity.findings import Gap, Role, other_role
 from onnxparity.graph import Node, ops
+from onnxparity.graph.precision import DeclaredPrecision
+from onnxparity.inputs.rows import Rows, batch_axis_between
+from onnxparity.inputs.samples import Samples
 from onnxparity.limits import MAX_CONCURRENT_REQUESTS
-from onnxparity.localize.mixing import Mixing, first_mixing_node, mixing_of
-from onnxparity.noise.allowance import Allowance
-from onnxparity.noise.declared import DeclaredPrecision
-from onnxparity.noise.measure import choices_of, measure
 from onnxparity.options import BatchAxis
 from onnxparity.report import headlines
 from onnxparity.report.statement import NodeName, statement
-from onnxparity.scenarios.rows import Rows, batch_axis_between
-from onnxparity.scenarios.samples import Samples
 from onnxparity.sides.parts import Batcher
 from onnxparity.sides.side import GraphRun, Run
+from onnxparity.sides.trial import Trial
 from onnxparity.tensors.distance import relative_error
 from onnxparity.tensors.values import Values, flatten, is_float
-from onnxparity.trial import Trial
 from onnxparity.wording import quoted, sentences
 
 _SIZE = 3
@@ -38,6 +36,7 @@ _SIZE = 3
 _ROUNDS_AT_ONCE = 3
 """Whether requests meet in a server's queue is partly luck."""
 
+Batching = Literal["neighbours", "order", "alone", "at once"]
 _Experiment = tuple[Batching, dict[int, int], Values, Values]
 """What was changed; where rows of the first batch now are; the inputs; and the outputs."""
 
@@ -117,7 +116,8 @@ class _BatchCheck:
             found = found or (gap and (how, gap, OtherBatch(sample, gap.name, axes[gap.name], places)))
             if found and not self._run.side.batcher:  # a server is still asked whether it merges
                 break
-        self._notes += [MAYBE_A_BATCH] * bool(found and not self._rows.is_certain)
+        if found and not self._rows.is_certain:
+            self._notes.append(MAYBE_A_BATCH)
         return self._explanation(batch.sample, *found) if found and self._rows.is_certain else None
 
     def _output_axes(self, batch: Run) -> dict[str, int]:
@@ -191,7 +191,7 @@ class _BatchCheck:
             unmix(node.op, mixing) if node else KEEP_ROWS_APART,
             {graph_run.role: [node]} if graph_run and node else {},
             self._run.role,
-            details=[SERVER_MERGES] * (self._coverage.merging == "seen"),
+            details=[SERVER_MERGES] if self._coverage.merging == "seen" else [],
             gap=gap,
             headline=headlines.DEPENDS_ON_ROWS,
             trigger=("a batch of different rows", self._trial.pair.run(sample, given=False)),
@@ -215,7 +215,7 @@ def _allowance(batch: Run) -> Allowance:
     if not (run := batch.fragments) or run.trace().failures:
         return Allowance.assumed(batch.outputs, batch.side.narrow)
     graph, values = run.graph, run.trace().values
-    measured = measure(run.engine, graph, values, DeclaredPrecision())
+    measured = measure_rounding(run.engine, graph, values, DeclaredPrecision())
     # Rounding that another batch size brings can flip a choice or a quantizer, which the measure leaves out.
     can_jump = any(node.op in ops.QUANTIZED or choices_of(graph, node, values) for node in graph.nodes)
     return replace(measured.centred_on(run.outputs, run.names), measured=measured.measured and not can_jump)
@@ -223,7 +223,6 @@ def _allowance(batch: Run) -> Allowance:
 
 # What the report says
 
-Batching = Literal["neighbours", "order", "alone", "at once"]
 _BATCHINGS: dict[Batching, str] = {
     "neighbours": "beside other neighbours",
     "order": "in another order",

@@ -9,25 +9,23 @@ from onnxparity import policy
 from onnxparity.causes.explanation import Explanation
 from onnxparity.causes.problem import Problem, has_no_finding, hypothesis, is_reduced, is_rounding
 from onnxparity.causes.rounding import OutputError, has_ruined_scores, nodes_at
+from onnxparity.evidence.bisect import minimal
+from onnxparity.evidence.error_left import error_left
 from onnxparity.evidence.experiments import Experiments
-from onnxparity.evidence.survival import erased_outputs
+from onnxparity.evidence.ranges import range_of, refitted, survey
+from onnxparity.evidence.replay.faults import Localization
+from onnxparity.evidence.replay.region import Region
+from onnxparity.evidence.replay.replayer import Replayer, acts_as_relu, opened_grids, share_clipped
+from onnxparity.evidence.signal_to_noise import erased_outputs
 from onnxparity.findings import Cause, Range
 from onnxparity.graph.quantization import Grid, dequantizers, grids, unrounded
 from onnxparity.limits import MAX_SURVEYED
-from onnxparity.localize.bisect import minimal
-from onnxparity.localize.clipping import acts_as_relu, opened_grids, share_clipped
-from onnxparity.localize.faults import Localization
-from onnxparity.localize.region import Region
-from onnxparity.localize.replay import Replayer
-from onnxparity.quality.accuracy import error_left
-from onnxparity.quality.calibration import range_of, refitted, survey
-from onnxparity.quality.rescue import nodes_to_exclude
-from onnxparity.repair.cures import GraphCure
-from onnxparity.repair.edits import splice
+from onnxparity.repair.fixes import GraphFix, splice
+from onnxparity.repair.rescue import nodes_to_exclude
 from onnxparity.report.statement import NodeName, statement
 from onnxparity.sides.side import GraphRun
+from onnxparity.sides.trial import Trial
 from onnxparity.tensors.values import Array, precise, sample, without_sentinels
-from onnxparity.trial import Trial
 from onnxparity.wording import count, quoted
 
 _MOST_TO_PRUNE = 8
@@ -48,10 +46,10 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
     """Explain a range that starts at zero as if it stood for a Relu, where the reference has negative values."""
     if not (grid := acts_as_relu(region)):
         return None
-    subject = region.subject
-    seen = range_of(grid, region.sources.get(grid.tensor, grid.tensor), [subject.trace().values[grid.tensor]])
-    assert subject.run.fragments
-    return replace(_at_grid(subject.run.fragments, grid, seen, RECALIBRATE), details=[REGION_UNCLIPPED])
+    replayed = region.replayed
+    seen = range_of(grid, region.sources.get(grid.tensor, grid.tensor), [replayed.trace().values[grid.tensor]])
+    assert replayed.run.fragments
+    return replace(_at_grid(replayed.run.fragments, grid, seen, RECALIBRATE), details=[REGION_UNCLIPPED])
 
 
 @hypothesis("calibration", has_no_finding)
@@ -75,7 +73,7 @@ def _bad_ranges(problem: Problem, replayer: Replayer) -> Explanation | None:
 
     The fix is left to `--fix` to verify, which keeps some samples out of the fitting.
     """
-    trial, run = problem.trial, replayer.subject
+    trial, run = problem.trial, replayer.replayed
     trials = (problem.samples.held_trials(MAX_SURVEYED) if problem.samples and trial.given else []) or [trial]
     ranges = survey(replayer, [trial, *trials])
 
@@ -123,15 +121,15 @@ def _too_coarse(
 ) -> Explanation | None:
     """Explain grids whose range holds all their values, and is too wide for the part of each that `tensors` names."""
 
-    def is_cured(chosen: Collection[Grid]) -> bool:
+    def is_fixed(chosen: Collection[Grid]) -> bool:
         return error.goes_with(unrounded(run.graph, [opened.get(grid, grid) for grid in chosen]))
 
     # One step can be so large that the end of the range lies short of the ordinary values.
     opened = opened_grids(run.graph, run.trace().values, run.graph)
 
-    if not tensors or not is_cured(tensors):
+    if not tensors or not is_fixed(tensors):
         return None
-    grid, *others = minimal(list(tensors), is_cured)
+    grid, *others = minimal(list(tensors), is_fixed)
     whole, part = (precise(run.trace().values[name]).ravel() for name in (grid.tensor, tensors[grid]))
     part = part[np.isfinite(part)]
     regions = experiments.regions()
@@ -148,26 +146,26 @@ def _too_coarse(
         part = part[np.abs(part) <= outlier[1]]
     found = _at_grid(run, grid, range_of(grid, name, [part]), fix)
     found.details = [*reasons, grids_unrounded(len(others), outputs)]
-    if reasons and regions and regions.replayer.base.fragments:
+    if reasons and regions and regions.replayer.traced.fragments:
         _add_widening(found, regions.replayer, tensors)
     return found
 
 
 def _add_widening(found: Explanation, replayer: Replayer, removed: Iterable[Grid]) -> None:
-    """Cure an explanation by taking these grids out, if each is a region of its own."""
-    graph, links = replayer.subject.graph, replayer.links
+    """Fix an explanation by taking these grids out, if each is a region of its own."""
+    graph, links = replayer.replayed.graph, replayer.links
     names = [node.outputs[0] for grid in removed for node in dequantizers(graph, grid.node.outputs[0]) or ()]
-    regions = [replayer.region((name, links[name].base), None) for name in names if name in links]
-    edits = [splice(region, links, replayer.subject.role) for region in regions]
+    regions = [replayer.region((name, links[name].traced), None) for name in names if name in links]
+    edits = [splice(region, links, replayer.replayed.role) for region in regions]
     if len(regions) == len(names) and None not in edits:
-        found.cures = [GraphCure(replayer.subject.role, edit) for edit in edits if edit]
+        found.fixes = [GraphFix(replayer.replayed.role, edit) for edit in edits if edit]
         found.kept_wide = nodes_to_exclude(regions)
 
 
 def _clipping(experiments: Experiments, regions: Localization, names: Sequence[str]) -> Explanation | None:
     """Explain clipping that is most of the error only together with the rounding of the activations."""
-    run = regions.replayer.subject
-    if not regions.replayed.clipped:
+    run = regions.replayer.replayed
+    if not regions.replay.clipped:
         return None
     values = run.trace().values
     opened = opened_grids(run.graph, values, run.graph)

@@ -13,29 +13,28 @@ from onnxparity.causes.registry import HYPOTHESES
 from onnxparity.causes.source import source_at_fault
 from onnxparity.evidence.examine import Examination, examine
 from onnxparity.evidence.experiments import Experiments, steady_part
+from onnxparity.evidence.replay.faults import Fault
+from onnxparity.evidence.replay.region import Region, nodes_to_name
+from onnxparity.evidence.rounding.allowance import Tolerance
+from onnxparity.evidence.structure.alignment import Alignment
 from onnxparity.findings import Cause, Statement
+from onnxparity.graph import ops
+from onnxparity.graph.precision import precision_rank
+from onnxparity.inputs.samples import Samples
 from onnxparity.limits import MAX_SUSPECTS
-from onnxparity.localize.alignment import Alignment
-from onnxparity.localize.faults import Fault
-from onnxparity.localize.naming import nodes_to_name
-from onnxparity.localize.region import Region
-from onnxparity.noise.declared import precision_rank
-from onnxparity.noise.tolerance import Tolerance
-from onnxparity.quality.rescue import nodes_to_exclude
-from onnxparity.repair.cures import GraphCure
-from onnxparity.repair.edits import retuned, splice
+from onnxparity.repair.fixes import GraphFix, retuned, splice
+from onnxparity.repair.rescue import nodes_to_exclude
 from onnxparity.report import headlines
 from onnxparity.report.sentences import UNSATURATE
 from onnxparity.report.statement import NodeName, say, statement
-from onnxparity.scenarios.samples import Samples
-from onnxparity.trial import Trial
-from onnxparity.verdict.criteria import Criteria
+from onnxparity.sides.trial import Trial
 from onnxparity.verdict.judge import Judgement
+from onnxparity.verdict.record import Criteria
 from onnxparity.wording import count, listing
 
 _log = logging.getLogger(__name__)
 
-CURED_BY_SPLICING = ("graph-rewrite", "weights-differ", "training-mode", "precision", "tie")
+FIXED_BY_SPLICING = ("graph-rewrite", "weights-differ", "training-mode", "precision", "tie")
 
 
 def diagnose(trial: Trial, tolerance: Tolerance | None = None) -> Diagnosis:
@@ -64,7 +63,7 @@ def explained_so_far(problem: Problem) -> Diagnosis:
     found = list(problem.found)
     named = {node for each in found for node in each.all_nodes}
     for region in (fault.region for fault in regions.faults) if regions and not problem.removal else ():
-        if named.isdisjoint(region.subject.graph.nodes):
+        if named.isdisjoint(region.replayed.graph.nodes):
             nodes = {part.run.role: part.graph.nodes for part in region.by_role if part.run.names_nodes}
             found.append(Explanation("unexplained", not_examined(is_placed=True), nodes=nodes))
     return _diagnosis(problem, found or [Explanation("unexplained", not_examined(is_placed=False))], [])
@@ -75,7 +74,7 @@ def _diagnosis(problem: Problem, found: list[Explanation], notes: list[str]) -> 
     diagnosis = Diagnosis(
         judgement.verdict, found, judgement.outputs, notes, trial=problem.trial, tolerance=problem.tolerance
     )
-    diagnosis.is_rounding, diagnosis.replayed = judgement.is_rounding, regions.replayed if regions else None
+    diagnosis.is_rounding, diagnosis.replay = judgement.is_rounding, regions.replay if regions else None
     if judgement.reason == "nan":  # on which the sides agree
         diagnosis.headline = non_finite_outputs(problem.trial.candidate)
     if (run := problem.crashed) and run.failure:
@@ -134,9 +133,10 @@ def _in_regions(problem: Problem) -> list[Explanation]:
         groups.setdefault((found.cause, key), []).append(found)
         problem.found.append(found)
     for first, *repeats in groups.values():
-        first.cures += [cure for each in repeats for cure in each.cures]
+        first.fixes += [fix for each in repeats for fix in each.fixes]
         first.kept_wide += [node for each in repeats for node in each.kept_wide]
-        first.details += [later_regions(len(repeats))] * bool(repeats and (first.is_systematic or not first.source))
+        if repeats and (first.is_systematic or not first.source):
+            first.details.append(later_regions(len(repeats)))
     return [group[0] for group in groups.values()]
 
 
@@ -145,15 +145,16 @@ def _in_fault(fault: Fault, links: Alignment, problem: Problem) -> Explanation:
     if any(side.recording for side in problem.trial.pair.sides):  # on which no experiment can be made
         return unexplained.in_recording(region)
     found = _in_region(region, problem)
-    if not region.base.can_run:
+    if not region.traced.can_run:
         return found
     ours, theirs = ((part, part.engine.unoptimized()) for part in region.by_role)
-    if found.cause != "tie" and (inner := problem.explanation_inside(ours, theirs)):
-        found = replace(inner, cures=found.cures)  # an edit to the body's graph would not fit the whole
-    readers = {node for other in fault.regions[1:] for node in other.subject.graph.nodes[-1:]}
-    if others := readers.difference(region.subject.graph.nodes):
+    has_bodies = any(node.op in ops.CONTROL_FLOW for node in region.replayed.graph.nodes)
+    if has_bodies and found.cause != "tie" and (inner := problem.explanation_inside(ours, theirs)):
+        found = replace(inner, fixes=found.fixes)  # an edit to the body's graph would not fit the whole
+    readers = {node for other in fault.regions[1:] for node in other.replayed.graph.nodes[-1:]}
+    if others := readers.difference(region.replayed.graph.nodes):
         found.details.append(other_readers(len(others)))
-    if not found.cures and found.cause in CURED_BY_SPLICING:
+    if not found.fixes and found.cause in FIXED_BY_SPLICING:
         _add_splices(found, fault, links)
     return found
 
@@ -161,41 +162,41 @@ def _in_fault(fault: Fault, links: Alignment, problem: Problem) -> Explanation:
 def _in_region(region: Region, problem: Problem) -> Explanation:
     for hypothesis in _asked("in_region", problem):
         found = hypothesis.test(region, problem)
-        _log.debug("%s at %s: %s", hypothesis.cause, region.subject.output, "confirmed" if found else "no")
+        _log.debug("%s at %s: %s", hypothesis.cause, region.replayed.output, "confirmed" if found else "no")
         if found:
-            return found if found.source or region.base.can_run else replace(found, source=source_at_fault(region))
+            return found if found.source or region.traced.can_run else replace(found, source=source_at_fault(region))
     raise AssertionError("`unexplained` takes any region")
 
 
 def _add_splices(found: Explanation, fault: Fault, links: Alignment) -> None:
-    """Cure a fault with the other side's nodes or, where they do not fit, with another attribute."""
+    """Fix a fault with the other side's nodes or, where they do not fit, with another attribute."""
     region = fault.region
-    is_retyped = precision_rank(region.base.graph) != precision_rank(region.subject.graph)
+    is_retyped = precision_rank(region.traced.graph) != precision_rank(region.replayed.graph)
     if not (region.changes or is_retyped or found.cause == "graph-rewrite"):
-        return  # the files are alike here, so the cure is a runtime's setting, or there is none
+        return  # the files are alike here, so the fix is a runtime's setting, or there is none
     role = "reference" if (found.cause, found.at_fault) == ("precision", "reference") else role_to_repair(region)
     edits = [splice(each, links, role) for each in fault.regions]
     if None not in edits:
-        found.fix = round_alike(restore(region)) if found.cause == "tie" else found.fix
-        found.cures = [GraphCure(role, edit) for edit in edits if edit]
+        found.advice = round_alike(restore(region)) if found.cause == "tie" else found.advice
+        found.fixes = [GraphFix(role, edit) for edit in edits if edit]
         found.kept_wide = nodes_to_exclude(fault.regions) if found.cause == "precision" and role == "candidate" else []
     elif role == "candidate" and (setting := retuned(region, region.by_role[1])):
-        found.fix = set_attribute(setting.node, setting.name, setting.new)
-        found.cures = [GraphCure(role, setting.apply)]
+        found.advice = set_attribute(setting.node, setting.name, setting.new)
+        found.fixes = [GraphFix(role, setting.apply)]
 
 
 def _notes(problem: Problem) -> list[str]:
     experiments, judgement, regions = problem.experiments, problem.judgement, problem.experiments.localized
-    notes = [ALLOWANCE_ASSUMED] * any(gap.basis == "assumed" for gap in judgement.outputs)
+    notes = [ALLOWANCE_ASSUMED] if any(gap.basis == "assumed" for gap in judgement.outputs) else []
     if experiments.trace_failure:
         notes.append(not_traced(experiments.trace_failure))
-    if regions and not regions.replayed.complete:
+    if regions and not regions.replay.complete:
         notes.append(too_many_regions(MAX_SUSPECTS))
     if regions and regions.harmless:
         harmless = [fault.region for fault in regions.harmless]
-        named = [nodes_to_name(region, region.subject) or region.base.graph.nodes for region in harmless]
+        named = [nodes_to_name(region, region.replayed) or region.traced.graph.nodes for region in harmless]
         notes.append(harmless_regions([node for nodes in named for node in nodes[-1:]]))
-    if judgement.passes and regions and regions.replayed.saturated:
+    if judgement.passes and regions and regions.replay.saturated:
         notes.append(slight_saturation(kernel.of_saturation(experiments).evidence))
     if tied := problem.examination.tied_labels:
         notes.append(tied_labels(tied.name, tied.rows))
@@ -212,7 +213,7 @@ ALLOWANCE_ASSUMED = "Rounding could not be measured on a graph, so about 1e-4 of
 
 @statement
 def not_examined(is_placed: bool) -> str:
-    return f"{'The sides part here. ' * is_placed}The diagnosis stopped before it found a cause."
+    return f"{'The sides part here. ' if is_placed else ''}The diagnosis stopped before it found a cause."
 
 
 def other_readers(number: int) -> str:
@@ -232,8 +233,8 @@ def too_many_regions(most: int) -> str:
 
 
 def harmless_regions(nodes: Sequence[NodeName]) -> str:
-    subject = f"{listing(nodes, 3)} {'differs' if len(nodes) == 1 else 'differ'}"
-    return f"{subject} beyond rounding, but on this input that reaches no output."
+    replayed = f"{listing(nodes, 3)} {'differs' if len(nodes) == 1 else 'differ'}"
+    return f"{replayed} beyond rounding, but on this input that reaches no output."
 
 
 def slight_saturation(shown: Statement) -> str:

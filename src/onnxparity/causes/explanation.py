@@ -1,4 +1,4 @@
-"""A confirmed cause with what it takes to act on it, and the finding that a report makes of it."""
+"""A confirmed cause with what it takes to draw, reproduce and fix it, and the finding that a report makes of it."""
 
 import hashlib
 import linecache
@@ -9,31 +9,149 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
-from onnxparity.causes.picture import picture_of
-from onnxparity.causes.site import OtherBatch, Site
 from onnxparity.errors import RunError
-from onnxparity.findings import CAUSES_IN_THE_FILES, ROLES, Cause, Finding, Fix, Gap, Picture, Role, Statement
+from onnxparity.evidence.replay.region import Region, nodes_to_name
+from onnxparity.findings import (
+    CAUSES_IN_THE_FILES,
+    ROLES,
+    Advice,
+    Box,
+    Cause,
+    ErrorMap,
+    Finding,
+    Gap,
+    Picture,
+    Role,
+    Statement,
+)
+from onnxparity.graph import Graph, Node
 from onnxparity.graph.edit import Edit
-from onnxparity.graph.node import FILE_KEY, FUNCTION_KEY, Node
-from onnxparity.localize.naming import nodes_to_name
-from onnxparity.localize.region import Region
-from onnxparity.repair.cures import Cure, GraphCure
+from onnxparity.graph.model import FILE_KEY, FUNCTION_KEY
+from onnxparity.repair.fixes import Fix, GraphFix
 from onnxparity.report.statement import ONE_MODEL, NodeName, Nodes, Text, say, statement
+from onnxparity.sides.engine import Engine
 from onnxparity.sides.parts import Source
 from onnxparity.sides.side import Fragment
+from onnxparity.sides.trial import Trial
 from onnxparity.tensors.pattern import relation, whereabouts
-from onnxparity.tensors.values import Array, holds_floats, rounding_step, widened
-from onnxparity.trial import Trial
+from onnxparity.tensors.values import Array, DType, Spec, Values, cast, holds_floats, is_text, rounding_step, widened
 from onnxparity.wording import listing, quoted
+
+_MOST_BOXES = 16
+_MOST_CELLS = (32, 64)
+
+
+@dataclass(frozen=True)
+class Piece:
+    engine: Engine
+    graph: Graph
+    wiring: dict[str, tuple[str, DType]]
+    """For each of the graph's inputs, the site's input that it gets, and the type that it gets it in."""
+
+    def feeds(self, inputs: Values) -> Values:
+        return {name: cast(inputs[self.wiring[name][0]], self.wiring[name][1]) for name in self.graph.inputs}
+
+
+@dataclass(frozen=True)
+class Site:
+    """Small graphs that show a fault by themselves. Their outputs pair by position."""
+
+    pieces: dict[Role, Piece]
+    """The reference's first. A piece that does not run needs no other."""
+    inputs: Values
+
+    @classmethod
+    def of(cls, part: Fragment, engines: dict[Role, Engine]) -> "Site | None":
+        """One piece on one or two engines."""
+        inputs = {name: part.feeds.get(name) for name in part.graph.inputs}
+        if not all(isinstance(value, np.ndarray) for value in inputs.values()):
+            return None
+        wiring = {name: (name, part.feeds[name].dtype) for name in inputs}
+        return cls({role: Piece(engines[role], part.graph, wiring) for role in sorted(engines, reverse=True)}, inputs)
+
+    @classmethod
+    def in_region(cls, region: Region) -> "Site | None":
+        if not region.traced.can_run:
+            return None
+        pieces: dict[Role, Piece] = {}
+        inputs: Values = {}
+        for part in region.by_role:
+            if not all(isinstance(value, np.ndarray) for value in part.feeds.values()):
+                return None
+            shared = {name: region.sources.get(name, name) if part is region.replayed else name for name in part.feeds}
+            inputs |= {theirs: region.values.get(theirs, part.feeds[name]) for name, theirs in shared.items()}
+            wiring = {name: (theirs, part.feeds[name].dtype) for name, theirs in shared.items()}
+            pieces[part.run.role] = Piece(part.engine.unoptimized(), part.graph, wiring)
+        return cls(pieces, inputs)
+
+
+@dataclass(frozen=True)
+class OtherBatch:
+    """A second batch, in which a row of the first gets another answer."""
+
+    sample: Values
+    output: str
+    axis: int
+    places: dict[int, int]
+    """Where rows of the first batch are in this one."""
+
+
+def picture_of(region: Region, blamed: Mapping[Role, Sequence[Node]], beyond: Array | None = None) -> Picture:
+    """Draw both sides of a region. `beyond` marks the elements that rounding does not explain."""
+    ours, theirs = (boxes(part, blamed.get(part.run.role, ())) for part in region.by_role)
+    drawn = None if beyond is None else error_map(region.expected, np.asarray(region.actual), beyond)
+    return Picture(ours, theirs, drawn)
+
+
+def boxes(part: Fragment, named: Iterable[Node]) -> list[Box]:
+    """Draw a piece; of a large one, the nodes around the first that is named."""
+    nodes, blamed = part.graph.nodes, {node.label for node in named}
+    first = next((index for index, node in enumerate(nodes) if node.label in blamed), len(nodes))
+    start = max(min(first - _MOST_BOXES // 4, len(nodes) - _MOST_BOXES), 0)
+    nodes = nodes[start : start + _MOST_BOXES]
+    made = {name for node in nodes for name in node.outputs}
+    reads = dict.fromkeys(name for node in nodes for name in node.reads) or part.graph.inputs
+    inputs = [name for name in reads if name in part.feeds and name not in made][:3]
+    place = {name: index for index, name in enumerate(inputs)}
+    place |= {name: index for index, node in enumerate(nodes, len(inputs)) for name in node.outputs}
+    drawn = [Box(name, str(Spec.of(part.feeds[name])), kind="input") for name in inputs]
+    for node in nodes:
+        title = source.module if (source := part.run.source_of(node)) else node.label
+        sources = [place[name] for name in node.reads if name in place]
+        drawn.append(Box(title, node.op, sources, "blamed" if node.label in blamed or not part.can_run else "node"))
+    return drawn
+
+
+def error_map(expected: Array, actual: Array, beyond: Array) -> ErrorMap | None:
+    """Map the error along the two axes on which it varies most."""
+    if not expected.size or expected.shape != actual.shape or is_text(expected.dtype) or not beyond.any():
+        return None
+    with np.errstate(all="ignore"):
+        error = np.where(beyond, np.abs(widened(actual) - widened(expected)), 0)
+    largest = error.max(initial=0, where=np.isfinite(error)) or 1
+    shares = np.nan_to_num(error / largest, nan=1, posinf=1)
+    levels = np.where(beyond, np.clip(np.ceil(9 * shares), 1, 9), 0).astype(np.uint8)
+
+    def others(*kept: int) -> tuple[int, ...]:
+        return tuple(axis for axis in range(levels.ndim) if axis not in kept)
+
+    def variation(axis: int) -> tuple[float, int]:
+        return round(float(levels.mean(others(axis), np.float32).std() / levels.mean(dtype=np.float32)), 1), axis
+
+    axes = sorted(sorted((axis for axis in others() if levels.shape[axis] > 1), key=variation)[-2:])
+    grid = np.atleast_2d(levels.max(others(*axes)))
+    for axis, most in enumerate(_MOST_CELLS):
+        grid = np.maximum.reduceat(grid, np.unique(np.arange(most) * grid.shape[axis] // most), axis)
+    return ErrorMap(list(expected.shape), axes, ["".join(map(str, row)) for row in grid.tolist()])
 
 
 @dataclass
 class Explanation:
     cause: Cause
     evidence: Statement
-    """What the experiment showed, from `report.evidence`."""
-    fix: str | None = None
-    """What to change, from `report.advice`."""
+    """What the experiment showed."""
+    advice: str | None = None
+    """What to change, in words."""
     nodes: Mapping[Role, Sequence[Node]] = field(default_factory=dict)
     at_fault: Role | Literal["unknown"] = "unknown"
     source: Source | None = None
@@ -45,12 +163,12 @@ class Explanation:
     """The report's first line, where the outputs' errors do not tell the story."""
     trigger: tuple[str, Trial] | None = None
     """The input that shows it, with its description, if that is not the one that was being judged."""
-    cures: list[Cure] = field(default_factory=list)
+    fixes: list[Fix] = field(default_factory=list)
     """The changes that the fix stands for. Only a fix that has some can be verified."""
     code: list[str] = field(default_factory=list)
     """The lines of Python that the fix refers to."""
     kept_wide: list[Node] = field(default_factory=list)
-    """The reference's nodes that a converter must leave in float32 to give the same as the cures."""
+    """The reference's nodes that a converter must leave in float32 to give the same as the fixes."""
     site: Site | None = None
     other_batch: OtherBatch | None = None
     is_systematic: bool = False
@@ -60,8 +178,8 @@ class Explanation:
 
     @property
     def edits(self) -> list[Edit]:
-        """The cures that `--fix` can write: the edits to the candidate's graph."""
-        return [cure.edit for cure in self.cures if isinstance(cure, GraphCure) and cure.role == "candidate"]
+        """The fixes that `--fix` can write: the edits to the candidate's graph."""
+        return [fix.edit for fix in self.fixes if isinstance(fix, GraphFix) and fix.role == "candidate"]
 
     @property
     def all_nodes(self) -> list[Node]:
@@ -94,7 +212,7 @@ class Explanation:
         ours, theirs, roles = ({}, theirs or ours, ONE_MODEL) if one_model else (ours, theirs, None)
         functions = {node.metadata[FUNCTION_KEY] for node in self.all_nodes if FUNCTION_KEY in node.metadata}
         files = list(dict.fromkeys(node.metadata[FILE_KEY] for node in self.all_nodes if FILE_KEY in node.metadata))
-        places = [in_file(files)] * bool(files) + [in_functions(sorted(functions))] * bool(functions)
+        places = ([in_file(files)] if files else []) + ([in_functions(sorted(functions))] if functions else [])
         return Finding(
             self.cause,
             say(self.evidence, roles),
@@ -107,7 +225,7 @@ class Explanation:
             source=self.source.line if self.source else None,
             passes=self.passes,
             at_fault=self.at_fault,
-            fix=Fix(self.fix, self.is_verified, self.code) if self.fix else None,
+            fix=Advice(self.advice, self.is_verified, self.code) if self.advice else None,
             details=places + say(self.details, roles),
             gap=self.gap,
             accepted=self.is_accepted,
@@ -131,8 +249,8 @@ def of_region(
     `only` narrows the blame to some of the nodes. `more` are further fields of the explanation.
     """
     chosen = set(only)
-    if not chosen and isinstance(region.actual, RunError) and not region.base.can_run:
-        chosen = set(list(region.subject.trace().failures)[:1])
+    if not chosen and isinstance(region.actual, RunError) and not region.traced.can_run:
+        chosen = set(list(region.replayed.trace().failures)[:1])
     labels = {node.label for node in chosen}
     nodes = {
         part.run.role: [node for node in part.graph.nodes if node.label in labels and part.can_run]
@@ -141,7 +259,7 @@ def of_region(
         if part.run.names_nodes
     }
     are_arrays = isinstance(region.actual, np.ndarray) and isinstance(region.expected, np.ndarray)
-    beyond = region.allowance().beyond(region.base.output, np.asarray(region.actual)) if are_arrays else None
+    beyond = region.allowance().beyond(region.traced.output, np.asarray(region.actual)) if are_arrays else None
     found = Explanation(cause, shown, fix, nodes, details=[_own_error(region, beyond)], gap=region.gap(), **more)
     found.site, found.picture = Site.in_region(region), picture_of(region, nodes, beyond)
     return found
@@ -150,7 +268,7 @@ def of_region(
 def _own_error(region: Region, beyond: Array | None) -> Statement:
     """Describe the region's own error and its pattern."""
     if isinstance(region.actual, RunError):
-        return region_fails(failure_of(region.subject.run.role, region.actual))
+        return region_fails(failure_of(region.replayed.run.role, region.actual))
     gap, law = region.gap(), None
     assert gap
     if gap.mismatch:
@@ -178,7 +296,7 @@ def restore(region: Region) -> str:
 
 def role_to_repair(region: Region) -> Role:
     """Choose the candidate, unless it is the reference that does not run."""
-    return region.subject.run.role if isinstance(region.actual, RunError) else "candidate"
+    return region.replayed.run.role if isinstance(region.actual, RunError) else "candidate"
 
 
 # What the report says
@@ -202,7 +320,7 @@ def set_attribute(node: NodeName, name: str, value: object) -> str:
 
 @statement
 def failure(role: str, how: str, loading: bool, message: str) -> str:
-    return f"the {role} {how}{' while loading' * loading}: {message}"
+    return f"the {role} {how}{' while loading' if loading else ''}: {message}"
 
 
 def failure_of(role: str, error: RunError) -> Statement:

@@ -12,11 +12,11 @@ from onnxparity.causes.headroom import overflow, underflow
 from onnxparity.causes.problem import Problem, hypothesis, is_reduced
 from onnxparity.errors import RunError
 from onnxparity.evidence.as_written import collisions, values_in_float32
+from onnxparity.evidence.bisect import minimal, shortest_prefix
 from onnxparity.findings import Statement
 from onnxparity.graph import Node
-from onnxparity.graph.float16 import FLOAT16, as_written, kept_in_float32, readers_of, rounding_nodes
-from onnxparity.localize.bisect import minimal, shortest_prefix
-from onnxparity.repair.cures import GraphCure
+from onnxparity.graph.precision import FLOAT16, as_written, kept_in_float32, readers_of, rounding_nodes
+from onnxparity.repair.fixes import GraphFix
 from onnxparity.report.sentences import keep_wide
 from onnxparity.report.statement import NodeName, Nodes, statement
 from onnxparity.sides.side import GraphRun
@@ -58,11 +58,11 @@ def in_trial(problem: Problem) -> list[Explanation]:
     usual = max(least, rounding_step(FLOAT16) * sum(norm_of_difference(zeros, failing).values()))
     bound = min(policy.MOST * whole, max(_NEARLY_AS_RUN * usual, math.sqrt(usual * whole) if whole < math.inf else 0))
 
-    def cures(unrounded: Sequence[Node]) -> bool:
+    def fixes(unrounded: Sequence[Node]) -> bool:
         return error_without(unrounded) <= bound
 
-    guilty = list(shortest_prefix(shortest_prefix(nodes, cures)[::-1], cures))[::-1]
-    guilty = minimal(guilty, cures) if len(guilty) <= _MOST_TO_PRUNE else guilty
+    guilty = list(shortest_prefix(shortest_prefix(nodes, fixes)[::-1], fixes))[::-1]
+    guilty = minimal(guilty, fixes) if len(guilty) <= _MOST_TO_PRUNE else guilty
     named = guilty if len(guilty) <= _MOST_TO_PRUNE else [guilty[0], guilty[-1]]
     widened_nodes = [*dict.fromkeys([*guilty, *readers_of(run.graph, guilty)])]
     found = Explanation(
@@ -71,8 +71,8 @@ def in_trial(problem: Problem) -> list[Explanation]:
     found.details = [unrounded_nodes_cure(len(guilty))]
     if trial.is_as_written:
         found.details.append(HIDDEN_ON_A_CPU)
-    found.cures = [
-        GraphCure(run.role, partial(kept_in_float32, results=[name for node in guilty for name in node.outputs]))
+    found.fixes = [
+        GraphFix(run.role, partial(kept_in_float32, results=[name for node in guilty for name in node.outputs]))
     ]
     found.kept_wide = widened_nodes
     return [found]

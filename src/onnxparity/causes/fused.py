@@ -9,12 +9,12 @@ from onnxparity.causes.explanation import Explanation
 from onnxparity.causes.optimization import optimizer_at_fault
 from onnxparity.causes.problem import Problem, hypothesis, is_reduced
 from onnxparity.evidence.kernels import KernelCost, on_engine
+from onnxparity.evidence.proof.audit import Stray
+from onnxparity.evidence.proof.pair import ReducedPair
+from onnxparity.evidence.replay.optimizer import guilty_passes, without_passes
 from onnxparity.graph import Constant, Graph, Node
 from onnxparity.graph.edit import with_constants
-from onnxparity.localize.optimizer import guilty_passes, without_passes
-from onnxparity.proof.audit import Stray
-from onnxparity.proof.pair import ReducedPair
-from onnxparity.repair.cures import Cure, GraphCure, reconfigured
+from onnxparity.repair.fixes import Fix, GraphFix, reconfigured
 from onnxparity.report.statement import NodeName, statement
 from onnxparity.sides.side import GraphRun
 from onnxparity.wording import percent
@@ -50,8 +50,8 @@ def _wrapping_sum(pair: ReducedPair, run: GraphRun, strays: list[Stray], cost: K
     integers = stray.piece.constants[bias.inputs[0]].array().ravel()
     channel = int(np.abs(integers.astype(np.int64)).argmax())
     shown = sum_wraps(run.engine.describe(), product, channel, int(integers[channel]))
-    cures: list[Cure] = [GraphCure(run.role, edit)]
-    return Explanation("runtime-kernel", shown, SHRINK_THE_BIAS, {run.role: [product, bias]}, run.role, cures=cures)
+    fixes: list[Fix] = [GraphFix(run.role, edit)]
+    return Explanation("runtime-kernel", shown, SHRINK_THE_BIAS, {run.role: [product, bias]}, run.role, fixes=fixes)
 
 
 def _is_near_the_end(graph: Graph, node: Node) -> bool:
@@ -76,7 +76,7 @@ def _optimizer(pair: ReducedPair, run: GraphRun, stray: Stray, cost: KernelCost)
         {run.role: stray.nodes},
         run.role,
         passes=passes,
-        cures=[reconfigured(run.role, methodcaller("with_engine", engine))],
+        fixes=[reconfigured(run.role, methodcaller("with_engine", engine))],
     )
 
 

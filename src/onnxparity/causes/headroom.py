@@ -8,8 +8,8 @@ from onnxparity.causes.explanation import Explanation
 from onnxparity.evidence.as_written import values_in_float32
 from onnxparity.findings import Statement
 from onnxparity.graph import Node
-from onnxparity.graph.float16 import FLOAT16
 from onnxparity.graph.likeness import float_types
+from onnxparity.graph.precision import FLOAT16
 from onnxparity.report.statement import NodeName, Nodes, Text, say, statement
 from onnxparity.sides.side import GraphRun
 from onnxparity.tensors.values import Array, float_range, holds_floats, is_finite

@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onnxparity.causes.explanation import Explanation, of_failing_node
+from onnxparity.causes.explanation import Explanation, Site, of_failing_node
 from onnxparity.causes.problem import Problem, has_crashed, has_no_finding, hypothesis
-from onnxparity.causes.site import Site
+from onnxparity.evidence.replay.region import first_failing_node
 from onnxparity.findings import Role
 from onnxparity.graph import Node
 from onnxparity.graph.serialize import type_with_free_sizes
 from onnxparity.graph.validity import Violation
-from onnxparity.localize.region import first_failing_node
 from onnxparity.report.statement import NodeName, Text, statement
+from onnxparity.sides.engine import Tensors
 from onnxparity.sides.side import Fragment, GraphRun
-from onnxparity.sides.trace import Tensors
 from onnxparity.wording import listing
 
 

@@ -9,14 +9,14 @@ from onnxparity.causes.explanation import Explanation, of_failing_node, of_regio
 from onnxparity.causes.problem import Problem, has_crashed, has_no_finding, has_two_runtimes, hypothesis, is_removed
 from onnxparity.errors import RunError
 from onnxparity.evidence.experiments import Experiments
+from onnxparity.evidence.replay.region import Region, first_failing_node
+from onnxparity.evidence.rounding.allowance import Allowance
+from onnxparity.evidence.rounding.measure import measure_rounding
 from onnxparity.findings import Role
 from onnxparity.graph import Node
+from onnxparity.graph.precision import DeclaredPrecision
 from onnxparity.graph.validity import specified_shape
-from onnxparity.localize.region import Region, first_failing_node
-from onnxparity.noise.allowance import Allowance
-from onnxparity.noise.declared import DeclaredPrecision
-from onnxparity.noise.measure import measure
-from onnxparity.repair.cures import reconfigured
+from onnxparity.repair.fixes import reconfigured
 from onnxparity.report.sentences import UNSATURATE
 from onnxparity.report.statement import NodeName, Nodes, statement
 from onnxparity.sides.engine import Engine
@@ -35,28 +35,28 @@ def of_saturation(experiments: Experiments) -> Explanation:
     """Explain a difference that goes once the quantized side's integer products are exact."""
     run, regions = experiments.noise().quantized_run(), experiments.regions()
     assert run and regions and run.engine.runtime.exact_integers
-    pieces = [region.subject.graph for region in regions.replayed.saturated]
+    pieces = [region.replayed.graph for region in regions.replay.saturated]
     nodes = [node for piece in pieces for node in piece.nodes if "MatMul" in node.op or "Conv" in node.op]
-    cure = reconfigured(run.role, methodcaller("with_options", **run.engine.runtime.exact_integers))
+    fix = reconfigured(run.role, methodcaller("with_options", **run.engine.runtime.exact_integers))
     shown = saturation(run.engine.describe(), nodes)
-    return Explanation("runtime-kernel", shown, UNSATURATE, {run.role: nodes[:1]}, run.role, cures=[cure])
+    return Explanation("runtime-kernel", shown, UNSATURATE, {run.role: nodes[:1]}, run.role, fixes=[fix])
 
 
 @hypothesis("runtime-kernel", has_two_runtimes)
 def in_region(region: Region, problem: Problem) -> Explanation | None:
-    base, subject = region.base, region.subject
-    if not base.can_run:
+    traced, replayed = region.traced, region.replayed
+    if not traced.can_run:
         return _on_another_runtime(region)
     if found := _by_setting(region):
         return found
-    if not region.is_cured(subject.result(base.engine)):
+    if not region.is_fixed(replayed.result(traced.engine)):
         return None
     if _only_lacks_float64(region):
-        shown = no_float64_kernel(subject.engine.describe())
-        return of_region(region, "precision", shown, USE_FLOAT64_KERNELS, at_fault=subject.run.role)
-    nodes = [_first_to_differ(region)] if subject.graph.nodes else []
+        shown = no_float64_kernel(replayed.engine.describe())
+        return of_region(region, "precision", shown, USE_FLOAT64_KERNELS, at_fault=replayed.run.role)
+    nodes = [_first_to_differ(region)] if replayed.graph.nodes else []
     if isinstance(region.actual, RunError):
-        shown = runs_elsewhere(nodes, base.engine.describe(), subject.engine.describe())
+        shown = runs_elsewhere(nodes, traced.engine.describe(), replayed.engine.describe())
     else:
         shown = kernels_differ(nodes, [part.engine.describe() for part in region.by_role])
     return _blamed_by_shape(region, of_region(region, "runtime-kernel", shown, only=nodes))
@@ -79,56 +79,58 @@ def _other_engine(part: Fragment) -> Engine:
 
 def _on_another_runtime(region: Region) -> Explanation | None:
     """An export is right if another runtime gets its source's result from it."""
-    subject, other = region.subject, _other_engine(region.subject)
-    result = subject.result(other)
+    replayed, other = region.replayed, _other_engine(region.replayed)
+    result = replayed.result(other)
     # A piece that does not run gives no measure of its rounding.
     is_right = not isinstance(result, RunError) and Allowance.assumed({"": region.expected}).admits({"": result})
-    if not (is_right if isinstance(region.actual, RunError) else region.is_cured(result)):
+    if not (is_right if isinstance(region.actual, RunError) else region.is_fixed(result)):
         return None
-    shown = export_agrees_elsewhere(other.describe(), subject.engine.describe())
+    shown = export_agrees_elsewhere(other.describe(), replayed.engine.describe())
     return of_region(region, "runtime-kernel", shown)
 
 
 def _by_setting(region: Region) -> Explanation | None:
     """Try the settings that each runtime suggests, such as TF32 off. Each names its own cause."""
-    for part, other_result in ((region.subject, region.expected), (region.base, region.actual)):
+    for part, other_result in ((region.replayed, region.expected), (region.traced, region.actual)):
         engine, role = part.engine, part.run.role
         for remedy in engine.runtime.remedies(engine.options):
-            if region.is_cured(part.result(engine.with_options(**remedy.options)), instead_of=other_result):
+            if region.is_fixed(part.result(engine.with_options(**remedy.options)), instead_of=other_result):
                 shown = runtime_setting(remedy.options, remedy.explanation)
-                cures = [reconfigured(role, methodcaller("with_options", **remedy.options))]
-                return of_region(region, remedy.cause, shown, remedy.advice, at_fault=role, cures=cures)
+                fixes = [reconfigured(role, methodcaller("with_options", **remedy.options))]
+                return of_region(region, remedy.cause, shown, remedy.advice, at_fault=role, fixes=fixes)
     return None
 
 
 def _only_lacks_float64(region: Region) -> bool:
-    """Whether the subject's float64 results are all float32 numbers, and right to that precision."""
+    """Whether the replayed side's float64 results are all float32 numbers, and right to that precision."""
     actual, float32 = region.actual, np.dtype(np.float32)
     if not holds_floats(actual) or actual.dtype != np.float64:
         return False
-    base, is_narrow = region.base, np.array_equal(actual, actual.astype(float32), equal_nan=True)
+    traced, is_narrow = region.traced, np.array_equal(actual, actual.astype(float32), equal_nan=True)
     precision = DeclaredPrecision(float32)
-    return is_narrow and measure(base.engine, base.graph, region.values, precision).admits({base.output: actual})
+    return is_narrow and measure_rounding(traced.engine, traced.graph, region.values, precision).admits(
+        {traced.output: actual}
+    )
 
 
 def _first_to_differ(region: Region) -> Node:
     """Find the node. Those that work on constants alone are replayed with their reader, and may be the one."""
-    subject = region.subject
-    for node in subject.graph.nodes[:-1]:
-        piece = subject.edited(subject.graph.cut(node.outputs[:1]))
-        expected, actual = piece.result(region.base.engine), piece.result()
+    replayed = region.replayed
+    for node in replayed.graph.nodes[:-1]:
+        piece = replayed.edited(replayed.graph.cut(node.outputs[:1]))
+        expected, actual = piece.result(region.traced.engine), piece.result()
         if isinstance(actual, RunError) or (isinstance(expected, np.ndarray) and not plainly_close(expected, actual)):
             return node
-    return subject.graph.nodes[-1]
+    return replayed.graph.nodes[-1]
 
 
 def _blamed_by_shape(region: Region, found: Explanation) -> Explanation:
     """Say which side is wrong, if the shapes differ. No runtime is an oracle, but the specification fixes shapes."""
     shapes = [getattr(value, "shape", None) for value in (region.expected, region.actual)]
     if None not in shapes and shapes[0] != shapes[1]:
-        specified = specified_shape(region.subject.graph, region.subject.feeds)
+        specified = specified_shape(region.replayed.graph, region.replayed.feeds)
         if specified in shapes:
-            found.at_fault = role = (region.subject if specified == shapes[0] else region.base).run.role
+            found.at_fault = role = (region.replayed if specified == shapes[0] else region.traced).run.role
             found.details.append(wrong_shape(role, specified or ()))
     return found
 

@@ -2,8 +2,8 @@
 
 from onnxparity.causes.explanation import Explanation, of_region
 from onnxparity.causes.problem import Problem, hypothesis, is_reduced
-from onnxparity.graph.changes import files_differ
-from onnxparity.localize.region import Region
+from onnxparity.evidence.replay.region import Region
+from onnxparity.graph.likeness import files_differ
 
 _MOST_CHANGES = 2
 
@@ -14,7 +14,7 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
         return None
     shown = files_differ(wrong.what[:_MOST_CHANGES], len(wrong.what[_MOST_CHANGES:]))
     found = of_region(region, "weights-differ", shown, QUANTIZE_AGAIN, wrong.nodes)
-    found.details, found.at_fault = [times_correct_rounding(wrong.growth)], region.subject.run.role
+    found.details, found.at_fault = [times_correct_rounding(wrong.growth)], region.replayed.run.role
     return found
 
 

@@ -5,17 +5,15 @@ from dataclasses import replace
 from functools import partial
 from operator import methodcaller
 
-from onnxparity.causes.explanation import Explanation, runtime_message
-from onnxparity.causes.picture import boxes
+from onnxparity.causes.explanation import Explanation, Site, boxes, runtime_message
 from onnxparity.causes.problem import Problem, has_crashed, hypothesis, is_beyond_rounding, is_not_all_found
-from onnxparity.causes.site import Site
 from onnxparity.errors import RunError
+from onnxparity.evidence.replay.optimizer import Windows, guilty_passes, optimizes, unoptimized_outputs, without_passes
+from onnxparity.evidence.rounding.allowance import Allowance
 from onnxparity.findings import ROLES, Picture, other_role
-from onnxparity.graph.draws import random_nodes
-from onnxparity.localize.optimizer import Windows, guilty_passes, optimizes, unoptimized_outputs, without_passes
-from onnxparity.noise.allowance import Allowance
-from onnxparity.noise.declared import quantized_nodes
-from onnxparity.repair.cures import reconfigured
+from onnxparity.graph.model import random_nodes
+from onnxparity.graph.precision import quantized_nodes
+from onnxparity.repair.fixes import reconfigured
 from onnxparity.report.statement import statement
 from onnxparity.sides.engine import Engine
 from onnxparity.sides.side import Fragment, GraphRun, on_another_runtime
@@ -51,14 +49,14 @@ def _explanations(problem: Problem, run: GraphRun, *allowances: Callable[[], All
         if run.failure is None and around_plain.admits(run.outputs):
             return []
 
-    def is_cured(engine: Engine) -> bool:
+    def is_fixed(engine: Engine) -> bool:
         try:
             outputs = run.compared(run.side.with_engine(engine).run(run.feeds))
         except RunError:
             return False
-        return around_plain.admits(outputs) if run.failure else around_plain.is_cured(run.outputs, outputs)
+        return around_plain.admits(outputs) if run.failure else around_plain.is_fixed(run.outputs, outputs)
 
-    found: list[tuple[Fragment | None, list[str]]] = list(_in_windows(run, is_cured))
+    found: list[tuple[Fragment | None, list[str]]] = list(_in_windows(run, is_fixed))
     if not found and run.engine.runtime.as_written is None:
         return []  # running the nodes apart changed more than the optimizer, so it is no evidence by itself
     # If the graph agrees once its choices and quantizers are held, one of them only made rounding visible.
@@ -66,19 +64,19 @@ def _explanations(problem: Problem, run: GraphRun, *allowances: Callable[[], All
     if is_unplaced and (quantized_nodes(run.graph) or Windows(run, run.unfused_trace().values).holds_any):
         return []
     passes = list(dict.fromkeys(name for _, names in found for name in names))
-    if not (passes and is_cured(without_passes(run.engine, passes))):
+    if not (passes and is_fixed(without_passes(run.engine, passes))):
         # The whole model offers fusions that a window does not.
-        passes = guilty_passes(run.engine, run.graph, run.feeds, is_cured)
+        passes = guilty_passes(run.engine, run.graph, run.feeds, is_fixed)
         found = [(part, passes) for part, _ in found] or [(None, passes)]
     explanations = [_explanation(problem, run, part, names) for part, names in found]
     if fix := run.engine.runtime.advice(passes):
         engine = without_passes(run.engine, passes) if passes else run.engine.unoptimized()
         for each in explanations:
-            each.fix, each.cures = fix, [reconfigured(run.role, methodcaller("with_engine", engine))]
+            each.advice, each.fixes = fix, [reconfigured(run.role, methodcaller("with_engine", engine))]
     return explanations
 
 
-def _in_windows(run: GraphRun, is_cured: Callable[[Engine], bool]) -> Iterator[tuple[Fragment, list[str]]]:
+def _in_windows(run: GraphRun, is_fixed: Callable[[Engine], bool]) -> Iterator[tuple[Fragment, list[str]]]:
     windows = Windows(run, run.unfused_trace().values)
     blamed: list[str] = []
     for part in windows.faulty():
@@ -87,7 +85,7 @@ def _in_windows(run: GraphRun, is_cured: Callable[[Engine], bool]) -> Iterator[t
         passes = guilty_passes(run.engine, part.graph, part.feeds, partial(windows.agrees, part))
         yield part, passes
         blamed += passes
-        if blamed and is_cured(without_passes(run.engine, blamed)):
+        if blamed and is_fixed(without_passes(run.engine, blamed)):
             return
 
 
@@ -103,7 +101,7 @@ def _explanation(problem: Problem, run: GraphRun, part: Fragment | None, passes:
     found.picture = Picture(boxes(part, nodes)) if run.role == "reference" else Picture([], boxes(part, nodes))
     ours, theirs = ((part, run.engine if role == run.role else run.engine.unoptimized()) for role in ROLES)
     inner = problem.explanation_inside(ours, theirs)
-    return replace(inner, passes=passes, fix=None, cures=[]) if inner else found
+    return replace(inner, passes=passes, advice=None, fixes=[]) if inner else found
 
 
 # What the report says
@@ -111,6 +109,6 @@ def _explanation(problem: Problem, run: GraphRun, part: Fragment | None, passes:
 
 @statement
 def optimizer_at_fault(runtime: str, passes: Sequence[str], crashes: bool, is_placed: bool, has_switch: bool) -> str:
-    deed, cure = ("breaks", "the model runs") if crashes else ("changes the result of", "the difference goes")
+    deed, fix = ("breaks", "the model runs") if crashes else ("changes the result of", "the difference goes")
     remedy = f"{listing(passes)} off" if passes else "it off" if has_switch else "each node run alone"
-    return f"The optimizer of {runtime} {deed} {'these nodes' if is_placed else 'the model'}. With {remedy}, {cure}."
+    return f"The optimizer of {runtime} {deed} {'these nodes' if is_placed else 'the model'}. With {remedy}, {fix}."

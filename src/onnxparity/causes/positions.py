@@ -8,11 +8,11 @@ from onnxparity.causes.explanation import Explanation, of_region
 from onnxparity.causes.problem import Problem, hypothesis, is_beyond_rounding, takes_tokens
 from onnxparity.causes.source import source_at_fault
 from onnxparity.findings import Cause, Role
+from onnxparity.inputs.text.feeds import TOKENS, cached_length, completed, has_tokens, without_padding
 from onnxparity.report.statement import statement
-from onnxparity.scenarios.text.feeds import TOKENS, cached_length, completed, has_tokens, without_padding
 from onnxparity.sides.side import Run
+from onnxparity.sides.trial import Trial
 from onnxparity.tensors.values import Array, Spec, Values
-from onnxparity.trial import Trial
 
 _POSITIONS = "position_ids"
 
@@ -28,7 +28,7 @@ def in_trial(problem: Problem) -> list[Explanation]:
             if not (again := _given(run, positions)):
                 break
             changed = without_padding(trial.with_run(again))
-            if not changed.has_failed() and _is_cured(problem, run, changed):
+            if not changed.has_failed() and _is_fixed(problem, run, changed):
                 return [_explanation(problem, other, counting)]
     return []
 
@@ -53,10 +53,10 @@ def _given(run: Run, positions: Array) -> Run | None:
     return run.rerun(side=side) if side else None
 
 
-def _is_cured(problem: Problem, run: Run, changed: Trial) -> bool:
+def _is_fixed(problem: Problem, run: Run, changed: Trial) -> bool:
     right = changed.other(run).outputs
     allowance = problem.experiments.noise().declared().centred_on(right)
-    return allowance.is_cured(
+    return allowance.is_fixed(
         getattr(without_padding(problem.trial), run.role).outputs, getattr(changed, run.role).outputs
     )
 
@@ -86,5 +86,5 @@ EXPORT_POSITIONS = "export with position_ids as an input, and feed it"
 
 @statement
 def positions_differ(role: Role, counting: str, takes_them: bool) -> str:
-    lacking = " It takes no position_ids." * (not takes_them)
+    lacking = " It takes no position_ids." if not takes_them else ""
     return f"The {role}'s positions {_COUNTING[counting]}: given such position_ids, the other side agrees.{lacking}"

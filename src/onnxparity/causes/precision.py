@@ -8,18 +8,17 @@ from onnxparity.causes.explanation import Explanation, of_region
 from onnxparity.causes.headroom import overflow, underflow
 from onnxparity.causes.problem import Problem, hypothesis, is_reduced
 from onnxparity.errors import RunError
+from onnxparity.evidence.replay.flips import suppresses_other_boxes
+from onnxparity.evidence.replay.region import Region, nodes_to_name
+from onnxparity.evidence.structure.alignment import can_feed
 from onnxparity.graph.edit import in_float32, is_narrow, with_constants
 from onnxparity.graph.likeness import is_narrowed
+from onnxparity.graph.precision import is_quantized_alone, narrower_type
 from onnxparity.graph.quantization import grids, unrounded
-from onnxparity.localize.alignment import can_feed
-from onnxparity.localize.flips import suppresses_other_boxes
-from onnxparity.localize.naming import nodes_to_name
-from onnxparity.localize.region import Region
-from onnxparity.noise.declared import is_quantized_alone, narrower_type
 from onnxparity.report.sentences import keep_wide
 from onnxparity.report.statement import NodeName, Text, statement
 from onnxparity.sides.side import Fragment
-from onnxparity.tensors.spread import spread_of
+from onnxparity.tensors.distance import spread_of
 from onnxparity.tensors.values import DType, cast, float_range, holds_floats
 
 
@@ -27,42 +26,42 @@ from onnxparity.tensors.values import DType, cast, float_range, holds_floats
 def in_region(region: Region, problem: Problem) -> Explanation | None:
     if suppresses_other_boxes(region):  # which is a tie
         return None
-    narrow = narrower_type(region.subject.graph, than=region.base.graph)
+    narrow = narrower_type(region.replayed.graph, than=region.traced.graph)
     found = (_too_narrow(region, narrow) if narrow and is_narrow(narrow) else None) or _too_coarse(region)
-    return found and replace(found, at_fault=region.subject.run.role)
+    return found and replace(found, at_fault=region.replayed.run.role)
 
 
 def _too_narrow(region: Region, narrow: DType) -> Explanation | None:
     """Run the region in float32, and then with the constants that the narrow type has lost as well."""
-    base, subject = region.base, region.subject
+    traced, replayed = region.traced, region.replayed
     unrounded = {own: region.values[theirs] for own, theirs in region.sources.items()}
-    feeds = dict(subject.feeds)
-    for name, value in (subject.feeds | unrounded).items():
-        if holds_floats(value) and subject.feeds[name].itemsize <= 4:
+    feeds = dict(replayed.feeds)
+    for name, value in (replayed.feeds | unrounded).items():
+        if holds_floats(value) and replayed.feeds[name].itemsize <= 4:
             feeds[name] = cast(value, np.dtype(np.float32))
-    wide = replace(subject, graph=in_float32(subject.graph), feeds=feeds)
-    fix = keep_wide(nodes_to_name(region, subject), narrow.name)
-    if region.is_cured(wide.result()):
+    wide = replace(replayed, graph=in_float32(replayed.graph), feeds=feeds)
+    fix = keep_wide(nodes_to_name(region, replayed), narrow.name)
+    if region.is_fixed(wide.result()):
         if isinstance(region.actual, RunError):
             return of_region(region, "precision", no_narrow_kernel(narrow.name), fix)
         return _value_lost(region, wide, narrow, fix)
 
     for change in region.changes:
         if change.constants:
-            theirs, own = change.constants if base is region.by_role[0] else change.constants[::-1]
-            original = base.graph.constants[theirs]
-            if is_narrowed(original.array(), subject.graph.constants[own].array()):
+            theirs, own = change.constants if traced is region.by_role[0] else change.constants[::-1]
+            original = traced.graph.constants[theirs]
+            if is_narrowed(original.array(), replayed.graph.constants[own].array()):
                 wide = wide.edited(with_constants(wide.graph, {own: original}))
-                if region.is_cured(wide.result()):
+                if region.is_fixed(wide.result()):
                     shown = constant_does_not_fit(change.what, narrow.name)
                     return of_region(region, "precision", shown, fix, only=change.nodes)
     originals = {
         own: original
-        for own, constant in subject.graph.used_constants.items()
-        for original in base.graph.used_constants.values()
+        for own, constant in replayed.graph.used_constants.items()
+        for original in traced.graph.used_constants.values()
         if constant.shape == original.shape and is_narrowed(original.array(), constant.array())
     }
-    if originals and region.is_cured(wide.edited(with_constants(wide.graph, originals)).result()):
+    if originals and region.is_fixed(wide.edited(with_constants(wide.graph, originals)).result()):
         return of_region(region, "precision", weights_do_not_fit(narrow.name), fix)
     return None
 
@@ -83,14 +82,14 @@ def _value_lost(region: Region, wide: Fragment, narrow: DType, fix: str) -> Expl
 
 def _too_coarse(region: Region) -> Explanation | None:
     """The region agrees once its grids clip as they do, and no longer round."""
-    subject = region.subject
-    values = subject.trace().values if is_quantized_alone(subject.graph, region.base.graph) else None
-    spreads = {grid: spread_of(values[grid.tensor]) for grid in grids(subject.graph, values)} if values else {}
-    if not spreads or not region.is_cured(subject.edited(unrounded(subject.graph, spreads)).result()):
+    replayed = region.replayed
+    values = replayed.trace().values if is_quantized_alone(replayed.graph, region.traced.graph) else None
+    spreads = {grid: spread_of(values[grid.tensor]) for grid in grids(replayed.graph, values)} if values else {}
+    if not spreads or not region.is_fixed(replayed.edited(unrounded(replayed.graph, spreads)).result()):
         return None
     grid = max(spreads, key=lambda grid: grid.step / (spreads[grid] or np.inf))
     shown = grid_too_coarse(grid.node, grid.step, grid.tensor, spreads[grid])
-    return of_region(region, "precision", shown, keep_wide(nodes_to_name(region, region.base)))
+    return of_region(region, "precision", shown, keep_wide(nodes_to_name(region, region.traced)))
 
 
 # What the report says

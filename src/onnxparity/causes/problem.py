@@ -8,20 +8,21 @@ from onnxparity.causes.explanation import Explanation
 from onnxparity.evidence.examine import Examination
 from onnxparity.evidence.exemptions import Removal
 from onnxparity.evidence.experiments import Experiments
+from onnxparity.evidence.replay.faults import ReplayResult
+from onnxparity.evidence.replay.inside import inner_trials
+from onnxparity.evidence.replay.region import Region
+from onnxparity.evidence.rounding.allowance import Tolerance
 from onnxparity.findings import Cause, Gap, Requirement, Unfinished, Verdict
-from onnxparity.localize.inside import inner_trials
-from onnxparity.localize.region import Region
-from onnxparity.localize.replay_result import ReplayResult
-from onnxparity.noise.tolerance import Tolerance
+from onnxparity.graph import ops
+from onnxparity.inputs.samples import Samples
+from onnxparity.inputs.text.feeds import MASK, PAST, SOURCE_MASK, TOKENS
 from onnxparity.report import headlines
 from onnxparity.report.statement import ONE_MODEL, Text, say
-from onnxparity.scenarios.samples import Samples
-from onnxparity.scenarios.text.feeds import TOKENS
 from onnxparity.sides.engine import Engine
-from onnxparity.sides.foreign_side import ForeignRun
-from onnxparity.sides.pytorch_side import ModuleRun
+from onnxparity.sides.foreign import ForeignRun
+from onnxparity.sides.pytorch import ModuleRun
 from onnxparity.sides.side import Fragment, Run
-from onnxparity.trial import Trial
+from onnxparity.sides.trial import Trial
 from onnxparity.verdict.judge import Judgement
 
 
@@ -35,7 +36,7 @@ class Diagnosis:
     notes: list[str] = field(default_factory=list)
     headline: Text | None = None
     """The report's first line, where the outputs' errors do not tell the story."""
-    replayed: ReplayResult | None = None
+    replay: ReplayResult | None = None
     trial: Trial | None = None
     """The one on which the faults show."""
     trigger: str | None = None
@@ -171,6 +172,21 @@ def has_several_names(problem: Problem) -> bool:
 
 def takes_tokens(problem: Problem) -> bool:
     return TOKENS in problem.trial.sample
+
+
+def has_attention(problem: Problem) -> bool:
+    """Say whether a graph has a fused attention or a rotary embedding, or the sides take a mask or a cache."""
+    is_fused = _has_any(problem, {*ops.ATTENTION, "RotaryEmbedding"})
+    names = [*problem.trial.sample, *problem.trial.pair.inputs.values()]
+    return is_fused or any(name in (MASK, SOURCE_MASK) or name.startswith(PAST) for name in names)
+
+
+def has_a_training_mode(problem: Problem) -> bool:
+    return _has_any(problem, {"BatchNormalization", "Dropout"})
+
+
+def _has_any(problem: Problem, operators: set[str]) -> bool:
+    return any(node.op in operators for run in problem.trial.graph_runs for node in run.graph.nodes)
 
 
 def is_reduced(problem: Problem) -> bool:

@@ -5,30 +5,26 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from onnxparity import policy
-from onnxparity.causes.explanation import Explanation, restore
-from onnxparity.causes.picture import picture_of
+from onnxparity.causes.explanation import Explanation, picture_of, restore
 from onnxparity.causes.problem import Problem, has_no_finding, hypothesis, is_rounding
 from onnxparity.errors import RunError
+from onnxparity.evidence.bisect import shortest_prefix
 from onnxparity.evidence.exemptions import ruined_operands
 from onnxparity.evidence.experiments import Experiments
+from onnxparity.evidence.replay.faults import Localization, with_values_spliced
+from onnxparity.evidence.replay.region import Region, nodes_to_name
+from onnxparity.evidence.replay.replayer import Target
+from onnxparity.evidence.rounding.float64 import in_float64
 from onnxparity.findings import ROLES, Role
 from onnxparity.graph import Graph, Node
+from onnxparity.graph.precision import narrowest_type, precision_rank, quantized_nodes
 from onnxparity.graph.quantization import Grid, grids, unrounded
-from onnxparity.localize.bisect import shortest_prefix
-from onnxparity.localize.faults import Localization, with_values_spliced
-from onnxparity.localize.naming import nodes_to_name
-from onnxparity.localize.region import Region
-from onnxparity.localize.replay import Target
-from onnxparity.noise.declared import narrowest_type, precision_rank, quantized_nodes
-from onnxparity.noise.float64 import in_float64
-from onnxparity.quality.rescue import nodes_to_exclude
-from onnxparity.repair.cures import GraphCure
-from onnxparity.repair.edits import splice
+from onnxparity.repair.fixes import GraphFix, splice
+from onnxparity.repair.rescue import nodes_to_exclude
 from onnxparity.report.sentences import keep_wide
 from onnxparity.report.statement import NodeName, Nodes, statement
 from onnxparity.sides.side import GraphRun
-from onnxparity.tensors.distance import length_of_difference
-from onnxparity.tensors.spread import is_padding, signal_of, spread_of
+from onnxparity.tensors.distance import is_padding, length_of_difference, signal_of, spread_of
 from onnxparity.tensors.values import Array, Values, flatten, holds_floats
 from onnxparity.wording import listing, quoted
 
@@ -57,15 +53,15 @@ def has_ruined_scores(problem: Problem) -> bool:
 def _ruin(experiments: Experiments, names: Sequence[str]) -> Explanation:
     """Explain outputs that rounding alone ruins, as narrowly as an experiment allows."""
     regions, noise = experiments.regions(), experiments.noise()
-    if regions and regions.replayer.base.names_nodes and not regions.replayer.base.fragments:
-        return Explanation("precision", regions_ruin(names), at_fault=regions.replayer.base.role)
+    if regions and regions.replayer.traced.names_nodes and not regions.replayer.traced.fragments:
+        return Explanation("precision", regions_ruin(names), at_fault=regions.replayer.traced.role)
     if regions and (found := _in_one_region(experiments, regions, names)):
         return found
     if (run := noise.quantized_run()) and (found := _coarse_grids(experiments, run, names)):
         return found
     if not regions:
         return Explanation("precision", rounding_ruins(names))
-    coarser = (noise.quantized_run() or noise.subject).role
+    coarser = (noise.quantized_run() or noise.replayed).role
     return Explanation("precision", regions_ruin(names), at_fault=coarser if noise.is_reduced() else "unknown")
 
 
@@ -115,9 +111,9 @@ def nodes_at(run: GraphRun, grid: Grid) -> list[Node]:
 
 
 def _in_one_region(experiments: Experiments, regions: Localization, names: Sequence[str]) -> Explanation | None:
-    """Find the region from which on the base's values remove most of the error, if that region alone makes the step."""
+    """Find the region from which on the traced values remove most of the error, if that region alone makes the step."""
     replayer = regions.replayer
-    error = OutputError.in_outputs(experiments, replayer.subject, names)
+    error = OutputError.in_outputs(experiments, replayer.replayed, names)
 
     def left_by(targets: Sequence[Target]) -> float:
         try:
@@ -127,30 +123,30 @@ def _in_one_region(experiments: Experiments, regions: Localization, names: Seque
 
     prefix = shortest_prefix(replayer.targets(), lambda targets: left_by(targets) < policy.MOST * error.whole)
     before, after = left_by(prefix[:-1]), left_by(prefix)
-    # At an output, the base's value removes the error wherever it came from.
+    # At an output, the traced side's value removes the error wherever it came from.
     region = replayer.region(*next(replayer.results(prefix[-1:])))
     if not after < policy.MOST * before or not policy.MOST * error.whole < before < np.inf:
         return None
 
     nodes = {part.run.role: nodes_to_name(region, part) for part in region.by_role if part.can_run}
-    base, subject, is_reduced = region.base, region.subject, experiments.noise().is_reduced()
+    traced, replayed, is_reduced = region.traced, region.replayed, experiments.noise().is_reduced()
     errors = _errors_against_float64(region)
-    noisy = max(errors, key=errors.__getitem__) if errors and not is_reduced else subject.run.role
-    dtype = None if quantized_nodes(subject.graph) else narrowest_type(subject.graph).name
-    shown = region_ruins(nodes.get(noisy) or nodes[subject.run.role], dtype, names)
+    noisy = max(errors, key=errors.__getitem__) if errors and not is_reduced else replayed.run.role
+    dtype = None if quantized_nodes(replayed.graph) else narrowest_type(replayed.graph).name
+    shown = region_ruins(nodes.get(noisy) or nodes[replayed.run.role], dtype, names)
     found = Explanation("precision", shown, nodes=nodes, at_fault=noisy, picture=picture_of(region, nodes))
-    found.details = [region_held(1 - after / error.whole), *[against_float64(errors)] * bool(errors)]
-    is_edited = base.can_run and (region.changes or precision_rank(subject.graph) != precision_rank(base.graph))
+    found.details = [region_held(1 - after / error.whole), *([against_float64(errors)] if errors else [])]
+    is_edited = traced.can_run and (region.changes or precision_rank(replayed.graph) != precision_rank(traced.graph))
     if is_edited and (edit := splice(region, replayer.links, noisy)):
-        found.fix = keep_wide(nodes[noisy]) if is_reduced else restore(region)
-        found.cures = [GraphCure(noisy, edit)]
+        found.advice = keep_wide(nodes[noisy]) if is_reduced else restore(region)
+        found.fixes = [GraphFix(noisy, edit)]
         found.kept_wide = nodes_to_exclude([region]) if is_reduced else []
     return found
 
 
 def _errors_against_float64(region: Region) -> dict[Role, float]:
     """Measure each side's root mean square error in this region; nothing if there is no float64 run."""
-    part = region.base if region.base.can_run else region.subject
+    part = region.traced if region.traced.can_run else region.replayed
     if not (holds_floats(region.expected) and holds_floats(region.actual)) or part.trace().failures:
         return {}
     truth = (in_float64(part.engine, part.graph, part.trace().values) or {}).get(part.output)
@@ -164,14 +160,14 @@ def inaccurate_operator(experiments: Experiments) -> str | None:
     """Write a note on the region that is far less accurate on one side than on the other, where the outputs survive."""
     if not (regions := experiments.regions()):
         return None
-    readings, replayer = regions.replayed.readings, regions.replayer
+    readings, replayer = regions.replay.readings, regions.replayer
     noisiest = sorted(readings, key=lambda target: -readings[target].error)[:_MOST_REGIONS_IN_FLOAT64]
     for result in replayer.results([each for each in noisiest if readings[each].error > policy.NOTEWORTHY / 2]):
         region = replayer.region(*result)
         errors = sorted(_errors_against_float64(region).items(), key=lambda entry: entry[1])
         if errors and errors[1][1] > policy.FAR_LESS_ACCURATE * errors[0][1]:
             (_, least), (role, most) = errors
-            part = next((part for part in region.by_role if part.run.role == role and part.can_run), region.subject)
+            part = next((part for part in region.by_role if part.run.role == role and part.can_run), region.replayed)
             return _less_accurate(role, nodes_to_name(region, part), most, least)
     return None
 

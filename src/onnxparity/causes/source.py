@@ -3,18 +3,17 @@
 import numpy as np
 
 from onnxparity.causes.pytorch.blame import blame
+from onnxparity.evidence.replay.region import Region, main_path
 from onnxparity.graph import Node
-from onnxparity.localize.naming import main_path
-from onnxparity.localize.region import Region
-from onnxparity.sides.foreign_side import ForeignTrace
+from onnxparity.sides.foreign import ForeignTrace
 from onnxparity.sides.parts import Source
-from onnxparity.sides.pytorch_side import ModuleTrace
+from onnxparity.sides.pytorch import ModuleTrace
 from onnxparity.tensors.pattern import fit_channels
 from onnxparity.tensors.values import Value, holds_floats, precise, sample
 
 
 def source_at_fault(region: Region) -> Source | None:
-    run = region.base.run
+    run = region.traced.run
     if isinstance(run, ModuleTrace):
         return blame(region, run).source_in(run)
     return run.source_of(node) if isinstance(run, ForeignTrace) and (node := blamed(region)) else None
@@ -41,7 +40,7 @@ def _holds_the_same(operand: Value, result: Value) -> bool:
 
 def _only_scales_otherwise(region: Region, layer: Node, normalization: Node) -> bool:
     """Say whether the ONNX nodes give the layer's result, but with other factors and shifts for its channels."""
-    expected, actual, graph = region.expected, region.actual, region.base.graph
+    expected, actual, graph = region.expected, region.actual, region.traced.graph
     made = (region.values[node.outputs[0]] for node in graph.nodes if node.label == layer.label)
     inner = next((each for each in made if each.shape == expected.shape), None)
     if (

@@ -8,15 +8,15 @@ from functools import partial
 from onnxparity.causes.explanation import Explanation
 from onnxparity.causes.problem import Problem, has_several_names, hypothesis, is_beyond_rounding
 from onnxparity.errors import RunError
+from onnxparity.evidence.rounding.allowance import Allowance
 from onnxparity.graph.edit import renamed
-from onnxparity.noise.allowance import Allowance
 from onnxparity.policy import MOST
-from onnxparity.repair.cures import GraphCure
+from onnxparity.repair.fixes import GraphFix
 from onnxparity.report.statement import statement
 from onnxparity.sides.side import Run
+from onnxparity.sides.trial import Pair, Trial
 from onnxparity.tensors.distance import identical, norm_of_difference
 from onnxparity.tensors.values import Spec, Values
-from onnxparity.trial import Pair, Trial
 from onnxparity.wording import listing
 
 _MOST_ORDERS = 24
@@ -51,7 +51,7 @@ def outputs(trial: Trial, allowance: Allowance) -> Explanation | None:
     if not wrong or set(found.values()) != set(wrong):
         return None
     moves = {name: other for name, other in found.items() if other}
-    if not _is_cured(trial, allowance, given | {name: given[other] for name, other in moves.items()}):
+    if not _is_fixed(trial, allowance, given | {name: given[other] for name, other in moves.items()}):
         return None
     return _explanation(trial, "output", {name: trial.candidate.names[other] for name, other in moves.items()})
 
@@ -62,18 +62,18 @@ def inputs(trial: Trial, allowance: Allowance) -> Explanation | None:
     for moves in itertools.islice(_reorderings(run), _MOST_ORDERS):
         feeds = run.feeds | {run.inputs[target]: run.feeds[run.inputs[name]] for name, target in moves.items()}
         try:
-            if not identical(feeds, run.feeds) and _is_cured(trial, allowance, run.compared(run.side.run(feeds))):
+            if not identical(feeds, run.feeds) and _is_fixed(trial, allowance, run.compared(run.side.run(feeds))):
                 return _explanation(trial, "input", {name: run.inputs[target] for name, target in moves.items()})
         except RunError:
             continue
     return None
 
 
-def _is_cured(trial: Trial, allowance: Allowance, outputs: Values) -> bool:
+def _is_fixed(trial: Trial, allowance: Allowance, outputs: Values) -> bool:
     """Traded names spoil a whole output, so most of its whole error must go, and not only a few elements'."""
     before, after = (norm_of_difference(trial.reference.outputs, each) for each in (trial.candidate.outputs, outputs))
     is_most = any(after[name] < MOST * before[name] for name in before)
-    return is_most and allowance.is_cured(trial.candidate.outputs, outputs)
+    return is_most and allowance.is_fixed(trial.candidate.outputs, outputs)
 
 
 def _reorderings(run: Run) -> Iterator[dict[str, str]]:
@@ -93,9 +93,9 @@ def _explanation(trial: Trial, kind: str, moves: dict[str, str]) -> Explanation:
     def paired_anew(pair: Pair) -> Pair:
         return replace(pair, **{f"{kind}s": paired | moves})
 
-    renaming = GraphCure("candidate", partial(renamed, names={own: paired[name] for name, own in moves.items()}))
-    shown, cure = names_traded(kind, moves), renaming if trial.candidate.fragments else paired_anew
-    return Explanation("names-swapped", shown, pair_names(kind, moves), cures=[cure])
+    renaming = GraphFix("candidate", partial(renamed, names={own: paired[name] for name, own in moves.items()}))
+    shown, fix = names_traded(kind, moves), renaming if trial.candidate.fragments else paired_anew
+    return Explanation("names-swapped", shown, pair_names(kind, moves), fixes=[fix])
 
 
 # What the report says

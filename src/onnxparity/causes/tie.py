@@ -1,16 +1,13 @@
 """Values within rounding of each other, or of a threshold, send a discrete choice two ways."""
 
-from onnxparity.causes.explanation import Explanation, of_region, restore, round_alike
-from onnxparity.causes.picture import picture_of
+from onnxparity.causes.explanation import Explanation, Site, of_region, picture_of, restore, round_alike
 from onnxparity.causes.problem import Problem, hypothesis, is_removed
-from onnxparity.causes.site import Site
 from onnxparity.causes.source import source_at_fault
+from onnxparity.evidence.replay.flips import Flip, breakers_of_order, region_behind, tied_nodes
+from onnxparity.evidence.replay.region import Region
+from onnxparity.evidence.replay.replayer import Replayer
 from onnxparity.findings import Role
-from onnxparity.localize.flips import Flip, breakers_of_order, region_behind, tied_nodes
-from onnxparity.localize.region import Region
-from onnxparity.localize.replay import Replayer
-from onnxparity.repair.cures import GraphCure
-from onnxparity.repair.edits import splice
+from onnxparity.repair.fixes import GraphFix, splice
 from onnxparity.report.statement import NodeName, Nodes, statement
 from onnxparity.wording import listing
 
@@ -45,16 +42,16 @@ def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
 
 
 def _of_flip(flip: Flip, replayer: Replayer) -> Explanation:
-    base, subject = replayer.base, replayer.subject
-    nodes = {base.role: [flip.base_node] if flip.base_node else [], subject.role: [flip.subject_node]}
-    shown = flipped_choices(flip.subject_node, flip.flipped, flip.size)
+    traced, replayed = replayer.traced, replayer.replayed
+    nodes = {traced.role: [flip.traced_node] if flip.traced_node else [], replayed.role: [flip.replayed_node]}
+    shown = flipped_choices(flip.replayed_node, flip.flipped, flip.size)
     found = Explanation("tie", shown, ROBUST_CHOICE, nodes)
-    if not base.fragments:
-        found.source = source_at_fault(replayer.region(flip.target, subject.trace().values[flip.target[0]]))
+    if not traced.fragments:
+        found.source = source_at_fault(replayer.region(flip.target, replayed.trace().values[flip.target[0]]))
     elif region := region_behind(flip, replayer):
         found.site, found.picture = Site.in_region(region), picture_of(region, nodes)
         if region.changes and (edit := splice(region, replayer.links, "candidate")):
-            found.fix, found.cures = round_alike(restore(region)), [GraphCure("candidate", edit)]
+            found.advice, found.fixes = round_alike(restore(region)), [GraphFix("candidate", edit)]
     return found
 
 

@@ -6,20 +6,19 @@ from onnxparity.causes.explanation import Explanation, failure_of, of_failing_no
 from onnxparity.causes.problem import Problem, has_no_finding, hypothesis, is_rounding
 from onnxparity.causes.source import source_at_fault
 from onnxparity.errors import UsageError
+from onnxparity.evidence.metrics.measuring import measure
+from onnxparity.evidence.metrics.scorecard import Scorecard
+from onnxparity.evidence.metrics.tasks import Scoring
+from onnxparity.evidence.replay.faults import last_needed_splice
+from onnxparity.evidence.replay.optimizer import unoptimized_outputs
+from onnxparity.evidence.replay.region import FEW_NODES, Region, first_failing_node, nodes_to_name
+from onnxparity.evidence.replay.replayer import Replayer
+from onnxparity.evidence.structure.divergence import first_to_part
 from onnxparity.findings import Gap, Requirement, Role
-from onnxparity.localize.divergence import first_to_part
-from onnxparity.localize.faults import last_needed_splice
-from onnxparity.localize.naming import FEW_NODES, nodes_to_name
-from onnxparity.localize.optimizer import unoptimized_outputs
-from onnxparity.localize.region import Region, first_failing_node
-from onnxparity.localize.replay import Replayer
-from onnxparity.quality.measuring import measure
-from onnxparity.quality.ranking import reduced_kind
-from onnxparity.quality.scorecard import Scorecard
-from onnxparity.quality.scoring import Scoring
+from onnxparity.inputs.samples import Samples
 from onnxparity.report.statement import NodeName, Nodes, Text, statement
-from onnxparity.scenarios.samples import Samples
 from onnxparity.sides.side import GraphRun, Run, on_another_runtime
+from onnxparity.sides.trial import reduced_kind
 from onnxparity.wording import listing, percent
 
 
@@ -55,8 +54,8 @@ def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
         return [Explanation("unexplained", recorded_values_follow())]
     if regions := problem.experiments.regions():
         return [_magnified(problem, regions.replayer)]
-    base = problem.experiments.noise().base.fragments
-    return _behind_outputs(problem, base) if base else [_without_graphs(problem)]
+    traced = problem.experiments.noise().traced.fragments
+    return _behind_outputs(problem, traced) if traced else [_without_graphs(problem)]
 
 
 def _of_crash(problem: Problem, run: Run) -> Explanation:
@@ -72,25 +71,25 @@ def _of_crash(problem: Problem, run: Run) -> Explanation:
 
 
 def _magnified(problem: Problem, replayer: Replayer) -> Explanation:
-    """Where no region seems to be at fault, find the place from which the base's values bring the outputs into line."""
-    region = last_needed_splice(replayer, problem.experiments.noise().of_both().centred_on(replayer.base.outputs))
+    """Where no region seems to be at fault, find the place from which the traced values bring the outputs into line."""
+    region = last_needed_splice(replayer, problem.experiments.noise().of_both().centred_on(replayer.traced.outputs))
     if not region.admits(region.actual):
         return problem.explain_region(region, problem)
-    shown = rounding_magnified(nodes_to_name(region, region.subject))
+    shown = rounding_magnified(nodes_to_name(region, region.replayed))
     return of_region(region, "unexplained", shown, source=source_at_fault(region))
 
 
-def _behind_outputs(problem: Problem, base: GraphRun) -> list[Explanation]:
+def _behind_outputs(problem: Problem, traced: GraphRun) -> list[Explanation]:
     """The other side shows only outputs. If another runtime gives the same, its inner values stand in."""
-    opaque = problem.trial.other(base)
-    stand_in = problem.trial.with_side(opaque.role, on_another_runtime(base.side), like=base)
-    witness, allowance = stand_in.other(base), problem.experiments.noise().declared().centred_on(opaque.outputs)
-    is_alike = witness.failure is None and allowance.is_cured(base.outputs, witness.outputs)
+    opaque = problem.trial.other(traced)
+    stand_in = problem.trial.with_side(opaque.role, on_another_runtime(traced.side), like=traced)
+    witness, allowance = stand_in.other(traced), problem.experiments.noise().declared().centred_on(opaque.outputs)
+    is_alike = witness.failure is None and allowance.is_fixed(traced.outputs, witness.outputs)
     if is_alike and (found := problem.diagnose(stand_in).explanations):
         told = stood_in(witness.side.version(), opaque.role)
-        return [replace(each, cures=[], details=[*each.details, told]) for each in found]
-    nodes = base.graph.nodes if len(base.graph.nodes) <= FEW_NODES else ()
-    return [Explanation("unexplained", no_inner_values(opaque.role, bool(nodes)), nodes={base.role: nodes})]
+        return [replace(each, fixes=[], details=[*each.details, told]) for each in found]
+    nodes = traced.graph.nodes if len(traced.graph.nodes) <= FEW_NODES else ()
+    return [Explanation("unexplained", no_inner_values(opaque.role, bool(nodes)), nodes={traced.role: nodes})]
 
 
 def _without_graphs(problem: Problem) -> Explanation:
@@ -161,7 +160,7 @@ def no_graph() -> str:
 
 @statement
 def no_inner_values(role: Role, is_placed: bool) -> str:
-    return f"The {role} shows no inner values, so the difference cannot be placed{' further' * is_placed}."
+    return f"The {role} shows no inner values, so the difference cannot be placed{' further' if is_placed else ''}."
 
 
 @statement

@@ -4,17 +4,17 @@ from collections.abc import Iterable
 
 from onnxparity.causes.explanation import Explanation, of_region
 from onnxparity.causes.problem import Problem, hypothesis
+from onnxparity.evidence.replay.region import Region
 from onnxparity.graph import Constant
-from onnxparity.graph.changes import files_differ
 from onnxparity.graph.edit import with_constants
-from onnxparity.localize.region import Region
+from onnxparity.graph.likeness import files_differ
 from onnxparity.tensors.values import cast
 from onnxparity.wording import quoted
 
 
 @hypothesis("weights-differ")
 def in_region(region: Region, problem: Problem) -> Explanation | None:
-    if not region.base.can_run:
+    if not region.traced.can_run:
         return None
     reference, candidate = region.by_role
     edits = [change for change in region.changes if change.constants]
@@ -24,7 +24,7 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
     right, wrong = reference.graph.constants, candidate.graph.constants
     originals = {own: Constant.of(cast(right[theirs].array(), wrong[own].dtype)) for own, theirs in pairs.items()}
     result = candidate.edited(with_constants(candidate.graph, originals)).result()
-    if not region.is_cured(result, instead_of=region.results_by_role[0]):
+    if not region.is_fixed(result, instead_of=region.results_by_role[0]):
         return None
     shown = files_differ([change.what for change in edits[:4]], 0)
     nodes = [node for change in edits for node in change.nodes]

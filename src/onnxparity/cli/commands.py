@@ -7,14 +7,14 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-import onnxparity
 from onnxparity import system
 from onnxparity.cli.delivery import Delivery, echo, show_saved
-from onnxparity.cli.flags import with_flags
+from onnxparity.cli.flags import GroupedHelp, with_flags
 from onnxparity.cli.status import reporting
 from onnxparity.files import write_text
 from onnxparity.findings import SweepReport
 from onnxparity.options import CommandOptions
+from onnxparity.version import __version__
 
 _SIDE = Argument(help="PROGRAM[@RUNTIME[:key=value,...]], such as model.onnx or model.onnx@ort:opt=none.")
 _CANDIDATE = Argument(help="The side that should compute the same.")
@@ -33,7 +33,7 @@ app = typer.Typer(
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"onnxparity {onnxparity.__version__}")
+        print(f"onnxparity {__version__}")
         raise typer.Exit
 
 
@@ -47,34 +47,40 @@ def root(
     """
 
 
-@app.command()
+@app.command(cls=GroupedHelp)
 @with_flags
 def compare(
     options: CommandOptions, reference: Side, candidate: Annotated[str, _CANDIDATE], inputs: Inputs = None
 ) -> None:
     """Do two sides agree? If not, where and why?"""
-    job = partial(onnxparity.compare, reference, candidate, inputs, **options.keywords("compare"))
+    from onnxparity.commands.compare import compare
+
+    job = partial(compare, reference, candidate, inputs, **options.keywords("compare"))
     Delivery([reference, candidate], inputs, options).report(job)
 
 
-@app.command()
+@app.command(cls=GroupedHelp)
 @with_flags
 def check(options: CommandOptions, side: Side, inputs: Inputs = None) -> None:
     """Does one side agree with itself?
 
     It should be valid, repeatable, the same with optimizations off and in a batch, and work at every size it declares.
     """
-    Delivery([side], inputs, options).report(partial(onnxparity.check, side, inputs, **options.keywords("check")))
+    from onnxparity.commands.check import check
+
+    Delivery([side], inputs, options).report(partial(check, side, inputs, **options.keywords("check")))
 
 
-@app.command()
+@app.command(cls=GroupedHelp)
 @with_flags
 def dump(options: CommandOptions, side: Side, inputs: Inputs = None) -> None:
     """Get every inner value, by its name in the model."""
-    Delivery([side], inputs, options).table(partial(onnxparity.dump, side, inputs, **options.keywords("dump")))
+    from onnxparity.commands.dump import dump
+
+    Delivery([side], inputs, options).table(partial(dump, side, inputs, **options.keywords("dump")))
 
 
-@app.command()
+@app.command(cls=GroupedHelp)
 @with_flags
 def optimize(
     options: CommandOptions,
@@ -84,12 +90,12 @@ def optimize(
     inputs: Inputs = None,
 ) -> None:
     """Optimize a model, leaving out the passes that break it."""
-    from onnxparity.jobs import optimize as job
+    from onnxparity.commands import optimize as job
 
     Delivery([model], inputs, options, output).report(partial(job.optimize, model, tool, output, inputs, options))
 
 
-@app.command()
+@app.command(cls=GroupedHelp)
 @with_flags
 def sweep(
     options: CommandOptions,
@@ -107,10 +113,10 @@ def sweep(
 
     --search is for each of --pairs.
     """
-    from onnxparity.jobs.outputs import guarded
+    from onnxparity.commands.outputs import guarded
+    from onnxparity.commands.sweep import job
+    from onnxparity.commands.sweep.items import items_of
     from onnxparity.report.saved import json_of
-    from onnxparity.sweep import job
-    from onnxparity.sweep.items import items_of
 
     items = items_of(reference, candidate, inputs, pairs, options.preprocess)
     with guarded(options, *items.sources()):
@@ -122,25 +128,26 @@ def sweep(
     raise typer.Exit(report.exit_code)
 
 
-@app.command()
+@app.command(cls=GroupedHelp)
 @with_flags
 def show(options: CommandOptions, report: Annotated[Path, Argument(help="A file that --json wrote.")]) -> None:
     """Show a saved report again, and exit as its run did."""
     show_saved(report, options)
 
 
-@app.command()
+@app.command(cls=GroupedHelp)
 @with_flags
 def example(
     options: CommandOptions, folder: Annotated[Path, Argument(help="Where to write it.")] = Path("onnxparity-example")
 ) -> None:
     """Write a small model and a faulty optimization of it, and diagnose them."""
-    from onnxparity.example import write_example
+    from onnxparity.commands.compare import compare
+    from onnxparity.commands.example import write_example
 
     write_example(folder)
     folder = folder.absolute() if str(folder).startswith("-") else folder  # or the command would take it for a flag
     before, after, inputs = (str(folder / name) for name in ("before.onnx", "after.onnx", "inputs.npz"))
     typer.echo(f"$ {system.command_line(['onnxparity', 'compare', before, after, '--inputs', inputs])}\n")
     with reporting(options.verbose):
-        result = onnxparity.compare(before, after, inputs)
+        result = compare(before, after, inputs)
     echo(result)

@@ -17,12 +17,12 @@ from onnxparity.errors import UsageError
 from onnxparity.files import write_text
 from onnxparity.findings import DumpReport, Report, SweepReport, Verdict
 from onnxparity.options import CommandOptions
-from onnxparity.report import terminal
+from onnxparity.report import text
 from onnxparity.sides.serving.address import without_credentials
 
 if TYPE_CHECKING:
-    from onnxparity.jobs.dump import Dump
-    from onnxparity.jobs.result import Result
+    from onnxparity.commands.dump import Dump
+    from onnxparity.commands.result import Result
 
 _COLOURS = {"good": "green", "bad": "red", "unsure": "yellow"}
 
@@ -34,13 +34,13 @@ class Delivery:
         self, sides: list[str], inputs: str | None, options: CommandOptions, model: Path | None = None
     ) -> None:
         """`model` is where the job writes one."""
-        from onnxparity.jobs.outputs import guarded
+        from onnxparity.commands.outputs import guarded
 
         self._options = options
         self._guarded = partial(guarded, sides=sides, inputs=[inputs], model=model)
 
     def report(self, job: Callable[[], "Result"]) -> None:
-        from onnxparity.jobs.conclusion import Interrupted
+        from onnxparity.commands.result import Interrupted
 
         announced: list[str] = []
 
@@ -48,7 +48,7 @@ class Delivery:
             if not announced:
                 announced.append(summary)
                 with without_status_line(), suppress(OSError):  # which printing the report meets again
-                    typer.echo(terminal.first_line(cast(Verdict, verdict), summary, _width(), _styled))
+                    typer.echo(text.first_line(cast(Verdict, verdict), summary, _width(), _styled))
 
         with self._guarded(self._options):
             try:
@@ -75,7 +75,7 @@ class Delivery:
         raise typer.Exit(result.exit_code)
 
     def _save_trigger(self, result: "Result") -> None:
-        from onnxparity.scenarios.load import name_for, save_sample
+        from onnxparity.inputs.load import name_for, save_sample
 
         assert result.trigger and result.failing_input is not None
         path = self._options.save_input or name_for(result.failing_input)
@@ -95,7 +95,7 @@ def show_saved(path: Path, options: CommandOptions) -> None:
 
     report = read_report(path)
     if options.html:
-        from onnxparity.jobs.outputs import guarded
+        from onnxparity.commands.outputs import guarded
 
         if not isinstance(report, Report):
             raise UsageError(f"{path} is the table of a {report.command}, which has no page")
@@ -109,7 +109,7 @@ def show_saved(path: Path, options: CommandOptions) -> None:
 
 
 def echo(result: Report | SweepReport, announced: str | None = None) -> None:
-    typer.echo(terminal.render(result, _width(), _styled, announced))
+    typer.echo(text.render(result, _width(), _styled, announced))
 
 
 def _width() -> int:

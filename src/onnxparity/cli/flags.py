@@ -1,4 +1,4 @@
-"""Gives a command the flags of the options that it takes."""
+"""Gives a command the flags of the options that it takes, and shows them in groups."""
 
 from collections.abc import Callable
 from dataclasses import Field
@@ -9,8 +9,20 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, cast, get_args, get_origin
 
 import typer
+from typer.core import TyperCommand
 
-from onnxparity.options import CommandOptions, File, Option
+from onnxparity.options import GROUPS, CommandOptions, File, Option
+
+
+class GroupedHelp(TyperCommand):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        left = {each.name: each for each in self.get_params(ctx)}
+        arguments = " ".join(name for name, each in left.items() if name and each.param_type_name == "argument")
+        for heading, names in {"Arguments": arguments, **GROUPS, "Other": " ".join(filter(None, left))}.items():
+            records = [left.pop(name).get_help_record(ctx) for name in names.split() if name in left]
+            if rows := list(filter(None, records)):
+                with formatter.section(heading):
+                    formatter.write_dl(rows)
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:

@@ -8,31 +8,18 @@ import numpy as np
 from onnxparity.findings import Role
 from onnxparity.graph import Node
 from onnxparity.graph.edit import in_float32
-from onnxparity.graph.float16 import FLOAT16, rounding_nodes
-from onnxparity.once import kept
+from onnxparity.graph.precision import FLOAT16, has_float16, rounding_nodes
 from onnxparity.runtimes.ort import OnnxRuntime
-from onnxparity.runtimes.reference import Reference
+from onnxparity.sides.engine import trace
 from onnxparity.sides.side import GraphRun, OnnxSide, built_in_engine
-from onnxparity.sides.trace import trace
+from onnxparity.sides.trial import Trial
 from onnxparity.tensors.values import Value, Values, cast, holds_floats, widened
-from onnxparity.trial import Trial
-
-
-def hides_float16(trial: Trial, *, is_one_model: bool = False) -> bool:
-    """Say whether the candidate computes in float16 on a runtime that may not round it, and the reference can tell.
-
-    `is_one_model` says that the reference is the same file, whose run in float32 is the standard.
-    """
-    ours, theirs = (side.fragments for side in trial.pair.sides)
-    if not theirs or isinstance(theirs.engine.runtime, Reference) or not _has_float16(theirs):
-        return False
-    return is_one_model or not (ours and ours.graph is theirs.graph)
 
 
 def as_written(trial: Trial, *, is_one_model: bool = False) -> Trial:
     """Run a trial again, with each side that computes in float16 rounding each result."""
     roles: list[Role] = ["candidate"] if is_one_model else ["reference", "candidate"]
-    for run in (run for run in trial.graph_runs if run.role in roles and _has_float16(run.side)):
+    for run in (run for run in trial.graph_runs if run.role in roles and has_float16(run.side.graph)):
         key = "as written", run.role, run.side.graph, *run.engine.options.items()
         side = run.engine.workspace.once(key, partial(_written_side, run))
         again = run.rerun(side=side)
@@ -40,10 +27,6 @@ def as_written(trial: Trial, *, is_one_model: bool = False) -> Trial:
             again = replace(again, outcome=run.overlay(again.outputs), overlay=run.overlay)
         trial = trial.with_run(again)
     return trial
-
-
-def _has_float16(side: OnnxSide) -> bool:
-    return kept(side.graph, "has float16", lambda: bool(rounding_nodes(side.graph)))
 
 
 def _written_side(run: GraphRun) -> OnnxSide:
@@ -72,5 +55,5 @@ def collisions(run: GraphRun) -> list[Node]:
         rounded = cast(value, FLOAT16)
         return bool((np.isfinite(rounded) & (rounded != value) & (value > 0)).any())
 
-    values = values_in_float32(run) if _has_float16(run.side) else {}
+    values = values_in_float32(run) if has_float16(run.side.graph) else {}
     return [node for node in rounding_nodes(run.graph) if collides(values.get(node.outputs[0]))]

@@ -9,18 +9,14 @@ import numpy as np
 
 from onnxparity import policy
 from onnxparity.evidence.examine import blank_entry
-from onnxparity.findings import Exemption, Gap
-from onnxparity.noise.allowance import Allowance
-from onnxparity.noise.tolerance import Tolerance
-from onnxparity.quality.guess import MOST_COLUMNS
-from onnxparity.quality.measuring import measure
-from onnxparity.quality.scorecard import Scorecard
-from onnxparity.quality.scoring import Scoring
-from onnxparity.quality.totals import Totals
-from onnxparity.signals import Signal
-from onnxparity.tensors.spread import signal_of
+from onnxparity.evidence.metrics.measuring import MOST_COLUMNS, measure
+from onnxparity.evidence.metrics.scorecard import Scorecard, Totals
+from onnxparity.evidence.metrics.tasks import Scoring
+from onnxparity.evidence.rounding.allowance import Allowance, Tolerance
+from onnxparity.findings import Exemption, Gap, Signal
+from onnxparity.sides.trial import Trial, without_caches
+from onnxparity.tensors.distance import signal_of
 from onnxparity.tensors.values import Array, flatten, is_float
-from onnxparity.trial import Trial, without_caches
 from onnxparity.verdict.record import Answer, Entry
 
 Steps = Iterable[Trial | None]

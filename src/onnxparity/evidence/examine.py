@@ -14,21 +14,18 @@ from onnxparity.evidence.experiments import Experiments, second_answer, steady_p
 from onnxparity.evidence.kernels import KernelCost, cost_of_fusing
 from onnxparity.evidence.labels import TiedLabels, tied_labels
 from onnxparity.evidence.proved import clips_much, is_rounding_or_clipping
-from onnxparity.evidence.survival import arbitrate, erased_outputs
+from onnxparity.evidence.replay.faults import Localization
+from onnxparity.evidence.replay.flips import tied_nodes
+from onnxparity.evidence.rounding.allowance import Allowance, Tolerance
+from onnxparity.evidence.rounding.model import is_reduced
+from onnxparity.evidence.signal_to_noise import arbitrate, erased_outputs
 from onnxparity.findings import Exemption, Gap
-from onnxparity.localize.faults import Localization
-from onnxparity.localize.flips import tied_nodes
-from onnxparity.noise.allowance import Allowance
-from onnxparity.noise.model import is_reduced
-from onnxparity.noise.tolerance import Tolerance
 from onnxparity.sides.side import Run
-from onnxparity.tensors.distance import identical
-from onnxparity.tensors.spread import signals_of, spread_of
+from onnxparity.sides.trial import Trial
+from onnxparity.tensors.distance import identical, signals_of, spread_of
 from onnxparity.tensors.values import Array, Values, flatten, has_nan, is_finite, is_float, same_bits, widened
-from onnxparity.trial import Trial
-from onnxparity.verdict.criteria import Criteria
 from onnxparity.verdict.judge import Judgement, ceiling_of, judge, needs_replay
-from onnxparity.verdict.record import Answer, Entry, Evidence, Replay
+from onnxparity.verdict.record import Answer, Criteria, Entry, Evidence, Replay
 
 _log = logging.getLogger(__name__)
 
@@ -67,7 +64,9 @@ def examine(experiments: Experiments, tolerance: Tolerance | None = None, name: 
         return _beside_random_values(experiments, tolerance, name)
     elif identical(trial.reference.outputs, trial.candidate.outputs):
         return Examination(experiments, bare_entry(trial, name, is_bare=False))
-    elif tied := _beside_tied_labels(experiments, tolerance, name):
+    elif any(side.classifier for side in trial.pair.sides) and (
+        tied := _beside_tied_labels(experiments, tolerance, name)
+    ):
         return tied
     else:
         found = _by_tolerance(experiments, tolerance, name) if tolerance else _by_rounding(experiments, name)
@@ -222,7 +221,7 @@ def _by_measuring(experiments: Experiments, entry: Entry) -> Examination:
             return unsteady(experiments, run, name)
 
     noise = experiments.noise()
-    allowance, observed = noise.declared(), noise.subject.outputs
+    allowance, observed = noise.declared(), noise.replayed.outputs
     entry, is_beyond = _scored(entry, trial, allowance, observed), not allowance.admits(observed)
     _log.debug("%s: beyond rounding: %s; the worst error is %.2g of its spread", name, is_beyond, entry.largest_error)
     if needs_replay(entry):
@@ -233,12 +232,12 @@ def _by_measuring(experiments: Experiments, entry: Entry) -> Examination:
         entry = _scored(entry, trial, allowance := noise.of_both(), observed)
     found = Examination(experiments, _with_quantized(entry, noise.quantized_outputs()))
     if not entry.replay.faults and allowance.admits(observed):
-        return _with_survival(found)
+        return _with_signal_to_noise(found)
     if not entry.replay.is_possible and any(side.bits for side in trial.pair.sides):
         return found.with_entry(obstacle="unmeasured")
     removed = removal(experiments)
     _log.debug("%s: removed by %s", name, removed.kind if removed else "nothing")
-    return _with_survival(_with_removal(found, removed)) if removed else found
+    return _with_signal_to_noise(_with_removal(found, removed)) if removed else found
 
 
 def unsteady(experiments: Experiments, run: Run, name: str) -> Examination:
@@ -257,14 +256,14 @@ def at_a_glance(trial: Trial) -> Examination:
     if (largest > policy.WIDE and not entry.is_reduced) or (largest <= policy.NEGLIGIBLE and assumed.admits(actual)):
         return Examination(experiments, _scored(entry, trial, assumed, actual))
     noise = experiments.noise()
-    return Examination(experiments, _scored(entry, trial, noise.declared(), noise.subject.outputs))
+    return Examination(experiments, _scored(entry, trial, noise.declared(), noise.replayed.outputs))
 
 
 def _replay(experiments: Experiments, regions: Localization | None) -> Replay:
     if regions is None:
         return Replay(is_possible=experiments.has_given_up)
-    faults = frozenset(region.subject.output for fault in regions.faults for region in fault.regions)
-    return Replay(faults, regions.replayed.complete)
+    faults = frozenset(region.replayed.output for fault in regions.faults for region in fault.regions)
+    return Replay(faults, regions.replay.complete)
 
 
 def _with_quantized(entry: Entry, outputs: list[str]) -> Entry:
@@ -310,7 +309,7 @@ def _with_gaps(entry: Entry, gaps: Mapping[str, Gap]) -> Entry:
     )
 
 
-def _with_survival(found: Examination) -> Examination:
+def _with_signal_to_noise(found: Examination) -> Examination:
     """Look for erased parts and, where an error is over its ceiling, for a reference that is as noisy."""
     experiments, entry = found.experiments, found.entry
     erased = erased_outputs(experiments) if experiments.noise().quantized_outputs() else None

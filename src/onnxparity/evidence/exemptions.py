@@ -9,27 +9,30 @@ from onnxparity import policy
 from onnxparity.errors import RunError
 from onnxparity.evidence.as_written import collisions, values_in_float32
 from onnxparity.evidence.experiments import Experiments
-from onnxparity.findings import Role, Waiver
+from onnxparity.evidence.replay.faults import Localization, with_values_spliced
+from onnxparity.evidence.replay.flips import Flip, first_flip, tied_nodes
+from onnxparity.evidence.replay.optimizer import Windows, optimizes, unoptimized_outputs
+from onnxparity.evidence.replay.region import Region
+from onnxparity.evidence.replay.replayer import (
+    acts_as_relu,
+    has_signed_weights,
+    levels_of,
+    opened_grids,
+    outputs_on_levels,
+)
+from onnxparity.evidence.rounding.measure import choices_of, with_ties_as_in
+from onnxparity.findings import Role, Signal, Waiver
 from onnxparity.graph import Node
-from onnxparity.graph.float16 import rounding_nodes
 from onnxparity.graph.likeness import is_narrowed
+from onnxparity.graph.precision import DeclaredPrecision, quantized_nodes, rounding_nodes
 from onnxparity.graph.quantization import unrounded
-from onnxparity.localize.clipping import acts_as_relu, has_signed_weights, levels_of, opened_grids, outputs_on_levels
-from onnxparity.localize.faults import Localization, with_values_spliced
-from onnxparity.localize.flips import Flip, first_flip, tied_nodes
-from onnxparity.localize.optimizer import Windows, optimizes, unoptimized_outputs
-from onnxparity.localize.region import Region
-from onnxparity.noise.declared import DeclaredPrecision, quantized_nodes
-from onnxparity.noise.measure import choices_of, with_ties_as_in
 from onnxparity.runtimes.ort import OnnxRuntime
+from onnxparity.sides.engine import trace
 from onnxparity.sides.side import GraphRun, Run, built_in_engine
-from onnxparity.sides.trace import trace
-from onnxparity.signals import Signal
+from onnxparity.sides.trial import Trial
 from onnxparity.tensors.detections import Detections, could_hold_boxes
-from onnxparity.tensors.distance import identical, norm_of_difference
-from onnxparity.tensors.spread import signal_of
+from onnxparity.tensors.distance import identical, norm_of_difference, signal_of
 from onnxparity.tensors.values import Array, Values, flatten, has_nan, holds_floats, is_float, widened
-from onnxparity.trial import Trial
 
 _RANKING = ("NonMaxSuppression", "TopK")
 
@@ -55,12 +58,12 @@ def removal(experiments: Experiments) -> Removal | None:
     faulty = _faulty(regions)
     if faulty and all(map(tied_nodes, faulty)):
         return _tie(experiments, regions, faulty)
-    if faulty or not regions.replayed.complete:
+    if faulty or not regions.replay.complete:
         return None
-    is_sound, subject = _is_optimizer_sound(experiments), experiments.noise().subject
+    is_sound, replayed = _is_optimizer_sound(experiments), experiments.noise().replayed
     told = "every region agrees, and the whole error is within the whole measured noise"
-    has_own_grids = bool(regions.replayer.base.side.bits)
-    if is_sound and not has_own_grids and (found := _left("overall", told, experiments, subject, subject.outputs)):
+    has_own_grids = bool(regions.replayer.traced.side.bits)
+    if is_sound and not has_own_grids and (found := _left("overall", told, experiments, replayed, replayed.outputs)):
         return found
     if found := _tie(experiments, regions, []) or _shared_grid(experiments):
         return found
@@ -80,19 +83,19 @@ def _left(
 ) -> Removal | None:
     """Give the removal, if these outputs in the place of a run's agree with the other side's."""
     score = experiments.noise().of_both().centred_on(experiments.trial.other(run).outputs).overall_score(outputs)
-    names = frozenset(region.subject.output for region in regions)
+    names = frozenset(region.replayed.output for region in regions)
     return Removal(kind, experiment, score, {run.role: outputs}, names) if score <= policy.LIMIT else None
 
 
 def _spliced(
     kind: Waiver, experiment: str, experiments: Experiments, regions: Localization, chosen: list[Region]
 ) -> Removal | None:
-    """Put the base's results in the place of these regions'."""
+    """Put the traced side's results in the place of these regions'."""
     try:
-        outputs = with_values_spliced(regions.replayer, [(each.subject.output, each.base.output) for each in chosen])
+        outputs = with_values_spliced(regions.replayer, [(each.replayed.output, each.traced.output) for each in chosen])
     except RunError:
         return None
-    return _left(kind, experiment, experiments, regions.replayer.subject, outputs, chosen)
+    return _left(kind, experiment, experiments, regions.replayer.replayed, outputs, chosen)
 
 
 def _is_optimizer_sound(experiments: Experiments) -> bool:
@@ -114,16 +117,16 @@ def _by_its_own_grids(experiments: Experiments, regions: Localization) -> Remova
     The outputs' allowance only guesses at those grids. Clipping is no rounding, so it may not dwarf what is.
     """
     replayer = regions.replayer
-    base, subject = replayer.base, replayer.subject
-    score = experiments.noise().declared().centred_on(base.compared(replayer.values)).score(base.outputs)
+    traced, replayed = replayer.traced, replayer.replayed
+    score = experiments.noise().declared().centred_on(traced.compared(replayer.values)).score(traced.outputs)
     if score > policy.LIMIT:
         return None  # the run that was looked into is not the one that was judged
-    levels, clipped = levels_of(replayer), {*subject.feeds, *(each.subject.output for each in regions.replayed.clipped)}
+    levels, clipped = levels_of(replayer), {*replayed.feeds, *(each.replayed.output for each in regions.replay.clipped)}
     ranges = {name: levels[name] for name in levels.keys() & clipped}
     endless = {name: replace(each, low=-np.inf, high=np.inf) for name, each in levels.items()}
     clipping, rounding = (
-        norm_of_difference(subject.outputs, outputs)
-        for outputs in (outputs_on_levels(subject, ranges, rounds=False), outputs_on_levels(subject, endless))
+        norm_of_difference(replayed.outputs, outputs)
+        for outputs in (outputs_on_levels(replayed, ranges, rounds=False), outputs_on_levels(replayed, endless))
     )
     is_slight = all(clipping[name] <= policy.CLIPPING_OVER_ROUNDING * rounding[name] < np.inf for name in clipping)
     told = "each operator is right on its own grid, and the operators together give the outputs"
@@ -143,30 +146,30 @@ def _saturation(experiments: Experiments, regions: Localization) -> Removal | No
         return None
     if found := _left("saturation", "the integer products were made exact", experiments, run, exact):
         return found
-    clipped, allowance = regions.replayed.clipped, experiments.noise().of_both()
+    clipped, allowance = regions.replay.clipped, experiments.noise().of_both()
     if not (clipped and allowance.centred_on(run.compared(run.trace().values)).admits_overall(exact)):
         return None
     told = "the regions that clip or saturate were given the reference's results"
-    return _spliced("clipping", told, experiments, regions, clipped + regions.replayed.saturated)
+    return _spliced("clipping", told, experiments, regions, clipped + regions.replay.saturated)
 
 
 def _tie(experiments: Experiments, regions: Localization, tied: list[Region]) -> Removal | None:
     """Hold both sides to the same choices, if the choices' operands kept their signal."""
     if experiments.noise().is_reduced() and ruined_operands(experiments, regions):
         return None
-    subject, told = regions.replayer.subject, "both sides were held to the same choices"
+    replayed, told = regions.replayer.replayed, "both sides were held to the same choices"
     found = _spliced("tie", told, experiments, regions, tied) if tied else None
-    right = experiments.trial.other(subject).outputs
+    right = experiments.trial.other(replayed).outputs
     if not found and (flip := first_flip(regions.replayer, experiments.noise().of_both().centred_on(right))):
-        found = _left("tie", told, experiments, subject, flip.outputs, tied)
+        found = _left("tie", told, experiments, replayed, flip.outputs, tied)
         found = found and replace(found, flip=flip)
     if not found:
         return None
     # Two ids that float16 makes one number are no near tie.
-    choosers = [node for region in tied for node in region.subject.graph.nodes]
-    choosers += [found.flip.subject_node] if found.flip else []
-    colliding = collisions(subject) if experiments.noise().is_reduced() else []
-    behind = {*colliding, *subject.graph.downstream(name for node in colliding for name in node.outputs)}
+    choosers = [node for region in tied for node in region.replayed.graph.nodes]
+    choosers += [found.flip.replayed_node] if found.flip else []
+    colliding = collisions(replayed) if experiments.noise().is_reduced() else []
+    behind = {*colliding, *replayed.graph.downstream(name for node in colliding for name in node.outputs)}
     if not behind.isdisjoint(choosers):
         return None
     return _same_detections(experiments, found) or found
@@ -175,11 +178,11 @@ def _tie(experiments: Experiments, regions: Localization, tied: list[Region]) ->
 def _tie_without_regions(experiments: Experiments) -> Removal | None:
     """Disturb the one graph by as much as rounding does, and see whether it then gives the other side's answer."""
     noise = experiments.noise()
-    if not (run := noise.base.fragments) or run.trace().failures:
+    if not (run := noise.traced.fragments) or run.trace().failures:
         return None
-    theirs = {own: noise.subject.outputs[name] for name, own in run.names.items()}
+    theirs = {own: noise.replayed.outputs[name] for name, own in run.names.items()}
     flipped = run.compared(with_ties_as_in(theirs, run.engine, run.graph, run.trace().values, DeclaredPrecision()))
-    if not noise.of_both().centred_on(noise.subject.outputs).admits(flipped):
+    if not noise.of_both().centred_on(noise.replayed.outputs).admits(flipped):
         return None  # no region vouches for the single elements here, so their error in all shows nothing
     found = _left(
         "tie", "disturbances of the size of rounding gave the other side's choices", experiments, run, flipped
@@ -206,18 +209,18 @@ def _same_detections(experiments: Experiments, tie: Removal) -> Removal | None:
 
 
 def ruined_operands(experiments: Experiments, regions: Localization) -> dict[Node, Signal]:
-    """Find the subject's nodes that give a choice an operand whose signal is lost. A label from that is no tie."""
-    replayer, subject = regions.replayer, regions.replayer.subject
+    """Find the replayed nodes that give a choice an operand whose signal is lost. A label from that is no tie."""
+    replayer, replayed = regions.replayer, regions.replayer.replayed
     ceiling = policy.QUANTIZED_CEILING if experiments.noise().quantized_run() else policy.FLOAT_CEILING
-    chooser = replayer.base.fragments or subject
+    chooser = replayer.traced.fragments or replayed
     choices = [node for node in chooser.graph.nodes if choices_of(chooser.graph, node, chooser.trace().values)]
     operands = {name for node in choices for name in node.inputs}
     ruined = {}
     for own, link in replayer.links.items():
-        expected, actual = replayer.values.get(link.base), subject.trace().values.get(own)
-        is_operand = (own if chooser is subject else link.base) in operands and own in subject.graph.producer
+        expected, actual = replayer.values.get(link.traced), replayed.trace().values.get(own)
+        is_operand = (own if chooser is replayed else link.traced) in operands and own in replayed.graph.producer
         if is_operand and holds_floats(expected) and holds_floats(actual) and expected.shape == actual.shape:
-            ruined[subject.graph.producer[own]] = signal_of(expected, actual, experiments.trial.padding)
+            ruined[replayed.graph.producer[own]] = signal_of(expected, actual, experiments.trial.padding)
     return {node: signal for node, signal in ruined.items() if signal.error_to_spread > ceiling}
 
 
@@ -230,7 +233,7 @@ def _shared_grid(experiments: Experiments) -> Removal | None:
     noise, runs = experiments.noise(), experiments.trial.graph_runs
     if len(runs) < 2 or not all(quantized_nodes(run.graph) for run in runs):
         return None
-    if (score := noise.with_shared_grids().score(noise.subject.outputs)) > policy.LIMIT:
+    if (score := noise.with_shared_grids().score(noise.replayed.outputs)) > policy.LIMIT:
         return None
     windows = (Windows(run, run.unfused_trace().values) for run in runs if optimizes(run.engine))
     if any(next(each.faulty(), None) for each in windows):
@@ -263,7 +266,7 @@ def unfair_input(experiments: Experiments) -> Removal | None:
 def _out_of_range(experiments: Experiments) -> Removal | None:
     """Run a float16 graph in float32, on an input that the search has scaled."""
     for run in experiments.trial.graph_runs if not experiments.trial.is_typical else ():
-        if run is experiments.noise().subject and rounding_nodes(run.graph):
+        if run is experiments.noise().replayed and rounding_nodes(run.graph):
             values = values_in_float32(run)
             if set(run.names.values()) <= values.keys():
                 return _left("out of range", "the graph was run in float32", experiments, run, run.compared(values))
@@ -275,9 +278,9 @@ def _unclipped(kind: Waiver, experiments: Experiments, regions: Localization) ->
 
     One that starts at zero may stand for a Relu. It is opened only if the sample that was varied has passed.
     """
-    run, faulty, told = regions.replayer.subject, _faulty(regions), "the calibrated ranges were opened"
+    run, faulty, told = regions.replayer.replayed, _faulty(regions), "the calibrated ranges were opened"
     like_relus = [acts_as_relu(region) if experiments.trial.is_variation else None for region in faulty]
-    if not all(like_relus) or not (clipping := faulty + regions.replayed.clipped):
+    if not all(like_relus) or not (clipping := faulty + regions.replay.clipped):
         return None
     if found := _spliced(kind, told, experiments, regions, clipping):
         return found
@@ -297,7 +300,7 @@ def _swamped_choices(experiments: Experiments, regions: Localization) -> Removal
         return None
     if not (swamped := ruined_operands(experiments, regions)):
         return None
-    graph, values = replayer.subject.graph, replayer.subject.trace().values
+    graph, values = replayer.replayed.graph, replayer.replayed.trace().values
     later = graph.downstream(name for node in swamped for name in node.outputs)
     choices = {name for node in later for name in choices_of(graph, node, values)}
     chosen = [replayer.region(target, None) for target in replayer.targets() if target[0] in choices]
@@ -358,7 +361,7 @@ def _beside_nan(expected: Array, actual: Array) -> Array:
 
 
 def _differs_only_by_nan(region: Region) -> bool:
-    reads_nan, gives_nan = has_nan(region.subject.feeds), has_nan({"": region.expected})
+    reads_nan, gives_nan = has_nan(region.replayed.feeds), has_nan({"": region.expected})
     if not (holds_floats(region.expected) and holds_floats(region.actual) and gives_nan):
         return reads_nan
     return region.admits(_beside_nan(region.expected, region.actual))

@@ -5,26 +5,25 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from onnxparity import deadline
+from onnxparity import progress
 from onnxparity.errors import RunError
-from onnxparity.graph.draws import random_nodes
+from onnxparity.evidence.proof.audit import Audit
+from onnxparity.evidence.proof.pair import ReducedPair, Vouches, reduced_pair
+from onnxparity.evidence.replay.faults import Localization, ReplayResult, localize
+from onnxparity.evidence.replay.optimizer import optimizes
+from onnxparity.evidence.rounding.allowance import Allowance
+from onnxparity.evidence.rounding.float64 import in_float64
+from onnxparity.evidence.rounding.measure import sampled
+from onnxparity.evidence.rounding.model import NoiseModel, is_reduced, noise_model
+from onnxparity.graph.model import random_nodes
+from onnxparity.graph.precision import narrowest_type
 from onnxparity.limits import COSTLY_BYTES
-from onnxparity.localize.faults import Localization, localize
-from onnxparity.localize.optimizer import optimizes
-from onnxparity.localize.replay_result import ReplayResult
-from onnxparity.noise.allowance import Allowance
-from onnxparity.noise.declared import narrowest_type
-from onnxparity.noise.float64 import in_float64
-from onnxparity.noise.measure import sampled
-from onnxparity.noise.model import NoiseModel, noise_model
 from onnxparity.once import once
 from onnxparity.policy import LAST_BITS
-from onnxparity.proof.audit import Audit
-from onnxparity.proof.pair import ReducedPair, Vouches, reduced_pair
 from onnxparity.sides.side import Run
+from onnxparity.sides.trial import Trial
 from onnxparity.tensors.distance import relative_error
 from onnxparity.tensors.values import Values
-from onnxparity.trial import Trial
 
 
 class Experiments:
@@ -47,7 +46,7 @@ class Experiments:
 
     @once
     def reduced(self) -> ReducedPair | None:
-        return None if self.trial.has_failed() else reduced_pair(self.trial)
+        return reduced_pair(self.trial) if is_reduced(*self.trial.runs) and not self.trial.has_failed() else None
 
     @once
     def audit(self) -> Audit | None:
@@ -74,28 +73,28 @@ class Experiments:
 
     def _vouching(self) -> Vouches | None:
         pair, audit = self.reduced(), self.audited
-        return pair.vouching(audit) if pair and audit and self.noise().subject.role == pair.role else None
+        return pair.vouching(audit) if pair and audit and self.noise().replayed.role == pair.role else None
 
     def regions_of_a_failure(self) -> Localization | None:
         """Give the regions, unless that takes too long: a lost alignment can search for hours."""
-        with deadline.within(self.patience) as limit:
+        with progress.time_limit(self.patience) as limit:
             self.regions()
         self.has_given_up |= limit.has_cut_short
         return self.localized
 
-    def replayed(self) -> ReplayResult | None:
+    def replay(self) -> ReplayResult | None:
         """Get every region's own error, for the figures and the chart."""
-        return regions.replayed if (regions := self.regions()) else None
+        return regions.replay if (regions := self.regions()) else None
 
     @once
     def truth(self) -> Values | None:
-        """Compute the base's outputs in float64; None if that fails, or if they are beyond the base's rounding."""
-        base = self.noise().base.fragments
-        if base is None or base.trace().failures:
+        """Compute the traced outputs in float64; None if that fails, or if they are beyond its rounding."""
+        traced = self.noise().traced.fragments
+        if traced is None or traced.trace().failures:
             return None
-        values = in_float64(base.engine, base.graph, base.trace().values)
+        values = in_float64(traced.engine, traced.graph, traced.trace().values)
         # The evaluators that have float64 kernels get a few operators wrong.
-        return base.compared(values) if values and self.noise().of_base().admits(base.compared(values)) else None
+        return traced.compared(values) if values and self.noise().of_traced().admits(traced.compared(values)) else None
 
     def second_roundings(self) -> Iterator[Allowance]:
         """Estimate a large model's allowance from a run of the reference with its optimizations off, and then of both.
@@ -133,9 +132,9 @@ def second_answer(run: Run) -> Values | RunError | None:
     """
     graph = run.fragments.graph if run.fragments else None
     if run.fragments and graph:
-        remedies = run.fragments.engine.runtime.remedies(run.fragments.engine.options)
-        is_converted = any(remedy.cause == "training-mode" for remedy in remedies)
-        if random_nodes(graph) or (is_converted and any(node.op == "Dropout" for node in graph.nodes)):
+        engine, has_dropout = run.fragments.engine, any(node.op == "Dropout" for node in graph.nodes)
+        remedies = engine.runtime.remedies(engine.options) if has_dropout else []
+        if random_nodes(graph) or any(remedy.cause == "training-mode" for remedy in remedies):
             return None
     # Rounding cannot be measured on a side that may not hold still.
     allowance = Allowance.assumed(run.outputs, narrowest_type(graph) if graph else run.side.narrow)

@@ -7,24 +7,24 @@ from dataclasses import dataclass
 
 from onnxparity import policy
 from onnxparity.errors import RunError
-from onnxparity.localize.optimizer import optimizes
-from onnxparity.proof.pair import ReducedPair
+from onnxparity.evidence.proof.pair import ReducedPair
+from onnxparity.evidence.replay.optimizer import optimizes
+from onnxparity.findings import Signal
 from onnxparity.sides.engine import Engine
 from onnxparity.sides.side import GraphRun
-from onnxparity.signals import Signal
-from onnxparity.tensors.spread import signals_of
+from onnxparity.sides.trial import Trial
+from onnxparity.tensors.distance import signals_of
 from onnxparity.tensors.values import Values, flatten
-from onnxparity.trial import Trial
 
 Errors = dict[str, Signal]
 
 
 def errors_of(trials: Iterable[Trial], pair: ReducedPair, answer: Callable[[GraphRun], Values]) -> Errors:
-    """Add up each output's error with `answer(run)` in the subject's place. Raises `RunError` if that does."""
+    """Add up each output's error with `answer(run)` in the replayed side's place. Raises `RunError` if that does."""
     errors: Errors = defaultdict(Signal)
     for trial in trials:
-        base, subject = pair.runs(trial)
-        for name, signal in signals_of(flatten(base.outputs), flatten(answer(subject)), trial.padding).items():
+        traced, replayed = pair.runs(trial)
+        for name, signal in signals_of(flatten(traced.outputs), flatten(answer(replayed)), trial.padding).items():
             errors[name] += signal
     return dict(errors)
 
@@ -71,7 +71,7 @@ class KernelCost:
 
 
 def cost_of_fusing(trials: list[Trial], pair: ReducedPair) -> KernelCost | None:
-    """Run the subject with its optimizations off. None if that is no better, or exact integer products are as good."""
+    """Run the replayed side with its optimizations off. None if that is no better than exact integer products."""
     engine = pair.runs(trials[0])[1].engine
     if engine.runtime.as_written is None or not optimizes(engine):
         return None

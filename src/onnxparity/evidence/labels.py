@@ -6,8 +6,8 @@ import numpy as np
 
 from onnxparity.formats.estimator import class_name
 from onnxparity.policy import ASSUMED_NOISE, LIMIT
+from onnxparity.sides.trial import Trial
 from onnxparity.tensors.values import holds_floats, typical_magnitude
-from onnxparity.trial import Trial
 
 
 @dataclass(frozen=True)

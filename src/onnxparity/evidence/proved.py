@@ -8,15 +8,14 @@ from onnxparity import policy
 from onnxparity.errors import RunError
 from onnxparity.evidence.experiments import Experiments
 from onnxparity.evidence.kernels import errors_of, on_engine
-from onnxparity.evidence.survival import erasures
-from onnxparity.localize.optimizer import optimizes
-from onnxparity.proof.audit import Audit
-from onnxparity.proof.pair import ReducedPair
+from onnxparity.evidence.proof.audit import Audit
+from onnxparity.evidence.proof.pair import ReducedPair
+from onnxparity.evidence.replay.optimizer import optimizes
+from onnxparity.evidence.signal_to_noise import erasures
 from onnxparity.sides.side import GraphRun
-from onnxparity.tensors.distance import identical
-from onnxparity.tensors.spread import signals_of
+from onnxparity.sides.trial import Trial
+from onnxparity.tensors.distance import identical, signals_of
 from onnxparity.tensors.values import Values, flatten, is_finite
-from onnxparity.trial import Trial
 from onnxparity.verdict.record import Entry
 
 _log = logging.getLogger(__name__)
@@ -50,8 +49,8 @@ def clips_much(experiments: Experiments) -> bool:
 
 def _is_within(factor: float, trial: Trial, pair: ReducedPair, answer: Callable[[GraphRun], Values]) -> bool:
     """Say whether each output's error is within a factor of the one that it has in another answer."""
-    subject = pair.runs(trial)[1]
-    if not is_finite(outputs := answer(subject)) and is_finite(subject.outputs):
+    replayed = pair.runs(trial)[1]
+    if not is_finite(outputs := answer(replayed)) and is_finite(replayed.outputs):
         return False
     ours, theirs = (errors_of([trial], pair, each) for each in (lambda run: run.outputs, lambda _: outputs))
     most = {name: max(factor * each.error_to_spread, policy.NEGLIGIBLE) for name, each in theirs.items()}
@@ -66,7 +65,7 @@ def _is_plain(entry: Entry, name: str, pair: ReducedPair) -> bool:
 
 
 def _doubt(trial: Trial, pair: ReducedPair, audit: Audit) -> str | None:
-    base, subject = pair.runs(trial)
+    traced, replayed = pair.runs(trial)
     is_as_good = partial(_is_within, policy.CLEARLY_WORSE, trial, pair)
     if any(each.is_of_a_part for each in erasures(pair.graph, audit.concatenated)):
         return "a grid may erase one operand of a Concat"
@@ -74,13 +73,13 @@ def _doubt(trial: Trial, pair: ReducedPair, audit: Audit) -> str | None:
         # A narrow graph's stray may be a clamped constant's, which plain floats would not have.
         if pair.is_narrow or not is_as_good(pair.auditor.plain_outputs):
             return f"{audit.strays[0].piece.outputs[0]} is off by {audit.strays[0].error:.2g} as it runs"
-    elif not (identical(audit.outputs, subject.outputs) or is_as_good(lambda _: audit.outputs)):
+    elif not (identical(audit.outputs, replayed.outputs) or is_as_good(lambda _: audit.outputs)):
         return "the run that was looked into is not the one that was judged"
-    if optimizes(base.engine):
-        expected = flatten(base.outputs)
-        unfused = signals_of(expected, flatten(on_engine(base.engine.unoptimized())(base)), trial.padding)
+    if optimizes(traced.engine):
+        expected = flatten(traced.outputs)
+        unfused = signals_of(expected, flatten(on_engine(traced.engine.unoptimized())(traced)), trial.padding)
         for name, error in errors_of([trial], pair, lambda run: run.outputs).items():
             slight = max(policy.SLIGHT * error.error_to_spread, policy.NEGLIGIBLE)
             if not (name in unfused and unfused[name].error_to_spread <= slight):
-                return f"the {base.role}'s optimizer moves {name}"
+                return f"the {traced.role}'s optimizer moves {name}"
     return None

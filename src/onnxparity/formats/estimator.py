@@ -47,7 +47,7 @@ class EstimatorProbe(Probe):
         labels, scores = ([name for name in kinds if kinds[name] == is_float] for is_float in (False, True))
         model, own = self._model, ensembles.classes_of(self._model)
         offered = [name for name in ("predict_proba", "decision_function", "transform") if hasattr(model, name)]
-        offered = offered or ["predict_proba"] * (own is not None)
+        offered = offered or (["predict_proba"] if own is not None else [])
         has_labels = (own is not None or bool(labels)) and hasattr(model, "predict")
         if not (has_labels and offered):
             return {"inputs": list(inputs), "outputs": ["predict" if hasattr(model, "predict") else "transform"]}

@@ -134,7 +134,7 @@ class NcnnProbe(Probe):
         return values
 
     def weights(self, label: str) -> list[Any]:
-        """The .bin has no index, so the layers' weights are counted off. A wrong count gives no cure, and no cause."""
+        """The .bin has no index, so the layers' weights are counted off. A wrong count gives no fix, and no cause."""
         start = 0
         for each in self.operators:
             arrays = []

@@ -59,7 +59,9 @@ class OpenVinoProbe(Probe):
                 types = [
                     each.element_type.get_type_name() for each in (*made.values(), *(c.output(0) for c in constants))
                 ]
-                bits = [_BITS[name] for name in types[len(made) :] if name in _BITS] + [8] * (op == "FakeQuantize")
+                bits = [_BITS[name] for name in types[len(made) :] if name in _BITS] + (
+                    [8] if op == "FakeQuantize" else []
+                )
                 narrow = next((_NARROW[name] for name in types if name in _NARROW), None)
                 own = [names.get(key, key) for key in reads]
                 self.operators.append(

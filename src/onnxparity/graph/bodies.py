@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onnxparity.graph.load import graph_from
-from onnxparity.graph.model import Graph
-from onnxparity.graph.node import Node
+from onnxparity.graph.model import Graph, Node
 from onnxparity.limits import MAX_PASSES
 from onnxparity.tensors.values import Values
 

@@ -5,9 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx
 
-from onnxparity.graph.constant import Constant
-from onnxparity.graph.model import Graph
-from onnxparity.graph.node import Node
+from onnxparity.graph.model import Constant, Graph, Node
 from onnxparity.graph.quantization import INTEGER_PRODUCTS
 from onnxparity.graph.quantized_weights import StoredWeight
 from onnxparity.tensors.values import Array, cast

@@ -7,23 +7,12 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from onnxparity.graph import ops
-from onnxparity.graph.constant import Constant
-from onnxparity.graph.edit import is_training
-from onnxparity.graph.model import Graph
-from onnxparity.graph.node import DRAW_KEY, Node, all_nodes
+from onnxparity.graph.model import DRAW_KEY, Constant, Graph, Node, random_nodes
 from onnxparity.tensors.values import Array
 
 _POOL = 65521  # a prime, so that the draws repeat in step with no axis
 _FIRST_OPSET_WITH_RANGE = 11
 """The nodes that replace a random one need Range, which earlier opsets lack."""
-
-
-def random_nodes(graph: Graph) -> list[Node]:
-    """Find the nodes that draw random numbers, in subgraphs too."""
-    inner = [Node(proto) for node in graph.nodes for proto in list(all_nodes([node.proto]))[1:]]
-    nodes = (*graph.nodes, *inner)
-    return [node for node in nodes if node.op in ops.RANDOM or (node.op == "Dropout" and is_training(graph, node))]
 
 
 def has_fixed_draws(graph: Graph) -> bool:

@@ -1,19 +1,219 @@
-"""A graph that is never changed. Cutting or editing one gives another, which shares its nodes and weights."""
+"""A graph, its nodes and its constants. None is ever changed: a cut or an edit gives another, which shares the rest."""
 
 import heapq
+import math
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from onnxparity.graph import ops
-from onnxparity.graph.constant import Constant
-from onnxparity.graph.node import Node, schema_of
-from onnxparity.tensors.values import DType, Spec
+from onnxparity.tensors.values import Array, DType, Spec
+
+LARGE_BYTES = 8192
+"""Smaller constants stay inside a model's own bytes, where shape inference can read them."""
+LABEL_KEY = "onnxparity.label"
+FUNCTION_KEY = "onnxparity.function"
+DRAW_KEY = "onnxparity.draws"
+"""On the nodes that stand in for a random one: its operator."""
+FILE_KEY = "onnxparity.file"
+"""In a graph that is put together from several files: the one that a node is from."""
+BITS_KEY = "onnxparity.bits"
+"""On a quantized operator of a file that is not ONNX: the width of its integers."""
+OWN_KEYS = (LABEL_KEY, FUNCTION_KEY, DRAW_KEY, FILE_KEY)
+
+
+class Constant:
+    def __init__(self, tensor: onnx.TensorProto, external: tuple[Path, int, int] | None = None) -> None:
+        self.tensor = tensor
+        self.external = external
+        """The file, offset and length of data that `tensor` does not hold."""
+        self.shape = tuple(tensor.dims)
+        self.size = math.prod(self.shape)
+
+    @staticmethod
+    def of(array: Array | np.generic) -> "Constant":
+        return Constant(numpy_helper.from_array(np.asarray(array)))
+
+    def derived(self, change: Callable[[Array], Array], dtype: DType) -> "Constant":
+        """Of the same shape. It takes no memory, so that all weights of a large model can be changed at once."""
+        header = onnx.TensorProto(dims=self.shape, data_type=helper.np_dtype_to_tensor_dtype(dtype))
+        return _Derived(header, lambda: change(self.array()).astype(dtype, copy=False))
+
+    @cached_property
+    def dtype(self) -> DType:
+        return np.dtype(helper.tensor_dtype_to_np_dtype(self.tensor.data_type))
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_large(self) -> bool:
+        return self.nbytes >= LARGE_BYTES and self.dtype != object
+
+    def data(self) -> Array:
+        """The bytes, as ONNX lays them out."""
+        if self.external:
+            path, offset, length = self.external
+            return np.memmap(path, np.uint8, "r", offset, (length,)) if length else np.empty(0, np.uint8)
+        tensor = self.tensor if self.tensor.HasField("raw_data") else numpy_helper.from_array(self.array())
+        return np.frombuffer(tensor.raw_data, np.uint8)
+
+    def array(self) -> Array:
+        if self.external and self.external[2] == self.nbytes:
+            return np.asarray(self.data()).view(self.dtype).reshape(self.shape)
+        return numpy_helper.to_array(self.inline() if self.external else self.tensor)
+
+    def inline(self) -> onnx.TensorProto:
+        if not self.external:
+            return self.tensor
+        return onnx.TensorProto(dims=self.shape, data_type=self.tensor.data_type, raw_data=self.data().tobytes())
+
+    def stub(self, location: str, offset: int = 0, length: int = 0) -> onnx.TensorProto:
+        """A tensor of this shape and type that points at data elsewhere."""
+        tensor = onnx.TensorProto(dims=self.shape, data_type=self.tensor.data_type)
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        for key, value in (("location", location), ("offset", offset), ("length", length)):
+            tensor.external_data.add(key=key, value=str(value))
+        return tensor
+
+
+class _Derived(Constant):
+    def __init__(self, header: onnx.TensorProto, make: Callable[[], Array]) -> None:
+        super().__init__(header)
+        self._make = make
+
+    def array(self) -> Array:
+        return self._make()
+
+    def inline(self) -> onnx.TensorProto:
+        return numpy_helper.from_array(self.array())
+
+
+class Node:
+    """An immutable node. Graphs and their fragments share nodes, and compare them by identity."""
+
+    def __init__(self, proto: onnx.NodeProto, label: str | None = None) -> None:
+        self.proto = proto
+        self.op: str = proto.op_type
+        self.domain: str = "" if proto.domain == "ai.onnx" else proto.domain
+        self.inputs = tuple(proto.input)
+        self.outputs = tuple(name for name in proto.output if name)
+        self.label = label or self.metadata.get(LABEL_KEY) or label_of(proto)
+        captured = [name for body in bodies(proto) for name in _captured(body)]
+        self.reads = tuple(dict.fromkeys(filter(None, [*self.inputs, *captured])))
+        """Its inputs, and the outer values that its subgraphs use."""
+
+    def __repr__(self) -> str:
+        return self.label if self.label.startswith(f"{self.shown_op}:") else f"{self.shown_op} {self.label}"
+
+    @property
+    def shown_op(self) -> str:
+        """The operator that the user's file has in its place."""
+        return self.metadata.get(DRAW_KEY, self.op)
+
+    @classmethod
+    def make(cls, op: str, inputs: Iterable[str], output: str, **attributes: Any) -> "Node":
+        return cls(helper.make_node(op, list(inputs), [output], **attributes))
+
+    @cached_property
+    def metadata(self) -> dict[str, str]:
+        return {entry.key: entry.value for entry in self.proto.metadata_props}
+
+    @cached_property
+    def attributes(self) -> dict[str, Any]:
+        return {attribute.name: helper.get_attribute_value(attribute) for attribute in self.proto.attribute}
+
+    def edited(
+        self, inputs: Iterable[str] | None = None, outputs: Iterable[str] | None = None, **attributes: Any
+    ) -> "Node":
+        """Give a copy with other inputs, outputs or attributes. An attribute given as None is removed."""
+        proto = self._copy()
+        if inputs is not None:
+            proto.input[:] = list(inputs)
+        if outputs is not None:
+            proto.output[:] = list(outputs)
+        if attributes:
+            kept = [attribute for attribute in self.proto.attribute if attribute.name not in attributes]
+            del proto.attribute[:]
+            proto.attribute.extend(kept)
+            given = {name: value for name, value in attributes.items() if value is not None}
+            proto.attribute.extend(helper.make_attribute(name, value) for name, value in given.items())
+        return Node(proto, self.label)
+
+    def renamed(self, reads: Mapping[str, str], outputs: Mapping[str, str]) -> "Node":
+        """Give the node with the values that it reads, in its subgraphs too, and its outputs renamed."""
+        if not any(name in reads for name in self.reads) and not any(name in outputs for name in self.outputs):
+            return self
+        proto = self._copy()
+        proto.output[:] = [outputs.get(name, name) for name in proto.output]
+        _rename_reads(proto, {name: reads[name] for name in self.reads if name in reads})
+        return Node(proto, self.label)
+
+    def marked(self, key: str, value: str) -> "Node":
+        """Give the node with this entry in its metadata, unless it has one under that key."""
+        if key in self.metadata:
+            return self
+        proto = self._copy()
+        proto.metadata_props.add(key=key, value=value)
+        return Node(proto, self.label)
+
+    def _copy(self) -> onnx.NodeProto:
+        proto = onnx.NodeProto()
+        proto.CopyFrom(self.proto)
+        return proto
+
+
+def label_of(proto: onnx.NodeProto) -> str:
+    return proto.name or f"{proto.op_type}:{next(filter(None, proto.output), '')}"
+
+
+@cache
+def schema_of(op: str, domain: str, version: int) -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op, version, domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def bodies(proto: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    """Yield the node's own subgraphs."""
+    for attribute in proto.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def all_nodes(protos: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """Yield these nodes and those in their subgraphs, at any depth."""
+    for proto in protos:
+        yield proto
+        for body in bodies(proto):
+            yield from all_nodes(body.node)
+
+
+def _rename_reads(proto: onnx.NodeProto, names: Mapping[str, str]) -> None:
+    """Rename what a node reads, in its bodies too, but for the names that a body's own inputs hide."""
+    proto.input[:] = [names.get(name, name) for name in proto.input]
+    for body in bodies(proto):
+        own = {value.name for value in (*body.input, *body.initializer)}
+        for node in body.node:
+            _rename_reads(node, {name: new for name, new in names.items() if name not in own})
+
+
+def _captured(body: onnx.GraphProto) -> list[str]:
+    """List the outer values that a subgraph reads."""
+    own = {value.name for value in (*body.input, *body.initializer)}
+    own.update(name for node in body.node for name in node.output)
+    read = [name for node in body.node for name in Node(node).reads] + [value.name for value in body.output]
+    return [name for name in read if name not in own]
 
 
 class _Names(tuple[str, ...]):
@@ -209,3 +409,20 @@ def spec_of(declared: onnx.TypeProto) -> Spec:
         for dim in tensor.shape.dim
     )
     return Spec(dtype_of(tensor.elem_type), shape if tensor.HasField("shape") else None, kind)
+
+
+def is_training(graph: Graph, node: Node) -> bool:
+    """Say whether the node is a BatchNormalization or a Dropout that is fixed in training mode."""
+    if node.op == "BatchNormalization":
+        # Before opset 14 there is no attribute, and further outputs ask for training mode.
+        return bool(node.attributes.get("training_mode", graph.opsets[""] < 14 and len(node.outputs) > 1))
+    if node.op == "Dropout" and len(node.inputs) == 3 and node.inputs[2] in graph.constants:
+        return bool(graph.constants[node.inputs[2]].array())
+    return False
+
+
+def random_nodes(graph: Graph) -> list[Node]:
+    """Find the nodes that draw random numbers, in subgraphs too."""
+    inner = [Node(proto) for node in graph.nodes for proto in list(all_nodes([node.proto]))[1:]]
+    nodes = (*graph.nodes, *inner)
+    return [node for node in nodes if node.op in ops.RANDOM or (node.op == "Dropout" and is_training(graph, node))]

@@ -78,3 +78,5 @@ ON_INTEGERS = (REARRANGING - names("Concat Pad Where")) | names("MaxPool Resize"
 RANDOM = names("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
 
 CONTROL_FLOW = names("If Loop Scan")
+
+ATTENTION = names("Attention GroupQueryAttention MultiHeadAttention")

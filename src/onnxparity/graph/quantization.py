@@ -8,9 +8,7 @@ import numpy as np
 import onnx
 
 from onnxparity.graph import ops
-from onnxparity.graph.constant import Constant
-from onnxparity.graph.model import Graph
-from onnxparity.graph.node import Node
+from onnxparity.graph.model import Constant, Graph, Node
 from onnxparity.tensors.values import Array, Values
 
 _FLOAT_OPERATORS = {

@@ -8,9 +8,7 @@ from functools import partial
 import numpy as np
 
 from onnxparity.graph import ops
-from onnxparity.graph.constant import Constant
-from onnxparity.graph.model import Graph
-from onnxparity.graph.node import Node
+from onnxparity.graph.model import Constant, Graph, Node
 from onnxparity.policy import UNDERUSED
 from onnxparity.tensors.values import Array, is_float, rounding_step
 

@@ -6,8 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from onnxparity.graph.constant import Constant
-from onnxparity.graph.model import Graph
+from onnxparity.graph.model import Constant, Graph
 from onnxparity.tensors.values import Array, Value, is_text
 
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from onnx import numpy_helper
 
-from onnxparity.graph.node import Node
+from onnxparity.graph.model import Node
 from onnxparity.tensors.values import Array, cast, precise
 
 LEAF, BY_CATEGORY = -1, -2

@@ -13,8 +13,7 @@ from onnx import numpy_helper
 from onnxparity.graph import ops
 from onnxparity.graph.likeness import is_narrowed, origin, setting_likeness
 from onnxparity.graph.load import graph_from
-from onnxparity.graph.model import Graph
-from onnxparity.graph.node import Node
+from onnxparity.graph.model import Graph, Node
 from onnxparity.tensors.plain import array_of
 from onnxparity.tensors.values import Array, cast, is_float, is_text, precise, rounding_step, same_bits, sample
 
@@ -80,7 +79,7 @@ _Pair = tuple[_Value, _Value]
 
 
 @dataclass(frozen=True)
-class _Change:
+class _Mismatch:
     key: object
     """Equal for one change that several nodes see."""
     scope: _Scope
@@ -94,14 +93,14 @@ class _Change:
 
 
 @dataclass
-class _Step:
+class _Visit:
     """What differs at a pair of values, and the pairs that they are made from."""
 
-    changes: list[_Change] = field(default_factory=list)
+    changes: list[_Mismatch] = field(default_factory=list)
     sources: list[_Pair] = field(default_factory=list)
 
 
-def _stands_alone(change: _Change, changes: list[_Change], walk: "_Walk") -> bool:
+def _stands_alone(change: _Mismatch, changes: list[_Mismatch], walk: "_Walk") -> bool:
     """Say whether no other change on the way to the same output could undo this one."""
     taken = dict(change.scope.branches)
     beside = (each for each in changes if all(taken.get(node, way) == way for node, way in each.scope.branches))
@@ -133,7 +132,7 @@ class _Walk:
         self._body = cache(self._enter)
         self._same = cache(lambda one, other: _same_values(one.array(), other.array()))
 
-    def changes_behind(self, start: _Pair) -> list[_Change]:
+    def changes_behind(self, start: _Pair) -> list[_Mismatch]:
         """List the changes on the way to a pair of values, roughly from the inputs on."""
         changes, seen, waiting = [], {start}, [start]
         while waiting:
@@ -148,26 +147,26 @@ class _Walk:
         branch = ((node, attribute),) if node.op == "If" else ()
         return _Scope(graph_from(node.attributes[attribute], scope.graph), scope, (*scope.branches, *branch))
 
-    def _compare(self, pair: _Pair) -> _Step:
+    def _compare(self, pair: _Pair) -> _Visit:
         (ours, name), (theirs, other_name) = pair
         if _are_constants(pair):
-            return _Step(list(self._of_constants(pair, None, 0)))
-        rewritten = _Step([_Change(pair, theirs)])
+            return _Visit(list(self._of_constants(pair, None, 0)))
+        rewritten = _Visit([_Mismatch(pair, theirs)])
         one, other = map(_producer, pair)
         if one is None or other is None:
             inputs, other_inputs = ours.graph.inputs, theirs.graph.inputs
             if name not in inputs or other_name not in other_inputs:
-                return _Step() if name == other_name == "" else rewritten
+                return _Visit() if name == other_name == "" else rewritten
             if theirs.outer is None and name in other_inputs:
-                return _Step() if name == other_name else rewritten
-            return _Step() if inputs.index(name) == other_inputs.index(other_name) else rewritten
+                return _Visit() if name == other_name else rewritten
+            return _Visit() if inputs.index(name) == other_inputs.index(other_name) else rewritten
         settings, other_settings = ours.graph.settings(one), theirs.graph.settings(other)
         place = one.outputs.index(name)
         outline = (one.domain, one.op, len(one.inputs), place)
         if outline != (other.domain, other.op, len(other.inputs), other.outputs.index(other_name)):
             return rewritten
 
-        step = _Step()
+        step = _Visit()
         operands = [(_resolved(ours, a), _resolved(theirs, b)) for a, b in zip(one.inputs, other.inputs, strict=True)]
         # However the new sizes are spelled or computed, the elements stay in their order.
         for slot, operand in enumerate(operands[:1] if one.op == "Reshape" else operands):
@@ -190,14 +189,14 @@ class _Walk:
 
     def _of_constants(
         self, pair: _Pair, node: Node | None, slot: int, scope: _Scope | None = None, bounds: _Pair | None = None
-    ) -> Iterator[_Change]:
+    ) -> Iterator[_Mismatch]:
         one, other = (owner.graph.constants[name] for owner, name in pair)
         scope = scope or pair[1][0]
         try:
             if one is other or self._same(one, other):
                 return
         except ValueError:  # the data does not fill its shape, which a runtime need not notice in an untaken branch
-            yield _Change((one, other), scope)
+            yield _Mismatch((one, other), scope)
             return
         if node is None or (node.op, slot) == ("Gather", 0):
             is_data = node is None or node.outputs[0] in scope.graph.data or scope.outer is not None
@@ -208,14 +207,14 @@ class _Walk:
         arrays = (one.array(), other.array()) if is_data and one.shape == other.shape else None
         if arrays and (is_text(one.dtype) != is_text(other.dtype) or _is_on_a_grid(*arrays)):
             arrays = None
-        yield _Change((one, other), scope, pair[1][1], node, False, arrays, bounds)
+        yield _Mismatch((one, other), scope, pair[1][1], node, False, arrays, bounds)
 
 
 def _are_constants(pair: _Pair) -> bool:
     return all(name in scope.graph.constants and name not in scope.graph.inputs for scope, name in pair)
 
 
-def _of_settings(scope: _Scope, node: Node, name: str, old: Any, new: Any) -> Iterator[_Change]:
+def _of_settings(scope: _Scope, node: Node, name: str, old: Any, new: Any) -> Iterator[_Mismatch]:
     if old == new or (name == "to" and setting_likeness(name, old, new)):
         return
     arrays = None
@@ -224,7 +223,7 @@ def _of_settings(scope: _Scope, node: Node, name: str, old: Any, new: Any) -> It
         if same_bits(one, other) or is_narrowed(one, other) or is_narrowed(other, one):
             return
         arrays = (one, other) if (one.shape, one.dtype) == (other.shape, other.dtype) else None
-    yield _Change((node, name), scope, name, node, True, arrays)
+    yield _Mismatch((node, name), scope, name, node, True, arrays)
 
 
 def _data_in(node: Node, value: Any) -> Array | None:
@@ -282,7 +281,7 @@ def _is_on_a_grid(one: Array, other: Array) -> bool:
         return bool(np.mean(moved > 0) > 0.5 and moved.max() <= max(float(one.max()), -float(one.min())) / 127)
 
 
-def _difference(change: _Change, one: Array, other: Array) -> ConstantDifference:
+def _difference(change: _Mismatch, one: Array, other: Array) -> ConstantDifference:
     exact = [(one != other).reshape(-1)] if change.is_attribute else None
     count, first = 0, 0
     for index, differs in enumerate(exact or _differing(one, other)):

@@ -7,10 +7,8 @@ from typing import Literal
 
 import onnx
 
-from onnxparity.graph.constant import Constant
 from onnxparity.graph.load import ELSEWHERE, copy_of
-from onnxparity.graph.model import Graph, in_order, spec_of
-from onnxparity.graph.node import Node, all_nodes, bodies, label_of, schema_of
+from onnxparity.graph.model import Constant, Graph, Node, all_nodes, bodies, in_order, label_of, schema_of, spec_of
 from onnxparity.graph.serialize import to_proto
 from onnxparity.report.statement import Text
 from onnxparity.tensors.values import Dim, Values
@@ -70,12 +68,12 @@ def violation_in(skeleton: onnx.ModelProto) -> Violation | None:
     if (first := _first_violation(skeleton)) is None:
         return None
     needed = list(_CURES)
-    if remaining := _first_violation(_cured(skeleton, needed)):
+    if remaining := _first_violation(_with_fix(skeleton, needed)):
         return remaining
     # From the last, so that an output's declared shape is blamed only if dropping the inner ones is not enough.
     for kind in reversed(_CURES):
         others = [each for each in needed if each != kind]
-        if others and _first_violation(_cured(skeleton, others)) is None:
+        if others and _first_violation(_with_fix(skeleton, others)) is None:
             needed = others
     return replace(first, harmless=tuple(needed))
 
@@ -89,7 +87,7 @@ def _sort_nodes(model: onnx.ModelProto) -> None:
     owners: list[onnx.GraphProto | onnx.FunctionProto] = [*reversed(_bodies(model)), model.graph, *model.functions]
     for owner in owners:
         ordered = [node.proto for node in in_order(map(Node, owner.node))]
-        if len(ordered) == len(owner.node):  # no order cures a cycle
+        if len(ordered) == len(owner.node):  # no order fixes a cycle
             owner.node.extend(ordered)
             del owner.node[: len(ordered)]
 
@@ -124,7 +122,7 @@ _CURES: dict[Harmless, Callable[[onnx.ModelProto], None]] = {
 }
 
 
-def _cured(skeleton: onnx.ModelProto, kinds: Iterable[Harmless]) -> onnx.ModelProto:
+def _with_fix(skeleton: onnx.ModelProto, kinds: Iterable[Harmless]) -> onnx.ModelProto:
     model = copy_of(skeleton)
     for kind in kinds:
         _CURES[kind](model)

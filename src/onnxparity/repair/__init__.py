@@ -1,1 +1,1 @@
-"""Edits that cure a candidate: the reference's nodes spliced back, or a few regions kept in float32."""
+"""Edits that fix a candidate: the reference's nodes spliced back, or a few regions kept in float32."""

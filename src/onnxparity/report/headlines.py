@@ -36,7 +36,7 @@ _MANY_TIMES = 100
 def of_outputs(verdict: Verdict, outputs: list[Gap]) -> str:
     """Tell of the output that matters most to the verdict."""
     if verdict == "identical" or not outputs:
-        return "the same bits on every input tried"
+        return "the same bits on every input that was compared"
     if ruined := [gap for gap in outputs if gap.is_ruined]:
         worst = max(ruined, key=lambda gap: gap.error_to_spread or 0)
         is_in_part = worst.error_to_spread is not None and worst.error_to_spread <= FLOAT_CEILING
@@ -90,7 +90,7 @@ def crash(role: Role, how: str, loading: bool) -> str:
 
 
 def invalid(subjects: Collection[str]) -> str:
-    return f"the {' and the '.join(subjects)} break{'s' * (len(subjects) == 1)} the ONNX specification"
+    return f"the {' and the '.join(subjects)} break{'s' if len(subjects) == 1 else ''} the ONNX specification"
 
 
 def config_does_not_fit(path: Path) -> str:
@@ -166,8 +166,8 @@ def against_tolerance(gaps: list[Gap], tolerance: object) -> str:
 def random_by_design(nodes: Nodes, is_one_sided: bool) -> str:
     reason = "its draws cannot be fixed (that takes opset 11, the main graph, and no Multinomial)"
     reason = "the other side cannot be given the same draws" if is_one_sided else reason
-    cure = "No fault was found beside it. Make the noise an input of the model to settle the rest"
-    return f"{listing(nodes)} draws random numbers, and {reason}. {cure}"
+    fix = "No fault was found beside it. Make the noise an input of the model to settle the rest"
+    return f"{listing(nodes)} draws random numbers, and {reason}. {fix}"
 
 
 def not_finite(outputs: Iterable[str], is_nan: bool, node: "NodeName | None" = None, source: str | None = None) -> str:

@@ -9,7 +9,7 @@ from importlib.resources import files
 import jinja2
 
 from onnxparity.findings import Overview, Report
-from onnxparity.report import figures, phrases, quality
+from onnxparity.report import figures, quality, text
 from onnxparity.wording import count, printable
 
 _JPEG = re.compile(r"/9j/[A-Za-z0-9+/]*={0,2}")
@@ -64,7 +64,7 @@ def _templates() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
         finalize=_visible,
     )
-    templates.globals |= {"figures": figures, "phrases": phrases, "quality": quality, "count": count}
+    templates.globals |= {"figures": figures, "phrases": text, "quality": quality, "count": count}
     templates.filters |= {"figure": _figure, "ending": _ending, "percent": _percent}
     templates.tests |= {"jpeg": _is_jpeg}
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
@@ -89,5 +89,5 @@ def _is_jpeg(thumbnail: str | None) -> bool:
     return bool(thumbnail and _JPEG.fullmatch(thumbnail))
 
 
-def _ending(text: str, most: int) -> str:
-    return text if len(text) <= most else f"…{text[1 - most :]}"
+def _ending(name: str, most: int) -> str:
+    return name if len(name) <= most else f"…{name[1 - most :]}"

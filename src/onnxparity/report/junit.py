@@ -5,7 +5,7 @@ from itertools import chain
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from onnxparity.findings import EXIT_CODES, Row, SweepReport
-from onnxparity.report import phrases
+from onnxparity.report import text
 from onnxparity.wording import printable
 
 
@@ -13,7 +13,7 @@ def lines(report: SweepReport, rows: Iterable[Row]) -> Iterator[str]:
     yield '<?xml version="1.0" encoding="utf-8"?>\n<testsuites>\n'
     ruined = [
         Row(name=f'"{gap.name}" over all samples', verdict="different", summary=sentence)
-        for gap, sentence in zip(report.outputs, phrases.together(report), strict=True)
+        for gap, sentence in zip(report.outputs, text.together(report), strict=True)
         if not gap.agrees
     ]
     total, failed = report.total + len(ruined), report.failed + len(ruined)
@@ -24,8 +24,8 @@ def lines(report: SweepReport, rows: Iterable[Row]) -> Iterator[str]:
         code = 2 if row.verdict == "error" else EXIT_CODES[row.verdict]
         if code:
             tag = "failure" if code == 1 else "error"
-            outcome = SubElement(case, tag, type=row.verdict, message=phrases.reason(row))
-            told = [line for each in row.findings for line in (phrases.heading(each), *phrases.story(each))]
+            outcome = SubElement(case, tag, type=row.verdict, message=text.reason(row))
+            told = [line for each in row.findings for line in (text.heading(each), *text.story(each))]
             outcome.text = "\n".join(map(printable, told))
         yield tostring(case, "unicode") + "\n"
     yield "</testsuite>\n</testsuites>\n"

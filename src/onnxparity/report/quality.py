@@ -41,7 +41,7 @@ def figures(quality: Quality) -> str:
 def _elsewhere(quality: Quality, metric: str) -> str:
     """Name the output in which a metric is worst, if that is not the main one."""
     if metric == "error_to_spread":
-        return f' of "{quality.worst_output}"' * (quality.worst_output not in (None, quality.output))
+        return f' of "{quality.worst_output}"' if quality.worst_output not in (None, quality.output) else ""
     worst = [name for name, own in quality.by_output.items() if own.get(metric, math.nan) == quality.metrics[metric]]
     return f' in "{worst[0]}"' if worst and quality.output not in worst else ""
 
@@ -63,7 +63,7 @@ def _figure(quality: Quality, name: str) -> str:
 
 def remarks(quality: Quality, is_generated: bool) -> Iterator[str]:
     """Say what the figures were measured on, how the requirements came out, and where the samples are too few."""
-    task = f"The task is {quality.task}" + " (a guess; --task sets it)" * quality.is_guessed
+    task = f"The task is {quality.task}" + (" (a guess; --task sets it)" if quality.is_guessed else "")
     boxes = f", with boxes as {quality.box_layout}" if quality.box_layout else ""
     yield f'{task}, measured on "{quality.output}" over {rows_and_samples(quality.rows, quality.samples)}{boxes}.'
     for is_met, word in ((False, "Missed"), (True, "Met")):
@@ -108,6 +108,6 @@ def texts(generated: Generated) -> Iterator[str]:
     yield f"candidate: {generated.candidate!r}"
     if generated.parting:
         (ours, first), (theirs, second) = generated.parting
-        tie = " That is a near tie." * (second >= _NEAR_TIE * first)
+        tie = " That is a near tie." if second >= _NEAR_TIE * first else ""
         chances = f"The reference gives them {percent(first)} and {percent(second)}."
         yield f"They part at token {generated.same + 1}: {ours!r} against {theirs!r}. {chances}{tie}"

@@ -21,7 +21,6 @@ class Named(Protocol):
 
 
 Facts = ParamSpec("Facts")
-Sentences = Mapping[str, Callable[..., str]]
 
 # A sentence gets each node as its operator and name, and each inner statement as its own sentence.
 NodeName: TypeAlias = Named | str
@@ -45,14 +44,14 @@ def statement(sentence: Callable[Facts, str]) -> Callable[Facts, Statement]:
     return record
 
 
-def say(text: Any, roles: Mapping[str, str] | None = None, sentences: Sentences = SENTENCES) -> Any:
+def say(text: Any, roles: Mapping[str, str] | None = None) -> Any:
     """Turn a statement, or each one in a list, into its sentence. `roles` gives other words for a fact named `role`."""
     if not isinstance(text, Statement):
-        return [say(item, roles, sentences) for item in text] if isinstance(text, list) else text
-    facts = {name: say(fact, roles, sentences) for name, fact in text.facts.items()}
+        return [say(item, roles) for item in text] if isinstance(text, list) else text
+    facts = {name: say(fact, roles) for name, fact in text.facts.items()}
     if roles and facts.get("role") in roles:
         facts["role"] = roles[facts["role"]]
-    return sentences[text.kind](**facts)
+    return SENTENCES[text.kind](**facts)
 
 
 def _as_data(fact: Any) -> Any:

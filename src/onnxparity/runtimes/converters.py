@@ -28,7 +28,7 @@ class _Converter(Runtime):
         import onnx
         import torch
 
-        from onnxparity.tensors.in_torch import leaves, to_array, to_tensor
+        from onnxparity.workers.in_torch import leaves, to_array, to_tensor
 
         model = onnx.shape_inference.infer_shapes(onnx.load(path, format="protobuf"))
         weights = {tensor.name for tensor in model.graph.initializer}

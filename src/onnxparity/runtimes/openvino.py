@@ -32,7 +32,7 @@ class OpenVino(Runtime):
         device = options.get("device", "CPU").upper()
         # AUTO, HETERO and the like choose among the devices after their colon, or among all.
         chooser, _, listed = device.partition(":")
-        for name in filter(None, listed.split(",") if chooser in _CHOOSERS else [device] * (device != "CPU")):
+        for name in filter(None, listed.split(",") if chooser in _CHOOSERS else ([device] if device != "CPU" else [])):
             known = self._core.available_devices
             if name.lstrip("-").partition("(")[0] not in (*known, *(each.partition(".")[0] for each in known)):
                 raise UsageError(f"OpenVINO has no device {name!r}, only {', '.join(known)} and AUTO")

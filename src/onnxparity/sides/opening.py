@@ -16,28 +16,22 @@ from onnxparity.formats import format_of, formats
 from onnxparity.formats.builder import is_runnable
 from onnxparity.graph.load import Model, load_model, model_from
 from onnxparity.runtimes import built_in
+from onnxparity.runtimes.ort import OnnxRuntime
 from onnxparity.scripts import SCRIPT
 from onnxparity.sides.engine import Engine
-from onnxparity.sides.foreign_side import ForeignSide
+from onnxparity.sides.folder import GENAI_CONFIG, HUB_PREFIX, Folder, holds_checkpoint, is_model_folder, located
+from onnxparity.sides.foreign import ForeignSide
 from onnxparity.sides.ort_format import ort_format_side
 from onnxparity.sides.pretrained.exported import exported_side
-from onnxparity.sides.pretrained.folder import (
-    GENAI_CONFIG,
-    HUB_PREFIX,
-    Folder,
-    holds_checkpoint,
-    is_model_folder,
-    located,
-)
 from onnxparity.sides.pretrained.side import PretrainedSide
 from onnxparity.sides.python.side import Connection, FunctionSide, InWorker, Live, Origin
-from onnxparity.sides.pytorch_side import ModuleSide
+from onnxparity.sides.pytorch import ModuleSide
 from onnxparity.sides.recording import Recording
 from onnxparity.sides.serving.address import Access, Address, is_url, without_credentials
 from onnxparity.sides.serving.side import ServerSide
 from onnxparity.sides.side import OnnxSide, Side
 from onnxparity.sides.workspace import Workspace
-from onnxparity.tensors.read import READERS, check_readable, is_test_data
+from onnxparity.tensors.files import READERS, check_readable, is_test_data
 from onnxparity.wording import listing
 from onnxparity.workers.runtime import Options, Runtime
 
@@ -310,7 +304,7 @@ def _live(proto: onnx.ModelProto, engine: Engine) -> OnnxSide:
 
 
 def _engine(text: SideText, workspace: Workspace) -> Engine:
-    runtime = _runtime("ort" if text.runtime is None else text.runtime)
+    runtime = OnnxRuntime() if text.runtime is None else _runtime(text.runtime)
     return Engine(runtime, _options(text, runtime), workspace)
 
 

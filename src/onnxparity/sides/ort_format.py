@@ -8,7 +8,7 @@ from onnxparity.graph.load import load_model
 from onnxparity.runtimes.ort import OnnxRuntime
 from onnxparity.sides.engine import Engine
 from onnxparity.sides.side import OnnxSide, Side, built_in_engine
-from onnxparity.tensors.read import check_readable
+from onnxparity.tensors.files import check_readable
 from onnxparity.tensors.values import Values
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from onnxparity.errors import UsageError
 from onnxparity.findings import Role
+from onnxparity.sides.engine import Trace
 from onnxparity.sides.side import GraphRun, Run, Side, TracedRun
-from onnxparity.sides.trace import Trace
-from onnxparity.tensors.read import is_test_data, natural_order, read_samples, read_test_data
+from onnxparity.tensors.files import is_test_data, natural_order, read_samples, read_test_data
 from onnxparity.tensors.values import Spec, Values
 
 

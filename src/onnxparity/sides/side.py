@@ -21,20 +21,21 @@ from typing import Protocol, Self
 
 import numpy as np
 
-from onnxparity import deadline
+from onnxparity import progress
 from onnxparity.errors import RunError, UsageError
 from onnxparity.findings import Role
 from onnxparity.graph import Graph, Node
+from onnxparity.graph.edit import with_graph
 from onnxparity.graph.likeness import origin
 from onnxparity.graph.load import Model, load_model
 from onnxparity.graph.quantization import in_qdq_form
-from onnxparity.graph.saving import with_graph
 from onnxparity.graph.trees import Ensemble
 from onnxparity.graph.validity import Violation, violation_in
 from onnxparity.once import kept, once
 from onnxparity.runtimes.ort import OnnxRuntime
 from onnxparity.runtimes.reference import Reference
-from onnxparity.sides.engine import HEAVY_BYTES, Engine, picked
+from onnxparity.sides.engine import HEAVY_BYTES, Engine, Trace, picked, trace
+from onnxparity.sides.folder import Folder
 from onnxparity.sides.parts import (
     Batcher,
     Call,
@@ -48,8 +49,6 @@ from onnxparity.sides.parts import (
     Table,
     Weight,
 )
-from onnxparity.sides.pretrained.folder import Folder
-from onnxparity.sides.trace import Trace, trace
 from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.values import Array, DType, Spec, Value, Values, cast, is_float
 from onnxparity.workers.runtime import Runtime
@@ -262,7 +261,7 @@ class TracedRun(Run, ABC):
 
 
 def _attempt(side: Side, feeds: Values, names: dict[str, str]) -> Values | RunError:
-    deadline.check()
+    progress.check_deadline()
     try:
         values = side.run(feeds)
     except RunError as error:

@@ -6,7 +6,7 @@ from functools import reduce
 
 import numpy as np
 
-from onnxparity.tensors.values import Dim, Spec, Value
+from onnxparity.tensors.values import Dim, Spec, Value, agreement
 
 _NUMPY = {"Squeeze": "squeeze", "Transpose": "transpose", "Unsqueeze": "expand_dims"}
 
@@ -91,9 +91,3 @@ def turn_between(source: Spec, target: Spec) -> Turn | None:
     # Dynamic axes fit anything, so it takes a fixed size, such as that of the channels, to tell.
     is_better = max(scores, default=0) > max(agreement(ours, theirs), 0)
     return Turn("Transpose", orders[scores.index(max(scores))]) if is_better else None
-
-
-def agreement(first: Sequence[Dim], second: Sequence[Dim]) -> int:
-    """Count the axes that two shapes fix at one size; -1 if no array has both shapes."""
-    fixed = [(one, other) for one, other in zip(first, second, strict=False) if type(one) is type(other) is int]
-    return len(fixed) if len(first) == len(second) and all(one == other for one, other in fixed) else -1

@@ -1,6 +1,6 @@
 """ONNX values as numpy arrays, lists and dicts, and the types that describe them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any, TypeAlias, TypeGuard
@@ -193,3 +193,9 @@ def in_chunks(function: Callable[..., Array], *arrays: Array) -> Array:
         result[start : (start := start + part.size)] = part
     assert result is not None
     return result.reshape(arrays[0].shape)
+
+
+def agreement(first: Sequence[Dim], second: Sequence[Dim]) -> int:
+    """Count the axes that two shapes fix at one size; -1 if no array has both shapes."""
+    fixed = [(one, other) for one, other in zip(first, second, strict=False) if type(one) is type(other) is int]
+    return len(fixed) if len(first) == len(second) and all(one == other for one, other in fixed) else -1

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onnxparity import deadline, system
+from onnxparity import progress, system
 from onnxparity.errors import RunError, UsageError
 from onnxparity.limits import NO_SPINNING
 from onnxparity.wording import one_line
@@ -248,7 +248,7 @@ class Worker:
         return result
 
     def _attempt(self, method: str, patience: float, arguments: dict[str, Any]) -> Any:
-        deadline.check()
+        progress.check_deadline()
         if self._closed:
             raise RunError("the worker was stopped", how="died")
         try:

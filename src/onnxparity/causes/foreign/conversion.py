@@ -3,29 +3,27 @@
 from onnxparity.causes.explanation import Explanation, of_region, set_attribute
 from onnxparity.causes.problem import Problem, has_a_foreign_side, hypothesis
 from onnxparity.causes.source import blamed
-from onnxparity.localize.naming import main_path, nodes_to_name
-from onnxparity.localize.region import Region
-from onnxparity.repair.cures import Cure, GraphCure
-from onnxparity.repair.edits import retuned
+from onnxparity.evidence.replay.region import Region, main_path, nodes_to_name
+from onnxparity.repair.fixes import Fix, GraphFix, retuned
 from onnxparity.report.statement import NodeName, Nodes, statement
-from onnxparity.sides.foreign_side import ForeignTrace
+from onnxparity.sides.foreign import ForeignTrace
 from onnxparity.wording import listing
 
 
 @hypothesis("export-mistranslation", has_a_foreign_side)
 def in_region(region: Region, problem: Problem) -> Explanation | None:
-    if not isinstance(run := region.base.run, ForeignTrace):
+    if not isinstance(run := region.traced.run, ForeignTrace):
         return None
-    side, subject = run.side, region.subject
+    side, replayed = run.side, region.replayed
     theirs = list(filter(None, [blamed(region)])) if side.is_origin else main_path(region)
     operators = list(dict.fromkeys(map(repr, theirs)))
-    if setting := retuned(region, subject, run.numbers_in(region.base.graph)):
+    if setting := retuned(region, replayed, run.numbers_in(region.traced.graph)):
         node, name, new = setting.node, setting.name, setting.new
         shown = as_if_set(side.format, operators, node, name, setting.old, new)
         fix = set_attribute(node, name, new) if side.is_origin else use_the_kept_setting(node, name, new)
-        cures: list[Cure] = [GraphCure(subject.run.role, setting.apply)] if side.is_origin else []
-        return of_region(region, "export-mistranslation", shown, fix, [node], cures=cures)
-    nodes = nodes_to_name(region, subject)
+        fixes: list[Fix] = [GraphFix(replayed.run.role, setting.apply)] if side.is_origin else []
+        return of_region(region, "export-mistranslation", shown, fix, [node], fixes=fixes)
+    nodes = nodes_to_name(region, replayed)
     fix = before_converting((operators if side.is_origin else nodes) or operators or nodes, side.format)
     return of_region(region, "export-mistranslation", other_function(side.format, operators, nodes), fix)
 

@@ -7,11 +7,11 @@ from onnx import helper
 from onnxparity.causes.explanation import Explanation, runtime_message
 from onnxparity.causes.problem import Problem, has_a_foreign_side, has_no_finding, hypothesis
 from onnxparity.errors import RunError
+from onnxparity.evidence.bisect import shortest_prefix
 from onnxparity.findings import Cause
 from onnxparity.graph import Node
-from onnxparity.localize.bisect import shortest_prefix
 from onnxparity.report.statement import NodeName, statement
-from onnxparity.sides.foreign_side import ForeignRun
+from onnxparity.sides.foreign import ForeignRun
 
 
 @hypothesis("export-mistranslation", has_a_foreign_side, has_no_finding)

@@ -8,15 +8,13 @@ from onnxparity import policy
 from onnxparity.causes.calibration import OPERANDS_APART
 from onnxparity.causes.explanation import Explanation
 from onnxparity.causes.problem import Problem, has_a_foreign_side, hypothesis, is_rounding
-from onnxparity.evidence.survival import erased_outputs, erasing_levels
+from onnxparity.evidence.replay.replayer import Replayer, levels_of, outputs_on_levels
+from onnxparity.evidence.signal_to_noise import erased_outputs, erasing_levels
 from onnxparity.findings import Role
 from onnxparity.graph import Node
-from onnxparity.localize.clipping import levels_of, outputs_on_levels
-from onnxparity.localize.replay import Replayer
 from onnxparity.report.statement import statement
 from onnxparity.sides.parts import Levels
-from onnxparity.tensors.distance import length_of_difference, norm_of_difference
-from onnxparity.tensors.spread import spread_of
+from onnxparity.tensors.distance import length_of_difference, norm_of_difference, spread_of
 from onnxparity.tensors.values import Array, Values, flatten
 from onnxparity.wording import count, percent
 
@@ -24,7 +22,7 @@ from onnxparity.wording import count, percent
 @hypothesis("calibration", has_a_foreign_side, is_rounding)
 def in_trial(problem: Problem) -> list[Explanation]:
     regions = problem.experiments.regions()
-    if not (regions and regions.replayer.base.grids):
+    if not (regions and regions.replayer.traced.grids):
         return []
     return list(filter(None, [_erasure(problem, regions.replayer) or _bad_ranges(regions.replayer)]))
 
@@ -33,43 +31,43 @@ def _erasure(problem: Problem, replayer: Replayer) -> Explanation | None:
     """Put the ONNX model on one erasing grid alone, and see whether it loses the same part of an output."""
     if not (erased := erased_outputs(problem.experiments)) or not erased.is_of_a_part:
         return None
-    base, subject = replayer.base, replayer.subject
+    traced, replayed = replayer.traced, replayer.replayed
     output, lost = next(iter(erased.lost.items()))
-    right, wrong = (flatten(run.outputs)[output][lost] for run in (subject, base))
+    right, wrong = (flatten(run.outputs)[output][lost] for run in (replayed, traced))
     for name, levels in erasing_levels(replayer).items():
-        moved = flatten(outputs_on_levels(subject, {name: levels})).get(output)
+        moved = flatten(outputs_on_levels(replayed, {name: levels})).get(output)
         left = np.inf if moved is None else length_of_difference(moved[lost], wrong)
         if left < policy.MOST * length_of_difference(right, wrong):
-            shown = part_erased(name, levels.step, spread_of(subject.trace().values[name]))
-            return Explanation("calibration", shown, OPERANDS_APART, _makers(replayer, name), base.role)
+            shown = part_erased(name, levels.step, spread_of(replayed.trace().values[name]))
+            return Explanation("calibration", shown, OPERANDS_APART, _makers(replayer, name), traced.role)
     return None
 
 
 def _bad_ranges(replayer: Replayer) -> Explanation | None:
     """Put the ONNX model on the file's grids, and then on grids of as many levels that are fitted to this input."""
-    base, subject = replayer.base, replayer.subject
-    values, levels = subject.trace().values, levels_of(replayer)
+    traced, replayed = replayer.traced, replayer.replayed
+    values, levels = replayed.trace().values, levels_of(replayer)
     fitted = {name: _fitted(each, values[name]) for name, each in levels.items()}
     if not (bad := {name: fitted[name] for name in levels if _is_bad(levels[name], fitted[name], values[name])}):
         return None
 
     def error_of(outputs: Values) -> float:
-        return sum(norm_of_difference(subject.outputs, outputs).values())
+        return sum(norm_of_difference(replayed.outputs, outputs).values())
 
-    real = error_of(base.outputs)
-    before, after = (error_of(outputs_on_levels(subject, each)) for each in (levels, levels | bad))
+    real = error_of(traced.outputs)
+    before, after = (error_of(outputs_on_levels(replayed, each)) for each in (levels, levels | bad))
     if not (policy.MOST * real < before < np.inf and after < policy.MOST * min(before, real)):
         return None
-    name = min(bad, key=subject.graph.place_of)
+    name = min(bad, key=replayed.graph.place_of)
     calibrated, seen = (levels[name].low, levels[name].high), (values[name].min(), values[name].max())
     shown, nodes = ranges_do_not_fit(name, calibrated, seen, len(bad) - 1), _makers(replayer, name)
     told = fitted_ranges_cure(1 - after / before)
-    return Explanation("calibration", shown, CALIBRATE_AGAIN, nodes, base.role, details=[told])
+    return Explanation("calibration", shown, CALIBRATE_AGAIN, nodes, traced.role, details=[told])
 
 
 def _makers(replayer: Replayer, name: str) -> dict[Role, list[Node]]:
-    """Give each side's node that makes one of the subject's values."""
-    places = (replayer.subject, name), (replayer.base, replayer.links.partner(name) or "")
+    """Give each side's node that makes one of the replayed side's values."""
+    places = (replayer.replayed, name), (replayer.traced, replayer.links.partner(name) or "")
     return {run.role: [run.graph.producer[own]] for run, own in places if own in run.graph.producer}
 
 
@@ -91,7 +89,7 @@ CALIBRATE_AGAIN = "convert again, with calibration data like these inputs"
 @statement
 def ranges_do_not_fit(value: str, calibrated: Sequence[float], seen: Sequence[float], others: int) -> str:
     spans = "calibrated for {:.3g} to {:.3g}, and holds {:.3g} to {:.3g} here".format(*calibrated, *seen)
-    return f'"{value}" is {spans}.' + f" The same goes for {count(others, 'other range')}." * bool(others)
+    return f'"{value}" is {spans}.' + (f" The same goes for {count(others, 'other range')}." if others else "")
 
 
 @statement

@@ -9,14 +9,14 @@ import numpy as np
 from onnxparity.causes.explanation import Explanation, of_region
 from onnxparity.causes.foreign.weights import CONVERT_THIS_MODEL
 from onnxparity.causes.problem import Problem, has_a_foreign_side, hypothesis, is_removed
+from onnxparity.evidence.replay.region import Region
+from onnxparity.evidence.replay.splits import Splits
 from onnxparity.findings import Statement
 from onnxparity.graph.edit import with_nodes
 from onnxparity.graph.trees import Parting, with_missing_directions
-from onnxparity.localize.region import Region
-from onnxparity.localize.splits import Splits
-from onnxparity.repair.cures import GraphCure
+from onnxparity.repair.fixes import GraphFix
 from onnxparity.report.statement import Text, statement
-from onnxparity.sides.foreign_side import ForeignTrace
+from onnxparity.sides.foreign import ForeignTrace
 from onnxparity.tensors.values import Array, cast, holds_floats
 from onnxparity.wording import count
 
@@ -29,22 +29,24 @@ def in_trial(problem: Problem) -> list[Explanation]:
     """Tell the row and the split of a tie that the judge found to be the whole difference."""
     if not (problem.removal and problem.removal.kind == "tie" and (regions := problem.experiments.regions())):
         return []
-    base, subject = regions.replayer.base, regions.replayer.subject
-    if not isinstance(base, ForeignTrace):
+    traced, replayed = regions.replayer.traced, regions.replayer.replayed
+    if not isinstance(traced, ForeignTrace):
         return []
-    allowance = problem.experiments.noise().of_both().centred_on(base.outputs)
-    for name in reversed(subject.outputs):  # the scores, which come after the labels, differ in more rows
-        splits = Splits.of(base, subject.graph, subject.trace().values, allowance.beyond(name, subject.outputs[name]))
+    allowance = problem.experiments.noise().of_both().centred_on(traced.outputs)
+    for name in reversed(replayed.outputs):  # the scores, which come after the labels, differ in more rows
+        splits = Splits.of(
+            traced, replayed.graph, replayed.trace().values, allowance.beyond(name, replayed.outputs[name])
+        )
         if splits and (parting := next(splits.partings(), None)) and parting.reason == "float32":
-            source = base.source_of(base.graph.producer[base.names[name]])
+            source = traced.source_of(traced.graph.producer[traced.names[name]])
             found = Explanation("tie", _told(splits, parting), SPLIT_ADVICE["float32"], source=source)
-            return [replace(found, nodes={subject.role: [splits.node]}, details=[_counted(splits)])]
+            return [replace(found, nodes={replayed.role: [splits.node]}, details=[_counted(splits)])]
     return []
 
 
 @hypothesis("tie", has_a_foreign_side)
 def in_region(region: Region, problem: Problem) -> Explanation | None:
-    run = region.base.run
+    run = region.traced.run
     if not isinstance(run, ForeignTrace) or not (splits := Splits.in_region(region)):
         return None
     parting = next((each for each in splits.partings() if each.reason != "float32"), None)
@@ -60,8 +62,8 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
     found.details = [_counted(splits, AGREE_WITHOUT[parting.reason])]
     if parting.reason == "missing":
         edit = partial(with_nodes, nodes=[with_missing_directions(splits.node, splits.ensemble.trees, splits.trees)])
-        if region.is_cured(region.subject.result_of(edit(region.subject.graph))):
-            found.fix, found.cures = SET_MISSING_DIRECTIONS, [GraphCure(region.subject.run.role, edit)]
+        if region.is_fixed(region.replayed.result_of(edit(region.replayed.graph))):
+            found.advice, found.fixes = SET_MISSING_DIRECTIONS, [GraphFix(region.replayed.run.role, edit)]
     return found
 
 
@@ -74,14 +76,14 @@ def _without(reason: str, features: Array) -> Array:
 
 
 def _agree_on(features: Array, region: Region, run: ForeignTrace, splits: Splits) -> bool:
-    piece, fed = region.subject, {splits.node.inputs[0]: cast(features, splits.features.dtype)}
+    piece, fed = region.replayed, {splits.node.inputs[0]: cast(features, splits.features.dtype)}
     result = replace(piece, graph=piece.graph.cut([piece.output], fed), feeds=piece.feeds | fed).result()
-    return region.admits(result, instead_of=run.last_step(features)[region.base.output])
+    return region.admits(result, instead_of=run.last_step(features)[region.traced.output])
 
 
 def _dropped_setting(region: Region, run: ForeignTrace, splits: Splits) -> Explanation | None:
     for setting in splits.ensemble.settings:
-        if region.is_cured(run.last_step(without=setting)[region.base.output], instead_of=region.actual):
+        if region.is_fixed(run.last_step(without=setting)[region.traced.output], instead_of=region.actual):
             shown = setting_is_dropped(run.side.format, setting)
             return of_region(region, "export-mistranslation", shown, train_without(setting), [splits.node])
     return None

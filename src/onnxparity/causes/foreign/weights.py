@@ -9,14 +9,14 @@ import numpy as np
 from onnxparity.causes.explanation import Explanation, of_region
 from onnxparity.causes.problem import Problem, has_a_foreign_side, hypothesis
 from onnxparity.errors import RunError
+from onnxparity.evidence.replay.region import Region
 from onnxparity.graph import Constant, Graph, Node
 from onnxparity.graph.edit import Edit, applied, with_constants, with_nodes
 from onnxparity.graph.likeness import origin
-from onnxparity.localize.region import Region
 from onnxparity.policy import MOST
-from onnxparity.repair.cures import Cure, GraphCure
+from onnxparity.repair.fixes import Fix, GraphFix
 from onnxparity.report.statement import statement
-from onnxparity.sides.foreign_side import ForeignTrace
+from onnxparity.sides.foreign import ForeignTrace
 from onnxparity.tensors.distance import norm_of_difference
 from onnxparity.tensors.values import Array, is_float, is_text
 from onnxparity.wording import quoted
@@ -53,28 +53,28 @@ class _Slot:
 
 @hypothesis("weights-differ", has_a_foreign_side)
 def in_region(region: Region, problem: Problem) -> Explanation | None:
-    run, piece = region.base.run, region.subject.graph
+    run, piece = region.traced.run, region.replayed.graph
     if not isinstance(run, ForeignTrace) or isinstance(region.actual, RunError):
         return None
-    if not (weights := run.weights_in(region.base.graph)):
+    if not (weights := run.weights_in(region.traced.graph)):
         return None
     for graph in dict.fromkeys([piece, _folded(piece)]):
-        if edits := _curing(region, graph, weights):
+        if edits := _fixing(region, graph, weights):
             names = [f"{slot.name} of {slot.node.label}" if slot.is_attribute else slot.name for slot in edits]
             shown = other_weights(run.side.format, [name for name in names if name != _BIAS] or ["the bias"])
-            can_cure = run.side.is_origin and graph is piece
-            cures: list[Cure] = [GraphCure(region.subject.run.role, edit) for edit in edits.values() if can_cure]
+            can_fix = run.side.is_origin and graph is piece
+            fixes: list[Fix] = [GraphFix(region.replayed.run.role, edit) for edit in edits.values() if can_fix]
             blamed = [slot.node for slot in edits] if graph is piece else []
-            fix = TAKE_THE_WEIGHTS if cures else CONVERT_THIS_MODEL
-            return of_region(region, "weights-differ", shown, fix, blamed, cures=cures)
+            fix = TAKE_THE_WEIGHTS if fixes else CONVERT_THIS_MODEL
+            return of_region(region, "weights-differ", shown, fix, blamed, fixes=fixes)
     return None
 
 
-def _curing(region: Region, graph: Graph, weights: list[Array]) -> dict[_Slot, Edit]:
+def _fixing(region: Region, graph: Graph, weights: list[Array]) -> dict[_Slot, Edit]:
     """Put in each weight that lessens the error, the largest first. Gives them if the region then agrees."""
 
     def error_of(*edits: Edit) -> float:
-        result = region.subject.result_of(applied(graph, edits) or graph)
+        result = region.replayed.result_of(applied(graph, edits) or graph)
         return np.inf if isinstance(result, RunError) else norm_of_difference({"": region.expected}, {"": result})[""]
 
     slots = sorted(_slots(graph), key=lambda slot: -slot.array.size)
@@ -84,7 +84,7 @@ def _curing(region: Region, graph: Graph, weights: list[Array]) -> dict[_Slot, E
     for slot, edit in tries:
         if (left := error_of(*(kept | {slot: edit}).values())) < error:
             kept[slot], error = edit, left
-    if not kept or not region.is_cured(region.subject.result_of(applied(graph, kept.values()) or graph)):
+    if not kept or not region.is_fixed(region.replayed.result_of(applied(graph, kept.values()) or graph)):
         return {}
     # A weight that is only rounded otherwise helps a little too, and is no part of the fault.
     others = {slot: [edit for other, edit in kept.items() if other is not slot] for slot in kept}

@@ -15,15 +15,15 @@ from onnxparity.causes.preprocessing.changes import Step, channel_axis, evaluate
 from onnxparity.causes.preprocessing.search import Arrays, Fit, Picture, Pixels, Search, Space
 from onnxparity.causes.problem import Problem, has_no_finding, hypothesis, is_beyond_rounding
 from onnxparity.evidence.examine import passes
+from onnxparity.evidence.rounding.allowance import Allowance
 from onnxparity.findings import Role, Statement, other_role
-from onnxparity.noise.allowance import Allowance
+from onnxparity.inputs.pictures import read_picture
 from onnxparity.report.statement import Text, statement
-from onnxparity.scenarios.pictures import read_picture
 from onnxparity.sides.adapted import Adapted
 from onnxparity.sides.side import Run
+from onnxparity.sides.trial import Pair
 from onnxparity.tensors.distance import identical
 from onnxparity.tensors.values import Array, Values, cast, holds_floats
-from onnxparity.trial import Pair
 from onnxparity.wording import listing, quoted
 
 _MOST_RECORDED = 4
@@ -61,10 +61,10 @@ def _with_a_model(problem: Problem, run: Run) -> Explanation | None:
         for fit in search.fits(space):
             if not fit.error < policy.MOST * search.error_as_given or search.is_chance(fit):
                 continue
-            change = _Change(fit, space, run.role, name, mask)
+            change = _Correction(fit, space, run.role, name, mask)
             if passes(change.applied(trial.pair).run(trial.sample), problem.tolerance):
                 found = Explanation("preprocessing", prepared_differently(change.needs()), change.advice())
-                return replace(found, code=change.code(), cures=[change.applied])
+                return replace(found, code=change.code(), fixes=[change.applied])
             if not fit.fitted and fit.error < (
                 nearest.fit.error if nearest else _NEARLY * min(search.error_as_given, 1)
             ):
@@ -82,7 +82,7 @@ def _between_recordings(problem: Problem) -> Explanation | None:
         search = Search(partial(_as_output, name), theirs, {name: ours[name]}, None)
         space = next(_spaces(theirs[name], None))
         for fit in search.fits(space):
-            change = _Change(fit, space, "candidate", name, None, kinds=("value", "value"))
+            change = _Correction(fit, space, "candidate", name, None, kinds=("value", "value"))
             have = change.after({name: space.array(fit.of_input)}, {})
             wanted = change.after({name: ours[name]}, {}, of_wanted=True)
             if Allowance.assumed(wanted).admits(have) and not search.is_chance(fit):
@@ -120,7 +120,7 @@ def _recorded_otherwise(problem: Problem, run: Run) -> list[str]:
 
 
 @dataclass(frozen=True)
-class _Change:
+class _Correction:
     """A fit, as a change to one side and in words. Values go by the reference's names."""
 
     fit: Fit
@@ -188,7 +188,7 @@ def _told(steps: tuple[Step, ...]) -> list[Statement]:
 
 @statement
 def value_needs(role: Role, kind: str, name: str, steps: Sequence[Text]) -> str:
-    return f'The {role}\'s {kind} "{name}" needs{":" * (len(steps) > 1)} {"; ".join(map(str, steps))}.'
+    return f'The {role}\'s {kind} "{name}" needs{":" if len(steps) > 1 else ""} {"; ".join(map(str, steps))}.'
 
 
 @statement

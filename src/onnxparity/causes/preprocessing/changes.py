@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from onnxparity.causes.preprocessing.words import pixel_scale, resampling, resized_and_cropped, scaled_by, usual_step
 from onnxparity.findings import Statement
-from onnxparity.report.statement import statement
 from onnxparity.tensors.values import Array, precise, sample
 
 
@@ -77,10 +77,12 @@ class Scale:
                 continue
             if numbers == (1 / 255,):
                 operator, numbers = "/" if operator == "*" else "*", (255,)
-            operand = f"np.float32({list(numbers)}){'[:, None, None]' * (axis == -3)}" if numbers[1:] else numbers[0]
+            operand = (
+                f"np.float32({list(numbers)}){'[:, None, None]' if axis == -3 else ''}" if numbers[1:] else numbers[0]
+            )
             is_sum = " - " in text or " + " in text
             text = f"{f'({text})' if is_sum else text} {operator} {operand}"
-        return Step(f"x = {text}" * (text != "x"), self.told)
+        return Step(f"x = {text}" if text != "x" else "", self.told)
 
 
 _MEAN, _DEVIATION, _CAFFE = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), (123.68, 116.779, 103.939)
@@ -128,7 +130,7 @@ def channel_orders(shape: Sequence[int], axis: int, *, of_picture: bool = False)
     flip = "x = x[..., ::-1, :, :]" if axis == -3 else "x = x[..., ::-1]"
     return [
         step("RGB" if of_picture else "nothing"),
-        *[step("BGR" if of_picture else "reversed", flip)] * (shape[axis] == 3),
+        *([step("BGR" if of_picture else "reversed", flip)] if shape[axis] == 3 else []),
     ]
 
 
@@ -138,12 +140,12 @@ def layout_repairs(shape: Sequence[int], axis: int) -> Factor:
         mend = "x = np.moveaxis(x.reshape(-1, *x.shape[-2:], x.shape[-3]), -1, -3).reshape(x.shape)"
     else:
         mend = "x = np.moveaxis(x.reshape(-1, x.shape[-1], *x.shape[-3:-1]), -3, -1).reshape(x.shape)"
-    return [NOTHING, *[step("transposed", mend)] * (shape[axis] > 1), _swapped(axis)]
+    return [NOTHING, *([step("transposed", mend)] if shape[axis] > 1 else []), _swapped(axis)]
 
 
 def layout_slips(shape: Sequence[int], axis: int) -> Factor:
     spoil = f"x = np.moveaxis(x, {axis}, {-4 - axis}).reshape(x.shape)"
-    return [step("upright"), *[step("reshaped", spoil)] * (shape[axis] > 1), _swapped(axis)]
+    return [step("upright"), *([step("reshaped", spoil)] if shape[axis] > 1 else []), _swapped(axis)]
 
 
 def _swapped(axis: int) -> Step:
@@ -189,7 +191,10 @@ def geometries(width: int, height: int) -> Factor:
 def as_array(shape: Sequence[int], axis: int) -> Step:
     """Turn a picture into values of 0..1, laid out as this shape is."""
     pixels = "np.float32(x)" if shape[axis] == 3 else 'np.float32(x.convert("L"))[..., None]'
-    return step("nothing", f"x = {pixels}{'.transpose(2, 0, 1)' * (axis == -3)}{'[None]' * (len(shape) == 4)} / 255")
+    return step(
+        "nothing",
+        f"x = {pixels}{'.transpose(2, 0, 1)' if axis == -3 else ''}{'[None]' if len(shape) == 4 else ''} / 255",
+    )
 
 
 # Outputs
@@ -236,7 +241,8 @@ def activations(result: Array) -> Iterator[Step]:
             yield step("log_softmax", f"x = {shifted}; x = x - np.log(np.exp(x).{total})")
         if _is_one(np.linalg.norm(values, axis=axis)):
             yield step("unit length", f"x = x / np.linalg.norm(x, axis={axis}, keepdims=True)")
-    yield from [step("sigmoid", "x = 1 / (1 + np.exp(-x))")] * bool(values.min() >= 0 and values.max() <= 1)
+    if values.min() >= 0 and values.max() <= 1:
+        yield step("sigmoid", "x = 1 / (1 + np.exp(-x))")
 
 
 def _as_pixels(result: Array) -> Sequence[Step]:
@@ -250,74 +256,3 @@ def telling_values(array: Array) -> int:
     sizes = np.abs(values[np.isfinite(values)])
     is_telling = (sizes > 1e-3 * sizes.max(initial=0)) & (np.abs(sizes - 1) > 1e-3)
     return int(is_telling.sum())
-
-
-# What the report says
-
-# Reports store these keys, so they never change.
-_SCALE_NAMES = {
-    "unit": "0..1",
-    "raw": "0..255",
-    "signed": "-1..1",
-    "centred": "-0.5..0.5",
-    "imagenet": "ImageNet's mean and deviation",
-    "imagenet reversed": "ImageNet's mean and deviation in BGR order",
-    "clip": "CLIP's mean and deviation",
-    "caffe": "0..255 less ImageNet's mean",
-    "caffe reversed": "0..255 less ImageNet's mean in BGR order",
-    "mean only": "0..1 less ImageNet's mean",
-    "imagenet on raw": "ImageNet's mean and deviation on 0..255",
-    "signed on raw": "a mean and deviation of 0.5 on 0..255",
-    "divided twice": "pixels divided by 255 twice",
-    "imagenet divided twice": "ImageNet's mean and deviation on pixels divided by 255 twice",
-}
-_STEPS = {
-    "reversed": "its channels reversed, as between RGB and BGR",
-    "RGB": "RGB order",
-    "BGR": "BGR order",
-    "transposed": "its channels moved by a transpose, not by a reshape",
-    "reshaped": "a reshape of its channels",
-    "swapped": "height and width swapped",
-    "upright": "the usual order of axes",
-    "channels first": "its channels first",
-    "channels last": "its channels last",
-    "standardized": "a mean of 0 and a deviation of 1",
-    "stretch": "a stretch to the input's size",
-    "fit": "a centre crop to the input's proportions",
-    "letterbox": "a letterbox on grey",
-    "black letterbox": "a letterbox on black",
-    "softmax": "a softmax",
-    "log_softmax": "a log-softmax",
-    "sigmoid": "a sigmoid",
-    "unit length": "each vector scaled to a length of 1",
-    "mean": "mean pooling",
-    "masked mean": "mean pooling over the tokens that the mask leaves on",
-    "max": "max pooling",
-    "first": "the first token alone",
-    "last": "the last token alone",
-}
-
-
-@statement
-def usual_step(name: str) -> str:
-    return _STEPS.get(name, name)
-
-
-@statement
-def scaled_by(operator: str, number: float) -> str:
-    return f"its values {'multiplied' if operator == '*' else 'divided'} by {number:g}"
-
-
-@statement
-def pixel_scale(name: str, mean: Sequence[float], deviation: Sequence[float]) -> str:
-    return _SCALE_NAMES.get(name) or f"a mean of {mean} and a deviation of {deviation}"
-
-
-@statement
-def resized_and_cropped(size: int, keeps_proportions: bool) -> str:
-    return f"a centre crop from {f'a shorter side of {size}' if keeps_proportions else f'{size} by {size}'}"
-
-
-@statement
-def resampling(name: str) -> str:
-    return f"{name} resampling"

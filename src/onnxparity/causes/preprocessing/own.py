@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from onnxparity import deadline
+from onnxparity import progress
 from onnxparity.causes.explanation import Explanation
 from onnxparity.findings import Statement
+from onnxparity.inputs.load import files_of
+from onnxparity.inputs.pictures import FORMATS, read_picture
+from onnxparity.inputs.samples import Samples
+from onnxparity.inputs.text.feeds import PAST, fitted
+from onnxparity.inputs.text.prompts import EXTRACTORS, VOCABULARIES, Language
 from onnxparity.report.statement import Text, statement
-from onnxparity.scenarios.load import files_of
-from onnxparity.scenarios.pictures import FORMATS, read_picture
-from onnxparity.scenarios.samples import Samples
-from onnxparity.scenarios.text.feeds import PAST, fitted
-from onnxparity.scenarios.text.prompts import EXTRACTORS, VOCABULARIES, Language
-from onnxparity.sides.pretrained.folder import Folder
-from onnxparity.tensors.read import natural_order
+from onnxparity.sides.folder import Folder
+from onnxparity.tensors.files import natural_order
 from onnxparity.tensors.values import Array, Values, is_float, precise
 
 _GREY_LEVELS = 0.3
@@ -50,13 +50,13 @@ def own_preprocessing(samples: Samples) -> Explanation | None:
     """
     request, prompts = samples.request, samples.request.prompts
     folders = [folder for folder in samples.language.own_folders if folder]
-    if request.preprocess or (prompts and prompts.tokenizer) or len(folders) < 2:
+    if request.preprocess or (prompts and prompts.tokenizer):
         return None
     files = VOCABULARIES if prompts and prompts.texts else EXTRACTORS
     if folders[0].path.samefile(folders[1].path) or not all(folder.holds(files) for folder in folders):
         return None
     for reading in _readings(samples, folders):
-        deadline.check()
+        progress.check_deadline()
         if shown := _difference(reading):
             option = "--tokenizer" if prompts else "--preprocess"
             fix = copy_the_reader(reading.reader, folders[0].path, folders[1].path, option)

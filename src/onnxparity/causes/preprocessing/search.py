@@ -15,8 +15,7 @@ from onnxparity.causes.preprocessing.changes import NOTHING, Scale, Step, evalua
 from onnxparity.findings import Statement
 from onnxparity.limits import MAX_PREPROCESSING_RUNS, MAX_PREPROCESSING_SECONDS
 from onnxparity.report.statement import Text, statement
-from onnxparity.tensors.distance import length_of_difference
-from onnxparity.tensors.spread import spread_of
+from onnxparity.tensors.distance import length_of_difference, spread_of
 from onnxparity.tensors.values import Array, cast, holds_floats, precise, same_bits
 
 if TYPE_CHECKING:
@@ -97,7 +96,7 @@ class Pixels(Space):
     def told(self, state: State, scale: Scale | None = None) -> tuple[Statement, ...]:
         layout, undone, order, _ = super().steps(state)
         wanted = (scale or self.scale(state)).told
-        rescaled = [in_place_of(wanted, undone.told)] * (wanted != undone.told)
+        rescaled = [in_place_of(wanted, undone.told)] if wanted != undone.told else []
         return (*(each.told for each in (layout, order) if each.code), *rescaled)
 
     def scale(self, state: State) -> Scale:

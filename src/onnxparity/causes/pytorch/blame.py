@@ -8,12 +8,11 @@ from itertools import product, takewhile, zip_longest
 
 import numpy as np
 
+from onnxparity.evidence.replay.region import Region, main_path
 from onnxparity.graph import Node, ops
-from onnxparity.localize.naming import main_path
-from onnxparity.localize.region import Region
 from onnxparity.once import kept
 from onnxparity.sides.parts import Source
-from onnxparity.sides.pytorch_side import ModuleRun, ModuleTrace, Operation
+from onnxparity.sides.pytorch import ModuleRun, ModuleTrace, Operation
 from onnxparity.sides.side import Fragment
 from onnxparity.tensors.distance import plainly_close
 from onnxparity.tensors.pattern import fit_channels
@@ -43,7 +42,7 @@ class Blame:
 
 def module_trace(region: Region) -> ModuleTrace:
     """Give the module's side of a region. A module cannot be replayed, so it is always the traced one."""
-    run = region.base.run
+    run = region.traced.run
     assert isinstance(run, ModuleTrace)
     return run
 
@@ -65,12 +64,12 @@ def blame(region: Region, run: ModuleTrace) -> Blame:
 
 def _blame(region: Region, run: ModuleTrace) -> Blame:
     stored = region.misquantization()
-    if stored and (readers := [node for node in region.base.graph.nodes if node in stored.nodes]):
+    if stored and (readers := [node for node in region.traced.graph.nodes if node in stored.nodes]):
         return _blame_of(readers, run)
     nodes = main_path(region)
     if not nodes:  # the graph goes on where the module has stopped
-        returning = run.modules_returning(region.base.output)
-        hints = [scope_of(node) for node in region.subject.graph.nodes]
+        returning = run.modules_returning(region.traced.output)
+        hints = [scope_of(node) for node in region.replayed.graph.nodes]
         inner = [module for module in returning if module in hints] or [module for module in returning[::-1] if module]
         return Blame(inner[0] if inner else "", [])
     if skipped := _skipped(region):
@@ -115,20 +114,20 @@ def hinted(node: Node, region: Region, run: ModuleTrace) -> Blame:
 
 def _skipped(region: Region) -> list[Node]:
     """Find the first operations that the graph's piece leaves out: it is right when it is fed what they give."""
-    subject, values = region.subject, region.values
-    nodes = [node for node in region.base.graph.nodes if node.outputs[0] in region.base.run.graph.data]
+    replayed, values = region.replayed, region.values
+    nodes = [node for node in region.traced.graph.nodes if node.outputs[0] in region.traced.run.graph.data]
     # 24 operations cap the cost, since each is tried by a run.
     for node in [node for node in nodes if node.op not in REARRANGING][:24]:
         if not isinstance(value := values.get(node.outputs[0]), np.ndarray):
             continue
-        for own, fed in subject.feeds.items():
+        for own, fed in replayed.feeds.items():
             # Nodes that do change their input may yet leave the right result alone, as a LeakyRelu does a Relu's.
             is_changed = holds_floats(fed) and holds_floats(region.actual) and not plainly_close(fed, region.actual)
-            is_vacuous = is_changed and node.outputs[0] == region.base.output
-            if getattr(fed, "shape", None) == value.shape and own in subject.run.graph.data and not is_vacuous:
-                moved = replace(subject, feeds=subject.feeds | {own: cast(value, fed.dtype)})
+            is_vacuous = is_changed and node.outputs[0] == region.traced.output
+            if getattr(fed, "shape", None) == value.shape and own in replayed.run.graph.data and not is_vacuous:
+                moved = replace(replayed, feeds=replayed.feeds | {own: cast(value, fed.dtype)})
                 if region.admits(moved.result()):
-                    before = region.base.graph.cut(node.outputs[:1]).position
+                    before = region.traced.graph.cut(node.outputs[:1]).position
                     return [each for each in nodes if each in before]
     return []
 
@@ -148,17 +147,19 @@ def _rank(value: object) -> int | None:
 
 def _side_branch(region: Region, main: list[Node]) -> list[Node]:
     """Find operations off the main path, such as a position embedding, whose result makes the graph's piece right."""
-    piece, subject, values = region.base.graph, region.subject, region.values
+    piece, replayed, values = region.traced.graph, region.replayed, region.values
     read = [name for node in main for name in node.reads]
     joining = [name for name in read if name in piece.producer and piece.producer[name] not in main]
-    data = subject.run.graph.data
-    fixed = [name for node in subject.graph.nodes if node.outputs[0] in data for name in node.reads if name not in data]
+    data = replayed.run.graph.data
+    fixed = [
+        name for node in replayed.graph.nodes if node.outputs[0] in data for name in node.reads if name not in data
+    ]
     for name, own in product(dict.fromkeys(joining), dict.fromkeys(fixed)):
-        constant = subject.graph.constants.get(own)
-        ours, theirs = values.get(name), constant.array() if constant else subject.trace().values.get(own)
+        constant = replayed.graph.constants.get(own)
+        ours, theirs = values.get(name), constant.array() if constant else replayed.trace().values.get(own)
         if holds_floats(ours) and holds_floats(theirs) and ours.size == theirs.size > 1:
-            fed = subject.feeds | {own: cast(ours, theirs.dtype).reshape(theirs.shape)}
-            if region.admits(Fragment(subject.run, subject.graph.cut([subject.output], fed), fed).result()):
+            fed = replayed.feeds | {own: cast(ours, theirs.dtype).reshape(theirs.shape)}
+            if region.admits(Fragment(replayed.run, replayed.graph.cut([replayed.output], fed), fed).result()):
                 branch = [node for node in piece.cut([name]).nodes if holds_floats(values.get(node.outputs[0]))]
                 return branch if any(node.op not in REARRANGING for node in branch) else []
     return []

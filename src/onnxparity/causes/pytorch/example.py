@@ -8,17 +8,17 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from onnxparity.evidence.replay.region import Region, small_constants
+from onnxparity.evidence.rounding.allowance import Allowance
 from onnxparity.graph import Graph
-from onnxparity.localize.region import Region, small_constants
-from onnxparity.noise.allowance import Allowance
-from onnxparity.scenarios.axes import Axis, dynamic_axes, resized
-from onnxparity.scenarios.generate import Hints
-from onnxparity.scenarios.roles import Roles
-from onnxparity.scenarios.vary import Variations
-from onnxparity.sides.pytorch_side import ModuleRun, ModuleTrace, module_runs
+from onnxparity.inputs.axes import Axis, dynamic_axes, resized
+from onnxparity.inputs.generate import Hints
+from onnxparity.inputs.roles import Roles
+from onnxparity.inputs.vary import Variations
+from onnxparity.sides.pytorch import ModuleRun, ModuleTrace, module_runs
+from onnxparity.sides.trial import Trial
 from onnxparity.tensors.distance import relative_error
 from onnxparity.tensors.values import Values, flatten
-from onnxparity.trial import Trial
 
 _MOST_SIZES, _MOST_VARIATIONS = 20, 12
 """How many inputs of other sizes, and how many others, are tried. They cap the cost, since each runs both sides."""
@@ -57,7 +57,7 @@ def other_runs(trial: Trial) -> Iterator[ModuleRun]:
         samples = chain([small], _variations(trial, small))
     else:
         doubled = _resized(trial.sample, {axis: 2 * axis.size for axis in axes})
-        samples = chain([doubled] * bool(axes), _variations(trial, trial.sample))
+        samples = chain([doubled] if axes else [], _variations(trial, trial.sample))
     return (each for each in map(run.rerun, samples) if isinstance(each, ModuleRun) and not each.failure)
 
 
@@ -106,7 +106,7 @@ def _other_sizes(region: Region, trial: Trial) -> Iterator[Values]:
     """Resize the sample so that the module might meet the sizes that the graph holds."""
     axes = dynamic_axes(trial.pair.wanted, trial.sample)
     # A 1 is in any graph.
-    held = sorted(size for size in small_integers(region.subject.graph) if size > 1)[:4]
+    held = sorted(size for size in small_integers(region.replayed.graph) if size > 1)[:4]
     guesses: Iterator[_Sizes] = chain(
         (sizes for contrast in _contrasts(region) for sizes in _to_match(contrast, axes)),
         ({axis: size} for axis, size in product(axes, held)),
@@ -124,17 +124,18 @@ def _other_sizes(region: Region, trial: Trial) -> Iterator[Values]:
 
 def _contrasts(region: Region) -> Iterator[list[tuple[float, float]]]:
     """Yield what the module meets beside what the graph has in its place: the sizes of two shapes, or two numbers."""
-    run, graph = region.base.run, region.subject.graph
+    run, graph = region.traced.run, region.replayed.graph
     assert isinstance(run, ModuleTrace)
-    names = (*region.base.graph.inputs, *region.base.graph.producer)
+    names = (*region.traced.graph.inputs, *region.traced.graph.producer)
     met = dict.fromkeys(np.shape(region.values[name]) for name in names if name in region.values)
     shapes = [(np.shape(region.expected), region.actual.shape)] if isinstance(region.actual, np.ndarray) else []
     shapes += product(met, dict.fromkeys(constant.shape for constant in graph.used_constants.values()))
     for ours, theirs in shapes:
         # From the last axis on, as they are broadcast.
         sizes = [(one, other) for one, other in zip(ours[::-1], theirs[::-1], strict=False) if 1 != other != one > 0]
-        yield from [sizes[::-1]] * (len(sizes) in (1, 2))
-    numbers = set(run.numbers_in(region.base.graph))
+        if len(sizes) in (1, 2):
+            yield sizes[::-1]
+    numbers = set(run.numbers_in(region.traced.graph))
     scalars = {constant.array().item() for constant in graph.used_constants.values() if constant.size == 1}
     yield from ([pair] for pair in product(sorted(numbers), sorted(scalars)) if 0 < min(pair) < max(pair) < math.inf)
 

@@ -8,12 +8,12 @@ from onnxparity.causes.explanation import Explanation, of_region
 from onnxparity.causes.problem import Problem, has_a_module, hypothesis
 from onnxparity.causes.pytorch.blame import Fold, folded, module_trace
 from onnxparity.errors import RunError
+from onnxparity.evidence.replay.region import Region
 from onnxparity.graph import Constant
-from onnxparity.graph.changes import constant_difference
 from onnxparity.graph.edit import with_constants
-from onnxparity.localize.region import Region
+from onnxparity.graph.likeness import constant_difference
 from onnxparity.report.statement import Text, statement
-from onnxparity.sides.pytorch_side import ModuleTrace
+from onnxparity.sides.pytorch import ModuleTrace
 from onnxparity.tensors.values import Array, cast, is_float, precise
 from onnxparity.wording import quoted
 
@@ -25,16 +25,16 @@ _GATES = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2), "rnn_tanh": (0,), "rnn_relu": 
 
 @hypothesis("weights-differ", has_a_module)
 def in_region(region: Region, problem: Problem) -> Explanation | None:
-    """Explain a region that is cured by putting the module's weights into the graph."""
+    """Explain a region that is fixed by putting the module's weights into the graph."""
     run = module_trace(region)
-    graph = region.subject.graph
+    graph = region.replayed.graph
     theirs = {name: constant.array() for name, constant in graph.used_constants.items() if is_float(constant.dtype)}
     if not theirs or isinstance(region.actual, RunError):
         return None
     fold = folded(region, run)
     for pairs in _pairings(_folded(fold, run) if fold else _as_exported(region, run), theirs):
         constants = {name: Constant.of(cast(array, theirs[name].dtype)) for name, (_, array) in pairs.items()}
-        if not region.is_cured(region.subject.edited(with_constants(graph, constants)).result()):
+        if not region.is_fixed(region.replayed.edited(with_constants(graph, constants)).result()):
             continue
         if fold:
             changes = [folded_weights_changed(run.operation_of(fold.guilty).weights)]
@@ -49,7 +49,7 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
 
 def _as_exported(region: Region, run: ModuleTrace) -> Weights:
     weights: Weights = {}
-    for operation in map(run.operation_of, region.base.graph.nodes):
+    for operation in map(run.operation_of, region.traced.graph.nodes):
         if not operation.weights:
             continue
         if operation.name == "_weight_norm":  # the export holds the product

@@ -13,12 +13,13 @@ from onnxparity.errors import RunError, UsageError
 from onnxparity.evidence.examine import passes
 from onnxparity.findings import Role
 from onnxparity.graph import Graph
-from onnxparity.graph.draws import has_fixed_draws, random_nodes
+from onnxparity.graph.draws import has_fixed_draws
 from onnxparity.graph.edit import with_names
 from onnxparity.graph.load import load_model
+from onnxparity.graph.model import random_nodes
 from onnxparity.limits import MAX_EXPORTED_BYTES
-from onnxparity.repair.cures import reconfigured
-from onnxparity.sides.pytorch_side import ModuleRun
+from onnxparity.repair.fixes import reconfigured
+from onnxparity.sides.pytorch import ModuleRun
 from onnxparity.sides.side import GraphRun, OnnxSide
 from onnxparity.wording import listing
 
@@ -37,8 +38,8 @@ _SAY_WHAT_TO_EXPORT = ("cached_value", "export_stops_early")
 def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
     """Give the faults of an export the fix that an experiment supports, or else say what was tried in vain."""
     trial = problem.trial
-    uncured = [each for each in found if each.cause in _OF_THE_EXPORT and not each.cures]
-    if not (uncured and problem.samples and trial.graph_runs):
+    unfixed = [each for each in found if each.cause in _OF_THE_EXPORT and not each.fixes]
+    if not (unfixed and problem.samples and trial.graph_runs):
         return found
     (run,), wrong = trial.graph_runs, []
     # A fresh export would draw other numbers than the module is given.
@@ -55,16 +56,16 @@ def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
         others = (fresh.pair.run(each.sample, given=False) for each in islice(other_runs(trial), _OTHER_INPUTS))
         if all(passes(each, problem.tolerance) for each in chain([fresh], others)):
             fix = export_with(*settings) if attempt else export_again(example.side.version(), *settings)
-            return [_cured(each, fix, run.role, side, is_as_before=not attempt) for each in found]
+            return [_with_fix(each, fix, run.role, side, is_as_before=not attempt) for each in found]
         wrong.append(export_settings(*settings))
-    if wrong and uncured[0].cause == "export-mistranslation":
-        uncured[0].details.append(fresh_exports_differ(wrong))
+    if wrong and unfixed[0].cause == "export-mistranslation":
+        unfixed[0].details.append(fresh_exports_differ(wrong))
     return found
 
 
-def _cured(found: Explanation, fix: str, role: Role, fresh: OnnxSide, *, is_as_before: bool) -> Explanation:
+def _with_fix(found: Explanation, fix: str, role: Role, fresh: OnnxSide, *, is_as_before: bool) -> Explanation:
     keeps_its_fix = is_as_before and found.evidence.kind in _SAY_WHAT_TO_EXPORT
-    return replace(found, fix=found.fix if keeps_its_fix else fix, cures=[reconfigured(role, lambda _: fresh)])
+    return replace(found, advice=found.advice if keeps_its_fix else fix, fixes=[reconfigured(role, lambda _: fresh)])
 
 
 def _settings(graph: Graph) -> Iterator[tuple[bool, int]]:

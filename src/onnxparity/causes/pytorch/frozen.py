@@ -15,15 +15,15 @@ from onnxparity.causes.explanation import Explanation, of_region
 from onnxparity.causes.problem import Problem, has_a_module, hypothesis
 from onnxparity.causes.pytorch.blame import REARRANGING, Blame, blame, common_module, is_within, module_trace
 from onnxparity.causes.pytorch.example import agreeing_run, other_runs, small_integers
+from onnxparity.evidence.replay.region import Region
 from onnxparity.findings import Statement
 from onnxparity.graph import Constant
 from onnxparity.graph.edit import with_constants
-from onnxparity.localize.region import Region
+from onnxparity.inputs.axes import dynamic_axes, resized
 from onnxparity.report.statement import statement
-from onnxparity.scenarios.axes import dynamic_axes, resized
-from onnxparity.sides.pytorch_side import ModuleTrace, Operation, Outline
+from onnxparity.sides.pytorch import ModuleTrace, Operation, Outline
+from onnxparity.sides.trial import Trial
 from onnxparity.tensors.values import Array, cast, same_bits
-from onnxparity.trial import Trial
 
 _MAKING_TENSORS = ("as_tensor", "code outside PyTorch", "tensor")
 _MOST_CONSTANTS, _MOST_OTHER_INPUTS = 24, 4
@@ -56,20 +56,20 @@ def _beside_an_agreeing_input(region: Region, run: ModuleTrace, trial: Trial) ->
 
 
 def _held_as_constant(region: Region, run: ModuleTrace, trial: Trial) -> Iterator[_Sign]:
-    """Yield a sign if a value from Python cures the region in place of a constant, and changes with the input."""
-    if not (curing := next(_curing_operations(region, run), None)):
+    """Yield a sign if a value from Python fixes the region in place of a constant, and changes with the input."""
+    if not (fixing := next(_fixing_operations(region, run), None)):
         return
     for other in (each.record() for each in islice(other_runs(trial), _MOST_OTHER_INPUTS)):
         contrast = _Contrast(region, blame(region, run), run, other)
-        for same in (theirs for ours, theirs in contrast.counterparts() if ours is curing):
-            ours, theirs = _from_python(curing, run), _from_python(same, other)
+        for same in (theirs for ours, theirs in contrast.counterparts() if ours is fixing):
+            ours, theirs = _from_python(fixing, run), _from_python(same, other)
             if len(ours) != len(theirs) or not all(map(same_bits, ours, theirs)):
                 yield from contrast.other_readout()
-                yield frozen_operand(curing.spoken), USE_SHAPE, Blame(curing.module, [curing])
+                yield frozen_operand(fixing.spoken), USE_SHAPE, Blame(fixing.module, [fixing])
 
 
-def _curing_operations(region: Region, run: ModuleTrace) -> Iterator[Operation]:
-    graph, operations = region.subject.graph, map(run.operation_of, region.base.graph.nodes)
+def _fixing_operations(region: Region, run: ModuleTrace) -> Iterator[Operation]:
+    graph, operations = region.replayed.graph, map(run.operation_of, region.traced.graph.nodes)
     guesses = (
         (operation, name, cast(value, constant.dtype).reshape(constant.shape))
         for operation in operations
@@ -77,7 +77,7 @@ def _curing_operations(region: Region, run: ModuleTrace) -> Iterator[Operation]:
         if value.size == constant.size and operation.name not in REARRANGING
     )
     for operation, name, value in islice(guesses, _MOST_CONSTANTS):
-        if region.is_cured(region.subject.result_of(with_constants(graph, {name: Constant.of(value)}))):
+        if region.is_fixed(region.replayed.result_of(with_constants(graph, {name: Constant.of(value)}))):
             yield operation
 
 
@@ -98,11 +98,11 @@ class _Contrast:
     agreeing: Outline
 
     def __post_init__(self) -> None:
-        piece, whole = self.region.base.graph, self.run.graph
+        piece, whole = self.region.traced.graph, self.run.graph
         self.own = [self.run.operation_of(node) for node in piece.nodes]
         sources = [self.run.operation_of(whole.producer[name]) for name in piece.inputs if name in whole.producer]
         self.source = max(sources, key=lambda operation: operation.index, default=None)
-        readers = [self.run.operation_of(node) for node in whole.readers.get(self.region.base.output, ())]
+        readers = [self.run.operation_of(node) for node in whole.readers.get(self.region.traced.output, ())]
         self.end = max((operation.index for operation in (*self.own, *readers[:1])), default=len(self.run.operations))
         self.scope = common_module([operation.module for operation in self.own] or [self.place.module])
         self.wider = common_module([self.scope, self.source.module if self.source else ""])
@@ -190,7 +190,7 @@ class _Contrast:
 
     def other_size(self) -> Iterator[_Sign]:
         """Yield a sign for each rank that differs, and each size where the graph holds the agreeing call's."""
-        graph, gap = self.region.subject.graph, self.region.gap()
+        graph, gap = self.region.replayed.graph, self.region.gap()
         held = small_integers(graph) | {size for constant in graph.used_constants.values() for size in constant.shape}
         if gap and not gap.mismatch:  # a 1 is in any graph, so it takes a wrong shape to count
             held.discard(1)
@@ -208,12 +208,12 @@ class _Contrast:
 
     def same_size(self, trial: Trial) -> Iterator[_Sign]:
         """Yield a sign if the graph's result has another size than the module's, and keeps it as the input grows."""
-        subject, ours, theirs = self.region.subject, _shape(self.region.expected), _shape(self.region.actual)
+        replayed, ours, theirs = self.region.replayed, _shape(self.region.expected), _shape(self.region.actual)
         grown = trial.sample
         for axis in dynamic_axes(trial.pair.wanted, grown):
             grown = resized(grown, axis, 2 * axis.size)
-        again = subject.run.rerun(grown).fragments if len(ours) == len(theirs) and ours != theirs else None
-        later = _shape(again.trace().values.get(subject.output)) if again else ()
+        again = replayed.run.rerun(grown).fragments if len(ours) == len(theirs) and ours != theirs else None
+        later = _shape(again.trace().values.get(replayed.output)) if again else ()
         agreeing = {size for each in self.within(self.scope)[1] for shape in each.shapes for size in shape}
         for now, was, still in zip(ours, theirs, later, strict=False):
             if now != was == still and was in agreeing:

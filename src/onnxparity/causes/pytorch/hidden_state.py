@@ -10,7 +10,7 @@ from onnxparity.evidence.experiments import answers_differently
 from onnxparity.findings import Statement
 from onnxparity.report import headlines
 from onnxparity.report.statement import Text, statement
-from onnxparity.sides.pytorch_side import ModuleRun, module_runs
+from onnxparity.sides.pytorch import ModuleRun, module_runs
 
 
 @hypothesis("hidden-state", has_a_module)

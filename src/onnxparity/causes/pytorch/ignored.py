@@ -5,9 +5,9 @@ import numpy as np
 from onnxparity.causes.explanation import Explanation, of_region
 from onnxparity.causes.problem import Problem, has_a_module, hypothesis
 from onnxparity.evidence.experiments import answers_differently
-from onnxparity.localize.region import Region
+from onnxparity.evidence.replay.region import Region
 from onnxparity.report.statement import statement
-from onnxparity.sides.pytorch_side import ModuleTrace
+from onnxparity.sides.pytorch import ModuleTrace
 from onnxparity.sides.side import Run
 from onnxparity.tensors.distance import identical
 from onnxparity.tensors.values import Array, cast, is_float, same_bits
@@ -16,10 +16,10 @@ from onnxparity.tensors.values import Array, cast, is_float, same_bits
 @hypothesis("input-ignored", has_a_module)
 def in_region(region: Region, problem: Problem) -> Explanation | None:
     """Explain a region by an input that changes the module's answer and not the graph's."""
-    module, graph = region.base.run, region.subject.run
+    module, graph = region.traced.run, region.replayed.run
     for name, own in module.inputs.items() if isinstance(module, ModuleTrace) and not graph.failure else ():
         # Only the region that is the first to use the input is about it.
-        if own not in region.base.graph.inputs or own in region.sources.values():
+        if own not in region.traced.graph.inputs or own in region.sources.values():
             continue
         changed = module.sample | {name: _another(module.sample[name])}
         ours, theirs = module.rerun(changed), graph.rerun(changed)

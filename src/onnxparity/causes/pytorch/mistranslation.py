@@ -11,15 +11,13 @@ import numpy as np
 from onnxparity.causes.explanation import Explanation, of_region, remove_nodes, set_attribute
 from onnxparity.causes.problem import Problem, has_a_module, hypothesis, is_beyond_rounding
 from onnxparity.causes.pytorch.blame import REARRANGING, Blame, blame, common_module, hinted, module_trace, scope_of
+from onnxparity.evidence.replay.region import Region, main_path, nodes_to_name
 from onnxparity.graph import Node, ops
 from onnxparity.graph.edit import with_nodes
-from onnxparity.localize.naming import main_path, nodes_to_name
-from onnxparity.localize.region import Region
 from onnxparity.policy import ASSUMED_NOISE
-from onnxparity.repair.cures import Cure, GraphCure, reconfigured
-from onnxparity.repair.edits import retuned
+from onnxparity.repair.fixes import Fix, GraphFix, reconfigured, retuned
 from onnxparity.report.statement import NodeName, Nodes, statement
-from onnxparity.sides.pytorch_side import ModuleTrace, module_runs
+from onnxparity.sides.pytorch import ModuleTrace, module_runs
 from onnxparity.tensors.distance import plainly_close
 from onnxparity.tensors.values import Value
 from onnxparity.wording import listing
@@ -35,10 +33,10 @@ def in_trial(problem: Problem) -> list[Explanation]:
     for run in module_runs(problem.trial.runs):
         paths = [path for path, submodule in run.side.submodules.items() if submodule.class_name in _WITH_A_FAST_PATH]
         allowance = problem.experiments.noise().declared().centred_on(problem.trial.other(run).outputs)
-        if paths and not (slow := run.under(fast_path=False)).failure and allowance.is_cured(run.outputs, slow.outputs):
+        if paths and not (slow := run.under(fast_path=False)).failure and allowance.is_fixed(run.outputs, slow.outputs):
             found = Explanation("export-mistranslation", fast_path(), NO_FAST_PATH)
-            cure = reconfigured(run.role, methodcaller("under", fast_path=False))
-            return [replace(found, source=run.source_in(paths[0]), cures=[cure])]
+            fix = reconfigured(run.role, methodcaller("under", fast_path=False))
+            return [replace(found, source=run.source_in(paths[0]), fixes=[fix])]
     return []
 
 
@@ -46,7 +44,7 @@ def in_trial(problem: Problem) -> list[Explanation]:
 def in_region(region: Region, problem: Problem) -> Explanation | None:
     """Explain a region as a wrong export: of operations that are missing, mistranslated or added."""
     run = module_trace(region)
-    place, nodes = blame(region, run), nodes_to_name(region, region.subject)
+    place, nodes = blame(region, run), nodes_to_name(region, region.replayed)
     calls = list(dict.fromkeys(operation.spoken for operation in place.operations))
     found = _stops_early(region, run) or _with_other_attribute(region, run, calls) or _one_node_too_many(region, run)
     if found:
@@ -66,54 +64,54 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
 
 def _stops_early(region: Region, run: ModuleTrace) -> Explanation | None:
     """Explain an output that is one of the module's inner values: what a submodule returns, and others then work on."""
-    subject, piece, actual = region.subject, region.base.graph, region.actual
-    if subject.output not in subject.run.names.values() or not isinstance(actual, np.ndarray):
+    replayed, piece, actual = region.replayed, region.traced.graph, region.actual
+    if replayed.output not in replayed.run.names.values() or not isinstance(actual, np.ndarray):
         return None
     for name in reversed([*piece.inputs, *piece.producer]):
         returning, value = run.modules_returning(name), region.values.get(name)
         if not (returning and isinstance(value, np.ndarray) and plainly_close(value, actual, ASSUMED_NOISE)):
             continue
-        later = [run.operation_of(node) for node in run.graph.cut([region.base.output]).downstream([name])]
+        later = [run.operation_of(node) for node in run.graph.cut([region.traced.output]).downstream([name])]
         if later := [each for each in later if each.name not in REARRANGING]:
             # What follows in the caller's own code is known by its operations, and a submodule by its name.
             outer = common_module([returning[-1], *(each.module for each in later)])
             inner = [each.module.removeprefix(outer).strip(".").partition(".")[0] for each in later]
             steps = [f'"{child}"' if child else each.spoken for child, each in zip(inner, later, strict=True)]
-            shown = export_stops_early(subject.output, returning[-1], list(dict.fromkeys(steps)))
+            shown = export_stops_early(replayed.output, returning[-1], list(dict.fromkeys(steps)))
             source = Blame(".".join(filter(None, [outer, inner[0]])), later[:1]).source_in(run)
             return of_region(region, "export-mistranslation", shown, EXPORT_IT_ALL, source=source)
     return None
 
 
 def _with_other_attribute(region: Region, run: ModuleTrace, calls: list[str]) -> Explanation | None:
-    """Explain a region that one attribute cures, set to a usual choice or to a number that the module passes."""
-    if not (calls and (setting := retuned(region, region.subject, run.numbers_in(region.base.graph)))):
+    """Explain a region that one attribute fixes, set to a usual choice or to a number that the module passes."""
+    if not (calls and (setting := retuned(region, region.replayed, run.numbers_in(region.traced.graph)))):
         return None
     shown = attribute_differs(calls, setting.node, setting.name, setting.old, setting.new)
-    cure = GraphCure(region.subject.run.role, setting.apply)
-    fix = set_attribute(setting.node, setting.name, setting.new)
+    fix = GraphFix(region.replayed.run.role, setting.apply)
+    advice = set_attribute(setting.node, setting.name, setting.new)
     source = hinted(setting.node, region, run).source_in(run)
-    return of_region(region, "export-mistranslation", shown, fix, [setting.node], cures=[cure], source=source)
+    return of_region(region, "export-mistranslation", shown, advice, [setting.node], fixes=[fix], source=source)
 
 
 def _one_node_too_many(region: Region, run: ModuleTrace) -> Explanation | None:
-    """Explain a region that is cured by leaving out a node, such as one from code that runs only during export."""
-    path, values, subject = main_path(region), region.values, region.subject
+    """Explain a region that is fixed by leaving out a node, such as one from code that runs only during export."""
+    path, values, replayed = main_path(region), region.values, region.replayed
     working = [node for node in path if node.op not in REARRANGING and node.reads]
     # An operation that is idle on this input, as a clamp may be, would make its own wrong translation look spare.
     if not working or any(_is_idle(values.get(node.reads[0]), values.get(node.outputs[0])) for node in working):
         return None
-    for node in subject.graph.nodes[:_MOST_LEFT_OUT]:
-        data = [name for name in node.reads if name in subject.run.graph.data]
+    for node in replayed.graph.nodes[:_MOST_LEFT_OUT]:
+        data = [name for name in node.reads if name in replayed.run.graph.data]
         if len(data) != 1 or len(node.outputs) != 1 or node.op in ops.REARRANGING:
             continue
         edit = partial(with_nodes, nodes=[Node.make("Identity", data, node.outputs[0])])
-        if region.is_cured(subject.result_of(edit(subject.graph))):
+        if region.is_fixed(replayed.result_of(edit(replayed.graph))):
             scope = scope_of(node)
             source = run.source_in(scope) if scope is not None and scope in run.modules_called else None
             shown, fix = node_too_many(node), remove_nodes([node])
-            cures: list[Cure] = [GraphCure(subject.run.role, edit)]
-            return of_region(region, "export-mistranslation", shown, fix, [node], cures=cures, source=source)
+            fixes: list[Fix] = [GraphFix(replayed.run.role, edit)]
+            return of_region(region, "export-mistranslation", shown, fix, [node], fixes=fixes, source=source)
     return None
 
 
@@ -124,9 +122,9 @@ def _is_idle(operand: Value, result: Value) -> bool:
 
 def _wrapped_around(region: Region) -> tuple[str, str] | None:
     """Give the types of an integer value of the module, and of the graph's copy of it, if that has overflowed."""
-    ours = [region.values.get(name) for name in region.base.graph.producer]
+    ours = [region.values.get(name) for name in region.traced.graph.producer]
     integers = [value for value in ours if isinstance(value, np.ndarray) and value.dtype.kind == "i"]
-    for wide, narrow in product(integers, region.subject.trace().values.values() if integers else ()):
+    for wide, narrow in product(integers, region.replayed.trace().values.values() if integers else ()):
         is_narrower = isinstance(narrow, np.ndarray) and narrow.dtype.kind in "iu" and narrow.itemsize < wide.itemsize
         if is_narrower and np.array_equal(wide.astype(narrow.dtype), narrow) and not np.array_equal(wide, narrow):
             return wide.dtype.name, narrow.dtype.name

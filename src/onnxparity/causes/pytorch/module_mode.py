@@ -8,10 +8,10 @@ from onnxparity.causes.pytorch.blame import first_to_differ
 from onnxparity.causes.pytorch.statistics import other_statistics
 from onnxparity.evidence.experiments import answers_differently
 from onnxparity.findings import Statement
-from onnxparity.repair.cures import reconfigured
+from onnxparity.repair.fixes import reconfigured
 from onnxparity.report.statement import statement
 from onnxparity.sides.parts import Source
-from onnxparity.sides.pytorch_side import ModuleRun, module_runs
+from onnxparity.sides.pytorch import ModuleRun, module_runs
 from onnxparity.tensors.distance import relative_error
 from onnxparity.wording import count
 
@@ -23,13 +23,13 @@ def in_trial(problem: Problem) -> list[Explanation]:
         if not (evaluated := in_eval_mode(run)):
             continue
         theirs, others = problem.trial.other(run).outputs, []
-        if not problem.experiments.noise().declared().centred_on(theirs).is_cured(run.outputs, evaluated.outputs):
+        if not problem.experiments.noise().declared().centred_on(theirs).is_fixed(run.outputs, evaluated.outputs):
             if relative_error(theirs, evaluated.outputs) >= relative_error(theirs, run.outputs):
                 continue
             others = problem.diagnose(problem.trial.with_side(run.role, evaluated.side)).explanations
         shown = module_in_training_mode(len(evaluated.side.conditions.evaluate), not others)
         place = first_to_differ(run, evaluated)
-        found = cured_by_eval(evaluated, shown, place.source_in(run))
+        found = fixed_by_eval(evaluated, shown, place.source_in(run))
         if (
             not others
             and problem.trial.graph_runs
@@ -47,9 +47,9 @@ def in_eval_mode(run: ModuleRun) -> ModuleRun | None:
     return other if other and answers_differently(run, other) else None
 
 
-def cured_by_eval(evaluated: ModuleRun, shown: Statement, source: Source) -> Explanation:
-    cure = reconfigured(evaluated.role, methodcaller("under", evaluate=evaluated.side.conditions.evaluate))
-    return Explanation("training-mode", shown, CALL_EVAL, at_fault=evaluated.role, source=source, cures=[cure])
+def fixed_by_eval(evaluated: ModuleRun, shown: Statement, source: Source) -> Explanation:
+    fix = reconfigured(evaluated.role, methodcaller("under", evaluate=evaluated.side.conditions.evaluate))
+    return Explanation("training-mode", shown, CALL_EVAL, at_fault=evaluated.role, source=source, fixes=[fix])
 
 
 # What the report says

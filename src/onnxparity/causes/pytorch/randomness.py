@@ -5,10 +5,10 @@ from dataclasses import replace
 from onnxparity.causes.explanation import Explanation
 from onnxparity.causes.problem import Problem, has_a_module, hypothesis
 from onnxparity.causes.pytorch.blame import first_to_differ
-from onnxparity.causes.pytorch.module_mode import cured_by_eval, in_eval_mode
+from onnxparity.causes.pytorch.module_mode import fixed_by_eval, in_eval_mode
 from onnxparity.evidence.experiments import answers_differently
 from onnxparity.report.statement import statement
-from onnxparity.sides.pytorch_side import ModuleRun, module_runs
+from onnxparity.sides.pytorch import ModuleRun, module_runs
 
 
 @hypothesis("nondeterminism", has_a_module)
@@ -21,7 +21,7 @@ def in_trial(problem: Problem) -> list[Explanation]:
         if not any("dropout" in operation.name for operation in place.operations):
             found = Explanation("nondeterminism", draws_random_numbers(), PASS_THE_NOISE)
         elif (evaluated := in_eval_mode(run)) and not _reseeded(evaluated):
-            found = cured_by_eval(evaluated, dropout_is_on(), place.source_in(run))
+            found = fixed_by_eval(evaluated, dropout_is_on(), place.source_in(run))
         else:
             found = Explanation("training-mode", dropout_is_on(), PASS_TRAINING)
         return [replace(found, at_fault=run.role, source=place.source_in(run))]

@@ -5,10 +5,9 @@ import numpy as np
 from onnxparity.causes.explanation import Explanation, of_region
 from onnxparity.causes.problem import Problem, has_a_module, hypothesis
 from onnxparity.causes.pytorch.blame import REARRANGING, Blame, module_trace
+from onnxparity.evidence.replay.region import Region, main_path
 from onnxparity.graph import ops
-from onnxparity.graph.edit import is_training
-from onnxparity.localize.naming import main_path
-from onnxparity.localize.region import Region
+from onnxparity.graph.model import is_training
 from onnxparity.report.statement import statement
 from onnxparity.tensors.pattern import fit_channels
 from onnxparity.tensors.values import holds_floats, precise
@@ -23,7 +22,7 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
     operations = [run.operation_of(node) for node in main_path(region) if node.op not in REARRANGING]
     if not operations or (norm := operations[-1]).name not in ("batch_norm", "instance_norm"):
         return None
-    graph, inner, actual = region.subject.graph, region.values.get(norm.reads[0]), region.actual
+    graph, inner, actual = region.replayed.graph, region.values.get(norm.reads[0]), region.actual
     module_measures = bool(norm.numbers[0])  # `training`, or `use_input_stats`
     graph_measures = any(node.op in _MEASURING or is_training(graph, node) for node in graph.nodes)
     if module_measures == graph_measures or not (holds_floats(inner) and holds_floats(actual)):
@@ -31,7 +30,7 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
     if not inner.shape == actual.shape == region.expected.shape:
         return None
     if graph_measures:
-        axes = (0,) * (norm.name == "batch_norm") + tuple(range(2, inner.ndim))
+        axes = ((0,) if norm.name == "batch_norm" else ()) + tuple(range(2, inner.ndim))
         inner = precise(inner) - precise(inner).mean(axes, keepdims=True)
         inner = inner / np.sqrt(np.square(inner).mean(axes, keepdims=True) + norm.numbers[2])
     # As for a folded layer, the fit holds if it leaves under a twentieth of the error.

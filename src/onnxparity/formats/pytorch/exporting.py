@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from onnxparity.scripts import UsersCodeError
-from onnxparity.tensors.in_torch import leaves
+from onnxparity.workers.in_torch import leaves
 
 
 class _Flat(torch.nn.Module):

@@ -26,8 +26,8 @@ def load_pretrained(path: str, trust: bool) -> Any:
         name = (config.architectures or ["AutoModel"])[0]
         remote = [auto for auto, own in getattr(config, "auto_map", {}).items() if own.endswith(f".{name}")]
         if not hasattr(transformers, name) and not (remote and trust):
-            cure = ", and its own code runs only with --trust" if remote else ""
-            raise UsageError(f"Transformers {transformers.__version__} does not know the architecture {name}{cure}")
+            fix = ", and its own code runs only with --trust" if remote else ""
+            raise UsageError(f"Transformers {transformers.__version__} does not know the architecture {name}{fix}")
         options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": trust}
         kind = getattr(transformers, name if hasattr(transformers, name) else remote[0])
         model, loading = kind.from_pretrained(path, use_safetensors=True, output_loading_info=True, **options)
@@ -35,7 +35,9 @@ def load_pretrained(path: str, trust: bool) -> Any:
         reason = str(error).strip().partition("\n")[0]
         raise UsageError(f"Transformers cannot load it: {reason}") from error
     if missing := sorted(loading["missing_keys"]):  # which it would fill with random numbers
-        raise UsageError(f'its weights lack "{missing[0]}"' + f" and {len(missing) - 1} more" * (len(missing) > 1))
+        raise UsageError(
+            f'its weights lack "{missing[0]}"' + (f" and {len(missing) - 1} more" if len(missing) > 1 else "")
+        )
     return model.eval()
 
 
@@ -49,7 +51,7 @@ class PretrainedProbe(ModuleProbe):
         main = self._module.main_input_name
         known = {name for name, *_ in self._signature}
         known |= {"past_key_values"} if self._module.can_generate() else set()
-        usual = [main] + ["attention_mask"] * (main == "input_ids")
+        usual = [main] + (["attention_mask"] if main == "input_ids" else [])
         if self._module.config.is_encoder_decoder:
             known |= {"encoder_attention_mask", "encoder_hidden_states", "encoder_input_ids", "input_ids"}
             usual = [f"encoder_{name}" if main == "input_ids" else name for name in usual] + ["input_ids"]

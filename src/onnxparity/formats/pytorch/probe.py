@@ -20,8 +20,8 @@ from onnxparity.formats.pytorch.recorder import Recorder, definition_of
 from onnxparity.formats.pytorch.state import is_training, preserved
 from onnxparity.formats.pytorch.torchscript import named_tensors
 from onnxparity.scripts import UsersCodeError
-from onnxparity.tensors.in_torch import leaves, to_array, to_tensor
 from onnxparity.tensors.plain import array_of
+from onnxparity.workers.in_torch import leaves, to_array, to_tensor
 
 _RECORDED = ("operations", "values", "returns", "called", "quantized")
 
@@ -33,9 +33,9 @@ def load_program(path: str) -> Any:
     except Exception as error:
         if is_exported:
             raise UsageError(f"it is not a program saved by torch.export.save: {error}") from error
-        cure = "For a checkpoint, write a function that builds the module and loads it, and name that as model.py:build"
+        fix = "For a checkpoint, write a function that builds the module and loads it, and name that as model.py:build"
         reason = str(error).strip().partition("\n")[0]
-        raise UsageError(f"it does not load as TorchScript ({reason}). {cure}") from error
+        raise UsageError(f"it does not load as TorchScript ({reason}). {fix}") from error
 
 
 class ModuleProbe:

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from onnxparity.formats.pytorch.torchscript import instrumented, named_tensors
-from onnxparity.tensors.in_torch import leaves, to_array
+from onnxparity.workers.in_torch import leaves, to_array
 from onnxparity.workers.wire import append_array
 
 # These hand a tensor's content to Python, where a tracer cannot follow it.
@@ -161,7 +161,8 @@ class Recorder(TorchFunctionMode):
         outputs = [f"value:{len(self.operations)}.{index}" for index in range(len(results))]
         for output, tensor in zip(outputs, results):
             self._remember(tensor, output)
-            self.quantized += [output] * (tensor.is_quantized or name == "dequantize")
+            if tensor.is_quantized or name == "dequantize":
+                self.quantized.append(output)
         operation = {
             "name": name,
             "module": like["module"] if like else self._scopes[-1].path,

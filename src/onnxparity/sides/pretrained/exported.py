@@ -13,10 +13,9 @@ from onnxparity.errors import RunError, UsageError
 from onnxparity.graph import Constant, Graph, Node
 from onnxparity.graph.edit import renamed, with_constants, with_names
 from onnxparity.graph.load import graph_from
-from onnxparity.graph.model import in_order
-from onnxparity.graph.node import FILE_KEY
+from onnxparity.graph.model import FILE_KEY, in_order
 from onnxparity.sides.engine import Engine
-from onnxparity.sides.pretrained.folder import Folder
+from onnxparity.sides.folder import Folder
 from onnxparity.sides.pretrained.shipped import OF_THE_ENCODER, PAST, SWITCH, DecodingStep, switch_of
 from onnxparity.sides.side import OnnxSide
 from onnxparity.wording import listing

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from onnxparity.errors import RunError
+from onnxparity.sides.folder import Folder
 from onnxparity.sides.parts import Call
-from onnxparity.sides.pretrained.folder import Folder
 from onnxparity.sides.python.side import Connection
-from onnxparity.sides.pytorch_side import ModuleSide
+from onnxparity.sides.pytorch import ModuleSide
 from onnxparity.sides.side import Run, Side
 from onnxparity.tensors.values import Spec, Values
 

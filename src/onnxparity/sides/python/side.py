@@ -19,7 +19,7 @@ from onnxparity.sides.parts import Call, Program, StatedPrecision
 from onnxparity.sides.python import arguments
 from onnxparity.sides.side import Run, Side
 from onnxparity.sides.workspace import Workspace
-from onnxparity.tensors.read import positional_name
+from onnxparity.tensors.files import positional_name
 from onnxparity.tensors.values import Spec, Values
 from onnxparity.wording import one_line
 from onnxparity.workers.process import MissingPackageError
@@ -198,7 +198,7 @@ class FunctionSide(Side):
         items: dict[str | int, list[tuple[arguments.Path, str]]] = {}
         for name, path in binding.places.items():
             text = repr(binding.fixed[name]) if name in binding.fixed else f"given[{name!r}]"
-            items.setdefault(path[0], []).append((path[1:], text + ".item()" * (name in binding.numbers)))
+            items.setdefault(path[0], []).append((path[1:], text + (".item()" if name in binding.numbers else "")))
         caches = [each.name for each in self.parameters if each.takes == "cache"]
         leading = takewhile(lambda each: each.name in items and each.kind.startswith("POSITIONAL"), self.parameters)
         positional = [each.name for each in leading]

@@ -38,10 +38,6 @@ class Access:
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     ca_cert: Path | None = None
 
-    @classmethod
-    def of(cls, headers: Mapping[str, str] | None, ca_cert: str | os.PathLike[str] | None) -> "Access":
-        return cls(headers or {}, Path(ca_cert) if ca_cert else None)
-
 
 @dataclass(frozen=True)
 class Address:

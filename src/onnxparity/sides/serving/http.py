@@ -122,7 +122,9 @@ class Http:
             if reply.status == 404:
                 raise refusal(self._address, "unknown", reply.error)
             errors[one_line(self._address.redacted(reply.error), 400 // len(forms))] = form
-        raise RunError("; ".join(error + f" (as {form})" * (len(errors) > 1) for error, form in errors.items()))
+        raise RunError(
+            "; ".join(error + (f" (as {form})" if len(errors) > 1 else "") for error, form in errors.items())
+        )
 
     def infer(self, feeds: Values) -> Values:
         reply = self._post(feeds)

@@ -25,7 +25,7 @@ class Reshape:
         if wanted is not None and fits(info.shape, wanted):
             return None
         if info.reshape is not None:
-            found = cls(info.shape, (-1,) * batches + info.reshape)
+            found = cls(info.shape, ((-1,) if batches else ()) + info.reshape)
         elif wanted is not None and len(wanted) < 2 and set(info.shape[len(wanted) :]) == {1}:
             found = cls(info.shape, info.shape[: len(wanted)])
         else:

@@ -1,0 +1,220 @@
+"""`--fix`: the candidate with its faulty regions repaired, written only once it has passed the comparison."""
+
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from onnxparity import progress
+from onnxparity.causes.explanation import record_verification
+from onnxparity.causes.problem import Diagnosis
+from onnxparity.commands.pipeline.comparison import Comparison
+from onnxparity.evidence.error_left import error_left
+from onnxparity.evidence.experiments import Experiments
+from onnxparity.evidence.ranges import refitted, survey
+from onnxparity.evidence.ranking import can_rank
+from onnxparity.evidence.replay.replayer import Replayer
+from onnxparity.findings import Quality, Written
+from onnxparity.graph import Graph, Node
+from onnxparity.graph.draws import has_fixed_draws
+from onnxparity.graph.edit import Edit, applied
+from onnxparity.graph.load import Model
+from onnxparity.graph.precision import quantized_nodes
+from onnxparity.graph.saving import write_model
+from onnxparity.inputs.comparable import relaid
+from onnxparity.limits import MAX_REPAIRS
+from onnxparity.repair.fixes import with_graph
+from onnxparity.repair.holdout import Split
+from onnxparity.repair.rescue import WORTH_CUTTING, Rescue, meet_requirements, on_unseen, outputs_on
+from onnxparity.report.sentences import no_model
+from onnxparity.report.statement import say
+from onnxparity.sides.trial import Trial, reduced_kind
+from onnxparity.wording import count, listing, sentences
+
+
+class _NoFixError(Exception):
+    pass
+
+
+def write_fix(comparison: Comparison, diagnosis: Diagnosis, path: Path) -> Written:
+    """Repair the candidate, compare it again, and write it if it passes. Otherwise say why not."""
+    candidate = comparison.samples.as_given.candidate
+    kind, has_target = (
+        reduced_kind(comparison.samples.pair),
+        comparison.plan.tolerance or comparison.plan.scoring.requirements,
+    )
+    errors = [each.relative_l2 or 0 for each in comparison.ledger.scorecards[False].accuracies()] if kind else []
+    if diagnosis.agrees and (has_target or max(errors, default=0) <= WORTH_CUTTING):
+        return Written(nothing_to_fix(can_widen=bool(kind and not has_target)))
+    if not (graphs := candidate.fragments):
+        return Written(no_model(_fix_elsewhere(diagnosis)))
+    if graphs.is_assembled:
+        return Written(no_model(IN_SEVERAL_FILES))
+    fixer = _Fixer(comparison)
+    try:
+        model, tried = fixer.fixed(diagnosis)
+    except _NoFixError as error:
+        return Written(no_model(error))
+    files = write_model(model, path, external=len(candidate.files) > 1)
+    for each in diagnosis.explanations:
+        each.advice = each.advice if each.advice and each.edits else fixer.advice
+    record_verification(diagnosis.explanations, passed=True)
+    before, after = (len(each.graph.nodes) for each in (graphs.model, model))
+    # The tools know a node only by its name.
+    names = list(dict.fromkeys(node.proto.name for node in fixer.kept_wide)) if kind else []
+    names = names if all(names) else []
+    recipe = same_from_the_tool(kind == "quantized", names) if names else None
+    told = sentences(model_written(files, before, after, tried), fixer.refit, *fixer.remarks, recipe)
+    return Written(told, str(path), names)
+
+
+def _fix_elsewhere(diagnosis: Diagnosis) -> str:
+    return fix_elsewhere(dict.fromkeys(each.advice for each in diagnosis.explanations if each.advice))
+
+
+class _Fixer:
+    def __init__(self, comparison: Comparison) -> None:
+        self._original = comparison
+        self._failed: list[Trial] = []
+        self._fitted: set[str] = set()
+        self.advice = USE_THE_WRITTEN_MODEL
+        self.remarks: list[str] = []
+        self.refit: str | None = None
+        """The account of the ranges that were fitted anew."""
+        self.kept_wide: list[Node] = []
+
+    def fixed(self, diagnosis: Diagnosis) -> tuple[Model, int]:
+        """Give the model, and the number of inputs that it agrees on. Fresh ones may show a further fault."""
+        comparison, plan, seed = self._original, self._original.plan, self._original.samples.request.seed
+        explanations, was_quantized = diagnosis.explanations, reduced_kind(comparison.samples.pair) == "quantized"
+        search = {"search": "quick", "budget": None} if plan.search == "none" or plan.budget == 0 else {}
+        for _ in range(MAX_REPAIRS):
+            trial = diagnosis.trial or comparison.first
+            if comparison.samples.is_new(trial):
+                self._failed.append(trial)
+            given = self._original.samples.as_given.candidate
+            graph = relaid(self._repaired(comparison, trial, diagnosis), given.inputs | given.outputs)
+            if has_fixed_draws(graph):
+                raise _NoFixError(REGION_IS_RANDOM)
+            if diagnosis.is_rounding and was_quantized and not quantized_nodes(graph):
+                raise _NoFixError(needs_all_wide("the reference's outputs"))
+            progress.say("verifying the repaired model")
+            is_invalid = diagnosis.verdict == "invalid"
+            pair = with_graph(comparison.samples.as_given, "candidate", graph, is_invalid=is_invalid)
+            comparison = self._original.of(pair, seed, **search)
+            diagnosis = comparison.run(self._failed)
+            tried = 0
+            if diagnosis.agrees and comparison.samples.source == "generated":
+                tried, comparison = len(comparison.coverage.variations), self._original.of(pair, seed + 1, **search)
+                diagnosis = comparison.run(self._failed)
+            elif diagnosis.agrees:
+                diagnosis = comparison.searched_again(seed + 1)
+            if diagnosis.agrees:
+                assert pair.candidate.fragments
+                tried += comparison.coverage.samples + len(comparison.coverage.variations)
+                return pair.candidate.fragments.model, tried
+            if _edits(diagnosis):
+                nodes = [node.label for each in diagnosis.explanations for node in each.nodes.get("candidate", ())]
+                self.remarks.append(further_fault(nodes))
+            elif not diagnosis.is_rounding:
+                break
+        record_verification(explanations, passed=False)
+        reason = say(diagnosis.explanations[0].evidence) if diagnosis.explanations else diagnosis.summary()
+        raise _NoFixError(still_fails(reason))
+
+    def _repaired(self, comparison: Comparison, trial: Trial, diagnosis: Diagnosis) -> Graph:
+        """Apply the explanations' edits. Where rounding is all there is, fit bad ranges or widen a few regions."""
+        candidate, edits = comparison.samples.pair.candidate.fragments, _edits(diagnosis)
+        assert candidate
+        is_calibration = any(each.cause == "calibration" for each in diagnosis.explanations)
+        if diagnosis.is_rounding and comparison.plan.scoring.requirements and not is_calibration:
+            edits = []  # which regions to widen is for the requirements to say
+        if edits and (graph := applied(candidate.graph, edits)):
+            self.kept_wide += [node for each in diagnosis.explanations for node in each.kept_wide]
+            return graph
+        if edits or not (diagnosis.agrees or diagnosis.is_rounding or is_calibration):
+            raise _NoFixError(NODES_DO_NOT_FIT if edits else _fix_elsewhere(diagnosis))
+        replay = diagnosis.replay or Experiments(trial).replay()
+        if not (replay and reduced_kind(comparison.samples.pair) and can_rank(replay.replayer)):
+            raise _NoFixError(NOTHING_TO_WIDEN)
+        if not replay.replayer.traced.fragments:
+            raise _NoFixError(NEEDS_FLOAT_NODES)
+        plan, replayer = comparison.plan, replay.replayer
+        split = Split.of((trial.given and comparison.measured_trials()) or [trial], plan.scoring)
+        if is_calibration and (graph := self._refitted(replayer, split)):
+            return graph
+        if plan.scoring.requirements and not plan.tolerance:
+            ranked = Experiments(split.fitting[0]).replay() or replay
+            target, met = listing(plan.scoring.requirements), meet_requirements(ranked.replayer, split)
+        else:
+            rescue = Rescue.run_on(plan.tolerance, comparison.samples, trial, replayer)
+            target, met = rescue.target, rescue.met(self._original.samples.pair.candidate)
+        if not met:
+            raise _NoFixError(needs_all_wide(target))
+        self.advice = met.advice
+        self.remarks.append(met.account)
+        self.kept_wide += met.kept_wide
+        return met.graph
+
+    def _refitted(self, replayer: Replayer, split: Split) -> Graph | None:
+        """Fit the bad ranges, if that helps: at first to some of the samples, and in a later round to all."""
+        fitting, held_out = (split.trials, []) if self.refit else (split.fitting, split.held_out)
+        ranges = survey(replayer, fitting)
+        bad = [grid for grid, each in ranges.items() if each.is_bad]
+        graph = refitted(replayer, ranges, bad)
+        if not bad or not error_left(replayer.replayed, graph, fitting) < 1:
+            return None
+        unseen = split.scorecard(outputs_on(replayer, graph, held_out)).quality() if held_out else None
+        self._fitted.update(ranges[grid].tensor for grid in bad)
+        self.refit = ranges_fitted(len(self._fitted), unseen)
+        return graph
+
+
+def _edits(diagnosis: Diagnosis) -> list[Edit]:
+    return [edit for each in diagnosis.explanations for edit in each.edits]
+
+
+# What the report says
+
+USE_THE_WRITTEN_MODEL = "use the model that was written"
+IN_SEVERAL_FILES = (
+    "the candidate is put together from several graphs. Compare the file that the finding names by itself"
+)
+REGION_IS_RANDOM = "the faulty region draws random numbers"
+NEEDS_FLOAT_NODES = "layers are widened with the reference's own nodes, so give a float32 ONNX export as the reference"
+NOTHING_TO_WIDEN = "the candidate rounds no more than the reference, so no region can be widened"
+NODES_DO_NOT_FIT = "the reference's nodes do not fit into the candidate"
+
+
+def nothing_to_fix(can_widen: bool) -> str:
+    return sentences(no_model("there is nothing to fix"), can_widen and "--require, --atol or --rtol sets a target.")
+
+
+def fix_elsewhere(fixes: Collection[str]) -> str:
+    return f"the fix is no edit to the candidate's graph, but: {'; '.join(fixes)}" if fixes else "no fix is known"
+
+
+def still_fails(reason: str) -> str:
+    return f"the repaired model still fails the comparison. {reason.rstrip('.')}"
+
+
+def needs_all_wide(target: str) -> str:
+    return f"it meets {target} only with all of it in float32, which is the reference"
+
+
+def further_fault(nodes: Iterable[str]) -> str:
+    return f"Further inputs showed a fault at {listing(nodes)}, which is repaired too."
+
+
+def model_written(files: Iterable[Path], before: int, after: int, inputs: int) -> str:
+    wrote = f"Wrote {listing(files)}: {count(after, 'node')}, where the candidate has {before:,}."
+    return f"{wrote} Verified against the reference on {count(inputs, 'input')}, fresh ones among them."
+
+
+def ranges_fitted(ranges: int, held_out: Quality | None) -> str:
+    return f"It has {count(ranges, 'range')} fitted to your inputs. {on_unseen(held_out)}"
+
+
+def same_from_the_tool(is_quantized: bool, nodes: list[str]) -> str:
+    # Unlike the function of that name, the method takes out the casts between two blocked nodes.
+    converter = "OnnxModel.convert_float_to_float16", "node_block_list"
+    tool, keyword = ("quantizer", "nodes_to_exclude") if is_quantized else converter
+    return f"To get the same from ONNX Runtime's {tool}, pass {keyword}={nodes!r}."

@@ -1,0 +1,1 @@
+"""One comparison: its plan, its stages, and its record."""

@@ -1,0 +1,163 @@
+"""What a sweep goes through: the samples of a data set, or the pairs in a list."""
+
+import csv
+import hashlib
+import io
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from onnxparity.errors import UsageError
+from onnxparity.inputs.load import Files, files_of
+from onnxparity.inputs.tables import SUFFIXES
+from onnxparity.report.saved import is_report
+from onnxparity.scripts import imported_by, watching
+from onnxparity.sides.opening import absolute, identity, is_recording, parse, peek
+from onnxparity.sides.serving.address import without_credentials
+from onnxparity.tensors.files import checksum, read_text
+from onnxparity.tensors.values import Values, flatten
+
+_COLUMNS = ("reference", "candidate", "inputs")
+
+
+@dataclass(frozen=True)
+class Item:
+    name: str
+    digest: str
+    """Of its content, by which a later run knows it again."""
+    sides: tuple[str, str]
+    """With absolute paths, since a worker has another working folder."""
+    inputs: Values | str | UsageError | None
+    """A sample, or why it could not be read; for a pair, what `--inputs` would take."""
+    imports: str = ""
+    """The digest of the files that its scripts import."""
+
+
+class DataSet:
+    unit = "sample"
+
+    def __init__(self, reference: str, candidate: str, inputs: str, preprocess: object) -> None:
+        self._sides, self._inputs = (absolute(reference), absolute(candidate)), inputs
+        for side in (reference, candidate):
+            if is_recording(side):
+                raise UsageError(f"{side} is a recording, which cannot be run: `compare` goes through its samples")
+        if Path(inputs).suffix.lower() in SUFFIXES:
+            raise UsageError(f"{inputs} is a table, which is one sample: `compare` goes through its rows")
+        peeked = [peek(reference), peek(candidate)]
+        declared = ({name: model.graph.spec(name) for name in model.graph.inputs} for _, model in peeked if model)
+        self._reader = Files(next(declared, {}), preprocess)
+        self.digest = _digest(self._sides, [file for files, _ in peeked for file in files])
+        self._imports = _imports_of(self._sides)
+
+    def sources(self) -> tuple[list[str], list[object]]:
+        """List all the sides, and all the inputs."""
+        return list(self._sides), [self._inputs]
+
+    def notes(self) -> list[str]:
+        return self._reader.notes()
+
+    def __iter__(self) -> Iterator[Item]:
+        for name, sample in self._reader.named_samples(self._inputs):
+            digest = "" if isinstance(sample, UsageError) else checksum(flatten(_arrays(sample)))
+            yield Item(name, digest, self._sides, sample, self._imports)
+
+
+class Pairs:
+    """A CSV file whose first line names its columns. Its paths start from its own folder."""
+
+    unit = "pair"
+    digest = ""
+
+    def __init__(self, path: Path, inputs: str | None) -> None:
+        text = read_text(path, save_as="CSV in UTF-8").lstrip()
+        # Spreadsheets separate with semicolons where the comma is a decimal sign. The first line has no other.
+        delimiter = max(",;\t", key=text.partition("\n")[0].count)
+        try:
+            file = io.StringIO(text or "\n")
+            header, *lines = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
+        except csv.Error as error:
+            raise UsageError(f"cannot read {path} as CSV: {error}") from error
+        columns = [name.strip().lower() for name in header]
+        columns = ["inputs" if name == "input" else name for name in columns]
+        if any(columns.count(name) != 1 for name in _COLUMNS[:2]):
+            raise UsageError(
+                f"the first line of {path} should name its columns: reference,candidate and perhaps inputs"
+            )
+        self._path, self._items = path, []
+        for number, line in enumerate(lines, 2):
+            cells = dict(zip(columns, map(str.strip, line), strict=False))
+            if not "".join(line).strip():
+                continue
+            if missing := [name for name in _COLUMNS[:2] if not cells.get(name)]:
+                raise UsageError(f"row {number} of {path} has no {missing[0]}")
+            if "".join(line[len(columns) :]).strip():
+                raise UsageError(
+                    f"row {number} of {path} should have one cell for each column; quote any {delimiter!r} in a cell"
+                )
+            name = " vs ".join(without_credentials(cells[key]) for key in _COLUMNS[:2])
+            sides = (absolute(cells["reference"], path.parent), absolute(cells["candidate"], path.parent))
+            given = path.parent / cells["inputs"] if cells.get("inputs") else inputs and Path(inputs)
+            name += f" on {cells['inputs']}" if cells.get("inputs") else ""
+            self._items.append(Item(name, "", sides, str(given.absolute()) if given else None))
+        if not self._items:
+            raise UsageError(f"{path} lists no pair")
+
+    def sources(self) -> tuple[list[str], list[object]]:
+        sides = dict.fromkeys(side for item in self._items for side in item.sides)
+        return list(sides), [self._path, *dict.fromkeys(item.inputs for item in self._items)]
+
+    def notes(self) -> list[str]:
+        return []
+
+    def __iter__(self) -> Iterator[Item]:
+        for item in self._items:
+            imports = _imports_of(item.sides, item.inputs)
+            yield replace(item, digest=_digest(item.sides, _files_of(item)), imports=imports)
+
+
+def items_of(
+    reference: str | None, candidate: str | None, inputs: str | None, pairs: Path | None, preprocess: object
+) -> DataSet | Pairs:
+    if pairs and not reference:
+        return Pairs(pairs, inputs)
+    if reference and candidate and inputs and not pairs:
+        return DataSet(reference, candidate, inputs, preprocess)
+    raise UsageError("sweep takes either two sides and --inputs, or --pairs FILE")
+
+
+def _files_of(item: Item) -> list[Path]:
+    files = files_of(item.inputs)
+    for side in item.sides:
+        try:
+            files += peek(side)[0]
+        except UsageError:  # the pair's own row will say what is wrong with it
+            files += files_of(parse(side).program)
+    return files
+
+
+def _imports_of(sides: tuple[str, str], inputs: object = None) -> str:
+    sources = [*(parse(side).program for side in sides), inputs]
+    return digest_of([], [file for source in sources for file in imported_by(source)])
+
+
+def _digest(sides: tuple[str, str], files: list[Path]) -> str:
+    """Of what the sides are, and not of where they lie, so that a sweep can go on in another checkout."""
+    return digest_of([repr((text.program, text.runtime, text.options)) for text in map(identity, sides)], files)
+
+
+def digest_of(texts: list[str], files: list[Path]) -> str:
+    """Reports are left out, as a model's folder may be where the sweep writes its own."""
+    digest = hashlib.sha256("".join(texts).encode(errors="backslashreplace"))
+    with watching(None):  # a look at an output is no use of it
+        for file in files:
+            with suppress(OSError), file.open("rb") as opened:
+                if not is_report(file):
+                    digest.update(hashlib.file_digest(opened, "sha256").digest())
+    return digest.hexdigest()[:16]
+
+
+def _arrays(sample: Values) -> Values:
+    return {name: value if isinstance(value, list | dict) else np.asarray(value) for name, value in sample.items()}

@@ -1,0 +1,1 @@
+"""Running each region alone, and finding those at fault."""

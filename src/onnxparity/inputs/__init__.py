@@ -1,0 +1,1 @@
+"""Loading, generating and varying inputs, and tying two sides to them."""

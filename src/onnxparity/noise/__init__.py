@@ -1,1 +1,0 @@
-"""How far rounding can move a value, and so whether two values agree."""

@@ -1,1 +1,0 @@
-"""One comparison: its plan, its stages, and the report that they come to if no input fails."""

@@ -1,1 +1,0 @@
-"""Reproductions: the least that still shows a fault, with a script that needs none of this package."""
