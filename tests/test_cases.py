@@ -24,7 +24,9 @@ def marked(path):
     case, name = json.loads(path.read_text()), path.parent.name
     files = [side.partition("@")[0] for side in case["args"][1:3]]
     is_a_runtimes = files == ["model.onnx"] * 2 and "causes" in case["expect"] and "web" not in name  # which is pinned
-    return pytest.param(path, id=name, marks=[upstream.relies_on(name)] if is_a_runtimes else [])
+    marks = [upstream.relies_on(name)] if is_a_runtimes else []
+    needs_node = any(side.endswith("@web") for side in case["args"])
+    return pytest.param(path, id=name, marks=[*marks, pytest.mark.slow] if needs_node else marks)
 
 
 @pytest.mark.parametrize("path", [marked(path) for path in sorted(CASES.rglob("case.json"))])

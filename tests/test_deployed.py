@@ -174,6 +174,7 @@ def test_missing_weights_are_named(name):
         compare("model.onnx", FILES[name])
 
 
+@pytest.mark.slow
 def test_a_missing_package_gets_its_extra():
     bare = python_with(Path("bare").absolute(), "numpy")
     for name, extra in (
@@ -196,6 +197,7 @@ def test_a_fault_in_an_optimized_ort_file_is_found_in_its_fused_node():
     assert "n_c3" in compare("model.onnx", "all.ort").findings[0].reference_nodes
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("web")
 def test_the_web_runtime_takes_external_weights_integers_and_texts():
     text = """(float[N,64] x, string[N] s) => (float[N,64] y, int64[N,1] i, string[N] t) {

@@ -71,17 +71,17 @@ def test_the_example_prints_what_the_first_page_explains():
     assert outcome.code == 0 and "Fix, verified" in shown and squeezed(shown) in squeezed(outcome.text)
 
 
-def test_the_toy_cause_and_side_of_the_contributing_page_work():
+def test_the_cause_and_the_format_of_the_contributing_page_each_take_one_new_file():
     shutil.copytree(ROOT / "src", "src")
-    shutil.copytree(ROOT / "tests", "tests", ignore=shutil.ignore_patterns("stored"))
+    shutil.copytree(ROOT / "tests", "tests", ignore=shutil.ignore_patterns("stored", "cases"))
     shutil.copy(ROOT / "pyproject.toml", ".")
+    written = []
     for _, text in filter(lambda block: block[0] == "python", blocks(ROOT / "CONTRIBUTING.md")):
-        path, place, code = re.fullmatch(r"# (\S+\.py)(?:, (.*))?\n((?s:.*))", text).groups()
-        lines = Path(path).read_text().splitlines(keepends=True) if place else []
-        above = (place or "").partition("above ")[2]
-        lines.insert([line.strip().startswith(above) for line in lines].index(True) if above else len(lines), code)
-        Path(path).write_text("".join(lines))
-    command = [sys.executable, "-m", "pytest", "-n0", "tests/test_causes.py", "-k", "reversed_rows or matrix_side"]
+        written.append(path := Path(re.match(r"# (\S+\.py)\n", text)[1]))
+        assert not path.exists()
+        path.write_text(text)
+    assert [path.parent.name for path in written] == ["causes", "tests", "formats", "tests"]
+    command = [sys.executable, "-m", "pytest", "-n0", *written[1::2]]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(Path("src").absolute())}, capture_output=True)
     assert b"2 passed" in done.stdout, done.stdout.decode()
 

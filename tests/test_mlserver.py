@@ -16,6 +16,7 @@ from test_triton import free_port, wait_until_ready
 from onnxparity import UsageError, check, compare
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(
         sys.platform == "win32" or sys.version_info >= (3, 13), reason="MLServer needs Unix, and Python 3.12 at most"
     ),

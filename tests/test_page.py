@@ -21,7 +21,11 @@ QUIET = ["--disable-quic", "--disable-background-networking", "--disable-compone
 MARKUP = '<img src="x.png" onerror="document.title=1"></title></svg><script>document.title=1</script>&amp;{{7*7}}'
 HOSTILE = f"<!--<script>'{MARKUP}"
 
-pytestmark = [pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH"), pytest.mark.xdist_group("browser")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH"),
+    pytest.mark.xdist_group("browser"),
+]
 
 
 @pytest.fixture(scope="module")

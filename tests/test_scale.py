@@ -110,6 +110,7 @@ def test_the_quick_check_passes_rounding_and_not_a_small_fault(monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_a_model_over_two_gigabytes():
     rows, width = 2**19 + 1000, 1024
     with Path("table.data").open("wb") as file:

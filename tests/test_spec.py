@@ -173,7 +173,7 @@ def test_the_side_that_breaks_the_order_of_a_tie_is_named(breaker, monkeypatch):
 
 
 UNSTABLE = """
-from onnxparity.sides.runtimes.reference import Reference
+from onnxparity.runtimes.reference import Reference
 from onnx.reference.ops import op_topk
 
 sort = op_topk.topk_sorted_implementation

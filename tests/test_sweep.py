@@ -223,6 +223,7 @@ def free_port():
         return listener.getsockname()[1]
 
 
+@pytest.mark.slow
 def test_dask_gives_the_same_rows_though_a_worker_is_killed(tmp_path):
     import distributed
 

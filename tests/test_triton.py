@@ -20,6 +20,7 @@ from test_triton_config import IN_THE_CORE, PLAIN, negation
 from onnxparity import UsageError, check, compare
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(
         sys.platform != "linux" or platform.machine() != "x86_64" or sys.version_info >= (3, 13),
         reason="the Triton build on PyPI is for Linux on x86-64, with Python 3.12 at most",

@@ -29,6 +29,7 @@ def test_the_example_shows_its_fault():
     assert fault_of_the_example("ort") == ["pad", "pool"]
 
 
+@pytest.mark.slow
 def test_the_example_on_the_last_onnx_runtime_that_makes_the_same_mistake():
     python = python_with(Path("other").absolute(), "onnxruntime==1.31.1", "numpy<2.3")
     assert fault_of_the_example(f"ort:python={python}") == ["pad", "pool"]

@@ -219,6 +219,7 @@ def old_python(tmp_path_factory):
     return python_with(tmp_path_factory.mktemp("old"), "onnxruntime==1.20.1", "numpy<2.3")
 
 
+@pytest.mark.slow
 def test_two_releases_of_onnx_runtime(old_python):
     path = CASES / "graphs/clean_fp16/before.onnx"
     result = compare(f"{path}@ort:python={old_python}", path)

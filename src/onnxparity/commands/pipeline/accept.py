@@ -106,8 +106,10 @@ class Accepted:
         return [(gap.differing, old.differing * max(gap.size / (old.size or 1), 1))] if is_comparable else []
 
     def _places_of(self, found: Finding) -> set[int]:
-        known = enumerate(self._report.findings)
-        return {at for at, old in known if (old.key == found.key if old.key else _is_at_the_same_place(old, found))}
+        def is_known(old: Finding) -> bool:
+            return old.key == found.key if old.key else _is_at_the_same_place(old, found, is_sized=self._is_first)
+
+        return {at for at, old in enumerate(self._report.findings) if is_known(old)}
 
     def notes(self) -> list[str]:
         return [unseen_findings(self._path, len(self._unseen))] if self._unseen else []
@@ -121,14 +123,17 @@ def _migrated(report: Report) -> Report:
     return report
 
 
-def _is_at_the_same_place(stored: Finding, found: Finding) -> bool:
-    """Know a finding with no key again, as format 1 has them: by its cause, its place and its size."""
+def _is_at_the_same_place(stored: Finding, found: Finding, *, is_sized: bool) -> bool:
+    """Know a finding with no key again, as format 1 has them: by its cause and its place.
+
+    `is_sized` says that it shows on the input that the stored one did, so that its size must be alike too.
+    """
     ours, theirs = ({*each.reference_nodes, *each.candidate_nodes} for each in (stored, found))
     # The checker may stop at a later node than it did, and one finding now stands for all the ranges that clip.
     may_have_moved = found.cause in ("invalid-model", "calibration")
     is_there = not ours.isdisjoint(theirs) if may_have_moved and ours else ours == theirs
     was, now = (each.gap.max_error if each.gap else None for each in (stored, found))
-    has_grown = was and now and now > policy.ACCEPTED_GROWTH * was
+    has_grown = is_sized and was and now and now > policy.ACCEPTED_GROWTH * was
     is_alike = (stored.cause, stored.module, {*stored.passes}) == (found.cause, found.module, {*found.passes})
     return is_alike and is_there and not has_grown
 

@@ -39,7 +39,7 @@ class Proof:
     """The nodes that could not be proved."""
     has_same_outputs: bool = False
     cut_later: dict[Node, Bounds] = field(default_factory=dict)
-    """For a quantizer, the bounds of the Relu or Clip that the traced side applies there. Clipping there loses nothing."""
+    """For a quantizer, the bounds of the Relu or Clip that the traced side has there. Clipping to these is free."""
     settings: dict[str, Constant] = field(default_factory=dict)
     """The traced side's value of each small constant. A narrow type may have clamped it, which only a run can judge."""
 
