@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import chain, model, normal, quantized, run, swept, to_float16, trial_of
+from rewrites import dynamic_int8
 
 from onnxparity import check, compare
 
@@ -574,3 +575,67 @@ def test_a_float16_tie_is_borne_only_while_the_output_keeps_its_ceiling():
         x = normal(512, 8)
         x.flat[:on_the_edge] = 1.0001
         assert exit_code(reference, to_float16(reference), {"x": x}) == expected
+
+
+def test_the_rounding_of_an_outlying_row_excuses_no_other_row():
+    reference, x = model("(float[N,8] x) => (float[N,1] y) { y = MatMul(x, w) }", w=normal(8, 1)), 3 + normal(64, 8)
+    x[5, 2] = 999999999
+    assert exit_code(reference, dynamic_int8(reference, reduce_range=True), {"x": x}) == 1
+
+
+@pytest.mark.parametrize("loud", range(0, 12, 3))
+def test_every_sample_is_decoded(loud):
+    text = "(float[1,4] x, float[1,4] h) => (float[1,4] next) { %s }"
+    capped = model(text % "t = Add(x, h) next = Min(t, top)", top=100.0)
+    samples = [{"x": 1 + 0.1 * normal(1, 4, seed=at), "h": np.zeros((1, 4), f32)} for at in range(12)]
+    options = {"steps": 8, "feedback": {"next": "h"}}
+    assert exit_code(model(text % "next = Add(x, h)"), capped, samples, **options) == 0
+    samples[loud]["x"] *= 20
+    assert exit_code(model(text % "next = Add(x, h)"), capped, samples, **options) == 1
+
+
+def test_an_offset_hides_no_column_of_counts():
+    text = "(float[N,3] x) => (int64[N,3] counts) { t = Add(x, b) %s r = Round(u) counts = Cast<to=7>(r) }"
+    level = f32([207, 2507, 5007])
+    candidate = model(text % GRID.format("u"), b=level, step=f32(20), zero=np.uint8(0))
+    assert exit_code(model(text % "u = Identity(t)", b=level), candidate, {"x": 3 * normal(64, 3)}) == 1
+
+
+def test_an_accepted_shape_accepts_no_other_labels():
+    def candidate(weights):
+        return model("(float[N,8] x) => (int64[N,1] label) { s = MatMul(x, w) label = ArgMax<axis=1>(s) }", w=weights)
+
+    def reference(x):
+        return (x @ weights).argmax(1)
+
+    weights, inputs = normal(8, 4), {"x": normal(64, 8)}
+    Path("known.json").write_text(compare(reference, candidate(weights), inputs).to_json())
+    copies = candidate(weights), candidate(np.roll(weights, 1, 1))
+    assert [compare(reference, each, inputs, accept="known.json").exit_code for each in copies] == [0, 1]
+
+
+def test_an_accepted_crash_on_the_first_sample_excuses_no_other():
+    text = "(float[N,4] x) => (float[N,4] logits) { %s }"
+    reference, fixed = model(text % "logits = Neg(x)"), "v = Reshape(x, rows) t = Neg(v) "
+    samples = [{"x": normal(rows, 4, seed=at) + 9 * normal(rows, 1)} for at, rows in enumerate((5, 64, 64))]
+    Path("known.json").write_text(
+        compare(reference, model(text % f"{fixed} logits = Identity(t)", rows=[64, 4]), samples).to_json()
+    )
+    coarse = model(text % (fixed + GRID.format("logits")), rows=[64, 4], step=f32(6), zero=MIDDLE)
+    assert compare(reference, coarse, samples, accept="known.json").exit_code != 0
+
+
+def test_a_large_column_that_is_constant_in_each_sample_is_no_fill():
+    reference = chain("y = Add(x, b)", "N,3", b=f32([40010, 0, 0]))
+    candidate = chain("t = Add(x, b) h = Cast<to=10>(t) y = Cast<to=1>(h)", "N,3", b=f32([40010, 0, 0]))
+    samples = [{"x": normal(8, 3, seed=at)} for at in range(12)]
+    for each in samples:
+        each["x"][:, 0] = 5 * each["x"][0, 0]
+    assert exit_code(reference, candidate, samples) == 1
+
+
+def test_a_requirement_on_flags_leaves_a_float_output_alone():
+    text = """(float[N,3] x) => (float[N,3,2] forecast, bool[N,3] alarm)
+        { u = Unsqueeze(x, a) forecast = Mul(u, k) alarm = Greater(x, z) }"""
+    both = model(text, a=[2], k=f32([1, 2]), z=0.0)
+    assert exit_code(both, both, {"x": normal(200, 3)}, require="kept>=0.9") == 0

@@ -141,20 +141,27 @@ class Channels:
         rows = Rows(*(np.concatenate(each) for each in zip(*(vars(rows).values() for rows in self.kept), strict=True)))
         return rows[_smallest(rows.keys, _most_kept(self.width))]
 
-    def parts(self, units: Units) -> Iterator[tuple[Array, float, float]]:
-        """Yield the channels, the error and the spread of each part that must keep the ceiling.
+    def parts(self, units: Units) -> Iterator[tuple[Array, float, float, bool]]:
+        """Yield the channels, the error and the spread of each part that must keep the ceiling, and if it is trimmed.
 
-        A part is a group of channels in the same units, over all rows, and again without the rows that stand out.
+        A part is a group of channels in the same units, over all rows, and again trimmed of the rows that stand out.
         """
         drawn = self.drawn()
         for group in self._groups(self.sums, units):
-            yield group, self.sums.noise(group), self.sums.spread(group)
+            yield group, self.sums.noise(group), self.sums.spread(group), False
             expected, error = drawn.expected[:, group], drawn.error[:, group]
             for is_usual in _without_outliers(expected, drawn.samples):
                 sums = Sums.of(expected[is_usual], error[is_usual])
                 # An outlier can make a quiet channel look loud, so the groups are formed anew.
                 for inner in self._groups(sums, units):
-                    yield group[inner], sums.noise(inner), sums.spread(inner)
+                    yield group[inner], sums.noise(inner), sums.spread(inner), True
+
+    def usual_noise(self, channels: Array) -> float:
+        """Give the error in these channels without the rows that stand out."""
+        drawn = self.drawn()
+        expected, error, own = drawn.expected[:, channels], drawn.error[:, channels], np.arange(len(channels))
+        usual = [Sums.of(expected[rows], error[rows]).noise(own) for rows in _without_outliers(expected, drawn.samples)]
+        return min([self.sums.noise(channels), *usual])
 
     def has_other_units(self) -> bool:
         return len(self._groups(self.sums, Units())) > 1

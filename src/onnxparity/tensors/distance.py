@@ -173,10 +173,11 @@ def carrying_signal(expected: Array, actual: Array, padding: Array | None, *, ar
         ours = np.where(counted, ours, 0)
         with np.errstate(over="ignore", invalid="ignore"):
             is_fill = ~without_sentinels(ours) & (np.abs(theirs - ours) <= policy.SENTINEL_MATCH * np.abs(ours))
-        # A fill is one number in many places, unless scores were added to it. Any other large value is data.
-        if np.unique(ours[is_fill & (np.abs(ours) < _NO_DATA)], return_counts=True)[1].min(initial=2) < 2:
-            is_fill &= (np.abs(ours) >= _NO_DATA) | ((ours < 0) & are_scores)
-        if ours.ndim > 1 and len(ours) > 1:  # nor is a column of prices or times, which varies from row to row
+        # A mask's fill is one negative number in many places, unless scores were added to it. Any other is data.
+        is_masked, is_huge = is_fill & (ours < 0), np.abs(ours) >= _NO_DATA
+        is_repeated = np.unique(ours[is_masked & ~is_huge], return_counts=True)[1].min(initial=2) > 1
+        is_fill &= is_huge | (is_masked & (is_repeated or are_scores))
+        if ours.ndim > 1 and len(ours) > 1:  # so is a column of times, which varies from row to row
             is_fill &= ~((is_fill & (ours > 0)).all(axis=0) & (np.ptp(ours, axis=0) > 0))
         counted &= ~is_fill
     return np.asarray(counted)

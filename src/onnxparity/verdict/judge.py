@@ -275,6 +275,8 @@ def _doubt(entry: Entry, has_unknown_output: bool, criteria: Criteria) -> Reason
         return "blank"
     if criteria.has_tolerance:
         return None
+    if has_unknown_output and any(answer.over_steps for answer in answers):
+        return "too few samples"
     if has_unknown_output:
         return entry.obstacle or ("incomplete" if all(each.is_reference_sound for each in answers) else "swamped")
     is_replayed = entry.replay.is_complete or not entry.replay.is_possible
@@ -336,7 +338,8 @@ def _on_output(
     ruined = replace(failed, allowance=None, is_ruined=True)
     ceiling = ceiling_of(is_quantized=answer.is_quantized)
     misses = _misses(answer.over_steps, criteria) if answer.over_steps else ()
-    changes_answers = any(not miss.doubt and miss.bound.metric != "error_to_spread" for miss in misses)
+    doubts = {miss.doubt for miss in misses if miss.bound.metric != "error_to_spread"}
+    changes_answers = None in doubts
     for each in own if error > ceiling or changes_answers else ():
         is_vouched_for = each.kind == "no signal" or entry.kind == "carried" or entry.replay.is_complete
         if each.kind in _NO_EVIDENCE and is_vouched_for:
@@ -347,7 +350,7 @@ def _on_output(
         return "ruined", ruined
     is_pooled = answer.is_quantized and entry.is_given and entry.kind != "carried"
     if error <= ceiling or is_pooled:
-        return "passes", _passed(answer, basis)
+        return ("unknown", answer.gap) if doubts else ("passes", _passed(answer, basis))
     if is_required:
         return "passes", _passed(answer, "requirement")
     return ("ruined", ruined) if answer.is_reference_sound else ("unknown", answer.gap)

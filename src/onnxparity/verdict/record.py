@@ -169,6 +169,8 @@ class Part:
     channels: tuple[int, ...] = ()
     """Empty for all of the output's values together."""
     exemption: Exemption | None = None
+    is_trimmed: bool = False
+    """Whether the rows that stand out are left out."""
 
     @property
     def error_to_spread(self) -> float:

@@ -139,9 +139,10 @@ class Ledger:
             gap = replace(gap, agrees=False, non_finite=odd, mismatch=stray_values(odd, size))
         if not (own := stats.get((gap.name, is_as_written))):
             return gap
-        if gap.mismatch:  # the error of the other values, which `--accept` must not let grow
-            return replace(gap, error_to_spread=_error_to_spread(own) or 0.0) if own.parts else gap
         largest, (changed, size) = scorecard.totals[gap.name].largest_error, scorecard.totals[gap.name].changed.tolist()
+        if gap.mismatch:  # the error of the other values, which `--accept` must not let grow
+            gap = replace(gap, differing=changed, size=size) if size else gap
+            return replace(gap, error_to_spread=_error_to_spread(own) or 0.0) if own.parts else gap
         if changed and not gap.agrees:
             gap = replace(gap, differing=changed, size=size)
         if is_failure and not gap.agrees:

@@ -127,7 +127,7 @@ def _guessed(name: str, array: Array, sample: Values, maker: str | None) -> tupl
         return "classify", True
     if flat.ndim in (2, 3) and flat.shape[-1] % _VECTOR == 0:
         return "embed", False
-    return "classify" if flat.ndim == 2 else "regress", False
+    return "classify" if flat.ndim == 2 or (flat.ndim == 3 and flat.shape[1] == 1) else "regress", False
 
 
 def _is_one_column(array: Array, sample: Values) -> bool:
@@ -352,7 +352,7 @@ def _fitting(scores: Scores, scoring: Scoring, *, is_main: bool) -> frozenset[st
     metrics = set(scores.guess.metrics)
     if scoring.labels is None or not is_main:
         metrics -= {"accuracy", "reference_accuracy"}
-    return frozenset(metrics | {"error_to_spread"} if scores.signal else metrics)
+    return frozenset((metrics | {"error_to_spread"}) - {"kept"} if scores.signal else metrics)
 
 
 def _error_of(expected: Array, actual: Array, guess: Guess, trial: Trial) -> Scores:
@@ -360,9 +360,8 @@ def _error_of(expected: Array, actual: Array, guess: Guess, trial: Trial) -> Sco
     scores = Scores(guess)
     if expected.shape != actual.shape:
         # The values may still be held against each other, which tells an accepted shape from a new fault.
-        if expected.size == actual.size and guess.task not in ("audio", "detect") and holds_floats(expected):
-            scores.signal = _error_of(expected, actual.reshape(expected.shape), guess, trial).signal
-        return scores
+        can_reshape = expected.size == actual.size and guess.task not in ("audio", "detect")
+        return _error_of(expected, actual.reshape(expected.shape), guess, trial) if can_reshape else scores
     left_out = np.broadcast_to(is_padding(expected.shape, trial.padding), expected.shape)
     scores.largest_error = float(np.max([_largest_error(*parts) for parts in chunks(expected, actual, left_out)]))
     if not is_float(expected.dtype):

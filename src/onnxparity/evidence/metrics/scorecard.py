@@ -128,8 +128,8 @@ class Totals:
                 units = units_of(
                     self.guess, view.width, self._rank, is_usual_axis=is_usual, has_one_class=has_one_class
                 )
-                for channels, error, spread in view.parts(units):
-                    yield Part(error, spread, place, tuple(channels.tolist()))
+                for channels, error, spread, is_trimmed in view.parts(units):
+                    yield Part(error, spread, place, tuple(channels.tolist()), is_trimmed=is_trimmed)
 
     def errors_by_channel(self) -> list[float | None] | None:
         """Give each channel's error over its own spread, where those are few enough to list."""
@@ -148,7 +148,8 @@ class Totals:
         view, channels = self._views[part.view] if part.view < len(self._views) else None, np.array(part.channels)
         if view is None or channels.max() >= view.width:
             return Part(0, 0)
-        return replace(part, error=view.sums.noise(channels), spread=view.sums.spread(channels))
+        error = view.usual_noise(channels) if part.is_trimmed else view.sums.noise(channels)
+        return replace(part, error=error, spread=view.sums.spread(channels))
 
     def figures(self) -> dict[str, Figure | None]:
         """Give the figure of each metric that measures this output, but `error_to_spread`."""

@@ -201,9 +201,8 @@ def _regress(answers: Answers) -> Sums:
     ours, theirs = (each.reshape(-1, each.shape[-1] if each.ndim > 1 else 1) for each in answers.pair)
     if is_float(ours.dtype):
         return {}
-    if lies_in_0_to_1(ours) and lies_in_0_to_1(
-        theirs
-    ):  # flags, of which a column's rarer value may be all that matters
+    if lies_in_0_to_1(ours) and lies_in_0_to_1(theirs):
+        # Flags, of which a column's rarer value may be all that matters.
         states = [(value, ours == value, theirs == value) for value in (False, True)]
         counts = [(value, (one & other).sum(0), (one | other).sum(0)) for value, one, other in states]
         columns = range(ours.shape[1]) if ours.shape[1] <= _MOST_FLAGS else [slice(None)]
@@ -212,7 +211,8 @@ def _regress(answers: Answers) -> Sums:
         }
     sizes = precise(ours).std(0)
     is_table = ours.shape[1] <= _MOST_FLAGS and len(ours) >= FEW_ROWS
-    if is_table and (sizes > 0).any() and sizes.max() > OTHER_UNITS * sizes[sizes > 0].min():
+    whole = max(sizes.max(initial=0), precise(ours).std())  # which the columns' offsets may make up
+    if is_table and (sizes > 0).any() and whole > OTHER_UNITS * sizes[sizes > 0].min():
         kept = (np.abs(precise(theirs) - precise(ours)) <= _NEAR * sizes).sum(0)
         return {f"kept/column {column}": (each, len(ours)) for column, each in enumerate(kept)}
     # An index may move within its row, and a count or a pixel may be a little off.
