@@ -258,4 +258,4 @@ def test_one_huge_activation_does_not_unpair_a_four_bit_product():
     module.weight.data = torch.from_numpy(weights.T.copy())
     export = rewrites.int4(chain("a = MatMul(x, u) y = Tanh(a)", "2,64", u=weights))
     with trial_of(nn.Sequential(module, nn.Tanh()), export, {"input": x}) as trial:
-        assert align(trial.reference.traced(trial.candidate), trial.candidate)["a"].kind is LinkKind.VALUE
+        assert align(trial.reference.as_traced(trial.candidate), trial.candidate)["a"].kind is LinkKind.VALUE

@@ -325,7 +325,7 @@ def test_a_modules_inner_values_wait_in_a_file():
     """So that `--memory` holds for them as it does for a graph's."""
     module = torch.nn.Sequential(*[torch.nn.Tanh() for _ in range(6)])
     with trial_of(module, chain("y = Tanh(x)", "512,512"), {"x": normal(512, 512)}) as trial:
-        values = trial.reference.traced(trial.candidate).unfused_trace().values
+        values = trial.reference.as_traced(trial.candidate).unfused_trace().values
         assert len(values) == 7 and all(isinstance(each.base, np.memmap) for each in values.values())
         np.testing.assert_array_equal(list(values.values())[-1], *trial.reference.outputs.values())
 

@@ -76,8 +76,8 @@ def test_a_choice_is_held_in_the_allowance_and_flips_only_to_a_class_that_ties()
 def test_an_experiment_must_remove_most_of_the_error():
     zeros = np.zeros(100, "f")
     allowance = Allowance({"y": zeros}, {"y": np.ones(100, "f")})
-    assert allowance.admits({"y": zeros + 3.9}) and not allowance.is_fixed({"y": zeros + 4.1}, {"y": zeros + 3.9})
-    assert allowance.is_fixed({"y": zeros + 4.1}, {"y": zeros + 1})
+    assert allowance.admits({"y": zeros + 3.9}) and not allowance.confirms_fix({"y": zeros + 4.1}, {"y": zeros + 3.9})
+    assert allowance.confirms_fix({"y": zeros + 4.1}, {"y": zeros + 1})
 
 
 def test_many_small_errors_are_not_admitted_for_being_spread_out():

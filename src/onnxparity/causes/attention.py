@@ -34,7 +34,7 @@ class _Guess:
     edit: Callable[[Graph], Graph]
     """For this node alone."""
     shown: Statement
-    fix: str
+    advice: str
     cause: Cause | None = None
 
 
@@ -46,9 +46,9 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
         return None
     right = region.expected if part is region.replayed else region.actual
     for guess in islice(_guesses(part, other, problem), _MOST_TRIES):
-        if region.is_fixed(part.result_of(guess.edit(part.graph)), instead_of=right):
+        if region.is_fixed_by(part.result_of(guess.edit(part.graph)), instead_of=right):
             cause = guess.cause or ("graph-rewrite" if other.can_run else "export-mistranslation")
-            found = of_region(region, cause, guess.shown, guess.fix, [guess.node], is_systematic=True)
+            found = of_region(region, cause, guess.shown, guess.advice, [guess.node], is_systematic=True)
             twins = [node for node in other.graph.nodes if node.label == guess.node.label]
             nodes = {other.run.role: twins, part.run.role: [guess.node]}
             return replace(found, nodes=nodes, fixes=[GraphFix(part.run.role, guess.edit)])
@@ -90,8 +90,8 @@ def _guesses(part: Fragment, other: Fragment, problem: Problem) -> Iterator[_Gue
             for name, new in dict.fromkeys(_settings(node, other, problem)):
                 if new != (old := as_typed(node.attributes.get(name))):
                     shown = attention_setting(role, node.op, name, old, new)
-                    fix = set_everywhere(name, new, node.op, 1)
-                    yield _Guess(node, partial(with_nodes, nodes=[node.edited(None, None, **{name: new})]), shown, fix)
+                    edit = partial(with_nodes, nodes=[node.edited(None, None, **{name: new})])
+                    yield _Guess(node, edit, shown, set_everywhere(name, new, node.op, 1))
             yield from _other_bases(node, part, other, problem)
 
 
@@ -164,7 +164,7 @@ def _base_of(tables: dict[str, Constant]) -> float:
 
 @hypothesis("graph-rewrite", has_attention)
 def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
-    """Make the fix for one node that for all nodes like it, if the sides then agree."""
+    """Extend the fix for one node to all nodes like it, if the sides then agree."""
     for each in (each for each in found if each.evidence.kind == "attention_setting"):
         facts = each.evidence.facts
         role, name, op = facts["role"], facts["name"], facts["op"]
@@ -175,8 +175,8 @@ def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
         ]
         edit = partial(with_nodes, nodes=[node.edited(None, None, **{name: facts["new"]}) for node in alike])
         if len(alike) > 1 and _passes(problem, problem.trial.with_side(role, side.with_graph(edit(side.graph)))):
-            fix = set_everywhere(name, facts["new"], op, len(alike))
-            return [replace(each, advice=fix, fixes=[GraphFix(role, edit)])]
+            advice = set_everywhere(name, facts["new"], op, len(alike))
+            return [replace(each, advice=advice, fixes=[GraphFix(role, edit)])]
     return found
 
 

@@ -121,30 +121,30 @@ def _too_coarse(
 ) -> Explanation | None:
     """Explain grids whose range holds all their values, and is too wide for the part of each that `tensors` names."""
 
-    def is_fixed(chosen: Collection[Grid]) -> bool:
+    def is_fixed_by(chosen: Collection[Grid]) -> bool:
         return error.goes_with(unrounded(run.graph, [opened.get(grid, grid) for grid in chosen]))
 
     # One step can be so large that the end of the range lies short of the ordinary values.
     opened = opened_grids(run.graph, run.trace().values, run.graph)
 
-    if not tensors or not is_fixed(tensors):
+    if not tensors or not is_fixed_by(tensors):
         return None
-    grid, *others = minimal(list(tensors), is_fixed)
+    grid, *others = minimal(list(tensors), is_fixed_by)
     whole, part = (precise(run.trace().values[name]).ravel() for name in (grid.tensor, tensors[grid]))
     part = part[np.isfinite(part)]
     regions = experiments.regions()
     name = (regions and regions.replayer.links.partner(tensors[grid])) or tensors[grid]
-    is_ordinary, fix, reasons = without_sentinels(part), RECALIBRATE, []
+    is_ordinary, advice, reasons = without_sentinels(part), RECALIBRATE, []
     if not is_ordinary.all():
-        fix, reasons = MASK_IN_FLOAT, [mask_sets_range(part[~is_ordinary][0])]
+        advice, reasons = MASK_IN_FLOAT, [mask_sets_range(part[~is_ordinary][0])]
         part = part[is_ordinary]
     elif tensors[grid] != grid.tensor:
         concat = next(node for node in run.graph.readers[tensors[grid]] if node.op == "Concat")
-        fix, reasons = OPERANDS_APART, [concat_sets_range(concat, name)]
+        advice, reasons = OPERANDS_APART, [concat_sets_range(concat, name)]
     elif outlier := _outlier(whole):
-        fix, reasons = OUTLIER_IN_FLOAT, [outlier_sets_range(*outlier)]
+        advice, reasons = OUTLIER_IN_FLOAT, [outlier_sets_range(*outlier)]
         part = part[np.abs(part) <= outlier[1]]
-    found = _at_grid(run, grid, range_of(grid, name, [part]), fix)
+    found = _at_grid(run, grid, range_of(grid, name, [part]), advice)
     found.details = [*reasons, grids_unrounded(len(others), outputs)]
     if reasons and regions and regions.replayer.traced.fragments:
         _add_widening(found, regions.replayer, tensors)
@@ -181,10 +181,10 @@ def _clipping(experiments: Experiments, regions: Localization, names: Sequence[s
     return found
 
 
-def _at_grid(run: GraphRun, grid: Grid, seen: Range, fix: str) -> Explanation:
+def _at_grid(run: GraphRun, grid: Grid, seen: Range, advice: str) -> Explanation:
     cause: Cause = "calibration" if grid.is_calibrated else "precision"
     shown = range_is_wrong(seen.tensor, seen.calibrated, seen.seen, seen.clipped, seen.levels_used, seen.levels)
-    return Explanation(cause, shown, fix, {run.role: nodes_at(run, grid)}, run.role)
+    return Explanation(cause, shown, advice, {run.role: nodes_at(run, grid)}, run.role)
 
 
 # What the report says

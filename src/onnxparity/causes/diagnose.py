@@ -17,7 +17,7 @@ from onnxparity.evidence.replay.faults import Fault
 from onnxparity.evidence.replay.region import Region, nodes_to_name
 from onnxparity.evidence.rounding.allowance import Tolerance
 from onnxparity.evidence.structure.alignment import Alignment
-from onnxparity.findings import Cause, Statement
+from onnxparity.findings import Cause
 from onnxparity.graph import ops
 from onnxparity.graph.precision import precision_rank
 from onnxparity.inputs.samples import Samples
@@ -34,7 +34,7 @@ from onnxparity.wording import count, listing
 
 _log = logging.getLogger(__name__)
 
-FIXED_BY_SPLICING = ("graph-rewrite", "weights-differ", "training-mode", "precision", "tie")
+_FIXED_BY_SPLICING = ("graph-rewrite", "weights-differ", "training-mode", "precision", "tie")
 
 
 def diagnose(trial: Trial, tolerance: Tolerance | None = None) -> Diagnosis:
@@ -136,11 +136,12 @@ def _in_regions(problem: Problem) -> list[Explanation]:
         first.fixes += [fix for each in repeats for fix in each.fixes]
         first.kept_wide += [node for each in repeats for node in each.kept_wide]
         if repeats and (first.is_systematic or not first.source):
-            first.details.append(later_regions(len(repeats)))
+            first.details.append(f"The same holds for {count(len(repeats), 'later region')}.")
     return [group[0] for group in groups.values()]
 
 
 def _in_fault(fault: Fault, links: Alignment, problem: Problem) -> Explanation:
+    """Explain a fault by its first region, follow it into any subgraph, and give it fixes if its cause gave none."""
     region = fault.region
     if any(side.recording for side in problem.trial.pair.sides):  # on which no experiment can be made
         return unexplained.in_recording(region)
@@ -153,8 +154,8 @@ def _in_fault(fault: Fault, links: Alignment, problem: Problem) -> Explanation:
         found = replace(inner, fixes=found.fixes)  # an edit to the body's graph would not fit the whole
     readers = {node for other in fault.regions[1:] for node in other.replayed.graph.nodes[-1:]}
     if others := readers.difference(region.replayed.graph.nodes):
-        found.details.append(other_readers(len(others)))
-    if not found.fixes and found.cause in FIXED_BY_SPLICING:
+        found.details.append(f"The same change also reaches {count(len(others), 'other node')}.")
+    if not found.fixes and found.cause in _FIXED_BY_SPLICING:
         _add_splices(found, fault, links)
     return found
 
@@ -187,28 +188,31 @@ def _add_splices(found: Explanation, fault: Fault, links: Alignment) -> None:
 
 def _notes(problem: Problem) -> list[str]:
     experiments, judgement, regions = problem.experiments, problem.judgement, problem.experiments.localized
-    notes = [ALLOWANCE_ASSUMED] if any(gap.basis == "assumed" for gap in judgement.outputs) else []
+    notes = []
+    if any(gap.basis == "assumed" for gap in judgement.outputs):
+        notes.append("Rounding could not be measured on a graph, so about 1e-4 of each output's scale is allowed.")
     if experiments.trace_failure:
-        notes.append(not_traced(experiments.trace_failure))
+        notes.append(f"The module's inner values could not be recorded: {experiments.trace_failure}.")
     if regions and not regions.replay.complete:
-        notes.append(too_many_regions(MAX_SUSPECTS))
+        notes.append(f"The comparison stopped after {MAX_SUSPECTS} regions that differ; there may be more.")
     if regions and regions.harmless:
         harmless = [fault.region for fault in regions.harmless]
         named = [nodes_to_name(region, region.replayed) or region.traced.graph.nodes for region in harmless]
         notes.append(harmless_regions([node for nodes in named for node in nodes[-1:]]))
     if judgement.passes and regions and regions.replay.saturated:
-        notes.append(slight_saturation(kernel.of_saturation(experiments).evidence))
+        shown = say(kernel.of_saturation(experiments).evidence)
+        notes.append(f"{shown} The outputs survive it; to be rid of it, {UNSATURATE}.")
     if tied := problem.examination.tied_labels:
-        notes.append(tied_labels(tied.name, tied.rows))
+        rows = count(tied.rows, "row")
+        notes.append(f'"{tied.name}" differs in {rows}, where the scores of both classes are equal but for rounding.')
     if judgement.passes and problem.removal and problem.removal.kind == "tie":
         ties = _as_a_whole(problem, "tie") or _in_regions(problem)
-        notes += [harmless_tie(each.evidence, problem.trial.given) for each in ties]
+        lead = "" if problem.trial.given else "On a generated input: "
+        notes += [f"{lead}{say(each.evidence)}" for each in ties]
     return notes
 
 
 # What the report says
-
-ALLOWANCE_ASSUMED = "Rounding could not be measured on a graph, so about 1e-4 of each output's scale is allowed."
 
 
 @statement
@@ -216,34 +220,6 @@ def not_examined(is_placed: bool) -> str:
     return f"{'The sides part here. ' if is_placed else ''}The diagnosis stopped before it found a cause."
 
 
-def other_readers(number: int) -> str:
-    return f"The same change also reaches {count(number, 'other node')}."
-
-
-def later_regions(number: int) -> str:
-    return f"The same holds for {count(number, 'later region')}."
-
-
-def not_traced(error: Exception) -> str:
-    return f"The module's inner values could not be recorded: {error}."
-
-
-def too_many_regions(most: int) -> str:
-    return f"The comparison stopped after {most} regions that differ; there may be more."
-
-
 def harmless_regions(nodes: Sequence[NodeName]) -> str:
-    replayed = f"{listing(nodes, 3)} {'differs' if len(nodes) == 1 else 'differ'}"
-    return f"{replayed} beyond rounding, but on this input that reaches no output."
-
-
-def slight_saturation(shown: Statement) -> str:
-    return f"{say(shown)} The outputs survive it; to be rid of it, {UNSATURATE}."
-
-
-def harmless_tie(shown: Statement, is_given: bool) -> str:
-    return say(shown) if is_given else f"On a generated input: {say(shown)}"
-
-
-def tied_labels(name: str, rows: int) -> str:
-    return f'"{name}" differs in {count(rows, "row")}, where the scores of both classes are equal but for rounding.'
+    told = f"{listing(nodes, 3)} {'differs' if len(nodes) == 1 else 'differ'}"
+    return f"{told} beyond rounding, but on this input that reaches no output."

@@ -24,10 +24,10 @@ def float16_overflow(run: GraphRun, notes: list[str]) -> Explanation | None:
     if not (overflowing := [node for node, peak in peaks.items() if peak > _LARGEST]):
         return None
     first = overflowing[0]
-    loss, fix = overflow(first, peaks[first], "float16", _LARGEST), keep_readers_wide(overflowing)
+    loss, advice = overflow(first, peaks[first], "float16", _LARGEST), keep_readers_wide(overflowing)
     if is_finite_in_float32 and not is_finite(run.outputs):
-        return Explanation("precision", outputs_not_finite(loss), fix, {run.role: [first]}, run.role)
-    notes.append(hidden_overflow(loss, fix))
+        return Explanation("precision", outputs_not_finite(loss), advice, {run.role: [first]}, run.role)
+    notes.append(hidden_overflow(loss, advice))
     return None
 
 
@@ -79,8 +79,8 @@ def keep_readers_wide(nodes: Nodes) -> str:
     return f"keep {listing(nodes)} and the nodes that read them in float32"
 
 
-def hidden_overflow(shown: Statement, fix: str) -> str:
-    return f"Warning: {say(shown)} A CPU may hide that by computing in float32, and a GPU will not: {fix}."
+def hidden_overflow(shown: Statement, advice: str) -> str:
+    return f"Warning: {say(shown)} A CPU may hide that by computing in float32, and a GPU will not: {advice}."
 
 
 def _room_left(inputs: Iterable[str], node: "NodeName | None", peak: float, limit: float) -> str:

@@ -49,7 +49,7 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
         return _on_another_runtime(region)
     if found := _by_setting(region):
         return found
-    if not region.is_fixed(replayed.result(traced.engine)):
+    if not region.is_fixed_by(replayed.result(traced.engine)):
         return None
     if _only_lacks_float64(region):
         shown = no_float64_kernel(replayed.engine.describe())
@@ -83,7 +83,7 @@ def _on_another_runtime(region: Region) -> Explanation | None:
     result = replayed.result(other)
     # A piece that does not run gives no measure of its rounding.
     is_right = not isinstance(result, RunError) and Allowance.assumed({"": region.expected}).admits({"": result})
-    if not (is_right if isinstance(region.actual, RunError) else region.is_fixed(result)):
+    if not (is_right if isinstance(region.actual, RunError) else region.is_fixed_by(result)):
         return None
     shown = export_agrees_elsewhere(other.describe(), replayed.engine.describe())
     return of_region(region, "runtime-kernel", shown)
@@ -94,7 +94,7 @@ def _by_setting(region: Region) -> Explanation | None:
     for part, other_result in ((region.replayed, region.expected), (region.traced, region.actual)):
         engine, role = part.engine, part.run.role
         for remedy in engine.runtime.remedies(engine.options):
-            if region.is_fixed(part.result(engine.with_options(**remedy.options)), instead_of=other_result):
+            if region.is_fixed_by(part.result(engine.with_options(**remedy.options)), instead_of=other_result):
                 shown = runtime_setting(remedy.options, remedy.explanation)
                 fixes = [reconfigured(role, methodcaller("with_options", **remedy.options))]
                 return of_region(region, remedy.cause, shown, remedy.advice, at_fault=role, fixes=fixes)

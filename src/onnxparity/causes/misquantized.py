@@ -1,9 +1,8 @@
 """A quantized piece stores other weights than the reference's, rounded, or reads a grid wrongly."""
 
-from onnxparity.causes.explanation import Explanation, of_region
+from onnxparity.causes.explanation import Explanation, files_differ, of_region
 from onnxparity.causes.problem import Problem, hypothesis, is_reduced
 from onnxparity.evidence.replay.region import Region
-from onnxparity.graph.likeness import files_differ
 
 _MOST_CHANGES = 2
 

@@ -49,14 +49,14 @@ def _explanations(problem: Problem, run: GraphRun, *allowances: Callable[[], All
         if run.failure is None and around_plain.admits(run.outputs):
             return []
 
-    def is_fixed(engine: Engine) -> bool:
+    def is_fixed_by(engine: Engine) -> bool:
         try:
             outputs = run.compared(run.side.with_engine(engine).run(run.feeds))
         except RunError:
             return False
-        return around_plain.admits(outputs) if run.failure else around_plain.is_fixed(run.outputs, outputs)
+        return around_plain.admits(outputs) if run.failure else around_plain.confirms_fix(run.outputs, outputs)
 
-    found: list[tuple[Fragment | None, list[str]]] = list(_in_windows(run, is_fixed))
+    found: list[tuple[Fragment | None, list[str]]] = list(_in_windows(run, is_fixed_by))
     if not found and run.engine.runtime.as_written is None:
         return []  # running the nodes apart changed more than the optimizer, so it is no evidence by itself
     # If the graph agrees once its choices and quantizers are held, one of them only made rounding visible.
@@ -64,19 +64,19 @@ def _explanations(problem: Problem, run: GraphRun, *allowances: Callable[[], All
     if is_unplaced and (quantized_nodes(run.graph) or Windows(run, run.unfused_trace().values).holds_any):
         return []
     passes = list(dict.fromkeys(name for _, names in found for name in names))
-    if not (passes and is_fixed(without_passes(run.engine, passes))):
+    if not (passes and is_fixed_by(without_passes(run.engine, passes))):
         # The whole model offers fusions that a window does not.
-        passes = guilty_passes(run.engine, run.graph, run.feeds, is_fixed)
+        passes = guilty_passes(run.engine, run.graph, run.feeds, is_fixed_by)
         found = [(part, passes) for part, _ in found] or [(None, passes)]
     explanations = [_explanation(problem, run, part, names) for part, names in found]
-    if fix := run.engine.runtime.advice(passes):
+    if advice := run.engine.runtime.advice(passes):
         engine = without_passes(run.engine, passes) if passes else run.engine.unoptimized()
         for each in explanations:
-            each.advice, each.fixes = fix, [reconfigured(run.role, methodcaller("with_engine", engine))]
+            each.advice, each.fixes = advice, [reconfigured(run.role, methodcaller("with_engine", engine))]
     return explanations
 
 
-def _in_windows(run: GraphRun, is_fixed: Callable[[Engine], bool]) -> Iterator[tuple[Fragment, list[str]]]:
+def _in_windows(run: GraphRun, is_fixed_by: Callable[[Engine], bool]) -> Iterator[tuple[Fragment, list[str]]]:
     windows = Windows(run, run.unfused_trace().values)
     blamed: list[str] = []
     for part in windows.faulty():
@@ -85,7 +85,7 @@ def _in_windows(run: GraphRun, is_fixed: Callable[[Engine], bool]) -> Iterator[t
         passes = guilty_passes(run.engine, part.graph, part.feeds, partial(windows.agrees, part))
         yield part, passes
         blamed += passes
-        if blamed and is_fixed(without_passes(run.engine, blamed)):
+        if blamed and is_fixed_by(without_passes(run.engine, blamed)):
             return
 
 
@@ -93,7 +93,8 @@ def _explanation(problem: Problem, run: GraphRun, part: Fragment | None, passes:
     nodes, has_switch = part.graph.nodes if part else (), run.engine.runtime.as_written is not None
     shown = optimizer_at_fault(run.engine.describe(), passes, bool(run.failure), bool(nodes), has_switch)
     found = Explanation("runtime-optimization", shown, nodes={run.role: nodes}, at_fault=run.role, passes=passes)
-    found.details += [runtime_message(run.failure)] if run.failure else []
+    if run.failure:
+        found.details.append(runtime_message(run.failure))
     if not part:
         return found
     witness = run.engine if has_switch else on_another_runtime(run.side).engine
@@ -109,6 +110,6 @@ def _explanation(problem: Problem, run: GraphRun, part: Fragment | None, passes:
 
 @statement
 def optimizer_at_fault(runtime: str, passes: Sequence[str], crashes: bool, is_placed: bool, has_switch: bool) -> str:
-    deed, fix = ("breaks", "the model runs") if crashes else ("changes the result of", "the difference goes")
+    deed, outcome = ("breaks", "the model runs") if crashes else ("changes the result of", "the difference goes")
     remedy = f"{listing(passes)} off" if passes else "it off" if has_switch else "each node run alone"
-    return f"The optimizer of {runtime} {deed} {'these nodes' if is_placed else 'the model'}. With {remedy}, {fix}."
+    return f"The optimizer of {runtime} {deed} {'these nodes' if is_placed else 'the model'}. With {remedy}, {outcome}."

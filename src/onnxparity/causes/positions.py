@@ -28,7 +28,7 @@ def in_trial(problem: Problem) -> list[Explanation]:
             if not (again := _given(run, positions)):
                 break
             changed = without_padding(trial.with_run(again))
-            if not changed.has_failed() and _is_fixed(problem, run, changed):
+            if not changed.has_failed() and _is_fixed_by(problem, run, changed):
                 return [_explanation(problem, other, counting)]
     return []
 
@@ -53,10 +53,10 @@ def _given(run: Run, positions: Array) -> Run | None:
     return run.rerun(side=side) if side else None
 
 
-def _is_fixed(problem: Problem, run: Run, changed: Trial) -> bool:
+def _is_fixed_by(problem: Problem, run: Run, changed: Trial) -> bool:
     right = changed.other(run).outputs
     allowance = problem.experiments.noise().declared().centred_on(right)
-    return allowance.is_fixed(
+    return allowance.confirms_fix(
         getattr(without_padding(problem.trial), run.role).outputs, getattr(changed, run.role).outputs
     )
 
@@ -64,12 +64,12 @@ def _is_fixed(problem: Problem, run: Run, changed: Trial) -> bool:
 def _explanation(problem: Problem, wrong: Run, counting: str) -> Explanation:
     takes_them = _POSITIONS in wrong.inputs
     shown = positions_differ(wrong.role, counting, takes_them)
-    fix, regions = None if takes_them else EXPORT_POSITIONS, problem.experiments.regions()
+    advice, regions = None if takes_them else EXPORT_POSITIONS, problem.experiments.regions()
     cause: Cause = "graph-rewrite" if len(problem.trial.graph_runs) == 2 else "export-mistranslation"
     if not (regions and regions.faults):
-        return Explanation(cause, shown, fix)
+        return Explanation(cause, shown, advice)
     region = regions.faults[0].region
-    return of_region(region, cause, shown, fix, source=source_at_fault(region))
+    return of_region(region, cause, shown, advice, source=source_at_fault(region))
 
 
 # What the report says

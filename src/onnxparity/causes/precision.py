@@ -40,11 +40,11 @@ def _too_narrow(region: Region, narrow: DType) -> Explanation | None:
         if holds_floats(value) and replayed.feeds[name].itemsize <= 4:
             feeds[name] = cast(value, np.dtype(np.float32))
     wide = replace(replayed, graph=in_float32(replayed.graph), feeds=feeds)
-    fix = keep_wide(nodes_to_name(region, replayed), narrow.name)
-    if region.is_fixed(wide.result()):
+    advice = keep_wide(nodes_to_name(region, replayed), narrow.name)
+    if region.is_fixed_by(wide.result()):
         if isinstance(region.actual, RunError):
-            return of_region(region, "precision", no_narrow_kernel(narrow.name), fix)
-        return _value_lost(region, wide, narrow, fix)
+            return of_region(region, "precision", no_narrow_kernel(narrow.name), advice)
+        return _value_lost(region, wide, narrow, advice)
 
     for change in region.changes:
         if change.constants:
@@ -52,21 +52,21 @@ def _too_narrow(region: Region, narrow: DType) -> Explanation | None:
             original = traced.graph.constants[theirs]
             if is_narrowed(original.array(), replayed.graph.constants[own].array()):
                 wide = wide.edited(with_constants(wide.graph, {own: original}))
-                if region.is_fixed(wide.result()):
+                if region.is_fixed_by(wide.result()):
                     shown = constant_does_not_fit(change.what, narrow.name)
-                    return of_region(region, "precision", shown, fix, only=change.nodes)
+                    return of_region(region, "precision", shown, advice, only=change.nodes)
     originals = {
         own: original
         for own, constant in replayed.graph.used_constants.items()
         for original in traced.graph.used_constants.values()
         if constant.shape == original.shape and is_narrowed(original.array(), constant.array())
     }
-    if originals and region.is_fixed(wide.edited(with_constants(wide.graph, originals)).result()):
-        return of_region(region, "precision", weights_do_not_fit(narrow.name), fix)
+    if originals and region.is_fixed_by(wide.edited(with_constants(wide.graph, originals)).result()):
+        return of_region(region, "precision", weights_do_not_fit(narrow.name), advice)
     return None
 
 
-def _value_lost(region: Region, wide: Fragment, narrow: DType, fix: str) -> Explanation:
+def _value_lost(region: Region, wide: Fragment, narrow: DType, advice: str) -> Explanation:
     smallest, largest = float_range(narrow)
     for node in wide.graph.nodes:
         value = wide.trace().values.get(node.outputs[0])
@@ -76,8 +76,8 @@ def _value_lost(region: Region, wide: Fragment, narrow: DType, fix: str) -> Expl
                 loss = overflow(node, sizes.max(), narrow.name, largest)
             else:
                 loss = underflow(node, sizes.min(), narrow.name, smallest)
-            return of_region(region, "precision", region_out_of_range(loss), fix, [node])
-    return of_region(region, "precision", region_too_narrow(narrow.name), fix)
+            return of_region(region, "precision", region_out_of_range(loss), advice, [node])
+    return of_region(region, "precision", region_too_narrow(narrow.name), advice)
 
 
 def _too_coarse(region: Region) -> Explanation | None:
@@ -85,7 +85,7 @@ def _too_coarse(region: Region) -> Explanation | None:
     replayed = region.replayed
     values = replayed.trace().values if is_quantized_alone(replayed.graph, region.traced.graph) else None
     spreads = {grid: spread_of(values[grid.tensor]) for grid in grids(replayed.graph, values)} if values else {}
-    if not spreads or not region.is_fixed(replayed.edited(unrounded(replayed.graph, spreads)).result()):
+    if not spreads or not region.is_fixed_by(replayed.edited(unrounded(replayed.graph, spreads)).result()):
         return None
     grid = max(spreads, key=lambda grid: grid.step / (spreads[grid] or np.inf))
     shown = grid_too_coarse(grid.node, grid.step, grid.tensor, spreads[grid])

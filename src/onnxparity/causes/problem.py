@@ -43,9 +43,9 @@ class Diagnosis:
     """What its input is, if the user did not supply it."""
     is_rounding: bool = False
     """Whether rounding alone fails the outputs, by the ceiling or by the user's tolerance."""
-    unfinished: Unfinished | None = None
     accepting: list[Requirement] = field(default_factory=list)
-    """The requirements under which that loss would pass."""
+    """If so, the requirements under which that loss would pass."""
+    unfinished: Unfinished | None = None
     tolerance: Tolerance | None = None
 
     def __post_init__(self) -> None:
@@ -126,7 +126,7 @@ class Problem:
             if all(run.failure for run in trial.runs):
                 break
             for found in self.diagnose(trial).explanations:
-                return replace(found, details=[*found.details, in_body(place)])
+                return replace(found, details=[*found.details, f"Inside {place}."])
         return None
 
 
@@ -149,6 +149,9 @@ def hypothesis(cause: Cause, *needs: Callable[[Problem], object]) -> Callable[[C
     return lambda test: Hypothesis(cause, test, needs)
 
 
+# What a hypothesis may need
+
+
 def has_a_module(problem: Problem) -> bool:
     return any(isinstance(run, ModuleRun) for run in problem.trial.runs)
 
@@ -162,6 +165,7 @@ def has_a_server(problem: Problem) -> bool:
 
 
 def has_two_runtimes(problem: Problem) -> bool:
+    """Say whether one node may get two answers. A side that is not ONNX counts as another runtime."""
     engines = [run.engine for run in problem.trial.graph_runs]
     return len(engines) < 2 or not engines[0].computes_like(engines[1])
 
@@ -202,6 +206,7 @@ def is_beyond_rounding(problem: Problem) -> bool:
 
 
 def is_removed(problem: Problem) -> bool:
+    """Say whether an experiment has already shown a tie or a saturation to be the whole difference."""
     return problem.removal is not None
 
 
@@ -227,10 +232,6 @@ def is_not_all_found(problem: Problem) -> bool:
 
 
 # What the report says
-
-
-def in_body(place: str) -> str:
-    return f"Inside {place}."
 
 
 def unfinished(why: Unfinished) -> str:

@@ -1,10 +1,9 @@
 """The two files compute different functions here, whichever runtime runs them."""
 
-from onnxparity.causes.explanation import Explanation, of_region, restore
+from onnxparity.causes.explanation import Explanation, files_differ, of_region, restore
 from onnxparity.causes.problem import Problem, hypothesis
 from onnxparity.evidence.replay.region import Region, misshaping_node, nodes_to_name
 from onnxparity.findings import Role
-from onnxparity.graph.likeness import files_differ
 from onnxparity.report.statement import NodeName, statement
 from onnxparity.wording import one_line
 
@@ -16,7 +15,7 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
     traced, replayed = region.traced, region.replayed
     if not traced.can_run or traced.graph.nodes == replayed.graph.nodes:
         return None
-    # On one runtime, the traced side's nodes must give the traced side's value and the replayed side's must not.
+    # On one runtime, the traced nodes must give the expected value, and the replayed nodes must not.
     if not region.admits(traced.result()) or region.admits(replayed.result(traced.engine)):
         return None
     named = {node for part in region.by_role for node in nodes_to_name(region, part)}

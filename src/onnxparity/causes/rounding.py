@@ -117,7 +117,7 @@ def _in_one_region(experiments: Experiments, regions: Localization, names: Seque
 
     def left_by(targets: Sequence[Target]) -> float:
         try:
-            return error.of(with_values_spliced(replayer, list(targets)))
+            return error.of(with_values_spliced(replayer, targets))
         except RunError:
             return np.inf
 
@@ -135,7 +135,9 @@ def _in_one_region(experiments: Experiments, regions: Localization, names: Seque
     dtype = None if quantized_nodes(replayed.graph) else narrowest_type(replayed.graph).name
     shown = region_ruins(nodes.get(noisy) or nodes[replayed.run.role], dtype, names)
     found = Explanation("precision", shown, nodes=nodes, at_fault=noisy, picture=picture_of(region, nodes))
-    found.details = [region_held(1 - after / error.whole), *([against_float64(errors)] if errors else [])]
+    found.details = [region_held(1 - after / error.whole)]
+    if errors:
+        found.details.append(against_float64(errors))
     is_edited = traced.can_run and (region.changes or precision_rank(replayed.graph) != precision_rank(traced.graph))
     if is_edited and (edit := splice(region, replayer.links, noisy)):
         found.advice = keep_wide(nodes[noisy]) if is_reduced else restore(region)

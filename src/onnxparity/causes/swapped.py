@@ -51,7 +51,7 @@ def outputs(trial: Trial, allowance: Allowance) -> Explanation | None:
     if not wrong or set(found.values()) != set(wrong):
         return None
     moves = {name: other for name, other in found.items() if other}
-    if not _is_fixed(trial, allowance, given | {name: given[other] for name, other in moves.items()}):
+    if not _is_fixed_by(trial, allowance, given | {name: given[other] for name, other in moves.items()}):
         return None
     return _explanation(trial, "output", {name: trial.candidate.names[other] for name, other in moves.items()})
 
@@ -62,18 +62,18 @@ def inputs(trial: Trial, allowance: Allowance) -> Explanation | None:
     for moves in itertools.islice(_reorderings(run), _MOST_ORDERS):
         feeds = run.feeds | {run.inputs[target]: run.feeds[run.inputs[name]] for name, target in moves.items()}
         try:
-            if not identical(feeds, run.feeds) and _is_fixed(trial, allowance, run.compared(run.side.run(feeds))):
+            if not identical(feeds, run.feeds) and _is_fixed_by(trial, allowance, run.compared(run.side.run(feeds))):
                 return _explanation(trial, "input", {name: run.inputs[target] for name, target in moves.items()})
         except RunError:
             continue
     return None
 
 
-def _is_fixed(trial: Trial, allowance: Allowance, outputs: Values) -> bool:
+def _is_fixed_by(trial: Trial, allowance: Allowance, outputs: Values) -> bool:
     """Traded names spoil a whole output, so most of its whole error must go, and not only a few elements'."""
     before, after = (norm_of_difference(trial.reference.outputs, each) for each in (trial.candidate.outputs, outputs))
     is_most = any(after[name] < MOST * before[name] for name in before)
-    return is_most and allowance.is_fixed(trial.candidate.outputs, outputs)
+    return is_most and allowance.confirms_fix(trial.candidate.outputs, outputs)
 
 
 def _reorderings(run: Run) -> Iterator[dict[str, str]]:

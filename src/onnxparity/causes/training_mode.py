@@ -15,7 +15,9 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
     parts = [part for part in region.by_role if part.can_run]
     training = {part.run.role: [node for node in part.graph.nodes if is_training(part.graph, node)] for part in parts}
     roles = [role for role, nodes in training.items() if nodes]
-    if len(roles) != 1 or not region.is_fixed(*(part.edited(in_inference_mode(part.graph)).result() for part in parts)):
+    if len(roles) != 1 or not region.is_fixed_by(
+        *(part.edited(in_inference_mode(part.graph)).result() for part in parts)
+    ):
         return None
     role, nodes = roles[0], training[roles[0]]
     if not region.traced.can_run:

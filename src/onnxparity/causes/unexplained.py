@@ -84,7 +84,7 @@ def _behind_outputs(problem: Problem, traced: GraphRun) -> list[Explanation]:
     opaque = problem.trial.other(traced)
     stand_in = problem.trial.with_side(opaque.role, on_another_runtime(traced.side), like=traced)
     witness, allowance = stand_in.other(traced), problem.experiments.noise().declared().centred_on(opaque.outputs)
-    is_alike = witness.failure is None and allowance.is_fixed(traced.outputs, witness.outputs)
+    is_alike = witness.failure is None and allowance.confirms_fix(traced.outputs, witness.outputs)
     if is_alike and (found := problem.diagnose(stand_in).explanations):
         told = stood_in(witness.side.version(), opaque.role)
         return [replace(each, fixes=[], details=[*each.details, told]) for each in found]

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable
 
-from onnxparity.causes.explanation import Explanation, of_region
+from onnxparity.causes.explanation import Explanation, files_differ, of_region
 from onnxparity.causes.problem import Problem, hypothesis
 from onnxparity.evidence.replay.region import Region
 from onnxparity.graph import Constant
 from onnxparity.graph.edit import with_constants
-from onnxparity.graph.likeness import files_differ
 from onnxparity.tensors.values import cast
 from onnxparity.wording import quoted
 
@@ -24,7 +23,7 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
     right, wrong = reference.graph.constants, candidate.graph.constants
     originals = {own: Constant.of(cast(right[theirs].array(), wrong[own].dtype)) for own, theirs in pairs.items()}
     result = candidate.edited(with_constants(candidate.graph, originals)).result()
-    if not region.is_fixed(result, instead_of=region.results_by_role[0]):
+    if not region.is_fixed_by(result, instead_of=region.results_by_role[0]):
         return None
     shown = files_differ([change.what for change in edits[:4]], 0)
     nodes = [node for change in edits for node in change.nodes]

@@ -118,7 +118,7 @@ def check(
 
 
 def _checked(comparison: Comparison, config: TritonConfig | None, batch_axis: BatchAxis) -> Diagnosis:
-    diagnosis = comparison.conclude(_stages(comparison, config, batch_axis))
+    diagnosis = comparison.decide(_stages(comparison, config, batch_axis))
     if diagnosis.agrees:
         diagnosis.headline = headlines.agrees_with_itself(non_finite_outputs(comparison.first.candidate))
     return diagnosis

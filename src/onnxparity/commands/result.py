@@ -23,7 +23,6 @@ from onnxparity.options import Options, path_of
 from onnxparity.report import text
 from onnxparity.report.saved import json_of, without_users_data
 from onnxparity.report.sentences import no_model, unmeasured
-from onnxparity.report.statement import NodeName
 from onnxparity.sides.side import Side
 from onnxparity.sides.trial import reduced_kind
 from onnxparity.sides.workspace import Workspace
@@ -67,6 +66,32 @@ class Result(Report):
     __repr__ = __str__
 
 
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, with a report of what was known by then."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__()
+        self.result = result
+
+
+def conclude(
+    comparison: Comparison,
+    follow_up: "FollowUp",
+    workspace: Workspace,
+    procedure: Callable[[Comparison], Diagnosis] | None = None,
+) -> Result:
+    """Run the comparison, by `procedure` if it is given, verify its fixes, and write what the user asked for."""
+    try:
+        diagnosis = procedure(comparison) if procedure else comparison.run()
+        comparison.settle(diagnosis)
+        comparison.verify(diagnosis, procedure)
+        result = result_of(comparison, diagnosis)
+        follow_up.complete(result, comparison, diagnosis, workspace)
+    except KeyboardInterrupt:
+        raise Interrupted(result_of(comparison, comparison.hearing.so_far().cut_short("interrupted"))) from None
+    return result
+
+
 def result_of(comparison: Comparison, diagnosis: Diagnosis) -> Result:
     """Put a diagnosis into words."""
     samples, trial = comparison.samples, diagnosis.trial
@@ -77,10 +102,13 @@ def result_of(comparison: Comparison, diagnosis: Diagnosis) -> Result:
         comparison.coverage.proved = pair.proof.operations - len(pair.proof.open), pair.proof.operations
     if diagnosis.agrees and 0 < comparison.ledger.audits < comparison.coverage.samples:
         comparison.coverage.audited = comparison.ledger.audits
-    notes = diagnosis.notes + (_other_constants(comparison) if diagnosis.agrees else []) + samples.notes
+    notes = list(diagnosis.notes)
+    if diagnosis.agrees:
+        notes += _other_constants(comparison)
+    notes += samples.notes
     has_later_graph = any(side.fragments and side.fragments.later for side in sides)
     if diagnosis.agrees and has_later_graph and comparison.coverage.steps == 1:
-        notes.append(FIRST_STEP_ONLY)
+        notes.append("The graph for the later steps of decoding was not run: `compare` with --prompt tests it.")
     return Result(
         verdict=diagnosis.verdict,
         summary=diagnosis.summary(one_model=one_model),
@@ -108,7 +136,8 @@ def _other_constants(comparison: Comparison) -> list[str]:
         return []
     found = unreached_constants(reference.graph, candidate.graph, pair.outputs)
     if not found and reduced and (edits := reduced.proof.edits):
-        return [not_rounded([(each.name, each.node) for each in edits])]
+        told = listing((f'"{each.name}" of {each.node}' for each in edits), 3)
+        return [f"The files differ by more than rounding in {told}. On these inputs, the outputs do not show it."]
     return list(map(note_on, found[:_MOST_UNREACHED]))
 
 
@@ -120,6 +149,8 @@ def versions(sides: Iterable[Side]) -> dict[str, str]:
 
 @dataclass
 class FollowUp:
+    """What the user wants written once the verdict is known."""
+
     html: Path | None = None
     repro: Path | None = None
     fix: Path | None = None
@@ -154,15 +185,16 @@ class FollowUp:
         is_untested = kind == "float16" and result.coverage.float16 != "as-written"
         if is_untested and diagnosis.agrees and trial and trial.candidate.fragments:
             float16_overflow(trial.candidate.fragments, result.notes)
-        if (
-            unborne := [each.input for each in result.coverage.set_aside if each.reason == "out of range"]
-        ) and diagnosis.agrees:
-            result.notes += [headroom(run, unborne) for run in comparison.first.graph_runs[-1:]]
+        out_of_range = [each.input for each in result.coverage.set_aside if each.reason == "out of range"]
+        if out_of_range and diagnosis.agrees:
+            result.notes += [headroom(run, out_of_range) for run in comparison.first.graph_runs[-1:]]
         if replay:
             result.profile = profile(replay.replayer, replay.readings, carried=self.html is not None)
             result.overview = overview(replay.replayer, replay.readings) if self.html else None
-        if self.fix and (result.command == "check" or result.unfinished):
-            reason = UNFINISHED if result.unfinished else NEEDS_A_REFERENCE
+        if self.fix and result.unfinished:
+            result.fix = Written(no_model("the diagnosis did not finish"))
+        elif self.fix and result.command == "check":
+            reason = "a repair takes a reference, as in `compare`. The findings say what to change"
             result.fix = Written(no_model(reason))
         elif self.fix:
             from onnxparity.commands.fix import write_fix
@@ -177,7 +209,7 @@ class FollowUp:
             faults = list(zip(diagnosis.explanations, result.findings, strict=False))
             result.repro = reproducer.write(faults, self.repro)
         elif self.repro:
-            result.repro = Written(NO_FINDING)
+            result.repro = Written("No reproduction was written: there is no finding.")
         if self.wav:
             result.sound = write_sound(trial, self.wav, self.sample_rate)
         _add_quality(result, comparison, diagnosis)
@@ -194,7 +226,8 @@ def _add_quality(result: Result, comparison: Comparison, diagnosis: Diagnosis) -
     if comparison.measure_the_rest():
         scorecard.check_complete()
     elif result.outputs and scorecard.samples > 1:
-        result.notes.append(errors_are_of(scorecard.samples))
+        measured = count(scorecard.samples, "sample")
+        result.notes.append(f"The errors are those of the first {measured}; the others were not run.")
     whole = comparison.over_all_samples(diagnosis)
     if result.command != "optimize":
         result.outputs, result.summary = whole.outputs, whole.summary(one_model=comparison.plan.is_one_model)
@@ -212,48 +245,3 @@ def _add_quality(result: Result, comparison: Comparison, diagnosis: Diagnosis) -
         result.precision.outputs = ledger.scorecards[is_as_written].accuracies()
         for output in result.precision.outputs:
             output.top1 = quality.by_output.get(output.name, {}).get("top1") if quality else None
-
-
-class Interrupted(KeyboardInterrupt):
-    """Ctrl-C, with a report of what was known by then."""
-
-    def __init__(self, result: Result) -> None:
-        super().__init__()
-        self.result = result
-
-
-def conclude(
-    comparison: Comparison,
-    follow_up: FollowUp,
-    workspace: Workspace,
-    procedure: Callable[[Comparison], Diagnosis] | None = None,
-) -> Result:
-    """Run the comparison, by `procedure` if it is given, verify its fixes, and write what the user asked for."""
-    try:
-        diagnosis = procedure(comparison) if procedure else comparison.run()
-        comparison.settle(diagnosis)
-        comparison.verify(diagnosis, procedure)
-        result = result_of(comparison, diagnosis)
-        follow_up.complete(result, comparison, diagnosis, workspace)
-    except KeyboardInterrupt:
-        raise Interrupted(result_of(comparison, comparison.hearing.so_far().cut_short("interrupted"))) from None
-    return result
-
-
-# What the report says
-
-FIRST_STEP_ONLY = "The graph for the later steps of decoding was not run: `compare` with --prompt tests it."
-
-
-def not_rounded(edits: Sequence[tuple[str, NodeName]]) -> str:
-    told = listing((f'"{name}" of {node}' for name, node in edits), 3)
-    return f"The files differ by more than rounding in {told}. On these inputs, the outputs do not show it."
-
-
-UNFINISHED = "the diagnosis did not finish"
-NEEDS_A_REFERENCE = "a repair takes a reference, as in `compare`. The findings say what to change"
-NO_FINDING = "No reproduction was written: there is no finding."
-
-
-def errors_are_of(samples: int) -> str:
-    return f"The errors are those of the first {count(samples, 'sample')}; the others were not run."

@@ -55,7 +55,7 @@ class Misquantization:
 
 @dataclass(frozen=True, eq=False)
 class _Pair:
-    """A stored weight and the traced side's. Its arrays have a row for each output channel."""
+    """A stored weight, beside its original on the traced side. Its arrays have a row for each output channel."""
 
     stored: StoredWeight
     shape: tuple[int, ...]
@@ -119,7 +119,7 @@ def misquantized(traced: Fragment, replayed: Fragment, expected: Array, actual: 
 
 
 def _result_with(replayed: Fragment, weights: dict[_Pair, Array]) -> Value:
-    """Run the replayed side's piece with these weights, in place of a traced side that cannot run a piece.
+    """Run the replayed piece with these weights. It stands in for a traced side that cannot run a piece.
 
     Its grids only clip. If they rounded, the least change would move a few elements by a whole step.
     """
@@ -129,7 +129,7 @@ def _result_with(replayed: Fragment, weights: dict[_Pair, Array]) -> Value:
 
 
 def stores_other_weights(run: TracedRun, traced: Graph, replayed: Graph) -> bool:
-    """Say whether the replayed side's piece stores a weight that is not that of the run's piece `traced`, rounded."""
+    """Say whether the replayed piece stores a weight that is not the rounded weight of `traced`, the run's piece."""
     return bool(_wrong_weights(run, traced, replayed))
 
 

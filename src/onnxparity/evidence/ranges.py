@@ -39,7 +39,7 @@ def _is_symmetric(grid: Grid) -> bool:
 
 
 def survey(replayer: Replayer, trials: Iterable[Trial]) -> dict[Grid, Range]:
-    """Measure, for each calibrated replayed grid, the traced values that it stands for, over these trials."""
+    """Measure, over these trials, the traced values that each calibrated grid of the replayed side stands for."""
     graph, links = replayer.replayed.graph, replayer.links
     counterparts = {}
     for grid in (grid for grid in grids(graph, replayer.replayed.trace().values) if grid.is_calibrated):

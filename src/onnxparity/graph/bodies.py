@@ -26,7 +26,7 @@ class Pass:
 
 
 def body_of(graph: Graph, node: Node, attribute: str) -> Graph:
-    """Its inputs are those that it declares, and then the outer values that it uses."""
+    """Make a graph of a node's body. Its inputs are those that it declares, and then the outer values that it uses."""
     body = graph_from(node.attributes[attribute], graph)
     used = body.readers.keys() | body.outputs
     own = {*body.constants, *body.producer, *body.inputs}
@@ -36,7 +36,7 @@ def body_of(graph: Graph, node: Node, attribute: str) -> Graph:
 
 
 def passes(graph: Graph, node: Node, values: Values, evaluate: Evaluate) -> Iterator[Pass]:
-    """`values` holds whatever the node reads. `evaluate` runs a body, which a loop needs for its next pass."""
+    """Yield each pass through a body, given all that the node reads. `evaluate` runs one, to feed a loop's next."""
     if node.op == "If":
         branch = "then_branch" if values[node.inputs[0]] else "else_branch"
         body = body_of(graph, node, branch)

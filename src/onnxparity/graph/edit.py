@@ -331,7 +331,7 @@ def with_graph(model: Model, graph: Graph) -> Model:
 
 
 def _tidy_nodes(nodes: Iterable[onnx.NodeProto]) -> None:
-    """Runtimes refuse two nodes of one name, and our own marks are not for the user's file."""
+    """Make the nodes' names unique, as runtimes demand, and take our own marks out of the user's file."""
     taken: set[str] = set()
     for index, node in enumerate(nodes):
         if node.name and node.name in taken:

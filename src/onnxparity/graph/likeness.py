@@ -102,15 +102,14 @@ def setting_likeness(name: str, first: Any, second: Any) -> Likeness:
 class Resemblance:
     """Compares the parts of two graphs, remembering the costly answers about their weights."""
 
-    def __init__(self, reference: Graph, candidate: Graph) -> None:
-        self.reference = reference
-        self.candidate = candidate
+    def __init__(self, first: Graph, second: Graph) -> None:
+        self.first, self.second = first, second
         self._constants: dict[tuple[str, str], Likeness] = {}
 
     @cached_property
     def _same_opsets(self) -> bool:
-        theirs = self.candidate.opsets
-        return all(theirs.get(domain, version) == version for domain, version in self.reference.opsets.items())
+        theirs = self.second.opsets
+        return all(theirs.get(domain, version) == version for domain, version in self.first.opsets.items())
 
     def of_operators(self, first: Node, second: Node) -> Likeness:
         """Compare two nodes' operators, versions and attributes, whatever values they read."""
@@ -118,31 +117,31 @@ class Resemblance:
             return Likeness.UNLIKE
         if self._same_opsets and first.proto.attribute == second.proto.attribute:
             return Likeness.SAME
-        one, other = self.reference.settings(first), self.candidate.settings(second)
+        one, other = self.first.settings(first), self.second.settings(second)
         if one.keys() != other.keys():
             return Likeness.UNLIKE
-        schemas = (self.reference.schema(first), self.candidate.schema(second))
+        schemas = (self.first.schema(first), self.second.schema(second))
         same_version = len({schema and schema.since_version for schema in schemas}) == 1
         ceiling = Likeness.SAME if same_version else Likeness.ALIKE
         return min([ceiling, *(setting_likeness(name, one[name], other[name]) for name in one)])
 
-    def of_fixed_values(self, first: str, second: str) -> Likeness:
+    def of_constants(self, first: str, second: str) -> Likeness:
         """Compare two constants, or two values that are computed from constants alone."""
         if (first, second) not in self._constants:
-            self._constants[first, second] = self._compare_fixed(first, second)
+            self._constants[first, second] = self._compare_constants(first, second)
         return self._constants[first, second]
 
-    def _compare_fixed(self, first: str, second: str) -> Likeness:
-        (first, first_casts), (second, second_casts) = origin(self.reference, first), origin(self.candidate, second)
+    def _compare_constants(self, first: str, second: str) -> Likeness:
+        (first, first_casts), (second, second_casts) = origin(self.first, first), origin(self.second, second)
         ceiling = Likeness.SAME if first_casts == second_casts else Likeness.ALIKE
-        if first in self.reference.constants and second in self.candidate.constants:
-            return min(ceiling, constant_likeness(self.reference.constants[first], self.candidate.constants[second]))
-        one, other = self.reference.producer.get(first), self.candidate.producer.get(second)
+        if first in self.first.constants and second in self.second.constants:
+            return min(ceiling, constant_likeness(self.first.constants[first], self.second.constants[second]))
+        one, other = self.first.producer.get(first), self.second.producer.get(second)
         if one is None or other is None:
             return Likeness.SAME if first == second == "" else Likeness.UNLIKE
         if one.outputs.index(first) != other.outputs.index(second) or not (likeness := self.of_operators(one, other)):
             return Likeness.UNLIKE
-        return min([ceiling, likeness, *map(self.of_fixed_values, one.inputs, other.inputs)])
+        return min([ceiling, likeness, *map(self.of_constants, one.inputs, other.inputs)])
 
 
 def constant_likeness(first: Constant, second: Constant) -> Likeness:
@@ -170,7 +169,7 @@ def computes_the_same(first: Graph, second: Graph) -> bool:
     def is_twin(one: str, other: str) -> bool:
         if one in twins or one not in first.constants or other not in second.constants:
             return twins.get(one) == other
-        return resemblance.of_fixed_values(one, other) is Likeness.SAME
+        return resemblance.of_constants(one, other) is Likeness.SAME
 
     for one, other in zip(first.nodes, second.nodes, strict=True):
         is_alike = resemblance.of_operators(one, other) is Likeness.SAME and len(one.reads) == len(other.reads)
@@ -321,12 +320,6 @@ def _shown(value: Any) -> str:
 
 
 # What the report says
-
-
-@statement
-def files_differ(changes: Sequence[Text], more: int) -> str:
-    told = [*map(str, changes), *([f"There are {more} more changes."] if more else [])]
-    return " ".join(told) or "The two files compute different functions here."
 
 
 @statement

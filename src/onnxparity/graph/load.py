@@ -51,130 +51,6 @@ ELSEWHERE = "#elsewhere"
 _CONSTANT_TYPES = {"float": np.float32, "int": np.int64, "string": object}
 
 
-def skimmed(path: Path) -> tuple[onnx.ModelProto, dict[int, tuple[int, int]]]:
-    """Read a model without its large weights. Also give the offset and length of each, by initializer position."""
-    model, left_out = onnx.ModelProto(), {}
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        rest, graphs = _split(data, (0, len(data)), _GRAPH)
-        model.ParseFromString(rest)
-        for graph in graphs:
-            rest, tensors = _split(data, graph, _INITIALIZER)
-            model.graph.MergeFromString(rest)
-            for start, end in tensors:
-                rest, raw = _split(data, (start, end), _RAW_DATA) if end - start > LARGE_BYTES else (b"", [])
-                if raw:
-                    left_out[len(model.graph.initializer)] = raw[-1][0], raw[-1][1] - raw[-1][0]
-                model.graph.initializer.add().ParseFromString(rest if raw else data[start:end])
-    return model, left_out
-
-
-def _split(data: mmap.mmap, span: tuple[int, int], wanted: int) -> tuple[bytes, list[tuple[int, int]]]:
-    """Give a message without the fields of one tag, and the spans of those fields' contents."""
-    kept, found, start = [], [], span[0]
-    for tag, head, content, end in _fields(data, *span):
-        if tag == wanted:
-            kept.append(data[start:head])
-            found.append((content, end))
-            start = end
-    return b"".join([*kept, data[start : span[1]]]), found
-
-
-def _fields(data: mmap.mmap, head: int, limit: int) -> Iterator[tuple[int, int, int, int]]:
-    """Yield each field's tag, and the offsets of its start, its content and its end."""
-    while head < limit:
-        tag, content = _varint(data, head, limit)
-        kind = tag & 7
-        if kind == _DELIMITED:
-            size, content = _varint(data, content, limit)
-            end = content + size
-        else:
-            end = _varint(data, content, limit)[1] if kind == 0 else content + _FIXED_SIZES.get(kind, limit)
-        # A tag below 8 would have the field number 0, which protobuf forbids.
-        if end > limit or tag < 8:
-            raise DecodeError("not a field")
-        yield tag, head, content, end
-        head = end
-
-
-def _varint(data: mmap.mmap, start: int, limit: int) -> tuple[int, int]:
-    """Read a varint, which has 10 bytes at most. Give its value and the offset after it."""
-    value = 0
-    for index, byte in enumerate(data[start : min(start + 10, limit)]):
-        value |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
-            return value, start + index + 1
-    raise DecodeError("not a number")
-
-
-def inlined(model: onnx.ModelProto, name: object) -> onnx.ModelProto:
-    """Give the model without functions, or as it is if they are invalid. Refuses one that would grow too large."""
-    if not model.functions:
-        return model
-    marked = onnx.ModelProto.FromString(model.SerializeToString())
-    functions = {(each.domain, each.name, each.overload): each for each in marked.functions}
-    try:
-        _check_size(marked, functions, name)
-    except CycleError:
-        return model  # the validity check says what is wrong with its functions
-    for function in marked.functions:
-        for node in all_nodes(function.node):  # the inliner renames nodes, and findings need the user's names
-            node.metadata_props.add(key=LABEL_KEY, value=label_of(node))
-            node.metadata_props.add(key=FUNCTION_KEY, value=function.name)
-        imported = {entry.domain for entry in marked.opset_import}
-        marked.opset_import.extend(entry for entry in function.opset_import if entry.domain not in imported)
-    if any(function.attribute_proto for function in marked.functions):
-        _spell_out_defaults(marked, functions)
-    try:
-        return onnx.inliner.inline_local_functions(marked, convert_version=True)
-    except (onnx.checker.ValidationError, RuntimeError):
-        return model
-
-
-def _callee(node: onnx.NodeProto) -> _Id:
-    return node.domain, node.op_type, node.overload
-
-
-def _check_size(model: onnx.ModelProto, functions: dict[_Id, onnx.FunctionProto], name: object) -> None:
-    """Count what inlining would make. Functions that each call the next twice double it at every level."""
-    calls = {key: functions.keys() & map(_callee, all_nodes(each.node)) for key, each in functions.items()}
-    callees_first = list(TopologicalSorter(calls).static_order())
-
-    def total(size_of: Callable[[onnx.NodeProto], int]) -> int:
-        sizes: dict[_Id, int] = {}
-        for key in callees_first:
-            sizes[key] = sum(sizes.get(_callee(node)) or size_of(node) for node in all_nodes(functions[key].node))
-        return sum(sizes.get(_callee(node), 0) for node in all_nodes(model.graph.node))
-
-    if total(lambda _: 1) > MAX_INLINED_NODES or total(onnx.NodeProto.ByteSize) > MAX_INLINED_BYTES:
-        limit = f"{MAX_INLINED_NODES:,} nodes or {MAX_INLINED_BYTES >> 30} GiB"
-        raise UsageError(f"the local functions of {name} expand to more than {limit}, which is the limit")
-
-
-def _spell_out_defaults(model: onnx.ModelProto, functions: dict[_Id, onnx.FunctionProto]) -> None:
-    """Write each default into the calls that rely on it, as onnx's inliner ignores defaults.
-
-    A call inside a function may pass on an attribute that only some callers give. So each function is copied for
-    each set of attributes that it is given.
-    """
-    copies: dict[tuple[_Id, frozenset[str]], onnx.FunctionProto] = {}
-    waiting: list[tuple[Iterable[onnx.NodeProto], frozenset[str]]] = [(model.graph.node, frozenset())]
-    while waiting:
-        nodes, available = waiting.pop()
-        for call in [node for node in all_nodes(nodes) if _callee(node) in functions]:
-            function = functions[_callee(call)]
-            given = [each for each in call.attribute if not each.ref_attr_name or each.ref_attr_name in available]
-            attributes = {each.name: each for each in (*function.attribute_proto, *given)}
-            stale = len(call.attribute)
-            call.attribute.extend(attributes.values())
-            del call.attribute[:stale]
-            if (key := (_callee(call), frozenset(attributes))) not in copies:
-                copies[key] = model.functions.add()
-                copies[key].CopyFrom(function)
-                copies[key].name = f"{function.name}~{len(copies)}"
-                waiting.append((copies[key].node, key[1]))
-            call.op_type = copies[key].name
-
-
 @dataclass(frozen=True)
 class Model:
     graph: Graph
@@ -188,7 +64,7 @@ class Model:
 
     @property
     def defaults(self) -> dict[str, Constant]:
-        """The initializers that are inputs too, and so may be fed. Before IR 4, that was no way to say so."""
+        """The initializers that are inputs too, and so may be fed. Before IR 4, every one had to be an input."""
         listed = [value.name for value in self.skeleton.graph.input] if self.skeleton.ir_version >= 4 else []
         return {name: self.graph.constants[name] for name in listed if name in self.graph.constants}
 
@@ -231,7 +107,7 @@ def load_model(path: Path) -> Model:
 
 
 def model_from(proto: onnx.ModelProto, path: Path, left_out: Mapping[int, tuple[int, int]] | None = None) -> Model:
-    """Takes `proto` over. External data is looked for beside `path`; `left_out` is what `skimmed` left in it."""
+    """Make a model, taking `proto` over. Its external data lies beside `path`, and `left_out` is from `skimmed`."""
     if not proto.graph.output:
         raise UsageError(f"{path} is not a whole ONNX model: it has no graph with outputs")
     if not proto.opset_import and proto.ir_version >= 3:
@@ -309,10 +185,9 @@ def _tensors(model: onnx.ModelProto) -> Iterator[tuple[str | None, onnx.TensorPr
         if attribute.HasField("t"):
             yield (name, attribute.t)
         yield from ((None, tensor) for tensor in attribute.tensors)
-        sparse += [
-            *attribute.sparse_tensors,
-            *([attribute.sparse_tensor] if attribute.HasField("sparse_tensor") else []),
-        ]
+        sparse += attribute.sparse_tensors
+        if attribute.HasField("sparse_tensor"):
+            sparse.append(attribute.sparse_tensor)
     yield from ((None, tensor) for each in sparse for tensor in (each.values, each.indices))
 
 
@@ -398,3 +273,127 @@ def _dense(sparse: onnx.SparseTensorProto) -> Constant:
     except (ValueError, IndexError, TypeError, MemoryError) as error:
         raise UsageError(f'the sparse tensor "{sparse.values.name}" cannot be read: {error}') from error
     return Constant.of(dense)
+
+
+def skimmed(path: Path) -> tuple[onnx.ModelProto, dict[int, tuple[int, int]]]:
+    """Read a model without its large weights. Also give the offset and length of each, by initializer position."""
+    model, left_out = onnx.ModelProto(), {}
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        rest, graphs = _split(data, (0, len(data)), _GRAPH)
+        model.ParseFromString(rest)
+        for graph in graphs:
+            rest, tensors = _split(data, graph, _INITIALIZER)
+            model.graph.MergeFromString(rest)
+            for start, end in tensors:
+                rest, raw = _split(data, (start, end), _RAW_DATA) if end - start > LARGE_BYTES else (b"", [])
+                if raw:
+                    left_out[len(model.graph.initializer)] = raw[-1][0], raw[-1][1] - raw[-1][0]
+                model.graph.initializer.add().ParseFromString(rest if raw else data[start:end])
+    return model, left_out
+
+
+def _split(data: mmap.mmap, span: tuple[int, int], wanted: int) -> tuple[bytes, list[tuple[int, int]]]:
+    """Give a message without the fields of one tag, and the spans of those fields' contents."""
+    kept, found, start = [], [], span[0]
+    for tag, head, content, end in _fields(data, *span):
+        if tag == wanted:
+            kept.append(data[start:head])
+            found.append((content, end))
+            start = end
+    return b"".join([*kept, data[start : span[1]]]), found
+
+
+def _fields(data: mmap.mmap, head: int, limit: int) -> Iterator[tuple[int, int, int, int]]:
+    """Yield each field's tag, and the offsets of its start, its content and its end."""
+    while head < limit:
+        tag, content = _varint(data, head, limit)
+        kind = tag & 7
+        if kind == _DELIMITED:
+            size, content = _varint(data, content, limit)
+            end = content + size
+        else:
+            end = _varint(data, content, limit)[1] if kind == 0 else content + _FIXED_SIZES.get(kind, limit)
+        # A tag below 8 would have the field number 0, which protobuf forbids.
+        if end > limit or tag < 8:
+            raise DecodeError("not a field")
+        yield tag, head, content, end
+        head = end
+
+
+def _varint(data: mmap.mmap, start: int, limit: int) -> tuple[int, int]:
+    """Read a varint, which has 10 bytes at most. Give its value and the offset after it."""
+    value = 0
+    for index, byte in enumerate(data[start : min(start + 10, limit)]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, start + index + 1
+    raise DecodeError("not a number")
+
+
+def inlined(model: onnx.ModelProto, name: object) -> onnx.ModelProto:
+    """Give the model without functions, or as it is if they are invalid. Refuses one that would grow too large."""
+    if not model.functions:
+        return model
+    marked = copy_of(model)
+    functions = {(each.domain, each.name, each.overload): each for each in marked.functions}
+    try:
+        _check_size(marked, functions, name)
+    except CycleError:
+        return model  # the validity check says what is wrong with its functions
+    for function in marked.functions:
+        for node in all_nodes(function.node):  # the inliner renames nodes, and findings need the user's names
+            node.metadata_props.add(key=LABEL_KEY, value=label_of(node))
+            node.metadata_props.add(key=FUNCTION_KEY, value=function.name)
+        imported = {entry.domain for entry in marked.opset_import}
+        marked.opset_import.extend(entry for entry in function.opset_import if entry.domain not in imported)
+    if any(function.attribute_proto for function in marked.functions):
+        _spell_out_defaults(marked, functions)
+    try:
+        return onnx.inliner.inline_local_functions(marked, convert_version=True)
+    except (onnx.checker.ValidationError, RuntimeError):
+        return model
+
+
+def _callee(node: onnx.NodeProto) -> _Id:
+    return node.domain, node.op_type, node.overload
+
+
+def _check_size(model: onnx.ModelProto, functions: dict[_Id, onnx.FunctionProto], name: object) -> None:
+    """Count what inlining would make. Functions that each call the next twice double it at every level."""
+    calls = {key: functions.keys() & map(_callee, all_nodes(each.node)) for key, each in functions.items()}
+    callees_first = list(TopologicalSorter(calls).static_order())
+
+    def total(size_of: Callable[[onnx.NodeProto], int]) -> int:
+        sizes: dict[_Id, int] = {}
+        for key in callees_first:
+            sizes[key] = sum(sizes.get(_callee(node)) or size_of(node) for node in all_nodes(functions[key].node))
+        return sum(sizes.get(_callee(node), 0) for node in all_nodes(model.graph.node))
+
+    if total(lambda _: 1) > MAX_INLINED_NODES or total(onnx.NodeProto.ByteSize) > MAX_INLINED_BYTES:
+        limit = f"{MAX_INLINED_NODES:,} nodes or {MAX_INLINED_BYTES >> 30} GiB"
+        raise UsageError(f"the local functions of {name} expand to more than {limit}, which is the limit")
+
+
+def _spell_out_defaults(model: onnx.ModelProto, functions: dict[_Id, onnx.FunctionProto]) -> None:
+    """Write each default into the calls that rely on it, as onnx's inliner ignores defaults.
+
+    A call inside a function may pass on an attribute that only some callers give. So each function is copied for
+    each set of attributes that it is given.
+    """
+    copies: dict[tuple[_Id, frozenset[str]], onnx.FunctionProto] = {}
+    waiting: list[tuple[Iterable[onnx.NodeProto], frozenset[str]]] = [(model.graph.node, frozenset())]
+    while waiting:
+        nodes, available = waiting.pop()
+        for call in [node for node in all_nodes(nodes) if _callee(node) in functions]:
+            function = functions[_callee(call)]
+            given = [each for each in call.attribute if not each.ref_attr_name or each.ref_attr_name in available]
+            attributes = {each.name: each for each in (*function.attribute_proto, *given)}
+            stale = len(call.attribute)
+            call.attribute.extend(attributes.values())
+            del call.attribute[:stale]
+            if (key := (_callee(call), frozenset(attributes))) not in copies:
+                copies[key] = model.functions.add()
+                copies[key].CopyFrom(function)
+                copies[key].name = f"{function.name}~{len(copies)}"
+                waiting.append((copies[key].node, key[1]))
+            call.op_type = copies[key].name

@@ -42,7 +42,7 @@ class Constant:
         return Constant(numpy_helper.from_array(np.asarray(array)))
 
     def derived(self, change: Callable[[Array], Array], dtype: DType) -> "Constant":
-        """Of the same shape. It takes no memory, so that all weights of a large model can be changed at once."""
+        """Give a changed constant of the same shape. It is computed when read, so it takes no memory until then."""
         header = onnx.TensorProto(dims=self.shape, data_type=helper.np_dtype_to_tensor_dtype(dtype))
         return _Derived(header, lambda: change(self.array()).astype(dtype, copy=False))
 
@@ -412,7 +412,7 @@ def spec_of(declared: onnx.TypeProto) -> Spec:
 
 
 def is_training(graph: Graph, node: Node) -> bool:
-    """Say whether the node is a BatchNormalization or a Dropout that is fixed in training mode."""
+    """Say whether the node is a BatchNormalization or a Dropout that is always in training mode."""
     if node.op == "BatchNormalization":
         # Before opset 14 there is no attribute, and further outputs ask for training mode.
         return bool(node.attributes.get("training_mode", graph.opsets[""] < 14 and len(node.outputs) > 1))

@@ -1,6 +1,6 @@
 """The precision that a graph declares, and the graph with its float16 rounded as written, or kept in float32.
 
-Those two are one rewrite. A node reads its operands through casts to float32, and its result goes back through a cast
+One rewrite makes both. A node reads its operands through casts to float32, and its result goes back through a cast
 to float16. With no float16 node left, a runtime has no casts of its own to merge with these, so it keeps them. Sums
 within a node stay in float32, as on a GPU.
 """
@@ -90,6 +90,10 @@ def rounding_nodes(graph: Graph) -> list[Node]:
     return [node for node in computing if any(map(rounds, all_nodes([node.proto])))]
 
 
+def has_float16(graph: Graph) -> bool:
+    return kept(graph, "has float16", lambda: bool(rounding_nodes(graph)))
+
+
 def as_written(graph: Graph, unrounded: Collection[Node] = ()) -> Graph:
     """Make a CPU round each float16 result, but those of the nodes in `unrounded`."""
     return _rewritten(graph, set(graph.nodes), set(unrounded))
@@ -176,7 +180,3 @@ class _Scope:
 
 def _cast(source: str, target: str, to: int) -> onnx.NodeProto:
     return helper.make_node("Cast", [source], [target], f"{target}_cast", to=to)
-
-
-def has_float16(graph: Graph) -> bool:
-    return kept(graph, "has float16", lambda: bool(rounding_nodes(graph)))

@@ -73,7 +73,9 @@ def _spelled_out(graph: Graph, node: Node, constants: dict[str, Constant]) -> li
         nodes.append(Node.make("DequantizeLinear", [bias, f"{output}_bias_scale"], operands[-1], **axis))
     result = f"{output}_float" if grid else output
     nodes.append(Node(onnx.helper.make_node(op, operands, [result], node.label, **settings)))
-    return nodes + ([Node.make("QuantizeLinear", [result, *grid], output)] if grid else [])
+    if grid:
+        nodes.append(Node.make("QuantizeLinear", [result, *grid], output))
+    return nodes
 
 
 def float_operators(piece: Graph) -> list[str]:

@@ -137,7 +137,7 @@ def has_channels_last(reader: Node, name: str) -> bool:
 
 
 def _reader(graph: Graph, name: str) -> Node | None:
-    """Find the first node that applies a fixed value to data."""
+    """Find the first node that applies a constant to data."""
     return next((node for node in graph.downstream([name]) if node.outputs[0] in graph.data), None)
 
 

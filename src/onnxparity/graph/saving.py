@@ -19,7 +19,7 @@ def data_path_of(path: Path) -> Path:
 
 
 def write_model(model: Model, path: Path, *, external: bool) -> list[Path]:
-    """The weights go to `NAME.data` if `external`, or if they are too large for one file. Returns the files."""
+    """Write the model, and give its files. The weights go to `NAME.data` if `external`, or if they are too large."""
     size = sum(weight.nbytes for weight in model.weights.values())
     data_path = data_path_of(path)
     is_apart = bool(model.weights) and (external or size > _MOST_INLINE_BYTES)

@@ -24,7 +24,7 @@ def to_proto(
     *,
     typed_outputs: bool = False,
 ) -> onnx.ModelProto:
-    """`feeds` gives the types of inputs that the file did not declare, and `place` finds large constants a home."""
+    """Make a model of a graph. `feeds` types the inputs that are not declared, and `place` stores large constants."""
     model = onnx.ModelProto(ir_version=max(graph.ir_version, _FIRST_IR_WITH_PLAIN_INITIALIZERS))
     model.opset_import.extend(helper.make_opsetid(*entry) for entry in graph.opsets.items())
     body = model.graph

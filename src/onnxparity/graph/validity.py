@@ -67,13 +67,13 @@ def violation_in(skeleton: onnx.ModelProto) -> Violation | None:
     """What the full checker objects to. A harmless violation is returned only if there is no other."""
     if (first := _first_violation(skeleton)) is None:
         return None
-    needed = list(_CURES)
-    if remaining := _first_violation(_with_fix(skeleton, needed)):
+    needed = list(_MENDS)
+    if remaining := _first_violation(_mended(skeleton, needed)):
         return remaining
     # From the last, so that an output's declared shape is blamed only if dropping the inner ones is not enough.
-    for kind in reversed(_CURES):
+    for kind in reversed(_MENDS):
         others = [each for each in needed if each != kind]
-        if others and _first_violation(_with_fix(skeleton, others)) is None:
+        if others and _first_violation(_mended(skeleton, others)) is None:
             needed = others
     return replace(first, harmless=tuple(needed))
 
@@ -93,7 +93,7 @@ def _sort_nodes(model: onnx.ModelProto) -> None:
 
 
 def _drop_inner_shapes(model: onnx.ModelProto) -> None:
-    """The element types stay: a runtime chooses its kernels by them."""
+    """Clear the shapes of inner values. The element types stay: a runtime chooses its kernels by them."""
     for graph in (model.graph, *_bodies(model)):
         # Inference prefers an annotation to the weight itself, so one without a shape would hide the weight's.
         weights = {tensor.name for tensor in graph.initializer}
@@ -109,23 +109,23 @@ def _drop_inner_shapes(model: onnx.ModelProto) -> None:
 
 
 def _free_output_sizes(model: onnx.ModelProto) -> None:
-    """The rank stays: the checker demands one."""
+    """Clear the outputs' sizes. The rank stays: the checker demands one."""
     for value in model.graph.output:
         for dim in value.type.tensor_type.shape.dim:
             dim.Clear()
 
 
-_CURES: dict[Harmless, Callable[[onnx.ModelProto], None]] = {
+_MENDS: dict[Harmless, Callable[[onnx.ModelProto], None]] = {
     "unsorted-nodes": _sort_nodes,
     "stale-inner-shape": _drop_inner_shapes,
     "stale-output-shape": _free_output_sizes,
 }
 
 
-def _with_fix(skeleton: onnx.ModelProto, kinds: Iterable[Harmless]) -> onnx.ModelProto:
+def _mended(skeleton: onnx.ModelProto, kinds: Iterable[Harmless]) -> onnx.ModelProto:
     model = copy_of(skeleton)
     for kind in kinds:
-        _CURES[kind](model)
+        _MENDS[kind](model)
     return model
 
 

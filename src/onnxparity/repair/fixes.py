@@ -1,4 +1,4 @@
-"""The changes that a finding's fix stands for: the other side's nodes spliced in, another attribute, or a setting."""
+"""The changes that advice stands for: the other side's nodes spliced in, another attribute, or a runtime's option."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -41,7 +41,73 @@ _MODES = {
     "Resize": ["cubic", "linear", "nearest"],
 }
 _MOST_SETTINGS = 48
-"""That are tried for one region. It caps the cost, since each takes a run."""
+"""How many settings are tried for one region. It caps the cost, since each takes a run."""
+
+
+@dataclass(frozen=True)
+class GraphFix:
+    """An edit to one side's graph."""
+
+    role: Role
+    edit: Edit
+    is_for_later_steps: bool = False
+
+
+Fix = GraphFix | Callable[[Pair], Pair]
+"""Any other fix changes how a side is run, or how the sides are paired."""
+
+
+def reconfigured(role: Role, change: Callable[..., Side]) -> Fix:
+    """Make a fix that puts `change(side)` in a side's place."""
+    return lambda pair: pair.with_side(role, change(pair.by_role[role]))
+
+
+def for_later_steps(fix: Fix) -> Fix:
+    """Make a fix that was found at a later step of decoding edit the graph that takes those steps."""
+    return replace(fix, is_for_later_steps=True) if isinstance(fix, GraphFix) else fix
+
+
+def with_fixes(pair: Pair, fixes: Iterable[Fix], *, is_invalid: bool = False) -> Pair | None:
+    """Apply all the fixes to the pair; None if an edit does not fit."""
+    edits: dict[Role, list[Edit]] = {}
+    for fix in fixes:
+        if isinstance(fix, GraphFix) and fix.is_for_later_steps and _graph_side(pair, fix.role).later:
+            side = _graph_side(pair, fix.role)
+            if (graph := applied((later := side.next_step()).graph, [fix.edit])) is None:
+                return None
+            pair = pair.with_side(fix.role, replace(side, later=later.reloaded(later.model, graph)))
+        elif isinstance(fix, GraphFix):
+            edits.setdefault(fix.role, []).append(fix.edit)
+        else:
+            pair = fix(pair)
+    for role, own in edits.items():
+        if (graph := applied(_graph_side(pair, role).graph, own)) is None:
+            return None
+        pair = with_graph(pair, role, graph, is_invalid=is_invalid)
+    return pair
+
+
+def with_graph(pair: Pair, role: Role, graph: Graph, *, is_invalid: bool = False) -> Pair:
+    """Give the pair with one side's graph replaced, and saved and loaded again as a user would get it."""
+    side, reference = _graph_side(pair, role), pair.reference.fragments
+    model = side.model
+    if is_invalid:  # its declared shapes may be the very thing that is wrong with it
+        model = replace(model, skeleton=copy_of(model.skeleton))
+        del model.skeleton.graph.value_info[:]
+        if role == "candidate" and reference:
+            declared = {
+                own: reference.graph.declared[name]
+                for name, own in pair.outputs.items()
+                if reference.graph.spec(name).dtype == graph.spec(own).dtype
+            }
+            graph = replace(graph, declared={**graph.declared, **declared})
+    return pair.with_side(role, side.reloaded(model, graph))
+
+
+def _graph_side(pair: Pair, role: Role) -> OnnxSide:
+    side = pair.by_role[role].fragments
+    assert side
+    return side
 
 
 def splice(region: Region, links: Alignment, into: Role) -> Edit | None:
@@ -103,7 +169,7 @@ def retuned(region: Region, part: Fragment, numbers: Sequence[float] = ()) -> Se
     right = region.expected if part is region.replayed else region.actual
     guesses = (each for node in reversed(part.graph.nodes) for each in _settings(part.graph, node, numbers))
     for setting in islice(guesses, _MOST_SETTINGS):
-        if region.is_fixed(part.result_of(setting.apply(part.graph)), instead_of=right):
+        if region.is_fixed_by(part.result_of(setting.apply(part.graph)), instead_of=right):
             return setting
     return None
 
@@ -138,71 +204,3 @@ def _values(graph: Graph, node: Node, name: str, old: object, numbers: Sequence[
         less, more = (total // 2).tolist(), (total - total // 2).tolist()
         return [less + more, more + less]
     return _MODES.get(node.op, []) if name == "mode" else _CHOICES.get(name, [])
-
-
-@dataclass(frozen=True)
-class GraphFix:
-    """An edit to one side's graph."""
-
-    role: Role
-    edit: Edit
-    is_for_later_steps: bool = False
-
-
-Fix = GraphFix | Callable[[Pair], Pair]
-"""Any other fix changes how a side is run, or how the sides are paired."""
-
-
-def reconfigured(role: Role, change: Callable[..., Side]) -> Fix:
-    """Make a fix that puts `change(side)` in a side's place."""
-    return lambda pair: pair.with_side(role, change(pair.by_role[role]))
-
-
-def for_later_steps(fix: Fix) -> Fix:
-    """Make a fix that was found at a later step of decoding edit the graph that takes those steps."""
-    if not isinstance(fix, GraphFix):
-        return fix
-    return replace(fix, is_for_later_steps=True)
-
-
-def with_fixes(pair: Pair, fixes: Iterable[Fix], *, is_invalid: bool = False) -> Pair | None:
-    """Apply all the fixes to the pair; None if an edit does not fit."""
-    edits: dict[Role, list[Edit]] = {}
-    for fix in fixes:
-        if isinstance(fix, GraphFix) and fix.is_for_later_steps and _graph_side(pair, fix.role).later:
-            side = _graph_side(pair, fix.role)
-            if (graph := applied((later := side.next_step()).graph, [fix.edit])) is None:
-                return None
-            pair = pair.with_side(fix.role, replace(side, later=later.reloaded(later.model, graph)))
-        elif isinstance(fix, GraphFix):
-            edits.setdefault(fix.role, []).append(fix.edit)
-        else:
-            pair = fix(pair)
-    for role, own in edits.items():
-        if (graph := applied(_graph_side(pair, role).graph, own)) is None:
-            return None
-        pair = with_graph(pair, role, graph, is_invalid=is_invalid)
-    return pair
-
-
-def with_graph(pair: Pair, role: Role, graph: Graph, *, is_invalid: bool = False) -> Pair:
-    """Give the pair with one side's graph replaced, and saved and loaded again as a user would get it."""
-    side, reference = _graph_side(pair, role), pair.reference.fragments
-    model = side.model
-    if is_invalid:  # its declared shapes may be the very thing that is wrong with it
-        model = replace(model, skeleton=copy_of(model.skeleton))
-        del model.skeleton.graph.value_info[:]
-        if role == "candidate" and reference:
-            declared = {
-                own: reference.graph.declared[name]
-                for name, own in pair.outputs.items()
-                if reference.graph.spec(name).dtype == graph.spec(own).dtype
-            }
-            graph = replace(graph, declared={**graph.declared, **declared})
-    return pair.with_side(role, side.reloaded(model, graph))
-
-
-def _graph_side(pair: Pair, role: Role) -> OnnxSide:
-    side = pair.by_role[role].fragments
-    assert side
-    return side

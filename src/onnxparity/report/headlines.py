@@ -166,8 +166,8 @@ def against_tolerance(gaps: list[Gap], tolerance: object) -> str:
 def random_by_design(nodes: Nodes, is_one_sided: bool) -> str:
     reason = "its draws cannot be fixed (that takes opset 11, the main graph, and no Multinomial)"
     reason = "the other side cannot be given the same draws" if is_one_sided else reason
-    fix = "No fault was found beside it. Make the noise an input of the model to settle the rest"
-    return f"{listing(nodes)} draws random numbers, and {reason}. {fix}"
+    advice = "No fault was found beside it. Make the noise an input of the model to settle the rest"
+    return f"{listing(nodes)} draws random numbers, and {reason}. {advice}"
 
 
 def not_finite(outputs: Iterable[str], is_nan: bool, node: "NodeName | None" = None, source: str | None = None) -> str:

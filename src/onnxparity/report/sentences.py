@@ -1,4 +1,4 @@
-"""The few sentences that several files say. Any other stands at the end of the file that says it."""
+"""The few sentences that several files say. Any other stands in the file that says it."""
 
 from onnxparity.report.statement import Nodes
 from onnxparity.wording import count, listing

@@ -40,8 +40,8 @@ def _with_shapes_folded(site: Site, blamed: Container[str]) -> Iterator[Site]:
     graphs = []
     for piece in site.pieces.values():
         graph, tainted = piece.graph, _tainted(piece.graph, blamed)
-        fixed = {name for name in graph.producer if name not in graph.data and name not in (*tainted, *graph.outputs)}
-        names = [name for name in graph.cut(graph.outputs, fixed).inputs if name in fixed]
+        folded = {name for name in graph.producer if name not in graph.data and name not in (*tainted, *graph.outputs)}
+        names = [name for name in graph.cut(graph.outputs, folded).inputs if name in folded]
         with suppress(RunError):
             values = piece.engine.unoptimized().run(graph.cut(names), piece.feeds(site.inputs)) if names else {}
             constants = {name: Constant.of(value) for name, value in values.items() if isinstance(value, np.ndarray)}

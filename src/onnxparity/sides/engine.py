@@ -99,7 +99,7 @@ class Engine:
         return target
 
     def run_file(self, path: Path, feeds: Values, key: str) -> Values:
-        """The session stays open for the next input under this key."""
+        """Run a model's file. Its session stays open for the next input under this key."""
 
         def open_session() -> None:
             if self._open.get(key) != (self._worker.generation, path, self.options):
@@ -126,7 +126,7 @@ class Engine:
         return results
 
     def run_each(self, graph: Graph, samples: Iterable[Values], path: Path | None = None) -> Iterator[Values]:
-        """One session for several inputs of one shape. Run nothing else on this worker until it is exhausted.
+        """Run several inputs of one shape in one session. Run nothing else on this worker until the last is done.
 
         `path` is a file that holds the graph already.
         """

@@ -88,10 +88,8 @@ def located(name: str, *, with_weights: bool = True, with_code: bool = False) ->
         from huggingface_hub import snapshot_download
     except ImportError as error:
         raise UsageError(f'{name} needs huggingface_hub: pip install "onnxparity[language]"') from error
-    wanted, unwanted = (
-        _FETCHED + (["*.py"] if with_code else []),
-        ["*/*"] + (["*.safetensors"] if not with_weights else []),
-    )
+    wanted = [*_FETCHED, "*.py"] if with_code else _FETCHED
+    unwanted = ["*/*"] if with_weights else ["*/*", "*.safetensors"]
     try:
         return Path(snapshot_download(name.removeprefix(HUB_PREFIX), allow_patterns=wanted, ignore_patterns=unwanted))
     except Exception as error:  # the hub's client raises its own errors, and those of its HTTP library

@@ -167,13 +167,13 @@ def _twins(ours: Mapping[str, Spec], theirs: Mapping[str, Spec]) -> dict[str, Sp
 class ForeignRun(Run):
     side: ForeignSide
 
-    def traced(self, other: Run) -> "ForeignTrace | None":
+    def as_traced(self, other: Run) -> "ForeignTrace | None":
         return None if self.failure else kept(self, "traced", lambda: self._traced_beside(other))
 
     def _traced_beside(self, other: Run) -> "ForeignTrace":
         # Of two foreign sides, the candidate takes the reference's layouts.
         leads = isinstance(other, ForeignRun) and self.role == "reference"
-        lender = None if leads or (other.failure and not other.fragments) else other.traced(self)
+        lender = None if leads or (other.failure and not other.fragments) else other.as_traced(self)
         return ForeignTrace(self, lender.unfused_trace().values if lender else {})
 
 

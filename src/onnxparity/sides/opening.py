@@ -58,6 +58,11 @@ def parse(text: str) -> SideText:
     return SideText(text[:split], runtime, options)
 
 
+def file_of(text: SideText) -> Path:
+    script = SCRIPT.fullmatch(text.program)
+    return Path(script[1] if script else text.program)
+
+
 @dataclass(frozen=True)
 class Opening:
     """What a side may need to open, beside its name."""
@@ -258,11 +263,6 @@ KINDS = (
     Kind(is_recording, _recording),
 )
 """The first that claims a text opens it. Any other text names an ONNX file."""
-
-
-def file_of(text: SideText) -> Path:
-    script = SCRIPT.fullmatch(text.program)
-    return Path(script[1] if script else text.program)
 
 
 def _from_file(name: str, path: Path, engine: Engine) -> OnnxSide:

@@ -1,4 +1,4 @@
-"""The parts that a side may have. Each stands for something that the side can do, or that is known of it."""
+"""The parts that a side may have, each for something that it can do or is known of it, and what its methods give."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -19,21 +19,6 @@ class Batcher(Protocol):
 
     def run_at_once(self, requests: list[Values]) -> tuple[list[Values], bool | None]:
         """Send the requests together. Gives the answers, and whether any were merged; None if that is unknown."""
-
-
-@dataclass(frozen=True)
-class Call:
-    """One side, as a reproduction's script runs it."""
-
-    code: str
-    """Lines that compute `result` from the dict `inputs`."""
-    version: str
-    python: str | None = None
-    """The interpreter of another environment."""
-    path: str | None = None
-    """An expression for its model's file."""
-    environment: Mapping[str, str] = field(default_factory=dict)
-    """The variables that it needs, such as credentials, which are never written to a file."""
 
 
 @dataclass(frozen=True)
@@ -72,25 +57,6 @@ class Levels:
 
 
 @dataclass(frozen=True)
-class Source:
-    """A place in the program that a side is."""
-
-    module: str
-    module_class: str
-    line: str | None
-    """As `path:line`."""
-
-
-@dataclass(frozen=True, eq=False)
-class Weight:
-    """Floats that a side has learnt, which a quantized copy of it should store rounded."""
-
-    name: str
-    reader: Node
-    array: Array
-
-
-@dataclass(frozen=True)
 class StatedPrecision:
     """What a side without an ONNX graph computes in. A server or a recording does not tell."""
 
@@ -126,3 +92,37 @@ class Playback(Protocol):
 
     def advance(self) -> bool:
         """Go on to the next answer. False if there is none."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One side, as a reproduction's script runs it."""
+
+    code: str
+    """Lines that compute `result` from the dict `inputs`."""
+    version: str
+    python: str | None = None
+    """The interpreter of another environment."""
+    path: str | None = None
+    """An expression for its model's file."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    """The variables that it needs, such as credentials, which are never written to a file."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """A place in the program that a side is."""
+
+    module: str
+    module_class: str
+    line: str | None
+    """As `path:line`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """Floats that a side has learnt, which a quantized copy of it should store rounded."""
+
+    name: str
+    reader: Node
+    array: Array

@@ -95,8 +95,8 @@ class ModuleSide(FunctionSide):
         side = self.under(draws=draws)
         answer, other = (each._answer(feeds) for each in (side, side.reseeded()))
         outputs = answer["outputs"]
-        is_fixed = all(same_bits(array, other["outputs"][name]) for name, array in outputs.items())
-        return side if is_fixed and answer["draws"] == len(draws) else None
+        is_repeatable = all(same_bits(array, other["outputs"][name]) for name, array in outputs.items())
+        return side if is_repeatable and answer["draws"] == len(draws) else None
 
     def record(self, feeds: Values, *, with_values: bool) -> dict[str, Any]:
         """Call the module, and get its operations. Their values come in a mapped file, within the memory budget."""
@@ -200,7 +200,7 @@ class ModuleRun(Run):
 
     side: ModuleSide
 
-    def traced(self, other: Run) -> "ModuleTrace | None":
+    def as_traced(self, other: Run) -> "ModuleTrace | None":
         return None if self.failure else self.record()
 
     @once

@@ -76,7 +76,7 @@ class Recording(Side):
 class _RecordedRun(Run):
     inner: Values
 
-    def traced(self, other: Run) -> TracedRun | None:
+    def as_traced(self, other: Run) -> TracedRun | None:
         """A dump shares the model's names, so it stands in as the trace of a second copy of that model."""
         live = other.fragments
         if live is None or live.failure or not self.inner.keys() & live.graph.producer:

@@ -2,11 +2,11 @@
 
 A side never changes. All that the rest of the package knows of it are its parts, which are None where it lacks them:
 
-- `onnx`: it has an ONNX graph, any piece of which it can run on given values. That allows replay.
+- `fragments`: the side itself as an `OnnxSide`, which can run any piece of its graph. That allows replay.
 - `precision`, `program`, `recording`, `table`, `classifier`, `layouts` and `batcher`: see `parts.py`.
 - `folder`: it has a configuration, and perhaps a tokenizer.
 
-Likewise, a method that a side cannot serve gives None. `Run.traced`, for one, shows a run's inner values.
+Likewise, a method that a side cannot serve gives None. `Run.as_traced`, for one, shows a run's inner values.
 """
 
 import logging
@@ -208,8 +208,8 @@ class Run:
         """The run as one whose graph can be cut up and run again."""
         return None
 
-    def traced(self, other: "Run") -> "TracedRun | None":
-        """Get the run's inner values. `other` lends its dataflow to a side that has values and no graph."""
+    def as_traced(self, other: "Run") -> "TracedRun | None":
+        """Give the run as one that shows its inner values. `other` lends its dataflow to a side without a graph."""
         return None
 
 
@@ -295,7 +295,7 @@ class OnnxSide(Side):
     is_assembled: bool = False
     """Whether its graph was put together from a folder's files, so that no one file could take its place."""
     shipped: Shipped | None = None
-    """Those files. Its graph then only serves to locate a fault, until it is edited."""
+    """The files that an assembled side runs. Its graph then only serves to locate a fault, until it is edited."""
     session: str = "file"
     """The key under which the worker keeps the file open."""
     zipmaps: Mapping[str, Node] = field(default_factory=dict)
@@ -388,7 +388,7 @@ class OnnxSide(Side):
         return call
 
     def run_once(self, engine: Engine, feeds: Values) -> Values:
-        """Under other options, while its own session stays open."""
+        """Run it on another engine, while its own session stays open."""
         if self.shipped:
             return self._answers(self.shipped.run(feeds, lambda file, own: file.run_once(engine, own)))
         if self.path and self.graph.weight_bytes <= HEAVY_BYTES:
@@ -460,7 +460,7 @@ class GraphRun(TracedRun):
     def fragments(self) -> "GraphRun":
         return self
 
-    def traced(self, other: Run) -> "GraphRun":
+    def as_traced(self, other: Run) -> "GraphRun":
         return self
 
     @cached_property
@@ -477,47 +477,6 @@ class GraphRun(TracedRun):
     def unfused_trace(self) -> Trace:
         is_fused = self.engine.runtime.as_written is None
         return trace(self.engine, self.graph, self.feeds, apart=True) if is_fused else self.trace()
-
-
-class NodeByNode(OnnxSide):
-    """For a runtime whose optimizer cannot be turned off: it finds nothing to fuse in a graph of one node."""
-
-    def run(self, feeds: Values) -> Values:
-        traced = trace(self.engine, self.graph, feeds, apart=True)
-        for error in traced.failures.values():
-            raise error
-        return {name: traced.values[name] for name in self.graph.outputs}
-
-
-def unoptimized_side(side: OnnxSide) -> OnnxSide:
-    """In a worker of its own, so that both sessions stay open."""
-    kind = NodeByNode if side.engine.runtime.as_written is None else OnnxSide
-    plain = kind.of(side.name, side.model, side.path, side.engine.unoptimized().in_new_worker())
-    return replace(plain, shipped=side.shipped)
-
-
-def on_another_runtime(side: OnnxSide) -> OnnxSide:
-    """For a second opinion, from one of the two runtimes that are always installed."""
-    runtime = Reference if isinstance(side.engine.runtime, OnnxRuntime) else OnnxRuntime
-    return side.with_graph(side.graph).with_engine(built_in_engine(runtime, side.engine.workspace))
-
-
-def outputs_as_loaded(side: OnnxSide) -> dict[str, Spec]:
-    """The outputs, with each size that ONNX Runtime fixes by inference or by folding constants."""
-    workspace, outputs = side.engine.workspace, dict(side.outputs)
-    if side.path is None:
-        return outputs
-    ask = partial(built_in_engine(OnnxRuntime, workspace).with_options(opt="basic").output_shapes, side.path)
-    with suppress(RunError, UsageError):  # why it does not load is for the other checks to say
-        shapes = workspace.once(("output shapes", side.path), ask)
-        # A tensor of unknown rank has no sizes either.
-        outputs |= {name: replace(outputs[name], shape=tuple(sizes)) for name, sizes in shapes.items() if sizes}
-    return outputs
-
-
-def built_in_engine(runtime: type[Runtime], workspace: Workspace) -> Engine:
-    """The job's one worker for second opinions from this runtime, with its optimizations off."""
-    return workspace.once(runtime.__name__, lambda: Engine(runtime(), {}, workspace).unoptimized())
 
 
 @dataclass(frozen=True, eq=False)
@@ -559,3 +518,44 @@ class Fragment:
     def trace(self) -> Trace:
         """Run the piece, and get its inner values."""
         return trace(self.engine, self.graph, self.feeds)
+
+
+class NodeByNode(OnnxSide):
+    """A side that runs each node alone, which leaves nothing to fuse for an optimizer that cannot be turned off."""
+
+    def run(self, feeds: Values) -> Values:
+        inner = trace(self.engine, self.graph, feeds, apart=True)
+        for error in inner.failures.values():
+            raise error
+        return {name: inner.values[name] for name in self.graph.outputs}
+
+
+def unoptimized_side(side: OnnxSide) -> OnnxSide:
+    """Give the side with its optimizations off, in a worker of its own, so that both sessions stay open."""
+    kind = NodeByNode if side.engine.runtime.as_written is None else OnnxSide
+    plain = kind.of(side.name, side.model, side.path, side.engine.unoptimized().in_new_worker())
+    return replace(plain, shipped=side.shipped)
+
+
+def on_another_runtime(side: OnnxSide) -> OnnxSide:
+    """Give the side on one of the two runtimes that are always installed, for a second opinion."""
+    runtime = Reference if isinstance(side.engine.runtime, OnnxRuntime) else OnnxRuntime
+    return side.with_graph(side.graph).with_engine(built_in_engine(runtime, side.engine.workspace))
+
+
+def outputs_as_loaded(side: OnnxSide) -> dict[str, Spec]:
+    """The outputs, with each size that ONNX Runtime fixes by inference or by folding constants."""
+    workspace, outputs = side.engine.workspace, dict(side.outputs)
+    if side.path is None:
+        return outputs
+    ask = partial(built_in_engine(OnnxRuntime, workspace).with_options(opt="basic").output_shapes, side.path)
+    with suppress(RunError, UsageError):  # why it does not load is for the other checks to say
+        shapes = workspace.once(("output shapes", side.path), ask)
+        # A tensor of unknown rank has no sizes either.
+        outputs |= {name: replace(outputs[name], shape=tuple(sizes)) for name, sizes in shapes.items() if sizes}
+    return outputs
+
+
+def built_in_engine(runtime: type[Runtime], workspace: Workspace) -> Engine:
+    """The job's one worker for second opinions from this runtime, with its optimizations off."""
+    return workspace.once(runtime.__name__, lambda: Engine(runtime(), {}, workspace).unoptimized())

@@ -20,12 +20,12 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
     if setting := retuned(region, replayed, run.numbers_in(region.traced.graph)):
         node, name, new = setting.node, setting.name, setting.new
         shown = as_if_set(side.format, operators, node, name, setting.old, new)
-        fix = set_attribute(node, name, new) if side.is_origin else use_the_kept_setting(node, name, new)
+        advice = set_attribute(node, name, new) if side.is_origin else use_the_kept_setting(node, name, new)
         fixes: list[Fix] = [GraphFix(replayed.run.role, setting.apply)] if side.is_origin else []
-        return of_region(region, "export-mistranslation", shown, fix, [node], fixes=fixes)
+        return of_region(region, "export-mistranslation", shown, advice, [node], fixes=fixes)
     nodes = nodes_to_name(region, replayed)
-    fix = before_converting((operators if side.is_origin else nodes) or operators or nodes, side.format)
-    return of_region(region, "export-mistranslation", other_function(side.format, operators, nodes), fix)
+    advice = before_converting((operators if side.is_origin else nodes) or operators or nodes, side.format)
+    return of_region(region, "export-mistranslation", other_function(side.format, operators, nodes), advice)
 
 
 # What the report says

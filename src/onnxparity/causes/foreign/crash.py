@@ -27,8 +27,8 @@ def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
     node, format = Node(helper.make_node(op, [], [], label)), run.side.format
     shown = operator_is_unknown(format, node) if is_unknown else operator_fails(format, node)
     cause: Cause = "export-mistranslation" if is_unknown else "unexplained"
-    fix, told = replace_the_operator(op, is_unknown), runtime_message(run.failure)
-    return [Explanation(cause, shown, fix, {run.role: [node]}, run.role, details=[told])]
+    advice, told = replace_the_operator(op, is_unknown), runtime_message(run.failure)
+    return [Explanation(cause, shown, advice, {run.role: [node]}, run.role, details=[told])]
 
 
 def _first_to_fail(run: ForeignRun) -> tuple[str, str, bool] | None:

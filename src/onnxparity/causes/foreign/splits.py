@@ -57,12 +57,12 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
         return replace(found, details=[_told(splits, parting), _counted(splits)])
     if not _agree_on(_without(parting.reason, splits.ensemble.features), region, run, splits):
         return None
-    fix = SPLIT_ADVICE[parting.reason]
-    found = of_region(region, "export-mistranslation", _told(splits, parting), fix, [splits.node])
+    advice = SPLIT_ADVICE[parting.reason]
+    found = of_region(region, "export-mistranslation", _told(splits, parting), advice, [splits.node])
     found.details = [_counted(splits, AGREE_WITHOUT[parting.reason])]
     if parting.reason == "missing":
         edit = partial(with_nodes, nodes=[with_missing_directions(splits.node, splits.ensemble.trees, splits.trees)])
-        if region.is_fixed(region.replayed.result_of(edit(region.replayed.graph))):
+        if region.is_fixed_by(region.replayed.result_of(edit(region.replayed.graph))):
             found.advice, found.fixes = SET_MISSING_DIRECTIONS, [GraphFix(region.replayed.run.role, edit)]
     return found
 
@@ -83,7 +83,7 @@ def _agree_on(features: Array, region: Region, run: ForeignTrace, splits: Splits
 
 def _dropped_setting(region: Region, run: ForeignTrace, splits: Splits) -> Explanation | None:
     for setting in splits.ensemble.settings:
-        if region.is_fixed(run.last_step(without=setting)[region.traced.output], instead_of=region.actual):
+        if region.is_fixed_by(run.last_step(without=setting)[region.traced.output], instead_of=region.actual):
             shown = setting_is_dropped(run.side.format, setting)
             return of_region(region, "export-mistranslation", shown, train_without(setting), [splits.node])
     return None

@@ -65,8 +65,8 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
             can_fix = run.side.is_origin and graph is piece
             fixes: list[Fix] = [GraphFix(region.replayed.run.role, edit) for edit in edits.values() if can_fix]
             blamed = [slot.node for slot in edits] if graph is piece else []
-            fix = TAKE_THE_WEIGHTS if fixes else CONVERT_THIS_MODEL
-            return of_region(region, "weights-differ", shown, fix, blamed, fixes=fixes)
+            advice = TAKE_THE_WEIGHTS if fixes else CONVERT_THIS_MODEL
+            return of_region(region, "weights-differ", shown, advice, blamed, fixes=fixes)
     return None
 
 
@@ -84,7 +84,7 @@ def _fixing(region: Region, graph: Graph, weights: list[Array]) -> dict[_Slot, E
     for slot, edit in tries:
         if (left := error_of(*(kept | {slot: edit}).values())) < error:
             kept[slot], error = edit, left
-    if not kept or not region.is_fixed(region.replayed.result_of(applied(graph, kept.values()) or graph)):
+    if not kept or not region.is_fixed_by(region.replayed.result_of(applied(graph, kept.values()) or graph)):
         return {}
     # A weight that is only rounded otherwise helps a little too, and is no part of the fault.
     others = {slot: [edit for other, edit in kept.items() if other is not slot] for slot in kept}

@@ -59,8 +59,8 @@ def own_preprocessing(samples: Samples) -> Explanation | None:
         progress.check_deadline()
         if shown := _difference(reading):
             option = "--tokenizer" if prompts else "--preprocess"
-            fix = copy_the_reader(reading.reader, folders[0].path, folders[1].path, option)
-            return Explanation("preprocessing", shown, fix, headline=folders_read_differently(reading.reader))
+            advice = copy_the_reader(reading.reader, folders[0].path, folders[1].path, option)
+            return Explanation("preprocessing", shown, advice, headline=folders_read_differently(reading.reader))
     return None
 
 

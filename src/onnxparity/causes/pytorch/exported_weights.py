@@ -34,7 +34,7 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
     fold = folded(region, run)
     for pairs in _pairings(_folded(fold, run) if fold else _as_exported(region, run), theirs):
         constants = {name: Constant.of(cast(array, theirs[name].dtype)) for name, (_, array) in pairs.items()}
-        if not region.is_fixed(region.replayed.edited(with_constants(graph, constants)).result()):
+        if not region.is_fixed_by(region.replayed.edited(with_constants(graph, constants)).result()):
             continue
         if fold:
             changes = [folded_weights_changed(run.operation_of(fold.guilty).weights)]

@@ -55,17 +55,17 @@ def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
         # The example may share a frozen value with the failing input, as when it is that input twice over.
         others = (fresh.pair.run(each.sample, given=False) for each in islice(other_runs(trial), _OTHER_INPUTS))
         if all(passes(each, problem.tolerance) for each in chain([fresh], others)):
-            fix = export_with(*settings) if attempt else export_again(example.side.version(), *settings)
-            return [_with_fix(each, fix, run.role, side, is_as_before=not attempt) for each in found]
+            advice = export_with(*settings) if attempt else export_again(example.side.version(), *settings)
+            return [_with_fix(each, advice, run.role, side, is_as_before=not attempt) for each in found]
         wrong.append(export_settings(*settings))
     if wrong and unfixed[0].cause == "export-mistranslation":
         unfixed[0].details.append(fresh_exports_differ(wrong))
     return found
 
 
-def _with_fix(found: Explanation, fix: str, role: Role, fresh: OnnxSide, *, is_as_before: bool) -> Explanation:
-    keeps_its_fix = is_as_before and found.evidence.kind in _SAY_WHAT_TO_EXPORT
-    return replace(found, advice=found.advice if keeps_its_fix else fix, fixes=[reconfigured(role, lambda _: fresh)])
+def _with_fix(found: Explanation, advice: str, role: Role, fresh: OnnxSide, *, is_as_before: bool) -> Explanation:
+    keeps_its_own = is_as_before and found.evidence.kind in _SAY_WHAT_TO_EXPORT
+    return replace(found, advice=found.advice if keeps_its_own else advice, fixes=[reconfigured(role, lambda _: fresh)])
 
 
 def _settings(graph: Graph) -> Iterator[tuple[bool, int]]:

@@ -30,7 +30,7 @@ _MOST_CONSTANTS, _MOST_OTHER_INPUTS = 24, 4
 """That are tried for one region. They cap the cost, since each takes a run."""
 
 _Sign = tuple[Statement, str, Blame]
-"""What changed, the fix, and where."""
+"""What changed, the advice, and where."""
 
 
 @hypothesis("frozen-by-tracing", has_a_module)
@@ -38,8 +38,8 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
     """Explain a region by a path, a value or a size that the export froze."""
     run = module_trace(region)
     signs = chain(_beside_an_agreeing_input(region, run, problem.trial), _held_as_constant(region, run, problem.trial))
-    for shown, fix, place in signs:
-        return of_region(region, "frozen-by-tracing", shown, fix, source=place.source_in(run))
+    for shown, advice, place in signs:
+        return of_region(region, "frozen-by-tracing", shown, advice, source=place.source_in(run))
     return None
 
 
@@ -77,7 +77,7 @@ def _fixing_operations(region: Region, run: ModuleTrace) -> Iterator[Operation]:
         if value.size == constant.size and operation.name not in REARRANGING
     )
     for operation, name, value in islice(guesses, _MOST_CONSTANTS):
-        if region.is_fixed(region.replayed.result_of(with_constants(graph, {name: Constant.of(value)}))):
+        if region.is_fixed_by(region.replayed.result_of(with_constants(graph, {name: Constant.of(value)}))):
             yield operation
 
 

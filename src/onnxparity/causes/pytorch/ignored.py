@@ -25,10 +25,10 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
         ours, theirs = module.rerun(changed), graph.rerun(changed)
         if answers_differently(module, ours) and not theirs.failure and identical(graph.outputs, theirs.outputs):
             if name not in graph.inputs and _agrees_without(module, own, graph):
-                shown, fix = input_not_exported(name), export_input(name)
-                return of_region(region, "input-ignored", shown, fix)
-            fix = OWN_TENSORS if name in graph.inputs else use_through_torch(name)
-            return of_region(region, "input-ignored", input_ignored(name, name in graph.inputs), fix)
+                shown, advice = input_not_exported(name), export_input(name)
+                return of_region(region, "input-ignored", shown, advice)
+            advice = OWN_TENSORS if name in graph.inputs else use_through_torch(name)
+            return of_region(region, "input-ignored", input_ignored(name, name in graph.inputs), advice)
     return None
 
 

@@ -33,7 +33,8 @@ def in_trial(problem: Problem) -> list[Explanation]:
     for run in module_runs(problem.trial.runs):
         paths = [path for path, submodule in run.side.submodules.items() if submodule.class_name in _WITH_A_FAST_PATH]
         allowance = problem.experiments.noise().declared().centred_on(problem.trial.other(run).outputs)
-        if paths and not (slow := run.under(fast_path=False)).failure and allowance.is_fixed(run.outputs, slow.outputs):
+        slow = run.under(fast_path=False) if paths else None
+        if slow and not slow.failure and allowance.confirms_fix(run.outputs, slow.outputs):
             found = Explanation("export-mistranslation", fast_path(), NO_FAST_PATH)
             fix = reconfigured(run.role, methodcaller("under", fast_path=False))
             return [replace(found, source=run.source_in(paths[0]), fixes=[fix])]
@@ -52,14 +53,14 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
     if place.is_missing:
         is_in_place = any(call.endswith(("_", "by index", "through a view")) for call in calls)
         shown = operations_missing(calls)
-        fix = ASSIGN_PLAINLY if is_in_place else write_otherwise(calls)
+        advice = ASSIGN_PLAINLY if is_in_place else write_otherwise(calls)
     elif wrapped := _wrapped_around(region):
-        shown, fix = integers_overflow(*wrapped), widen_first(wrapped[0])
+        shown, advice = integers_overflow(*wrapped), widen_first(wrapped[0])
     elif calls:
-        shown, fix = mistranslated(calls, nodes), write_otherwise(calls)
+        shown, advice = mistranslated(calls, nodes), write_otherwise(calls)
     else:
-        shown, fix = nodes_added(nodes), FIND_EXPORT_BRANCH
-    return of_region(region, "export-mistranslation", shown, fix)
+        shown, advice = nodes_added(nodes), FIND_EXPORT_BRANCH
+    return of_region(region, "export-mistranslation", shown, advice)
 
 
 def _stops_early(region: Region, run: ModuleTrace) -> Explanation | None:
@@ -106,12 +107,12 @@ def _one_node_too_many(region: Region, run: ModuleTrace) -> Explanation | None:
         if len(data) != 1 or len(node.outputs) != 1 or node.op in ops.REARRANGING:
             continue
         edit = partial(with_nodes, nodes=[Node.make("Identity", data, node.outputs[0])])
-        if region.is_fixed(replayed.result_of(edit(replayed.graph))):
+        if region.is_fixed_by(replayed.result_of(edit(replayed.graph))):
             scope = scope_of(node)
             source = run.source_in(scope) if scope is not None and scope in run.modules_called else None
-            shown, fix = node_too_many(node), remove_nodes([node])
+            shown, advice = node_too_many(node), remove_nodes([node])
             fixes: list[Fix] = [GraphFix(replayed.run.role, edit)]
-            return of_region(region, "export-mistranslation", shown, fix, [node], fixes=fixes, source=source)
+            return of_region(region, "export-mistranslation", shown, advice, [node], fixes=fixes, source=source)
     return None
 
 

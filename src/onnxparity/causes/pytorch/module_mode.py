@@ -23,7 +23,7 @@ def in_trial(problem: Problem) -> list[Explanation]:
         if not (evaluated := in_eval_mode(run)):
             continue
         theirs, others = problem.trial.other(run).outputs, []
-        if not problem.experiments.noise().declared().centred_on(theirs).is_fixed(run.outputs, evaluated.outputs):
+        if not problem.experiments.noise().declared().centred_on(theirs).confirms_fix(run.outputs, evaluated.outputs):
             if relative_error(theirs, evaluated.outputs) >= relative_error(theirs, run.outputs):
                 continue
             others = problem.diagnose(problem.trial.with_side(run.role, evaluated.side)).explanations

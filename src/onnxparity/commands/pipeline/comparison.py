@@ -1,8 +1,8 @@
 """One comparison, from top to bottom.
 
-`Comparison.run` goes through the stages: validity, the given samples, decoding, all samples together, the search, and
-a server's batches. Each adds evidence to the ledger, and the first failure that the judge finds in it ends the
-comparison. `Comparison.verify` then applies the fixes, and compares again.
+`Comparison.run` goes through the stages: validity, the given samples, two folders' preprocessing, decoding, all samples
+together, the search, and a server's batches. Each adds evidence to the ledger, and the first failure that the judge
+finds in it ends the comparison. `Comparison.verify` then applies the fixes, and compares again.
 """
 
 import logging
@@ -60,7 +60,7 @@ _BEFORE_ANNOUNCING = 3.0
 
 
 class Comparison:
-    """Each stage is a generator of failures. It runs only as far as `conclude` reads it."""
+    """Each stage is a generator of failures. It runs only as far as `decide` reads it."""
 
     first: Trial
     """The trial of the first sample, once `start` has run it."""
@@ -83,7 +83,7 @@ class Comparison:
 
         `started` is what `start` gave, if the caller has called that.
         """
-        return self.conclude(self._stages(also, started or self.start()))
+        return self.decide(self._stages(also, started or self.start()))
 
     def _stages(self, also: Iterable[Trial], samples: Iterator[Given]) -> Iterator[Diagnosis]:
         violations = violations_of(self.first, self.samples.notes)
@@ -118,7 +118,7 @@ class Comparison:
         if explanations:
             yield Diagnosis(verdict, explanations, headline=headline)
 
-    def conclude(self, failures: Iterable[Diagnosis]) -> Diagnosis:
+    def decide(self, failures: Iterable[Diagnosis]) -> Diagnosis:
         """Take the first failure with a new fault. If there is none, ask the judge about the whole record."""
         known, accepted = self.plan.known, None
         for failure in failures:
@@ -144,6 +144,7 @@ class Comparison:
         return diagnosis
 
     def _growth(self, accepted: Diagnosis) -> list[str]:
+        """Give a note for each error that is larger than in the report which `--accept` names."""
         is_as_written = bool(accepted.trial and accepted.trial.is_as_written)
         totals = self.ledger.scorecards[is_as_written].totals
         gaps = self.ledger.over_all_samples(
@@ -186,7 +187,8 @@ class Comparison:
         self.first = next(trials)
         disabling = [run for run in self.first.graph_runs if "disable" in run.engine.options]
         self.samples.notes += [told for run in disabling for told in unknown_passes(run)]
-        self.samples.notes += [SERVER_IS_OPAQUE for side in self.samples.pair.sides if side.batcher]
+        if any(side.batcher for side in self.samples.pair.sides):
+            self.samples.notes.append("A server shows no inner values, so only its outputs were compared.")
         if hides_float16(self.first, is_one_model=self.plan.is_one_model):
             self.coverage.float16 = self.plan.float16
         measured = self._measuring(chain([self.first], trials))
@@ -241,9 +243,8 @@ class Comparison:
     def given(self, samples: Iterable[Given]) -> Iterator[Diagnosis]:
         """Judge the user's samples, or else the one that was generated."""
         # Judging a quantized sample is costly and its quality takes all samples anyway, so a failure is sought early.
-        is_sorted = reduced_kind(self.samples.pair) == "quantized" and not (
-            self.samples.recordings or self.plan.generator
-        )
+        is_quantized = reduced_kind(self.samples.pair) == "quantized"
+        is_sorted = is_quantized and not (self.samples.recordings or self.plan.generator)
         for judged, given in enumerate(worst_first(samples) if is_sorted else samples, 1):
             number, trial, self._decoded = given.number, given.trial, given.decoded
             self.coverage.samples = judged
@@ -258,16 +259,11 @@ class Comparison:
             heard = replace(heard, may_be_bare=bool(is_enough))
             for failure in chain(self.hearing.hear(heard), self._steps(heard)):
                 if number > 1:
-                    told = failing_sample(self.samples.name(number)) if is_sorted else first_failing_sample(number)
-                    failure.notes.insert(0, told)
+                    in_order = f"The sides part on sample {number}; those before it agree."
+                    failure.notes.insert(0, failing_sample(self.samples.name(number)) if is_sorted else in_order)
                 yield failure
-            if (
-                is_sorted
-                and judged == 1
-                and self._is_all_measured
-                and self.plan.known.is_empty
-                and not self.plan.is_one_of_many
-            ):
+            was_the_worst = is_sorted and judged == 1 and self._is_all_measured
+            if was_the_worst and self.plan.known.is_empty and not self.plan.is_one_of_many:
                 yield from self.together()
 
     def _steps(self, prompt: Input) -> Iterator[Diagnosis]:
@@ -319,11 +315,8 @@ class Comparison:
         miss = min(
             misses, key=lambda miss: (miss.is_as_written, not miss.is_required, miss.bound.metric != "error_to_spread")
         )
-        blameless = (
-            blameless_miss(self.samples, self.plan.scoring, miss.bound)
-            if miss.is_required and self.plan.explains
-            else None
-        )
+        is_asked = miss.is_required and self.plan.explains
+        blameless = blameless_miss(self.samples, self.plan.scoring, miss.bound) if is_asked else None
         if blameless and not miss.is_as_written:
             yield Diagnosis(judgement.verdict, [blameless], judgement.outputs, headline=doubts.of_miss(miss))
             return
@@ -335,7 +328,7 @@ class Comparison:
     def searched_again(self, seed: int) -> Diagnosis:
         """Go on from a comparison that passed, with another search."""
         self.samples.request = replace(self.samples.request, seed=seed)
-        return self.conclude(self.search())
+        return self.decide(self.search())
 
     def search(self) -> Iterator[Diagnosis]:
         """Judge variations of a few of the samples."""
@@ -402,12 +395,3 @@ def _batch_size(trial: Trial) -> int:
     lengths = {array.shape[:1] for array in (*flatten(trial.sample).values(), *flatten(outputs).values()) if array.ndim}
     is_batched = len(lengths) == 1 and any(array.ndim > 1 for array in flatten(trial.sample).values())
     return lengths.pop()[0] if is_batched else 1
-
-
-# What the report says
-
-SERVER_IS_OPAQUE = "A server shows no inner values, so only its outputs were compared."
-
-
-def first_failing_sample(number: int) -> str:
-    return f"The sides part on sample {number}; those before it agree."

@@ -37,6 +37,23 @@ def violations_of(trial: Trial, notes: list[str]) -> dict[Role, Violation]:
     return found
 
 
+def unknown_operator(run: GraphRun, notes: list[str]) -> Violation | None:
+    """Find an operator that neither the checker nor the side's runtime knows."""
+    unknown, failure = unknown_operators(run.side.graph), run.failure
+    for node in unknown:
+        if failure and failure.loading and node.op_type in str(failure):
+            if node.domain in _STANDARD_DOMAINS:
+                opset = run.side.graph.opsets.get(node.domain)
+                return Violation(no_such_operator(opset, node.op_type), (Node(node),))
+            raise UsageError(
+                f"{run.side.name}: the runtime has no operator {node.domain}:{node.op_type}. "
+                "If it comes from a library of custom operators, load that with @ort:library=PATH"
+            )
+    if unknown:
+        notes.append(_unchecked(sorted({node.op_type for node in unknown})))
+    return None
+
+
 def diagnose_invalid(
     verdict: Verdict, trial: Trial, violations: dict[Role, Violation], *, can_compare: bool
 ) -> Diagnosis:
@@ -98,7 +115,7 @@ def _merge(invalid: Explanation, departure: Explanation) -> None:
 
 COMPARED_TRIMMED = "Trimming the node's unused outputs makes the model valid, so it was compared that way."
 AGREES_THOUGH_INVALID = "Run in spite of that, the sides agree on this input."
-_CURES = {
+_ADVICE = {
     "unsorted-nodes": "its nodes are out of order; sort them, as onnx_ir's graph.sort() does",
     "stale-inner-shape": "it declares a wrong shape for an inner value; clear graph.value_info",
     "stale-output-shape": "it declares a wrong size for an output; correct it, or leave it open",
@@ -115,25 +132,8 @@ def off_though_invalid(output: str, share: float) -> str:
 
 
 def harmless_violations(role: Role, kinds: Iterable[str]) -> str:
-    fixes = ". And ".join(_CURES[kind] for kind in kinds)
-    return f"The {role} breaks the ONNX specification, though its runtime takes it: {fixes}."
-
-
-def unknown_operator(run: GraphRun, notes: list[str]) -> Violation | None:
-    """Find an operator that neither the checker nor the side's runtime knows."""
-    unknown, failure = unknown_operators(run.side.graph), run.failure
-    for node in unknown:
-        if failure and failure.loading and node.op_type in str(failure):
-            if node.domain in _STANDARD_DOMAINS:
-                opset = run.side.graph.opsets.get(node.domain)
-                return Violation(no_such_operator(opset, node.op_type), (Node(node),))
-            raise UsageError(
-                f"{run.side.name}: the runtime has no operator {node.domain}:{node.op_type}. "
-                "If it comes from a library of custom operators, load that with @ort:library=PATH"
-            )
-    if unknown:
-        notes.append(_unchecked(sorted({node.op_type for node in unknown})))
-    return None
+    advice = ". And ".join(_ADVICE[kind] for kind in kinds)
+    return f"The {role} breaks the ONNX specification, though its runtime takes it: {advice}."
 
 
 @statement

@@ -67,7 +67,7 @@ class TritonConfig:
     def explanations(self, side: Side) -> list[Explanation]:
         """Explain each way in which the configuration does not fit the model."""
         misfits = () if self.config is None else _Fit(self.path, self.config, side).misfits()
-        found = [Explanation("invalid-model", shown, fix) for shown, fix in (*self.unreadable, *misfits)]
+        found = [Explanation("invalid-model", shown, advice) for shown, advice in (*self.unreadable, *misfits)]
         return list({each.key: each for each in found}.values())
 
 

@@ -33,7 +33,7 @@ class Proof:
     partners: dict[str, str]
     """The traced side's name for each value. Behind an open node, that is an assumption."""
     first_of: Callable[[str], str]
-    """Gives the name under which a value of the traced side is a partner. Equal values of the traced side have one."""
+    """Gives the name under which a traced value is a partner. Equal values share one."""
     operations: int = 0
     open: dict[Node, Edit | None] = field(default_factory=dict)
     """The nodes that could not be proved."""

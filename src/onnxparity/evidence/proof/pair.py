@@ -24,7 +24,7 @@ Vouches = Callable[[Graph, Mapping[str, str]], bool]
 
 @dataclass(frozen=True)
 class ReducedPair:
-    """The replayed side is the coarser side, and the traced side the other."""
+    """Two graphs of different precision, and what is proved of them. The coarser one is the replayed side."""
 
     role: Role
     """The replayed side's."""

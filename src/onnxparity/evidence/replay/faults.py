@@ -1,8 +1,11 @@
-"""From a trial to the regions at fault: those beyond their own rounding whose error reaches an output."""
+"""From a trial to the regions at fault: those beyond their own rounding whose error reaches an output.
+
+`localize` aligns, replays and confirms. The readings that it takes on the way give the page its chart and its overview.
+"""
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -54,7 +57,7 @@ class Reading:
         if measured.score() <= LIMIT:
             error = _sampled_error(expected, actual)
             return cls(error, error * LIMIT / measured.score() or floor)
-        error = math.inf if isinstance(actual, RunError) else relative_error({"": expected}, {"": actual})
+        error = _error(expected, actual)
         return cls(error, error * LIMIT / measured.score() if measured.score() < math.inf else floor, agrees=False)
 
 
@@ -75,6 +78,94 @@ class ReplayResult:
     """The regions that agree but for a kernel that saturates. Both kinds count only by their effect on outputs."""
     proved: int = 0
     """How many of those that agree were not replayed, and so have no reading."""
+
+
+@dataclass(eq=False)
+class Fault:
+    """The regions that fail for one reason."""
+
+    regions: list[Region]
+    """More than one where several nodes read the same changed thing."""
+
+    @property
+    def region(self) -> Region:
+        return self.regions[0]
+
+
+@dataclass
+class Localization:
+    """The replay of a trial's regions, and the faults that it found."""
+
+    replay: ReplayResult
+    faults: list[Fault]
+    """Earliest first."""
+    harmless: list[Fault]
+    """Those that differ, but reach no output on this input."""
+    is_whole: bool = False
+    """Whether one fault's error, put into the traced side, gives the other's outputs. Then no optimizer errs."""
+
+    @property
+    def replayer(self) -> Replayer:
+        return self.replay.replayer
+
+
+def localize(trial: Trial, noise: NoiseModel, vouches: Vouches | None = None) -> Localization | None:
+    """Replay one side's regions on the other's inner values, whatever kinds of side they are.
+
+    None unless one can run pieces and the other can be traced. Raises `RunError` if tracing that one fails.
+    """
+    replayed = noise.replayed.fragments or noise.traced.fragments
+    traced = trial.other(replayed).as_traced(replayed) if replayed else None
+    if not (replayed and traced):
+        return None
+    replay = _replay_all(traced, replayed, vouches)
+    reproduced = []  # for each fault, whether its error alone gives the replayed side's outputs
+
+    def reaches_an_output(fault: Fault) -> bool:
+        if not traced.fragments:
+            return _moves_replayed_outputs(fault.region, replay.replayer, noise.declared())
+        try:
+            moved = _with_error_of(fault, traced.fragments)
+        except RunError:
+            return True
+        # What the file itself shows to be wrong need not stand out from the other regions' quantization.
+        rounding = noise.of_traced() if fault.region.misquantization() else noise.declared()
+        allowance = rounding.centred_on(traced.outputs)
+        reproduced.append(not replayed.failure and allowance.centred_on(moved).score(replayed.outputs) <= CLEAR)
+        return _moves_traced_outputs(moved, traced.fragments, allowance, replayed)
+
+    suspects = _grouped([region for region in replay.suspects if not _draws_apart(region, trial)])
+    faults = list(filter(reaches_an_output, suspects))
+    _log.debug("replayed the %s: %d regions agree", replayed.role, replay.agreeing)
+    for fault in suspects:
+        _log.debug("%s differs, and reaches %s output", fault.region.replayed.output, "an" if fault in faults else "no")
+    is_whole = any(reproduced) and noise.declared().centred_on(traced.outputs).score(_plain_outputs(traced)) <= CLEAR
+    return Localization(replay, faults, [fault for fault in suspects if fault not in faults], is_whole)
+
+
+def _replay_all(traced: TracedRun, replayed: GraphRun, vouches: Vouches | None) -> ReplayResult:
+    """Align and replay. The links that an earlier input gave are kept, unless a region differs under those."""
+    graphs, values = traced.fragments, traced.unfused_trace().values
+    is_same_runtime = graphs is not None and graphs.engine.computes_like(replayed.engine)
+    # A side that is no graph records its dataflow on each input, and may take another path on the next.
+    dataflow = traced.graph if graphs else tuple((node.op, node.inputs, node.outputs) for node in traced.graph.nodes)
+    known: list[Alignment] = (
+        [] if traced.shared_names else replayed.engine.workspace.once((dataflow, replayed.graph), list)
+    )
+    for old in known:
+        if all(_is_unchanged(link, values) for link in old.values()):
+            replay = replay_regions(traced, replayed, old, vouches, trust_matches=is_same_runtime)
+            if not replay.suspects:
+                return replay
+    replay = replay_regions(traced, replayed, align(traced, replayed), vouches, trust_matches=is_same_runtime)
+    if not (known or replay.suspects):
+        known.append(replay.replayer.links)
+    return replay
+
+
+def _is_unchanged(link: Link, values: Values) -> bool:
+    """Say whether a link ends a region on these values just as it did on those that it was made from."""
+    return link.traced in values and link.is_cut == can_feed(values[link.traced], link.dtype)
 
 
 def replay_regions(
@@ -123,10 +214,9 @@ def replay_regions(
 def _without_false_cut(replayer: Replayer, target: Target, suspects: dict[Target, Region]) -> Replayer:
     """Remove or move a cut that pairs two values which only look alike, and update `suspects`.
 
-    A MatMul's output and a Gemm's look alike where the bias is small.
-
-    A cut between two such makes the regions on both sides fail. It is false if they agree once it is gone, or if the
-    later ones agree once it is moved on, which leaves the fault to the region that has it.
+    A MatMul's output and a Gemm's look alike where the bias is small. A cut between them fails the regions before and
+    after it. It is false if they agree once it is gone, or if the later ones agree once it is moved on, which leaves
+    the fault to the region that has it.
     """
     for name in (*suspects[target].sources, target[0]) if target in suspects else ():
         links = replayer.links
@@ -179,6 +269,138 @@ def _targets_reading(replayer: Replayer, name: str) -> list[Target]:
             if output not in cuts:
                 waiting.append(output)
     return [target for target in replayer.targets() if target[0] in reached]
+
+
+def _plain_outputs(traced: TracedRun) -> Values:
+    """Give the outputs of the traced run, in which nothing was fused."""
+    values = traced.unfused_trace().values
+    return traced.compared(values) if set(traced.names.values()) <= values.keys() else traced.outputs
+
+
+def _draws_apart(region: Region, trial: Trial) -> bool:
+    """Say whether a region differs by design, as it draws numbers that the other side could not be given."""
+    return not trial.pair.has_same_draws and any(random_nodes(part.graph) for part in region.by_role if part.can_run)
+
+
+def _grouped(suspects: list[Region]) -> list[Fault]:
+    """Group the regions that share a last node, a set of changes, or a node that gives a wrong shape."""
+    faults: dict[object, Fault] = {}
+    for region in suspects:
+        edits = frozenset(change.key for change in region.changes)
+        keys: list[object] = [key for key in (region.replayed.graph.nodes[-1:], edits, misshaping_node(region)) if key]
+        fault = next((faults[key] for key in keys if key in faults), Fault([]))
+        fault.regions.append(region)
+        faults |= dict.fromkeys(keys or [region], fault)
+    return list(dict.fromkeys(faults.values()))
+
+
+def _moves_traced_outputs(moved: Values, traced: GraphRun, allowance: Allowance, replayed: GraphRun) -> bool:
+    """Say whether a fault's error alone moves an output. `moved` are the traced outputs with that error put in."""
+    observed, clean = None if replayed.failure else replayed.outputs, _plain_outputs(traced)
+    effect = allowance.centred_on(clean).score(moved)
+    if observed is None:
+        return effect > LIMIT
+    score = allowance.score(observed)
+    if effect > CLEAR and score > LIMIT:
+        return True
+    # With the outputs within rounding, they must bear the fault out: its error may be undone further on.
+    # Even below that rounding, it counts if it is much of the difference that there is.
+    left = 1 if effect > CLEAR and score > CLEAR else ACCOUNTS_FOR
+    before, after = norm_of_difference(clean, observed), norm_of_difference(moved, observed)
+    return any(after[name] < left * before[name] for name in before)
+
+
+def _with_error_of(fault: Fault, traced: GraphRun) -> Values:
+    """Give the traced side's outputs with the fault's error put in."""
+    replaced: Values = {}
+    errors: Values = {}
+    for region in fault.regions:
+        if isinstance(region.actual, RunError):
+            raise region.actual
+        actual = region.actual
+        if wrong := region.misquantization():
+            actual = cast(np.asarray(region.expected + wrong.effect), region.expected.dtype)
+        elif holds_floats(actual) and holds_floats(region.expected):
+            actual = cast(actual, region.expected.dtype)
+            if actual.shape == region.expected.shape:  # the rest is honest rounding, which may well reach an output
+                beyond = region.allowance().beyond(region.traced.output, region.actual)
+                actual = np.where(beyond, actual, region.expected)
+        if (error := additive_error(region.expected, actual)) is not None and len(fault.regions) > 1:
+            errors[region.traced.output] = error  # added, so that a later region does not wipe out an earlier one's
+        else:
+            replaced[region.traced.output] = actual
+    stale = {name for node in traced.graph.downstream([*replaced, *errors]) for name in node.outputs}
+    stale |= errors.keys() & traced.graph.producer.keys()
+    known = {name: value for name, value in traced.unfused_trace().values.items() if name not in stale} | replaced
+    if wanted := [name for name in traced.names.values() if name not in known]:
+        additions = {name: [("Add", f"{name}~error")] for name in errors}
+        tail = intercepted(traced.graph.cut(wanted, Tensors(known)), additions)
+        known |= traced.engine.unoptimized().run(
+            tail, known | {f"{name}~error": error for name, error in errors.items()}
+        )
+    return traced.compared(known)
+
+
+def additive_error(expected: Value, actual: Value) -> Value:
+    """Give `actual - expected`; None unless both are floats of one shape, and `expected` is finite."""
+    are_alike = holds_floats(expected) and holds_floats(actual) and expected.shape == actual.shape
+    if not (are_alike and np.isfinite(expected).all()):
+        return None
+    with np.errstate(over="ignore"):
+        return cast(np.asarray(widened(actual) - widened(expected)), expected.dtype)
+
+
+def _moves_replayed_outputs(region: Region, replayer: Replayer, allowance: Allowance) -> bool:
+    """Say whether the region's own result moves a replayed output. This is for a traced side that runs no pieces."""
+    observed = None if replayer.replayed.failure else replayer.traced.outputs
+    if isinstance(region.actual, RunError):
+        return True
+    replayed, output = replayer.replayed, region.replayed.output
+    stale = {name for node in replayed.graph.downstream([output]) for name in node.outputs}
+    cuts = Alignment({name: link for name, link in replayer.links.items() if name not in stale})
+    wanted = [name for name in replayed.names.values() if name in stale]
+    if output not in Cuts(cuts) or output in replayed.names.values():
+        return True
+    tail = replayed.graph.cut(wanted, Cuts(cuts))
+    feeds = cuts.feeds(tail.inputs, replayer.values, replayed.feeds)
+    stored = region.misquantization()
+    result = cast(np.asarray(region.expected + stored.effect), region.actual.dtype) if stored else region.actual
+    try:
+        runs = (replayed.engine.unoptimized().run(tail, each) for each in (feeds, feeds | {output: result}))
+        right, wrong = ({name: run[own] for name, own in replayed.names.items() if own in run} for run in runs)
+    except RunError:
+        return True
+    if observed is None:  # a later node that fails is what matters, if anything
+        return False
+    effect, whole = norm_of_difference(right, wrong), norm_of_difference(replayed.outputs, observed)
+    if stored:  # what the file itself shows to be wrong need not stand out from the other regions' quantization
+        return any(effect.values())
+    is_telling = not allowance.admits(observed) and allowance.centred_on(right).score(wrong) > CLEAR
+    return is_telling or any(effect[name] > MOST * whole[name] > 0 for name in effect)
+
+
+def with_values_spliced(replayer: Replayer, targets: Sequence[Target]) -> Values:
+    """Give the replayed side's outputs when the traced side's values are fed in at these places."""
+    replayed = replayer.replayed
+    cuts = Alignment({own: replayer.links[own] for own, _ in targets if own in Cuts(replayer.links)})
+    known = {own: replayer.values[theirs] for own, theirs in targets}
+    if wanted := [name for name in replayed.names.values() if name not in known]:
+        tail = replayed.graph.cut(wanted, cuts)
+        known |= replayed.engine.unoptimized().run(tail, cuts.feeds(tail.inputs, replayer.values, replayed.feeds))
+    return replayed.compared(known)
+
+
+def last_needed_splice(replayer: Replayer, allowance: Allowance) -> Region:
+    """Find the region from which feeding in the traced values fixes a difference that no region seems to make."""
+
+    def is_fixed_by(targets: Sequence[Target]) -> bool:
+        try:
+            return allowance.admits(with_values_spliced(replayer, targets))
+        except RunError:
+            return False
+
+    target = shortest_prefix(replayer.targets(), is_fixed_by)[-1]
+    return replayer.region(*next(replayer.results([target])))
 
 
 def profile(replayer: Replayer, readings: dict[Target, Reading], *, carried: bool) -> list[Point]:
@@ -235,226 +457,3 @@ def _sampled_error(expected: Value, actual: Value) -> float:
 
 def _figure(number: float) -> float | None:
     return float(f"{number:.3g}") if math.isfinite(number) else None
-
-
-@dataclass(eq=False)
-class Fault:
-    """The regions that fail for one reason."""
-
-    regions: list[Region]
-    """More than one where several nodes read the same changed thing."""
-
-    @property
-    def region(self) -> Region:
-        return self.regions[0]
-
-
-@dataclass
-class Localization:
-    """The replay of a trial's regions, and the faults that it found."""
-
-    replay: ReplayResult
-    faults: list[Fault]
-    """Earliest first."""
-    harmless: list[Fault]
-    """Those that differ, but reach no output on this input."""
-    is_whole: bool = False
-    """Whether one fault, put into the traced plain graph, gives the replayed outputs, so that no optimizer errs."""
-
-    @property
-    def replayer(self) -> Replayer:
-        return self.replay.replayer
-
-
-def localize(trial: Trial, noise: NoiseModel, vouches: Vouches | None = None) -> Localization | None:
-    """Replay one side's regions on the other's inner values, whatever kinds of side they are.
-
-    None unless one can run pieces and the other can be traced. Raises `RunError` if tracing that one fails.
-    """
-    replayed = noise.replayed.fragments or noise.traced.fragments
-    traced = trial.other(replayed).traced(replayed) if replayed else None
-    if not (replayed and traced):
-        return None
-    replay = _replay_all(traced, replayed, vouches)
-
-    reproduced = []
-
-    def reaches_an_output(fault: Fault) -> bool:
-        if not traced.fragments:
-            return _moves_the_replayed(fault.region, replay.replayer, noise.declared())
-        try:
-            moved = _with_error_of(fault, traced.fragments)
-        except RunError:
-            return True
-        # What the file itself shows to be wrong need not stand out from the other regions' quantization.
-        allowance = (noise.of_traced() if fault.region.misquantization() else noise.declared()).centred_on(
-            traced.outputs
-        )
-        reproduced.append(not replayed.failure and allowance.centred_on(moved).score(replayed.outputs) <= CLEAR)
-        return _moves_the_traced(moved, traced.fragments, allowance, replayed)
-
-    suspects = _grouped([region for region in replay.suspects if not _draws_apart(region, trial)])
-    faults = list(filter(reaches_an_output, suspects))
-    _log.debug("replayed the %s: %d regions agree", replayed.role, replay.agreeing)
-    for fault in suspects:
-        _log.debug("%s differs, and reaches %s output", fault.region.replayed.output, "an" if fault in faults else "no")
-    is_whole = any(reproduced) and noise.declared().centred_on(traced.outputs).score(_plain_outputs(traced)) <= CLEAR
-    return Localization(replay, faults, [fault for fault in suspects if fault not in faults], is_whole)
-
-
-def _replay_all(traced: TracedRun, replayed: GraphRun, vouches: Vouches | None) -> ReplayResult:
-    """Align and replay. The links that an earlier input gave are kept, unless a region differs under those."""
-    graphs, values = traced.fragments, traced.unfused_trace().values
-    is_same_runtime = graphs is not None and graphs.engine.computes_like(replayed.engine)
-    # A side that is no graph records its dataflow on each input, and may take another path on the next.
-    dataflow = traced.graph if graphs else tuple((node.op, node.inputs, node.outputs) for node in traced.graph.nodes)
-    known: list[Alignment] = (
-        [] if traced.shared_names else replayed.engine.workspace.once((dataflow, replayed.graph), list)
-    )
-    for old in known:
-        if all(_is_unchanged(link, values) for link in old.values()):
-            replay = replay_regions(traced, replayed, old, vouches, trust_matches=is_same_runtime)
-            if not replay.suspects:
-                return replay
-    replay = replay_regions(traced, replayed, align(traced, replayed), vouches, trust_matches=is_same_runtime)
-    if not (known or replay.suspects):
-        known.append(replay.replayer.links)
-    return replay
-
-
-def _is_unchanged(link: Link, values: Values) -> bool:
-    """Say whether a link ends a region on these values just as it did on those that it was made from."""
-    return link.traced in values and link.is_cut == can_feed(values[link.traced], link.dtype)
-
-
-def _plain_outputs(traced: TracedRun) -> Values:
-    """Give the outputs of the traced run, in which nothing was fused."""
-    values = traced.unfused_trace().values
-    return traced.compared(values) if set(traced.names.values()) <= values.keys() else traced.outputs
-
-
-def _draws_apart(region: Region, trial: Trial) -> bool:
-    """Say whether a region differs by design, as it draws numbers that the other side could not be given."""
-    return not trial.pair.has_same_draws and any(random_nodes(part.graph) for part in region.by_role if part.can_run)
-
-
-def _grouped(suspects: list[Region]) -> list[Fault]:
-    """Group the regions that share a last node, a set of changes, or a node that gives a wrong shape."""
-    faults: dict[object, Fault] = {}
-    for region in suspects:
-        edits = frozenset(change.key for change in region.changes)
-        keys: list[object] = [key for key in (region.replayed.graph.nodes[-1:], edits, misshaping_node(region)) if key]
-        fault = next((faults[key] for key in keys if key in faults), Fault([]))
-        fault.regions.append(region)
-        faults |= dict.fromkeys(keys or [region], fault)
-    return list(dict.fromkeys(faults.values()))
-
-
-def _moves_the_traced(moved: Values, traced: GraphRun, allowance: Allowance, replayed: GraphRun) -> bool:
-    """Say whether a fault's error alone moves an output. `moved` are the traced outputs with that error put in."""
-    observed, clean = None if replayed.failure else replayed.outputs, _plain_outputs(traced)
-    effect = allowance.centred_on(clean).score(moved)
-    if observed is None:
-        return effect > LIMIT
-    score = allowance.score(observed)
-    if effect > CLEAR and score > LIMIT:
-        return True
-    # With the outputs within rounding, they must bear the fault out: its error may be undone further on.
-    # Even below that rounding, it counts if it is much of the difference that there is.
-    left = 1 if effect > CLEAR and score > CLEAR else ACCOUNTS_FOR
-    before, after = norm_of_difference(clean, observed), norm_of_difference(moved, observed)
-    return any(after[name] < left * before[name] for name in before)
-
-
-def _with_error_of(fault: Fault, traced: GraphRun) -> Values:
-    """Give the traced side's outputs with the fault's error put in."""
-    replaced: Values = {}
-    errors: Values = {}
-    for region in fault.regions:
-        if isinstance(region.actual, RunError):
-            raise region.actual
-        actual = region.actual
-        if wrong := region.misquantization():
-            actual = cast(np.asarray(region.expected + wrong.effect), region.expected.dtype)
-        elif holds_floats(actual) and holds_floats(region.expected):
-            actual = cast(actual, region.expected.dtype)
-            if actual.shape == region.expected.shape:  # the rest is honest rounding, which may well reach an output
-                actual = np.where(
-                    region.allowance().beyond(region.traced.output, region.actual), actual, region.expected
-                )
-        if (error := additive_error(region.expected, actual)) is not None and len(fault.regions) > 1:
-            errors[region.traced.output] = error  # added, so that a later region does not wipe out an earlier one's
-        else:
-            replaced[region.traced.output] = actual
-    stale = {name for node in traced.graph.downstream([*replaced, *errors]) for name in node.outputs}
-    stale |= errors.keys() & traced.graph.producer.keys()
-    known = {name: value for name, value in traced.unfused_trace().values.items() if name not in stale} | replaced
-    if wanted := [name for name in traced.names.values() if name not in known]:
-        additions = {name: [("Add", f"{name}~error")] for name in errors}
-        tail = intercepted(traced.graph.cut(wanted, Tensors(known)), additions)
-        known |= traced.engine.unoptimized().run(
-            tail, known | {f"{name}~error": error for name, error in errors.items()}
-        )
-    return traced.compared(known)
-
-
-def additive_error(expected: Value, actual: Value) -> Value:
-    """Give `actual - expected`; None unless both are floats of one shape, and `expected` is finite."""
-    are_alike = holds_floats(expected) and holds_floats(actual) and expected.shape == actual.shape
-    if not (are_alike and np.isfinite(expected).all()):
-        return None
-    with np.errstate(over="ignore"):
-        return cast(np.asarray(widened(actual) - widened(expected)), expected.dtype)
-
-
-def with_values_spliced(replayer: Replayer, targets: list[Target]) -> Values:
-    """Give the replayed side's outputs when the traced side's values are fed in at these places."""
-    replayed = replayer.replayed
-    cuts = Alignment({own: replayer.links[own] for own, _ in targets if own in Cuts(replayer.links)})
-    known = {own: replayer.values[theirs] for own, theirs in targets}
-    if wanted := [name for name in replayed.names.values() if name not in known]:
-        tail = replayed.graph.cut(wanted, cuts)
-        known |= replayed.engine.unoptimized().run(tail, cuts.feeds(tail.inputs, replayer.values, replayed.feeds))
-    return replayed.compared(known)
-
-
-def last_needed_splice(replayer: Replayer, allowance: Allowance) -> Region:
-    """Find the region from which feeding in the traced values fixes a difference that no region seems to make."""
-
-    def fixes(targets: list[Target]) -> bool:
-        try:
-            return allowance.admits(with_values_spliced(replayer, targets))
-        except RunError:
-            return False
-
-    target = shortest_prefix(replayer.targets(), lambda targets: fixes(list(targets)))[-1]
-    return replayer.region(*next(replayer.results([target])))
-
-
-def _moves_the_replayed(region: Region, replayer: Replayer, allowance: Allowance) -> bool:
-    """Say whether the region's own result, put into the replayed side, moves an output. For a trace that cannot run."""
-    observed = None if replayer.replayed.failure else replayer.traced.outputs
-    if isinstance(region.actual, RunError):
-        return True
-    replayed, output = replayer.replayed, region.replayed.output
-    stale = {name for node in replayed.graph.downstream([output]) for name in node.outputs}
-    cuts = Alignment({name: link for name, link in replayer.links.items() if name not in stale})
-    wanted = [name for name in replayed.names.values() if name in stale]
-    if output not in Cuts(cuts) or output in replayed.names.values():
-        return True
-    tail = replayed.graph.cut(wanted, Cuts(cuts))
-    feeds = cuts.feeds(tail.inputs, replayer.values, replayed.feeds)
-    stored = region.misquantization()
-    result = cast(np.asarray(region.expected + stored.effect), region.actual.dtype) if stored else region.actual
-    try:
-        runs = (replayed.engine.unoptimized().run(tail, each) for each in (feeds, feeds | {output: result}))
-        right, wrong = ({name: run[own] for name, own in replayed.names.items() if own in run} for run in runs)
-    except RunError:
-        return True
-    if observed is None:  # a later node that fails is what matters, if anything
-        return False
-    effect, whole = norm_of_difference(right, wrong), norm_of_difference(replayed.outputs, observed)
-    if stored:  # what the file itself shows to be wrong need not stand out from the other regions' quantization
-        return any(effect.values())
-    is_telling = not allowance.admits(observed) and allowance.centred_on(right).score(wrong) > CLEAR
-    return is_telling or any(effect[name] > MOST * whole[name] > 0 for name in effect)

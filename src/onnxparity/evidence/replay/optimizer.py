@@ -135,7 +135,7 @@ def without_passes(engine: Engine, passes: Sequence[str]) -> Engine:
     return engine.with_options(disable=",".join(filter(None, [engine.options.get("disable"), *passes])))
 
 
-def guilty_passes(engine: Engine, graph: Graph, feeds: Values, is_fixed: Callable[[Engine], bool]) -> list[str]:
+def guilty_passes(engine: Engine, graph: Graph, feeds: Values, is_fixed_by: Callable[[Engine], bool]) -> list[str]:
     """Find a minimal set of passes to turn off; none if turning off all that have names is no fix.
 
     It starts from all of them, since with one pass off another may make the same mistake.
@@ -143,7 +143,7 @@ def guilty_passes(engine: Engine, graph: Graph, feeds: Values, is_fixed: Callabl
     passes = _known_passes(engine, graph, feeds)
 
     def fixes(subset: Sequence[str]) -> bool:
-        is_right = is_fixed(without_passes(engine, subset))
+        is_right = is_fixed_by(without_passes(engine, subset))
         _log.debug("with %s off: %s", listing(subset), "fixed" if is_right else "still wrong")
         return is_right
 

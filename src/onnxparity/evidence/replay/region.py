@@ -38,7 +38,7 @@ FEW_NODES = 4
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """The traced side's and the replayed side's pieces for one value, with the result of the replayed side's replay."""
+    """Both sides' pieces for one value, with the result of the replay."""
 
     traced: Fragment
     replayed: Fragment
@@ -78,7 +78,7 @@ class Region:
 
     @once
     def misquantization(self) -> Misquantization | None:
-        """Find what a quantized replayed side's piece stores wrongly, whatever the allowance says."""
+        """Find what the replayed piece stores wrongly if it alone is quantized, whatever the allowance says."""
         traced, replayed, expected, actual = self.traced, self.replayed, self.expected, self.actual
         if not is_quantized_alone(replayed.graph, traced.graph):
             return None
@@ -94,8 +94,9 @@ class Region:
             return allowance.joined(self._rounding_of(self.traced, self.replayed)) if self.traced.can_run else allowance
         if known := self._rounding_without_edits() or self._rounding_on_one_grid():
             return known
-        parts = ([(self.traced, self.replayed)] if self.traced.can_run else []) + [(self.replayed, self.traced)]
-        tries = [(*pair, 0) for pair in parts]
+        tries = [(self.replayed, self.traced, 0)]
+        if self.traced.can_run:
+            tries.insert(0, (self.traced, self.replayed, 0))
         if is_quantized_alone(self.replayed.graph, self.traced.graph):
             if holds_floats(self.actual) and holds_floats(self.expected):
                 replayed = self.replayed
@@ -212,16 +213,16 @@ class Region:
         allowance = own if instead_of is None else own.centred_on({self.traced.output: instead_of})
         return allowance.admits({self.traced.output: result})
 
-    def is_fixed(self, result: Value | RunError, instead_of: Value | RunError = None) -> bool:
+    def is_fixed_by(self, result: Value | RunError, instead_of: Value | RunError = None) -> bool:
         """Say whether an experiment's result agrees, as for `admits`, and has lost most of the region's error."""
-        if not self.admits(result, instead_of) or isinstance(self.actual, RunError):
-            return self.admits(result, instead_of)
+        if not (agrees := self.admits(result, instead_of)) or isinstance(self.actual, RunError):
+            return agrees
         name, right = self.traced.output, self.expected if instead_of is None else instead_of
         wrong = self.expected if right is self.actual else self.actual
         # What is stored wrongly may be within the allowance, so that any edit would seem to fix it.
         if (stored := self.misquantization()) and not stored.is_removed(right, wrong, result):
             return False
-        return self.allowance().centred_on({name: right}).is_fixed({name: wrong}, {name: result})
+        return self.allowance().centred_on({name: right}).confirms_fix({name: wrong}, {name: result})
 
     @once
     def gap(self) -> Gap | None:
@@ -246,11 +247,11 @@ def small_constants(graph: Graph) -> dict[str, Constant]:
 
 def first_failing_node(run: Run | None) -> tuple[Node, Fragment] | None:
     """Find the first node of a run's graph that does not run by itself, and cut it out."""
-    if not (run and run.fragments and (traced := run.fragments.unfused_trace()).failures):
+    if not (run and run.fragments and (trace := run.fragments.unfused_trace()).failures):
         return None
-    node = next(iter(traced.failures))
-    alone = run.fragments.graph.cut(node.outputs[:1], Tensors(traced.values))
-    return node, Fragment(run.fragments, alone, traced.values)
+    node = next(iter(trace.failures))
+    alone = run.fragments.graph.cut(node.outputs[:1], Tensors(trace.values))
+    return node, Fragment(run.fragments, alone, trace.values)
 
 
 def nodes_to_name(region: Region, part: Fragment) -> list[Node]:

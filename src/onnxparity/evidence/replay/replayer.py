@@ -61,14 +61,14 @@ class Replayer:
         return sorted(targets, key=lambda target: graph.place_of(target[0]))
 
     def is_same(self, target: Target) -> bool:
+        """Say whether both sides compute a target by the same node, from the same values."""
         own, theirs = target
         return own in self.links and self.links[own].traced == theirs and self.links[own].kind is LinkKind.SAME
 
     def is_vouched_for(self, target: Target, vouches: Vouches) -> bool:
         piece = self.replayed.graph.cut([target[0]], Cuts(self.links))
-        return vouches(
-            piece, {name: self.links[name].traced for name in piece.inputs if name in self.links} | dict([target])
-        )
+        sources = {name: self.links[name].traced for name in piece.inputs if name in self.links}
+        return vouches(piece, sources | dict([target]))
 
     def results(self, targets: Sequence[Target]) -> Iterator[tuple[Target, Value | RunError]]:
         """Replay these regions, and yield each one's result. Many share a run, since a session costs more than one."""
@@ -162,6 +162,59 @@ def clips(region: Region) -> bool:
     return region.admits(nearest)
 
 
+def acts_as_relu(region: Region) -> Grid | None:
+    """Find a grid that cuts off negative values which the trace keeps, if that is all that is wrong with the region.
+
+    The file cannot tell whether a Relu was added, or calibration saw no negative value.
+    """
+    traced, replayed = region.traced.graph, region.replayed.graph
+    if not is_quantized_alone(replayed, traced) or float_operators(replayed) != float_operators(traced):
+        return None
+    values = region.replayed.trace().values
+    clipping = [grid for grid in grids(replayed, values) if share_clipped(grid, values[grid.tensor])]
+    opened = unrounded(replayed, [replace(grid, low=-math.inf, high=math.inf) for grid in clipping])
+    return clipping[0] if clipping and region.is_fixed_by(region.replayed.result_of(opened)) else None
+
+
+def share_clipped(grid: Grid, tensor: Array, wider: Grid | None = None) -> float:
+    """Give the share of the tensor's values that lie outside the grid, but inside `wider`."""
+    numbers = precise(tensor)  # the end of a range can lie past the largest float32
+    outside = (numbers < grid.low - grid.step / 2) | (numbers > grid.high + grid.step / 2)
+    return float(np.mean(outside & (numbers >= wider.low) if wider else outside))
+
+
+def opened_grids(graph: Graph, values: Values, whole: Graph) -> dict[Grid, Grid]:
+    """Map each calibrated grid in a piece of `whole` to the same grid as it would be if it did not clip."""
+    return {grid: _opened(grid, values[grid.tensor], whole) for grid in grids(graph, values) if grid.is_calibrated}
+
+
+def _opened(grid: Grid, tensor: Array, whole: Graph) -> Grid:
+    """Take the ends off a grid. A quantizer removes a Relu and starts the next range at zero, so that end stays."""
+    is_inner = quantized_nodes(whole.cut([grid.tensor])) > 0
+    is_relu = grid.low == 0 and is_inner and np.mean(widened(tensor) < -grid.step / 2) > policy.RANGE_TAIL
+    return replace(grid, low=0.0 if is_relu else -math.inf, high=math.inf)
+
+
+def saturates(region: Region) -> bool:
+    """Say whether the region agrees once its integer products are exact.
+
+    On x86 without VNNI, kernels add pairs of products of unsigned and signed bytes in 16 bits, which can overflow.
+    """
+    replayed = region.replayed
+    exact = replayed.engine.runtime.exact_integers
+    if not (exact and is_quantized_alone(replayed.graph, region.traced.graph) and has_signed_weights(replayed.graph)):
+        return False
+    try:
+        results = replayed.engine.with_options(**exact).run(replayed.graph, replayed.feeds)
+        return region.is_fixed_by(results[replayed.output])
+    except RunError:
+        return False
+
+
+def has_signed_weights(graph: Graph) -> bool:
+    return any(constant.dtype == np.int8 and constant.size > 1 for constant in graph.used_constants.values())
+
+
 def levels_of(replayer: Replayer) -> dict[str, Levels]:
     """Give the grid that the traced side has for each of the replayed values, where the traced side is not ONNX."""
     grids, values = replayer.traced.grids, replayer.replayed.trace().values if replayer.traced.grids else {}
@@ -185,57 +238,3 @@ def outputs_on_levels(run: GraphRun, levels: Mapping[str, Levels], *, rounds: bo
         return run.compared(run.engine.unoptimized().run(intercepted(run.graph, steps), feeds))
     except RunError:
         return {}
-
-
-def acts_as_relu(region: Region) -> Grid | None:
-    """Find a grid that cuts off negative values which the trace keeps, if that is all that is wrong with the region.
-
-    The file cannot tell whether a Relu was added, or calibration saw no negative value.
-    """
-    traced, replayed = region.traced.graph, region.replayed.graph
-    if not is_quantized_alone(replayed, traced) or float_operators(replayed) != float_operators(traced):
-        return None
-    values = region.replayed.trace().values
-    clipping = [grid for grid in grids(replayed, values) if share_clipped(grid, values[grid.tensor])]
-    opened = unrounded(replayed, [replace(grid, low=-math.inf, high=math.inf) for grid in clipping])
-    return clipping[0] if clipping and region.is_fixed(region.replayed.result_of(opened)) else None
-
-
-def saturates(region: Region) -> bool:
-    """Say whether the region agrees once its integer products are exact.
-
-    On x86 without VNNI, kernels add pairs of products of unsigned and signed bytes in 16 bits, which can overflow.
-    """
-    replayed = region.replayed
-    exact = replayed.engine.runtime.exact_integers
-    if not (exact and is_quantized_alone(replayed.graph, region.traced.graph) and has_signed_weights(replayed.graph)):
-        return False
-    try:
-        return region.is_fixed(
-            replayed.engine.with_options(**exact).run(replayed.graph, replayed.feeds)[replayed.output]
-        )
-    except RunError:
-        return False
-
-
-def has_signed_weights(graph: Graph) -> bool:
-    return any(constant.dtype == np.int8 and constant.size > 1 for constant in graph.used_constants.values())
-
-
-def share_clipped(grid: Grid, tensor: Array, wider: Grid | None = None) -> float:
-    """Give the share of the tensor's values that lie outside the grid, but inside `wider`."""
-    numbers = precise(tensor)  # the end of a range can lie past the largest float32
-    outside = (numbers < grid.low - grid.step / 2) | (numbers > grid.high + grid.step / 2)
-    return float(np.mean(outside & (numbers >= wider.low) if wider else outside))
-
-
-def opened_grids(graph: Graph, values: Values, whole: Graph) -> dict[Grid, Grid]:
-    """Map each calibrated grid in a piece of `whole` to the same grid as it would be if it did not clip."""
-    return {grid: _opened(grid, values[grid.tensor], whole) for grid in grids(graph, values) if grid.is_calibrated}
-
-
-def _opened(grid: Grid, tensor: Array, whole: Graph) -> Grid:
-    """Take the ends off a grid. A quantizer removes a Relu and starts the next range at zero, so that end stays."""
-    is_inner = quantized_nodes(whole.cut([grid.tensor])) > 0
-    is_relu = grid.low == 0 and is_inner and np.mean(widened(tensor) < -grid.step / 2) > policy.RANGE_TAIL
-    return replace(grid, low=0.0 if is_relu else -math.inf, high=math.inf)

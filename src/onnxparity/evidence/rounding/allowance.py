@@ -121,7 +121,7 @@ class Allowance:
     def admits_overall(self, values: Values) -> bool:
         return self.overall_score(values) <= LIMIT
 
-    def is_fixed(self, before: Values, after: Values) -> bool:
+    def confirms_fix(self, before: Values, after: Values) -> bool:
         """Say whether an experiment that turned `before` into `after` made it pass, and removed most of the error.
 
         Under a wide allowance it is easy to pass, so passing alone says little about a cause.

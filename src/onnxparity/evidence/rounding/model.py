@@ -44,7 +44,10 @@ def _preference(run: GraphRun) -> tuple[object, ...]:
 
 @dataclass
 class NoiseModel:
-    """Ever wider allowances, all around the traced side's outputs. Each is measured when it is first asked for."""
+    """Ever wider allowances, all around the traced side's outputs. Each is measured when it is first asked for.
+
+    Rounding is measured on a graph. So if only one side is ONNX, that is `traced` here, though `localize` replays it.
+    """
 
     traced: Run
     replayed: Run

@@ -1,8 +1,8 @@
 """Walking the replayed graph and pairing its values with the traced side's, whatever was fused, folded or renamed.
 
 A value that finds no partner is *pending*: it may lie inside a rewritten region, and then a later value pairs up
-again. If none does for long, there is a fault. The walk then goes on by replacing the one pending value that lets later
-values pair up again.
+again. If none does for long, there is a fault. The walk then goes on by a *repair*: it feeds a traced value in place of
+the one pending value for which that lets later values pair up again.
 """
 
 from itertools import islice, product
@@ -31,8 +31,34 @@ _PATIENCE = 14
 such as a scale moved across a MatMul, must end within it."""
 
 
+def align(traced: TracedRun, replayed: GraphRun) -> Alignment:
+    """Pair the replayed side's values with the traced side's, running the nodes that have no structural match."""
+    values = traced.unfused_trace().values
+    if traced.shared_names:
+        dtypes = {name: getattr(replayed.trace().values.get(name), "dtype", None) for name in values}
+        names = (name for name in values if name in traced.shared_names)
+        links = {name: Link(name, dtypes[name], LinkKind.ALIKE, can_feed(values[name], dtypes[name])) for name in names}
+        return Alignment(links)
+    pairing = Pairing(traced, replayed, values)
+    resync = Resync(pairing)
+    graph, state = replayed.graph, pairing.start()
+    index = 0
+    while index < len(graph.nodes):
+        node = graph.nodes[index]
+        progress.say(f"aligning node {index + 1:,} of {len(graph.nodes):,}")
+        pairing.visit(node, state)
+        index += 1
+        for name in node.outputs:
+            is_overdue = name in state.pending and (name in pairing.goals or state.depth[name] % _PATIENCE == 0)
+            if is_overdue and (repaired := resync.earliest_behind(name, state)):
+                first, state = repaired
+                index = graph.place_of(first)
+                break
+    return state.links
+
+
 class Resync:
-    """Brings two graphs back into step after a fault, by putting one of the traced values in the replayed side's."""
+    """Brings two graphs back into step after a fault, by feeding a traced value in place of a pending one."""
 
     def __init__(self, pairing: Pairing) -> None:
         self._pairing = pairing
@@ -166,29 +192,3 @@ class Resync:
 def _same_shape(own: Value, theirs: Value) -> TypeGuard[Array]:
     is_same_kind = holds_floats(own) == holds_floats(theirs)
     return isinstance(own, np.ndarray) and own.shape == getattr(theirs, "shape", None) and is_same_kind
-
-
-def align(traced: TracedRun, replayed: GraphRun) -> Alignment:
-    """Pair the replayed side's values with the traced side's, running the nodes that have no structural match."""
-    values = traced.unfused_trace().values
-    if traced.shared_names:
-        dtypes = {name: getattr(replayed.trace().values.get(name), "dtype", None) for name in values}
-        names = (name for name in values if name in traced.shared_names)
-        links = {name: Link(name, dtypes[name], LinkKind.ALIKE, can_feed(values[name], dtypes[name])) for name in names}
-        return Alignment(links)
-    pairing = Pairing(traced, replayed, values)
-    resync = Resync(pairing)
-    graph, state = replayed.graph, pairing.start()
-    index = 0
-    while index < len(graph.nodes):
-        node = graph.nodes[index]
-        progress.say(f"aligning node {index + 1:,} of {len(graph.nodes):,}")
-        pairing.visit(node, state)
-        index += 1
-        for name in node.outputs:
-            is_overdue = name in state.pending and (name in pairing.goals or state.depth[name] % _PATIENCE == 0)
-            if is_overdue and (repaired := resync.earliest_behind(name, state)):
-                first, state = repaired
-                index = graph.place_of(first)
-                break
-    return state.links

@@ -32,84 +32,6 @@ _UNDERFLOWING_SHARE = 0.002
 """The share of a value's elements that may underflow at a cut. A large tensor always has a few that are near zero."""
 
 
-class ValueIndex:
-    """A run's inner values, grouped by shape, for finding those that are nearest to another value."""
-
-    def __init__(self, values: Values, names: Iterable[str]) -> None:
-        self._values = values
-        self._rows: dict[object, dict[str, int]] = defaultdict(dict)
-        self._sketches: dict[object, Array] = {}
-        for name in names:
-            if _is_numeric(values.get(name)):
-                rows = self._rows[_kind(values[name])]
-                rows[name] = len(rows)
-
-    def nearest(self, value: object, within: float, nearby: Callable[[], Iterable[str]]) -> dict[str, float]:
-        """Find the values of the same shape that are about equally near, and give their distances.
-
-        Where very many have that shape, only those `nearby` are looked at, which keeps the cost linear.
-        """
-        if not _is_numeric(value) or not (rows := self._rows.get(_kind(value))):
-            return {}
-        if _kind(value) not in self._sketches:
-            self._sketches[_kind(value)] = np.stack([sketch(self._values[name], _SKETCH) for name in rows])
-        names = list(rows) if len(rows) <= _MOST_RIVALS else [name for name in dict.fromkeys(nearby()) if name in rows]
-        if not names:
-            return {}
-        rough = distances(self._sketches[_kind(value)][[rows[name] for name in names]], sketch(value, _SKETCH))
-        if rough.min() > within:
-            return {}
-        # A sketch is rough, so all within twice the least distance stay in the running: 32 at most, to cap the cost.
-        closest = np.argsort(rough, kind="stable")[:32]
-        rivals = [names[index] for index in closest if rough[index] <= 2 * rough.min() + 1e-7]
-        if len(rivals) == 1:
-            return {rivals[0]: float(rough.min())}
-        # Values that differ in a few elements only, as before and after a scatter, have the same sketch.
-        sketches = np.stack([sketch(self._values[name], _CLOSER_LOOK) for name in rivals])
-        fine = distances(sketches, sketch(value, _CLOSER_LOOK))
-        # Within 5% is a tie, which the caller settles by the values' places.
-        return {name: float(gap) for name, gap in zip(rivals, fine, strict=True) if gap <= 1.05 * fine.min()}
-
-
-def distance(first: object, second: object) -> float:
-    """Estimate the distance between two values from a sample; infinite if their shapes or kinds differ."""
-    if not (_is_numeric(first) and _is_numeric(second)) or _kind(first) != _kind(second):
-        return np.inf
-    one, other = sketch(first, _SKETCH), sketch(second, _SKETCH)
-    # Both ways, since everything is near on the scale of a value with huge outliers.
-    return float(max(distances(one, other), distances(other, one)))
-
-
-def distance_without_zeros(first: Array, second: Array) -> float:
-    """Estimate the distance between two values of one shape, over the elements that are not zero in both."""
-    one, other = sketch(first, _SKETCH), sketch(second, _SKETCH)
-    kept = (one != 0) | (other != 0)
-    return distance(one[kept], other[kept]) if kept.any() else 0.0
-
-
-def distances(rows: Array, target: Array) -> Array:
-    """Give each row's mean relative distance from `target`, from 0 to about 1.
-
-    Each element's share is bounded, so that a mask of -3e38 or a NaN cannot decide alone.
-    """
-    with np.errstate(all="ignore"):
-        shares = np.abs(rows - target) / (np.maximum(np.abs(rows), np.abs(target)) + typical_magnitude(target))
-    same = (rows == target) | (np.isnan(rows) & np.isnan(target))
-    return np.where(same, 0, np.where(np.isnan(shares), 1.0, shares)).mean(axis=-1)
-
-
-def sketch(array: Array, size: int) -> Array:
-    return cast(sample(array, size), np.dtype(np.float64))
-
-
-def _is_numeric(value: object) -> TypeGuard[Array]:
-    return isinstance(value, np.ndarray) and value.size > 0 and not is_text(value.dtype) and value.dtype.kind != "c"
-
-
-def _kind(array: Array) -> object:
-    return array.shape, is_float(array.dtype)
-
-
 class LinkKind(Enum):
     """How a pair of values was found."""
 
@@ -120,7 +42,7 @@ class LinkKind(Enum):
     VALUE = auto()
     """Other nodes, which gave about the same value."""
     RESYNC = auto()
-    """The values differ, but putting the traced side's in their place brings the graphs back into step."""
+    """The values differ, but feeding the traced one to the replayed side brings the graphs back into step."""
     ROUNDED = auto()
     """An input that the traced side puts on a grid before it computes anything. The other is fed the result too."""
 
@@ -197,3 +119,81 @@ def can_feed(value: Value, dtype: DType | None) -> bool:
 
 def _converted(value: Value, dtype: DType | None) -> Value:
     return value if dtype is None or not isinstance(value, np.ndarray) else cast(value, dtype)
+
+
+class ValueIndex:
+    """A run's inner values, grouped by shape, for finding those that are nearest to another value."""
+
+    def __init__(self, values: Values, names: Iterable[str]) -> None:
+        self._values = values
+        self._rows: dict[object, dict[str, int]] = defaultdict(dict)
+        self._sketches: dict[object, Array] = {}
+        for name in names:
+            if _is_numeric(values.get(name)):
+                rows = self._rows[_kind(values[name])]
+                rows[name] = len(rows)
+
+    def nearest(self, value: object, within: float, nearby: Callable[[], Iterable[str]]) -> dict[str, float]:
+        """Find the values of the same shape that are about equally near, and give their distances.
+
+        Where very many have that shape, only those `nearby` are looked at, which keeps the cost linear.
+        """
+        if not _is_numeric(value) or not (rows := self._rows.get(_kind(value))):
+            return {}
+        if _kind(value) not in self._sketches:
+            self._sketches[_kind(value)] = np.stack([sketch(self._values[name], _SKETCH) for name in rows])
+        names = list(rows) if len(rows) <= _MOST_RIVALS else [name for name in dict.fromkeys(nearby()) if name in rows]
+        if not names:
+            return {}
+        rough = distances(self._sketches[_kind(value)][[rows[name] for name in names]], sketch(value, _SKETCH))
+        if rough.min() > within:
+            return {}
+        # A sketch is rough, so all within twice the least distance stay in the running: 32 at most, to cap the cost.
+        closest = np.argsort(rough, kind="stable")[:32]
+        rivals = [names[index] for index in closest if rough[index] <= 2 * rough.min() + 1e-7]
+        if len(rivals) == 1:
+            return {rivals[0]: float(rough.min())}
+        # Values that differ in a few elements only, as before and after a scatter, have the same sketch.
+        sketches = np.stack([sketch(self._values[name], _CLOSER_LOOK) for name in rivals])
+        fine = distances(sketches, sketch(value, _CLOSER_LOOK))
+        # Within 5% is a tie, which the caller settles by the values' places.
+        return {name: float(gap) for name, gap in zip(rivals, fine, strict=True) if gap <= 1.05 * fine.min()}
+
+
+def distance(first: object, second: object) -> float:
+    """Estimate the distance between two values from a sample; infinite if their shapes or kinds differ."""
+    if not (_is_numeric(first) and _is_numeric(second)) or _kind(first) != _kind(second):
+        return np.inf
+    one, other = sketch(first, _SKETCH), sketch(second, _SKETCH)
+    # Both ways, since everything is near on the scale of a value with huge outliers.
+    return float(max(distances(one, other), distances(other, one)))
+
+
+def distance_without_zeros(first: Array, second: Array) -> float:
+    """Estimate the distance between two values of one shape, over the elements that are not zero in both."""
+    one, other = sketch(first, _SKETCH), sketch(second, _SKETCH)
+    kept = (one != 0) | (other != 0)
+    return distance(one[kept], other[kept]) if kept.any() else 0.0
+
+
+def distances(rows: Array, target: Array) -> Array:
+    """Give each row's mean relative distance from `target`, from 0 to about 1.
+
+    Each element's share is bounded, so that a mask of -3e38 or a NaN cannot decide alone.
+    """
+    with np.errstate(all="ignore"):
+        shares = np.abs(rows - target) / (np.maximum(np.abs(rows), np.abs(target)) + typical_magnitude(target))
+    same = (rows == target) | (np.isnan(rows) & np.isnan(target))
+    return np.where(same, 0, np.where(np.isnan(shares), 1.0, shares)).mean(axis=-1)
+
+
+def sketch(array: Array, size: int) -> Array:
+    return cast(sample(array, size), np.dtype(np.float64))
+
+
+def _is_numeric(value: object) -> TypeGuard[Array]:
+    return isinstance(value, np.ndarray) and value.size > 0 and not is_text(value.dtype) and value.dtype.kind != "c"
+
+
+def _kind(array: Array) -> object:
+    return array.shape, is_float(array.dtype)

@@ -1,4 +1,4 @@
-"""Where two sides part if neither can run a piece of itself: the first value that does, while all it reads agrees."""
+"""Where two sides part if neither can run a piece of itself: the first value that differs, though its inputs agree."""
 
 from functools import cache
 
@@ -19,17 +19,17 @@ def first_to_part(trial: Trial) -> dict[Role, tuple[TracedRun, Node]]:
     fewer steps is searched. The other side's node that reads the same values is given too, if there is one.
     """
     try:
-        traced, replayed = (run.traced(trial.other(run)) for run in trial.runs)
+        indexed, searched = (run.as_traced(trial.other(run)) for run in trial.runs)
     except RunError:
         return {}
-    if not (traced and replayed):
+    if not (indexed and searched):
         return {}
-    if traced.names_nodes and not replayed.names_nodes:  # a converter fuses what a source has apart
-        traced, replayed = replayed, traced
-    theirs, ours = traced.unfused_trace().values, replayed.unfused_trace().values
-    index = ValueIndex(theirs, [name for name in theirs if name in traced.graph.data])
+    if indexed.names_nodes and not searched.names_nodes:  # a converter fuses what a source has apart
+        indexed, searched = searched, indexed
+    theirs, ours = indexed.unfused_trace().values, searched.unfused_trace().values
+    index = ValueIndex(theirs, [name for name in theirs if name in indexed.graph.data])
 
-    narrow, is_quantized = traced.side.narrow or replayed.side.narrow, bool(traced.side.bits or replayed.side.bits)
+    narrow, is_quantized = indexed.side.narrow or searched.side.narrow, bool(indexed.side.bits or searched.side.bits)
 
     @cache
     def partners(name: str) -> list[str]:
@@ -38,15 +38,15 @@ def first_to_part(trial: Trial) -> dict[Role, tuple[TracedRun, Node]]:
         return [other for other in nearest if is_quantized or allowances[other].admits({"": ours[name]})]
 
     # Back from the outputs that differ, for as long as the values do.
-    reached, waiting = set(), [name for name in replayed.graph.outputs if not partners(name)]
+    reached, waiting = set(), [name for name in searched.graph.outputs if not partners(name)]
     while waiting:
-        if (node := replayed.graph.producer.get(waiting.pop())) and node not in reached:
+        if (node := searched.graph.producer.get(waiting.pop())) and node not in reached:
             reached.add(node)
-            waiting += [name for name in node.reads if name in replayed.graph.data and not partners(name)]
+            waiting += [name for name in node.reads if name in searched.graph.data and not partners(name)]
     if not reached:
         return {}
-    node = min(reached, key=replayed.graph.position.__getitem__)
+    node = min(reached, key=searched.graph.position.__getitem__)
     sources = [other for name in node.reads for other in partners(name)]
-    latest = max(sources, key=traced.graph.place_of, default="")
-    readers = [(traced.role, (traced, reader)) for reader in traced.graph.readers.get(latest, ())]
-    return dict([(replayed.role, (replayed, node)), *readers[:1]])
+    latest = max(sources, key=indexed.graph.place_of, default="")
+    readers = [(indexed.role, (indexed, reader)) for reader in indexed.graph.readers.get(latest, ())]
+    return dict([(searched.role, (searched, node)), *readers[:1]])

@@ -125,8 +125,8 @@ def _likeness(resemblance: Resemblance, first: Node, second: Node, operands: Ope
         if not likeness:
             break
         if operand is None:
-            likeness = min(likeness, resemblance.of_fixed_values(one, other))
-        elif origin(resemblance.reference, one)[1] != origin(resemblance.candidate, other)[1]:
+            likeness = min(likeness, resemblance.of_constants(one, other))
+        elif origin(resemblance.first, one)[1] != origin(resemblance.second, other)[1]:
             likeness = min(likeness, Likeness.ALIKE)
     return likeness
 
@@ -170,7 +170,7 @@ class Pairing:
         }
         """For each output of the replayed side, the one of the traced side that it must match."""
         self._inputs = {own: traced.inputs[name] for name, own in replayed.inputs.items() if name in traced.inputs}
-        self._run = replayed
+        self._replayed_run = replayed
         self._traced_run = traced
         self._smoothed: set[str] = set()
         self._index = ValueIndex(self.values, filter(self.can_be_partner, self.values))
@@ -184,7 +184,7 @@ class Pairing:
         links = Alignment()
         for own, theirs in self._inputs.items():
             kind = LinkKind.ROUNDED if theirs in self._traced_run.grids else LinkKind.SAME
-            links[own] = Link(theirs, getattr(self._run.feeds[own], "dtype", None), kind, is_cut=True)
+            links[own] = Link(theirs, getattr(self._replayed_run.feeds[own], "dtype", None), kind, is_cut=True)
         return State(links)
 
     def can_be_partner(self, theirs: str) -> bool:
@@ -261,13 +261,12 @@ class Pairing:
                 matches = []
             elif is_quantized:
                 value = results.get(name)
-                placed = self._in_the_same_place(name, value, nearest, state) or self._product_beside(
-                    node, value, state
-                )
+                placed = self._in_the_same_place(name, value, nearest, state)
+                placed = placed or self._product_beside(node, value, state)
                 matches = placed or [
                     each for each in matches if not self._is_near_by_chance(name, results[name], each, state)
                 ]
-            # One token with huge activations lets factors fit by chance, so a value that the trace has is not asked.
+            # One token with huge activations lets factors fit by chance, so an exact match is not tested for them.
             is_exact = any(nearest[other] <= self._tolerance for other in matches if other in nearest)
             if name not in self.goals and not is_exact and self._is_smoothed(name, results.get(name), edited, state):
                 matches = []
@@ -281,7 +280,7 @@ class Pairing:
                 state.pending[name], state.depth[name] = results.get(name), 1 + max(depths, default=0)
 
     def _on_the_next_grids(self, matches: list[str], value: Value, fragment: Graph, state: State) -> list[str]:
-        """Keep the matches among a quantized traced side's next few values: further on, a fault's error may have faded.
+        """Keep the matches among the next few values of a quantized trace: further on, a fault's error may have faded.
 
         If there is none, take the next value of this shape if it is this one on its grid, however coarse or narrow.
         """
@@ -320,7 +319,7 @@ class Pairing:
                 del state.pending[own]
 
     def _is_smoothed(self, name: str, value: Value, edited: set[str], state: State) -> bool:
-        """Say whether a value on its way into a quantized product is the traced side's with each channel scaled.
+        """Say whether a value on its way into a quantized product is a traced one with each channel scaled.
 
         SmoothQuant and AWQ undo that in the weights, so the region must go on through the product.
         """
@@ -423,9 +422,9 @@ class Pairing:
     def _evaluate(self, fragment: Graph, state: State) -> Values:
         if any(name in state.pending and state.pending[name] is None for name in fragment.readers):
             return {}
-        feeds = state.links.feeds(fragment.inputs, self.values, self._run.feeds | state.pending)
+        feeds = state.links.feeds(fragment.inputs, self.values, self._replayed_run.feeds | state.pending)
         try:
-            return self._run.engine.unoptimized().run(fragment, feeds)
+            return self._replayed_run.engine.unoptimized().run(fragment, feeds)
         except RunError:
             return {}
 

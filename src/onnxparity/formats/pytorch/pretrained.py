@@ -26,8 +26,8 @@ def load_pretrained(path: str, trust: bool) -> Any:
         name = (config.architectures or ["AutoModel"])[0]
         remote = [auto for auto, own in getattr(config, "auto_map", {}).items() if own.endswith(f".{name}")]
         if not hasattr(transformers, name) and not (remote and trust):
-            fix = ", and its own code runs only with --trust" if remote else ""
-            raise UsageError(f"Transformers {transformers.__version__} does not know the architecture {name}{fix}")
+            hint = ", and its own code runs only with --trust" if remote else ""
+            raise UsageError(f"Transformers {transformers.__version__} does not know the architecture {name}{hint}")
         options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": trust}
         kind = getattr(transformers, name if hasattr(transformers, name) else remote[0])
         model, loading = kind.from_pretrained(path, use_safetensors=True, output_loading_info=True, **options)
@@ -51,7 +51,7 @@ class PretrainedProbe(ModuleProbe):
         main = self._module.main_input_name
         known = {name for name, *_ in self._signature}
         known |= {"past_key_values"} if self._module.can_generate() else set()
-        usual = [main] + (["attention_mask"] if main == "input_ids" else [])
+        usual = [main, "attention_mask"] if main == "input_ids" else [main]
         if self._module.config.is_encoder_decoder:
             known |= {"encoder_attention_mask", "encoder_hidden_states", "encoder_input_ids", "input_ids"}
             usual = [f"encoder_{name}" if main == "input_ids" else name for name in usual] + ["input_ids"]

@@ -33,9 +33,9 @@ def load_program(path: str) -> Any:
     except Exception as error:
         if is_exported:
             raise UsageError(f"it is not a program saved by torch.export.save: {error}") from error
-        fix = "For a checkpoint, write a function that builds the module and loads it, and name that as model.py:build"
+        hint = "For a checkpoint, write a function that builds the module and loads it, and name that as model.py:build"
         reason = str(error).strip().partition("\n")[0]
-        raise UsageError(f"it does not load as TorchScript ({reason}). {fix}") from error
+        raise UsageError(f"it does not load as TorchScript ({reason}). {hint}") from error
 
 
 class ModuleProbe:

@@ -94,8 +94,9 @@ def server_code(
     authority = address.ca_cert and str(address.ca_cert.absolute())
     tensors = [{"name": name, "datatype": datatype_of(array), "shape": array.shape} for name, array in served.items()]
     type_name = None if dtype is None else "str" if is_text(dtype) else dtype.name
-    needs_bfloat16 = "bfloat16" in (type_name, *(array.dtype.name for array in served.values()))
-    preamble = ("import ml_dtypes\n\n" if needs_bfloat16 else "") + _PREAMBLE.format(feeds=feeds, tensors=tensors)
+    preamble = _PREAMBLE.format(feeds=feeds, tensors=tensors)
+    if "bfloat16" in (type_name, *(array.dtype.name for array in served.values())):
+        preamble = f"import ml_dtypes\n\n{preamble}"
     shared = {"preamble": preamble, "output": output, "dtype": type_name}
     if address.scheme.startswith("http"):
         secure = f"HTTPSConnection({address.host!r}, context=ssl.create_default_context(cafile={authority!r}))"
