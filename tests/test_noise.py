@@ -34,7 +34,7 @@ def test_the_measured_noise_is_that_of_float32(body):
     proto = chain(body, "32,256", w=W, big=1000.0)
     true = FUNCTIONS[body](X.astype("d"))
     with trial_of(proto, proto, {"x": X}) as trial:
-        run, allowance = trial.reference, noise_model(trial).of_traced()
+        run, allowance = trial.reference, noise_model(trial).own()
         assert LIMIT / 100 < allowance.score({"y": true}) < LIMIT / 2
         np.testing.assert_allclose(in_float64(run.engine, run.graph, run.trace().values)["y"], true, atol=1e-11)
 
@@ -51,7 +51,7 @@ def test_a_declared_precision_earns_its_own_error_and_not_twenty_times_that(form
     proto = chain("h = MatMul(x, w) t = Tanh(h) y = MatMul(t, w)", "32,256", w=W)
     with trial_of(proto, CONVERSIONS[form](proto), {"x": X}) as trial:
         noise, expected, actual = noise_model(trial), trial.reference.outputs["y"], trial.candidate.outputs["y"]
-        assert noise.declared().score({"y": actual}) < 1 and not noise.of_traced().admits({"y": actual})
+        assert noise.declared().score({"y": actual}) < 1 and not noise.own().admits({"y": actual})
         assert not noise.declared().admits({"y": expected + 20 * (actual - expected)})
 
 
@@ -60,14 +60,14 @@ def test_a_large_element_does_not_excuse_a_small_one():
     with trial_of(proto, proto, {"x": 8 * X}) as trial:
         spoiled = trial.reference.outputs["y"].copy()
         spoiled.flat[spoiled.argmin()] *= 1.01
-        assert not noise_model(trial).of_traced().admits({"y": spoiled})
+        assert not noise_model(trial).own().admits({"y": spoiled})
 
 
 def test_a_choice_is_held_in_the_allowance_and_flips_only_to_a_class_that_ties():
     proto = model("(float[4,8] x) => (int64[4,1] y) { h = Mul(x, k) y = ArgMax<axis=1>(h) }", k=0.3)
     x = np.tile(np.float32([0.7, 0.7, 0.1, 0, 0, 0, 0, 0]), (4, 1))
     with trial_of(proto, proto, {"x": x}) as trial:
-        assert not noise_model(trial).of_traced().admits({"y": trial.reference.outputs["y"] + 1})
+        assert not noise_model(trial).own().admits({"y": trial.reference.outputs["y"] + 1})
     for label, verdict in ((1, "equivalent"), (2, "different"), (9999, "different")):
         np.savez("answer.npz", x=x, y=np.full((4, 1), label))
         assert compare(proto, "answer.npz").verdict == verdict

@@ -91,7 +91,7 @@ def test_zero_points_that_are_one_step_off_but_not_all_the_same_way_are_found():
 def test_an_integer_product_is_unfinished_until_it_has_its_scale_and_its_bias():
     reference = chain("m = MatMul(x, u) y = Add(m, b)", "batch,64", u=WEIGHTS["u"], b=normal(64))
     with trial_of(reference, FORMS["dynamic"](reference), X) as trial:
-        graph = trial.candidate.fragments.graph
+        graph = trial.candidate.onnx.graph
     unfinished = [node.op for node in graph.nodes if is_unfinished_product(graph, node.outputs[0])]
     assert unfinished == ["MatMulInteger", "Cast", "Mul"]
 
@@ -212,7 +212,8 @@ def test_a_rescue_meets_the_requirement_on_unseen_rows_and_so_does_its_recipe(fo
 
 def test_a_requirement_that_takes_all_of_it_in_float32_writes_nothing():
     result = compared(NETWORK, FORMS["int4"](NETWORK), require="error_to_spread<1e-6", fix="fixed.onnx")
-    assert "only with all of it in float32" in result.fix.summary and not Path("fixed.onnx").exists()
+    assert "only the reference, with every region in float32" in result.fix.summary
+    assert not Path("fixed.onnx").exists()
 
 
 def test_a_float16_fix_gives_the_block_list():
@@ -261,3 +262,18 @@ def test_a_scale_for_each_channel_before_opset_13(has_others):
     candidate = quantized(reference, CALIBRATION, **options)
     assert compared(reference, candidate).ok
     assert not compared(reference, edited(candidate, "u_scale", lambda old: old * 1.3)).ok
+
+
+def test_an_optimizer_is_not_blamed_for_a_grid_that_only_one_quantized_side_has():
+    text = "(float[N,8] x) => (float[N,4] y) { w = DequantizeLinear(codes, k) t = MatMul(x, w) %s }"
+    weights = {"codes": np.int8(7 * normal(8, 4) + 40 * normal(8, 1, seed=1).clip(-2, 2)), "k": 0.1}
+    grid = "q = QuantizeLinear(t, step, zero) y = DequantizeLinear(q, step, zero)"
+    candidate = model(text % grid, step=np.float32(5.5), zero=np.uint8(128), **weights)
+    result = compare(model(text % "y = Identity(t)", **weights), candidate, {"x": normal(256, 8)})
+    assert result.verdict == "different" and "runtime-optimization" not in [each.cause for each in result.findings]
+
+
+def test_a_bad_calibration_is_not_called_correct():
+    reference, x = chain("y = MatMul(x, w)", "N,8", w=normal(8, 8)), normal(256, 8, seed=1)
+    result = compare(reference, quantized(reference, x / 5), {"x": x})
+    assert result.findings[0].cause == "calibration" and "correct" not in result.summary

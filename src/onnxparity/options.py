@@ -148,7 +148,7 @@ class Options:
         "Text for a language model, in place of --inputs. May be repeated.", list)
     chat: bool = _choice_of_inputs(False, "--chat", "compare", "Put each prompt into the model's chat template.")
     tokenizer: File = _choice_of_inputs(None, "--tokenizer FOLDER", "compare",
-        "A folder or hf:ORG/NAME with the tokenizer or feature extractor, if no side has one.")
+        "A folder or hf:ORG/NAME with the tokenizer or feature extractor for both sides.")
     steps: int | None = _choice_of_inputs(None, "--steps", "compare",
         "Decode this many steps, feeding outputs back as inputs. Default: 32 for a prompt, and otherwise 1.", min=1)
     feedback: Mapping[str, str] | None = _choice_of_inputs(None, "--feedback OUTPUT=INPUT", "compare",

@@ -168,7 +168,7 @@ def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
     for each in (each for each in found if each.evidence.kind == "attention_setting"):
         facts = each.evidence.facts
         role, name, op = facts["role"], facts["name"], facts["op"]
-        side = problem.trial.pair.by_role[role].fragments
+        side = problem.trial.pair.by_role[role].onnx
         assert side
         alike = [
             node for node in side.graph.nodes if node.op == op and as_typed(node.attributes.get(name)) == facts["old"]

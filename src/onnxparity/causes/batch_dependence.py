@@ -66,7 +66,7 @@ def _rows_agree_alone(problem: Problem) -> bool:
 def batch_dependence(samples: Samples, trial: Trial, run: Run, chosen: BatchAxis = None) -> Explanation | None:
     """Test one side of a trial for rows that mix. A note says if that cannot be done."""
     specs = {name: run.side.inputs[own] for name, own in run.inputs.items()}
-    if run.fragments and run.fragments.side.path is None:
+    if run.onnx and run.onnx.side.path is None:
         samples.notes.append(FIXED_DRAWS)
     elif rows := Rows.of(specs, trial.sample, chosen) or Rows.of(trial.pair.wanted, trial.sample, chosen):
         return _BatchCheck(samples, trial, run, rows).run()
@@ -182,7 +182,7 @@ class _BatchCheck:
 
     def _explanation(self, sample: Values, how: Batching, gap: Gap, other: OtherBatch) -> Explanation:
         # The place shows in the side's own graph, or in the file that a server serves.
-        graph_run = self._run.fragments or next(iter(self._trial.graph_runs), None)
+        graph_run = self._run.onnx or next(iter(self._trial.graph_runs), None)
         node = self._mixing_node(graph_run, gap.name) if graph_run else None
         mixing = mixing_of(graph_run.graph, node) if graph_run and node else None
         return Explanation(
@@ -206,13 +206,13 @@ class _BatchCheck:
             "other neighbours": self._taken(0, *range(size, 2 * size - 1)),
             "another first": self._taken(2 * size - 1, *range(1, size)),
         }
-        runs = {key: self._on(rows, run).fragments for key, rows in batches.items()}
+        runs = {key: self._on(rows, run).onnx for key, rows in batches.items()}
         traces = {key: each.trace().values for key, each in runs.items() if each}
         return first_mixing_node(run.graph, run.names.get(output, output), traces, size)
 
 
 def _allowance(batch: Run) -> Allowance:
-    if not (run := batch.fragments) or run.trace().failures:
+    if not (run := batch.onnx) or run.trace().failures:
         return Allowance.assumed(batch.outputs, batch.side.narrow)
     graph, values = run.graph, run.trace().values
     measured = measure_rounding(run.engine, graph, values, DeclaredPrecision())

@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxparity import policy
 from onnxparity.causes.explanation import Explanation
-from onnxparity.causes.problem import Problem, has_no_finding, hypothesis, is_reduced, is_rounding
+from onnxparity.causes.problem import Problem, has_low_precision, has_no_finding, hypothesis, is_rounding
 from onnxparity.causes.rounding import OutputError, has_ruined_scores, nodes_at
 from onnxparity.evidence.bisect import minimal
 from onnxparity.evidence.error_left import error_left
@@ -41,15 +41,15 @@ def in_trial(problem: Problem) -> list[Explanation]:
     return _explained(problem)
 
 
-@hypothesis("calibration", is_reduced)
+@hypothesis("calibration", has_low_precision)
 def in_region(region: Region, problem: Problem) -> Explanation | None:
     """Explain a range that starts at zero as if it stood for a Relu, where the reference has negative values."""
     if not (grid := acts_as_relu(region)):
         return None
     replayed = region.replayed
     seen = range_of(grid, region.sources.get(grid.tensor, grid.tensor), [replayed.trace().values[grid.tensor]])
-    assert replayed.run.fragments
-    return replace(_at_grid(replayed.run.fragments, grid, seen, RECALIBRATE), details=[REGION_UNCLIPPED])
+    assert replayed.run.onnx
+    return replace(_at_grid(replayed.run.onnx, grid, seen, RECALIBRATE), details=[REGION_UNCLIPPED])
 
 
 @hypothesis("calibration", has_no_finding)
@@ -146,7 +146,7 @@ def _too_coarse(
         part = part[np.abs(part) <= outlier[1]]
     found = _at_grid(run, grid, range_of(grid, name, [part]), advice)
     found.details = [*reasons, grids_unrounded(len(others), outputs)]
-    if reasons and regions and regions.replayer.traced.fragments:
+    if reasons and regions and regions.replayer.traced.onnx:
         _add_widening(found, regions.replayer, tensors)
     return found
 

@@ -32,7 +32,7 @@ def frozen_axis(trial: Trial, variations: list[Variation], notes: list[str]) -> 
         node, alone = first_failing_node(other) or (None, None)
         if node and alone and _reads_a_weight(alone.run.graph, node) and not axis.is_batch:
             notes.append(size_set_by_weight(size, node))
-        elif not other.fragments and not axis.is_batch:
+        elif not other.onnx and not axis.is_batch:
             notes.append(fails_with(size, other.failure))
         elif len(failed) < len(tried) and "batch" not in axis.name.lower():
             notes.append(some_sizes_fail(size, node))

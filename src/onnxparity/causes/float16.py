@@ -9,7 +9,7 @@ import numpy as np
 from onnxparity import policy
 from onnxparity.causes.explanation import Explanation
 from onnxparity.causes.headroom import overflow, underflow
-from onnxparity.causes.problem import Problem, hypothesis, is_reduced
+from onnxparity.causes.problem import Problem, has_low_precision, hypothesis
 from onnxparity.errors import RunError
 from onnxparity.evidence.as_written import collisions, values_in_float32
 from onnxparity.evidence.bisect import minimal, shortest_prefix
@@ -32,10 +32,10 @@ _WHOLE_NUMBERS = 2048
 """Float16 holds each whole number up to this one."""
 
 
-@hypothesis("precision", is_reduced)
+@hypothesis("precision", has_low_precision)
 def in_trial(problem: Problem) -> list[Explanation]:
     """Find the fewest nodes whose results must stay in float32 for the error to go."""
-    trial, run = problem.trial, problem.trial.candidate.fragments
+    trial, run = problem.trial, problem.trial.candidate.onnx
     if not run or trial.reference.failure or not (nodes := rounding_nodes(run.graph)):
         return []
     if not (trial.is_as_written or (problem.is_beyond_rounding and collisions(run))):

@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxparity.causes.explanation import Explanation
 from onnxparity.causes.optimization import optimizer_at_fault
-from onnxparity.causes.problem import Problem, hypothesis, is_reduced
+from onnxparity.causes.problem import Problem, has_low_precision, hypothesis
 from onnxparity.evidence.kernels import KernelCost, on_engine
 from onnxparity.evidence.proof.audit import Stray
 from onnxparity.evidence.proof.pair import ReducedPair
@@ -23,7 +23,7 @@ _SAFE_BIAS = 2**31 - 2**28
 """What is left of an int32 holds the sum of 4,096 products of bytes, and of many more that differ in sign."""
 
 
-@hypothesis("runtime-kernel", is_reduced)
+@hypothesis("runtime-kernel", has_low_precision)
 def in_trial(problem: Problem) -> list[Explanation]:
     experiments = problem.experiments
     pair, cost, audit = experiments.reduced(), problem.examination.kernel_cost, experiments.audited

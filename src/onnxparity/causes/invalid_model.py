@@ -21,7 +21,7 @@ def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
     """A crash is the file's fault if the side that works cannot run the same node by itself either."""
     if not problem.crashed or not (failing := first_failing_node(problem.crashed)):
         return found
-    witness = problem.trial.other(problem.crashed).fragments
+    witness = problem.trial.other(problem.crashed).onnx
     failures = witness.unfused_trace().failures if witness and not witness.failure else {}
     return [of_fused_node(*failing)] if failing[0].label in [node.label for node in failures] else []
 

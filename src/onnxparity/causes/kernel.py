@@ -73,8 +73,8 @@ def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
 
 
 def _other_engine(part: Fragment) -> Engine:
-    assert part.run.fragments
-    return on_another_runtime(part.run.fragments.side).engine
+    assert part.run.onnx
+    return on_another_runtime(part.run.onnx.side).engine
 
 
 def _on_another_runtime(region: Region) -> Explanation | None:

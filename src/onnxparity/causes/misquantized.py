@@ -1,13 +1,13 @@
 """A quantized piece stores other weights than the reference's, rounded, or reads a grid wrongly."""
 
 from onnxparity.causes.explanation import Explanation, files_differ, of_region
-from onnxparity.causes.problem import Problem, hypothesis, is_reduced
+from onnxparity.causes.problem import Problem, has_low_precision, hypothesis
 from onnxparity.evidence.replay.region import Region
 
 _MOST_CHANGES = 2
 
 
-@hypothesis("weights-differ", is_reduced)
+@hypothesis("weights-differ", has_low_precision)
 def in_region(region: Region, problem: Problem) -> Explanation | None:
     if not (wrong := region.misquantization()):
         return None

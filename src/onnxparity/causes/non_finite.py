@@ -15,7 +15,7 @@ from onnxparity.tensors.values import Value, has_nan, is_finite
 @hypothesis("unexplained", makes_nan)
 def in_trial(problem: Problem) -> list[Explanation]:
     run = problem.trial.candidate
-    if run.fragments and (overflow := float16_overflow(run.fragments, [])):
+    if run.onnx and (overflow := float16_overflow(run.onnx, [])):
         return [replace(overflow, headline=non_finite_outputs(run))]
     _, _, node, _ = _origin(run)
     nodes = {run.role: [node] if node else []}
@@ -35,9 +35,9 @@ def _origin(run: Run) -> tuple[list[str], bool, Node | None, str | None]:
         return has_nan({"": value}) if is_nan else not is_finite({"": value})
 
     spoiled = [name for name, value in run.outputs.items() if is_spoiled(value)]
-    if not run.fragments:
+    if not run.onnx:
         return spoiled, is_nan, None, None
-    name, graph, values = run.names[spoiled[0]], run.fragments.graph, run.fragments.trace().values
+    name, graph, values = run.names[spoiled[0]], run.onnx.graph, run.onnx.trace().values
     # Followed back from the output, since one that is born earlier may be masked away and do no harm.
     while (node := graph.producer.get(name)) and (
         source := next((read for read in node.reads if is_spoiled(values.get(read))), None)

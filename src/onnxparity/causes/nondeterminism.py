@@ -17,7 +17,7 @@ def in_trial(problem: Problem) -> list[Explanation]:
     run = problem.examination.unsteady
     if not (run and (shown := unrepeated(run))):
         return []
-    nodes = _first_to_vary(run.fragments) if run.fragments else []
+    nodes = _first_to_vary(run.onnx) if run.onnx else []
     return [Explanation("nondeterminism", shown, nodes={run.role: nodes}, at_fault=run.role)]
 
 

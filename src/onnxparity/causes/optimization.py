@@ -1,10 +1,12 @@
 """The difference goes when the runtime's optimizations are off."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import methodcaller
 
+from onnxparity import policy
 from onnxparity.causes.explanation import Explanation, Site, boxes, runtime_message
 from onnxparity.causes.problem import Problem, has_crashed, hypothesis, is_beyond_rounding, is_not_all_found
 from onnxparity.errors import RunError
@@ -17,13 +19,15 @@ from onnxparity.repair.fixes import reconfigured
 from onnxparity.report.statement import statement
 from onnxparity.sides.engine import Engine
 from onnxparity.sides.side import Fragment, GraphRun, on_another_runtime
+from onnxparity.sides.trial import Trial
+from onnxparity.tensors.distance import relative_error
 from onnxparity.wording import listing
 
 
 @hypothesis("runtime-optimization", has_crashed)
 def in_trial(problem: Problem) -> list[Explanation]:
     """Explain a crash. With the same optimizer on both sides, the plain model may still run."""
-    if not (run := problem.crashed.fragments if problem.crashed else None):
+    if not (run := problem.crashed.onnx if problem.crashed else None):
         return []
     if not problem.trial.other(run).failure:
         return _explanations(problem, run, problem.experiments.noise().declared)
@@ -36,8 +40,20 @@ def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
     """Add each optimizer's faults, which replay cannot see. Beside other faults, only those that a window confirms."""
     for run in problem.trial.graph_runs:
         own = _explanations(problem, run, problem.experiments.noise().declared, problem.experiments.noise().of_both)
-        found = found + [each for each in own if each.labels or not found]
+        if own and (found or _goes_without_optimizers(problem.trial)):
+            found = found + [each for each in own if each.labels or not found]
     return found
+
+
+def _goes_without_optimizers(trial: Trial) -> bool:
+    """Say whether most of the difference goes. An optimizer may well move a result that is wrong for another reason."""
+    if trial.has_failed():
+        return True
+    ours, theirs = (unoptimized_outputs(run.onnx) if run.onnx else run.outputs for run in trial.runs)
+    if isinstance(ours, RunError) or isinstance(theirs, RunError):
+        return True
+    before = relative_error(trial.reference.outputs, trial.candidate.outputs)
+    return before == math.inf or relative_error(ours, theirs) < policy.MOST * before
 
 
 def _explanations(problem: Problem, run: GraphRun, *allowances: Callable[[], Allowance]) -> list[Explanation]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxparity.causes.explanation import Explanation, of_region
 from onnxparity.causes.headroom import overflow, underflow
-from onnxparity.causes.problem import Problem, hypothesis, is_reduced
+from onnxparity.causes.problem import Problem, has_low_precision, hypothesis
 from onnxparity.errors import RunError
 from onnxparity.evidence.replay.flips import suppresses_other_boxes
 from onnxparity.evidence.replay.region import Region, nodes_to_name
@@ -22,7 +22,7 @@ from onnxparity.tensors.distance import spread_of
 from onnxparity.tensors.values import DType, cast, float_range, holds_floats
 
 
-@hypothesis("precision", is_reduced)
+@hypothesis("precision", has_low_precision)
 def in_region(region: Region, problem: Problem) -> Explanation | None:
     if suppresses_other_boxes(region):  # which is a tie
         return None

@@ -12,6 +12,7 @@ from onnxparity.evidence.replay.faults import ReplayResult
 from onnxparity.evidence.replay.inside import inner_trials
 from onnxparity.evidence.replay.region import Region
 from onnxparity.evidence.rounding.allowance import Tolerance
+from onnxparity.evidence.rounding.model import is_reduced
 from onnxparity.findings import Cause, Gap, Requirement, Unfinished, Verdict
 from onnxparity.graph import ops
 from onnxparity.inputs.samples import Samples
@@ -193,8 +194,9 @@ def _has_any(problem: Problem, operators: set[str]) -> bool:
     return any(node.op in operators for run in problem.trial.graph_runs for node in run.graph.nodes)
 
 
-def is_reduced(problem: Problem) -> bool:
-    return problem.examination.entry.is_reduced
+def has_low_precision(problem: Problem) -> bool:
+    """Say whether either side is quantized, or has a type narrower than float32."""
+    return any(is_reduced(run) for run in problem.trial.runs)
 
 
 def is_rounding(problem: Problem) -> bool:

@@ -53,7 +53,7 @@ def has_ruined_scores(problem: Problem) -> bool:
 def _ruin(experiments: Experiments, names: Sequence[str]) -> Explanation:
     """Explain outputs that rounding alone ruins, as narrowly as an experiment allows."""
     regions, noise = experiments.regions(), experiments.noise()
-    if regions and regions.replayer.traced.names_nodes and not regions.replayer.traced.fragments:
+    if regions and regions.replayer.traced.names_nodes and not regions.replayer.traced.onnx:
         return Explanation("precision", regions_ruin(names), at_fault=regions.replayer.traced.role)
     if regions and (found := _in_one_region(experiments, regions, names)):
         return found
@@ -61,7 +61,7 @@ def _ruin(experiments: Experiments, names: Sequence[str]) -> Explanation:
         return found
     if not regions:
         return Explanation("precision", rounding_ruins(names))
-    coarser = (noise.quantized_run() or noise.replayed).role
+    coarser = (noise.quantized_run() or noise.opposite).role
     return Explanation("precision", regions_ruin(names), at_fault=coarser if noise.is_reduced() else "unknown")
 
 

@@ -94,7 +94,7 @@ def _explanation(trial: Trial, kind: str, moves: dict[str, str]) -> Explanation:
         return replace(pair, **{f"{kind}s": paired | moves})
 
     renaming = GraphFix("candidate", partial(renamed, names={own: paired[name] for name, own in moves.items()}))
-    shown, fix = names_traded(kind, moves), renaming if trial.candidate.fragments else paired_anew
+    shown, fix = names_traded(kind, moves), renaming if trial.candidate.onnx else paired_anew
     return Explanation("names-swapped", shown, pair_names(kind, moves), fixes=[fix])
 
 

@@ -46,7 +46,7 @@ def _of_flip(flip: Flip, replayer: Replayer) -> Explanation:
     nodes = {traced.role: [flip.traced_node] if flip.traced_node else [], replayed.role: [flip.replayed_node]}
     shown = flipped_choices(flip.replayed_node, flip.flipped, flip.size)
     found = Explanation("tie", shown, ROBUST_CHOICE, nodes)
-    if not traced.fragments:
+    if not traced.onnx:
         found.source = source_at_fault(replayer.region(flip.target, replayed.trace().values[flip.target[0]]))
     elif region := region_behind(flip, replayer):
         found.site, found.picture = Site.in_region(region), picture_of(region, nodes)

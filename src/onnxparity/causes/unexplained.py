@@ -54,7 +54,7 @@ def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
         return [Explanation("unexplained", recorded_values_follow())]
     if regions := problem.experiments.regions():
         return [_magnified(problem, regions.replayer)]
-    traced = problem.experiments.noise().traced.fragments
+    traced = problem.experiments.noise().perturbed.onnx
     return _behind_outputs(problem, traced) if traced else [_without_graphs(problem)]
 
 
@@ -62,7 +62,7 @@ def _of_crash(problem: Problem, run: Run) -> Explanation:
     """Name the first node that does not run. An input that the model itself refuses is the user's mistake."""
     assert run.failure
     is_refused = all(each.failure and each.failure.is_refusal for each in problem.trial.runs)
-    if is_refused and not (run.fragments and isinstance(unoptimized_outputs(run.fragments), dict)):
+    if is_refused and not (run.onnx and isinstance(unoptimized_outputs(run.onnx), dict)):
         hint = "" if problem.trial.given else " that was generated: pass --inputs, or use --dim, --shape and --range"
         raise UsageError(f"the model rejects the input{hint}\n  {problem.trial.reference.failure}")
     if failing := first_failing_node(run):

@@ -16,7 +16,7 @@ from onnxparity.findings import SweepReport
 from onnxparity.options import CommandOptions
 from onnxparity.version import __version__
 
-_SIDE = Argument(help="PROGRAM[@RUNTIME[:key=value,...]], such as model.onnx or model.onnx@ort:opt=none.")
+_SIDE = Argument(help="MODEL[@RUNTIME[:key=value,...]], such as model.onnx or model.onnx@ort:opt=none.")
 _CANDIDATE = Argument(help="The side that should compute the same.")
 _INPUTS = "A file of arrays, a table, a picture, a folder of samples, or script.py:function. Default: generated."
 Side = Annotated[str, _SIDE]

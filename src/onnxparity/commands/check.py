@@ -106,7 +106,7 @@ def check(
         (subject,) = open_sides(workspace, side, trust=trust, access=Access(headers or {}, path_of(ca_cert)))
         if subject.recording:
             raise UsageError(f"{subject.name} is a recording, which cannot be run: compare it with a model instead")
-        graphs = subject.fragments
+        graphs = subject.onnx
         plain = unoptimized_side(graphs) if graphs and optimizes(graphs.engine) else subject
         samples = pair_up(plain, subject, request)
         if config and batch_axis is None and config.batches(samples.as_given.candidate):
@@ -133,9 +133,9 @@ def _stages(comparison: Comparison, config: TritonConfig | None, batch_axis: Bat
         yield from comparison.checked("validity", misfits, headlines.config_does_not_fit(config.path))
     trials = comparison.start()
     first, run = comparison.first, comparison.first.candidate
-    if run.fragments:
+    if run.onnx:
         checks.append("validity")
-        invalid, headline = _invalidity(run.fragments, first, notes)
+        invalid, headline = _invalidity(run.onnx, first, notes)
         yield from comparison.checked("validity", [invalid], headline)
         if invalid and first.has_failed():
             return
@@ -154,7 +154,7 @@ def _stages(comparison: Comparison, config: TritonConfig | None, batch_axis: Bat
     yield from comparison.given(_noting_infinities(trials, spoiled))
     if run.failure:
         return
-    if overflowing := (spoiled or [run])[0].fragments:
+    if overflowing := (spoiled or [run])[0].onnx:
         overflow = float16_overflow(overflowing, notes)
         yield from comparison.checked("finite values", [overflow], non_finite_outputs(overflowing))
     yield from comparison.together()

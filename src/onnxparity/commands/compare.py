@@ -87,7 +87,7 @@ def compare(
         preprocess: For inputs that are pictures: "imagenet", "unit" (0..1), "raw" (0..255), or a function.
         prompt: One text or several for a language model, in place of `inputs`.
         chat: Whether to put each prompt into the model's chat template.
-        tokenizer: A folder or hf:ORG/NAME with the tokenizer or feature extractor, if no side has one.
+        tokenizer: A folder or hf:ORG/NAME with the tokenizer or feature extractor for both sides.
         steps: How many steps to decode, feeding outputs back as inputs. By default 32 for a prompt, and otherwise 1.
         feedback: For an output, the input that it is fed back as. A * matches the same text in both names.
         dims: The sizes of named axes in generated inputs.

@@ -85,12 +85,12 @@ def dump(
     path = path_of(output)
     with guarded(options, [side], [inputs]), Workspace(timeout, memory) as workspace:
         (opened,) = open_sides(workspace, side)
-        if not (subject := opened.fragments):
+        if not (subject := opened.onnx):
             raise UsageError(f"{opened.name} shows no inner values: dump takes an ONNX model")
         if not is_wired(subject.model.skeleton, subject.graph):
             raise UsageError(f"{subject.name} defines a value twice or not at all: `onnxparity check` says where")
         samples = pair_up(subject, subject, Request.of(inputs, options), as_written=True)
-        subject, notes, values = samples.pair.reference.fragments or subject, samples.notes, samples.values()
+        subject, notes, values = samples.pair.reference.onnx or subject, samples.notes, samples.values()
         feeds = next(values)
         if next(values, None) is not None:
             notes.append(FIRST_SAMPLE_DUMPED)

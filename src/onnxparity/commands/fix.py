@@ -41,10 +41,10 @@ def write_fix(comparison: Comparison, diagnosis: Diagnosis, path: Path) -> Writt
         reduced_kind(comparison.samples.pair),
         comparison.plan.tolerance or comparison.plan.scoring.requirements,
     )
-    errors = [each.relative_l2 or 0 for each in comparison.ledger.scorecards[False].accuracies()] if kind else []
+    errors = [each.relative_l2 or 0 for each in comparison.ledger.as_run.accuracies()] if kind else []
     if diagnosis.agrees and (has_target or max(errors, default=0) <= WORTH_CUTTING):
         return Written(nothing_to_fix(can_widen=bool(kind and not has_target)))
-    if not (graphs := candidate.fragments):
+    if not (graphs := candidate.onnx):
         return Written(no_model(_fix_elsewhere(diagnosis)))
     if graphs.is_assembled:
         return Written(no_model(IN_SEVERAL_FILES))
@@ -108,9 +108,9 @@ class _Fixer:
             elif diagnosis.agrees:
                 diagnosis = comparison.searched_again(seed + 1)
             if diagnosis.agrees:
-                assert pair.candidate.fragments
+                assert pair.candidate.onnx
                 tried += comparison.coverage.samples + len(comparison.coverage.variations)
-                return pair.candidate.fragments.model, tried
+                return pair.candidate.onnx.model, tried
             if _edits(diagnosis):
                 nodes = [node.label for each in diagnosis.explanations for node in each.nodes.get("candidate", ())]
                 self.remarks.append(further_fault(nodes))
@@ -122,7 +122,7 @@ class _Fixer:
 
     def _repaired(self, comparison: Comparison, trial: Trial, diagnosis: Diagnosis) -> Graph:
         """Apply the explanations' edits. Where rounding is all there is, fit bad ranges or widen a few regions."""
-        candidate, edits = comparison.samples.pair.candidate.fragments, _edits(diagnosis)
+        candidate, edits = comparison.samples.pair.candidate.onnx, _edits(diagnosis)
         assert candidate
         is_calibration = any(each.cause == "calibration" for each in diagnosis.explanations)
         if diagnosis.is_rounding and comparison.plan.scoring.requirements and not is_calibration:
@@ -135,7 +135,7 @@ class _Fixer:
         replay = diagnosis.replay or Experiments(trial).replay()
         if not (replay and reduced_kind(comparison.samples.pair) and can_rank(replay.replayer)):
             raise _NoFixError(NOTHING_TO_WIDEN)
-        if not replay.replayer.traced.fragments:
+        if not replay.replayer.traced.onnx:
             raise _NoFixError(NEEDS_FLOAT_NODES)
         plan, replayer = comparison.plan, replay.replayer
         split = Split.of((trial.given and comparison.measured_trials()) or [trial], plan.scoring)
@@ -197,7 +197,7 @@ def still_fails(reason: str) -> str:
 
 
 def needs_all_wide(target: str) -> str:
-    return f"it meets {target} only with all of it in float32, which is the reference"
+    return f"only the reference, with every region in float32, reaches {target}"
 
 
 def further_fault(nodes: Iterable[str]) -> str:

@@ -41,7 +41,7 @@ def optimize(model: str, tool: str, output: Path, inputs: object, options: Optio
     follow_up = FollowUp.of(options)
     with guarded(options, [model], [inputs], output), Workspace(options.timeout, options.memory) as workspace:
         (opened,) = open_sides(workspace, model)
-        if not (original := opened.fragments):
+        if not (original := opened.onnx):
             raise UsageError(f"{opened.name} cannot be optimized: optimize takes an ONNX model")
         optimizer = Optimizer(tool, original.model, workspace)
         samples = _on_a_runtime_that_runs_it(original, request, can_change=parse(model).runtime is None)
@@ -81,7 +81,7 @@ def _on_a_runtime_that_runs_it(side: OnnxSide, request: Request, *, can_change: 
     samples.hold()
     if (failure := _failure(samples)) and can_change:
         samples.notes.append(ran_on_reference(failure))
-        fitted, workspace = samples.as_given.reference.fragments, side.engine.workspace
+        fitted, workspace = samples.as_given.reference.onnx, side.engine.workspace
         assert fitted
         side = replace(fitted, engine=Engine(Reference(), {}, workspace), path=workspace.staged(fitted.model))
         samples = samples.of(replace(samples.as_given, reference=side, candidate=side))
@@ -113,7 +113,7 @@ class _Attempts:
     failed: list[_Attempt] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        original = self.base.samples.as_given.reference.fragments
+        original = self.base.samples.as_given.reference.onnx
         assert original
         self._original, self._engine = original, original.engine.in_new_worker()
 

@@ -106,7 +106,7 @@ def result_of(comparison: Comparison, diagnosis: Diagnosis) -> Result:
     if diagnosis.agrees:
         notes += _other_constants(comparison)
     notes += samples.notes
-    has_later_graph = any(side.fragments and side.fragments.later for side in sides)
+    has_later_graph = any(side.onnx and side.onnx.later for side in sides)
     if diagnosis.agrees and has_later_graph and comparison.coverage.steps == 1:
         notes.append("The graph for the later steps of decoding was not run: `compare` with --prompt tests it.")
     return Result(
@@ -131,7 +131,7 @@ def result_of(comparison: Comparison, diagnosis: Diagnosis) -> Result:
 def _other_constants(comparison: Comparison) -> list[str]:
     """Notes on the constants in which two files differ, though they agreed on every input."""
     pair, reduced = comparison.samples.as_given, comparison.hearing.reduced
-    reference, candidate = (side.fragments for side in pair.sides)
+    reference, candidate = (side.onnx for side in pair.sides)
     if not (reference and candidate) or reference.graph is candidate.graph or comparison.is_proved:
         return []
     found = unreached_constants(reference.graph, candidate.graph, pair.outputs)
@@ -169,7 +169,7 @@ class FollowUp:
 
     def complete(self, result: Result, comparison: Comparison, diagnosis: Diagnosis, workspace: Workspace) -> None:
         """Add to the result what the user asked for, and write the files."""
-        kind = reduced_kind(comparison.samples.pair) if comparison.ledger.scorecards[False].totals else None
+        kind = reduced_kind(comparison.samples.pair) if comparison.ledger.as_run.totals else None
         trial, replay = diagnosis.trial or getattr(comparison, "first", None), diagnosis.replay
         is_undecided = result.verdict == "inconclusive" and not kind
         can_replay = not (result.verdict == "invalid" or is_undecided or result.unfinished)
@@ -183,8 +183,8 @@ class FollowUp:
             trials = [trial, *comparison.samples.held_trials(MAX_SURVEYED)]
             result.precision.ranges = list(survey(replay.replayer, trials).values())
         is_untested = kind == "float16" and result.coverage.float16 != "as-written"
-        if is_untested and diagnosis.agrees and trial and trial.candidate.fragments:
-            float16_overflow(trial.candidate.fragments, result.notes)
+        if is_untested and diagnosis.agrees and trial and trial.candidate.onnx:
+            float16_overflow(trial.candidate.onnx, result.notes)
         out_of_range = [each.input for each in result.coverage.set_aside if each.reason == "out of range"]
         if out_of_range and diagnosis.agrees:
             result.notes += [headroom(run, out_of_range) for run in comparison.first.graph_runs[-1:]]
@@ -222,7 +222,7 @@ def _add_quality(result: Result, comparison: Comparison, diagnosis: Diagnosis) -
     """Add the figures that are over all the samples. This comes last, since it reads a recording to its end."""
     if not hasattr(comparison, "first"):
         return
-    ledger, scorecard = comparison.ledger, comparison.ledger.scorecards[False]
+    ledger, scorecard = comparison.ledger, comparison.ledger.as_run
     if comparison.measure_the_rest():
         scorecard.check_complete()
     elif result.outputs and scorecard.samples > 1:

@@ -216,12 +216,12 @@ def _by_measuring(experiments: Experiments, entry: Entry) -> Examination:
     # Sides of two precisions are always this far apart, and were tested on the sample that a variation comes from.
     if not (trial.is_variation and entry.is_reduced) and not Allowance.assumed(expected).admits(actual):
         for run in (run for run in trial.runs if second_answer(run) is not None):
-            if run.fragments and any(node.op == "Dropout" and node.inputs[2:] for node in run.fragments.graph.nodes):
+            if run.onnx and any(node.op == "Dropout" and node.inputs[2:] for node in run.onnx.graph.nodes):
                 return Examination(experiments, replace(entry, obstacle="dropout"))  # which an input has switched on
             return unsteady(experiments, run, name)
 
     noise = experiments.noise()
-    allowance, observed = noise.declared(), noise.replayed.outputs
+    allowance, observed = noise.declared(), noise.opposite.outputs
     entry, is_beyond = _scored(entry, trial, allowance, observed), not allowance.admits(observed)
     _log.debug("%s: beyond rounding: %s; the worst error is %.2g of its spread", name, is_beyond, entry.largest_error)
     if needs_replay(entry):
@@ -256,7 +256,7 @@ def at_a_glance(trial: Trial) -> Examination:
     if (largest > policy.WIDE and not entry.is_reduced) or (largest <= policy.NEGLIGIBLE and assumed.admits(actual)):
         return Examination(experiments, _scored(entry, trial, assumed, actual))
     noise = experiments.noise()
-    return Examination(experiments, _scored(entry, trial, noise.declared(), noise.replayed.outputs))
+    return Examination(experiments, _scored(entry, trial, noise.declared(), noise.opposite.outputs))
 
 
 def _replay(experiments: Experiments, regions: Localization | None) -> Replay:

@@ -60,7 +60,7 @@ def removal(experiments: Experiments) -> Removal | None:
         return _tie(experiments, regions, faulty)
     if faulty or not regions.replay.complete:
         return None
-    is_sound, replayed = _is_optimizer_sound(experiments), experiments.noise().replayed
+    is_sound, replayed = _is_optimizer_sound(experiments), experiments.noise().opposite
     told = "every region agrees, and the whole error is within the whole measured noise"
     has_own_grids = bool(regions.replayer.traced.side.bits)
     if is_sound and not has_own_grids and (found := _left("overall", told, experiments, replayed, replayed.outputs)):
@@ -178,11 +178,11 @@ def _tie(experiments: Experiments, regions: Localization, tied: list[Region]) ->
 def _tie_without_regions(experiments: Experiments) -> Removal | None:
     """Disturb the one graph by as much as rounding does, and see whether it then gives the other side's answer."""
     noise = experiments.noise()
-    if not (run := noise.traced.fragments) or run.trace().failures:
+    if not (run := noise.perturbed.onnx) or run.trace().failures:
         return None
-    theirs = {own: noise.replayed.outputs[name] for name, own in run.names.items()}
+    theirs = {own: noise.opposite.outputs[name] for name, own in run.names.items()}
     flipped = run.compared(with_ties_as_in(theirs, run.engine, run.graph, run.trace().values, DeclaredPrecision()))
-    if not noise.of_both().centred_on(noise.replayed.outputs).admits(flipped):
+    if not noise.of_both().centred_on(noise.opposite.outputs).admits(flipped):
         return None  # no region vouches for the single elements here, so their error in all shows nothing
     found = _left(
         "tie", "disturbances of the size of rounding gave the other side's choices", experiments, run, flipped
@@ -212,7 +212,7 @@ def ruined_operands(experiments: Experiments, regions: Localization) -> dict[Nod
     """Find the replayed nodes that give a choice an operand whose signal is lost. A label from that is no tie."""
     replayer, replayed = regions.replayer, regions.replayer.replayed
     ceiling = policy.QUANTIZED_CEILING if experiments.noise().quantized_run() else policy.FLOAT_CEILING
-    chooser = replayer.traced.fragments or replayed
+    chooser = replayer.traced.onnx or replayed
     choices = [node for node in chooser.graph.nodes if choices_of(chooser.graph, node, chooser.trace().values)]
     operands = {name for node in choices for name in node.inputs}
     ruined = {}
@@ -233,7 +233,7 @@ def _shared_grid(experiments: Experiments) -> Removal | None:
     noise, runs = experiments.noise(), experiments.trial.graph_runs
     if len(runs) < 2 or not all(quantized_nodes(run.graph) for run in runs):
         return None
-    if (score := noise.with_shared_grids().score(noise.replayed.outputs)) > policy.LIMIT:
+    if (score := noise.with_shared_grids().score(noise.opposite.outputs)) > policy.LIMIT:
         return None
     windows = (Windows(run, run.unfused_trace().values) for run in runs if optimizes(run.engine))
     if any(next(each.faulty(), None) for each in windows):
@@ -266,7 +266,7 @@ def unfair_input(experiments: Experiments) -> Removal | None:
 def _out_of_range(experiments: Experiments) -> Removal | None:
     """Run a float16 graph in float32, on an input that the search has scaled."""
     for run in experiments.trial.graph_runs if not experiments.trial.is_typical else ():
-        if run is experiments.noise().replayed and rounding_nodes(run.graph):
+        if run is experiments.noise().opposite and rounding_nodes(run.graph):
             values = values_in_float32(run)
             if set(run.names.values()) <= values.keys():
                 return _left("out of range", "the graph was run in float32", experiments, run, run.compared(values))
@@ -326,7 +326,7 @@ def _invalid_for_the_reference(experiments: Experiments, faulty: list[Region]) -
     Runtimes differ in what they check, and the specification is silent on invalid inputs and on most NaNs.
     """
     trial = experiments.trial
-    if (nodes := _invalid_nodes(trial)) and (run := trial.reference.fragments):
+    if (nodes := _invalid_nodes(trial)) and (run := trial.reference.onnx):
         behind = {*nodes, *run.graph.downstream(name for node in nodes for name in node.outputs)}
         if all(not behind.isdisjoint(region.by_role[0].graph.nodes) for region in faulty):
             return Removal("rejected", "the sides differ only from the node on that the input is invalid for")
@@ -375,7 +375,7 @@ def _invalid_nodes(trial: Trial) -> list[Node]:
 
 def _nodes_that_break_a_rule(trial: Trial) -> Iterator[Node]:
     """Yield the nodes whose window does not fit, and those that ONNX Runtime refuses, though their own runtime ran."""
-    if (run := trial.reference.fragments) is None or run.failure:
+    if (run := trial.reference.onnx) is None or run.failure:
         return
     yield from (node for node in run.graph.nodes if _window_does_not_fit(run, node))
     if not isinstance(run.engine.runtime, OnnxRuntime):

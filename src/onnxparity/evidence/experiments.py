@@ -73,7 +73,7 @@ class Experiments:
 
     def _vouching(self) -> Vouches | None:
         pair, audit = self.reduced(), self.audited
-        return pair.vouching(audit) if pair and audit and self.noise().replayed.role == pair.role else None
+        return pair.vouching(audit) if pair and audit and self.noise().opposite.role == pair.role else None
 
     def regions_of_a_failure(self) -> Localization | None:
         """Give the regions, unless that takes too long: a lost alignment can search for hours."""
@@ -89,12 +89,12 @@ class Experiments:
     @once
     def truth(self) -> Values | None:
         """Compute the traced outputs in float64; None if that fails, or if they are beyond its rounding."""
-        traced = self.noise().traced.fragments
+        traced = self.noise().perturbed.onnx
         if traced is None or traced.trace().failures:
             return None
         values = in_float64(traced.engine, traced.graph, traced.trace().values)
         # The evaluators that have float64 kernels get a few operators wrong.
-        return traced.compared(values) if values and self.noise().of_traced().admits(traced.compared(values)) else None
+        return traced.compared(values) if values and self.noise().own().admits(traced.compared(values)) else None
 
     def second_roundings(self) -> Iterator[Allowance]:
         """Estimate a large model's allowance from a run of the reference with its optimizations off, and then of both.
@@ -102,7 +102,7 @@ class Experiments:
         Such a run is a second, correct rounding, and costs far less than tracing and perturbing the graph.
         """
         trial, allowance = self.trial, Allowance.around(self.trial.reference.outputs)
-        for run in (each.fragments for each in trial.runs):
+        for run in (each.onnx for each in trial.runs):
             if run is None or run.engine.runtime.as_written is None or not optimizes(run.engine):
                 return
             is_costly = run.graph.weight_bytes >= COSTLY_BYTES
@@ -130,9 +130,9 @@ def second_answer(run: Run) -> Values | RunError | None:
 
     A side that is in training mode gives None: that is the better name for it, and its draws are held in measuring.
     """
-    graph = run.fragments.graph if run.fragments else None
-    if run.fragments and graph:
-        engine, has_dropout = run.fragments.engine, any(node.op == "Dropout" for node in graph.nodes)
+    graph = run.onnx.graph if run.onnx else None
+    if run.onnx and graph:
+        engine, has_dropout = run.onnx.engine, any(node.op == "Dropout" for node in graph.nodes)
         remedies = engine.runtime.remedies(engine.options) if has_dropout else []
         if random_nodes(graph) or any(remedy.cause == "training-mode" for remedy in remedies):
             return None

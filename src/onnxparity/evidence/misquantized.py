@@ -159,7 +159,7 @@ def _paired(run: TracedRun, traced: Graph, replayed: Graph) -> Iterator[_Pair]:
         values, step = (_by_channel(each, stored.reader, "") for each in decoded)
         for weight in fitting:
             turns = [_by_channel(weight.array, weight.reader, weight.name)]
-            if not run.fragments and weight.array.ndim == 2:  # no operator of ONNX says which way round it is read
+            if not run.onnx and weight.array.ndim == 2:  # no operator of ONNX says which way round it is read
                 turns.append(turns[0].T)
             for original in (each for each in turns if each.shape == values.shape):
                 gap = length_of_difference(sample(original, 256), sample(values, 256))

@@ -59,7 +59,7 @@ def survey(replayer: Replayer, trials: Iterable[Trial]) -> dict[Grid, Range]:
 
 
 def _inner_values(replayer: Replayer, names: list[str], trials: Iterable[Trial]) -> Iterable[Values]:
-    if not (traced := replayer.traced.fragments):
+    if not (traced := replayer.traced.onnx):
         yield replayer.values
         return
     feeds = [getattr(trial, traced.role).feeds for trial in trials]

@@ -43,7 +43,7 @@ class Stretch:
 
 def shares(replayer: Replayer, runs: int) -> list[Stretch]:
     """Measure each stretch's share of the error, in at most `runs` runs of the traced side. The largest comes first."""
-    traced = replayer.traced.fragments or replayer.replayed
+    traced = replayer.traced.onnx or replayer.replayed
     targets = [target for target in replayer.targets() if _rounds(replayer, target)]
     if not targets:
         return []

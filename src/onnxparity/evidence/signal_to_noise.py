@@ -46,7 +46,7 @@ _MOST_MEASURED = 2
 def arbitrate(experiments: Experiments, name: str, sample: str) -> Exemption | Literal["ruined", "beyond", "unknown"]:
     """Say why an output's error is large beside its spread, asking float64 where the reference may be the reason."""
     trial, noise = experiments.trial, experiments.noise()
-    own, expected = noise.of_traced(), flatten(trial.reference.outputs)[name]
+    own, expected = noise.own(), flatten(trial.reference.outputs)[name]
     signal = signal_of(expected, flatten(trial.candidate.outputs)[name], trial.padding)
     measured = signal_of(expected, precise(expected) + own.noise.get(name, 0), trial.padding).noise
     smaller = min(signal.noise, signal.spread)
@@ -58,7 +58,7 @@ def arbitrate(experiments: Experiments, name: str, sample: str) -> Exemption | L
 
     if measured * policy.AS_NOISY * policy.LIMIT < smaller:
         return "ruined"
-    if noise.traced.fragments and narrowest_type(noise.traced.fragments.graph) == np.float64:  # nothing is finer to ask
+    if noise.perturbed.onnx and narrowest_type(noise.perturbed.onnx.graph) == np.float64:  # nothing is finer to ask
         return noisy("the reference's own rounding was measured", smaller, measured)
     if (truth := experiments.truth()) is None:
         return "unknown"
@@ -72,7 +72,7 @@ def arbitrate(experiments: Experiments, name: str, sample: str) -> Exemption | L
         return "ruined"
     # The reference's noise is no excuse for a side that has little noise of its own, and still misses the truth.
     own = noise.of_replayed().centred_on(truth).only([name])
-    is_sound = noise.is_reduced() or not own.measured or own.admits_overall(noise.replayed.outputs)
+    is_sound = noise.is_reduced() or not own.measured or own.admits_overall(noise.opposite.outputs)
     return found if is_sound else "beyond"
 
 
@@ -82,7 +82,7 @@ def is_truth_for_reference(experiments: Experiments) -> bool:
     If the reference is the coarser, the sides were only named the other way round. If the graph is, its rounded
     weights would count as the reference's error.
     """
-    traced, reference = experiments.noise().traced.fragments, experiments.trial.reference.fragments
+    traced, reference = experiments.noise().perturbed.onnx, experiments.trial.reference.onnx
     assert traced
     return precision_rank(traced.graph) == (precision_rank(reference.graph) if reference else FLOAT32_RANK)
 
@@ -278,15 +278,15 @@ def _with_own_rounding(trial: Trial, *, asks_float64: bool) -> Trial:
     """Show how far the reference is from float64 or, where that cannot be had, how far rounding moves it."""
     experiments = Experiments(trial)
     noise = experiments.noise()
-    if not (noise.of_traced().measured and noise.traced.fragments and is_truth_for_reference(experiments)):
+    if not (noise.own().measured and noise.perturbed.onnx and is_truth_for_reference(experiments)):
         return trial.with_answer(trial.reference.outputs)
     truth = experiments.truth() if asks_float64 else None
     if not truth:
-        return _disturbed(trial, noise.of_traced())
+        return _disturbed(trial, noise.own())
     # The graph may be the candidate's, and then all that is wrong with it lies between float64 and the reference.
-    exact, rounded = flatten(truth), flatten(noise.traced.outputs)
+    exact, rounded = flatten(truth), flatten(noise.perturbed.outputs)
     errors = {name: precise(each) - exact[name] for name, each in rounded.items() if holds_floats(each)}
-    return _disturbed(trial, replace(noise.of_traced(), noise=errors))
+    return _disturbed(trial, replace(noise.own(), noise=errors))
 
 
 def _with_unclipped_grids(trials: Sequence[Trial]) -> Iterator[Trial]:

@@ -1,5 +1,6 @@
 """How alike two graphs are, and what was edited between them, judged without running them."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
@@ -293,7 +294,8 @@ def constant_difference(old: Array, new: Array) -> Statement | None:
     if len(places) == 1:
         place = tuple(places[0])
         return one_element(places[0], rounded(one[place], 6), rounded(other[place], 6))
-    largest = rounded(np.abs(other - one).max(), 3)
+    with np.errstate(invalid="ignore"):
+        largest = rounded(np.abs(other - one).max(), 3)
     return relation(one, other, step) or many_elements(len(places), old.size, largest)
 
 
@@ -381,4 +383,5 @@ def one_element(index: Sequence[int], old: float, new: float) -> str:
 
 @statement
 def many_elements(differing: int, size: int, largest: float) -> str:
-    return f"differs in {differing:,} of {size:,} elements, by up to {largest:.3g}"
+    amount = "" if math.isnan(largest) else f", by up to {largest:.3g}"
+    return f"differs in {differing:,} of {size:,} elements{amount}"

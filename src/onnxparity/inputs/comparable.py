@@ -35,7 +35,7 @@ def in_one_layout(pair: Pair, notes: list[str]) -> Pair:
 
     An output is turned only beside such an input. By itself, another shape is as likely a fault.
     """
-    reference, side = pair.reference, pair.candidate.fragments
+    reference, side = pair.reference, pair.candidate.onnx
     if side is None:
         return pair
     inputs = {own: reference.inputs.get(name, Spec()) for name, own in pair.inputs.items()}
@@ -126,8 +126,8 @@ def with_same_draws(
     ours, theirs = map(_random_nodes, sides)
     if not (ours or theirs):
         return pair, None
-    both_graphs = all(side.fragments for side in sides)
-    can_be_explained = all(side.fragments or side.precision for side in sides)
+    both_graphs = all(side.onnx for side in sides)
+    can_be_explained = all(side.onnx or side.precision for side in sides)
     if can_be_explained and not (ours and theirs) and all(node.op == "Dropout" for node in ours + theirs):
         return pair, None  # training mode on one side only is a finding, not a design
     if can_be_explained and not both_graphs and (shared := _shared_with_source(pair, seed, first_sample())):
@@ -140,7 +140,7 @@ def with_same_draws(
     by_label = {node.label for node in ours} == {node.label for node in theirs}
     fixed = [
         side.with_graph(with_fixed_draws(side.graph, seed, lambda node: node.label if by_label else _kind(node)))
-        for side in filter(None, (each.fragments for each in sides))
+        for side in filter(None, (each.onnx for each in sides))
     ]
     if left := _random_nodes(fixed[0]) or _random_nodes(fixed[1]):
         return replace(pair, has_same_draws=False), headlines.random_by_design(left, is_one_sided=False)
@@ -150,7 +150,7 @@ def with_same_draws(
 
 def _shared_with_source(pair: Pair, seed: int, sample: Values) -> Pair | None:
     """Give a source program's random operations the draws of the graph's nodes, in the order that agrees best."""
-    ((role, graph),) = ((role, side.fragments) for role, side in pair.by_role.items() if side.fragments)
+    ((role, graph),) = ((role, side.onnx) for role, side in pair.by_role.items() if side.onnx)
     streams = {node: str(place) for place, node in enumerate(random_nodes(graph.graph))}
     fixed = graph.with_graph(with_fixed_draws(graph.graph, seed, streams.__getitem__))
     if _random_nodes(fixed):
@@ -175,7 +175,7 @@ def _shared_with_source(pair: Pair, seed: int, sample: Values) -> Pair | None:
 
 
 def _random_nodes(side: Side) -> list[Node]:
-    return random_nodes(side.fragments.graph) if side.fragments else []
+    return random_nodes(side.onnx.graph) if side.onnx else []
 
 
 def _kind(node: Node) -> str:

@@ -173,8 +173,8 @@ class Samples:
             [role for role, side in self.pair.by_role.items() if side.batcher and not side.inputs],
         )
         for role, side in self.pair.by_role.items():
-            if side.fragments and self._takes_tables:
-                self._put(role, side.fragments.unzipped())
+            if side.onnx and self._takes_tables:
+                self._put(role, side.onnx.unzipped())
         self._fit()
         for role in unlisted:  # a server that lists no inputs has only --map to tell it other names
             side, new = (
@@ -187,8 +187,8 @@ class Samples:
         if self.request.hints != Hints():
             self.request.hints.check(self.pair.wanted)
         for side, own in ((reference, unchanged(reference.inputs)), (candidate, self.pair.inputs)):
-            if side.fragments:
-                self.roles.learn(side.fragments.graph, own, thresholds=self._takes_tables)
+            if side.onnx:
+                self.roles.learn(side.onnx.graph, own, thresholds=self._takes_tables)
             input_levels = side.precision.input_levels if side.precision else {}
             for name in (name for name in own if own[name] in input_levels):
                 levels = input_levels[own[name]]
@@ -299,7 +299,7 @@ class Samples:
         other.request = replace(self.request, seed=self.request.seed if seed is None else seed)
         other.as_given, other.notes, other._rest = pair, list(self.notes), self._rest if unread else iter(())
         other.coverage = Coverage(self.source, other.request.seed)
-        graphs = {role: side.fragments for role, side in pair.by_role.items() if side.fragments}
+        graphs = {role: side.onnx for role, side in pair.by_role.items() if side.onnx}
         quantized = [role for role, side in graphs.items() if quantized_nodes(side.graph)]
         if len(quantized) == 1 and not self.recordings:
             pair = pair.with_side(quantized[0], graphs[quantized[0]].in_qdq_form())

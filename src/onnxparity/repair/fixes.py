@@ -89,7 +89,7 @@ def with_fixes(pair: Pair, fixes: Iterable[Fix], *, is_invalid: bool = False) ->
 
 def with_graph(pair: Pair, role: Role, graph: Graph, *, is_invalid: bool = False) -> Pair:
     """Give the pair with one side's graph replaced, and saved and loaded again as a user would get it."""
-    side, reference = _graph_side(pair, role), pair.reference.fragments
+    side, reference = _graph_side(pair, role), pair.reference.onnx
     model = side.model
     if is_invalid:  # its declared shapes may be the very thing that is wrong with it
         model = replace(model, skeleton=copy_of(model.skeleton))
@@ -105,7 +105,7 @@ def with_graph(pair: Pair, role: Role, graph: Graph, *, is_invalid: bool = False
 
 
 def _graph_side(pair: Pair, role: Role) -> OnnxSide:
-    side = pair.by_role[role].fragments
+    side = pair.by_role[role].onnx
     assert side
     return side
 

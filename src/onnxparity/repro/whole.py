@@ -111,7 +111,7 @@ def _call(run: Run, prefix: str, inputs: Values, output: str) -> Call | None:
 
 def _live_models(runs: list[Run]) -> dict[Role, onnx.ModelProto]:
     """Give the models that have no file for the script to open."""
-    sides = {run.role: run.side.fragments for run in runs if run.side.fragments and not run.side.fragments.file}
+    sides = {run.role: run.side.onnx for run in runs if run.side.onnx and not run.side.onnx.file}
     return {role: side.model.as_written(lambda weight: weight.inline()) for role, side in sides.items()}
 
 

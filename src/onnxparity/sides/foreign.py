@@ -88,7 +88,7 @@ class ForeignSide(Side):
             "plan",
             inputs=_declared(theirs or given),
             outputs=_declared({} if other.program or other.recording else other.outputs),
-            classes=other.fragments.classes if other.fragments else None,
+            classes=other.onnx.classes if other.onnx else None,
         )
         outputs = self.outputs or dict.fromkeys(plan.get("outputs", ()), Spec())
         is_classifier = plan.get("classes") and len(outputs) == 2
@@ -173,7 +173,7 @@ class ForeignRun(Run):
     def _traced_beside(self, other: Run) -> "ForeignTrace":
         # Of two foreign sides, the candidate takes the reference's layouts.
         leads = isinstance(other, ForeignRun) and self.role == "reference"
-        lender = None if leads or (other.failure and not other.fragments) else other.as_traced(self)
+        lender = None if leads or (other.failure and not other.onnx) else other.as_traced(self)
         return ForeignTrace(self, lender.unfused_trace().values if lender else {})
 
 

@@ -78,7 +78,7 @@ class _RecordedRun(Run):
 
     def as_traced(self, other: Run) -> TracedRun | None:
         """A dump shares the model's names, so it stands in as the trace of a second copy of that model."""
-        live = other.fragments
+        live = other.onnx
         if live is None or live.failure or not self.inner.keys() & live.graph.producer:
             return None
         values = {name: value for name, value in self.inner.items() if name in live.graph.producer}

@@ -2,7 +2,7 @@
 
 A side never changes. All that the rest of the package knows of it are its parts, which are None where it lacks them:
 
-- `fragments`: the side itself as an `OnnxSide`, which can run any piece of its graph. That allows replay.
+- `onnx`: the side itself as an `OnnxSide`, which can run any piece of its graph. That allows replay.
 - `precision`, `program`, `recording`, `table`, `classifier`, `layouts` and `batcher`: see `parts.py`.
 - `folder`: it has a configuration, and perhaps a tokenizer.
 
@@ -76,7 +76,7 @@ class Side(ABC):
     """Whether it is meant to take text that is padded on the left."""
 
     @property
-    def fragments(self) -> "OnnxSide | None":
+    def onnx(self) -> "OnnxSide | None":
         return None
 
     @property
@@ -204,7 +204,7 @@ class Run:
         return (side or self.side).run_as(self.role, self.sample if sample is None else sample, self.inputs, self.names)
 
     @property
-    def fragments(self) -> "GraphRun | None":
+    def onnx(self) -> "GraphRun | None":
         """The run as one whose graph can be cut up and run again."""
         return None
 
@@ -375,7 +375,7 @@ class OnnxSide(Side):
         return GraphRun
 
     @property
-    def fragments(self) -> "OnnxSide":
+    def onnx(self) -> "OnnxSide":
         return self
 
     def script(self, run: Run, output: str, text_of: Callable[[Values], str]) -> Call:
@@ -457,7 +457,7 @@ class GraphRun(TracedRun):
         return self.side.engine
 
     @property
-    def fragments(self) -> "GraphRun":
+    def onnx(self) -> "GraphRun":
         return self
 
     def as_traced(self, other: Run) -> "GraphRun":
@@ -494,12 +494,12 @@ class Fragment:
     @property
     def can_run(self) -> bool:
         """Whether its side can run a piece by itself. A recorded call of a module cannot."""
-        return self.run.fragments is not None
+        return self.run.onnx is not None
 
     @property
     def engine(self) -> Engine:
-        assert self.run.fragments
-        return self.run.fragments.engine
+        assert self.run.onnx
+        return self.run.onnx.engine
 
     def result(self, engine: Engine | None = None) -> Value | RunError:
         """Run the piece with optimizations off, and give its output or the runtime's error."""

@@ -140,7 +140,7 @@ class Pair:
 
     def is_one_model(self) -> bool:
         """Say whether the sides are the same graph on the same runtime, paired as they stand."""
-        ours, theirs = self.reference.fragments, self.candidate.fragments
+        ours, theirs = self.reference.onnx, self.candidate.onnx
         if not (ours and theirs) or ours.later or theirs.later or ours.engine.options != theirs.engine.options:
             return False
         is_in_order = list(self.outputs.items()) == list(zip(ours.outputs, theirs.outputs, strict=False))
@@ -264,9 +264,7 @@ def _as_compared(candidate: Side, name: str, theirs: Spec) -> Spec:
     """Give the candidate's input in the reference's layout, if its graph will be turned to take that."""
     spec = candidate.inputs[name]
     return (
-        replace(spec, shape=theirs.shape)
-        if candidate.fragments and theirs != spec and turn_between(theirs, spec)
-        else spec
+        replace(spec, shape=theirs.shape) if candidate.onnx and theirs != spec and turn_between(theirs, spec) else spec
     )
 
 
@@ -328,7 +326,7 @@ class Trial:
     @property
     def graph_runs(self) -> list[GraphRun]:
         """The runs whose graphs can be cut up and run again."""
-        return [run.fragments for run in self.runs if run.fragments]
+        return [run.onnx for run in self.runs if run.onnx]
 
     def drop_inner_values(self) -> None:
         """Let go of both sides' inner values, and so of their files, if they have outgrown the memory budget."""
@@ -361,7 +359,7 @@ class Trial:
 
 def reduced_kind(pair: Pair) -> str | None:
     """Say how the candidate rounds more than the reference: "quantized", the name of a float type, or None."""
-    reference, candidate = pair.reference.fragments, pair.candidate.fragments
+    reference, candidate = pair.reference.onnx, pair.candidate.onnx
     if candidate is None:
         side = pair.candidate
         if side.bits:
@@ -385,7 +383,7 @@ def has_one_quantized_side(pair: Pair) -> bool:
         return True
     is_turned = reduced_kind(replace(pair, reference=pair.candidate, candidate=pair.reference)) == "quantized"
     # A server or a recording may well be quantized alike.
-    return is_turned and bool(pair.candidate.fragments or pair.candidate.precision)
+    return is_turned and bool(pair.candidate.onnx or pair.candidate.precision)
 
 
 # What the report says

@@ -97,7 +97,9 @@ class _Process:
             )
         except OSError as error:
             self._log.close()
-            raise UsageError(f"cannot start {launch.python}: {error.strerror}") from error
+            is_folder = Path(launch.python).is_dir()
+            reason = "it is a folder, and python= takes the interpreter in it" if is_folder else error.strerror
+            raise UsageError(f"cannot start {launch.python}: {reason}") from error
         self.channel = Channel(self._child, self._child, folder)
 
     def ask(self, method: str, arguments: dict[str, Any], seconds: float) -> Any:

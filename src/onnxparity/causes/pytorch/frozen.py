@@ -212,7 +212,7 @@ class _Contrast:
         grown = trial.sample
         for axis in dynamic_axes(trial.pair.wanted, grown):
             grown = resized(grown, axis, 2 * axis.size)
-        again = replayed.run.rerun(grown).fragments if len(ours) == len(theirs) and ours != theirs else None
+        again = replayed.run.rerun(grown).onnx if len(ours) == len(theirs) and ours != theirs else None
         later = _shape(again.trace().values.get(replayed.output)) if again else ()
         agreeing = {size for each in self.within(self.scope)[1] for shape in each.shapes for size in shape}
         for now, was, still in zip(ours, theirs, later, strict=False):

@@ -72,9 +72,9 @@ class Comparison:
         self.ledger = Ledger(samples, plan)
         self.hearing = Hearing(samples, plan, self.ledger, self._before_announcing)
         self._unjudged: Iterator[Given] = iter(())
-        self._is_all_measured = False
+        self._is_all_measured, self._measured_rows = False, 0
         self._starts: dict[str, Values] = {}
-        """The few samples that decoding and the search start from."""
+        """The few samples that the search starts from, and whose decoding is audited."""
         self._decoded: Decoding | None = None
         """The latest prompt's decoding."""
 
@@ -127,7 +127,9 @@ class Comparison:
             accepted = accepted or failure
         judgement = self.ledger.verdict()
         doubt = judgement.doubt
-        if accepted and doubt and ((doubt.misses and all(map(known.covers, doubt.misses))) or self.first.has_failed()):
+        is_covered = doubt and doubt.misses and all(map(known.covers, doubt.misses))
+        never_ran = self.first.has_failed() and not self.ledger.as_run.samples
+        if accepted and (is_covered or never_ran):
             doubt = None
         if accepted and (grown := self._growth(accepted)):
             for each in accepted.explanations:
@@ -159,7 +161,7 @@ class Comparison:
         Raises `UsageError` if labels are left over, since a mistake of usage has no verdict.
         """
         if self._is_all_measured:
-            self.ledger.scorecards[False].check_complete()
+            self.ledger.as_run.check_complete()
         self.hearing.so_far = lambda: diagnosis
         self.hearing.announce(diagnosis)
 
@@ -167,7 +169,7 @@ class Comparison:
         # A recording cannot go back, and the diagnosis needs its present answer.
         if not self.samples.recordings and diagnosis.verdict == "different":
             self.measure_the_rest(_BEFORE_ANNOUNCING)
-        return self.over_all_samples(diagnosis)
+        return replace(self.over_all_samples(diagnosis), accepting=[])  # only the causes tell if a loss is correct
 
     def over_all_samples(self, diagnosis: Diagnosis) -> Diagnosis:
         """Give a diagnosis the figures of all the samples that were run, unless it is of another input."""
@@ -178,6 +180,7 @@ class Comparison:
         outputs = ledger.over_all_samples(diagnosis.outputs, is_as_written=bool(trial and trial.is_as_written))
         is_loss = diagnosis.is_rounding and self._is_all_measured and self.samples.source != "generated"
         is_loss = is_loss and not self.plan.tolerance and is_either_reduced(self.samples.pair)
+        is_loss = is_loss and not any(each.cause == "calibration" for each in diagnosis.explanations)
         accepting = ledger.accepting([gap.name for gap in outputs if not gap.agrees]) if is_loss else []
         return replace(diagnosis, outputs=outputs, accepting=accepting)
 
@@ -216,7 +219,7 @@ class Comparison:
                 generated = given.decoded.generated(name)
                 for scorecard in ledger.scorecards.values():
                     scorecard.add_generated(LOGITS, generated)
-            self.latest = given
+            self.latest, self._measured_rows = given, self._measured_rows + _batch_size(trial)
             yield given
         self._is_all_measured = True
 
@@ -293,10 +296,11 @@ class Comparison:
         """Judge the later steps of decoding: each on the reference's state, and then all on each side's own."""
         if not (decoder := self.plan.decoder):
             return
-        for start in self._start_trials():
+        others = (each for each in self.samples.held_trials() if checksum(flatten(each.sample)) not in self._starts)
+        for number, start in enumerate(chain(self._start_trials(), others)):
             for step, trial in enumerate(decoder.later_steps(start), 2):
                 self.coverage.steps = step
-                may_be_bare = MAX_AUDITED_STEPS < step < decoder.steps
+                may_be_bare = number >= MAX_STARTS or MAX_AUDITED_STEPS < step < decoder.steps
                 yield from self.hearing.hear(Input(trial, f"step {step} of decoding", "step", True, step, may_be_bare))
             for trial in filter(None, (start, twin_of(start, self.plan))):
                 if not trial.has_failed():
@@ -305,13 +309,14 @@ class Comparison:
 
     def together(self) -> Iterator[Diagnosis]:
         """Judge all the samples together. The one with the largest error explains a failure."""
-        self.ledger.scorecards[False].check_complete()
+        self.ledger.as_run.check_complete()
         judgement = self.ledger.together()
         _log.debug("all samples together: %s", judgement.verdict)
         misses = [miss for miss in judgement.misses if not self.plan.known.covers(miss)]
         if judgement.verdict != "different" or not misses:
             return
-        self.coverage.samples = max(self.coverage.samples, self.ledger.scorecards[False].samples)
+        self.coverage.samples = max(self.coverage.samples, self.ledger.as_run.samples)
+        self.coverage.rows = max(self.coverage.rows, self._measured_rows)
         miss = min(
             misses, key=lambda miss: (miss.is_as_written, not miss.is_required, miss.bound.metric != "error_to_spread")
         )

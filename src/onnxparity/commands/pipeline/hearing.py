@@ -130,6 +130,8 @@ class Input:
 
 
 class Hearing:
+    """Examines one input at a time, has it judged, and explains it if it fails."""
+
     def __init__(
         self, samples: Samples, plan: Plan, ledger: Ledger, complete: Callable[[Diagnosis], Diagnosis]
     ) -> None:
@@ -168,7 +170,7 @@ class Hearing:
             Examination(experiments, entry) if entry else examine(experiments, self._plan.tolerance, heard.name)
         )
         is_pooled = heard.kind == "sample" and not trial.is_as_written
-        one_of = max(self._ledger.scorecards[False].samples, 1) if is_pooled and trial.given else 1
+        one_of = max(self._ledger.as_run.samples, 1) if is_pooled and trial.given else 1
         examination = replace(examination, entry=replace(_placed(examination.entry, heard), one_of=one_of))
         judgement = self._ledger.add(examination)
         _log.debug(
@@ -211,7 +213,7 @@ class Hearing:
     def hear_carried(self, heard: Input, steps: Steps, own_drift: Steps | None = None) -> Iterator[Diagnosis]:
         """Judge a whole decoding on each side's own state. `own_drift` is the reference's against itself."""
         self._ledger.expect("carried", is_as_written=heard.trial.is_as_written)
-        samples = self._ledger.scorecards[False]
+        samples = self._ledger.as_run
         is_scored = heard.trial.given and not self._plan.generator
         entry = carried_entry(heard.trial, steps, self._plan.tolerance, samples, is_scored=is_scored)
         entry = _placed(self._ledger.like_the_audited(entry), heard)

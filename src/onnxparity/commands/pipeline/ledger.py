@@ -27,8 +27,9 @@ class Ledger:
         self._samples, self._plan = samples, plan
         self._scope = Scope(samples.source != "generated", has_one_quantized_side(samples.pair))
         self.evidence = Evidence(lacking=samples.pair.lacking)
-        self.scorecards = {False: Scorecard(plan.scoring), True: Scorecard(plan.scoring)}
-        """Of the model as it runs, and of its float16 as it is written."""
+        self.as_run = Scorecard(plan.scoring)
+        self.scorecards = {False: self.as_run, True: Scorecard(plan.scoring)}
+        """By whether float16 is rounded as it is written."""
         self.quantized: set[str] = set()
         """The outputs that pass through a grid."""
         self.noisiest: dict[bool, Examination] = {}
@@ -97,12 +98,12 @@ class Ledger:
     def quantized_outputs(self) -> Collection[str]:
         """List the outputs that pass through a grid. Until a sample has passed, any of a quantized candidate's may."""
         is_told = self.noisiest or not self._scope.needs_real_inputs
-        return self.quantized if is_told else self.scorecards[False].totals.keys()
+        return self.quantized if is_told else self.as_run.totals.keys()
 
     def stats(self) -> list[OutputStats]:
         """Give each output's statistics over the samples so far, with the experiments that they call for."""
         quantized = self.quantized_outputs()
-        stats = self.scorecards[False].stats(is_reduced=is_either_reduced(self._samples.pair), quantized=quantized)
+        stats = self.as_run.stats(is_reduced=is_either_reduced(self._samples.pair), quantized=quantized)
         written = self.scorecards[True].stats(is_reduced=True, quantized=quantized)
         return settled(
             stats + [replace(each, is_as_written=True) for each in written], self._plan.scoring, self._baseline
@@ -179,7 +180,7 @@ class Ledger:
 
     @property
     def is_thin(self) -> bool:
-        return any(each.views and each.rows < FEW_ROWS for each in self.scorecards[False].totals.values())
+        return any(each.views and each.rows < FEW_ROWS for each in self.as_run.totals.values())
 
 
 def _error_to_spread(stats: OutputStats | None) -> float | None:

@@ -119,7 +119,7 @@ def hides_float16(trial: Trial, *, is_one_model: bool = False) -> bool:
 
     `is_one_model` says that the reference is the same file, whose run in float32 is the standard.
     """
-    ours, theirs = (side.fragments for side in trial.pair.sides)
+    ours, theirs = (side.onnx for side in trial.pair.sides)
     if not theirs or isinstance(theirs.engine.runtime, Reference) or not has_float16(theirs.graph):
         return False
     return is_one_model or not (ours and ours.graph is theirs.graph)

@@ -69,8 +69,8 @@ def _with_fixes(pair: Pair, explanations: list[Explanation]) -> Pair | None:
     if not (fixed := with_fixes(pair, chain(*(each.fixes for each in explanations)))):
         return None
     for role, side in fixed.by_role.items():
-        if side is not pair.by_role[role] and side.fragments:
-            fixed = fixed.with_side(role, side.fragments.in_its_own_session())
+        if side is not pair.by_role[role] and side.onnx:
+            fixed = fixed.with_side(role, side.onnx.in_its_own_session())
     return fixed
 
 

@@ -88,9 +88,9 @@ class _Fit:
         self._path, self._side = path, side
         self._config = config_class()()
         self._config.CopyFrom(config)
-        self._is_ort = side.fragments is not None and rules.backend_of(config) == "onnxruntime"
-        self._outputs = outputs_as_loaded(side.fragments) if side.fragments else side.outputs
-        self._initializers = _feedable_initializers(side.fragments.model.skeleton) if side.fragments else {}
+        self._is_ort = side.onnx is not None and rules.backend_of(config) == "onnxruntime"
+        self._outputs = outputs_as_loaded(side.onnx) if side.onnx else side.outputs
+        self._initializers = _feedable_initializers(side.onnx.model.skeleton) if side.onnx else {}
         self._required = {name: spec for name, spec in side.inputs.items() if name not in self._initializers}
         self._inputs = self._required | self._initializers
 
@@ -110,7 +110,7 @@ class _Fit:
         return config_breaks_rule(str(self._path), rule, subject), None
 
     def _as_written(self) -> Iterator[_Misfit]:
-        config, graphs = self._config, self._side.fragments
+        config, graphs = self._config, self._side.onnx
         yield from (self._breach(*each) for each in rules.breaches_as_written(config))
         if graphs and (backend := rules.backend_of(config)) in ("tensorrt", "pytorch", "tensorflow", "ensemble"):
             yield config_other_backend(str(self._path), backend), USE_ORT_BACKEND
@@ -180,7 +180,7 @@ class _Fit:
 
     def _made_by_triton(self) -> Iterator[_Misfit]:
         """A server hides the tensors that its batcher makes, so only a graph can be held to them."""
-        if not self._side.fragments:
+        if not self._side.onnx:
             return
         config, sequence = self._config, self._config.sequence_batching
         for entry in sequence.control_input:

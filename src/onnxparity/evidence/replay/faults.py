@@ -114,7 +114,7 @@ def localize(trial: Trial, noise: NoiseModel, vouches: Vouches | None = None) ->
 
     None unless one can run pieces and the other can be traced. Raises `RunError` if tracing that one fails.
     """
-    replayed = noise.replayed.fragments or noise.traced.fragments
+    replayed = noise.opposite.onnx or noise.perturbed.onnx
     traced = trial.other(replayed).as_traced(replayed) if replayed else None
     if not (replayed and traced):
         return None
@@ -122,17 +122,17 @@ def localize(trial: Trial, noise: NoiseModel, vouches: Vouches | None = None) ->
     reproduced = []  # for each fault, whether its error alone gives the replayed side's outputs
 
     def reaches_an_output(fault: Fault) -> bool:
-        if not traced.fragments:
+        if not traced.onnx:
             return _moves_replayed_outputs(fault.region, replay.replayer, noise.declared())
         try:
-            moved = _with_error_of(fault, traced.fragments)
+            moved = _with_error_of(fault, traced.onnx)
         except RunError:
             return True
         # What the file itself shows to be wrong need not stand out from the other regions' quantization.
-        rounding = noise.of_traced() if fault.region.misquantization() else noise.declared()
+        rounding = noise.own() if fault.region.misquantization() else noise.declared()
         allowance = rounding.centred_on(traced.outputs)
         reproduced.append(not replayed.failure and allowance.centred_on(moved).score(replayed.outputs) <= CLEAR)
-        return _moves_traced_outputs(moved, traced.fragments, allowance, replayed)
+        return _moves_traced_outputs(moved, traced.onnx, allowance, replayed)
 
     suspects = _grouped([region for region in replay.suspects if not _draws_apart(region, trial)])
     faults = list(filter(reaches_an_output, suspects))
@@ -145,7 +145,7 @@ def localize(trial: Trial, noise: NoiseModel, vouches: Vouches | None = None) ->
 
 def _replay_all(traced: TracedRun, replayed: GraphRun, vouches: Vouches | None) -> ReplayResult:
     """Align and replay. The links that an earlier input gave are kept, unless a region differs under those."""
-    graphs, values = traced.fragments, traced.unfused_trace().values
+    graphs, values = traced.onnx, traced.unfused_trace().values
     is_same_runtime = graphs is not None and graphs.engine.computes_like(replayed.engine)
     # A side that is no graph records its dataflow on each input, and may take another path on the next.
     dataflow = traced.graph if graphs else tuple((node.op, node.inputs, node.outputs) for node in traced.graph.nodes)

@@ -103,7 +103,7 @@ def _picks_equal_values(region: Region) -> Node | None:
 
 def first_flip(replayer: Replayer, allowance: Allowance) -> Flip | None:
     """The first flip, if holding the replayed side to the traced side's choices brings the outputs into agreement."""
-    traced, replayed, links = replayer.traced.fragments, replayer.replayed, replayer.links
+    traced, replayed, links = replayer.traced.onnx, replayer.replayed, replayer.links
     if traced is None:
         return _first_flip_from_recorded(replayer, allowance)
     choices = {name for node in traced.graph.nodes for name in choices_of(traced.graph, node, replayer.values)}

@@ -62,7 +62,7 @@ def _same_inputs(ours: Pass, theirs: Pass, declared: int) -> dict[str, str]:
 
 
 def _side(part: Fragment, engine: Engine, body: Graph, feeds: Values) -> OnnxSide:
-    assert part.run.fragments
-    side = part.run.fragments.side.with_graph(body).with_engine(engine)
+    assert part.run.onnx
+    side = part.run.onnx.side.with_graph(body).with_engine(engine)
     inputs = {name: Spec.of(feeds[name]) for name in body.inputs}
     return replace(side, inputs=inputs, outputs=dict.fromkeys(body.outputs, Spec()))

@@ -247,11 +247,11 @@ def small_constants(graph: Graph) -> dict[str, Constant]:
 
 def first_failing_node(run: Run | None) -> tuple[Node, Fragment] | None:
     """Find the first node of a run's graph that does not run by itself, and cut it out."""
-    if not (run and run.fragments and (trace := run.fragments.unfused_trace()).failures):
+    if not (run and run.onnx and (trace := run.onnx.unfused_trace()).failures):
         return None
     node = next(iter(trace.failures))
-    alone = run.fragments.graph.cut(node.outputs[:1], Tensors(trace.values))
-    return node, Fragment(run.fragments, alone, trace.values)
+    alone = run.onnx.graph.cut(node.outputs[:1], Tensors(trace.values))
+    return node, Fragment(run.onnx, alone, trace.values)
 
 
 def nodes_to_name(region: Region, part: Fragment) -> list[Node]:

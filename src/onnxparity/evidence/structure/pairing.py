@@ -336,7 +336,7 @@ class Pairing:
             return False
         least = _SCATTER if any(node.op in ("Conv", "Gemm", "MatMul") for node in piece.nodes) else 0.0
         sources = state.links.partners(piece.inputs)
-        if not self._traced_run.fragments:  # a module's operations have other names, so any that reads the same will do
+        if not self._traced_run.onnx:  # a module's operations have other names, so any that reads the same will do
             edited = {
                 each for source in sources for node in self.traced.readers.get(source, ()) for each in node.outputs
             }
@@ -367,7 +367,7 @@ class Pairing:
         # A piece that only quantizes and dequantizes stands for its input, however much it clips.
         is_copy = ops.ON_INTEGERS.issuperset(wanted)
         least = min([gaps[best], *nearest.values()])
-        if not self._traced_run.fragments and least < min(policy.SAME_OPERATOR, MOST * gaps[best]):
+        if not self._traced_run.onnx and least < min(policy.SAME_OPERATOR, MOST * gaps[best]):
             return []  # a module may quantize too, with operations whose names say nothing here
         is_near = MOST * gaps[best] <= least < policy.SAME_BUT_QUANTIZED
         return [best] if is_copy or is_near else []

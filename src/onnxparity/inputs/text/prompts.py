@@ -200,7 +200,7 @@ class Language:
 
 
 def _around(side: Side) -> Folder | None:
-    return Folder.around(side.files[0]) if side.fragments else None
+    return Folder.around(side.files[0]) if side.onnx else None
 
 
 def _waveform(path: Path, rate: int) -> Any:
