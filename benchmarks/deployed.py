@@ -5,28 +5,41 @@
 onnx2tf needs Python 3.12 and an environment of its own. Each fault goes into a random node before the conversion, and
 moves a logit by over 1% of the largest. It is *found* if the first finding names that node among at most four.
 A floor is a process that loads both files and runs each once.
+The exit code is 1 if a clean copy raises an alarm, a fault passes, or more faults are missed than is known.
 """
 
-import argparse
-import json
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+from fractions import Fraction
 from importlib.resources import files
-from itertools import count
 from pathlib import Path
 
 import numpy as np
 import onnx
-from faults import MOST_NODES, difference, outputs_of
-from measuring import command
-from quantized import CALIBRATION_PHOTOS, COMPARED_PHOTOS, cached, crops, export_resnet18, save_samples
+from harness import (
+    CannotGoOnError,
+    command,
+    compare_command,
+    difference,
+    expect,
+    expect_all,
+    is_located,
+    mark,
+    outputs_of,
+    parser_for,
+    run,
+)
+from published import CALIBRATION_PHOTOS, COMPARED_PHOTOS, crops, resnet18, save_samples
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from planting import FLOAT_KINDS, plant, set_attribute
 
+# As docs/benchmarks.md records: in an OpenVINO file, a removed Relu is named in a region of six nodes.
+KNOWN_MISSES = {"litert": 0, "ncnn": 0, "openvino": Fraction(1, 10)}
+DRAWS_FOR_EACH_FAULT = 10  # some faulty models do not convert, and a tool that converts none must not loop forever
 FLOOR = """
 import sys, numpy, onnxruntime
 image = numpy.load("inputs.npz")["image"]
@@ -63,7 +76,7 @@ QUANTIZED = [*((each, "static_wi8_ai8") for each in ("imagenet", "unit", "raw"))
 class Bench:
     def __init__(self, folder, onnx2tf):
         self.folder, self.onnx2tf = folder, Path(onnx2tf)
-        model = onnx.load(cached("resnet18.onnx", export_resnet18))
+        model = onnx.load(resnet18())
         for value in (*model.graph.input, *model.graph.output):  # onnx2tf quantizes only a fixed batch
             value.type.tensor_type.shape.dim[0].dim_value = 1
         onnx.save(model, folder / "reference.onnx")
@@ -90,10 +103,7 @@ class Bench:
         return work / made
 
     def compare(self, path, inputs="inputs.npz"):
-        arguments = "reference.onnx", path, "--inputs", inputs, "--json", "report.json"
-        (self.folder / "report.json").unlink(missing_ok=True)
-        cost = command(self.folder, "onnxparity", "compare", *arguments)
-        return json.loads((self.folder / "report.json").read_text()), cost.seconds
+        return compare_command(self.folder, "reference.onnx", path, "--inputs", inputs)
 
     def floor(self, path, format):
         return min(command(self.folder, "python", "-c", FLOOR + RUN[format], path).seconds for _ in range(3))
@@ -124,17 +134,48 @@ class Bench:
 
     def quantized(self, python, calibration, recipe):
         self.quantize(python, calibration, recipe)
-        report, seconds = self.compare("int8.tflite", "crops")
+        cost, report = self.compare("int8.tflite", "crops")
         causes = [each["cause"] for each in report["findings"]]
-        told = f"{report['verdict']} {causes} {report['quality']['metrics']}"
-        print(f"{recipe}, calibrated on {calibration}: {told}, {seconds:.0f} s")
+        told = f"{recipe}, calibrated on {calibration}: {report['verdict']} {causes}"
+        expect(cost.exit_code == 0 if calibration == "imagenet" else "calibration" in causes, told)
+        print(f"{told} {report['quality']['metrics']}, {cost.seconds:.0f} s")
+
+
+def measure(bench, format, faults, seed):
+    clean = bench.convert(onnx.load(bench.folder / "reference.onnx"), format)
+    if not clean.exists():
+        raise CannotGoOnError(f"the clean model does not convert to {format}")
+    floor, (cost, report) = bench.floor(clean, format), bench.compare(clean)
+    print(f"{format}, clean: {report['verdict']} in {cost.seconds / floor:.1f} floors of {floor:.2f} s", flush=True)
+    expect(cost.exit_code == 0, f"the clean {format} file is {report['verdict']}")
+    rows = []
+    for number in range(DRAWS_FOR_EACH_FAULT * faults):
+        if len(rows) == faults:
+            break
+        model, node, told = bench.faulty(np.random.default_rng([seed, list(RUN).index(format), number]))
+        if not (path := bench.convert(model, format)).exists():
+            print(f"  {told} at {node} does not convert")
+            continue
+        cost, report = bench.compare(path)
+        expect(cost.exit_code != 0, f"a fault passes in {format}: {told} at {node}")
+        first = (report["findings"] or [{"reference_nodes": [], "cause": report["verdict"]}])[0]
+        is_found, floors = is_located([node], first["reference_nodes"]), cost.seconds / floor
+        rows.append((is_found, floors, bool(first.get("candidate_nodes"))))
+        outcome = f"{first['cause']} {first['reference_nodes']}, of {len(report['findings'])} findings"
+        print(f"  {mark(is_found)} {told} at {node}: {outcome}, {floors:.1f} floors", flush=True)
+    expect(len(rows) == faults, f"only {len(rows)} of {faults} faulty models convert to {format}")
+    if rows:
+        found, floors, named = zip(*rows, strict=True)
+        costs = f"{min(floors):.1f} to {max(floors):.1f} floors"
+        print(f"{format}: {sum(found)}/{len(rows)} found, {sum(named)} with an operator, in {costs}")
+        expect_all(found, f"faults in {format} are missed", KNOWN_MISSES[format])
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("--onnx2tf", default=shutil.which("onnx2tf") or "onnx2tf")
     parser.add_argument("--formats", nargs="*", choices=RUN, default=list(RUN))
-    parser.add_argument("--faults", type=int, default=10, help="for each format")
+    parser.add_argument("--faults", type=int, default=3, help="for each format")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--quantizer", metavar="PYTHON", help="one that has ai-edge-quantizer, to compare int8 files too"
@@ -144,33 +185,10 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         bench = Bench(options.keep or Path(name), options.onnx2tf)
         for format in options.formats:
-            clean = bench.convert(onnx.load(bench.folder / "reference.onnx"), format)
-            floor, (report, seconds) = bench.floor(clean, format), bench.compare(clean)
-            print(f"{format}, clean: {report['verdict']} in {seconds / floor:.1f} floors of {floor:.2f} s", flush=True)
-            rows = []
-            for number in count():
-                if len(rows) == options.faults:
-                    break
-                model, node, told = bench.faulty(np.random.default_rng([options.seed, list(RUN).index(format), number]))
-                if not (path := bench.convert(model, format)).exists():
-                    print(f"  {told} at {node} does not convert")
-                    continue
-                report, seconds = bench.compare(path)
-                first = (report["findings"] or [{"reference_nodes": [], "cause": report["verdict"]}])[0]
-                is_found = node in first["reference_nodes"][:MOST_NODES] and len(first["reference_nodes"]) <= MOST_NODES
-                rows.append((is_found, seconds / floor, bool(first.get("candidate_nodes"))))
-                outcome = f"{first['cause']} {first['reference_nodes']}, of {len(report['findings'])} findings"
-                print(
-                    f"  {'ok  ' if is_found else 'MISS'} {told} at {node}: {outcome}, {rows[-1][1]:.1f} floors",
-                    flush=True,
-                )
-            if rows:
-                found, floors, named = zip(*rows, strict=True)
-                costs = f"{min(floors):.1f} to {max(floors):.1f} floors"
-                print(f"{format}: {sum(found)}/{len(rows)} found, {sum(named)} with an operator, in {costs}")
+            measure(bench, format, options.faults, options.seed)
         for calibration, recipe in QUANTIZED if options.quantizer else ():
             bench.quantized(options.quantizer, calibration, recipe)
 
 
 if __name__ == "__main__":
-    main()
+    run(main)

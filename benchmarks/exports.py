@@ -1,9 +1,11 @@
 """Published PyTorch models against their exports by both exporters: clean, and with a fault in a random module.
 
+    python benchmarks/exports.py --models resnet50 bert gpt2 vit whisper --faults 4
+
 A fault is planted in the module after the export. It is *found* if the first finding names that module, or one in it.
+The exit code is 1 if an export fails, a clean one raises an alarm, or a fault is not found.
 """
 
-import argparse
 import contextlib
 import io
 import time
@@ -12,6 +14,7 @@ import warnings
 import numpy as np
 import torch
 import transformers
+from harness import expect, expect_all, mark, parser_for, run
 from published import CACHE, MODELS, exported, signal, tokens
 
 import onnxparity
@@ -75,7 +78,8 @@ def export(path, module, inputs, outputs, axes, dynamo):
 @contextlib.contextmanager
 def planted(module, rng):
     """A fault in one leaf module: other weights, another epsilon, or a result that is a little off."""
-    kind = str(rng.choice(["weights", "result"] + ["epsilon"] * hasattr(module, "eps") * 2))
+    kinds = ["weights", "result", "epsilon", "epsilon"] if hasattr(module, "eps") else ["weights", "result"]
+    kind = str(rng.choice(kinds))
     if kind == "weights" and getattr(module, "weight", None) is not None:
         before = module.weight.detach().clone()
         module.weight.data += 0.05 * before.std() * torch.from_numpy(rng.standard_normal(before.shape, np.float32))
@@ -109,29 +113,34 @@ def leaves_that_matter(module, inputs):
 
 def measure(name, dynamo, faults, rng):
     module, inputs, outputs, axes = SUBJECTS[name](rng)
-    path = CACHE / f"{name}.{'dynamo' if dynamo else 'legacy'}.onnx"
+    exporter = "dynamo" if dynamo else "legacy"
+    path, title = CACHE / f"{name}.{exporter}.onnx", f"the {exporter} export of {name}"
     try:
-        path.exists() or export(path, module, inputs, outputs, axes, dynamo)
+        if not path.exists():
+            export(path, module, inputs, outputs, axes, dynamo)
     except Exception as error:
-        return f"cannot export: {str(error)[:80]!r} | | "
+        expect(False, f"{title} fails: {str(error)[:200]!r}")
+        return "cannot export | | "
     clean = onnxparity.compare(module, path, inputs, steps=4 if name == "gpt2" else 1)
+    expect(clean.ok, f"{title} is {clean.verdict} with no fault in it")
     if not clean.ok:
         print(clean, flush=True)
-    found, start = 0, time.perf_counter()
+    found, start = [], time.perf_counter()
     for target in map(str, rng.choice(leaves_that_matter(module, inputs), faults)):
         with planted(module.get_submodule(target), rng) as kind:
             result = onnxparity.compare(module, path, inputs, search="none")
         named = [(finding.module, finding.cause) for finding in result.findings]
         is_found = bool(named) and f"{named[0][0]}.".startswith(f"{target}.")
-        found += is_found
-        print("ok  " if is_found else "MISS", name, target, kind, result.verdict, named, flush=True)
-    return f"{clean.verdict} | {found}/{faults} | {(time.perf_counter() - start) / max(faults, 1):.1f} s"
+        found.append(is_found)
+        print(mark(is_found), name, target, kind, result.verdict, named, flush=True)
+    expect_all(found, f"faults are missed against {title}")
+    return f"{clean.verdict} | {sum(found)}/{faults} | {(time.perf_counter() - start) / max(faults, 1):.1f} s"
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--models", nargs="+", choices=SUBJECTS, default=list(SUBJECTS))
-    parser.add_argument("--faults", type=int, default=5, help="for each model and exporter")
+    parser = parser_for(__doc__)
+    parser.add_argument("--models", nargs="+", choices=SUBJECTS, default=["resnet50", "bert"])
+    parser.add_argument("--faults", type=int, default=2, help="for each model and exporter")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     rows = ["| model | exporter | clean | faults found | time for each |", "|---|---|---|---|---|"]
@@ -144,4 +153,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    run(main)

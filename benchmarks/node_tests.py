@@ -2,10 +2,9 @@
 
 Counts tracebacks, false alarms (ONNX Runtime passes the test, and is within 1e-6) and missed alterations (one float32
 output element above 0.1, changed by 1%), and lists the tests that pass ONNX's own tolerance but not ours.
+The exit code is 1 for any of those, but for two known tests in that list, or if no test passes.
 """
 
-import argparse
-import os
 import tempfile
 import traceback
 import warnings
@@ -15,12 +14,14 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from harness import expect, parser_for, run
 from onnx import numpy_helper
 
 import onnxparity
 from onnxparity.tensors.values import flatten, is_float
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# As docs/benchmarks.md records: these pass ONNX's tolerance and not ours. Their recordings may have been rounded.
+KNOWN_STRICTER = {"test_averagepool_2d_ceil_last_window_starts_on_pad", "test_gridsample_bicubic"}
 
 
 def as_value(data):
@@ -80,7 +81,7 @@ def classify(test, folder):
     return kinds
 
 
-def run(test):
+def outcome(test):
     with tempfile.TemporaryDirectory() as folder:
         try:
             return test.name, classify(test, Path(folder))
@@ -90,26 +91,32 @@ def run(test):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("--names", nargs="+", help="only the tests whose names hold one of these")
-    parser.add_argument("--every", type=int, default=1, help="only every Nth test")
+    parser.add_argument("--every", type=int, help="only every Nth test (default: 10, or 1 with --names)")
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
+    every = options.every or (1 if options.names else 10)
     with warnings.catch_warnings(action="ignore"):
         from onnx.backend.test.loader import load_model_tests
 
-        tests = load_model_tests(kind="node")[:: options.every]
+        tests = load_model_tests(kind="node")[::every]
     tests = [test for test in tests if not options.names or any(part in test.name for part in options.names)]
     names = defaultdict(list)
     with ProcessPoolExecutor(options.jobs) as pool:
-        for name, kinds in pool.map(run, tests):
+        for name, kinds in pool.map(outcome, tests):
             print(name, *kinds, flush=True)
             for kind in kinds:
                 names[kind].append(name)
     print(f"\n{len(tests)} tests")
     for kind, found in sorted(names.items()):
         print(f"{kind}: {len(found)}", *(found if not kind.islower() else ()))
+    expect(names["identical"] or names["equivalent"], f"none of {len(tests)} tests passes")
+    for kind in ("TRACEBACK", "FALSE ALARM", "alteration MISSED"):
+        expect(not names[kind], f"{kind}: {' '.join(names[kind])}")
+    stricter = sorted(set(names["STRICTER than ONNX"]) - KNOWN_STRICTER)
+    expect(not stricter, f"STRICTER than ONNX: {' '.join(stricter)}")
 
 
 if __name__ == "__main__":
-    main()
+    run(main)

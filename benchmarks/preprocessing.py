@@ -1,33 +1,34 @@
 """Seeded slips in preparing a photograph for a published ResNet-18, and differences that are no such slip.
 
-    python benchmarks/preprocessing.py
+    python benchmarks/preprocessing.py --slips 30 --others 10 --seed 7
 
 The wanted answer comes from PyTorch and torchvision's transforms. The file gets the same photograph with one to three
-slips. They are *named* if the cause is `preprocessing`, its fix is verified, and its summary has a word for each.
-The exit code is 1 if under 90% are named within 60 s, or if another difference is called `preprocessing`.
+slips. They are *named* if, within 60 s, the cause is `preprocessing`, its fix is verified, and its summary has a word
+for each. The exit code is 1 if a difference gets no finding, more slips are missed than is known, or another
+difference is called `preprocessing`.
 """
 
-import argparse
-import os
-import sys
 import tempfile
 import time
 import warnings
+from fractions import Fraction
 from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
 import timm
 import torch
+from harness import CannotGoOnError, expect_all, mark, parser_for, run
 from PIL import Image
+from published import SCALES
 from torchvision.transforms import InterpolationMode, functional
 
 import onnxparity
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-
+# As docs/benchmarks.md records: a reshape in place of a transpose is not always told.
+KNOWN_MISSES = Fraction(2, 30)
+MOST_SECONDS = 60  # about twice the longest that is recorded on a busy machine
 PHOTOS = [Path(str(files("skimage") / "data" / name)) for name in ("chelsea.png", "coffee.png", "rocket.jpg")]
-MEAN, DEVIATION = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
 # For each choice, the right one comes first. Each slip has what the summary must then say.
 SLIPS = {
     "geometry": {"crop 235": None, "stretch": "stretch", "crop 256": "256", "crop 224": "224"},
@@ -43,14 +44,6 @@ SLIPS = {
     },
     "layout": {"transposed": None, "reshaped": "reshape", "swapped": "swapped"},
     "output": {"logits": None, "probabilities": "softmax"},
-}
-SCALES = {
-    "imagenet": lambda pixels: (pixels / 255 - MEAN) / DEVIATION,
-    "unit": lambda pixels: pixels / 255,
-    "raw": lambda pixels: pixels,
-    "signed": lambda pixels: pixels / 127.5 - 1,
-    "undivided": lambda pixels: (pixels - MEAN) / DEVIATION,
-    "mean only": lambda pixels: pixels / 255 - MEAN,
 }
 RIGHT = {choice: next(iter(options)) for choice, options in SLIPS.items()}
 
@@ -79,17 +72,21 @@ def compared(folder, wanted, photo, slips):
     np.savez(folder / "wanted.npz", logits=wanted)
     start, sides = time.perf_counter(), (folder / "wanted.npz", folder / "model.onnx")
     result = onnxparity.compare(*sides, photo, preprocess=lambda picture: prepared(picture, **RIGHT | slips))
+    if not result.findings:
+        raise CannotGoOnError(
+            f"a difference on {photo.name}, with the slips {slips}, is {result.verdict} with no finding"
+        )
     return result.findings[0], time.perf_counter() - start
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--slips", type=int, default=30)
-    parser.add_argument("--others", type=int, default=10)
+    parser = parser_for(__doc__)
+    parser.add_argument("--slips", type=int, default=6)
+    parser.add_argument("--others", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     rng, module = np.random.default_rng(options.seed), timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-    named, claimed, seconds = 0, 0, {"slips": [0], "others": [0]}
+    named, claimed, seconds = [], [], {"slips": [0], "others": [0]}
     with tempfile.TemporaryDirectory() as name, warnings.catch_warnings(action="ignore"):
         folder, names = Path(name), {"input_names": ["image"], "output_names": ["logits"]}
         torch.onnx.export(module, (torch.zeros(1, 3, 224, 224),), folder / "model.onnx", dynamo=False, **names)
@@ -97,9 +94,10 @@ def main():
             photo, slips = PHOTOS[rng.integers(len(PHOTOS))], slipped(rng, 1)
             finding, took = compared(folder, answer(module, photo, (RIGHT | slips)["output"]), photo, slips)
             is_told = all(SLIPS[choice][slip] in finding.summary for choice, slip in slips.items())
-            is_named = finding.cause == "preprocessing" and finding.fix.verified and is_told and took <= 60
-            named, seconds["slips"] = named + is_named, [*seconds["slips"], took]
-            print("ok  " if is_named else "MISS", f"{took:.0f} s", slips, finding.summary, flush=True)
+            is_named = finding.cause == "preprocessing" and finding.fix.verified and is_told and took <= MOST_SECONDS
+            named.append(is_named)
+            seconds["slips"].append(took)
+            print(mark(is_named), f"{took:.0f} s", slips, finding.summary, flush=True)
         for index in range(options.others):
             (photo, other), slips = rng.choice(PHOTOS, 2, replace=False), slipped(rng, 0)
             weight = rng.choice([each for each in module.modules() if isinstance(each, torch.nn.Conv2d)]).weight
@@ -110,13 +108,15 @@ def main():
             wanted = answer(module, photo if index % 2 else other, (RIGHT | slips)["output"])
             weight.data = before
             finding, took = compared(folder, wanted, photo, slips)
-            claimed, seconds["others"] = claimed + (finding.cause == "preprocessing"), [*seconds["others"], took]
+            claimed.append(finding.cause == "preprocessing")
+            seconds["others"].append(took)
             kind = "other weights" if index % 2 else "another picture"
             print(finding.cause, f"{took:.0f} s", kind, slips, finding.summary, flush=True)
-    print(f"named: {named} of {options.slips}, in {max(seconds['slips']):.0f} s at most")
-    print(f"wrongly claimed: {claimed} of {options.others}, in {max(seconds['others']):.0f} s at most")
-    return named < 0.9 * options.slips or claimed > 0
+    print(f"named: {sum(named)} of {options.slips}, in {max(seconds['slips']):.0f} s at most")
+    print(f"wrongly claimed: {sum(claimed)} of {options.others}, in {max(seconds['others']):.0f} s at most")
+    expect_all(named, "cases with slips are missed", KNOWN_MISSES)
+    expect_all((not each for each in claimed), "other differences are called `preprocessing`")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run(main)

@@ -1,33 +1,34 @@
-"""Time and memory of whole commands, in turn with the floor (running both models once) and with Polygraphy.
+"""Time and memory of whole commands, in turn with the floor (running both models once) and with other tools.
 
     python benchmarks/speed.py
-    python benchmarks/speed.py --parts peer repro language
+    python benchmarks/speed.py --parts peer repro language forest
+    python benchmarks/speed.py --parts torch --rounds 1
     python benchmarks/speed.py --parts litert --onnx2tf ENVIRONMENT/bin/onnx2tf
 
 The environment for LiteRT needs Python 3.12, onnx2tf and ai-edge-quantizer.
+The exit code is 1 if a command fails or gives a wrong answer. No time is bounded.
 """
 
-import argparse
-import json
-import os
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
+import harness
 import numpy as np
 import onnx
-from measuring import PROGRAMS, command, in_turn
+import published
+from harness import PROGRAMS, CannotGoOnError, Cost, command, compare_command, expect, in_turn, parser_for, run
 from onnx import helper, numpy_helper
-from published import MODELS
-from quantized import COMPARED_PHOTOS, FLOOR, cached, crops, minilm, resnet18, save_samples
-from variants import twin
+from published import COMPARED_PHOTOS, MODELS, cached, crops, save_samples, twin
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import onnxparity
 
 FAULTY_NODES = {
     "minilm": "/encoder/layer.2/intermediate/dense/MatMul",
     "resnet50": "/model/resnet/encoder/stages.2/layers.1/layer/layer.1/convolution/Conv",
 }
+FAULTY_MODULE = "model.encoder.layer.2.intermediate.dense"
 SENTENCES = [
     "Rain.",
     "Please send the invoice again.",
@@ -57,17 +58,12 @@ for path in pathlib.Path("crops").iterdir():
 
 
 def sentences():
-    def tokenize(folder):
-        from transformers import AutoTokenizer
-
-        tokenizer = AutoTokenizer.from_pretrained(MODELS["minilm"].repo)
-        save_samples([tokenizer(SENTENCES, padding=True, return_tensors="np")], folder)
-
-    return cached("minilm.paragraphs", tokenize)
+    return published.saved_sentences("minilm.paragraphs", SENTENCES)
 
 
-def photographs():
-    return cached("resnet18.photographs", partial(save_samples, crops(PHOTOS, "imagenet")))
+def resnet18_int8():
+    inputs = published.saved_crops("resnet18.photographs", PHOTOS)
+    return published.resnet18(), published.resnet18_int8("imagenet"), inputs
 
 
 def batch_of_photographs():
@@ -83,27 +79,29 @@ class Contest:
         self.reference, self.candidate, self.inputs = reference, candidate, inputs
 
     def floor(self):
-        cost = self.run("python", "-c", FLOOR, self.reference, self.candidate, self.inputs)
-        assert "Traceback" not in cost.output, cost.output
-        return cost, "both ran"
+        return harness.floor(self.folder, self.reference, self.candidate, self.inputs), "both ran"
 
     def compare(self, *options, named=None):
-        """`named` are the nodes that the findings must name."""
+        """`named` are the nodes that the findings must name. If that list is empty, the pair must pass."""
         inputs = ("--inputs", self.inputs) if self.inputs else ()
-        cost = self.run("onnxparity", "compare", self.reference, self.candidate, *inputs, "--json", "r.json", *options)
-        report = json.loads((self.folder / "r.json").read_text())
-        assert named in (None, [node for each in report["findings"] for node in each["candidate_nodes"]]), cost.output
-        assert all(report[each]["path"] for each in ("fix", "repro") if f"--{each}" in options), cost.output
-        return cost, f"{report['verdict']} after {len(report['coverage']['variations'])} variations"
+        cost, report = compare_command(self.folder, self.reference, self.candidate, *inputs, *options)
+        name, verdict = Path(self.candidate).name, report["verdict"]
+        if named is not None:
+            blamed = [node for each in report["findings"] for node in each["candidate_nodes"]]
+            is_right = blamed == named and cost.exit_code == (1 if named else 0)
+            expect(is_right, f"{name} is {verdict}, with {blamed} named, where the faulty nodes are {named}")
+        for each in ("fix", "repro"):
+            if f"--{each}" in options:
+                expect(report[each]["path"], f"--{each} writes nothing for {name}")
+        return cost, f"{verdict} after {len(report['coverage']['variations'])} variations"
 
     def mark_all(self):
         from polygraphy.json import save_json
 
         save_json([dict(np.load(path)) for path in self.inputs.iterdir()], str(self.folder / "inputs.json"))
-        marked = ("--onnxrt", "--onnx-outputs", "mark", "all", "--load-inputs", "inputs.json")
-        cost = self.run("polygraphy", "run", self.reference, *marked, "--save-outputs", "golden.json")
-        cost += self.run("polygraphy", "run", self.candidate, *marked, "--load-outputs", "golden.json")
-        return cost, f"flags {cost.output.count('FAILED | Output')} tensors"
+        return harness.polygraphy_marking_all(
+            self.folder, self.reference, self.candidate, "--load-inputs", "inputs.json"
+        )
 
     def reduce(self, culprit):
         """As Polygraphy's own example does it, on the values that `mark_all` saves. Only the last step is timed."""
@@ -112,12 +110,15 @@ class Contest:
         sample = np.load(next(self.inputs.iterdir()))
         shapes = [f"{name}:{list(array.shape)}".replace(" ", "") for name, array in sample.items()]
         check = (PROGRAMS / "polygraphy", "run", "polygraphy_debug.onnx", "--onnxrt", "--load-inputs", "layers.json")
+        (self.folder / "reduced.onnx").unlink(missing_ok=True)  # which the model before this one leaves
         cost = self.run(
             *("polygraphy", "debug", "reduce", self.candidate, "-o", "reduced.onnx", "--mode=bisect"),
             *("--model-input-shapes", *shapes, "--load-inputs", "layers.json"),
             *("--check", *check, "--load-outputs", "golden.json"),
+            exits=(0, 1),
         )
-        assert (self.folder / "reduced.onnx").exists(), cost.output[-2000:]
+        if not (self.folder / "reduced.onnx").exists():
+            raise CannotGoOnError(f"`polygraphy debug reduce` wrote no model: {' '.join(cost.output.split())[-200:]}")
         nodes = [node.name for node in onnx.load(self.folder / "reduced.onnx").graph.node]
         return cost, f"{len(nodes)} nodes, {'with' if culprit in nodes else 'without'} the culprit"
 
@@ -128,16 +129,16 @@ def tell(title, contenders, options, rounds=None):
     costs = in_turn(contenders, rounds or options.rounds, memory_of=contenders if options.memory else ())
     unit, first = next(iter(costs.items()))
     for name, cost in costs.items():
-        memory = f", {cost.megabytes:,.0f} MB" * bool(cost.megabytes)
+        memory = f", {cost.megabytes:,.0f} MB" if cost.megabytes else ""
         print(f"{title}, {name}: {cost.seconds:.2f} s, {cost.seconds / first.seconds:.1f} times {unit}{memory}")
 
 
 def healthy(folder, options):
-    text, int8, _ = minilm()
+    text, int8 = MODELS["minilm"].path(), published.minilm_int8()
     pairs = {
         "MiniLM, float16": (text, twin(MODELS["minilm"], "float16"), sentences()),
         "MiniLM, published int8": (text, int8, sentences()),
-        "ResNet-18, int8": (*resnet18("imagenet")[:2], photographs()),
+        "ResNet-18, int8": resnet18_int8(),
         "MiniLM, by onnxslim": (text, twin(MODELS["minilm"], "slimmed"), sentences()),
     }
     for title, paths in pairs.items():
@@ -178,7 +179,7 @@ def repro(folder, options):
 
 
 def fix(folder, options):
-    contest = Contest(folder, *resnet18("imagenet")[:2], photographs())
+    contest = Contest(folder, *resnet18_int8())
     fixing = partial(contest.compare, "--require", "error_to_spread<=0.1", "--fix", "fixed.onnx")
     tell("ResNet-18, int8", {"the floor": contest.floor, "--require --fix": fixing}, options, 1)
 
@@ -210,16 +211,14 @@ def outputs(folder, options):
 
 
 def language(folder, options):
-    import folders
-    from language import KEEP_TOKENS, PLAIN_LOOP
+    from language import keeping_tokens, plain_loop
 
-    (folder / "keep.py").write_text(KEEP_TOKENS)
-    source, (_, export, prompt) = folders.source(folders.SMOL), folders.pair("smol-int4")
-    comparing = partial(Contest(folder, source, export, None).compare, *prompt, "--require", "kl<=1")
-    comparing("--metric", "keep.py:length", "--search", "none")  # which writes the tokens for the loop
+    source, (_, export, prompt) = published.checkpoint(published.SMOL), published.language_pair("smol-int4")
+    comparing = partial(Contest(folder, source, export, None).compare, *prompt, "--require", "kl<=1", named=[])
+    comparing(*keeping_tokens(folder), "--search", "none")
 
     def loop():
-        return command(folder, "python", "-c", PLAIN_LOOP, source, export), "both decoded"
+        return plain_loop(folder, export), "both decoded"
 
     tell("SmolLM2, int4", {"a plain loop": loop, "defaults": comparing}, options, 1)
 
@@ -231,18 +230,81 @@ def litert(folder, options):
     contest = Contest(folder, "reference.onnx", "int8.tflite", "crops")
 
     def floor():
-        cost = command(folder, "python", "-c", ON_LITERT)
-        assert "Traceback" not in cost.output, cost.output
-        return cost, "both ran"
+        return command(folder, "python", "-c", ON_LITERT), "both ran"
 
     tell("ResNet-18, int8 LiteRT", {"the floor": floor, "defaults": partial(contest.compare, named=[])}, options, 1)
 
 
+def timed(contend):
+    start = time.perf_counter()
+    answer = contend()
+    return Cost(time.perf_counter() - start), answer
+
+
+def torch(folder, options):
+    """Against PyTorch's verifier, in one process, after the export. The fault is in the exported graph."""
+    import onnx_ir
+    from exports import SUBJECTS, export
+    from torch import from_numpy
+    from torch.onnx.verification import verify_onnx_program
+
+    module, inputs, outputs, axes = SUBJECTS["bert"](np.random.default_rng(0))
+    program = export(None, module, inputs, outputs, axes, dynamo=True)
+    bias = program.model.graph.initializers[f"{FAULTY_MODULE}.bias"]
+    bias.const_value = onnx_ir.tensor(bias.const_value.numpy() * np.float32(1.02), name=bias.name)
+    program.save(folder / "exported.onnx")
+
+    def ours():
+        named = [finding.module for finding in onnxparity.compare(module, folder / "exported.onnx", inputs).findings]
+        expect(named == [FAULTY_MODULE], f"the findings name {named}, and not {FAULTY_MODULE}")
+        return named
+
+    def theirs():
+        tensors = tuple(map(from_numpy, inputs.values()))
+        found = verify_onnx_program(program, tensors, compare_intermediates=True)
+        return f"{sum(info.max_abs_diff > 1e-4 for info in found)} of {len(found)} values differ by more than 1e-4"
+
+    costs = in_turn({"onnxparity": partial(timed, ours), "verify_onnx_program": partial(timed, theirs)}, options.rounds)
+    print(f"{costs['verify_onnx_program'].seconds / costs['onnxparity'].seconds:.1f} times as fast")
+
+
+def forest(folder, options):
+    """A forest of 500 trees and its ONNX file on 100,000 rows, beside the time that both take to predict them.
+
+    Both are at their defaults: the forest predicts on one core, and the file ends in a ZipMap. The time to predict
+    leaves out starting Python and loading the models, and the comparison's has all that.
+    """
+    import joblib
+    import onnxruntime
+    from skl2onnx import to_onnx
+    from sklearn.datasets import make_classification
+    from sklearn.ensemble import RandomForestClassifier
+
+    table, labels = make_classification(102_000, 20, n_informative=10, n_classes=3, random_state=0)
+    table = table.astype(np.float32)
+    model, rows = RandomForestClassifier(500, random_state=0).fit(table[:2000], labels[:2000]), table[2000:]
+    print(f"{sum(tree.tree_.node_count for tree in model.estimators_):,} nodes")
+    joblib.dump(model, folder / "forest.joblib")
+    (folder / "forest.onnx").write_bytes(to_onnx(model, rows[:1]).SerializeToString())
+    np.savez(folder / "rows.npz", X=rows)
+    session = onnxruntime.InferenceSession(folder / "forest.onnx")
+
+    def predict():
+        model.predict(rows)
+        model.predict_proba(rows)
+        session.run(None, {"X": rows})
+        return "both ran"
+
+    comparing = partial(Contest(folder, "forest.joblib", "forest.onnx", "rows.npz").compare, "--trust", named=[])
+    tell("a forest", {"predicting": partial(timed, predict), "defaults": comparing}, options)
+
+
 def main():
-    parts = {part.__name__: part for part in (healthy, fault, fix, outputs, peer, repro, language, litert)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts)[:5])
-    parser.add_argument("--rounds", type=int, default=3, help="of the short contests")
+    parts = {
+        part.__name__: part for part in (healthy, fault, fix, outputs, peer, repro, language, litert, torch, forest)
+    }
+    parser = parser_for(__doc__, parts, list(parts)[:5])
+    parser.add_argument("--rounds", type=int, default=3, help="of the short contests, and of torch and forest")
     parser.add_argument("--memory", action="store_true", help="run each contender once more, for its peak memory")
     parser.add_argument("--onnx2tf", default="onnx2tf")
     parser.add_argument("--keep", type=Path, help="a folder for the files, in place of a temporary one")
@@ -253,4 +315,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    run(main)

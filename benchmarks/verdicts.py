@@ -7,12 +7,10 @@
 tests/harm.py defines the two groups by a measure that the judge does not share, and tests/random_pairs.py draws the
 copies. A harmful copy passes if `compare` exits 0. Any other exit on a healthy copy is an alarm, `inconclusive` too.
 The exit code is 1 if a harmful copy passes, over 5% of them are inconclusive, over 1% of the healthy copies raise an
-alarm, `compare` raises, or a full run leaves a group with fewer than 500 members.
+alarm, `compare` raises, no copy falls into a group, or a full run leaves a group with fewer than 500 members.
 """
 
-import argparse
 import multiprocessing
-import os
 import sys
 import threading
 import time
@@ -22,7 +20,8 @@ from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 from pathlib import Path
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+from harness import expect, parser_for, run
+
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import onnxruntime
 from random_pairs import FORMS, answers, form_of, random_pair
@@ -63,7 +62,7 @@ def silence():
     onnxruntime.set_default_logger_severity(4)  # the converters log each faulty model that they reject
 
 
-def run(seed, options, isolated):
+def answered(seed, options, isolated):
     """Returns one seed's pair, or None, and its answers."""
     try:
         pair = isolated(random_pair, seed)
@@ -82,20 +81,23 @@ def count(rows, pair, found):
         rows[row].update(graphs=1, invalid=pair.invalid)
     for kind, each in pair.copies.items():
         if each.group:
-            subsets = [WITH_REQUIREMENT] * bool(each.require) + [WITHOUT_INPUTS] * (not each.has_inputs)
+            belongs = {WITH_REQUIREMENT: each.require, WITHOUT_INPUTS: not each.has_inputs}
+            subsets = [subset for subset, is_member in belongs.items() if is_member]
             for row in (pair.form, "all", *subsets):
                 rows[row].update([each.group, kind, mistakes.get(kind)])
 
 
-def missed_bounds(total, is_full):
+def expect_bounds(total, is_full):
     bounds = {
+        "nothing was measured": not (total["healthy"] or total["harmful"]),
         "a harmful copy passed": total["false pass"],
         "too many harmful copies are inconclusive": total["inconclusive"] > MOST_INCONCLUSIVE * total["harmful"],
         "too many healthy copies raise an alarm": total["false alarm"] > MOST_ALARMS * total["healthy"],
         "compare raised an exception": total["crash"],
         "a group is too small": is_full and min(total["healthy"], total["harmful"]) < LEAST_MEMBERS,
     }
-    return [bound for bound, is_missed in bounds.items() if is_missed]
+    for reason, is_missed in bounds.items():
+        expect(not is_missed, reason)
 
 
 def print_table(rows, shown):
@@ -107,7 +109,7 @@ def print_table(rows, shown):
 
 
 def parse_options():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     size = parser.add_mutually_exclusive_group()
     size.add_argument("--graphs", type=int, default=SHORT_RUN, help="the number of seeds, before --forms picks")
     size.add_argument("--full", action="store_true", help=f"{FULL_RUN} seeds, which fill both groups")
@@ -127,7 +129,7 @@ def main():
     seeds = [seed for seed in seeds if form_of(seed) in options.forms]
     rows = {name: Counter() for name in (*options.forms, "all", WITH_REQUIREMENT, WITHOUT_INPUTS)}
     with ThreadPoolExecutor(options.jobs) as pool:
-        for pair, found in pool.map(partial(run, options=options, isolated=Isolated()), seeds):
+        for pair, found in pool.map(partial(answered, options=options, isolated=Isolated()), seeds):
             if pair:
                 count(rows, pair, found)
             for answer in found:
@@ -135,8 +137,8 @@ def main():
                     print(answer, flush=True)
     print_table(rows, TRUTH_COLUMNS if options.truth_only else COLUMNS)
     print(f"\n{len(seeds)} seeds in {time.monotonic() - start:.0f} s")
-    sys.exit("; ".join(missed_bounds(rows["all"], options.full)) or None)
+    expect_bounds(rows["all"], options.full)
 
 
 if __name__ == "__main__":
-    main()
+    run(main)
