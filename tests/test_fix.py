@@ -186,7 +186,7 @@ def test_a_float16_model_meets_a_budget_with_no_casts_between_widened_regions():
 def test_the_reference_is_not_handed_back():
     quantize_dynamic(saved(layers(), "float.onnx"), "int8.onnx")
     result = compare("float.onnx", "int8.onnx", atol=1e-5, fix="fixed.onnx")
-    assert "which is the reference" in result.fix.summary and not Path("fixed.onnx").exists()
+    assert "only the reference" in result.fix.summary and not Path("fixed.onnx").exists()
 
 
 def test_a_fix_that_leaves_another_difference_is_still_searched():

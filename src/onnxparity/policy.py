@@ -192,6 +192,8 @@ SPECTRAL_DISTANCE = 6.0
 
 # Which values are partners? These are mean relative distances. Replay then decides whether they really agree.
 
+FEW_NODES = 4
+"""A piece of up to this many nodes is named whole. A longer list would no longer point at the fault."""
 SAME_VALUE = 2e-5
 """Where nothing else speaks for a pair: what rounding gathers over a rewritten stretch of float32."""
 

@@ -11,11 +11,12 @@ from onnxparity.evidence.metrics.scorecard import Scorecard
 from onnxparity.evidence.metrics.tasks import Scoring
 from onnxparity.evidence.replay.faults import last_needed_splice
 from onnxparity.evidence.replay.optimizer import unoptimized_outputs
-from onnxparity.evidence.replay.region import FEW_NODES, Region, first_failing_node, nodes_to_name
+from onnxparity.evidence.replay.region import Region, first_failing_node, nodes_to_name
 from onnxparity.evidence.replay.replayer import Replayer
 from onnxparity.evidence.structure.divergence import first_to_part
 from onnxparity.findings import Gap, Requirement, Role
 from onnxparity.inputs.samples import Samples
+from onnxparity.policy import FEW_NODES
 from onnxparity.report.statement import NodeName, Nodes, Text, statement
 from onnxparity.sides.side import GraphRun, Run, on_another_runtime
 from onnxparity.sides.trial import reduced_kind

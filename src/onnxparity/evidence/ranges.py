@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -11,12 +12,14 @@ from onnxparity.evidence.replay.replayer import Replayer, share_clipped
 from onnxparity.findings import Range
 from onnxparity.graph import Constant, Graph, Node
 from onnxparity.graph.quantization import Grid, dequantizers, grids, scale_and_zero
-from onnxparity.graph.quantized_weights import stored_weights
+from onnxparity.graph.quantized_weights import codes_of, stored_weights
 from onnxparity.sides.trial import Trial
 from onnxparity.tensors.values import Array, Values, holds_floats, precise, sample, widened
 
 _ENOUGH = 1 << 14
 """Elements of each value, which give the share that is clipped to within a hundredth of a percent."""
+_MOST_BIAS = 2**30
+"""Half of what int32 holds, since a fused kernel adds the products to the bias there."""
 
 
 def range_of(grid: Grid, name: str, arrays: Sequence[Array]) -> Range:
@@ -119,12 +122,43 @@ def _with_new_bias(replayer: Replayer, node: Node, factor: float, constants: dic
     if not (maker and stored) or graph.constants[stored[0].names[0]].dtype != np.int32:
         return {}
     bias, step = stored[0].decode()
-    peer = traced.producer.get(replayer.links.partner(node.outputs[0]) or "")
+    peer = _same_product(replayer, node)
     original = traced.constants.get(peer.inputs[-1]) if peer else None
-    if original and original.shape == bias.shape and (np.abs(widened(original.array()) - bias) <= step).all():
-        bias = widened(original.array())
-    scale, limit = graph.constants[maker.inputs[1]].array(), np.iinfo(np.int32).max
+    if original and original.shape == bias.shape:
+        is_cut_off = np.abs(precise(bias)) >= _MOST_BIAS * step  # as a dead channel's is, whose step is tiny
+        if (is_cut_off | (np.abs(widened(original.array()) - bias) <= step)).all():
+            bias = widened(original.array())
+    widening = np.maximum(np.abs(precise(bias)) / (step * factor * _MOST_BIAS), 1)
+    scale = graph.constants[maker.inputs[1]].array()
+    widening = widening if scale.size > 1 else widening.max()
     names = [f"{maker.outputs[0]}_fitted{part}" for part in ("", "_scale")]
-    constants[names[0]] = Constant.of(np.round(precise(bias) / (step * factor)).clip(-limit, limit).astype(np.int32))
-    constants[names[1]] = Constant.of(np.asarray(scale * factor, scale.dtype))
+    constants[names[0]] = Constant.of(np.round(precise(bias) / (step * factor * widening)).astype(np.int32))
+    constants[names[1]] = Constant.of(np.asarray(scale * factor * widening, scale.dtype))
+    weights = _with_wider_steps(graph, graph.producer.get(node.inputs[1]), widening, constants)
+    return weights | {maker: maker.edited([*names, *maker.inputs[2:]])}
+
+
+def _with_wider_steps(
+    graph: Graph, maker: Node | None, widening: Array, constants: dict[str, Constant]
+) -> dict[Node, Node]:
+    """Quantize a weight again with each channel's step multiplied, which lets that channel's bias fit into int32."""
+    codes = codes_of(graph, maker.inputs, maker) if maker and maker.op == "DequantizeLinear" else None
+    if not (maker and codes and (widening > 1).any()):
+        return {}
+    along = [-1 if axis == codes.axis else 1 for axis in range(len(codes.shape))]
+    integers, scale = codes.integers.array(), codes.scale.array()
+    zero = codes.zero.array().reshape(along).astype(np.float64) if codes.zero else 0
+    names = [f"{maker.outputs[0]}_fitted{part}" for part in ("", "_scale")]
+    levels = np.round((integers - zero) / widening.reshape(along)) + zero
+    constants[names[0]] = Constant.of(levels.astype(integers.dtype))
+    constants[names[1]] = Constant.of(np.asarray(scale * widening, scale.dtype))
     return {maker: maker.edited([*names, *maker.inputs[2:]])}
+
+
+def _same_product(replayer: Replayer, node: Node) -> Node | None:
+    """Find the traced side's node for a product. Its partner may lie behind a Relu that the quantizer removed."""
+    graph, traced = replayer.replayed.side.graph, replayer.traced.graph
+    partners = replayer.links.partners(graph.following(node.outputs[0], 3))
+    before = reversed(traced.cut(partners[:1]).nodes)
+    named = (each for each in traced.nodes if each.label == node.label)
+    return next((each for each in chain(named, before) if each.op == node.op), None)

@@ -26,14 +26,11 @@ from onnxparity.graph.precision import (
 )
 from onnxparity.graph.quantization import scale_and_zero
 from onnxparity.once import once
-from onnxparity.policy import DRAWS_TO_CONFIRM, FEW_ELEMENTS, LAST_BITS, LIMIT, REQUANTIZED
+from onnxparity.policy import DRAWS_TO_CONFIRM, FEW_ELEMENTS, FEW_NODES, LAST_BITS, LIMIT, REQUANTIZED
 from onnxparity.sides.engine import Tensors
 from onnxparity.sides.side import Fragment, Run
 from onnxparity.tensors.distance import length_of_difference
 from onnxparity.tensors.values import Array, Value, Values, cast, holds_floats, is_float, sample
-
-FEW_NODES = 4
-"""A piece of up to this many nodes is named whole. A longer list would no longer point at the fault."""
 
 
 @dataclass(frozen=True, eq=False)

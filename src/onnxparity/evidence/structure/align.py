@@ -50,7 +50,8 @@ def align(traced: TracedRun, replayed: GraphRun) -> Alignment:
         index += 1
         for name in node.outputs:
             is_overdue = name in state.pending and (name in pairing.goals or state.depth[name] % _PATIENCE == 0)
-            if is_overdue and (repaired := resync.earliest_behind(name, state)):
+            if (is_overdue or name in pairing.faded) and (repaired := resync.earliest_behind(name, state)):
+                pairing.faded.clear()
                 first, state = repaired
                 index = graph.place_of(first)
                 break

@@ -24,7 +24,7 @@ from onnxparity.graph import Graph, Node, ops
 from onnxparity.graph.likeness import Likeness, Resemblance, only_retypes, origin
 from onnxparity.graph.precision import is_quantized_alone, narrowest_type, quantized_nodes, stated_bits
 from onnxparity.graph.quantization import float_operators, is_unfinished_product
-from onnxparity.policy import MOST
+from onnxparity.policy import FEW_NODES, MOST
 from onnxparity.sides.side import GraphRun, TracedRun
 from onnxparity.tensors.distance import length_of_difference
 from onnxparity.tensors.values import Array, DType, Value, Values, holds_floats, rounding_step, widened
@@ -40,6 +40,8 @@ _NEAR_PLACES = 12
 """How many values after its inputs are looked at for a quantized piece, which has a few operators at most."""
 _NEAR_OPERATORS = 3
 """What one node may become in a quantized file that is not ONNX, such as a PAD, a CONV_2D and a QUANTIZE."""
+_LOOSE = policy.SAME_VALUE / 10
+"""Float32 values that are the same but for rounding are far nearer than this."""
 _RESCALED = 0.1
 """The share of a difference that factors may leave unexplained. It is rounding, which is larger in float16."""
 _SCATTER = 0.02
@@ -169,6 +171,8 @@ class Pairing:
             for name, theirs in traced.value_names.items()
         }
         """For each output of the replayed side, the one of the traced side that it must match."""
+        self.faded: set[str] = set()
+        """The values that pair up only loosely after many that did not, as when a small fault's error fades."""
         self._inputs = {own: traced.inputs[name] for name, own in replayed.inputs.items() if name in traced.inputs}
         self._replayed_run = replayed
         self._traced_run = traced
@@ -244,6 +248,7 @@ class Pairing:
         is_quantized = self._is_quantized_alone and quantized_nodes(self.replayed.cut(names, Cuts(state.links))) > 0
         tolerance = policy.SAME_BUT_QUANTIZED if is_quantized else self._tolerance
         edited = self.beside(node, state, same_operator=True)
+        depth = 1 + max((state.depth.get(origin(self.replayed, read)[0], 0) for read in node.reads), default=0)
         for name in names:
             nearby = partial(self._nearby, name, state)
             nearest = self._index.nearest(results.get(name), max(tolerance, policy.SAME_OPERATOR), nearby)
@@ -275,9 +280,10 @@ class Pairing:
                 if is_quantized:
                     self._link_before_rounding(name, theirs, state)
                 state.links[name] = self.link(theirs, results[name].dtype, LinkKind.VALUE)
+                if depth > FEW_NODES and tolerance == policy.SAME_VALUE and nearest.get(theirs, 0) > _LOOSE:
+                    self.faded.add(name)
             else:
-                depths = [state.depth.get(origin(self.replayed, read)[0], 0) for read in node.reads]
-                state.pending[name], state.depth[name] = results.get(name), 1 + max(depths, default=0)
+                state.pending[name], state.depth[name] = results.get(name), depth
 
     def _on_the_next_grids(self, matches: list[str], value: Value, fragment: Graph, state: State) -> list[str]:
         """Keep the matches among the next few values of a quantized trace: further on, a fault's error may have faded.
