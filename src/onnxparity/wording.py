@@ -15,10 +15,15 @@ def percent(share: float) -> str:
 
 def listing(items: Iterable[object], most: int = 6, *, last: str = "and") -> str:
     """`a, b and c`, cut short after `most` items."""
-    words = [str(item) for item in items]
+    words = list(map(str, each_node_once(items)))
     if len(words) > most:
         words[most:] = [f"{len(words) - most} more"]
     return f" {last} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]])) or "nothing"
+
+
+def each_node_once(items: Iterable[object]) -> list[object]:
+    """Drop the repeats of a node, as the parts that spell one out all have its name. Other items may repeat."""
+    return list({str(item) if hasattr(item, "label") else place: item for place, item in enumerate(items)}.values())
 
 
 def quoted(names: Iterable[str], most: int = 6) -> str:

@@ -30,7 +30,7 @@ from onnxparity.report.statement import NodeName, say, statement
 from onnxparity.sides.trial import Trial
 from onnxparity.verdict.judge import Judgement
 from onnxparity.verdict.record import Criteria
-from onnxparity.wording import count, listing
+from onnxparity.wording import count, listing, quoted
 
 _log = logging.getLogger(__name__)
 
@@ -129,7 +129,9 @@ def _in_regions(problem: Problem) -> list[Explanation]:
         # A module that is called twice is one fault, and so is a runtime's setting, however many nodes it spoils.
         is_setting = found.cause in ("precision", "training-mode")
         place = None if found.is_systematic else found.source
-        key = place or (repr(found.evidence) if is_setting or found.is_systematic else fault)
+        key: object = place or (repr(found.evidence) if is_setting or found.is_systematic else fault)
+        if found.cause == "export-mistranslation" and not found.is_systematic:
+            key = _translation(found, fault.region)
         groups.setdefault((found.cause, key), []).append(found)
         problem.found.append(found)
     for first, *repeats in groups.values():
@@ -137,7 +139,15 @@ def _in_regions(problem: Problem) -> list[Explanation]:
         first.kept_wide += [node for each in repeats for node in each.kept_wide]
         if repeats and (first.is_systematic or not first.source):
             first.details.append(f"The same holds for {count(len(repeats), 'later region')}.")
+        elif others := [each.source.module for each in repeats if each.source and each.source != first.source]:
+            first.details.append(f"The same holds for {quoted(dict.fromkeys(others))}.")
     return [group[0] for group in groups.values()]
+
+
+def _translation(found: Explanation, region: Region) -> object:
+    """Give what was translated into what. A converter that gets that wrong does so in every layer that has it."""
+    code = found.source and (found.source.module_class, found.source.line)
+    return found.evidence.kind, code, *(tuple(node.op for node in part.graph.nodes) for part in region.by_role)
 
 
 def _in_fault(fault: Fault, links: Alignment, problem: Problem) -> Explanation:

@@ -1,6 +1,7 @@
 """The same nodes on the same input give two answers on two runtimes."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from importlib.util import find_spec
 from operator import methodcaller
 
 import numpy as np
@@ -19,8 +20,11 @@ from onnxparity.graph.validity import specified_shape
 from onnxparity.repair.fixes import reconfigured
 from onnxparity.report.sentences import UNSATURATE
 from onnxparity.report.statement import NodeName, Nodes, statement
+from onnxparity.runtimes.openvino import OpenVino
+from onnxparity.runtimes.ort import OnnxRuntime
+from onnxparity.runtimes.reference import Reference
 from onnxparity.sides.engine import Engine
-from onnxparity.sides.side import Fragment, on_another_runtime
+from onnxparity.sides.side import Fragment, built_in_engine, on_another_runtime
 from onnxparity.tensors.distance import plainly_close
 from onnxparity.tensors.values import holds_floats
 from onnxparity.wording import listing
@@ -59,7 +63,25 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
         shown = runs_elsewhere(nodes, traced.engine.describe(), replayed.engine.describe())
     else:
         shown = kernels_differ(nodes, [part.engine.describe() for part in region.by_role])
-    return _blamed_by_shape(region, of_region(region, "runtime-kernel", shown, only=nodes))
+    found = of_region(region, "runtime-kernel", shown, only=nodes)
+    return _blamed_by_shape(region, _with_a_third_opinion(region, found))
+
+
+def _with_a_third_opinion(region: Region, found: Explanation) -> Explanation:
+    """Ask a runtime that is on neither side, and tell which side stands alone. A majority can be wrong too."""
+    traced, replayed = region.traced, region.replayed
+    taken = {type(part.engine.runtime) for part in region.by_role}
+    installed = [OnnxRuntime, *([OpenVino] if find_spec("openvino") else []), Reference]
+    for runtime in (each for each in installed if each not in taken and not isinstance(region.actual, RunError)):
+        third = built_in_engine(runtime, replayed.engine.workspace)
+        result = replayed.result(third)
+        sides_with = {traced: region.admits(result), replayed: region.admits(result, instead_of=region.actual)}
+        if sum(sides_with.values()) == 1:
+            alone, backed = (part.engine.describe() for part in sorted(sides_with, key=sides_with.__getitem__))
+            found.details.append(stands_alone(alone, backed, third.describe()))
+            found.advice = report_it(alone)
+            break
+    return found
 
 
 @hypothesis("runtime-kernel", has_crashed, has_no_finding)
@@ -174,3 +196,11 @@ def saturation(runtime: str, nodes: Sequence[NodeName]) -> str:
 @statement
 def wrong_shape(role: Role, specified: Sequence[object]) -> str:
     return f"The specification gives the shape {specified}, so the {role} is wrong."
+
+
+def stands_alone(alone: str, backed: str, third: str) -> str:
+    return f"Asked as a third, {third} agrees with {backed}, so {alone} stands alone."
+
+
+def report_it(runtime: str) -> str:
+    return f"use another runtime than {runtime} for this model, and report it there; --repro DIR writes the report"

@@ -13,10 +13,11 @@ import numpy as np
 from onnxparity import policy
 from onnxparity.findings import Statement
 from onnxparity.graph import Constant, Graph, Node
+from onnxparity.graph.codes import fitting_steps
 from onnxparity.graph.dequantized import with_float_weights
 from onnxparity.graph.edit import with_constants
 from onnxparity.graph.quantization import grids, misread_grids, unrounded
-from onnxparity.graph.quantized_weights import StoredWeight, fitting_steps, has_channels_last, stored_weights
+from onnxparity.graph.quantized_weights import StoredWeight, has_channels_last, stored_weights
 from onnxparity.report.statement import NodeName, statement
 from onnxparity.sides.parts import Weight
 from onnxparity.sides.side import Fragment, TracedRun

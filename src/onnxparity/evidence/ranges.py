@@ -11,8 +11,9 @@ from onnxparity.errors import RunError
 from onnxparity.evidence.replay.replayer import Replayer, share_clipped
 from onnxparity.findings import Range
 from onnxparity.graph import Constant, Graph, Node
+from onnxparity.graph.codes import codes_of
 from onnxparity.graph.quantization import Grid, dequantizers, grids, scale_and_zero
-from onnxparity.graph.quantized_weights import codes_of, stored_weights
+from onnxparity.graph.quantized_weights import stored_weights
 from onnxparity.sides.trial import Trial
 from onnxparity.tensors.values import Array, Values, holds_floats, precise, sample, widened
 

@@ -19,10 +19,11 @@ class Format:
     name: str
     """What may follow the @ of such a side, to give it options."""
     suffixes: tuple[str, ...]
-    load: Callable[[str, bool], Any]
-    """From a file's path, and whether the user trusts it, to its `Probe` or to the model that it holds."""
+    load: Callable[..., Any]
+    """From a file's path, whether the user trusts it, and any options, to its `Probe` or to the model that it holds."""
     extras: dict[str, str] = field(default_factory=dict)
     """For each package that it imports, the extra of onnxparity that brings it."""
+    options: tuple[str, ...] = ()
     holds_pickles: bool = False
     weights_suffix: str | None = None
     """Of the file beside it that holds its weights."""

@@ -38,10 +38,10 @@ class Builder:
         self._probe = probe_of(built)
         return list(read)
 
-    def load(self, path: str, trust: bool) -> None:
+    def load(self, path: str, trust: bool, options: dict[str, str]) -> None:
         format = format_of(Path(path))
         assert format
-        loaded = format.load(path, trust)
+        loaded = format.load(path, trust, **options)
         if not (isinstance(loaded, Probe) or is_runnable(loaded)):
             raise UsageError(f"it holds a {type(loaded).__name__}, not a model")
         self._probe = loaded if isinstance(loaded, Probe) else probe_of(loaded)

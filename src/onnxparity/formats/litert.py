@@ -15,6 +15,7 @@ from onnxparity.errors import UsageError
 from onnxparity.formats import Format
 from onnxparity.formats.probe import Arrays, Declared, Operator, Plan, Probe
 
+_USUAL = "serving_default"
 _BITS = {"int4": 4, "int8": 8, "uint8": 8, "int16": 16}
 # From LiteRT's order of a filter's axes to ONNX's.
 _FILTER_AXES = {
@@ -26,8 +27,7 @@ _FILTER_AXES = {
 
 
 class _Tensor:
-    def __init__(self, model: Any, index: int, types: dict[int, str]) -> None:
-        own = model.Subgraphs(0).Tensors(index)
+    def __init__(self, model: Any, own: Any, types: dict[int, str]) -> None:
         self.name, self.type = (own.Name() or b"").decode(errors="replace"), types[own.Type()]
         self.sizes = _listed(own.ShapeAsNumpy())
         self.shape = [size if size >= 0 else None for size in _listed(own.ShapeSignatureAsNumpy()) or self.sizes]
@@ -58,7 +58,7 @@ class LiteRtProbe(Probe):
     format = "LiteRT"
     puts_channels_last = True
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, signature: str | None = None) -> None:
         from ai_edge_litert import schema_py_generated as schema
 
         self._path, self._interpreter = path, None
@@ -67,25 +67,42 @@ class LiteRtProbe(Probe):
             raise UsageError("it is not a LiteRT model")
         try:
             model = schema.Model.GetRootAs(self._data.data)
-            self._read_tensors(model, {code: name.lower() for code, name in _names(schema.TensorType).items()})
+            ports = self._choose(model, signature)
+            self._read_tensors(model, ports, {code: name.lower() for code, name in _names(schema.TensorType).items()})
             self._read_operators(model, _names(schema.BuiltinOperator))
         except (struct.error, LookupError, TypeError, ValueError) as error:
             raise UsageError(f"it is cut short or damaged ({Path(path).stat().st_size:,} bytes)") from error
 
-    def _read_tensors(self, model: Any, types: dict[int, str]) -> None:
-        graph = model.Subgraphs(0)
-        self._tensors = [_Tensor(model, index, types) for index in range(graph.TensorsLength())]
-        self._names = {index: f"tensor {index}" for index in range(len(self._tensors))}
-        self._inputs, self._outputs = _listed(graph.InputsAsNumpy()), _listed(graph.OutputsAsNumpy())
-        self._names.update({index: self._tensors[index].name for index in self._outputs + self._inputs})
-        # The tensors' own names have a converter's prefixes, and the signature keeps the model's.
-        if model.SignatureDefsLength() and not (signature := model.SignatureDefs(0)).SubgraphIndex():
-            ports = [signature.Outputs(index) for index in range(signature.OutputsLength())]
-            ports += [signature.Inputs(index) for index in range(signature.InputsLength())]
-            self._names.update({port.TensorIndex(): port.Name().decode() for port in ports})
+    def _choose(self, model: Any, wanted: str | None) -> list[dict[int, str]] | None:
+        """Settle on one of the file's signatures, and give the names of its inputs and of its outputs."""
+        listed = [model.SignatureDefs(index) for index in range(model.SignatureDefsLength())]
+        signatures = {(each.SignatureKey() or b"").decode(): each for each in listed}
+        self._signature, self._subgraph = wanted or (next(iter(signatures)) if len(listed) == 1 else _USUAL), 0
+        if not (signatures or wanted):
+            self._signature = ""
+            return None
+        if self._signature not in signatures:
+            raise UsageError(f"it has the signatures {list(signatures)}: name one, with @litert:signature=NAME")
+        if others := [name for name in signatures if name != self._signature]:
+            self.notes = [f'Only the signature "{self._signature}" was run, and not {others}: @litert:signature=NAME.']
+        chosen = signatures[self._signature]
+        self._subgraph = chosen.SubgraphIndex()
+        return [
+            _in_order([chosen.Inputs(index) for index in range(chosen.InputsLength())]),
+            _in_order([chosen.Outputs(index) for index in range(chosen.OutputsLength())]),
+        ]
+
+    def _read_tensors(self, model: Any, ports: list[dict[int, str]] | None, types: dict[int, str]) -> None:
+        """Go by the signature: a converter puts prefixes on the tensors' own names, and lists them in any order."""
+        graph = model.Subgraphs(self._subgraph)
+        self._tensors = [_Tensor(model, graph.Tensors(index), types) for index in range(graph.TensorsLength())]
+        listed = _listed(graph.InputsAsNumpy()), _listed(graph.OutputsAsNumpy())
+        inputs, outputs = ports or [{index: self._tensors[index].name for index in each} for each in listed]
+        self._inputs, self._outputs = list(inputs), list(outputs)
+        self._names = {**{index: f"tensor {index}" for index in range(len(self._tensors))}, **outputs, **inputs}
 
     def _read_operators(self, model: Any, ops: dict[int, str]) -> None:
-        graph, variable = model.Subgraphs(0), set(self._inputs)
+        graph, variable = model.Subgraphs(self._subgraph), set(self._inputs)
         stored: dict[int, _Tensor] = {}
         self._numbered, self._weights = {}, {}
         for number in range(graph.OperatorsLength()):
@@ -147,17 +164,15 @@ class LiteRtProbe(Probe):
 
     def _invoked(self, interpreter: Any, feeds: Arrays, wanted: list[int]) -> Arrays:
         fed = {index: self._tensors[index].as_fed(feeds[self._names[index]]) for index in self._inputs}
-        if any(tuple(port["shape"]) != fed[port["index"]].shape for port in interpreter.get_input_details()):
-            for index, array in fed.items():
-                interpreter.resize_tensor_input(index, array.shape)
-            interpreter.allocate_tensors()
         interpreter.reset_all_variables()
-        for index, array in fed.items():
-            interpreter.set_tensor(index, array)
-        interpreter.invoke()
+        if self._subgraph:  # which only a signature's runner reaches
+            runner = interpreter.get_signature_runner(self._signature)
+            runner(**{self._names[index]: array for index, array in fed.items()})
+        else:
+            _invoke(interpreter, fed)
         tensors = ((index, self._tensors[index]) for index in wanted)
         return {
-            self._names[index]: tensor.as_floats(interpreter.get_tensor(index))
+            self._names[index]: tensor.as_floats(interpreter.get_tensor(index, self._subgraph))
             for index, tensor in tensors
             if tensor.type not in ("resource", "variant")
         }
@@ -195,28 +210,57 @@ class LiteRtProbe(Probe):
         return found
 
     def script(self, plan: Plan) -> str:
+        if self._signature:
+            return _SCRIPT.format(_BY_SIGNATURE.format(self._signature), "answers = runner(**fed)")
         inputs, outputs = ({self._names[index]: index for index in each} for each in (self._inputs, self._outputs))
-        return _SCRIPT.format(inputs=inputs, outputs=outputs)
+        return _SCRIPT.format(_BY_INDEX.format(inputs, outputs), _INVOKE)
+
+
+def _invoke(interpreter: Any, fed: dict[int, Any]) -> None:
+    if any(tuple(port["shape"]) != fed[port["index"]].shape for port in interpreter.get_input_details()):
+        for index, array in fed.items():
+            interpreter.resize_tensor_input(index, array.shape)
+        interpreter.allocate_tensors()
+    for index, array in fed.items():
+        interpreter.set_tensor(index, array)
+    interpreter.invoke()
+
+
+def _in_order(ports: list[Any]) -> dict[int, str]:
+    """Name a signature's tensors. TensorFlow sorts them as texts, which puts output_10 before output_2."""
+    names = {port.TensorIndex(): port.Name().decode() for port in ports}
+    is_numbered = len({name.rstrip("0123456789") for name in names.values()}) == 1
+    return dict(sorted(names.items(), key=lambda port: (len(port[1]), port[1]))) if is_numbered else names
 
 
 _SCRIPT = """\
 from ai_edge_litert.interpreter import Interpreter
 
-model = Interpreter(path)
-for name, index in {inputs!r}.items():
-    model.resize_tensor_input(index, feeds[name].shape)
-model.allocate_tensors()
-ports = {{port["index"]: port for port in model.get_input_details() + model.get_output_details()}}
-for name, index in {inputs!r}.items():
-    array, dtype, (scale, zero) = feeds[name], ports[index]["dtype"], ports[index]["quantization"]
+model, fed, outputs = Interpreter(path), {{}}, {{}}
+{}
+for name, port in takes.items():
+    array, dtype, (scale, zero) = feeds[name], port["dtype"], port["quantization"]
     if scale and array.dtype.kind == "f":
         array = np.clip(np.rint(array / np.float32(scale)) + zero, np.iinfo(dtype).min, np.iinfo(dtype).max)
-    model.set_tensor(index, array.astype(dtype))
-model.invoke()
-outputs = {{}}
-for name, index in {outputs!r}.items():
-    array, (scale, zero) = model.get_tensor(index), ports[index]["quantization"]
+    fed[name] = array.astype(dtype)
+{}
+for name, array in answers.items():
+    scale, zero = gives[name]["quantization"]
     outputs[name] = (array.astype(np.float32) - zero) * np.float32(scale) if scale else array"""
+_BY_SIGNATURE = """\
+runner = model.get_signature_runner({!r})
+takes, gives = runner.get_input_details(), runner.get_output_details()"""
+_BY_INDEX = """\
+ports = {{port["index"]: port for port in model.get_input_details() + model.get_output_details()}}
+takes, gives = ({{name: ports[index] for name, index in each.items()}} for each in ({!r}, {!r}))"""
+_INVOKE = """\
+for name, port in takes.items():
+    model.resize_tensor_input(port["index"], fed[name].shape)
+model.allocate_tensors()
+for name, port in takes.items():
+    model.set_tensor(port["index"], fed[name])
+model.invoke()
+answers = {name: model.get_tensor(port["index"]) for name, port in gives.items()}"""
 
 
 def _listed(vector: Any) -> list[int]:
@@ -228,4 +272,10 @@ def _names(enumeration: Any) -> dict[int, str]:
     return {code: name for name, code in vars(enumeration).items() if name.isupper()}
 
 
-FORMAT = Format("litert", (".tflite",), lambda path, _: LiteRtProbe(path), {"ai_edge_litert": "litert"})
+FORMAT = Format(
+    "litert",
+    (".tflite",),
+    lambda path, _, **options: LiteRtProbe(path, **options),
+    {"ai_edge_litert": "litert"},
+    ("signature",),
+)

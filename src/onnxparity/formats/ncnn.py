@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import re
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,10 @@ class NcnnProbe(Probe):
                 copies.update(dict.fromkeys(outputs, copies.get(reads[0], reads[0])))
             else:
                 self.operators.append(Operator(label, op, [copies.get(name, name) for name in reads], outputs))
-        self._outputs = sorted(unread, key=lambda name: (len(name), name))
+        # A layer such as Slice may make blobs that nothing needs. pnnx names the real outputs out0, out1 and so on.
+        spare = {name for each in self.operators if not unread.keys() >= set(each.outputs) for name in each.outputs}
+        named = [name for name in unread if re.fullmatch(r"out\d+", name)]
+        self._outputs = sorted(named or unread, key=lambda name: (name in spare, len(name), name))
         self.operators += [Operator(name, "Split", [copies[name]], [name]) for name in self._outputs if name in copies]
         narrow, bits = "float16" if self._has_tag(_FLOAT16) else None, 8 if self._has_tag(_INT8) else None
         for each in self.operators:

@@ -15,6 +15,7 @@ from onnxparity.runtimes.openvino import OpenVino
 
 _CONFIG = {"INFERENCE_PRECISION_HINT": "f32"}
 """Left alone, it picks bfloat16 on the CPUs that have it."""
+_KEEPS_STATE = "The OpenVINO model keeps a state between calls. Each run starts from the reset state."
 _NARROW = {"f16": "float16", "bf16": "bfloat16"}
 _BITS = {"i8": 8, "u8": 8, "i4": 4, "u4": 4, "nf4": 4}
 
@@ -27,7 +28,7 @@ class OpenVinoProbe(Probe):
 
         self._path, self._core = path, openvino.Core()
         self._model: Any = None
-        self._compiled: Any = None
+        self._request: Any = None
         try:
             layers = ElementTree.parse(path).findall("./layers/layer")
         except ElementTree.ParseError as error:
@@ -38,8 +39,10 @@ class OpenVinoProbe(Probe):
         self.operators = [Operator(each.get("name", ""), each.get("type", ""), [], []) for each in layers]
         with suppress(RuntimeError):  # `open` raises it again, as the file's failure
             self._model = self._core.read_model(path)
+        self._grids: dict[str, list[float]] = {}
         if self._model:
             self._read(self._model)
+            self.notes = [_KEEPS_STATE] if self._model.get_variables() else []
 
     def _read(self, model: Any) -> None:
         self._inputs = {_name_of(port): port for port in model.inputs}
@@ -54,7 +57,7 @@ class OpenVinoProbe(Probe):
             constants = [each for port in sources for each in stored.get(port.node.name, ())]
             if not reads:
                 stored[node.name] = [node] if op == "Constant" else constants
-            elif op not in ("Result", "ShapeOf"):
+            elif op not in ("Assign", "Result", "ShapeOf"):
                 made = {names.get(_key(port), _key(port)): port for port in node.outputs()}
                 types = [
                     each.element_type.get_type_name() for each in (*made.values(), *(c.output(0) for c in constants))
@@ -70,6 +73,23 @@ class OpenVinoProbe(Probe):
                 self._weights[node.friendly_name] = constants
                 self._inner.update(made)
                 variable.update(map(_key, made.values()))
+                if op == "FakeQuantize":
+                    self._add_grid(node, own[0], next(iter(made)))
+
+    def _add_grid(self, node: Any, source: str, result: str) -> None:
+        """Let a grid stand for the value that it rounds, where nothing reads that unrounded."""
+        ends = [port.node for port in node.input_values()[1:]]
+        if any(each.get_type_name() != "Constant" for each in ends):
+            return
+        low, high = float(ends[2].data.min()), float(ends[3].data.max())
+        self._grids[result] = [(high - low) / (node.get_attributes()["levels"] - 1), low, high]
+        if len(node.input_value(0).get_target_inputs()) == 1 and source in self._inputs:
+            self._grids[source] = self._grids[result]
+        elif len(node.input_value(0).get_target_inputs()) == 1:
+            self._inner.pop(source, None)
+
+    def grids(self) -> dict[str, list[float]]:
+        return self._grids
 
     def version(self) -> str:
         return OpenVino().version()
@@ -81,18 +101,22 @@ class OpenVinoProbe(Probe):
         return inputs, outputs
 
     def open(self) -> None:
-        self._compiled = self._compiled or self._core.compile_model(self._model or self._path, "CPU", _CONFIG)
+        self._request = self._request or self._opened(self._model or self._path)
+
+    def _opened(self, model: Any) -> Any:
+        return self._core.compile_model(model, "CPU", _CONFIG).create_infer_request()
 
     def run(self, feeds: Arrays, plan: Plan) -> Arrays:
         self.open()
-        results = self._compiled([feeds[name] for name in self._inputs]).to_tuple()
+        self._request.reset_state()
+        results = self._request.infer([feeds[name] for name in self._inputs]).to_tuple()
         return dict(zip(map(_name_of, self._model.outputs), results))
 
     def inner_values(self, feeds: Arrays, plan: Plan) -> Arrays:
         import openvino
 
-        exposed = openvino.Model(list(self._inner.values()), self._model.get_parameters())
-        results = self._core.compile_model(exposed, "CPU", _CONFIG)([feeds[name] for name in self._inputs])
+        exposed = openvino.Model(list(self._inner.values()), self._model.get_sinks(), self._model.get_parameters())
+        results = self._opened(exposed).infer([feeds[name] for name in self._inputs])
         return dict(zip(self._inner, results.to_tuple()))
 
     def weights(self, label: str) -> list[Any]:

@@ -39,6 +39,8 @@ class Probe:
     is_origin = False
     """Whether ONNX files are made from it, and not the other way round."""
     puts_channels_last = False
+    notes: Sequence[str] = ()
+    """What the report should say of how it is run."""
     operators: list[Operator]
     """In an order that they can run in. Those of a source are known once it has been traced."""
 
@@ -55,6 +57,7 @@ class Probe:
             "format": self.format,
             "is_origin": self.is_origin,
             "puts_channels_last": self.puts_channels_last,
+            "notes": list(self.notes),
             "inputs": inputs,
             "outputs": outputs,
             "narrow": next((each.narrow for each in self.operators if each.narrow), None),

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 import numpy as np
 import onnx
 
+from onnxparity.graph.coded import InFloats, in_floats
 from onnxparity.graph.model import Constant, Graph, Node
 from onnxparity.graph.quantization import INTEGER_PRODUCTS
 from onnxparity.graph.quantized_weights import StoredWeight
 from onnxparity.tensors.values import Array, cast
 
-_BIAS_SLOTS = {"DynamicQuantizeMatMul": 4, "MatMulIntegerToFloat": 6, "MatMulNBits": 5}
+_BIAS_SLOTS = {"DynamicQuantizeMatMul": 4, "MatMulIntegerToFloat": 6}
 
 
 def with_float_weights(graph: Graph, weights: Mapping[StoredWeight, Array]) -> Graph:
@@ -23,12 +24,30 @@ def with_float_weights(graph: Graph, weights: Mapping[StoredWeight, Array]) -> G
             constants[stored] = Constant.of(cast(values, graph.constants[stored].dtype))
             continue
         floats, scale = f"{stored}~floats", graph.constants[grid[0]]
-        constants[floats] = Constant.of(cast(values.T if weight.reader.op == "MatMulNBits" else values, scale.dtype))
+        constants[floats] = Constant.of(cast(values, scale.dtype))
         for node in graph.readers[stored]:
+            if coded := in_floats(graph, node):
+                replaced[node] = _spelled_out(node, coded, constants)
             replaced |= _reading_floats(graph, node, floats)
             if node.op in INTEGER_PRODUCTS:  # whose scale is applied further on
                 constants[grid[0]] = Constant.of(np.ones(scale.shape, scale.dtype))
     return graph.rebuilt([each for node in graph.nodes for each in replaced.get(node, [node])], constants)
+
+
+def _spelled_out(node: Node, coded: InFloats, constants: dict[str, Constant]) -> list[Node]:
+    """Give a coded operator's float twin. Adds to `constants` those of its weights that they do not hold yet."""
+    nodes, operands, output = [], [], node.outputs[0]
+    for each in coded.operands:
+        operands.append(each if isinstance(each, str) else f"{each.names[0]}~floats")
+        if isinstance(each, str):
+            continue
+        if operands[-1] not in constants:
+            constants[operands[-1]] = Constant.of(cast(each.codes.decode()[0], each.codes.scale.dtype))
+        if each.is_turned:
+            nodes.append(Node.make("Transpose", operands[-1:], f"{output}~turned"))
+            operands[-1] = f"{output}~turned"
+    nodes.append(coded.kind.edited(operands, [f"{output}~product" if coded.bias else output]))
+    return [*nodes, Node.make("Add", [f"{output}~product", coded.bias], output)] if coded.bias else nodes
 
 
 def _reading_floats(graph: Graph, node: Node, floats: str) -> dict[Node, list[Node]]:

@@ -26,7 +26,9 @@ FILE_KEY = "onnxparity.file"
 """In a graph that is put together from several files: the one that a node is from."""
 BITS_KEY = "onnxparity.bits"
 """On a quantized operator of a file that is not ONNX: the width of its integers."""
-OWN_KEYS = (LABEL_KEY, FUNCTION_KEY, DRAW_KEY, FILE_KEY)
+PART_KEY = "onnxparity.part_of"
+"""On the nodes that spell out one of the file's: its operator."""
+OWN_KEYS = (LABEL_KEY, FUNCTION_KEY, DRAW_KEY, FILE_KEY, PART_KEY)
 
 
 class Constant:
@@ -117,7 +119,7 @@ class Node:
     @property
     def shown_op(self) -> str:
         """The operator that the user's file has in its place."""
-        return self.metadata.get(DRAW_KEY, self.op)
+        return self.metadata.get(DRAW_KEY) or self.metadata.get(PART_KEY, self.op)
 
     @classmethod
     def make(cls, op: str, inputs: Iterable[str], output: str, **attributes: Any) -> "Node":

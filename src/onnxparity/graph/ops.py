@@ -66,11 +66,14 @@ QUANTIZERS = names("""
 """)
 """Operators that round their first input to a grid of integers."""
 
-QUANTIZED = QUANTIZERS | names("""
-    ConvInteger DequantizeLinear GatherBlockQuantized MatMulInteger MatMulIntegerToFloat MatMulNBits QAttention QGemm
+CODED = {"MatMulBnb4": "MatMul", "MatMulNBits": "MatMul", "QMoE": "MoE"}
+"""Operators that take floats and store their weights as codes, each with its float twin. `coded.py` decodes them."""
+
+QUANTIZED = QUANTIZERS | frozenset(CODED) | names("""
+    ConvInteger DequantizeLinear GatherBlockQuantized MatMulInteger MatMulIntegerToFloat QAttention QGemm
     QLinearAdd QLinearAveragePool QLinearConcat QLinearConv QLinearGlobalAveragePool QLinearLeakyRelu QLinearMatMul
     QLinearMul QLinearSigmoid QLinearSoftmax
-""")
+""")  # fmt: skip
 
 ON_INTEGERS = (REARRANGING - names("Concat Pad Where")) | names("MaxPool Resize")
 """Operators that quantizers let work on a grid's integers, and that do the same to the floats."""

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from onnxparity.graph import ops
-from onnxparity.graph.model import Constant, Graph, Node
+from onnxparity.graph.model import PART_KEY, Constant, Graph, Node
 from onnxparity.tensors.values import Array, Values
 
 _FLOAT_OPERATORS = {
@@ -75,7 +75,7 @@ def _spelled_out(graph: Graph, node: Node, constants: dict[str, Constant]) -> li
     nodes.append(Node(onnx.helper.make_node(op, operands, [result], node.label, **settings)))
     if grid:
         nodes.append(Node.make("QuantizeLinear", [result, *grid], output))
-    return nodes
+    return [Node(each.proto, node.label).marked(PART_KEY, node.op) for each in nodes]
 
 
 def float_operators(piece: Graph) -> list[str]:
@@ -93,7 +93,7 @@ def float_operators(piece: Graph) -> list[str]:
         found[found.index(op)] = INTEGER_PRODUCTS[op]
         found.remove("Mul")
         found.remove("Mul")
-    return sorted("MatMul" if op in ("Gemm", "MatMulNBits") else op for op in found)
+    return sorted("MatMul" if op == "Gemm" else ops.CODED.get(op, op) for op in found)
 
 
 def is_unfinished_product(graph: Graph, name: str) -> bool:

@@ -14,7 +14,7 @@ from onnxparity.findings import Role, other_role
 from onnxparity.graph import Constant, Graph, Node
 from onnxparity.graph.draws import pools, with_fixed_draws
 from onnxparity.graph.edit import renamed
-from onnxparity.graph.model import random_nodes
+from onnxparity.graph.model import PART_KEY, random_nodes
 from onnxparity.policy import GROSS, MOST
 from onnxparity.report import headlines
 from onnxparity.report.statement import NodeName
@@ -64,12 +64,15 @@ def _turned(graph: Graph, name: str, spec: Spec, turn: Turn) -> Graph:
     """Put a node between an input or an output and the rest of the graph, and declare it anew."""
     inner, axes = (f"{name}~{word}{len(graph.nodes)}" for word in ("turned", "axes"))
     source, target = (name, inner) if name in graph.inputs else (inner, name)
+    # A finding names it as the node next to it, since the user's file does not have it.
+    beside = graph.producer.get(name) or next(iter(graph.readers.get(name, ())), None)
     if turn.op == "Transpose":
         node = Node.make(turn.op, [source], target, perm=turn.axes)
     elif graph.opsets[""] < 13:  # from which on the axes are an input
         node = Node.make(turn.op, [source], target, axes=turn.axes)
     else:
         node = Node.make(turn.op, [source, axes], target)
+    node = Node(node.proto, beside.label).marked(PART_KEY, beside.shown_op) if beside else node
     declared = helper.make_tensor_type_proto(graph.declared[name].tensor_type.elem_type, spec.shape)
     moved = renamed(graph, {name: inner})
     moved = replace(moved, declared={**graph.declared, name: declared}, dtypes={**graph.dtypes, **moved.dtypes})

@@ -442,7 +442,7 @@ def _head_size(graph: Graph, attention: Node) -> int | None:
     """Divide the width of the layer that makes the queries, perhaps with the keys and values, among the heads."""
     heads = attention.attributes["num_heads"] + 2 * attention.attributes["kv_num_heads"] * (not attention.inputs[1])
     for node in reversed(graph.cut(attention.inputs[:1]).nodes):
-        if node.op in ("MatMul", "MatMulNBits") and (shape := _shape_of(graph, node.inputs[1])):
+        if ops.CODED.get(node.op, node.op) == "MatMul" and (shape := _shape_of(graph, node.inputs[1])):
             return node.attributes.get("N", shape[-1]) // heads
     return None
 

@@ -88,6 +88,7 @@ def pair_up(reference: Side, candidate: Side, request: Request, *, as_written: b
     samples.read_prompts()
     samples.pair_outputs()
     samples.as_given = samples.pair
+    samples.notes += [note for side in samples.pair.sides for note in side.notes]
     return samples if as_written else samples.of(samples.pair, unread=True)
 
 

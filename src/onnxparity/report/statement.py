@@ -11,6 +11,7 @@ from functools import wraps
 from typing import Any, ParamSpec, Protocol, TypeAlias
 
 from onnxparity.findings import Statement
+from onnxparity.wording import each_node_once
 
 
 class Named(Protocol):
@@ -60,4 +61,4 @@ def _as_data(fact: Any) -> Any:
         return fact
     if isinstance(fact, Mapping):
         return {name: _as_data(item) for name, item in fact.items()}
-    return [_as_data(item) for item in fact] if isinstance(fact, Iterable) else str(fact)
+    return [_as_data(item) for item in each_node_once(fact)] if isinstance(fact, Iterable) else str(fact)

@@ -14,7 +14,11 @@ _CHOOSERS = ("AUTO", "HETERO", "MULTI", "BATCH")
 
 class OpenVino(Runtime):
     name = "openvino"
-    options: ClassVar[dict[str, tuple[str, ...] | None]] = {"device": None, "precision": ("f32", "f16", "bf16")}
+    options: ClassVar[dict[str, tuple[str, ...] | None]] = {
+        "device": None,
+        "precision": ("f32", "f16", "bf16"),
+        "group_size": None,
+    }
     install = 'pip install "onnxparity[openvino]"'
 
     def __init__(self) -> None:
@@ -36,10 +40,8 @@ class OpenVino(Runtime):
             known = self._core.available_devices
             if name.lstrip("-").partition("(")[0] not in (*known, *(each.partition(".")[0] for each in known)):
                 raise UsageError(f"OpenVINO has no device {name!r}, only {', '.join(known)} and AUTO")
-        # Left alone, it picks bfloat16 on the CPUs that have it.
-        config = {"INFERENCE_PRECISION_HINT": options.get("precision", "f32")}
         model = self._core.read_model(path)
-        compiled = self._core.compile_model(model, device, config)
+        compiled = self._core.compile_model(model, device, _config(options))
         request = compiled.create_infer_request()
 
         def run(feeds: dict[str, Any]) -> dict[str, Any]:
@@ -50,7 +52,7 @@ class OpenVino(Runtime):
         return run
 
     def script(self, options: Options) -> str:
-        config = {"INFERENCE_PRECISION_HINT": options.get("precision", "f32")}
+        config = _config(options)
         return (
             'import os\n\nos.environ["CI"] = "true"  # no usage data\nimport openvino\n\n'
             f"model = openvino.Core().compile_model(path, {options.get('device', 'CPU').upper()!r}, {config!r})\n"
@@ -58,11 +60,26 @@ class OpenVino(Runtime):
         )
 
     def remedies(self, options: Options) -> list[Remedy]:
-        if options.get("precision", "f32") == "f32":
-            return []
-        explanation = f"OpenVINO computes in {options['precision']}, though the file does not ask for it."
-        advice = 'compile with {"INFERENCE_PRECISION_HINT": "f32"}'
-        return [Remedy("precision", {"precision": "f32"}, explanation, advice)]
+        remedies = []
+        if options.get("precision", "f32") != "f32":
+            explanation = f"OpenVINO computes in {options['precision']}, though the file does not ask for it."
+            advice = 'compile with {"INFERENCE_PRECISION_HINT": "f32"}'
+            remedies.append(Remedy("precision", {"precision": "f32"}, explanation, advice))
+        if options.get("group_size") != "0":  # it does so on a CPU with VNNI
+            explanation = "Beside quantized weights, OpenVINO rounds activations to 8 bits, though the file does not."
+            advice = 'compile with {"DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}'
+            remedies.append(Remedy("precision", {"group_size": "0"}, explanation, advice))
+        return remedies
+
+
+def _config(options: Options) -> dict[str, str]:
+    # Left alone, it picks bfloat16 on the CPUs that have it.
+    config = {"INFERENCE_PRECISION_HINT": options.get("precision", "f32")}
+    if "group_size" in options:
+        if not options["group_size"].isdecimal():
+            raise UsageError(f"group_size={options['group_size']} is not allowed: it takes a whole number")
+        config["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = options["group_size"]
+    return config
 
 
 def _fed(port: Any, feeds: dict[str, Any]) -> Any:

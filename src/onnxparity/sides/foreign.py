@@ -57,6 +57,7 @@ class ForeignSide(Side):
             program=Program(widest_float=8 if table else 0) if description["is_origin"] and not inputs else None,
             table=table,
             layouts=Layouts(description["puts_channels_last"]),
+            notes=tuple(description["notes"]),
             connection=connection,
             origin=origin,
             format=description["format"],

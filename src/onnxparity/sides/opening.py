@@ -1,7 +1,7 @@
 """From `PROGRAM[@RUNTIME[:key=value,...]]`, or a live object, to a side."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import entry_points
@@ -176,8 +176,10 @@ def _python_in_worker(name: str, opening: Opening) -> Callable[[], Side]:
             f"{path} holds pickles, which can run any code when loaded: pass --trust if you trust the file"
         )
     function = (script[2] or "build") if script else None
-    origin = Origin(path, function, _options(text, Runtime()).get("python"), _weights_beside(path))
-    request = {"method": "build", "function": function} if script else {"method": "load", "trust": opening.trust}
+    options = _options(text, dict.fromkeys(format.options if format else ()))
+    origin = Origin(path, function, options.pop("python", None), _weights_beside(path))
+    loading = {"method": "load", "trust": opening.trust, "options": options}
+    request = {"method": "build", "function": function} if script else loading
     return partial(
         _python_side, name, InWorker(name, opening.workspace, origin.python, path=str(path), **request), origin
     )
@@ -225,7 +227,7 @@ def _pretrained(name: str, opening: Opening) -> Callable[[], Side]:
     text = parse(name)
     if text.runtime not in (None, "torch"):
         raise UsageError(f"{text.program} runs in PyTorch, not on @{text.runtime}")
-    python = _options(text, Runtime()).get("python")
+    python = _options(text, {}).get("python")
     folder = Folder.read(located(text.program, with_code=opening.trust))
     if not any(folder.path.glob("*.safetensors")):
         if holds_checkpoint(folder.path):
@@ -305,7 +307,7 @@ def _live(proto: onnx.ModelProto, engine: Engine) -> OnnxSide:
 
 def _engine(text: SideText, workspace: Workspace) -> Engine:
     runtime = OnnxRuntime() if text.runtime is None else _runtime(text.runtime)
-    return Engine(runtime, _options(text, runtime), workspace)
+    return Engine(runtime, _options(text, runtime.options), workspace)
 
 
 def _runtime(name: str) -> Runtime:
@@ -320,8 +322,9 @@ def _runtime(name: str) -> Runtime:
         raise UsageError(f"the runtime @{name} ({plugins[name].value}) does not load: {error}") from error
 
 
-def _options(text: SideText, runtime: Runtime) -> Options:
-    known = {**runtime.options, "python": None}
+def _options(text: SideText, own: Mapping[str, tuple[str, ...] | None]) -> Options:
+    """Read a side's options. `own` are those that it takes, each with its allowed values, or None for any."""
+    known = {**own, "python": None}
     options: Options = {}
     for item in filter(None, text.options.split(",")):
         key, equals, value = (part.strip() for part in item.partition("="))

@@ -74,6 +74,8 @@ class Side(ABC):
     folder: Folder | None = None
     pads_left: bool = True
     """Whether it is meant to take text that is padded on the left."""
+    notes: tuple[str, ...] = ()
+    """What the report should say of how it is run."""
 
     @property
     def onnx(self) -> "OnnxSide | None":
@@ -147,6 +149,14 @@ class Side(ABC):
     def fitted_to(self, other: "Side", sample: Values | None) -> "Side":
         """The side with the inputs that suit the other side and the first sample, where it leaves them open."""
         return self
+
+    def beside_answer(self, answer: Callable[[], Values | RunError]) -> "Side":
+        """The side with the outputs that suit what the other side gives, where that takes more than names to tell."""
+        return self
+
+    def for_the_last_token(self) -> "Side | None":
+        """The side as it scores only the last position of a text; None if it cannot be made to."""
+        return None
 
     def with_output_names(self, names: dict[str, str]) -> "Side":
         """The side with the other side's names for its nameless outputs."""

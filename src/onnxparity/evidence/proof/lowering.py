@@ -12,10 +12,11 @@ import onnx
 
 from onnxparity.evidence.proof.weights import Weight
 from onnxparity.graph import Graph, Node, ops
+from onnxparity.graph.coded import in_floats
+from onnxparity.graph.codes import Codes, codes_of
 from onnxparity.graph.likeness import only_retypes
 from onnxparity.graph.model import dtype_of
 from onnxparity.graph.quantization import INTEGER_PRODUCTS, integer_grid, scale_and_zero
-from onnxparity.graph.quantized_weights import Codes, codes_of, packed_codes
 
 _PACKED_TABLE = {"bits": 4, "block_size": 128, "gather_axis": 0, "quantize_axis": 1}
 """The defaults of GatherBlockQuantized."""
@@ -193,10 +194,17 @@ class Lowered:
         self._add(node, _CHANNEL_BIAS, [inputs[0], reshape.inputs[0]], node.outputs[0])
         return True
 
-    def _packed_product(self, node: Node, inputs: list[str]) -> bool:
-        if weight := self._stored(packed_codes(self.graph, node), inputs[1], is_turned=True):
-            self._with_bias(node, _MATMUL, [inputs[0], weight], _ADD, inputs[5:])
-        return bool(weight)
+    def _coded(self, node: Node, inputs: list[str]) -> bool:
+        if not (coded := in_floats(self.graph, node)):
+            return False
+        operands = [
+            self.name_of(each)
+            if isinstance(each, str)
+            else self._named(Weight(each.names[0], each.codes, each.is_turned))
+            for each in coded.operands
+        ]
+        self._with_bias(node, coded.kind, operands, _ADD, [self.name_of(coded.bias)] if coded.bias else [])
+        return True
 
     def _integer_product(self, node: Node, inputs: list[str]) -> bool:
         """Mul(Cast(MatMulInteger(a, b, a's zero, b's zero)), Mul(a's scale, b's scale)) is a MatMul."""
@@ -224,8 +232,8 @@ _RULES = {
     "DequantizeLinear": Lowered._table,
     "GatherBlockQuantized": Lowered._packed_table,
     "Gemm": Lowered._gemm,
-    "MatMulNBits": Lowered._packed_product,
     "Mul": Lowered._integer_product,
+    **dict.fromkeys(ops.CODED, Lowered._coded),
 }
 
 

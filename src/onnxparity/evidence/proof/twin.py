@@ -19,7 +19,7 @@ from onnxparity.graph.quantization import INTEGER_PRODUCTS, Grid, concatenated, 
 from onnxparity.tensors.values import DType, is_float
 
 _FLOAT = onnx.TensorProto.FLOAT
-_PRODUCTS = ops.names("Conv ConvTranspose Gemm MatMul MatMulNBits")
+_PRODUCTS = ops.names("Conv ConvTranspose Gemm MatMul").union(ops.CODED)
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def cuts_of(graph: Graph) -> list[Cut]:
     for node in graph.nodes:
         if (node.op in ops.QUANTIZERS and node.outputs[0] not in grids) or makes_a_choice(graph, node):
             floats |= dict.fromkeys(node.inputs)
-        elif node.op in _PRODUCTS and not grids and node.inputs[1] not in graph.variable:
+        elif node.op in _PRODUCTS and not grids and (node.op in ops.CODED or node.inputs[1] not in graph.variable):
             floats[node.inputs[0]] = None
     computed = (name for name in floats if name in graph.producer and name in graph.data and name not in grids)
     of_floats = [Cut(name) for name in computed if _may_be_float(graph, name)]

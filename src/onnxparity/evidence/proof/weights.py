@@ -6,8 +6,8 @@ import numpy as np
 
 from onnxparity import policy
 from onnxparity.graph import Constant
+from onnxparity.graph.codes import Codes, fitting_steps
 from onnxparity.graph.likeness import is_narrowed
-from onnxparity.graph.quantized_weights import Codes, fitting_steps
 from onnxparity.tensors.values import Array, chunks, float_range, is_float, same_bits, widened
 
 _PIECE = 1 << 16

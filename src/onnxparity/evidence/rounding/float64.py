@@ -32,7 +32,9 @@ def in_float64(engine: Engine, graph: Graph, values: Values) -> Values | None:
             continue
         narrow = graph.cut(wanted, Tensors(known))
         feeds = {name: _typed(known[name], getattr(values[name], "dtype", None)) for name in narrow.inputs}
-        attempts = [*((each, wide.cut(wanted, Tensors(known)), known) for each in engines), (engine, narrow, feeds)]
+        # Only ONNX's own operators have float64 kernels, and an attempt costs a session.
+        able = engines if graph.schema(node) else ()
+        attempts = [*((each, wide.cut(wanted, Tensors(known)), known) for each in able), (engine, narrow, feeds)]
         if (results := next(filter(None, (_results(*attempt) for attempt in attempts)), None)) is None:
             return None
         known |= {name: _typed(value, _FLOAT64) for name, value in results.items()}

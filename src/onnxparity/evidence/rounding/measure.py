@@ -15,9 +15,11 @@ from onnxparity import policy, progress
 from onnxparity.errors import RunError
 from onnxparity.evidence.rounding.allowance import Allowance
 from onnxparity.graph import Constant, Graph, Node, ops
+from onnxparity.graph.codes import Codes
 from onnxparity.graph.edit import intercepted
 from onnxparity.graph.model import random_nodes
 from onnxparity.graph.precision import DeclaredPrecision, narrowest_type
+from onnxparity.graph.quantized_weights import stored_weights
 from onnxparity.graph.serialize import type_with_free_sizes
 from onnxparity.sides.engine import Engine
 from onnxparity.sides.workspace import Workspace
@@ -136,6 +138,7 @@ def perturbations_of(graph: Graph, name: str, values: Values, precision: Declare
         absolute = max(absolute, relative * (typical_magnitude(value) or 1) * bool((value == 0).any()))
     if precision.quantized and math.isfinite(grid_step := _grid_step(graph, name, producer, values)):
         absolute = max(absolute, grid_step / 2)
+        relative = max(relative, _step_of_float8(graph, name, producer, values) / 2)
     if precision.bits and math.isfinite(span := float(max(value.max(), 0) - min(value.min(), 0))):
         absolute = max(absolute, 0 if is_masked(value) else span / 2 ** (precision.bits + 1))
     scaling = Perturbation("Mul", relative, drifts=relative == step * growth and growth > policy.LONG_SUM)
@@ -217,6 +220,13 @@ def _grid_step(graph: Graph, name: str, producer: Node | None, values: Values) -
         if scale is not None:
             return float(np.abs(scale).max())
     return 0.0
+
+
+def _step_of_float8(graph: Graph, name: str, producer: Node | None, values: Values) -> float:
+    """Give the relative step of a grid of floats, such as float8, that the value is put on or taken from."""
+    codes = [node.outputs[0] for node in graph.readers.get(name, ()) if node.op == "QuantizeLinear"]
+    codes += producer.inputs[:1] if producer and producer.op == "DequantizeLinear" else ()
+    return max((rounding_step(values[each].dtype) for each in codes if holds_floats(values.get(each))), default=0.0)
 
 
 def measure_rounding(
@@ -451,33 +461,38 @@ def choices_of(graph: Graph, node: Node, values: Values) -> list[str]:
 def dithered_weights(graph: Graph, draw: int, workspace: Workspace) -> Values:
     """Give the graph's quantized weights as they might also have been rounded. A draw is made once for all inputs."""
     drawn = {}
-    for name, bits in _quantized_weights(graph).items():
+    for name, codes in _quantized_weights(graph).items():
         weight = graph.constants[name]
-        dithered = partial(_dithered, weight, bits, [draw, crc32(name.encode())])
-        drawn[name] = workspace.shared((weight, draw), dithered).reshape(weight.shape)
+        dithered = partial(_dithered, weight, codes, [draw, crc32(name.encode())])
+        drawn[name] = workspace.shared((weight, draw), dithered).view(weight.dtype).reshape(weight.shape)
     return drawn
 
 
-def _quantized_weights(graph: Graph) -> dict[str, int]:
-    """Find the quantized weights, and give the bits that one element of each takes of a byte."""
-    packed = [node for node in graph.nodes if node.op == "MatMulNBits"]
+def _quantized_weights(graph: Graph) -> dict[str, Codes | None]:
+    """Find the quantized weights. Those that no rule decodes are taken for plain integers, one to a byte."""
+    decoded = [weight for weight in stored_weights(graph) if weight.codes]
+    codes = {weight.names[0]: weight.codes for weight in decoded}
     zero_points = {name for node in graph.nodes if node.op.endswith("uantizeLinear") for name in node.inputs[1:]}
-    zero_points.update(name for node in packed for name in node.inputs[2:])
-    bits = {node.inputs[1]: node.attributes.get("bits", 4) for node in packed}
+    zero_points.update(name for weight in decoded for name in weight.names[1:])
     dequantized = {node.inputs[0] for node in graph.nodes if node.op == "DequantizeLinear"}
     return {
-        name: bits.get(name, 8)
+        name: codes.get(name)
         for name, constant in graph.used_constants.items()
-        if is_integer(constant.dtype) and constant.dtype.itemsize == 1
-        if constant.size > 1 and (name in dequantized or len(constant.shape) > 1) and name not in zero_points
+        if constant.dtype.itemsize == 1 and constant.size > 1 and name not in zero_points
+        if name in codes or (is_integer(constant.dtype) and (name in dequantized or len(constant.shape) > 1))
     }
 
 
-def _dithered(weight: Constant, bits: int, seed: list[int]) -> Array:
+def _dithered(weight: Constant, codes: Codes | None, seed: list[int]) -> Array:
     """Move a third of the quantized weights by one step, which is twice the error of quantizing. The result is flat."""
+    bits, levels = (codes.bits or 8, codes.levels) if codes else (8, None)
+    stored = weight.array() if levels is None else weight.array().view(np.uint8)
     shifts = np.arange(0, 8, bits, dtype=np.int16)
-    grid = weight.array().astype(np.int16).reshape(-1, 1)
+    grid = stored.astype(np.int16).reshape(-1, 1)
     grid = grid >> shifts & (1 << bits) - 1 if bits < 8 else grid
+    # The codes of a table need not be in the order of their numbers.
+    order = None if levels is None else np.argsort(levels).astype(np.int16)
+    grid = grid if order is None else np.argsort(order).astype(np.int16)[grid]
     picks = np.random.default_rng(seed).integers(6, size=grid.shape, dtype=np.uint8)
     moved = np.clip(grid + np.array([-1, 1, 0, 0, 0, 0], np.int16)[picks], grid.min(), grid.max())
-    return (moved << shifts).sum(-1, dtype=np.int16).astype(weight.dtype)
+    return ((moved if order is None else order[moved]) << shifts).sum(-1, dtype=np.int16).astype(stored.dtype)

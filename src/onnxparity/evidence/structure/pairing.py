@@ -27,13 +27,13 @@ from onnxparity.graph.quantization import float_operators, is_unfinished_product
 from onnxparity.policy import FEW_NODES, MOST
 from onnxparity.sides.side import GraphRun, TracedRun
 from onnxparity.tensors.distance import length_of_difference
-from onnxparity.tensors.values import Array, DType, Value, Values, holds_floats, rounding_step, widened
+from onnxparity.tensors.values import Array, DType, Spec, Value, Values, holds_floats, rounding_step, widened
 
 Operands = tuple[str | None, ...]
 """For each value that a node reads, the traced side's name for it, or None if it depends on no input."""
-_TAKE_FLOATS = ops.names("DynamicQuantizeLinear MatMulNBits QuantizeLinear")
+_TAKE_FLOATS = ops.names("DynamicQuantizeLinear QuantizeLinear").union(ops.CODED)
 """The nodes at which a float value meets a grid: its own, or that of the weights."""
-_PRODUCTS = ops.names("MatMul linear matmul")
+_PRODUCTS = ops.names("MatMul MoE linear matmul")
 _NEARBY = 96
 """About how many later values are candidates for a partner, where very many have the same shape. It caps the cost."""
 _NEAR_PLACES = 12
@@ -317,7 +317,7 @@ class Pairing:
                 continue
             gaps = {each: distance(self.values.get(each), value) for each in options}
             # The tools that quantize only weights leave the other nodes as they are, names included.
-            kept = repr(self.replayed.producer[own]) if reader.op == "MatMulNBits" else None
+            kept = repr(self.replayed.producer[own]) if reader.op in ops.CODED else None
             twins = [each for each in options if repr(self.traced.producer[each]) == kept and gaps[each] < np.inf]
             best = min(twins or gaps, key=gaps.__getitem__, default=None)
             if best and (twins or gaps[best] <= policy.SAME_BUT_QUANTIZED):
@@ -365,7 +365,8 @@ class Pairing:
         gaps = {
             each: distance(self.values.get(each), value)
             for each in sorted(places, key=self.traced.place_of)
-            if self.can_be_partner(each) and self._operators_between(sources, each) == wanted
+            if Spec.of(self.values.get(each)).shape == Spec.of(value).shape and self.can_be_partner(each)
+            if self._operators_between(sources, each) == wanted
         }
         best = min(gaps, key=gaps.__getitem__, default=None)
         if best is None or gaps[best] == np.inf:
@@ -379,11 +380,11 @@ class Pairing:
         return [best] if is_copy or is_near else []
 
     def _product_beside(self, node: Node, value: Value, state: State) -> list[str]:
-        """Find the traced product that a MatMulNBits stands for: it reads the same value, and is near as a whole.
+        """Find the traced product that a coded one stands for: it reads the same value, and is near as a whole.
 
         One huge activation spreads its weights' rounding over a whole row, so most elements may be far off.
         """
-        link = state.links.get(node.inputs[0]) if node.op == "MatMulNBits" and holds_floats(value) else None
+        link = state.links.get(node.inputs[0]) if node.op in ops.CODED and holds_floats(value) else None
         readers = self.traced.readers.get(link.traced, ()) if link else ()
         products = {each.outputs[0]: self.values.get(each.outputs[0]) for each in readers if each.op in _PRODUCTS}
         errors = {
