@@ -17,9 +17,11 @@ from onnxparity.graph.edit import with_constants, with_nodes
 from onnxparity.inputs.text.feeds import MASK, PAST, SOURCE_MASK, without_padding
 from onnxparity.repair.fixes import GraphFix, as_typed
 from onnxparity.report.statement import statement
+from onnxparity.sides.pytorch import ModuleTrace
 from onnxparity.sides.side import Fragment
 from onnxparity.sides.trial import Trial
-from onnxparity.tensors.values import Value, cast, precise
+from onnxparity.tensors.values import Array, Value, cast, precise
+from onnxparity.wording import quoted
 
 _SWITCHES = ("do_rotary", "interleaved", "is_causal", "rotary_interleaved", "unidirectional")
 _HEADS = ("num_heads", "kv_num_heads", "q_num_heads")
@@ -87,6 +89,7 @@ def _guesses(part: Fragment, other: Fragment, problem: Problem) -> Iterator[_Gue
             edit = partial(with_nodes, nodes=[node.edited(node.inputs[::-1])])
             yield _Guess(node, edit, cache_in_wrong_order(role), CACHE_FIRST)
         elif node.op in ops.ATTENTION or node.op == "RotaryEmbedding":
+            yield from _tables_of_the_module(node, part, other)
             for name, new in dict.fromkeys(_settings(node, other, problem)):
                 if new != (old := as_typed(node.attributes.get(name))):
                     shown = attention_setting(role, node.op, name, old, new)
@@ -128,19 +131,35 @@ def _other_bases(node: Node, part: Fragment, other: Fragment, problem: Problem) 
     """Yield the node's rotary tables, made again from another base."""
     if not (tables := _tables(node, part.graph)):
         return
-    old, constants = _base_of(tables), part.graph.constants
+    old, width = _base_of(tables), next(iter(tables.values())).shape[1]
     twins = (_tables(each, other.graph) for each in other.graph.nodes if other.can_run)
     bases = [*map(_base_of, filter(None, twins)), *_configured(problem, "rope_theta"), *_USUAL_BASES]
     for base in (each for each in dict.fromkeys(bases) if each != old and each > 1 < old):
-        cosines, sines = tables
-        length, width = constants[cosines].shape
-        angles = np.outer(np.arange(length), base ** -(np.arange(width) / width))
-        made = {cosines: np.cos(angles), sines: np.sin(angles)}
-        edit = partial(
-            with_constants, constants={name: Constant.of(cast(made[name], constants[name].dtype)) for name in made}
-        )
-        shown = rotary_base(part.run.role, old, base)
-        yield _Guess(node, edit, shown, rebuild_tables(base), "weights-differ")
+        edit = _with_tables(tables, base ** -(np.arange(width) / width))
+        yield _Guess(node, edit, rotary_base(part.run.role, old, base), rebuild_tables(base), "weights-differ")
+
+
+def _tables_of_the_module(node: Node, part: Fragment, other: Fragment) -> Iterator[_Guess]:
+    """Yield the node's rotary tables, made from the module's own frequencies, if no base gives those."""
+    if not (tables := _tables(node, part.graph)) or not isinstance(run := other.run, ModuleTrace):
+        return
+    width = next(iter(tables.values())).shape[1]
+    buffers = {name: each.module for each in run.operations for name in each.weights if name.endswith("inv_freq")}
+    for name, frequencies in run.side.weights(list(buffers)).items():
+        inside = [each for each in run.operations if each.module == buffers[name]]
+        factor = next((number for each in inside for number in each.numbers if isinstance(number, float)), 1.0)
+        steps = np.diff(np.log(precise(frequencies)))
+        if frequencies.shape == (width,) and not (factor == frequencies[0] == 1 and np.allclose(steps, steps[0])):
+            edit, shown = _with_tables(tables, frequencies, factor), rotary_tables(part.run.role, list(tables), name)
+            yield _Guess(node, edit, shown, scale_tables(name, factor), "weights-differ")
+
+
+def _with_tables(tables: dict[str, Constant], frequencies: Array, factor: float = 1.0) -> Callable[[Graph], Graph]:
+    made = {}
+    for (name, table), function in zip(tables.items(), (np.cos, np.sin), strict=True):
+        angles = np.outer(np.arange(table.shape[0]), frequencies)
+        made[name] = Constant.of(cast(factor * function(angles), table.dtype))
+    return partial(with_constants, constants=made)
 
 
 def _tables(node: Node, graph: Graph) -> dict[str, Constant]:
@@ -236,6 +255,14 @@ def rotary_base(role: Role, old: float, new: float) -> str:
 
 
 @statement
+def rotary_tables(role: Role, tables: list[str], frequencies: str) -> str:
+    return (
+        f"The {role}'s rotary tables {quoted(tables)} are not those that the module computes, as when a scaling such "
+        f'as YaRN is left out. With tables made from "{frequencies}", it agrees.'
+    )
+
+
+@statement
 def cache_in_wrong_order(role: Role) -> str:
     return f"The {role} puts the new keys or values before those in its cache. With the cache first, it agrees."
 
@@ -258,3 +285,7 @@ def set_everywhere(name: str, value: object, op: str, number: int) -> str:
 
 def rebuild_tables(base: float) -> str:
     return f"make the rotary tables with rope_theta={base:.0f}"
+
+
+def scale_tables(frequencies: str, factor: float) -> str:
+    return f'make the rotary tables from "{frequencies}"' + (f", times {factor:.6g}" if factor != 1 else "")

@@ -37,9 +37,10 @@ from onnxparity.inputs.vary import Variations
 from onnxparity.limits import MAX_HELD_BYTES, MAX_VERIFIED_BYTES
 from onnxparity.options import Options
 from onnxparity.sides.parts import Playback
+from onnxparity.sides.pretrained.dialect import for_the_last_token, scores_only_the_last
 from onnxparity.sides.side import Side
 from onnxparity.sides.trial import Pair, Trial, lacking_outputs, pair_inputs, pair_outputs, unchanged
-from onnxparity.tensors.values import Spec, Values
+from onnxparity.tensors.values import Array, Spec, Values
 
 _BYTES_OF_A_DICT = 1024
 """What holding a sample costs beside its arrays, so that very many tiny ones meet the limit too."""
@@ -198,10 +199,17 @@ class Samples:
     def read_prompts(self) -> None:
         """Tokenize the first prompt, or read the first recording."""
 
+        def whole(sample: Values) -> Values:
+            return fitted(sample, self.pair.wanted, self._generated.head_size)
+
+        def scores_after(sample: Values) -> Array | None:
+            answer = self._answer("reference", whole(sample))
+            return None if isinstance(answer, RunError) else answer.get(LOGITS)
+
         def samples() -> Iterator[Values]:
             for name, sample in self.language.samples(self.pair.wanted, self.notes):
                 self.files.names.append(name)
-                yield fitted(sample, self.pair.wanted, self._generated.head_size)
+                yield whole(self.language.with_task_prefix(sample, scores_after))
 
         if self.request.prompts:
             self._rest = samples()
@@ -227,6 +235,8 @@ class Samples:
         self.is_decoded = bool(is_prompt and set(self.request.outputs) <= {LOGITS}) and generates(
             self.pair, self.language
         )
+        if self.is_decoded:
+            self._score_the_same_positions()
         outputs = pair_outputs(
             reference, candidate, names, [LOGITS] if self.is_decoded else self.request.outputs, self.notes
         )
@@ -234,6 +244,13 @@ class Samples:
         self.pair = replace(self.pair, outputs=outputs, lacking=lacking)
         if any(side.layouts for side in self.pair.sides) and not self.recordings:
             self.pair = with_settled_layouts(self.pair, self._small_sample(), self.notes)
+
+    def _score_the_same_positions(self) -> None:
+        """If one decoder scores only the last position, which is all that decoding needs, have the other do so too."""
+        whole = [role for role, side in self.pair.by_role.items() if not scores_only_the_last(side)]
+        if len(whole) == 1 and (side := for_the_last_token(self.pair.by_role[whole[0]])):
+            self._put(whole[0], side)
+            self.notes.append(only_the_last(other_role(whole[0])))
 
     def _answer(self, role: Role, sample: Values) -> Values | RunError:
         """Get all that a side gives, before it is known what is compared."""
@@ -424,3 +441,7 @@ class Samples:
 # What the report says
 
 SPARE_RECORDINGS = "There are more recorded outputs than inputs; the rest were not compared."
+
+
+def only_the_last(role: Role) -> str:
+    return f"The {role} scores only the last position of a text, so only that was compared."

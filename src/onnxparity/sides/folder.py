@@ -13,6 +13,8 @@ HUB_PREFIX = "hf:"
 CONFIG, GENAI_CONFIG = "config.json", "genai_config.json"
 _FETCHED = ["*.jinja", "*.json", "*.model", "*.safetensors", "*.txt"]
 """A repository often holds its weights in several formats, of which one is enough."""
+_SENTENCE_MODULES = "[0-9]*"
+"""The subfolders of a sentence-transformers model, such as 1_Pooling."""
 _CHECKPOINTS = ("model*.safetensors", "pytorch_model*.bin", "tf_model*.h5", "flax_model*.msgpack")
 
 
@@ -28,7 +30,10 @@ class Folder:
         generation = {
             key: value for key, value in _json_in(path / "generation_config.json").items() if value is not None
         }
-        return cls(path, _json_in(path / CONFIG) | generation | genai | genai.get("decoder", {}))
+        settings = _json_in(path / CONFIG) | generation | genai | genai.get("decoder", {})
+        if isinstance(window := settings.get("sliding_window"), dict):  # as onnxruntime-genai has it
+            settings["sliding_window"] = window.get("window_size")
+        return cls(path, settings)
 
     @classmethod
     def around(cls, file: Path) -> "Folder | None":
@@ -38,7 +43,8 @@ class Folder:
 
     @property
     def files(self) -> tuple[Path, ...]:
-        return tuple(sorted(path for path in self.path.iterdir() if path.is_file()))
+        paths = (*self.path.iterdir(), *self.path.glob(f"{_SENTENCE_MODULES}/*"))
+        return tuple(sorted(path for path in paths if path.is_file()))
 
     def holds(self, names: Iterable[str]) -> bool:
         """Say whether it has a file of one of these names."""
@@ -76,6 +82,11 @@ def is_model_folder(path: Path) -> bool:
     return any((path / name).is_file() for name in (CONFIG, GENAI_CONFIG))
 
 
+def onnx_files(path: Path) -> list[Path]:
+    """List a folder's ONNX files or, if it has none, those in the subfolder where transformers.js keeps them."""
+    return sorted(path.glob("*.onnx")) or sorted(path.glob("onnx/*.onnx"))
+
+
 def holds_checkpoint(path: Path) -> bool:
     return any(any(path.glob(pattern)) for pattern in _CHECKPOINTS)
 
@@ -89,7 +100,7 @@ def located(name: str, *, with_weights: bool = True, with_code: bool = False) ->
     except ImportError as error:
         raise UsageError(f'{name} needs huggingface_hub: pip install "onnxparity[language]"') from error
     wanted = [*_FETCHED, "*.py"] if with_code else _FETCHED
-    unwanted = ["*/*"] if with_weights else ["*/*", "*.safetensors"]
+    unwanted = ["[!0-9]*/*"] if with_weights else ["*/*", "*.safetensors"]
     try:
         return Path(snapshot_download(name.removeprefix(HUB_PREFIX), allow_patterns=wanted, ignore_patterns=unwanted))
     except Exception as error:  # the hub's client raises its own errors, and those of its HTTP library

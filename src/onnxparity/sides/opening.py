@@ -19,7 +19,15 @@ from onnxparity.runtimes import built_in
 from onnxparity.runtimes.ort import OnnxRuntime
 from onnxparity.scripts import SCRIPT
 from onnxparity.sides.engine import Engine
-from onnxparity.sides.folder import GENAI_CONFIG, HUB_PREFIX, Folder, holds_checkpoint, is_model_folder, located
+from onnxparity.sides.folder import (
+    GENAI_CONFIG,
+    HUB_PREFIX,
+    Folder,
+    holds_checkpoint,
+    is_model_folder,
+    located,
+    onnx_files,
+)
 from onnxparity.sides.foreign import ForeignSide
 from onnxparity.sides.ort_format import ort_format_side
 from onnxparity.sides.pretrained.exported import exported_side
@@ -199,6 +207,8 @@ def _is_pretrained(name: str) -> bool:
     text = parse(name)
     path = Path(text.program)
     is_exported = any(path.glob("*.onnx")) or (path / GENAI_CONFIG).exists()
+    # Many repositories have exports in a subfolder, beside the checkpoint that they are known for.
+    is_exported = is_exported or bool(onnx_files(path) and (text.runtime or not holds_checkpoint(path)))
     return is_model_folder(path) and (text.runtime == "torch" or not is_exported)
 
 
@@ -242,8 +252,10 @@ def _pretrained(name: str, opening: Opening) -> Callable[[], Side]:
 
 def _exported_folder(name: str, opening: Opening) -> Callable[[], Side]:
     text = parse(name)
-    engine = _engine(text, opening.workspace)
-    return partial(exported_side, Folder.read(Path(text.program)), lambda path: _from_file(name, path, engine))
+    runtime = _runtime(text.runtime)
+    options = _options(text, {**runtime.options, "variant": None})
+    variant, engine = options.pop("variant", None), Engine(runtime, options, opening.workspace)
+    return partial(exported_side, Folder.read(Path(text.program)), partial(_from_file, name, engine=engine), variant)
 
 
 def is_recording(name: str) -> bool:
@@ -306,11 +318,13 @@ def _live(proto: onnx.ModelProto, engine: Engine) -> OnnxSide:
 
 
 def _engine(text: SideText, workspace: Workspace) -> Engine:
-    runtime = OnnxRuntime() if text.runtime is None else _runtime(text.runtime)
+    runtime = _runtime(text.runtime)
     return Engine(runtime, _options(text, runtime.options), workspace)
 
 
-def _runtime(name: str) -> Runtime:
+def _runtime(name: str | None) -> Runtime:
+    if name is None:
+        return OnnxRuntime()
     if name in built_in():
         return built_in()[name]()
     plugins = entry_points(group=ENTRY_POINT_GROUP)

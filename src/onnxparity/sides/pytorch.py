@@ -83,7 +83,8 @@ class ModuleSide(FunctionSide):
         return self.under(seed=self.conditions.seed + 1)
 
     def also_given(self, feeds: Values) -> "ModuleSide | None":
-        return self.under(added=feeds) if feeds.keys() <= {each.name for each in self.parameters} else None
+        takes_them = feeds.keys() <= {each.name for each in self.parameters}
+        return self.under(added=self.conditions.added | feeds) if takes_them else None
 
     def under(self, **changes: Any) -> "ModuleSide":
         return replace(self, conditions=replace(self.conditions, **changes))

@@ -154,10 +154,6 @@ class Side(ABC):
         """The side with the outputs that suit what the other side gives, where that takes more than names to tell."""
         return self
 
-    def for_the_last_token(self) -> "Side | None":
-        """The side as it scores only the last position of a text; None if it cannot be made to."""
-        return None
-
     def with_output_names(self, names: dict[str, str]) -> "Side":
         """The side with the other side's names for its nameless outputs."""
         return self

@@ -14,10 +14,20 @@ TOKENS, MASK, LOGITS, SWITCH = "input_ids", "attention_mask", "logits", "use_cac
 FEATURES = {"input_features", "input_values"}
 PAST, PRESENT = "past_key_values.", "present."
 SOURCE_TOKENS, SOURCE_MASK, SOURCE_STATES = "encoder_input_ids", "encoder_attention_mask", "encoder_hidden_states"
+_STATE = re.compile(r"past(\.\d+\.(conv|recurrent)|_(conv|recurrent)\.\d+)")
+"""What a convolution or a linear attention carries, as onnxruntime-genai and transformers.js name it."""
 
 
 def has_cache(names: Iterable[str]) -> bool:
     return any(name.startswith(PAST) for name in names)
+
+
+def carried(outputs: Values) -> Values:
+    """Pick the caches and states from a step's outputs, under the names by which the next step takes them."""
+    presents = {name.removeprefix("present"): each for name, each in outputs.items() if name.startswith("present")}
+    return {
+        f"past{rest}" if _STATE.fullmatch(f"past{rest}") else PAST + rest[1:]: each for rest, each in presents.items()
+    }
 
 
 def as_exported(outputs: Iterable[str]) -> dict[str, str]:
@@ -51,10 +61,12 @@ def completed(given: Values, wanted: Mapping[str, Spec], head_size: int | None =
         "token_type_ids": np.zeros((rows, length), np.int64),
         SWITCH: np.full(1, past > 0),
     }
-    if SOURCE_TOKENS in given:
-        made[SOURCE_MASK] = np.ones_like(given[SOURCE_TOKENS])
+    for name in given.keys() & {SOURCE_TOKENS, "input_values"}:
+        made[SOURCE_MASK] = np.ones(given[name].shape, np.int64)
     missing = {name: spec for name, spec in wanted.items() if name not in given}
     made |= {name: _empty_cache(name, missing[name], rows, head_size) for name in missing if name.startswith(PAST)}
+    made |= {name: _zeros(name, missing[name], rows) for name in missing if _STATE.fullmatch(name)}
+    made |= {name: _zeros(name, missing[name], 1) for name in missing if name.endswith("logits_to_keep")}  # keeps all
     return given | {
         name: cast(made[name], spec.dtype or made[name].dtype) for name, spec in missing.items() if name in made
     }
@@ -76,6 +88,13 @@ def _empty_cache(name: str, spec: Spec, rows: int, head_size: int | None) -> Arr
     return np.zeros((rows, heads, 0, size), np.float32)
 
 
+def _zeros(name: str, spec: Spec, rows: int) -> Array:
+    sizes = [size for size in (spec.shape or ())[1:] if isinstance(size, int)]
+    if len(sizes) < len(spec.shape or ()) - 1:
+        raise UsageError(f'cannot make a first value for "{name}", which is {spec}: pass its arrays with --inputs')
+    return np.zeros((rows, *sizes) if spec.shape else (), np.float32)
+
+
 def without_padding(trial: Trial) -> Trial:
     """Give the candidate the reference's outputs at padded positions, where no application reads them."""
     mask = trial.sample.get(MASK)
@@ -84,9 +103,9 @@ def without_padding(trial: Trial) -> Trial:
 
     def overlay(outputs: Values) -> Values:
         return outputs | {
-            name: np.where(mask[..., None], outputs[name], cast(ours, outputs[name].dtype))
+            name: np.where(mask[:, -ours.shape[1] :, None], outputs[name], cast(ours, outputs[name].dtype))
             for name, ours in trial.reference.outputs.items()
-            if np.shape(ours) == np.shape(outputs[name]) and np.shape(ours)[:-1] == mask.shape
+            if np.shape(ours) == np.shape(outputs[name]) and np.shape(ours)[:-1] in (mask.shape, (len(mask), 1))
         }
 
     return trial.with_run(replace(trial.candidate, outcome=overlay(trial.candidate.outputs), overlay=overlay))

@@ -23,6 +23,7 @@ from onnxparity.inputs.text.feeds import (
     SOURCE_STATES,
     TOKENS,
     cached_length,
+    carried,
     fitted,
     has_cache,
 )
@@ -94,8 +95,7 @@ class _Decoder:
     def _state(tokens: Array, kept: Values, side: Side, sample: Values) -> _State:
         outputs = side.run(fitted(sample, side.inputs))
         # A merged decoder gives an empty stand-in for the encoder's cache, which does not change.
-        cache = {PAST + name.removeprefix(PRESENT): each for name, each in outputs.items() if name.startswith(PRESENT)}
-        new = cache | {name: outputs[name] for name in outputs.keys() & {SOURCE_STATES}}
+        new = carried(outputs) | {name: outputs[name] for name in outputs.keys() & {SOURCE_STATES}}
         return _State(tokens, kept | {name: each for name, each in new.items() if each.size}, outputs[LOGITS])
 
 
@@ -166,10 +166,9 @@ class Decoding:
 
     def as_one_trial(self) -> Trial:
         """Give each side's logits at all positions, with the tokens, as if one run had made them."""
-        ours, theirs = (
-            replace(run, sample={TOKENS: self.tokens}, outcome={LOGITS: np.concatenate(self.logits[run.role], axis=1)})
-            for run in self.first.runs
-        )
+        logits = {role: np.concatenate(steps, axis=1) for role, steps in self.logits.items()}
+        scored = {TOKENS: self.tokens[:, -logits["reference"].shape[1] :]}  # of a prompt, perhaps only its end
+        ours, theirs = (replace(run, sample=scored, outcome={LOGITS: logits[run.role]}) for run in self.first.runs)
         return replace(self.first, reference=ours, candidate=theirs)
 
     def on_own_caches(self) -> Iterator[Trial | None]:
@@ -256,8 +255,9 @@ class Decoding:
         return ours, theirs
 
     def _shared(self, state: _State) -> Values:
-        """Make a step's sample for both sides. Unless both keep a cache, that is all the tokens, as for a prompt."""
-        return min((decoder.sample(state) for decoder in self._decoders), key=cached_length)
+        """Make a step's sample for both sides. Unless both keep the same cache, that is all the tokens, as at first."""
+        ours, theirs = ({name for name in each.later.inputs if name.startswith("past")} for each in self._decoders)
+        return self._decoders[0].sample(state) if ours == theirs else self._decoders[0].whole(state.tokens)
 
     def _trial(self, sample: Values) -> Trial:
         pair = self.first.pair

@@ -3,7 +3,7 @@
 import copy
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from onnxparity.errors import UsageError
-from onnxparity.inputs.text.feeds import FEATURES, SOURCE_TOKENS, TOKENS
+from onnxparity.inputs.text.feeds import FEATURES, MASK, SOURCE_MASK, SOURCE_TOKENS, TOKENS
 from onnxparity.limits import MAX_SPEECH_BYTES
 from onnxparity.once import forget, once
 from onnxparity.options import Options, several
 from onnxparity.sides.folder import Folder, located
 from onnxparity.sides.side import Side
 from onnxparity.tensors.files import READERS, check_readable, natural_order, read_text
-from onnxparity.tensors.values import Spec, Values
+from onnxparity.tensors.values import Array, Spec, Values
 from onnxparity.wording import excerpt, listing, one_line
 
 VOCABULARIES = (
@@ -30,6 +30,8 @@ VOCABULARIES = (
     "vocab.txt",
 )
 EXTRACTORS = ("preprocessor_config.json", "processor_config.json")
+_ENGLISH_WHISPER = 51864
+"""The size of its vocabulary. That of a Whisper for many languages is larger."""
 
 
 @dataclass(frozen=True)
@@ -59,11 +61,13 @@ class Prompts:
 
 
 def _sound_files(path: Path) -> list[Path]:
-    """List the WAV files that a path names. Beside files of arrays, they are only what those were made from."""
-    files = [file for file in (path.iterdir() if path.is_dir() else [path]) if not file.name.startswith((".", "__"))]
-    has_arrays = any(file.is_dir() or file.suffix.lower() in (*READERS, ".pb") for file in files)
+    """List the WAV files that a path names, at any depth. Beside arrays, they are only what those were made from."""
+    names = [file.relative_to(path) for file in path.rglob("*")] if path.is_dir() else [Path()]
+    files = [path / name for name in names if not any(part.startswith((".", "__")) for part in name.parts)]
+    # JSON and tables beside sounds are their transcripts.
+    has_arrays = any(file.suffix.lower() in {*READERS, ".pb"} - {".json"} for file in files)
     sounds = [] if has_arrays else [file for file in files if file.suffix.lower() == ".wav"]
-    return sorted(sounds, key=lambda file: natural_order(file.name))
+    return sorted(sounds, key=lambda file: natural_order(str(file)))
 
 
 def _lines_of(path: Path) -> list[str]:
@@ -116,7 +120,28 @@ class Language:
         return {SOURCE_TOKENS: tokens[TOKENS], **self.start()} if SOURCE_TOKENS in wanted else tokens
 
     def from_sound(self, path: Path, wanted: Mapping[str, Spec], notes: list[str]) -> Values:
-        return self._features(path, notes) | (self.start() if TOKENS in wanted else {})
+        features = self._features(path, notes)
+        if TOKENS not in wanted:
+            return features
+        return {SOURCE_MASK if name == MASK else name: each for name, each in features.items()} | self.start()
+
+    def with_task_prefix(self, sample: Values, scores_after: Callable[[Values], Array | None]) -> Values:
+        """Have Whisper transcribe, as its own pipeline does: in the language that it hears, and without timestamps."""
+        if not self._is_whisper or TOKENS not in sample:
+            return sample
+        words = ("startoftranscript", "translate", "transcribe", "notimestamps")
+        start, translate, transcribe, untimed = map(self.tokenizer().get_vocab().get, (f"<|{w}|>" for w in words))
+        if None in (start, translate, transcribe, untimed):
+            return sample
+        prefix, first = [start, untimed], sample | {TOKENS: np.array([[start]], np.int64)}
+        is_multilingual = self.setting("is_multilingual") or self.setting("vocab_size") > _ENGLISH_WHISPER
+        if is_multilingual and (scores := scores_after(first)) is not None:  # the languages follow the start token
+            prefix[1:1] = [start + 1 + int(scores[0, -1, start + 1 : translate].argmax()), transcribe]
+        return sample | {TOKENS: np.array([prefix], np.int64)}
+
+    @property
+    def _is_whisper(self) -> bool:
+        return "whisper" in (self.setting("model_type"), self.setting("type"))
 
     @property
     def takes_pictures(self) -> bool:
@@ -129,7 +154,9 @@ class Language:
 
     def start(self) -> Values:
         """The token that a decoder behind an encoder starts from."""
-        if (token := self.setting("decoder_start_token_id")) is None:
+        if (token := self.setting("decoder_start_token_id")) is None and self._is_whisper:
+            token = self.setting("bos_token_id")  # all that onnxruntime-genai's folder tells
+        if token is None:
             raise UsageError("no config.json gives the decoder_start_token_id")
         return {TOKENS: np.array([[token]], np.int64)}
 

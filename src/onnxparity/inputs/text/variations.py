@@ -12,7 +12,8 @@ from onnxparity.inputs.text.feeds import FEATURES, MASK, SOURCE_MASK, SOURCE_TOK
 from onnxparity.inputs.vary import Variation, Variations
 from onnxparity.tensors.values import Array, Spec, Values
 
-_WHISPER_FEATURES = (1, 80, 3000)
+_USUAL_SHAPES = {"input_features": (1, 80, 3000), "input_values": (1, 16000)}
+"""Whisper's features, and a second of sound."""
 _LONG, _VERY_LONG = 259, 1027
 """Just past the usual windows and block sizes. The scores of a large vocabulary take 0.5 MB for each token."""
 
@@ -92,6 +93,6 @@ def drawn_prompt(specs: Mapping[str, Spec], vocabulary: int, seed: int) -> Value
     """Draw the tokens of a first sample, or an encoder's features."""
     rng = np.random.default_rng(seed)
     for name in specs.keys() & FEATURES:
-        sizes = zip(specs[name].shape or (None,) * 3, _WHISPER_FEATURES, strict=False)
+        sizes = zip(specs[name].shape or (None,) * 3, _USUAL_SHAPES[name], strict=False)
         return {name: rng.standard_normal([own if isinstance(own, int) else usual for own, usual in sizes])}
     return {SOURCE_TOKENS if SOURCE_TOKENS in specs else TOKENS: rng.integers(0, vocabulary, (1, 16))}

@@ -15,8 +15,9 @@ from onnxparity.graph.edit import renamed, with_constants, with_names
 from onnxparity.graph.load import graph_from
 from onnxparity.graph.model import FILE_KEY, in_order
 from onnxparity.sides.engine import Engine
-from onnxparity.sides.folder import Folder
-from onnxparity.sides.pretrained.shipped import OF_THE_ENCODER, PAST, SWITCH, DecodingStep, switch_of
+from onnxparity.sides.folder import Folder, onnx_files
+from onnxparity.sides.pretrained.dialect import GENAI_ENCODER, in_the_usual_form
+from onnxparity.sides.pretrained.shipped import OF_THE_ENCODER, PAST, SWITCH, DecodingStep, cross_caches, switch_of
 from onnxparity.sides.side import OnnxSide
 from onnxparity.wording import listing
 
@@ -24,28 +25,34 @@ _PARTS = ("decoder_model_merged", "decoder_model", "model", "decoder_with_past_m
 """The first three can take the first step of decoding, and the earliest of them does."""
 
 
-def exported_side(folder: Folder, open_file: Callable[[Path], OnnxSide]) -> OnnxSide:
-    """Open the files that the folder's maker would run."""
-    files = _by_part(folder)
-    first, later = _decoder(folder, files, open_file)
+def exported_side(folder: Folder, open_file: Callable[[Path], OnnxSide], variant: str | None = None) -> OnnxSide:
+    """Open the files that the folder's maker would run, or those whose names end in `variant`."""
+    files = _by_part(folder, variant)
+    first, later = _decoder(folder, files, lambda path: in_the_usual_form(open_file(path)))
     if "encoder_model" in files:
-        first = _behind(open_file(files["encoder_model"]), first)
+        encoder = in_the_usual_form(open_file(files["encoder_model"]).in_its_own_session(), GENAI_ENCODER)
+        # onnxruntime-genai's encoder makes the decoder's cache of it, so one decoder takes every step.
+        later = later or (first if cross_caches(encoder.outputs) else None)
+        first = _behind(encoder, first)
     elif "encoder_hidden_states" in first.inputs:
         raise UsageError(f"{folder.path} lacks encoder_model.onnx, whose result its decoder takes")
     return replace(first, folder=folder, later=later, files=tuple(dict.fromkeys([*first.files, *folder.files])))
 
 
-def _by_part(folder: Folder) -> dict[str, Path]:
-    """Find the file for each part of the model. Optimum's quantizer and optimizer add one ending to all their names."""
-    if "filename" in folder.settings:
-        return {"model": folder.path / Path(folder.settings["filename"]).name}
+def _by_part(folder: Folder, variant: str | None) -> dict[str, Path]:
+    """Find the file for each part of the model. The files of one variant, such as "q4", have it as their ending."""
+    if "filename" in folder.settings and not variant:
+        named = {"model": folder.settings, "encoder_model": folder.settings.get("encoder", {})}
+        return {part: folder.path / Path(own["filename"]).name for part, own in named.items() if "filename" in own}
     variants: dict[str, dict[str, Path]] = {}
-    for path in (path for path in folder.files if path.suffix == ".onnx"):
+    for path in onnx_files(folder.path):
         part = next((part for part in _PARTS if path.stem.startswith(part)), "model")
-        variants.setdefault(path.stem.removeprefix(part), {})[part] = path
-    if "" not in variants and len(variants) > 1:
-        raise UsageError(f"{folder.path} holds several variants of a model: name one file, or give it a folder")
-    return variants.get("") or next(iter(variants.values()), {})
+        variants.setdefault(path.stem.removeprefix(part).lstrip("_"), {})[part] = path
+    if (variant or "") in variants or (len(variants) < 2 and not variant):
+        return variants.get(variant or "") or next(iter(variants.values()), {})
+    lacking = f"no variant {variant}" if variant else "several variants of a model"
+    choices = listing(filter(None, variants), 12, last="or")
+    raise UsageError(f"{folder.path} holds {lacking}: name one file, or add @ort:variant= with {choices}")
 
 
 def _decoder(
@@ -105,6 +112,7 @@ def _behind(encoder: OnnxSide, decoder: OnnxSide) -> OnnxSide:
     taken = {*second.producer, *second.used_constants}
     names = {name: f"encoder~{name}" for name in (*first.producer, *first.used_constants) if name in taken}
     first = with_names(first, names | OF_THE_ENCODER)
+    second = with_names(second, cross_caches(first.outputs))
     joined = replace(
         second,
         nodes=(*first.nodes, *second.nodes),
@@ -114,9 +122,8 @@ def _behind(encoder: OnnxSide, decoder: OnnxSide) -> OnnxSide:
         opsets={**first.opsets, **second.opsets},
         declared={**second.declared, **first.declared},
     )
-    shipped = DecodingStep(decoder) if decoder.shipped is None else decoder.shipped
-    assert isinstance(shipped, DecodingStep)
-    side = _as_side(decoder, joined, replace(shipped, encoder=encoder.in_its_own_session()))
+    shipped = decoder.shipped if isinstance(decoder.shipped, DecodingStep) else DecodingStep(decoder)
+    side = _as_side(decoder, joined, replace(shipped, encoder=encoder))
     return replace(side, files=side.files + encoder.files)
 
 

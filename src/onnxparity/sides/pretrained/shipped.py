@@ -1,6 +1,6 @@
 """One step of decoding through a folder's own ONNX files, fed as an application feeds them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,7 +34,8 @@ class DecodingStep:
         if self.encoder:
             results = run_file(self.encoder, _taken(self.encoder, feeds, OF_THE_ENCODER))
             states = {OF_THE_ENCODER.get(name, name): value for name, value in results.items()}
-        given = self._of_a_merged_decoder(feeds) | feeds | states
+        caches = {past: states[present] for past, present in cross_caches(states).items()}
+        given = self._of_a_merged_decoder(feeds) | feeds | states | caches
         return states | run_file(self.decoder, _taken(self.decoder, given, {}))
 
     def _of_a_merged_decoder(self, feeds: Values) -> Values:
@@ -45,6 +46,11 @@ class DecodingStep:
         rows = len(feeds["input_ids"]) if "input_ids" in feeds else 1
         caches = {name: _empty(spec, rows) for name, spec in inputs.items() if name.startswith(PAST)}
         return caches | {SWITCH: switch_of(self.decoder, self.uses_cache)}
+
+
+def cross_caches(outputs: Iterable[str]) -> dict[str, str]:
+    """Find the caches among an encoder's outputs, by the names under which its decoder takes them."""
+    return {PAST + name.removeprefix("present."): name for name in outputs if name.startswith("present.")}
 
 
 def switch_of(decoder: OnnxSide, uses_cache: bool) -> Array:

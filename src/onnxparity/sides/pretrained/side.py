@@ -19,6 +19,8 @@ class PretrainedSide(ModuleSide):
     """The inputs that it can take."""
     usual: Sequence[str] = ()
     """Those that it takes if nothing says otherwise."""
+    embeds_sentences: bool = False
+    """Whether it gives the outputs of a sentence-transformers model, as the other side does."""
 
     @classmethod
     def in_folder(cls, name: str, connection: Connection, folder: Folder) -> Self:
@@ -29,13 +31,17 @@ class PretrainedSide(ModuleSide):
 
     def fitted_to(self, other: Side, sample: Values | None) -> Self:
         names = other.declared_inputs or sample or self.usual
-        return replace(self, inputs={name: Spec() for name in names if name.partition(".")[0] in self.known})
+        inputs = {name: Spec() for name in names if name.partition(".")[0] in self.known}
+        has_modules = self.folder is not None and self.folder.holds(["modules.json"])
+        is_asked = not other.outputs.keys().isdisjoint(["token_embeddings", "sentence_embedding"])
+        return replace(self, inputs=inputs, embeds_sentences=has_modules and is_asked)
 
     def adopt(self, sample: Values) -> Values:
         return sample
 
     def _arguments(self, feeds: Values) -> list[list[Any]]:
-        return [[name, [name], value, True] for name, value in feeds.items()]
+        flag = ["embeds_sentences", ["embeds_sentences"], self.embeds_sentences, False]
+        return [*([name, [name], value, True] for name, value in feeds.items()), flag]
 
     def next_step(self) -> "PretrainedSide":
         return replace(self, outputs={})  # a later step gives fewer
