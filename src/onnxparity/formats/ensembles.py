@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import json
 import re
 from typing import Any, Dict
@@ -14,11 +13,9 @@ Tree = Dict[str, Any]
 
 LEAF, BY_CATEGORY = -1, -2
 """In place of a node's feature, as in `graph.trees`, which a worker cannot import."""
-# For each LightGBM setting that converters drop: how the model's text has it, and how it would read without it.
-_SETTINGS = {"linear_tree": (r"is_linear=1", "is_linear=0"), "sigmoid": (r" sigmoid:(?!1\b(?!\.))\S+", " sigmoid:1")}
 
 
-def _library(model: Any) -> str:
+def library_of(model: Any) -> str:
     return type(model).__module__.partition(".")[0]
 
 
@@ -31,7 +28,7 @@ def classes_of(model: Any) -> Any:
     if not is_booster(model):
         classes = getattr(model, "classes_", None)
         return classes if isinstance(classes, np.ndarray) else None
-    if _library(model) == "xgboost":
+    if library_of(model) == "xgboost":
         learner = json.loads(model.save_config())["learner"]
         objective, count = learner["objective"]["name"], int(learner["learner_model_param"]["num_class"])
     else:
@@ -41,7 +38,7 @@ def classes_of(model: Any) -> Any:
 
 def predictions(booster: Any, table: Any, *, is_classifier: bool) -> dict[str, Any]:
     """Give what an estimator's methods would, from a booster's one `predict`."""
-    if _library(booster) == "xgboost":
+    if library_of(booster) == "xgboost":
         table = __import__("xgboost").DMatrix(table)
     scores = booster.predict(table)
     if not is_classifier:
@@ -52,25 +49,18 @@ def predictions(booster: Any, table: Any, *, is_classifier: bool) -> dict[str, A
     return {"predict": labels.astype(np.int64), "predict_proba": scores}
 
 
-def settings_of(model: Any) -> list[str]:
-    """List the model's settings that `without` can take away."""
-    text = getattr(model, "booster_", model).model_to_string() if _library(model) == "lightgbm" else ""
-    return [name for name, (pattern, _) in _SETTINGS.items() if re.search(pattern, text)]
-
-
-def without(model: Any, setting: str) -> Any:
-    booster = getattr(model, "booster_", model)
-    plain = type(booster)(model_str=re.sub(*_SETTINGS[setting], booster.model_to_string()))
-    if booster is model:
-        return plain
-    other = copy.copy(model)
-    other._Booster = plain
-    return other
+def categories_of(model: Any) -> dict[int, list[Any]]:
+    """Give the values of each pandas category that LightGBM was fitted on. Its trees split on their places."""
+    if library_of(model) != "lightgbm" or not (listed := getattr(model, "booster_", model).pandas_categorical):
+        return {}
+    stated = re.search(r"\[categorical_feature: ([\d,]+)\]", getattr(model, "booster_", model).model_to_string(1))
+    places = sorted(map(int, stated[1].split(","))) if stated else []
+    return dict(zip(places, listed)) if len(places) == len(listed) else {}
 
 
 def trees_of(model: Any, is_sparse: bool) -> dict[str, Any] | None:
     """Give the fields of `graph.trees.Trees`; None if the model is no ensemble of a kind that is known."""
-    library, is_float32 = _library(model), True
+    library, is_float32 = library_of(model), True
     if library == "xgboost":  # which takes what a sparse matrix does not store for missing
         booster = model if is_booster(model) else model.get_booster()
         trees = _of_xgboost(booster, zero_is_missing=is_sparse or getattr(model, "missing", None) == 0)

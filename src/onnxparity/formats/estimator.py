@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import re
 import sys
 import warnings
+from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
@@ -12,6 +14,7 @@ import numpy as np
 
 from onnxparity.errors import UsageError
 from onnxparity.formats import Format, ensembles, is_a
+from onnxparity.formats.departures import departures_of, is_missing
 from onnxparity.formats.probe import Arrays, Declared, Operator, Plan, Probe
 from onnxparity.scripts import UsersCodeError
 
@@ -39,7 +42,9 @@ class EstimatorProbe(Probe):
         return f"{self.format} {sys.modules[library].__version__}"
 
     def describe(self) -> dict[str, Any]:
-        return {**super().describe(), "columns": _columns_of(self._model)}
+        columns, categories = _columns_of(self._model), ensembles.categories_of(self._model).items()
+        coded = {columns[place]: own for place, own in categories if columns and _are_texts(own)}
+        return {**super().describe(), "columns": columns, "coded": coded}
 
     def plan(self, inputs: Declared, outputs: Declared, classes: list[Any] | None) -> Plan:
         """Choose a method for the other side's labels, and one for its numbers."""
@@ -51,20 +56,42 @@ class EstimatorProbe(Probe):
         has_labels = (own is not None or bool(labels)) and hasattr(model, "predict")
         if not (has_labels and offered):
             return {"inputs": list(inputs), "outputs": ["predict" if hasattr(model, "predict") else "transform"]}
-        methods = {**dict.fromkeys(labels[:1], "predict"), **dict.fromkeys(scores[:1], offered[0])}
         shape = (outputs[scores[0]][1] if scores else None) or []
         columns = [str(each) for each in classes or (own if own is not None else ())]
+        is_split = len(scores) == len(columns) > 1  # as with the converter's option zipmap="columns"
+        methods = dict.fromkeys(labels[:1], "predict")
+        methods.update(zip(scores, scores if is_split else offered[:1]))
         return {
             "inputs": list(inputs),
             "outputs": [methods[name] for name in outputs if name in methods] or ["predict", offered[0]],
             "scores": offered[0],
+            "has_raw_scores": "decision_function" in offered[1:],
             "classes": columns,
-            "has_two_columns": len(columns) == 2 and (len(shape) != 1 and shape[-1:] != [1]),
+            "split": _by_class(scores, columns) if is_split else {},
+            "has_two_columns": len(columns) == 2 and (is_split or (len(shape) != 1 and shape[-1:] != [1])),
         }
+
+    def departures(self, feeds: Arrays, labels: list[str]) -> list[list[Any]]:
+        """List the ways in which these steps can be changed. A plan's "departure" names one by its first two fields."""
+        self._features(feeds)
+        return [
+            [label, place, each.kind, each.facts]
+            for label in labels
+            for place, each in enumerate(departures_of(self._steps[label]))
+        ]
+
+    def _as_planned(self, feeds: Arrays, plan: Plan) -> EstimatorProbe:
+        if "departure" not in plan:
+            return self
+        self._features(feeds)
+        step, place = self._steps[plan["departure"][0]], plan["departure"][1]
+        changed = list(departures_of(step))[place].make()
+        return EstimatorProbe(copy.deepcopy(self._model, {id(step): changed}))
 
     def run(self, feeds: Arrays, plan: Plan) -> Arrays:
         try:
-            return _answers(self._model, self._table(feeds), plan)
+            probe = self._as_planned(feeds, plan)
+            return _answers(probe._model, probe._table(feeds), plan)
         except Exception as error:
             raise UsersCodeError(error) from error
 
@@ -78,8 +105,17 @@ class EstimatorProbe(Probe):
         import pandas as pd
 
         if not others and first.shape[1:] == (len(columns),):
-            return pd.DataFrame(first, columns=columns)
-        return pd.DataFrame({name: feeds[own].reshape(-1) for own, name in _named(feeds, columns).items()})
+            table = pd.DataFrame(first, columns=columns)
+        else:
+            table = pd.DataFrame({name: feeds[own].reshape(-1) for own, name in _named(feeds, columns).items()})
+        for place, own in ensembles.categories_of(self._model).items():
+            cells = table[columns[place]]
+            is_coded = _are_texts(own) and cells.dtype.kind in "iuf"
+            codes = pd.Index(range(len(own)) if is_coded else own).get_indexer(cells)
+            table[columns[place]] = pd.Categorical.from_codes(codes, own)
+        for name, missing in _missing_categories(self._model).items():
+            table[name] = table[name].astype(object).where(~table[name].isin(["", "nan", "None"]), missing)
+        return table
 
     def _features(self, feeds: Arrays) -> tuple[Any, list[str]]:
         """Run all steps but the last. Gives what that is given, and the values which hold it."""
@@ -89,10 +125,11 @@ class EstimatorProbe(Probe):
             return self._walk(self._model, "", self._table(feeds), list(feeds), is_last=True)
 
     def inner_values(self, feeds: Arrays, plan: Plan) -> Arrays:
-        features, reads = self._features(feeds)
-        answers = _answers(self._last, features, plan)
-        self.operators.append(Operator(self._label, type(self._last).__name__, reads, list(answers)))
-        return {**self._values, **answers}
+        probe = self._as_planned(feeds, plan)
+        features, reads = probe._features(feeds)
+        answers = _answers(probe._last, features, plan)
+        self.operators = [*probe.operators, Operator(self._label, type(self._last).__name__, reads, list(answers))]
+        return {**probe._values, **answers}
 
     def _walk(self, step: Any, label: str, data: Any, reads: list[str], is_last: bool = False) -> tuple[Any, list[str]]:
         """Run a step, and note each step inside it. Gives its result, or for the last step of all what that reads."""
@@ -126,17 +163,19 @@ class EstimatorProbe(Probe):
         self.operators.append(Operator(label, type(step).__name__, reads, [name]))
         self._steps[label] = step
         if not hasattr(result, "toarray") or np.prod(result.shape) <= _MOST_DENSE:
-            self._values[name] = _dense(result)
+            value = _dense(result)
+            has_holes = value.dtype == object and any(isinstance(each, str) for each in value.flat)
+            self._values[name] = np.where(np.vectorize(is_missing)(value), "", value) if has_holes else value
         return [name]
 
-    def finish(self, feeds: Arrays, plan: Plan, features: Any, without: str | None) -> Arrays:
-        """Run the last step, perhaps on other features of the same form, or without one of its settings."""
+    def finish(self, feeds: Arrays, plan: Plan, features: Any) -> Arrays:
+        """Run the last step on other features of the same form."""
         given, _ = self._features(feeds)
-        if features is not None and hasattr(given, "columns"):
+        if hasattr(given, "columns"):
             given = type(given)(features, columns=given.columns)
-        elif features is not None:
+        else:
             given = type(given)(features) if hasattr(given, "toarray") else features
-        return _answers(ensembles.without(self._last, without) if without else self._last, given, plan)
+        return _answers(self._last, given, plan)
 
     def ensemble(self, feeds: Arrays) -> dict[str, Any] | None:
         """Give the last step's trees, with the features that they get and the names of those."""
@@ -149,9 +188,9 @@ class EstimatorProbe(Probe):
                 names = [str(name).rpartition("__")[2] for name in self._model[:-1].get_feature_names_out()]
             except (AttributeError, TypeError, ValueError):  # a step that cannot name its results
                 names = None
-        if (features := _dense(given)).dtype == object:
+        if (features := _dense(given)).dtype == object or ensembles.categories_of(self._last):
             return None
-        return {"trees": trees, "features": features, "names": names, "settings": ensembles.settings_of(self._last)}
+        return {"trees": trees, "features": features, "names": names}
 
     def weights(self, label: str) -> list[Any]:
         learnt = {name: getattr(self._steps.get(label), name, None) for name in _LEARNT.split()}
@@ -176,8 +215,15 @@ class EstimatorProbe(Probe):
             lines.append("table = table.reshape(-1)")
         if is_booster and self._library == "xgboost":
             lines.append('table = __import__("xgboost").DMatrix(table)')
+        for place, own in ensembles.categories_of(self._model).items() if columns else ():
+            fed = range(len(own)) if _are_texts(own) else own
+            lines.append(f"import pandas as pd\n\ncodes = pd.Index({fed!r}).get_indexer(table.iloc[:, {place}])")
+            lines.append(f"table.isetitem({place}, pd.Categorical.from_codes(codes, {own!r}))")
+        for name, missing in _missing_categories(self._model).items():
+            empty = "None" if missing is None else "np.nan"
+            lines.append(f"table[{name!r}] = table[{name!r}].astype(object).replace(['', 'nan', 'None'], {empty})")
         lines.append("outputs = {}")
-        for method in plan["outputs"]:
+        for method in _methods(plan):
             lines.append(f"answer = model.{'predict' if is_booster else method}(table)")
             lines.append('answer = np.asarray(answer.toarray() if hasattr(answer, "toarray") else answer)')
             if method == "predict" and is_booster and "scores" in plan:
@@ -186,6 +232,7 @@ class EstimatorProbe(Probe):
                 first = "-answer" if method == "decision_function" else "1 - answer"
                 lines.append(f"answer = np.column_stack([{first}, answer]) if answer.ndim == 1 else answer")
             lines.append(f"outputs[{method!r}] = answer")
+        lines += [f"outputs[{name!r}] = answer[:, {place}]" for name, place in plan.get("split", {}).items()]
         return "\n".join(lines)
 
 
@@ -196,7 +243,9 @@ def _answers(model: Any, table: Any, plan: Plan) -> Arrays:
         if ensembles.is_booster(model):
             answers = ensembles.predictions(model, table, is_classifier="scores" in plan)
         else:
-            answers = {method: _dense(getattr(model, method)(table)) for method in plan["outputs"]}
+            results = {method: getattr(model, method)(table) for method in _methods(plan)}
+            # A classifier of several targets gives a list, as its file gives a sequence.
+            answers = {name: each if isinstance(each, list) else _dense(each) for name, each in results.items()}
     if (method := plan.get("scores")) in answers and (own := ensembles.classes_of(model)) is not None:
         scores = answers[method]
         if scores.ndim == 1 and plan["has_two_columns"]:
@@ -207,7 +256,40 @@ def _answers(model: Any, table: Any, plan: Plan) -> Arrays:
             padded = np.column_stack([scores, np.full(len(scores), np.nan, scores.dtype)])
             scores = padded[:, [places.get(class_name(each), -1) for each in plan["classes"]]]
         answers[method] = scores
-    return {method: answers[method] for method in plan["outputs"]}
+        answers.update((name, scores[:, place]) for name, place in plan["split"].items())
+    return {name: answers[name] for name in plan["outputs"]}
+
+
+def _methods(plan: Plan) -> list[str]:
+    return list(dict.fromkeys(plan["scores"] if name in plan.get("split", ()) else name for name in plan["outputs"]))
+
+
+def _by_class(outputs: list[str], classes: list[str]) -> dict[str, int]:
+    """Give each output's column. The converter names one after its class, behind an i or an s."""
+    places = {converted_name(class_name(each)).lstrip("_"): place for place, each in enumerate(classes)}
+    return {name: places.get(name[1:].lstrip("_"), place) for place, name in enumerate(outputs)}
+
+
+def _are_texts(categories: list[Any]) -> bool:
+    return any(isinstance(each, str) for each in categories)
+
+
+def _missing_categories(model: Any) -> dict[str, Any]:
+    """Find the columns of text in which an encoder has learnt a missing value as a category, each with that value."""
+    return {
+        name: category
+        for step in _steps_in(model)
+        for name, categories in zip(getattr(step, "feature_names_in_", ()), getattr(step, "categories_", ()))
+        for category in categories
+        if is_missing(category) and _are_texts(categories) and name in (_columns_of(model) or ())
+    }
+
+
+def _steps_in(model: Any) -> Iterator[Any]:
+    yield (model := getattr(model, "best_estimator_", model))
+    for listed in ("steps", "transformers_", "transformer_list"):
+        for _, step, *_ in getattr(model, listed, ()):
+            yield from _steps_in(step)
 
 
 def class_name(label: Any) -> str:
@@ -245,10 +327,15 @@ def _columns_of(model: Any) -> list[str] | None:
 
 
 def _named(feeds: Arrays, columns: list[str]) -> dict[str, str]:
-    """Give each feed's column, in the columns' order. Converters put _ for a name's odd characters."""
-    own = {re.sub(r"\W", "_", name): name for name in feeds}
-    found = {name: name if name in feeds else own.get(re.sub(r"\W", "_", name)) for name in columns}
+    """Give each feed's column, in the columns' order."""
+    own = {converted_name(name): name for name in feeds}
+    found = {name: name if name in feeds else own.get(converted_name(name)) for name in columns}
     return {fed: name for name, fed in found.items() if fed is not None}
+
+
+def converted_name(name: str) -> str:
+    """Converters put _ for each character of a name that is no letter or digit, and before a leading digit."""
+    return re.sub(r"\W|^(?=\d)", "_", name)
 
 
 def _is_estimator(program: object) -> bool:

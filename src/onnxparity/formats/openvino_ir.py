@@ -15,6 +15,8 @@ from onnxparity.runtimes.openvino import OpenVino
 
 _CONFIG = {"INFERENCE_PRECISION_HINT": "f32"}
 """Left alone, it picks bfloat16 on the CPUs that have it."""
+_AS_WRITTEN = {"LP_TRANSFORMS_MODE": "NO"}
+"""Computes a quantized file in floats, between its FakeQuantize nodes. Kernels for integers may saturate."""
 _KEEPS_STATE = "The OpenVINO model keeps a state between calls. Each run starts from the reset state."
 _NARROW = {"f16": "float16", "bf16": "bfloat16"}
 _BITS = {"i8": 8, "u8": 8, "i4": 4, "u4": 4, "nf4": 4}
@@ -103,8 +105,8 @@ class OpenVinoProbe(Probe):
     def open(self) -> None:
         self._request = self._request or self._opened(self._model or self._path)
 
-    def _opened(self, model: Any) -> Any:
-        return self._core.compile_model(model, "CPU", _CONFIG).create_infer_request()
+    def _opened(self, model: Any, **config: str) -> Any:
+        return self._core.compile_model(model, "CPU", {**_CONFIG, **config}).create_infer_request()
 
     def run(self, feeds: Arrays, plan: Plan) -> Arrays:
         self.open()
@@ -116,7 +118,7 @@ class OpenVinoProbe(Probe):
         import openvino
 
         exposed = openvino.Model(list(self._inner.values()), self._model.get_sinks(), self._model.get_parameters())
-        results = self._opened(exposed).infer([feeds[name] for name in self._inputs])
+        results = self._opened(exposed, **_AS_WRITTEN).infer([feeds[name] for name in self._inputs])
         return dict(zip(self._inner, results.to_tuple()))
 
     def weights(self, label: str) -> list[Any]:

@@ -54,8 +54,6 @@ class Ensemble:
     features: Array
     names: list[str] | None
     """Of the features."""
-    settings: list[str]
-    """Those of its settings that converters are known to drop."""
 
 
 def trees_in(node: Node) -> Trees | None:

@@ -39,7 +39,10 @@ def preprocessor(how: Any, wanted: dict[str, Spec]) -> Callable[[Path], Any]:
 
 
 def read_picture(path: Path) -> "Image":
-    """Read a picture as a viewer shows it: upright, in RGB, and on white where it is transparent."""
+    """Read a picture as a viewer shows it: upright, in RGB, and on white where it is transparent.
+
+    16 bits of grey stay so, as a scan or a depth map may have all its signal in the lower eight.
+    """
     try:
         from PIL import Image, ImageOps, UnidentifiedImageError
     except ImportError:
@@ -49,21 +52,27 @@ def read_picture(path: Path) -> "Image":
             warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning),
             Image.open(path, formats=list(FORMATS.values())) as stored,
         ):
-            picture = ImageOps.exif_transpose(stored)
-            if picture.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip and not scale
-                picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-            return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert(
-                "RGB"
-            )
+            if not _is_deep(stored) and stored.format == "PNG" and ";16" in str(stored.tile[0][3]):
+                raise UsageError(f"{path} has 16 bits of colour, of which Pillow reads 8: pass its array as a .npy")
+            if _is_deep(picture := ImageOps.exif_transpose(stored)):
+                return picture
+            white = Image.new("RGBA", picture.size, "white")
+            return Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")
     except UnidentifiedImageError:
         raise UsageError(f"{path} is no picture in {listing(dict.fromkeys(FORMATS.values()), last='or')}") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise UsageError(f"cannot read the picture {path}: {one_line(error)}") from error
 
 
+def _is_deep(picture: "Image") -> bool:
+    return picture.mode.startswith("I")
+
+
 def thumbnail(path: Path) -> str:
     """Give a small copy of a picture, as a JPEG in base64."""
     picture, file = read_picture(path), io.BytesIO()
+    if _is_deep(picture):  # which `convert` would clip, and not scale
+        picture = picture.convert("F").point(lambda level: level / 257).convert("L")
     picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
     picture.save(file, "JPEG")
     return base64.b64encode(file.getvalue()).decode()
@@ -104,8 +113,12 @@ def _preset(how: str, spec: Spec, picture: "Image") -> Any:
         scale = _CROP * min(picture.width / width, picture.height / height)
         left, top = (picture.width - scale * width) / 2, (picture.height - scale * height) / 2
         box = (left, top, picture.width - left, picture.height - top)
-    resized = (picture.convert("L") if channels == 1 else picture).resize((width, height), Resampling.BILINEAR, box)
-    pixels = np.atleast_3d(np.asarray(resized, np.float32)) / (1 if how == "raw" else 255)
+    mode, white = ("F", 65535) if _is_deep(picture) else ("L" if channels == 1 else "RGB", 255)
+    resized = picture.convert(mode).resize((width, height), Resampling.BILINEAR, box)
+    pixels = np.atleast_3d(np.asarray(resized, np.float32))
+    takes_bytes = spec.dtype is not None and spec.dtype.itemsize == 1
+    pixels = pixels / (white if how != "raw" else white / 255 if takes_bytes else 1)
+    pixels = pixels if channels == 1 else np.broadcast_to(pixels, (height, width, 3))
     if how == "imagenet":
         pixels = (pixels - _MEAN.mean()) / _DEVIATION.mean() if channels == 1 else (pixels - _MEAN) / _DEVIATION
     pixels = pixels if is_last else pixels.transpose(2, 0, 1)

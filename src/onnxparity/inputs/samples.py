@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count, islice
 from typing import Literal
 
@@ -36,7 +37,7 @@ from onnxparity.inputs.text.variations import Bounds, TextVariations
 from onnxparity.inputs.vary import Variations
 from onnxparity.limits import MAX_HELD_BYTES, MAX_VERIFIED_BYTES
 from onnxparity.options import Options
-from onnxparity.sides.parts import Playback
+from onnxparity.sides.parts import Playback, Table
 from onnxparity.sides.pretrained.dialect import for_the_last_token, scores_only_the_last
 from onnxparity.sides.side import Side
 from onnxparity.sides.trial import Pair, Trial, lacking_outputs, pair_inputs, pair_outputs, unchanged
@@ -137,8 +138,8 @@ class Samples:
             inputs, self.files.wanted = self.request.inputs, declared
             if self.language.takes_pictures and holds_pictures(inputs) and not self.request.preprocess:
                 self.files.preprocess = self.language.pixels
-            columns = next((side.table.columns for side in self.pair.sides if side.table and side.table.columns), None)
-            tables = self.files.tables = Tables(declared, columns, self._takes_tables, self.notes)
+            own = next((side.table for side in self.pair.sides if side.table and side.table.columns), Table(None))
+            tables = self.files.tables = Tables(declared, own.columns, self._takes_tables, self.notes, own.coded)
             is_path = isinstance(inputs, str | os.PathLike)
             self._rest = self.files.samples(inputs) if is_path else load_samples(inputs, declared, tables)  # type: ignore[arg-type]
             self._held = list(islice(self._rest, 1))
@@ -224,6 +225,10 @@ class Samples:
         for role in ROLES:
             if not ((side := self.pair.by_role[role]).outputs or side.program or side.recording):
                 self._learn_outputs(role)
+        for role in (role for role, side in self.pair.by_role.items() if side.table):
+            if self.pair.by_role[other_role(role)].onnx:
+                theirs = partial(self._answer, other_role(role), self._small_sample())
+                self._put(role, self.pair.by_role[role].beside_answer(theirs))
         if programs := [role for role, side in self.pair.by_role.items() if side.program]:
             for role in programs:
                 self._run_program(role)

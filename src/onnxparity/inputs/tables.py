@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from onnxparity.errors import UsageError
+from onnxparity.formats.estimator import converted_name
 from onnxparity.limits import MAX_TABLE_BYTES
 from onnxparity.tensors.files import check_readable, read_text
 from onnxparity.tensors.values import Array, Spec, Values, cast, is_float, is_text, signature
-from onnxparity.wording import one_line, quoted
+from onnxparity.wording import count, excerpt, one_line, quoted
 
 SUFFIXES = (".csv", ".tsv", ".parquet")
 _MISSING = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None")
@@ -21,6 +22,7 @@ _TRUTHS = {"true": "1", "false": "0"}
 _NUMBER = r"(?i)[-+]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{groups}]\d{{3}})+)?(?:[{mark}]\d*)?(?<=[\d.])(?:e[-+]?\d+)?|inf)"
 _GROUPS = {".": ",' \u00a0\u202f", ",": ".' \u00a0\u202f"}
 """For each decimal mark, what spreadsheets put between the thousands."""
+_MOST_TITLE_LINES = 5
 
 
 def is_table(source: object) -> bool:
@@ -37,6 +39,8 @@ class Tables:
     keeps_float64: bool = False
     """Whether numbers stay float64, as an estimator's user has them, though the other side takes float32."""
     notes: list[str] = field(default_factory=list)
+    coded: Mapping[str, list[str]] = field(default_factory=dict)
+    """For each column of text that a side turns into numbers by itself, the texts in the order of their codes."""
 
     def in_file(self, path: Path) -> list[Values]:
         check_readable(path)
@@ -44,20 +48,27 @@ class Tables:
             raise UsageError(
                 f"{path} is larger than {MAX_TABLE_BYTES >> 30} GB, the limit for a table: take fewer rows"
             )
+        text = None if path.suffix.lower() == ".parquet" else _text_of(path)
         try:
             import pandas as pd
 
-            frame, marks = (pd.read_parquet(path), ".") if path.suffix.lower() == ".parquet" else _cells(path)
+            return self.samples(pd.read_parquet(path)) if text is None else self._in_text(text)
         except ImportError as error:
             raise UsageError(f'{path} is a table, which needs more: pip install "onnxparity[tables]"') from error
-        except (ValueError, OSError) as error:
-            raise UsageError(f"cannot read {path} as a table: {one_line(error)}") from error
-        try:
-            if path.suffix.lower() != ".parquet":
-                self._check_header(frame)
-            return self.samples(frame, marks)
         except UsageError as error:
-            raise UsageError(f"{path}: {error}") from None
+            raise UsageError(f"{path}: {error}{_blamed_title(text)}") from None
+        except (ValueError, OSError) as error:
+            raise UsageError(f"cannot read {path} as a table: {one_line(error)}{_blamed_title(text)}") from error
+
+    def _in_text(self, text: str) -> list[Values]:
+        frame, marks = _cells(text)
+        self._check_header(frame)
+        # Spreadsheets write out the empty rows that were once formatted. In one column, a gap is a missing value.
+        is_filled = (frame != "").any(axis=1).to_numpy()
+        is_inside = np.maximum.accumulate(is_filled[::-1])[::-1]
+        if len(frame.columns) > 1 and (gaps := int((is_inside & ~is_filled).sum())):
+            self.notes.append(empty_rows(gaps))
+        return self.samples(frame[is_filled if len(frame.columns) > 1 else is_inside], marks)
 
     def _check_header(self, frame: Any) -> None:
         """Refuse a first line that is a row of data. Where that cannot be told, say how the line was taken."""
@@ -88,7 +99,10 @@ class Tables:
             self.notes.append(unused_columns(unused))
         specs = {name: self.wanted.get(name, Spec()) for name in sources}
         numeric = [
-            frame[each] for name in sources for each in sources[name] if not _takes_text(specs[name], frame[each])
+            self._as_codes(frame[each])
+            for name in sources
+            for each in sources[name]
+            if not _takes_text(specs[name], frame[each])
         ]
         numbers = _numbers(numeric, marks)
         sample = {}
@@ -98,6 +112,14 @@ class Tables:
                 np.stack(parts, axis=-1) if spec.shape is None or spec.shape[1:] else parts[0], spec, sources[name]
             )
         return list(_in_batches(sample, specs))
+
+    def _as_codes(self, column: Any) -> Any:
+        """Turn a column of categories into their codes. One that the model has not seen is missing to it."""
+        known = next((own for name, own in self.coded.items() if _plain(name) == _plain(column.name)), None)
+        if not known or not column.isin(known).any():
+            return column
+        self.notes.append(fed_as_codes(column.name))
+        return column.astype(object).map({text: code for code, text in enumerate(known)}).astype(float)
 
     def _sources(self, present: list[str]) -> dict[str, list[str]]:
         """Choose the columns of each input: the one of its name or, for a matrix, all that the model has."""
@@ -136,28 +158,41 @@ class Tables:
         return typed
 
 
-def _cells(path: Path) -> tuple[Any, str]:
+def _text_of(path: Path) -> str:
+    return re.sub(r"\Asep=.\n", "", read_text(path, "CSV UTF-8")).lstrip("\n")  # Excel's hint, which the header repeats
+
+
+def _separator(line: str) -> str:
+    """Find the separator of a header. That of a single column is a character that no text has."""
+    bare = re.sub(r'"[^"]*"', "", line)
+    return max("\x1f,;\t", key=bare.count)
+
+
+def _cells(text: str) -> tuple[Any, str]:
     """Read every cell as text, as only the model knows which are numbers. Gives the possible decimal marks too."""
     import pandas as pd
 
-    text = re.sub(r"\Asep=.\n", "", read_text(path, "CSV UTF-8")).lstrip("\n")  # Excel's hint, which the header repeats
-    header = re.sub(r'"[^"]*"', "", text.partition("\n")[0])
-    separator = max(",;\t", key=header.count)
-    if separator not in header:  # one column, in which a comma is a decimal mark or a part of a text
-        separator = ";"
-    is_spaced = f"{separator} " in header  # otherwise a space belongs to its text, as it did in training
+    separator = _separator(header := text.partition("\n")[0])
+    is_spaced = f"{separator} " in re.sub(r'"[^"]*"', "", header)  # otherwise a space is its text's, as in training
     cells = pd.read_csv(
         io.StringIO(text), sep=separator, header=None, dtype=str, na_filter=False, skipinitialspace=is_spaced
     )
-    frame = cells.iloc[1:].set_axis(cells.iloc[0], axis=1)
-    # Spreadsheets write out the empty rows that were once formatted.
-    filled = np.flatnonzero((frame != "").any(axis=1))
-    return frame.iloc[: filled.max(initial=-1) + 1], ".," if separator != ";" or separator not in header else ",."
+    last = text.rstrip("\n").rpartition("\n")[2]
+    if '"' not in last and (have := last.count(separator) + 1) < len(cells.columns) and last.strip(f"{separator} "):
+        raise UsageError(f"its last row, {excerpt(last)}, has {have} of {len(cells.columns)} cells: it is cut off")
+    return cells.iloc[1:].set_axis(cells.iloc[0], axis=1), ",." if separator == ";" else ".,"
+
+
+def _blamed_title(text: str | None) -> str:
+    """Name a first line that has one cell filled, where one of the next few has more."""
+    first, *others = (text or "").split("\n", _MOST_TITLE_LINES + 1)[: _MOST_TITLE_LINES + 1]
+    separator = _separator("".join(others))
+    filled = [sum(map(bool, re.sub(r'"[^"]*"', "text", line).split(separator))) for line in (first, *others)]
+    return title_row(first.rstrip(separator)) if filled[0] == 1 < max(filled) else ""
 
 
 def _plain(name: str) -> str:
-    """Converters put _ for each character of a name that is no letter or digit."""
-    return re.sub(r"\W", "_", name).lower()
+    return converted_name(name).lower()
 
 
 def _takes_text(spec: Spec, column: Any) -> bool:
@@ -253,3 +288,15 @@ def unused_columns(names: Iterable[str]) -> str:
 
 def columns_in_order(name: str) -> str:
     return f'Nothing names the columns of "{name}", so it gets the table\'s in their order.'
+
+
+def empty_rows(number: int) -> str:
+    return f"Left out: {count(number, 'row')} of the table in which every cell is empty."
+
+
+def title_row(line: str) -> str:
+    return f". Its first line, {excerpt(line)}, looks like a title: delete the lines above the header"
+
+
+def fed_as_codes(column: str) -> str:
+    return f'The file was fed the codes of "{column}", as booster_.pandas_categorical lists them. Feed it those too.'

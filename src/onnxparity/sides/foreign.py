@@ -19,6 +19,7 @@ from onnxparity.graph import Constant, Graph, Node
 from onnxparity.graph.model import BITS_KEY
 from onnxparity.graph.trees import Ensemble, Trees
 from onnxparity.once import kept, once
+from onnxparity.policy import GROSS
 from onnxparity.sides.engine import Trace
 from onnxparity.sides.parts import Call, Classifier, Layouts, Levels, Program, Source, StatedPrecision, Table, Weight
 from onnxparity.sides.python.side import Connection, Origin
@@ -42,10 +43,8 @@ class ForeignSide(Side):
 
     @classmethod
     def of(cls, name: str, connection: Connection, description: dict[str, Any], origin: Origin | None) -> "ForeignSide":
-        inputs, table = (
-            _specs(description["inputs"]),
-            Table(description["columns"]) if "columns" in description else None,
-        )
+        inputs = _specs(description["inputs"])
+        table = Table(description["columns"], description["coded"]) if "columns" in description else None
         narrow = np.dtype(description["narrow"]) if description["narrow"] else None
         levels = {own: Levels(*each) for own, each in description["grids"].items()}
         return cls(
@@ -96,6 +95,18 @@ class ForeignSide(Side):
         classifier = Classifier("predict", plan["scores"], plan["classes"]) if is_classifier else None
         layouts = replace(self.layouts, inputs=turns)
         return replace(self, inputs=inputs, outputs=outputs, layouts=layouts, plan=plan, classifier=classifier)
+
+    def beside_answer(self, answer: Callable[[], Values | RunError]) -> "ForeignSide":
+        """Give a classifier's raw scores, if the other side's are no probabilities."""
+        if not self.plan.get("has_raw_scores") or isinstance(theirs := answer(), RunError):
+            return self
+        if not any(np.abs(each - 0.5).max(initial=0) > 0.5 + GROSS for each in theirs.values() if holds_floats(each)):
+            return self
+        raw = "decision_function"
+        outputs = {raw if name == self.plan["scores"] else name: spec for name, spec in self.outputs.items()}
+        plan = self.plan | {"scores": raw, "outputs": list(outputs)}
+        classifier = self.classifier and replace(self.classifier, scores=raw)
+        return replace(self, plan=plan, outputs=outputs, classifier=classifier, notes=(*self.notes, RAW_SCORES))
 
     def adopt(self, sample: Values) -> Values:
         """Take a lone array for a lone input, whatever name a converter has given that."""
@@ -260,13 +271,11 @@ class ForeignTrace(ForeignRun, TracedRun):
     def ensemble(self) -> Ensemble | None:
         if not (self.side.table and (found := self._in_the_last_step("ensemble"))):
             return None
-        return Ensemble(Trees(**found["trees"]), found["features"], found["names"], found["settings"])
+        return Ensemble(Trees(**found["trees"]), found["features"], found["names"])
 
-    def last_step(self, features: Array | None = None, without: str | None = None) -> Values:
-        """Run an estimator's last step on other features, or without one of its settings."""
-        return self.side.as_compared(
-            self._in_the_last_step("finish", plan=self.side.plan, features=features, without=without)
-        )
+    def last_step(self, features: Array) -> Values:
+        """Run an estimator's last step on other features."""
+        return self.side.as_compared(self._in_the_last_step("finish", plan=self.side.plan, features=features))
 
     def _in_the_last_step(self, method: str, **arguments: Any) -> Any:
         return self.side.ask(method, feeds=self.side.as_fed(self.feeds), **arguments)
@@ -286,3 +295,11 @@ def _views(
     like = sorted(shapes.get(tuple(sorted(size for size in value.shape if size != 1)), ()), key=len, reverse=True)
     layouts = [turns for shape in like for turns in turns_between(value.shape, shape, moves_channels=moves_channels)]
     yield from (np.ascontiguousarray(turned(value, turns)) if turns else value for turns in layouts or [()])
+
+
+# What the report says
+
+RAW_SCORES = (
+    "The other side's scores are no probabilities, so they were compared with decision_function. "
+    "If you expect probabilities, convert without raw_scores."
+)

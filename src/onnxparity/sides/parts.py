@@ -82,6 +82,8 @@ class Table:
 
     columns: list[str] | None
     """The names of the columns that it was fitted on."""
+    coded: Mapping[str, list[str]] = field(default_factory=dict)
+    """For each column of text that it turns into numbers by itself, the texts in the order of their codes."""
 
 
 class Playback(Protocol):

@@ -7,7 +7,14 @@ import numpy as np
 from onnxparity import policy
 from onnxparity.causes.calibration import OPERANDS_APART
 from onnxparity.causes.explanation import Explanation
-from onnxparity.causes.problem import Problem, has_a_foreign_side, hypothesis, is_rounding
+from onnxparity.causes.problem import (
+    Problem,
+    has_a_foreign_side,
+    has_no_finding,
+    hypothesis,
+    is_beyond_rounding,
+    is_rounding,
+)
 from onnxparity.evidence.replay.replayer import Replayer, levels_of, outputs_on_levels
 from onnxparity.evidence.signal_to_noise import erased_outputs, erasing_levels
 from onnxparity.findings import Role
@@ -25,6 +32,18 @@ def in_trial(problem: Problem) -> list[Explanation]:
     if not (regions and regions.replayer.traced.grids):
         return []
     return list(filter(None, [_erasure(problem, regions.replayer) or _bad_ranges(regions.replayer)]))
+
+
+@hypothesis("runtime-kernel", has_a_foreign_side, has_no_finding, is_beyond_rounding)
+def in_the_end(problem: Problem, found: list[Explanation]) -> list[Explanation]:
+    """Blame the runtime, if the file agrees when it is run with each operator apart."""
+    regions = problem.experiments.regions()
+    if not (regions and (traced := regions.replayer.traced).grids):
+        return found
+    allowance = problem.experiments.noise().declared().centred_on(regions.replayer.replayed.outputs)
+    if not allowance.confirms_fix(traced.outputs, traced.compared(regions.replayer.values)):
+        return found
+    return [Explanation("runtime-kernel", right_when_apart(traced.side.version()), FEWER_BITS, at_fault=traced.role)]
 
 
 def _erasure(problem: Problem, replayer: Replayer) -> Explanation | None:
@@ -84,6 +103,12 @@ def _is_bad(levels: Levels, fitted: Levels, array: Array) -> bool:
 # What the report says
 
 CALIBRATE_AGAIN = "convert again, with calibration data like these inputs"
+FEWER_BITS = "a guess: on x86 without VNNI, products of bytes saturate, so use 7-bit weights (NNCF's overflow_fix)"
+
+
+@statement
+def right_when_apart(runtime: str | None) -> str:
+    return f"The file is right when each operator runs apart. The kernels that {runtime} fuses them into are not."
 
 
 @statement

@@ -1,4 +1,4 @@
-"""A framework's trees and the file's send a row different ways, or the file drops a setting of the ensemble."""
+"""A framework's trees and the file's send a row different ways."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -51,7 +51,7 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
         return None
     parting = next((each for each in splits.partings() if each.reason != "float32"), None)
     if parting is None:
-        return _dropped_setting(region, run, splits)
+        return None
     if parting.reason == "other split":
         found = of_region(region, "weights-differ", trees_differ(), CONVERT_THIS_MODEL, [splits.node])
         return replace(found, details=[_told(splits, parting), _counted(splits)])
@@ -79,14 +79,6 @@ def _agree_on(features: Array, region: Region, run: ForeignTrace, splits: Splits
     piece, fed = region.replayed, {splits.node.inputs[0]: cast(features, splits.features.dtype)}
     result = replace(piece, graph=piece.graph.cut([piece.output], fed), feeds=piece.feeds | fed).result()
     return region.admits(result, instead_of=run.last_step(features)[region.traced.output])
-
-
-def _dropped_setting(region: Region, run: ForeignTrace, splits: Splits) -> Explanation | None:
-    for setting in splits.ensemble.settings:
-        if region.is_fixed_by(run.last_step(without=setting)[region.traced.output], instead_of=region.actual):
-            shown = setting_is_dropped(run.side.format, setting)
-            return of_region(region, "export-mistranslation", shown, train_without(setting), [splits.node])
-    return None
 
 
 def _told(splits: Splits, parting: Parting) -> Statement:
@@ -146,14 +138,5 @@ def trees_differ() -> str:
 
 
 @statement
-def setting_is_dropped(format: str, setting: str) -> str:
-    return f"Both sides pick the same leaves. The file gives what the model does without {format}'s {setting} setting."
-
-
-@statement
 def rows_differ(rows: int, of: int, experiment: Text | None = None) -> str:
     return f"{rows:,} of {count(of, 'row')} differ." + (f" {experiment}" if experiment else "")
-
-
-def train_without(setting: str) -> str:
-    return f"train with {setting} at its default, which is all that the converter knows"

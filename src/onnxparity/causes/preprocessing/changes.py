@@ -140,7 +140,7 @@ def layout_repairs(shape: Sequence[int], axis: int) -> Factor:
         mend = "x = np.moveaxis(x.reshape(-1, *x.shape[-2:], x.shape[-3]), -1, -3).reshape(x.shape)"
     else:
         mend = "x = np.moveaxis(x.reshape(-1, x.shape[-1], *x.shape[-3:-1]), -3, -1).reshape(x.shape)"
-    return [NOTHING, *([step("transposed", mend)] if shape[axis] > 1 else []), _swapped(axis)]
+    return [NOTHING, *([step("transposed", mend)] if shape[axis] > 1 else reorderings(shape)[1:]), _swapped(axis)]
 
 
 def layout_slips(shape: Sequence[int], axis: int) -> Factor:
@@ -150,6 +150,16 @@ def layout_slips(shape: Sequence[int], axis: int) -> Factor:
 
 def _swapped(axis: int) -> Step:
     return step("swapped", "x = x.swapaxes(-1, -2)" if axis == -3 else "x = x.swapaxes(-2, -3)")
+
+
+def reorderings(shape: Sequence[int]) -> Factor:
+    """For a tensor of any kind: its memory read with the last two axes, or the channels and the rest, swapped."""
+    sizes = [f"x.shape[{axis}]" for axis, size in enumerate(shape) if size > 1]
+    views = [("-1", *sizes[-2:])] if len(sizes) > 1 else []
+    views += [("len(x)", "x.shape[1]", "-1")] if len(shape) > 3 and len(sizes) > 2 else []
+    code = "x = x.reshape({}, {}, {}).swapaxes(1, 2).reshape(x.shape)"
+    orders = [(first, *two) for first, *both in views for two in (both[::-1], both)]
+    return [NOTHING, *(step("reordered", code.format(*order)) for order in orders)]
 
 
 def rescalings() -> Factor:
@@ -175,6 +185,8 @@ def geometries(width: int, height: int) -> Factor:
         step("stretch", f"x = picture.resize({size}, how)"),
         step("letterbox", f"x = ImageOps.pad(picture, {size}, how, (114, 114, 114))"),
         step("black letterbox", f"x = ImageOps.pad(picture, {size}, how)"),
+        step("corner letterbox", f"x = ImageOps.pad(picture, {size}, how, (114, 114, 114), (0, 0))"),
+        step("black corner letterbox", f"x = ImageOps.pad(picture, {size}, how, 0, (0, 0))"),
     ]
     if width != height:
         return [*found, step("fit", f"x = ImageOps.fit(picture, {size}, how)")]
@@ -208,7 +220,9 @@ def output_changes(have: Array, wanted: Array, mask: Array | None) -> Iterator[t
 
 
 def _shapings(have: Sequence[int], wanted: Sequence[int], mask: Array | None) -> Iterator[Step]:
-    yield NOTHING
+    yield from reorderings(have)
+    if (axis := channel_axis(have)) and axis == channel_axis(wanted) and len(have) == len(wanted) and have != wanted:
+        yield from _letterboxes(have, wanted)
     if len(have) == len(wanted) > 2:
         yield step("channels last", "x = np.moveaxis(x, 1, -1)")
         yield step("channels first", "x = np.moveaxis(x, -1, 1)")
@@ -219,6 +233,19 @@ def _shapings(have: Sequence[int], wanted: Sequence[int], mask: Array | None) ->
         yield from (step("first", "x = x[:, 0]"), step("last", "x = x[:, -1]"))
     if len(have) == len(wanted) + 2 == 4:
         yield from (step("mean", "x = x.mean((2, 3))"), step("max", "x = x.max((2, 3))"))
+
+
+def _letterboxes(have: Sequence[int], wanted: Sequence[int]) -> Iterator[Step]:
+    """Yield what takes padding from a picture or adds it, on both ends or at the far ones."""
+    spare = [own - size for own, size in zip(have, wanted, strict=True)]
+    for starts in ([abs(each) // 2 for each in spare], [0] * len(spare)):
+        if min(spare) >= 0:
+            cuts = (f"{at}:{at + size}" if more else ":" for at, size, more in zip(starts, wanted, spare, strict=True))
+            yield step("less padding", f"x = x[{', '.join(cuts)}]")
+        elif max(spare) <= 0:
+            widths = [(at, -more - at) for at, more in zip(starts, spare, strict=True)]
+            for colour in ("x.flat[-1]", "114 / 255", "114", "0"):
+                yield step("more padding", f"x = np.pad(x, {widths}, constant_values={colour})")
 
 
 def is_distribution(values: Array, axis: int = -1) -> bool:

@@ -53,8 +53,9 @@ class Space:
 
     def __init__(self, given: Array) -> None:
         self.given = given
-        self.factors = [changes.rescalings() if holds_floats(given) and given.ndim else [NOTHING]]
-        self.start: State = (0,)
+        scalings = changes.rescalings() if holds_floats(given) and given.ndim else [NOTHING]
+        self.factors = [changes.reorderings(given.shape), scalings]
+        self.start: State = (0, 0)
 
     def steps(self, state: State, scale: Scale | None = None) -> tuple[Step, ...]:
         """Give a state's steps. `scale` takes the place of the scale that it ends in."""

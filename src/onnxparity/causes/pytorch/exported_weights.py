@@ -1,6 +1,7 @@
 """The difference goes when the module's weights are put into the graph, laid out as an exporter would have them."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,12 +11,13 @@ from onnxparity.causes.pytorch.blame import Fold, folded, module_trace
 from onnxparity.errors import RunError
 from onnxparity.evidence.replay.region import Region
 from onnxparity.graph import Constant
-from onnxparity.graph.edit import with_constants
+from onnxparity.graph.edit import with_constants, with_nodes
 from onnxparity.graph.likeness import constant_difference
-from onnxparity.report.statement import Text, statement
+from onnxparity.repair.fixes import GraphFix
+from onnxparity.report.statement import Nodes, Text, statement
 from onnxparity.sides.pytorch import ModuleTrace
 from onnxparity.tensors.values import Array, cast, is_float, precise
-from onnxparity.wording import quoted
+from onnxparity.wording import listing, quoted
 
 Weights = dict[str, Array]
 
@@ -43,8 +45,31 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
             changes = [exported_weight_changed(own, how) for own, how in hows.items() if how]
         # Three changes keep the finding short.
         shown = exported_weights_differ(changes[:3])
-        return of_region(region, "weights-differ", shown, EXPORT_THIS_MODULE)
+        found = of_region(region, "weights-differ", shown, EXPORT_THIS_MODULE)
+        wrong = {name: new for name, new in constants.items() if not _is_near(new.array(), theirs[name])}
+        return _blamed_on_sharing(found, wrong, region, problem)
     return None
+
+
+def _blamed_on_sharing(found: Explanation, wrong: dict[str, Constant], region: Region, problem: Problem) -> Explanation:
+    """Clear the checkpoint, if each wrong constant is the right one for another node that reads it too."""
+    regions, whole = problem.experiments.localized, region.replayed.run.graph
+    faulty = [each for fault in (regions.faults if regions else ()) for each in fault.regions]
+    suspects = {node.label for each in (region, *faulty) for node in each.replayed.graph.nodes}
+    others = [[node for node in whole.readers.get(name, ()) if node.label not in suspects] for name in wrong]
+    if not (others and all(others)):
+        return found
+    names = {name: f"{name}~own" for name in wrong}
+    nodes = [node.renamed(names, {}) for node in region.replayed.graph.nodes]
+    own = {names[name]: constant for name, constant in wrong.items()}
+    fix = GraphFix(region.replayed.run.role, lambda graph: with_nodes(with_constants(graph, own), nodes))
+    told = constants_shared(list(wrong), [readers[0] for readers in others])
+    return replace(found, advice=OWN_CONSTANTS, details=[told, *found.details], fixes=[fix])
+
+
+def _is_near(ours: Array, theirs: Array) -> bool:
+    """The tolerance is wide enough for a weight that was exported in float16."""
+    return np.allclose(precise(ours), precise(theirs), 1e-3, 1e-6)
 
 
 def _as_exported(region: Region, run: ModuleTrace) -> Weights:
@@ -91,8 +116,7 @@ def _pairings(ours: Weights, theirs: Weights) -> Iterator[dict[str, tuple[str, A
                 for name, array in theirs.items()
                 if name not in pairs and np.squeeze(array).shape == np.squeeze(layout).shape
             ]
-            # The tolerance is wide enough for a weight that was exported in float16.
-            near = [fit for fit in fitting if np.allclose(precise(fit[1]), precise(theirs[fit[0]]), 1e-3, 1e-6)]
+            near = [fit for fit in fitting if _is_near(fit[1], theirs[fit[0]])]
             # The graph's order of constants is the module's, so that settles it where no values are near.
             for name, array in (near or fitting)[:1]:
                 pairs[name] = own, array
@@ -103,6 +127,12 @@ def _pairings(ours: Weights, theirs: Weights) -> Iterator[dict[str, tuple[str, A
 # What the report says
 
 EXPORT_THIS_MODULE = "export this very module, with its checkpoint loaded strictly"
+OWN_CONSTANTS = "give this layer its own weight or bias, as --fix FILE does, or export with optimize=False"
+
+
+@statement
+def constants_shared(names: Iterable[str], readers: Nodes) -> str:
+    return f"This layer shares {quoted(names)} with {listing(readers)}, for which the values are right."
 
 
 @statement

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxparity import policy, wording
-from onnxparity.errors import UsageError
+from onnxparity import policy
+from onnxparity.evidence.metrics.labelling import Labelling
 from onnxparity.evidence.metrics.measuring import MOST_COLUMNS, Guess, Measurement, Scores, no_output_fits, units_of
 from onnxparity.evidence.metrics.tasks import TASKS, Scoring, Sums
 from onnxparity.findings import Accuracy, Generated, Quality, Signal, WorstSample
 from onnxparity.sides.trial import is_cache
 from onnxparity.tensors.channels import Channels
-from onnxparity.tensors.values import Array, precise
+from onnxparity.tensors.values import precise
 from onnxparity.verdict.judge import figure_of, metrics_of
 from onnxparity.verdict.record import SHARES, Figure, OutputStats, Part, holds
 
@@ -268,7 +268,7 @@ class Scorecard:
         self.samples = 0
         self.unmeasured = 0
         """The samples that could not be measured. After one, the labels no longer line up with the rows."""
-        self._labelled = 0
+        self._labelling = None if scoring.labels is None else Labelling(scoring.labels)
         self._worst: list[WorstSample] = []
         self._generated: list[Generated] = []
 
@@ -280,7 +280,7 @@ class Scorecard:
         for output, scores in measurement.items():
             self.totals.setdefault(output, Totals(scores)).add(scores)
             if "accuracy" in scores.metrics:
-                self._add_accuracy(self.totals[output], scores)
+                self._add_accuracy(self.totals[output], scores, name)
         classes = next((scores.classes for scores in measurement.values()), [])
         errors = (scores.signal.error_to_spread for scores in measurement.values() if scores.signal)
         self._worst.append(
@@ -294,20 +294,18 @@ class Scorecard:
         self.totals[output].add_sums({"same_tokens": (generated.same, generated.length)})
         self._generated = sorted([*self._generated, generated], key=lambda each: each.same / each.length)[:_MOST_TEXTS]
 
-    def _add_accuracy(self, totals: Totals, scores: Scores) -> None:
-        start, rows = self._labelled, len(scores.classes)
-        self._labelled += rows
-        if (labels := self.scoring.labels) is None or self.unmeasured or not rows:
+    def _add_accuracy(self, totals: Totals, scores: Scores, name: str) -> None:
+        if not (self._labelling and scores.classes) or self.unmeasured:
             return
-        if self._labelled > len(labels):
-            raise UsageError(f"there {_are(labels)}, but the samples have {self._labelled:,} rows or more")
-        ours, theirs = (np.array(scores.classes) == labels[start : start + rows, None]).sum(axis=0).tolist()
-        totals.add_sums({"accuracy": (theirs, rows), "reference_accuracy": (ours, rows)})
+        answers, widths = np.array(scores.classes), [view.width for view in totals.views]
+        labels = self._labelling.next(name, answers[:, 0], max(*widths, 2) if widths else None)
+        ours, theirs = (answers == labels[:, None]).sum(axis=0).tolist()
+        totals.add_sums({"accuracy": (theirs, len(labels)), "reference_accuracy": (ours, len(labels))})
 
     def check_complete(self) -> None:
-        """Once every sample is added, refuse labels that are left over, and a requirement that measures nothing."""
-        if (labels := self.scoring.labels) is not None and not self.unmeasured and self._labelled != len(labels):
-            raise UsageError(f"there {_are(labels)}, but the samples have {wording.count(self._labelled, 'row')}")
+        """Once every sample is added, refuse labels that do not fit them, and a requirement that measures nothing."""
+        if self._labelling and not self.unmeasured:
+            self._labelling.check_complete()
         measured = {name for each in self.totals.values() for name in each.figures()}
         measured.update("error_to_spread" for each in self.totals.values() if each.signal)
         for each in self.scoring.requirements if self.samples and not self.unmeasured else ():
@@ -394,7 +392,3 @@ def _badness(sample: WorstSample) -> tuple[bool, float]:
 
 def _number(value: float) -> float | None:
     return value if math.isfinite(value) else None
-
-
-def _are(labels: Array) -> str:
-    return "is 1 label" if len(labels) == 1 else f"are {len(labels):,} labels"
