@@ -14,7 +14,11 @@ import numpy as np
 from onnxparity.formats import ensembles
 
 # For each LightGBM setting that converters drop: how the model's text has it, and how it would read without it.
-_IN_THE_TEXT = {"linear_tree": ("is_linear=1", "is_linear=0"), "sigmoid": (r" sigmoid:(?!1\b(?!\.))\S+", " sigmoid:1")}
+_IN_THE_TEXT = {
+    "linear_tree": ("is_linear=1", "is_linear=0"),
+    "sigmoid": (r" sigmoid:(?!1\b(?!\.))\S+", " sigmoid:1"),
+    "objective": (r"objective=multiclassova (num_class:\d+).*", r"objective=multiclass \1"),
+}
 
 
 class Departure(NamedTuple):

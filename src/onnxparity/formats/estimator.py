@@ -19,6 +19,8 @@ from onnxparity.formats.probe import Arrays, Declared, Operator, Plan, Probe
 from onnxparity.scripts import UsersCodeError
 
 _LEARNT = "coef_ intercept_ mean_ scale_ min_ center_ statistics_ components_ categories_ coefs_ intercepts_ classes_"
+_BEYOND_PROBABILITY = 1e-4
+"""How far outside 0..1 a score must lie. Sums of many trees in float32 go a little past 1."""
 _MOST_DENSE = 1 << 26
 """The most elements of a sparse value that is made dense to be looked at. A larger one is passed over."""
 
@@ -65,10 +67,23 @@ class EstimatorProbe(Probe):
             "inputs": list(inputs),
             "outputs": [methods[name] for name in outputs if name in methods] or ["predict", offered[0]],
             "scores": offered[0],
-            "has_raw_scores": "decision_function" in offered[1:],
             "classes": columns,
             "split": _by_class(scores, columns) if is_split else {},
             "has_two_columns": len(columns) == 2 and (is_split or (len(shape) != 1 and shape[-1:] != [1])),
+        }
+
+    def plan_beside(self, plan: Plan, scores: list[Any]) -> Plan:
+        """Fit a classifier's plan to the scores that the other side gives, which its converter's options decide."""
+        # Raw scores of two classes are opposites, and those of more hardly all lie between 0 and 1.
+        are_raw = any(np.abs(each - 0.5).max(initial=0) > 0.5 + _BEYOND_PROBABILITY for each in scores)
+        method = "decision_function" if are_raw and hasattr(self._model, "decision_function") else plan["scores"]
+        has_one_column = len(scores) == 1 and scores[0].shape[1:] in ((), (1,))
+        return {
+            **plan,
+            "scores": method,
+            "outputs": [method if name == plan["scores"] else name for name in plan["outputs"]],
+            "has_two_columns": plan["has_two_columns"] and not has_one_column,
+            "is_stacked": len(scores) == 1,
         }
 
     def departures(self, feeds: Arrays, labels: list[str]) -> list[list[Any]]:
@@ -244,8 +259,9 @@ def _answers(model: Any, table: Any, plan: Plan) -> Arrays:
             answers = ensembles.predictions(model, table, is_classifier="scores" in plan)
         else:
             results = {method: getattr(model, method)(table) for method in _methods(plan)}
-            # A classifier of several targets gives a list, as its file gives a sequence.
-            answers = {name: each if isinstance(each, list) else _dense(each) for name, each in results.items()}
+            # A classifier of several targets gives a list, and its file a sequence or one stacked array.
+            is_kept = {name: isinstance(each, list) and not plan.get("is_stacked") for name, each in results.items()}
+            answers = {name: each if is_kept[name] else _dense(each) for name, each in results.items()}
     if (method := plan.get("scores")) in answers and (own := ensembles.classes_of(model)) is not None:
         scores = answers[method]
         if scores.ndim == 1 and plan["has_two_columns"]:

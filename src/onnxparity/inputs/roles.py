@@ -440,11 +440,16 @@ class Roles:
 
 def _head_size(graph: Graph, attention: Node) -> int | None:
     """Divide the width of the layer that makes the queries, perhaps with the keys and values, among the heads."""
-    heads = attention.attributes["num_heads"] + 2 * attention.attributes["kv_num_heads"] * (not attention.inputs[1])
-    for node in reversed(graph.cut(attention.inputs[:1]).nodes):
-        if ops.CODED.get(node.op, node.op) == "MatMul" and (shape := _shape_of(graph, node.inputs[1])):
-            return node.attributes.get("N", shape[-1]) // heads
-    return None
+
+    def product_behind(name: str) -> Node | None:
+        nodes = reversed(graph.cut([name]).nodes) if name else ()
+        return next((node for node in nodes if ops.CODED.get(node.op, node.op) == "MatMul"), None)
+
+    queries, keys = map(product_behind, attention.inputs[:2])
+    if not (queries and (shape := _shape_of(graph, queries.inputs[1]))):
+        return None
+    heads = attention.attributes["num_heads"] + 2 * attention.attributes["kv_num_heads"] * (keys in (None, queries))
+    return queries.attributes.get("N", shape[-1]) // heads
 
 
 def _uses(graph: Graph, name: str) -> Iterator[tuple[Node, int, Graph]]:

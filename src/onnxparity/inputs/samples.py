@@ -411,8 +411,7 @@ class Samples:
     def variations(self, sample: Values) -> Variations:
         wanted, seed = self.pair.wanted, self.request.seed
         if self.is_decoded and not sample.keys() & FEATURES:
-            pads_left = all(side.pads_left for side in self.pair.sides)
-            bounds = Bounds(self.language.context_length, self._generated.head_size, pads_left)
+            bounds = Bounds(self.language.context_length, self._generated.head_size, self.pair.padded_ends)
             return TextVariations(sample, wanted, self.roles, bounds, seed)
         if self._takes_tables:
             return TableVariations(sample, wanted, self.roles, self.request.hints, seed)

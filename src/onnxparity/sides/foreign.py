@@ -19,7 +19,6 @@ from onnxparity.graph import Constant, Graph, Node
 from onnxparity.graph.model import BITS_KEY
 from onnxparity.graph.trees import Ensemble, Trees
 from onnxparity.once import kept, once
-from onnxparity.policy import GROSS
 from onnxparity.sides.engine import Trace
 from onnxparity.sides.parts import Call, Classifier, Layouts, Levels, Program, Source, StatedPrecision, Table, Weight
 from onnxparity.sides.python.side import Connection, Origin
@@ -97,16 +96,14 @@ class ForeignSide(Side):
         return replace(self, inputs=inputs, outputs=outputs, layouts=layouts, plan=plan, classifier=classifier)
 
     def beside_answer(self, answer: Callable[[], Values | RunError]) -> "ForeignSide":
-        """Give a classifier's raw scores, if the other side's are no probabilities."""
-        if not self.plan.get("has_raw_scores") or isinstance(theirs := answer(), RunError):
+        """Give a classifier's scores in the form that the other side has for them, whatever that declares."""
+        if "scores" not in self.plan or isinstance(theirs := answer(), RunError):
             return self
-        if not any(np.abs(each - 0.5).max(initial=0) > 0.5 + GROSS for each in theirs.values() if holds_floats(each)):
-            return self
-        raw = "decision_function"
-        outputs = {raw if name == self.plan["scores"] else name: spec for name, spec in self.outputs.items()}
-        plan = self.plan | {"scores": raw, "outputs": list(outputs)}
-        classifier = self.classifier and replace(self.classifier, scores=raw)
-        return replace(self, plan=plan, outputs=outputs, classifier=classifier, notes=(*self.notes, RAW_SCORES))
+        plan = self.ask("plan_beside", plan=self.plan, scores=list(filter(holds_floats, theirs.values())))
+        notes = (*self.notes, RAW_SCORES) if plan["scores"] != self.plan["scores"] else self.notes
+        classifier = self.classifier and replace(self.classifier, scores=plan["scores"])
+        outputs = dict.fromkeys(plan["outputs"], Spec())
+        return replace(self, plan=plan, outputs=outputs, classifier=classifier, notes=notes)
 
     def adopt(self, sample: Values) -> Values:
         """Take a lone array for a lone input, whatever name a converter has given that."""
@@ -239,7 +236,8 @@ class ForeignTrace(ForeignRun, TracedRun):
         types = {each.narrow for each in self._operators.values() if each.narrow}
         constants = {_marker(name): Constant.of(np.empty(0, name)) for name in types}
         # A source's float64 is no part of the function that a file should have.
-        dtypes = {name: each.dtype for name, each in self.values.items() if each.dtype != np.float64}
+        arrays = {name: each for name, each in self.values.items() if isinstance(each, np.ndarray)}
+        dtypes = {name: each.dtype for name, each in arrays.items() if each.dtype != np.float64}
         outputs = tuple(self.names.values())
         return Graph(tuple(self._operators), tuple(self.feeds), outputs, constants, {}, 0, dtypes=dtypes).cut(outputs)
 

@@ -72,8 +72,8 @@ class Side(ABC):
     classifier: Classifier | None = None
     layouts: Layouts | None = None
     folder: Folder | None = None
-    pads_left: bool = True
-    """Whether it is meant to take text that is padded on the left."""
+    padded_ends: frozenset[str] = frozenset({"left", "right"})
+    """Those at which it is meant to take padded text."""
     notes: tuple[str, ...] = ()
     """What the report should say of how it is run."""
 
@@ -311,13 +311,13 @@ class OnnxSide(Side):
 
     @classmethod
     def of(cls, name: str, model: Model, path: Path | None, engine: Engine) -> Self:
-        graph = model.graph
+        graph, is_from_genai = model.graph, model.skeleton.producer_name == "onnxruntime-genai"
         return cls(
             name=name,
             inputs={own: graph.spec(own) for own in graph.inputs},
             outputs={own: graph.spec(own) for own in graph.outputs},
             files=model.files,
-            pads_left=model.skeleton.producer_name != "onnxruntime-genai",
+            padded_ends=frozenset({"right"}) if is_from_genai else cls.padded_ends,
             model=model,
             graph=graph,
             engine=engine,

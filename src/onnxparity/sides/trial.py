@@ -138,6 +138,10 @@ class Pair:
         theirs = {name: _as_compared(self.candidate, own, ours.get(name, Spec())) for name, own in self.inputs.items()}
         return {name: _stricter(ours.get(name, Spec()), theirs.get(name, Spec())) for name in {**ours, **theirs}}
 
+    @property
+    def padded_ends(self) -> frozenset[str]:
+        return self.reference.padded_ends & self.candidate.padded_ends
+
     def is_one_model(self) -> bool:
         """Say whether the sides are the same graph on the same runtime, paired as they stand."""
         ours, theirs = self.reference.onnx, self.candidate.onnx

@@ -194,7 +194,9 @@ class Decoding:
 
     def notes(self) -> list[str]:
         notes = [context_is_full(self.steps)] if self._most_steps < self.generator.steps else []
-        return notes + ([NO_LEFT_PADDING] if not all(side.pads_left for side in self.first.pair.sides) else [])
+        if MASK in self.first.sample and "left" not in (ends := self.first.pair.padded_ends):
+            notes.append(NO_LEFT_PADDING if ends else NO_PADDING)
+        return notes
 
     def trials(self) -> Iterator[tuple[int, Trial, float]]:
         """Yield the steps to audit, each with its number and its error on each side's own cache.
@@ -298,6 +300,7 @@ def _error(ours: Array, theirs: Array) -> float:
 # What the report says
 
 NO_LEFT_PADDING = "Left padding was not tried: onnxruntime-genai's models are made for padding on the right."
+NO_PADDING = "Padded batches were not tried: ONNX Runtime takes none with a cache of a sliding window's size."
 
 
 def context_is_full(steps: int) -> str:

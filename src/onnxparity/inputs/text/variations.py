@@ -24,7 +24,7 @@ class Bounds:
 
     context_length: int | None
     head_size: int | None
-    pads_left: bool
+    padded_ends: frozenset[str]
 
 
 class TextVariations(Variations):
@@ -49,9 +49,9 @@ class TextVariations(Variations):
             return
         yield Variation("one token", self._of(self._prompt[-1:]))
         rows_of_batch = [self._drawn(length), self._drawn(length // 2)][self._fixes_rows :]
-        if self._mask in self._specs:
+        if self._mask in self._specs and "right" in self._bounds.padded_ends:
             yield Variation("a batch of unequal lengths", self._of(*rows_of_batch, length=length))
-        if self._mask in self._specs and self._bounds.pads_left:
+        if self._mask in self._specs and "left" in self._bounds.padded_ends:
             yield Variation("left padding", self._of(*rows_of_batch, length=length, is_left=True))
         yield from self._long(_LONG)
 

@@ -87,7 +87,7 @@ def in_the_usual_form(file: OnnxSide, names: Mapping[str, str] | None = None) ->
     }
     graph = with_nodes(graph, [node.edited(None, None, sliding_window_cache=None) for node in windowed])
     side = Dialect(file, names, windows).side(with_names(graph, names))
-    return replace(side, is_assembled=True)
+    return replace(side, is_assembled=True, padded_ends=frozenset() if windowed else side.padded_ends)
 
 
 def _with_windowed_caches(graph: Graph) -> list[Node]:
