@@ -319,7 +319,8 @@ def _with_signal_to_noise(found: Examination) -> Examination:
         if erased and name in erased.lost and erased.is_of_a_part:
             answer = replace(answer, keeps_its_parts=False)
         answer = _beside_the_usual_size(experiments, name, answer) if entry.is_reduced and entry.is_given else answer
-        if left.get(name, answer.error_to_spread) > ceiling_of(is_quantized=answer.is_quantized):
+        is_over = left.get(name, answer.error_to_spread) > ceiling_of(is_quantized=answer.is_quantized)
+        if is_over and not answer.gap.mismatch:
             outcome = arbitrate(experiments, name, entry.name)
             _log.debug("%s is over its ceiling: %s", name, getattr(outcome, "kind", outcome))
             if isinstance(outcome, Exemption):

@@ -161,8 +161,8 @@ def _tie(experiments: Experiments, regions: Localization, tied: list[Region]) ->
     found = _spliced("tie", told, experiments, regions, tied) if tied else None
     right = experiments.trial.other(replayed).outputs
     if not found and (flip := first_flip(regions.replayer, experiments.noise().of_both().centred_on(right))):
-        found = _left("tie", told, experiments, replayed, flip.outputs, tied)
-        found = found and replace(found, flip=flip)
+        names = frozenset(region.replayed.output for region in tied)
+        found = Removal("tie", told, flip.score, {replayed.role: flip.outputs}, names, flip)
     if not found:
         return None
     # Two ids that float16 makes one number are no near tie.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import onnx
+from onnx import helper
 
 from onnxparity.graph.load import ELSEWHERE, copy_of
 from onnxparity.graph.model import Constant, Graph, Node, all_nodes, bodies, in_order, label_of, schema_of, spec_of
@@ -22,7 +23,7 @@ _NOISE = re.compile(
 )
 
 
-Harmless = Literal["unsorted-nodes", "stale-inner-shape", "stale-output-shape"]
+Harmless = Literal["unsorted-nodes", "stale-inner-shape", "stale-output-shape", "flat-signal"]
 
 
 @dataclass(frozen=True)
@@ -115,10 +116,21 @@ def _free_output_sizes(model: onnx.ModelProto) -> None:
             dim.Clear()
 
 
+def _give_signals_a_channel(model: onnx.ModelProto) -> None:
+    """Give each STFT's real signal the last axis of 1 that PyTorch's exporter leaves out. Any other keeps its shape."""
+    for place, node in reversed(list(enumerate(model.graph.node))):
+        if node.op_type == "STFT" and node.input:
+            sizes, signal = f"~sizes{place}", f"~signal{place}"
+            model.graph.node.insert(place, helper.make_node("Reshape", [node.input[0], sizes], [signal]))
+            model.graph.initializer.append(helper.make_tensor(sizes, onnx.TensorProto.INT64, [3], [0, 0, -1]))
+            node.input[0] = signal
+
+
 _MENDS: dict[Harmless, Callable[[onnx.ModelProto], None]] = {
     "unsorted-nodes": _sort_nodes,
     "stale-inner-shape": _drop_inner_shapes,
     "stale-output-shape": _free_output_sizes,
+    "flat-signal": _give_signals_a_channel,
 }
 
 

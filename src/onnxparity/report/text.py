@@ -20,7 +20,7 @@ from onnxparity.findings import (
     SweepReport,
     Verdict,
 )
-from onnxparity.policy import FEW_ROWS
+from onnxparity.policy import FEW_ROWS, QUANTIZED_CEILING
 from onnxparity.report.headlines import REASONS, share_of_spread
 from onnxparity.report.quality import figures, remarks
 from onnxparity.report.table import columns
@@ -268,7 +268,9 @@ def _grounds(report: Report) -> Iterator[str]:
     measured = [gap for gap in outputs if gap.basis == "rounding" and gap.error_to_spread and gap.name not in alike]
     if worst := max(measured, key=lambda gap: gap.error_to_spread or 0, default=None):
         written = f", and by {percent(worst.as_written)} as its float16 is written" if worst.as_written else ""
-        yield "Rounding explains the error on each input, and the signal survives:"
+        is_borne = (worst.error_to_spread or 0) > QUANTIZED_CEILING and report.quality and report.quality.requirements
+        survives = "your requirement accepts it" if is_borne else "the signal survives"
+        yield f"Rounding explains the error on each input, and {survives}:"
         yield f'"{worst.name}" is {share_of_spread(worst)}{written}.'
     for basis, told in _BASES.items():
         if names := [gap.name for gap in outputs if gap.basis == basis]:

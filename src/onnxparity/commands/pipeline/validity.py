@@ -117,6 +117,7 @@ COMPARED_TRIMMED = "Trimming the node's unused outputs makes the model valid, so
 AGREES_THOUGH_INVALID = "Run in spite of that, the sides agree on this input."
 _ADVICE = {
     "unsorted-nodes": "its nodes are out of order; sort them, as onnx_ir's graph.sort() does",
+    "flat-signal": "an STFT takes a signal without its last axis of 1; add that with an Unsqueeze",
     "stale-inner-shape": "it declares a wrong shape for an inner value; clear graph.value_info",
     "stale-output-shape": "it declares a wrong size for an output; correct it, or leave it open",
 }

@@ -17,6 +17,7 @@ from onnxparity.findings import Role
 from onnxparity.graph import Node
 from onnxparity.graph.likeness import origin
 from onnxparity.graph.precision import DeclaredPrecision, is_quantized_alone, narrower_type
+from onnxparity.sides.engine import trace
 from onnxparity.sides.side import GraphRun
 from onnxparity.tensors.distance import identical
 from onnxparity.tensors.values import Array, Spec, Values, cast, holds_floats, rounding_step, same_bits
@@ -33,6 +34,8 @@ class Flip:
     target: Target
     outputs: Values
     """The replayed side's, when it is held to the traced side's choices."""
+    score: float
+    """Their error, in units of rounding."""
 
 
 def tied_nodes(region: Region) -> list[Node]:
@@ -114,23 +117,36 @@ def first_flip(replayer: Replayer, allowance: Allowance) -> Flip | None:
     try:
         # With the optimizer on, since that is where the rounding comes from.
         theirs = _exposed(traced, list(pairs.values()), {})
-        held = Alignment({own: links[own] for own in pairs})
-        ours = _exposed(replayed, list(pairs), held.feeds(pairs, theirs, {}))
+        held = Alignment({own: links[own] for own in pairs}).feeds(pairs, theirs, {})
+        ours = _exposed(replayed, list(pairs), held)
     except RunError:
         return None
     flipped = [own for own, name in pairs.items() if not same_bits(ours[own], cast(theirs[name], ours[own].dtype))]
-    outputs = ours | {own: theirs[name] for own, name in pairs.items()}
-    if not flipped or not allowance.admits_overall(replayed.compared(outputs)):
+    outputs = replayed.compared(ours | {own: theirs[name] for own, name in pairs.items()})
+    has_other_shape = any(
+        Spec.of(each).shape != Spec.of(replayed.outputs[name]).shape for name, each in outputs.items()
+    )
+    if flipped and has_other_shape and is_quantized_alone(replayed.graph, traced.graph):
+        allowance = allowance.joined(_noise_when_held(replayed, held).centred_on(traced.outputs, replayed.names))
+    if not flipped or (score := allowance.overall_score(outputs)) > policy.LIMIT:
         return None
     nodes = [(traced.graph.producer[pairs[own]], replayed.graph.producer[own]) for own in flipped]
     if not all(_operands_agree(traced, replayed, *pair, theirs, ours) for pair in nodes):
         return None
-    own = min(flipped, key=replayed.graph.place_of)
+    # A length is settled by the last choice, and those before it may be harmless.
+    own = (max if has_other_shape else min)(flipped, key=replayed.graph.place_of)
     mine, other = ours[own], theirs[pairs[own]]
     count = int((mine != other).sum()) if mine.shape == other.shape else other.size
     target = own, pairs[own]
     choosers = traced.graph.producer[pairs[own]], replayed.graph.producer[own]
-    return Flip(*choosers, count, other.size, target, replayed.compared(outputs))
+    return Flip(*choosers, count, other.size, target, outputs, score)
+
+
+def _noise_when_held(run: GraphRun, held: Values) -> Allowance:
+    """Measure the grids' noise with the choices held. That of the run itself is of an output of another length."""
+    graph = run.graph.cut(run.names.values(), held)
+    values = trace(run.engine, graph, run.feeds | held).values
+    return measure_rounding(run.engine, graph, values, DeclaredPrecision(quantized=True))
 
 
 def _first_flip_from_recorded(replayer: Replayer, allowance: Allowance) -> Flip | None:
@@ -143,7 +159,9 @@ def _first_flip_from_recorded(replayer: Replayer, allowance: Allowance) -> Flip 
         if not same_bits(ours, other):
             outputs = with_values_spliced(replayer, targets)
             count = int((ours != other).sum()) if ours.shape == other.shape else other.size
-            flip = Flip(None, graph.producer[own], count, other.size, (own, theirs), outputs)
+            flip = Flip(
+                None, graph.producer[own], count, other.size, (own, theirs), outputs, allowance.overall_score(outputs)
+            )
             return flip if allowance.admits(outputs) else None
     return None
 
@@ -192,7 +210,9 @@ def _operands_agree(
         precision = DeclaredPrecision(quantized=is_quantized_alone(replayed.graph, traced.graph))
         own = measure_rounding(replayed.engine, replayed.graph.cut(names.values()), replayed.trace().values, precision)
         allowance = allowance.joined(own.centred_on(expected, names))
-    return allowance.admits_overall(actual)
+    # An earlier choice that is held, such as the bin of a spline, may take a value further than rounding did.
+    free = {name: replayed.trace().values.get(own) for name, own in names.items()}
+    return allowance.admits_overall(actual) or allowance.admits_overall(free)
 
 
 def breakers_of_order(region: Region) -> list[Role]:
