@@ -12,11 +12,11 @@ import onnxmltools
 import pandas as pd
 import pytest
 import xgboost
-from helpers import only_finding, repro, run, saved
+from helpers import case, only_finding, repro, run, saved
 from onnxmltools.convert.common.data_types import FloatTensorType
 from planting import set_attribute
 from skl2onnx import to_onnx
-from sklearn import cluster, decomposition, ensemble, linear_model, neural_network, svm, tree
+from sklearn import cluster, decomposition, ensemble, linear_model, multioutput, neural_network, svm, tree
 from sklearn.compose import ColumnTransformer
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.impute import SimpleImputer
@@ -24,7 +24,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from onnxparity import compare
+from onnxparity import UsageError, compare
 from onnxparity.formats.ensembles import trees_of
 from onnxparity.graph.trees import LEAF, Trees
 
@@ -318,3 +318,69 @@ def test_our_walk_reaches_the_leaves_that_the_framework_does(model, leaves):
             left = trees.goes_left(nodes, trees.seen(rows)[np.arange(len(rows)), trees.feature[nodes]])
             nodes = np.where(trees.feature[nodes] == LEAF, nodes, np.where(left, trees.left[nodes], trees.right[nodes]))
         assert len(set(zip(nodes, theirs, strict=True))) == len(set(nodes)) == len(set(theirs)) > 1
+
+
+PAIRS = np.c_[TWO, THREE]
+
+
+@pytest.mark.parametrize(
+    ("model", "target", "options"),
+    [
+        (linear_model.LogisticRegression(), WORDS, {"zipmap": "columns"}),
+        (linear_model.LogisticRegression(), TWO, {"raw_scores": True}),
+        (linear_model.RidgeClassifier(), TWO, {}),
+        (linear_model.RidgeClassifier(), THREE, {}),
+        (multioutput.MultiOutputClassifier(linear_model.LogisticRegression()), PAIRS, {"zipmap": False}),
+    ],
+    ids=["columns", "raw scores", "ridge of two", "ridge of three", "several targets"],
+)
+def test_each_form_of_a_classifiers_scores_passes_and_its_twin_does_not(model, target, options):
+    proto = converted(model.fit(TRAIN, target), options={id(model): options} if options else None)
+    assert (result := compare(model, proto, ROWS)).ok, result
+    assert ("raw_scores" in str(result)) == ("raw_scores" in options)
+    node = node_of(proto, "LinearClassifier")
+    set_attribute(node, "coefficients", [1.02 * each for each in listed(node, "coefficients")])
+    assert compare(model, proto, ROWS).verdict == "different"
+
+
+def test_lightgbms_model_txt_and_one_that_is_cut_off():
+    model = SOUND["lightgbm's booster"]()
+    model.save_model("model.txt")
+    assert compare("model.txt", converted(model), ROWS, search="none").ok
+    other = lightgbm.LGBMClassifier(**QUIET | {"max_depth": 2}).fit(TRAIN, TWO).booster_
+    assert compare("model.txt", converted(other), ROWS).verdict == "different"
+    Path("model.txt").write_text(model.model_to_string()[:2000])
+    with pytest.raises(UsageError, match="no whole model"):
+        compare("model.txt", converted(model), ROWS)
+
+
+def test_lightgbms_categories_of_text_are_fed_as_their_codes():
+    table = pd.DataFrame(TRAIN, columns=list("abcd")).assign(c=pd.Categorical(WORDS))
+    model = lightgbm.LGBMRegressor(**QUIET).fit(table, THREE + TRAIN[:, 3])
+    table.to_csv("rows.csv", index=False)
+    result = compare(model, converted(model), "rows.csv")
+    assert result.ok and any('codes of "c"' in note for note in result.notes), result
+    renamed = table.assign(c=table.c.cat.reorder_categories(["mid", "high", "low"]))
+    other = lightgbm.LGBMRegressor(**QUIET).fit(renamed, THREE + TRAIN[:, 3])
+    assert compare(model, converted(other), "rows.csv").verdict == "different"
+
+
+def test_an_objective_that_the_converter_takes_for_softmax():
+    model = lightgbm.LGBMClassifier(objective="ova", **QUIET).fit(TRAIN, THREE)
+    assert "objective" in only_finding(compare(model, converted(model), ROWS), "export-mistranslation").summary
+
+
+def test_a_missing_category_agrees_once_it_is_spelt_as_the_file_has_it():
+    case("onehot_missing_category")
+    table = pd.read_csv("rows.csv")
+    assert compare("model.py:build", "model.onnx", table.fillna({"City": "nan", "Plan": "nan"}), search="none").ok
+
+
+def test_no_setting_is_blamed_for_other_weights():
+    texts = np.array(["the red apple", "a green pear", "the red car", "fast green car"] * 5, object)
+    model = make_pipeline(TfidfVectorizer(stop_words=["the"], sublinear_tf=True), linear_model.LogisticRegression())
+    proto = to_onnx(model.fit(texts, [0, 0, 1, 1] * 5), texts[:1], options={TfidfVectorizer: {"locale": "C"}})
+    node = node_of(proto, "TfIdfVectorizer")
+    set_attribute(node, "ngram_indexes", listed(node, "ngram_indexes")[::-1])
+    result = compare(model, proto, texts[:4])
+    assert result.verdict == "different" and "setting" not in str(result)

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +33,6 @@ def test_a_picture_comes_out_as_a_viewer_shows_it():
     assert (fed(Image.fromarray(PIXELS), exif=turned) == np.rot90(PIXELS, -1)).all()
     grey = PIXELS[..., 0]
     assert (fed(Image.fromarray(grey)) == grey[..., None]).all()
-    assert (fed(Image.fromarray(grey.astype(np.uint16) * 257)) == grey[..., None]).all()
     assert (fed(Image.fromarray(PIXELS).quantize(256)) == PIXELS).all()
     clear = np.dstack([PIXELS, np.where(grey > 128, 255, 0).astype(np.uint8)])
     assert (fed(Image.fromarray(clear)) == np.where(clear[..., 3:], PIXELS, 255)).all()
@@ -96,3 +96,16 @@ def test_bad_pictures_are_named():
     Image.new("1", (12000, 12000)).save("photos/3.png")
     with pytest.raises(UsageError, match="exceeds limit"):
         compare(*sides, "photos", preprocess="unit")
+
+
+def test_sixteen_bits_of_grey_are_all_kept_and_of_colour_are_refused():
+    depth = PIXELS[..., 0].astype(np.uint16) * 3
+    assert (fed(Image.fromarray(depth)) == depth[..., None]).all()
+    np.testing.assert_allclose(fed(Image.fromarray(depth), "unit")[..., 0], depth / 65535, 1e-6)
+    Image.fromarray(PIXELS).save("colour.png")
+    stored = bytearray(Path("colour.png").read_bytes())
+    stored[24] = 16  # the depth, in the header
+    stored[29:33] = zlib.crc32(stored[12:29]).to_bytes(4)
+    Path("colour.png").write_bytes(stored)
+    with pytest.raises(UsageError, match="16 bits of colour"):
+        dump(copy(), "colour.png", preprocess="unit", output="fed.npz")

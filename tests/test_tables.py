@@ -154,3 +154,25 @@ def test_a_first_line_that_may_be_either_gets_a_note(content, wanted):
     reader = Tables(wanted)
     assert [len(array) for array in reader.in_file(Path("rows.csv"))[0].values()] == [1]
     assert any("taken for its header" in note for note in reader.notes)
+
+
+def test_an_empty_row_is_left_out_wherever_it_is():
+    assert read(CLEAN.replace("NA,", ",,\nNA,") + ",,\n") == read(CLEAN)
+
+
+def test_one_column_of_text_keeps_its_separators():
+    wanted = {"text": Spec(np.dtype(object), (None,))}
+    assert read('text\ngood; but slow\n"fine, really"\n', wanted) == {"text": "['good; but slow', 'fine, really']"}
+
+
+@pytest.mark.parametrize(
+    ("content", "told"),
+    [
+        (CLEAN[:-4], "last row, .*Malmö.* has 2 of 3 cells"),
+        (f"Customers 2026\n{CLEAN}", "first line, .Customers 2026., looks like a title"),
+        (f"Customers 2026,,\n,,\n{CLEAN}", "first line, .Customers 2026., looks like a title"),
+    ],
+)
+def test_a_row_that_is_cut_off_and_a_title_are_named(content, told):
+    with pytest.raises(UsageError, match=told):
+        read(content)

@@ -186,7 +186,7 @@ class EstimatorProbe(Probe):
     def finish(self, feeds: Arrays, plan: Plan, features: Any) -> Arrays:
         """Run the last step on other features of the same form."""
         given, _ = self._features(feeds)
-        if hasattr(given, "columns"):
+        if hasattr(given, "columns") and not ensembles.categories_of(self._last):
             given = type(given)(features, columns=given.columns)
         else:
             given = type(given)(features) if hasattr(given, "toarray") else features
@@ -203,7 +203,9 @@ class EstimatorProbe(Probe):
                 names = [str(name).rpartition("__")[2] for name in self._model[:-1].get_feature_names_out()]
             except (AttributeError, TypeError, ValueError):  # a step that cannot name its results
                 names = None
-        if (features := _dense(given)).dtype == object or ensembles.categories_of(self._last):
+        if hasattr(given, "columns"):  # the trees split on a category's codes
+            given = given.apply(lambda own: own.cat.codes.where(own.notna()) if own.dtype == "category" else own)
+        if (features := _dense(given)).dtype == object:
             return None
         return {"trees": trees, "features": features, "names": names}
 

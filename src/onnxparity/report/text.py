@@ -145,7 +145,7 @@ class _Page:
         return [lead, *self._indented(remarks(quality, is_generated))]
 
     def _precision(self, precision: Precision) -> Iterator[str]:
-        yield f"The candidate is {precision.kind}:"
+        yield f"The candidate is {precision.kind}{':' if precision.outputs else '.'}"
         for output in precision.outputs[:_MOST_OUTPUTS]:
             yield self.wrapped(f'"{output.name}": {accuracy(output)}', "   ", " " * 6)
         if precision.shares:

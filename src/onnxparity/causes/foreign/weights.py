@@ -54,7 +54,7 @@ class _Slot:
 @hypothesis("weights-differ", has_a_foreign_side)
 def in_region(region: Region, problem: Problem) -> Explanation | None:
     run, piece = region.traced.run, region.replayed.graph
-    if not isinstance(run, ForeignTrace) or isinstance(region.actual, RunError):
+    if not isinstance(run, ForeignTrace) or not isinstance(region.actual, np.ndarray):
         return None
     if not (weights := run.weights_in(region.traced.graph)):
         return None

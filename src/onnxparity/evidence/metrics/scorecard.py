@@ -331,6 +331,8 @@ class Scorecard:
         """Give each output's error in the terms in which users judge a float16 or quantized model."""
         found = []
         for name, totals in self.totals.items():
+            if totals.guess.task == "audio" and not totals.signal:  # of another length on every sample
+                continue
             signal = totals.signal if math.isfinite(totals.largest_error) else None
             l2, cosine = (_number(signal.relative_l2), _number(signal.cosine)) if signal else (None, None)
             found.append(Accuracy(name, _number(totals.largest_error), l2, cosine, None))

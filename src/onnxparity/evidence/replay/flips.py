@@ -123,18 +123,20 @@ def first_flip(replayer: Replayer, allowance: Allowance) -> Flip | None:
         return None
     flipped = [own for own, name in pairs.items() if not same_bits(ours[own], cast(theirs[name], ours[own].dtype))]
     outputs = replayed.compared(ours | {own: theirs[name] for own, name in pairs.items()})
-    has_other_shape = any(
-        Spec.of(each).shape != Spec.of(replayed.outputs[name]).shape for name, each in outputs.items()
-    )
-    if flipped and has_other_shape and is_quantized_alone(replayed.graph, traced.graph):
-        allowance = allowance.joined(_noise_when_held(replayed, held).centred_on(traced.outputs, replayed.names))
+    nodes = [(traced.graph.producer[pairs[own]], replayed.graph.producer[own]) for own in flipped]
+    is_resized = any(Spec.of(each).shape != Spec.of(replayed.outputs[name]).shape for name, each in outputs.items())
+    noise = None
+    if flipped and is_resized and is_quantized_alone(replayed.graph, traced.graph):
+        noise = _noise_when_held(replayed, held, [name for _, node in nodes for name in _operands(replayed, node)])
+        allowance = allowance.joined(noise.centred_on(traced.outputs, replayed.names))
     if not flipped or (score := allowance.overall_score(outputs)) > policy.LIMIT:
         return None
-    nodes = [(traced.graph.producer[pairs[own]], replayed.graph.producer[own]) for own in flipped]
-    if not all(_operands_agree(traced, replayed, *pair, theirs, ours) for pair in nodes):
+    if not all(_operands_agree(traced, replayed, *pair, theirs, ours, noise) for pair in nodes):
         return None
-    # A length is settled by the last choice, and those before it may be harmless.
-    own = (max if has_other_shape else min)(flipped, key=replayed.graph.place_of)
+    # A length is settled by the last choice before the shapes part, and those before that one may be harmless.
+    unresized = [own for own in flipped if np.shape(replayed.trace().values.get(own)) == ours[own].shape]
+    in_turn = sorted(unresized or flipped, key=replayed.graph.place_of)
+    own = in_turn[-1 if is_resized else 0]
     mine, other = ours[own], theirs[pairs[own]]
     count = int((mine != other).sum()) if mine.shape == other.shape else other.size
     target = own, pairs[own]
@@ -142,9 +144,9 @@ def first_flip(replayer: Replayer, allowance: Allowance) -> Flip | None:
     return Flip(*choosers, count, other.size, target, outputs, score)
 
 
-def _noise_when_held(run: GraphRun, held: Values) -> Allowance:
+def _noise_when_held(run: GraphRun, held: Values, operands: list[str]) -> Allowance:
     """Measure the grids' noise with the choices held. That of the run itself is of an output of another length."""
-    graph = run.graph.cut(run.names.values(), held)
+    graph = run.graph.cut([*run.names.values(), *operands], held)
     values = trace(run.engine, graph, run.feeds | held).values
     return measure_rounding(run.engine, graph, values, DeclaredPrecision(quantized=True))
 
@@ -159,9 +161,8 @@ def _first_flip_from_recorded(replayer: Replayer, allowance: Allowance) -> Flip 
         if not same_bits(ours, other):
             outputs = with_values_spliced(replayer, targets)
             count = int((ours != other).sum()) if ours.shape == other.shape else other.size
-            flip = Flip(
-                None, graph.producer[own], count, other.size, (own, theirs), outputs, allowance.overall_score(outputs)
-            )
+            score = allowance.overall_score(outputs)
+            flip = Flip(None, graph.producer[own], count, other.size, (own, theirs), outputs, score)
             return flip if allowance.admits(outputs) else None
     return None
 
@@ -196,9 +197,15 @@ def _operands(run: GraphRun, node: Node) -> list[str]:
 
 
 def _operands_agree(
-    traced: GraphRun, replayed: GraphRun, first: Node, second: Node, theirs: Values, ours: Values
+    traced: GraphRun,
+    replayed: GraphRun,
+    first: Node,
+    second: Node,
+    theirs: Values,
+    ours: Values,
+    noise: Allowance | None,
 ) -> bool:
-    """Otherwise the flip only inherits a real error."""
+    """Otherwise the flip only inherits a real error. `noise` is the replayed side's, if that is known."""
     names = dict(zip(_operands(traced, first), _operands(replayed, second), strict=False))
     names = {name: own for name, own in names.items() if holds_floats(theirs[name])}
     expected, actual = {name: theirs[name] for name in names}, {name: ours[own] for name, own in names.items()}
@@ -208,7 +215,8 @@ def _operands_agree(
     ).centred_on(expected)
     if not allowance.admits(actual):
         precision = DeclaredPrecision(quantized=is_quantized_alone(replayed.graph, traced.graph))
-        own = measure_rounding(replayed.engine, replayed.graph.cut(names.values()), replayed.trace().values, precision)
+        piece, values = replayed.graph.cut(names.values()), replayed.trace().values
+        own = noise or measure_rounding(replayed.engine, piece, values, precision)
         allowance = allowance.joined(own.centred_on(expected, names))
     # An earlier choice that is held, such as the bin of a spline, may take a value further than rounding did.
     free = {name: replayed.trace().values.get(own) for name, own in names.items()}
