@@ -30,8 +30,8 @@ RIGHT_VERDICTS = {
     "smol-int4": ["different", "inconclusive"],  # correct and lossy, which one prompt may be too little to show
     "t5": ["equivalent"],
     "whisper": ["equivalent"],
-    "piper": ["different"],  # a tie in the durations
-    "kokoro": ["invalid"],  # the checker rejects its STFT
+    "piper": ["different"],  # correct and lossy
+    "kokoro": ["different"],  # a tie in the durations
 }
 KEEP_TOKENS = """
 import numpy as np

@@ -384,3 +384,14 @@ def test_no_setting_is_blamed_for_other_weights():
     set_attribute(node, "ngram_indexes", listed(node, "ngram_indexes")[::-1])
     result = compare(model, proto, texts[:4])
     assert result.verdict == "different" and "setting" not in str(result)
+
+
+def test_a_moved_threshold_beside_categories_is_no_tie():
+    table = pd.DataFrame(TRAIN, columns=list("abcd")).assign(c=pd.Categorical(THREE))
+    model = lightgbm.LGBMRegressor(**QUIET).fit(table, THREE + TRAIN[:, 3])
+    proto, rows = converted(model), np.c_[ROWS[:4, :2], [0, 1, 2, 0], ROWS[:4, 3]].astype(np.float32)
+    assert compare(model, proto, rows).ok
+    node = node_of(proto, "Tree")
+    splits = zip(listed(node, "nodes_values"), listed(node, "nodes_modes"), strict=True)
+    set_attribute(node, "nodes_values", [value + 1e-4 * (mode == b"BRANCH_LEQ") for value, mode in splits])
+    assert compare(model, proto, rows).verdict == "different"

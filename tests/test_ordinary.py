@@ -197,23 +197,26 @@ def test_an_stft_without_its_last_axis_only_gets_a_note_and_is_still_compared():
 
 
 def voice(bias=0.0):
-    """Each of 64 sounds lasts as long as a layer says, and the output has a row for each step of each."""
-    text = """(float[64,32] x) => (float[n,16] y) {
+    """Each of 64 sounds lasts as many frames as a layer says."""
+    text = """(float[64,32] x) => (float[1,n] y) {
         score = MatMul(x, w) shifted = Add(score, bias) size = Abs(shifted) lasting = Ceil(size)
-        total = ReduceSum<keepdims=0>(lasting) steps = Range(zero, total, one) column = Unsqueeze(steps, last)
-        wave = Sin(column) h = MatMul(x, v) tone = ReduceMean<axes=[0]>(h) y = Mul(wave, tone) }"""
-    return model(text, w=normal(32, 1), v=normal(32, 16, seed=1), bias=bias, zero=0.0, one=1.0, last=[1])
+        frames = ReduceSum<keepdims=0>(lasting) steps = Range(zero, frames, step) row = Unsqueeze(steps, first)
+        wave = Sin(row) loudness = ReduceMean<keepdims=0>(size) y = Div(wave, loudness) }"""
+    return model(text, w=normal(32, 1), bias=bias, zero=0.0, step=1 / 16, first=[0])
 
 
 def test_a_duration_that_rounds_the_other_way_is_a_tie_and_a_shifted_one_is_not():
     def shorter(sample):
-        return len({len(plain_run(name, sample)[0]) for name in ("float.onnx", "int8.onnx")}) > 1
+        return len({plain_run(name, sample)[0].size for name in ("float.onnx", "int8.onnx")}) > 1
 
     saved(voice(), "float.onnx")
     saved(rewrites.dynamic_int8(voice(), weight_type=QuantType.QUInt8), "int8.onnx")
     sample = next(filter(shorter, ({"x": normal(64, 32, seed=seed)} for seed in range(50))))
     assert only_finding(compare("float.onnx", "int8.onnx", sample), "tie").candidate_ops == ["Ceil"]
-    shifted = compare("float.onnx", rewrites.dynamic_int8(voice(1.5), weight_type=QuantType.QUInt8), sample)
+    assert "--wav" in compare("float.onnx", "int8.onnx", sample, task="audio").findings[0].fix.summary
+    speech = {"task": "audio", "require": "spectral_distance<=99"}
+    assert compare("float.onnx", "int8.onnx", sample, **speech).ok
+    shifted = compare("float.onnx", rewrites.dynamic_int8(voice(1.5), weight_type=QuantType.QUInt8), sample, **speech)
     assert shifted.verdict == "different" and shifted.findings[0].cause != "tie"
 
 
@@ -227,13 +230,20 @@ def test_an_assignment_in_a_scripted_loop_is_placed():
 
         def forward(self, x):
             h = self.first(x)
+            out = h.clone()
             for row in range(h.shape[0]):
-                part = h[row]
-                part[0] = 1.0
-            return self.last(h)
+                out[row] = h[row].cumsum(0)
+            return self.last(out)
 
     module, x = torch.jit.script(Rows().eval()), torch.randn(3, 4)
     torch.onnx.export(module, (x,), "model.onnx", dynamo=False, input_names=["x"])
-    result = compare(module, "model.onnx", {"x": x.numpy()})
-    print(result)
-    assert 0
+    assert compare(module, "model.onnx", {"x": x.numpy()}, search="none").ok
+
+    def drop_the_assignment(graph):
+        body = next(node for node in graph.node if node.op_type == "Loop").attribute[0].g
+        scatter = next(node for node in body.node if node.op_type == "ScatterND")
+        scatter.CopyFrom(onnx.helper.make_node("Identity", scatter.input[:1], scatter.output))
+
+    edit("model.onnx", drop_the_assignment)
+    finding = only_finding(compare(module, "model.onnx", {"x": x.numpy()}), "export-mistranslation")
+    assert "nothing for" in finding.summary and "test_ordinary.py" in finding.source, finding

@@ -1,5 +1,7 @@
 """Values within rounding of each other, or of a threshold, send a discrete choice two ways."""
 
+from dataclasses import replace
+
 from onnxparity.causes.explanation import Explanation, Site, of_region, picture_of, restore, round_alike
 from onnxparity.causes.problem import Problem, hypothesis, is_removed
 from onnxparity.causes.source import source_at_fault
@@ -19,7 +21,9 @@ def in_trial(problem: Problem) -> list[Explanation]:
         return []
     if not (regions := problem.experiments.regions()):
         return [Explanation("tie", unplaced_flip(), ROBUST_CHOICE)]
-    return [_of_flip(problem.removal.flip, regions.replayer)] if problem.removal.flip else []
+    found = [_of_flip(problem.removal.flip, regions.replayer)] if problem.removal.flip else []
+    is_speech = any(answer.task == "audio" for answer in problem.examination.entry.answers.values())
+    return [replace(each, advice=LISTEN) if is_speech and not each.fixes else each for each in found]
 
 
 @hypothesis("tie")
@@ -58,6 +62,7 @@ def _of_flip(flip: Flip, replayer: Replayer) -> Explanation:
 # What the report says
 
 ROBUST_CHOICE = "make the choice robust, with a margin or a tie-break, or compute its input the same way on both sides"
+LISTEN = "listen to both sides with --wav DIR; if they sound alike, bound spectral_distance with --require"
 
 
 @statement

@@ -111,7 +111,7 @@ def _of_calibration(step: Any) -> Iterator[Departure]:
     def stepped(calibrators: list[Any]) -> list[Any]:
         return [_with(each, f_=partial(_at_the_nearest_knot, each)) for each in calibrators]
 
-    if not (fitted := getattr(step, "calibrated_classifiers_", None)):
+    if not (fitted := getattr(step, "calibrated_classifiers_", [])):
         return
     if all(hasattr(fitted[0].estimator, name) for name in ("decision_function", "predict_proba")):
         yield Departure("probabilities", [], partial(changed, estimator=_WithoutRawScores))

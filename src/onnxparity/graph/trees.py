@@ -1,6 +1,6 @@
 """Ensembles of decision trees, and the splits at which two of them send a row different ways."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,7 +8,7 @@ import numpy as np
 from onnx import numpy_helper
 
 from onnxparity.graph.model import Node
-from onnxparity.tensors.values import Array, cast, precise
+from onnxparity.tensors.values import Array, Values, cast, precise
 
 LEAF, BY_CATEGORY = -1, -2
 """In place of a node's feature."""
@@ -54,6 +54,8 @@ class Ensemble:
     features: Array
     names: list[str] | None
     """Of the features."""
+    answer: Callable[[Array], Values]
+    """Gives the framework's outputs for other features."""
 
 
 def trees_in(node: Node) -> Trees | None:

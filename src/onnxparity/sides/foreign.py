@@ -269,9 +269,9 @@ class ForeignTrace(ForeignRun, TracedRun):
     def ensemble(self) -> Ensemble | None:
         if not (self.side.table and (found := self._in_the_last_step("ensemble"))):
             return None
-        return Ensemble(Trees(**found["trees"]), found["features"], found["names"])
+        return Ensemble(Trees(**found["trees"]), found["features"], found["names"], self._last_step)
 
-    def last_step(self, features: Array) -> Values:
+    def _last_step(self, features: Array) -> Values:
         """Run an estimator's last step on other features."""
         return self.side.as_compared(self._in_the_last_step("finish", plan=self.side.plan, features=features))
 

@@ -366,7 +366,8 @@ def _bears_a_tie(answer: Answer, entry: Entry, criteria: Criteria) -> bool:
 
     In a float16 or quantized pair, the ceiling over all the samples does, as it bears any other rounding.
     """
-    if not (entry.is_given and answer.is_float) or (entry.is_reduced and answer.error_to_spread <= _most_cut(entry)):
+    is_small = entry.is_reduced and not answer.gap.mismatch and answer.error_to_spread <= _most_cut(entry)
+    if is_small or not (entry.is_given and answer.is_float):
         return True
     is_detector = entry.is_reduced and any(each.task == "detect" for each in entry.answers.values())
     return is_detector or any(each.metric in _BEAR_TIES for each in criteria.requirements)

@@ -46,8 +46,7 @@ def in_trial(problem: Problem) -> list[Explanation]:
 
 @hypothesis("tie", has_a_foreign_side)
 def in_region(region: Region, problem: Problem) -> Explanation | None:
-    run = region.traced.run
-    if not isinstance(run, ForeignTrace) or not (splits := Splits.in_region(region)):
+    if not (splits := Splits.in_region(region)):
         return None
     parting = next((each for each in splits.partings() if each.reason != "float32"), None)
     if parting is None:
@@ -55,7 +54,7 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
     if parting.reason == "other split":
         found = of_region(region, "weights-differ", trees_differ(), CONVERT_THIS_MODEL, [splits.node])
         return replace(found, details=[_told(splits, parting), _counted(splits)])
-    if not _agree_on(_without(parting.reason, splits.ensemble.features), region, run, splits):
+    if not _agree_on(_without(parting.reason, splits.ensemble.features), region, splits):
         return None
     advice = SPLIT_ADVICE[parting.reason]
     found = of_region(region, "export-mistranslation", _told(splits, parting), advice, [splits.node])
@@ -75,10 +74,10 @@ def _without(reason: str, features: Array) -> Array:
     return np.where(np.isnan(features) | ((features == 0) & (reason == "zero")), _TINY, features)
 
 
-def _agree_on(features: Array, region: Region, run: ForeignTrace, splits: Splits) -> bool:
+def _agree_on(features: Array, region: Region, splits: Splits) -> bool:
     piece, fed = region.replayed, {splits.node.inputs[0]: cast(features, splits.features.dtype)}
     result = replace(piece, graph=piece.graph.cut([piece.output], fed), feeds=piece.feeds | fed).result()
-    return region.admits(result, instead_of=run.last_step(features)[region.traced.output])
+    return region.admits(result, instead_of=splits.ensemble.answer(features)[region.traced.output])
 
 
 def _told(splits: Splits, parting: Parting) -> Statement:

@@ -331,7 +331,8 @@ class Scorecard:
         """Give each output's error in the terms in which users judge a float16 or quantized model."""
         found = []
         for name, totals in self.totals.items():
-            if totals.guess.task == "audio" and not totals.signal:  # of another length on every sample
+            is_measured = math.isfinite(totals.largest_error) and totals.guess.task != "audio"
+            if not (is_measured or totals.signal or totals.non_finite):  # as it has another shape on every sample
                 continue
             signal = totals.signal if math.isfinite(totals.largest_error) else None
             l2, cosine = (_number(signal.relative_l2), _number(signal.cosine)) if signal else (None, None)

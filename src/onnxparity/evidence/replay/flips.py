@@ -52,6 +52,8 @@ def tied_nodes(region: Region) -> list[Node]:
         return choices
     if (splits := Splits.in_region(region)) and (is_tie := splits.is_tie()) is not None:
         return [splits.node] if is_tie else []
+    if splits and splits.is_cured_by_a_step(region):
+        return [splits.node]
     precision = DeclaredPrecision(narrower_type(region.replayed.graph, than=part.graph))
     other = region.actual if part is region.traced else region.expected
     flipped = with_ties_as_in({part.output: other}, part.engine, part.graph, values, precision)[part.output]
@@ -134,7 +136,7 @@ def first_flip(replayer: Replayer, allowance: Allowance) -> Flip | None:
     if not all(_operands_agree(traced, replayed, *pair, theirs, ours, noise) for pair in nodes):
         return None
     # A length is settled by the last choice before the shapes part, and those before that one may be harmless.
-    unresized = [own for own in flipped if np.shape(replayed.trace().values.get(own)) == ours[own].shape]
+    unresized = [own for own in flipped if Spec.of(replayed.trace().values.get(own)).shape == ours[own].shape]
     in_turn = sorted(unresized or flipped, key=replayed.graph.place_of)
     own = in_turn[-1 if is_resized else 0]
     mine, other = ours[own], theirs[pairs[own]]

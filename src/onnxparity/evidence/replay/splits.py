@@ -57,3 +57,14 @@ class Splits:
             parted.add(parting.row)
         is_unread = BY_CATEGORY in self.ensemble.trees.feature
         return True if len(parted) == len(self.rows) else None if is_unread else False
+
+    def is_cured_by_a_step(self, region: Region) -> bool:
+        """Say whether trees with float64 thresholds give the file's answer on features one float32 step lower.
+
+        The file has rounded a threshold up onto such a feature. Whole numbers stay, as they may be categories.
+        """
+        if self.ensemble.trees.is_float32:
+            return False
+        features = self.ensemble.features.astype(np.float32)
+        lower = np.where(features == np.round(features), features, np.nextafter(features, np.float32(-np.inf)))
+        return region.admits(self.ensemble.answer(lower).get(region.traced.output), instead_of=region.actual)
