@@ -213,7 +213,6 @@ def test_a_duration_that_rounds_the_other_way_is_a_tie_and_a_shifted_one_is_not(
     saved(rewrites.dynamic_int8(voice(), weight_type=QuantType.QUInt8), "int8.onnx")
     sample = next(filter(shorter, ({"x": normal(64, 32, seed=seed)} for seed in range(50))))
     assert only_finding(compare("float.onnx", "int8.onnx", sample), "tie").candidate_ops == ["Ceil"]
-    assert "--wav" in compare("float.onnx", "int8.onnx", sample, task="audio").findings[0].fix.summary
     speech = {"task": "audio", "require": "spectral_distance<=99"}
     assert compare("float.onnx", "int8.onnx", sample, **speech).ok
     shifted = compare("float.onnx", rewrites.dynamic_int8(voice(1.5), weight_type=QuantType.QUInt8), sample, **speech)

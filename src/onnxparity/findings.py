@@ -500,7 +500,7 @@ class Coverage:
     steps: int = 1
     """How many steps of decoding were compared."""
     discarded: int = 0
-    """Inputs that the search made and the reference rejected."""
+    """Inputs that the search made and the reference rejected, or gave a far larger answer to."""
     regions_agreeing: int | None = None
     checks: list[str] = field(default_factory=list)
     merging: Literal["seen", "not seen", "unknown"] | None = None

@@ -3,14 +3,14 @@
 import numpy as np
 
 from onnxparity.causes.explanation import Explanation, of_region
-from onnxparity.causes.problem import Problem, hypothesis
+from onnxparity.causes.problem import Problem, has_a_foreign_side, hypothesis
 from onnxparity.evidence.examine import passes
 from onnxparity.evidence.replay.region import Region
 from onnxparity.report.statement import NodeName, statement
 from onnxparity.tensors.values import Array, is_text
 
 
-@hypothesis("export-mistranslation")
+@hypothesis("export-mistranslation", has_a_foreign_side)
 def in_region(region: Region, problem: Problem) -> Explanation | None:
     recurrent = (node for node in region.replayed.graph.nodes if node.op in ("GRU", "LSTM", "RNN"))
     if region.traced.can_run or not (node := next((each for each in recurrent if any(each.inputs[4:5])), None)):

@@ -11,11 +11,16 @@ from onnxparity.inputs.vary import Variation, Variations
 from onnxparity.options import Depth
 from onnxparity.sides.side import Run, Side
 from onnxparity.sides.trial import Trial
+from onnxparity.tensors.values import Values, flatten
 
 _MOST_INPUTS = {"none": 0, "quick": 40, "thorough": 100}
 """How many variations each depth of search tries. It caps the cost, and a thorough search has no other end."""
 _SECONDS = {"none": 0.0, "quick": 60.0, "thorough": 240.0}
 """The default time for each depth of search, so that a slow model tries fewer inputs and still ends soon."""
+_MOST_GROWTH = 4
+"""Of the outputs, on inputs that are no larger. The inner values grow with them, and may fill the disk when traced."""
+_SMALL_BYTES = 1 << 18
+"""Outputs up to this size are cheap to look into, however they have grown."""
 
 
 @dataclass
@@ -44,13 +49,24 @@ class Search:
                 return
             progress.say(f"searching: {variation.description}")
             run = first.pair.run_side("reference", variation.sample)
-            if run.failure:
+            if run.failure or _has_run_away(run, first.reference):
                 self.coverage.discarded += 1
                 continue
             self.coverage.variations.append(variation.description)
             trial = Trial(first.pair, run, first.pair.run_side("candidate", run.sample), False, first)
             is_typical = not (variation.is_scaled or variation.extreme)
             yield variation, replace(trial, is_typical=is_typical, is_extreme=variation.extreme)
+
+
+def _has_run_away(run: Run, usual: Run) -> bool:
+    """Say whether values that set a length, such as a voice's speed, made the work far larger than the sample's."""
+    if usual.failure or _bytes(run.sample) > _bytes(usual.sample):
+        return False
+    return _bytes(run.outputs) > max(_MOST_GROWTH * _bytes(usual.outputs), _SMALL_BYTES)
+
+
+def _bytes(values: Values) -> int:
+    return sum(each.nbytes for each in flatten(values).values())
 
 
 def _after_earlier_calls(run: Run, variations: Variations) -> list[Side]:
