@@ -283,6 +283,10 @@ class Finding:
     """The same for one fault on any input and in any wording. None in a report of the first release."""
     evidence: Statement | None = None
     """What the summary was written from."""
+    file: str | None = None
+    """With `--app`, the file's path in its folder."""
+    call: int | str | None = None
+    """The id of the first recorded call on which it shows."""
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -518,6 +522,10 @@ class Coverage:
     """Of a float16 or quantized graph, how many operations are shown to be the other side's, and how many it has."""
     audited: int | None = None
     """How many of the samples were looked into, where the others' outputs were only compared."""
+    files: dict[str, int] = field(default_factory=dict)
+    """With `--app`, how many calls of each file were compared."""
+    swapped_calls: int | None = None
+    """How many calls were judged with the candidates in the program's own loop."""
 
 
 @dataclass

@@ -58,3 +58,7 @@ MAX_VERIFIED_BYTES = 1 << 26
 MAX_SPEECH_BYTES = 1 << 28
 MAX_TABLE_BYTES = 1 << 30
 """Of a CSV or Parquet file, which is read whole."""
+DEFAULT_RECORDING_BYTES = 1 << 30
+"""That one process writes to a recording, before it keeps only a share of its calls."""
+MAX_MANIFEST_BYTES = 1 << 28
+"""Of a recording's manifest, which is read whole."""

@@ -89,9 +89,9 @@ def _range(text: str) -> tuple[float, float]:
     return low, high
 
 
-def _bytes(sizes: list[str]) -> int:
+def size_in_bytes(flag: str, sizes: list[str]) -> int:
     if not (match := re.fullmatch(r"(\d+\.?\d*|\.\d+) *([MGT])(?:I?B)?", sizes[-1].strip().upper())):
-        raise UsageError(f"--memory {sizes[-1]} should look like 500M or 2G")
+        raise UsageError(f"{flag} {sizes[-1]} should look like 500M or 2G")
     return int(float(match[1]) * 1024 ** (2 + "MGT".index(match[2])))
 
 
@@ -123,6 +123,8 @@ class Options:
     names: Sequence[str] = _option((), "--name PATTERN", "dump",
         "Keep the values whose names match; * and ? are wildcards.", list)
     ops: Sequence[str] = _option((), "--op TYPES", "dump", "Keep the values that these operators make.", _split)
+    app: str | Sequence[str] | None = _option(None, "--app COMMAND", "compare",
+        "A Python program that loads the reference's files. Compare on its calls, and in its own loop.", _last)
     outputs: Sequence[str] = _option((), "--outputs NAMES", "compare sweep", "Compare only these outputs.", _split)
     map: Mapping[str, str] | None = _option(None, "--map A=B", "compare sweep",
         "Pair the reference's input or output A with the candidate's B.", partial(_names, "--map", "input=input_1"))
@@ -172,8 +174,8 @@ class Options:
         "Stop looking for a failure's cause after this long, and report what is known.", min=0)
     timeout: float = _option(DEFAULT_TIMEOUT, "--timeout SECONDS", _ALL, "One run that takes longer has hung.")
     memory: int = _option(DEFAULT_MEMORY, "--memory SIZE", _ALL,
-        "The memory to take beyond a plain run of both sides, such as 500M (in Python, bytes). Default: 1G.", _bytes,
-        lambda size: f"{size / 2**20:.12g}M")
+        "The memory to take beyond a plain run of both sides, such as 500M (in Python, bytes). Default: 1G.",
+        partial(size_in_bytes, "--memory"), lambda size: f"{size / 2**20:.12g}M")
     batch_axis: BatchAxis = _option(None, "--batch-axis AXIS", "check",
         "Where the model does not name it: a position, an axis name, or INPUT=POSITION.", _batch_axis)
     triton_config: File = _option(None, "--triton-config FILE", "check", "Check this config.pbtxt against the model.")
@@ -185,8 +187,8 @@ class Options:
         "Write the smallest models that show each fault, a script and a bug report.")
     random_weights: bool = _not_replayed(False, "--random-weights", _SEARCHING,
         "In --repro, use random numbers wherever the fault survives that.")
-    fix: File = _not_replayed(None, "--fix FILE", "compare check",
-        "Write the candidate with its faulty regions repaired.")
+    fix: File = _not_replayed(None, "--fix PATH", "compare check",
+        "Write the candidate with its faulty regions repaired: as a file or, if it is a folder, as a new folder.")
     accept: File = _option(None, "--accept REPORT", "compare check",
         "Pass on the findings in this JSON report; fail on others.")
 
@@ -223,7 +225,7 @@ class CommandOptions(Options):
 
 
 GROUPS = {
-    "Inputs": "inputs pairs preprocess prompt chat tokenizer steps feedback dims shapes ranges map search seed "
+    "Inputs": "inputs app pairs preprocess prompt chat tokenizer steps feedback dims shapes ranges map search seed "
     "batch_axis trust headers ca_cert",
     "Criteria": "outputs task require labels metric boxes atol rtol float16 accept triton_config",
     "Reports": "output names ops json html jsonl restart junit save_input wav sample_rate verbose",

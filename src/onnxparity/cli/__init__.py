@@ -53,7 +53,8 @@ def main() -> None:
         if signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
             signal.signal(number, _terminate)
     sys.stdout, sys.stderr = _tolerant(sys.stdout), _tolerant(sys.stderr)
-    os.environ.update(NO_SPINNING | os.environ)
+    if sys.argv[1:2] != ["record"]:  # whose program must get its own environment
+        os.environ.update(NO_SPINNING | os.environ)
     # The imports and the graphs make very many objects that all stay, and at the usual pace each is looked at often.
     gc.set_threshold(100_000)
     try:

@@ -13,12 +13,13 @@ from onnxparity.cli.flags import GroupedHelp, with_flags
 from onnxparity.cli.status import reporting
 from onnxparity.files import write_text
 from onnxparity.findings import SweepReport
-from onnxparity.options import CommandOptions
+from onnxparity.options import CommandOptions, size_in_bytes
 from onnxparity.version import __version__
+from onnxparity.wording import printable
 
 _SIDE = Argument(help="MODEL[@RUNTIME[:key=value,...]], such as model.onnx or model.onnx@ort:opt=none.")
 _CANDIDATE = Argument(help="The side that should compute the same.")
-_INPUTS = "A file of arrays, a table, a picture, a folder of samples, or script.py:function. Default: generated."
+_INPUTS = "Arrays, a table, a picture, a folder of samples, a recording, or script.py:function. Default: generated."
 Side = Annotated[str, _SIDE]
 Inputs = Annotated[str | None, Option(metavar="PATH", help=_INPUTS)]
 
@@ -126,6 +127,21 @@ def sweep(
         if options.json:
             write_text(options.json, json_of(report, SweepReport))
     raise typer.Exit(report.exit_code)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def record(
+    command: Annotated[list[str], Argument(help="The program and its arguments, after --.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="Where to write the recording.")],
+    limit: Annotated[str, Option(metavar="SIZE", help="Past this much on disk, keep a share of the calls.")] = "1G",
+) -> None:
+    """Run a Python program, and save what its ONNX Runtime sessions are fed and return."""
+    from onnxparity.commands.record import record_command
+
+    def tell(line: str) -> None:
+        typer.echo(f"onnxparity: {printable(line)}", err=True)
+
+    raise typer.Exit(record_command(output, command, size_in_bytes("--limit", [limit]), tell))
 
 
 @app.command(cls=GroupedHelp)

@@ -30,6 +30,7 @@ def compare(
     candidate: object,
     inputs: object = None,
     *,
+    app: str | Sequence[str] | None = None,
     outputs: Sequence[str] = (),
     map: Mapping[str, str] | None = None,
     search: Depth = "quick",
@@ -72,6 +73,8 @@ def compare(
         reference: A text such as "model.onnx@ort:opt=none", a path, or a live model or function.
         candidate: The side that should compute the same.
         inputs: A path, a dict of arrays by name, an iterable of such dicts, or a table. By default they are generated.
+        app: In place of `inputs`, the command of a Python program that loads the reference. Both sides are then ONNX
+            files or folders of them, and are compared on the program's calls and in its own loop.
         outputs: Compare only these outputs.
         map: For an input or output of the reference, the candidate's name.
         search: How hard to look for an input that shows a fault.
@@ -105,7 +108,7 @@ def compare(
         sample_rate: The sample rate of that sound, in Hz.
         repro: A folder for the smallest models that show each fault, a script and a bug report.
         random_weights: Whether the reproduction has random numbers wherever the fault survives that.
-        fix: A file to write the candidate to, with its faulty regions repaired.
+        fix: Where to write the candidate with its faulty regions repaired: a file or, for a folder, a new folder.
         accept: An earlier JSON report, whose findings pass as long as they do not grow.
 
     Returns:
@@ -119,6 +122,12 @@ def compare(
     follow_up = FollowUp.of(options)
     request, scoring = Request.of(inputs, options), Scoring.of(options)
     with guarded(options, [reference, candidate], [inputs]), Workspace(timeout, memory) as workspace:
+        plan = Plan(search, budget, tolerance, known=known, scoring=scoring, command="compare")
+        plan = replace(plan, diagnosis_time=diagnosis_time, float16=float16)
+        if app is not None:
+            from onnxparity.commands.app.job import compare_under_program
+
+            return compare_under_program(reference, candidate, inputs, options, plan, workspace)
         ours, theirs = open_sides(
             workspace, reference, candidate, trust=trust, access=Access(headers or {}, path_of(ca_cert))
         )
@@ -127,8 +136,6 @@ def compare(
             raise UsageError("--require and --labels are about your own samples: pass them with --inputs")
         if fix:
             samples.hold()
-        plan = Plan(search, budget, tolerance, known=known, scoring=scoring, command="compare")
-        plan = replace(plan, diagnosis_time=diagnosis_time, float16=float16)
         if samples.is_decoded and not feedback:
             plan = replace(plan, generator=Generator(samples.language, steps or DEFAULT_STEPS, seed, bool(tolerance)))
         elif feedback or (steps or 1) > 1:

@@ -6,6 +6,7 @@ from pathlib import Path
 from onnxparity import progress
 from onnxparity.causes.explanation import record_verification
 from onnxparity.causes.problem import Diagnosis
+from onnxparity.commands.fixed_folder import FolderCopy, takes_a_folder
 from onnxparity.commands.pipeline.comparison import Comparison
 from onnxparity.evidence.error_left import error_left
 from onnxparity.evidence.experiments import Experiments
@@ -17,15 +18,19 @@ from onnxparity.graph import Graph, Node
 from onnxparity.graph.draws import has_fixed_draws
 from onnxparity.graph.edit import Edit, applied
 from onnxparity.graph.load import Model
+from onnxparity.graph.model import FILE_KEY
 from onnxparity.graph.precision import quantized_nodes
 from onnxparity.graph.saving import write_model
 from onnxparity.inputs.comparable import relaid
 from onnxparity.limits import MAX_REPAIRS
-from onnxparity.repair.fixes import with_graph
+from onnxparity.repair.fixes import GraphFix, with_graph
 from onnxparity.repair.holdout import Split
 from onnxparity.repair.rescue import WORTH_CUTTING, Rescue, meet_requirements, on_unseen, outputs_on
 from onnxparity.report.sentences import no_model
 from onnxparity.report.statement import say
+from onnxparity.sides.opening import open_sides, parse
+from onnxparity.sides.pretrained.edited import edited_file
+from onnxparity.sides.side import OnnxSide
 from onnxparity.sides.trial import Trial, reduced_kind
 from onnxparity.wording import count, listing, sentences
 
@@ -46,9 +51,58 @@ def write_fix(comparison: Comparison, diagnosis: Diagnosis, path: Path) -> Writt
         return Written(nothing_to_fix(can_widen=bool(kind and not has_target)))
     if not (graphs := candidate.onnx):
         return Written(no_model(_fix_elsewhere(diagnosis)))
-    if graphs.is_assembled:
-        return Written(no_model(IN_SEVERAL_FILES))
-    fixer = _Fixer(comparison)
+    if takes_a_folder(candidate.name, path):
+        return _write_folder(comparison, diagnosis, path)
+    return Written(no_model(IN_SEVERAL_FILES)) if graphs.is_assembled else _write_file(comparison, diagnosis, path)
+
+
+def _write_folder(original: Comparison, diagnosis: Diagnosis, target: Path) -> Written:
+    """Repair the files in a copy of a model's folder, until that passes as a user would open it."""
+    comparison, explanations, repaired = original, diagnosis.explanations, set[str]()
+    for _ in range(MAX_REPAIRS):
+        side = comparison.samples.as_given.candidate.onnx
+        assert side
+        source, workspace = parse(side.name).program, side.engine.workspace
+        copy = FolderCopy(Path(source), workspace)
+        if not side.is_assembled:
+            if not (written := _write_file(comparison, diagnosis, copy.path_of(side.files[0]))).path:
+                return written
+            repaired.add(side.files[0].name)
+        elif not (models := _edited_files(side, diagnosis)):
+            return Written(no_model(NODES_DO_NOT_FIT if _edits(diagnosis) else _fix_elsewhere(diagnosis)))
+        else:
+            for model in models:
+                write_model(model, copy.path_of(model.files[0]), external=len(model.files) > 1)
+                repaired.add(model.files[0].name)
+        progress.say("verifying the repaired folder")
+        failed = [diagnosis.trial] if diagnosis.trial and comparison.samples.is_new(diagnosis.trial) else []
+        (again,) = open_sides(workspace, f"{copy.path}{side.name.removeprefix(source)}")
+        comparison = original.of(original.samples.paired_with(again))
+        if (diagnosis := comparison.run([each for each in failed if each.is_variation])).agrees:
+            copy.deliver(target)
+            record_verification(explanations, passed=True)
+            return Written(folder_written(target, sorted(repaired)), str(target))
+    return Written(no_model(still_fails(diagnosis.summary())))
+
+
+def _edited_files(side: OnnxSide, diagnosis: Diagnosis) -> list[Model]:
+    """Apply each finding's edits to the file that it names."""
+    edits: dict[tuple[OnnxSide, OnnxSide], list[Edit]] = {}
+    for each in diagnosis.explanations:
+        named = {node.metadata.get(FILE_KEY) for node in each.nodes.get("candidate", ())} - {None}
+        for fix in (fix for fix in each.fixes if isinstance(fix, GraphFix) and fix.role == "candidate"):
+            step = side.later if side.later and fix.is_for_later_steps else side
+            files = step.shipped.files if step.shipped else [step]
+            file = next((file for file in files if file.files[0].name in named), files[-1])
+            edits.setdefault((step, file), []).append(fix.edit)
+    models = [edited_file(step, file, own) for (step, file), own in edits.items()]
+    return list(filter(None, models)) if all(models) else []
+
+
+def _write_file(comparison: Comparison, diagnosis: Diagnosis, path: Path) -> Written:
+    candidate, kind = comparison.samples.as_given.candidate, reduced_kind(comparison.samples.pair)
+    graphs, fixer = candidate.onnx, _Fixer(comparison)
+    assert graphs
     try:
         model, tried = fixer.fixed(diagnosis)
     except _NoFixError as error:
@@ -175,9 +229,7 @@ def _edits(diagnosis: Diagnosis) -> list[Edit]:
 # What the report says
 
 USE_THE_WRITTEN_MODEL = "use the model that was written"
-IN_SEVERAL_FILES = (
-    "the candidate is put together from several graphs. Compare the file that the finding names by itself"
-)
+IN_SEVERAL_FILES = "the candidate is put together from several files, so give --fix the name of a new folder"
 REGION_IS_RANDOM = "the faulty region draws random numbers"
 NEEDS_FLOAT_NODES = "layers are widened with the reference's own nodes, so give a float32 ONNX export as the reference"
 NOTHING_TO_WIDEN = "the candidate rounds no more than the reference, so no region can be widened"
@@ -207,6 +259,10 @@ def further_fault(nodes: Iterable[str]) -> str:
 def model_written(files: Iterable[Path], before: int, after: int, inputs: int) -> str:
     wrote = f"Wrote {listing(files)}: {count(after, 'node')}, where the candidate has {before:,}."
     return f"{wrote} Verified against the reference on {count(inputs, 'input')}, fresh ones among them."
+
+
+def folder_written(folder: Path, files: list[str]) -> str:
+    return f"Wrote {folder}, with {listing(files)} repaired. Verified by comparing that folder with the reference."
 
 
 def ranges_fitted(ranges: int, held_out: Quality | None) -> str:

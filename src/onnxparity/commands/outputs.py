@@ -3,8 +3,11 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 
+from onnxparity.commands.app.program import words_of
+from onnxparity.commands.fixed_folder import check_new_folder, takes_a_folder
 from onnxparity.commands.sound import sound_files
 from onnxparity.errors import UsageError
 from onnxparity.files import is_among, reading, sums_path_of, to_be_replaced
@@ -31,10 +34,13 @@ def guarded(
 
     That comes before the block, so that no work is lost. Only what a script reads is learned as the block runs.
     """
+    names = [os.fspath(side) for side in sides if isinstance(side, str | os.PathLike) and not is_url(str(side))]
+    if (fix := path_of(options.fix)) and len(sides) == 2 and takes_a_folder(sides[1], fix, is_app=bool(options.app)):
+        check_new_folder(fix, [file_of(parse(name)) for name in names])
+        options = replace(options, fix=None)
     if not (outputs := _outputs(options, model)):
         yield
         return
-    names = [os.fspath(side) for side in sides if isinstance(side, str | os.PathLike) and not is_url(str(side))]
     with watching(None):  # a guard around this one would take the look at an earlier report for a use of it
         for path in outputs:
             if any(would_be_a_sample(path, source) for source in (*inputs, *filter(is_recording, names))):
@@ -84,6 +90,7 @@ def _named(options: Options, sides: list[str], inputs: Sequence[object]) -> Iter
     texts = list(map(parse, sides))
     of_runtimes = [item.rpartition("=")[2] for text in texts for item in text.options.split(",")]  # as in library=
     of_options = [options.accept, options.ca_cert, options.triton_config, *measuring_sources(options)]
+    of_options += [word.rpartition("=")[2] for word in words_of(options.app)] if options.app else []
     for source in (*(text.program for text in texts), *of_runtimes, *of_options, *inputs):
         if isinstance(source, str | os.PathLike) and not Path(source).is_dir():
             yield from (*files_of(source), *imported_by(source))
@@ -100,7 +107,7 @@ def _spare_contents(outputs: list[Path], options: Options, sides: list[str], inp
     folders = [Path(options.tokenizer)] if options.tokenizer else []
     for side in sides:
         path = file_of(parse(side))
-        files += path.glob("*")
+        files += path.rglob("*") if options.app else path.glob("*")
         for name in map(str, path.glob("*.onnx")) if path.is_dir() else [side]:
             with suppress(UsageError):  # opening the side will tell the user
                 files += peek(name)[0]

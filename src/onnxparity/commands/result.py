@@ -1,7 +1,7 @@
 """From paired sides to the `Result`: the verdict first, and then figures, a fix, a reproduction and a page."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from onnxparity.evidence.ranges import survey
 from onnxparity.evidence.ranking import precision_of
 from onnxparity.evidence.replay.faults import overview, profile
 from onnxparity.files import write_text
-from onnxparity.findings import RULES, Report, Trigger, Written
+from onnxparity.findings import RULES, Finding, Report, Trigger, Written
 from onnxparity.graph.unreached import note_on, unreached_constants
 from onnxparity.inputs.pictures import thumbnail
 from onnxparity.limits import MAX_SURVEYED
@@ -112,7 +112,7 @@ def result_of(comparison: Comparison, diagnosis: Diagnosis) -> Result:
     return Result(
         verdict=diagnosis.verdict,
         summary=diagnosis.summary(one_model=one_model),
-        findings=[each.finding(one_model=one_model) for each in diagnosis.explanations],
+        findings=_findings(comparison, diagnosis),
         outputs=diagnosis.outputs,
         notes=list(dict.fromkeys(notes)),
         coverage=comparison.coverage,
@@ -126,6 +126,11 @@ def result_of(comparison: Comparison, diagnosis: Diagnosis) -> Result:
         _prompts=samples.request.prompts.texts if samples.request.prompts else (),
         failing_input=trial.sample if trial and diagnosis.explanations else None,
     )
+
+
+def _findings(comparison: Comparison, diagnosis: Diagnosis) -> list[Finding]:
+    one_model, call = comparison.plan.command == "check", comparison.call_of(diagnosis.trial)
+    return [replace(each.finding(one_model=one_model), call=call) for each in diagnosis.explanations]
 
 
 def _other_constants(comparison: Comparison) -> list[str]:
@@ -200,7 +205,7 @@ class FollowUp:
             from onnxparity.commands.fix import write_fix
 
             result.fix = write_fix(comparison, diagnosis, self.fix)
-            result.findings = [each.finding() for each in diagnosis.explanations]
+            result.findings = _findings(comparison, diagnosis)
         if self.repro and trial and diagnosis.explanations:
             from onnxparity.commands.repro import Reproducer
 

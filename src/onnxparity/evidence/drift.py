@@ -28,13 +28,21 @@ _STRETCH = 32
 
 
 def carried_entry(
-    first: Trial, steps: Steps, tolerance: Tolerance | None, samples: Scorecard, *, is_scored: bool = False
+    first: Trial,
+    steps: Steps,
+    tolerance: Tolerance | None,
+    samples: Scorecard,
+    *,
+    is_scored: bool = False,
+    is_reduced: bool = False,
 ) -> Entry:
     """Give each float output's error in the stretch of steps where that is largest. Caches show in the others.
 
-    `is_scored` asks for the task's metrics too, where the samples' own do not cover the later steps.
+    `is_scored` asks for the task's metrics too, where the samples' own do not cover the later steps. `is_reduced`
+    says that the steps' inputs carry another model's rounding.
     """
     entry = replace(blank_entry(first, NAME), kind="carried", is_bare=True)
+    entry = replace(entry, is_reduced=entry.is_reduced or is_reduced)
     signals: dict[str, dict[int, Signal]] = defaultdict(lambda: defaultdict(Signal))
     gaps: dict[str, Gap] = {}
     scoring = Scoring(samples.scoring.task, samples.scoring.boxes, skips_caches=True)
@@ -61,9 +69,11 @@ def carried_entry(
         if not gap.mismatch:
             start, ours, theirs = (flatten(run.outputs).get(name) for run in (first.reference, *last.runs))
             error = max(error, by_channel.get(name, 0), _lag(start, ours, theirs, samples.totals.get(name)))
+        if name in stats and any(each.task == "detect" for each in stats.values()):
+            error, gap = 0.0, replace(gap, mismatch=None)  # their order and number may change, so `matched` decides
         answers[name] = Answer(
             replace(gap, error_to_spread=error if np.isfinite(error) else None),
-            is_identical=not (error or gap.mismatch),
+            is_identical=not (error or gap.mismatch or gap.max_error != 0),
             error_to_spread=error,
             is_within_tolerance=bool(tolerance and gap.agrees),
             keeps_its_parts=True,

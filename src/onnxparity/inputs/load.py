@@ -13,6 +13,7 @@ import numpy as np
 from onnxparity.errors import UsageError
 from onnxparity.inputs.pictures import FORMATS, preprocessor
 from onnxparity.inputs.tables import SUFFIXES, Tables, is_table
+from onnxparity.recordings.calls import Calls
 from onnxparity.scripts import SCRIPT, Script, users_error
 from onnxparity.tensors.files import (
     READERS,
@@ -22,6 +23,7 @@ from onnxparity.tensors.files import (
     positional_name,
     read_samples,
     read_test_data,
+    recorded_folder,
     write_arrays,
 )
 from onnxparity.tensors.nesting import children
@@ -53,11 +55,11 @@ def load_samples(source: Any, wanted: dict[str, Spec], tables: Tables | None = N
     elif is_table(source):
         yield from (tables or Tables(wanted)).samples(source)
     elif isinstance(source, Mapping | tuple) or hasattr(source, "shape"):
-        yield _sample(source, wanted)
+        yield sample_of(source, wanted)
     elif isinstance(source, Iterable) or hasattr(source, "__getitem__"):  # as Polygraphy's DataLoader has
         is_one = isinstance(source, list) and not all(isinstance(item, Mapping | tuple) for item in source)
         items = [tuple(source)] if is_one else source
-        yield from (_sample(item, wanted) for item in items)
+        yield from (sample_of(item, wanted) for item in items)
     else:
         raise UsageError(
             f"inputs are a path, a dict of arrays, or an iterable of such dicts, not {type(source).__name__}"
@@ -68,7 +70,7 @@ def files_of(source: object) -> list[Path]:
     if not isinstance(source, str | os.PathLike):
         return []
     script = SCRIPT.fullmatch(os.fspath(source))
-    path = Path(script[1] if script else source)
+    path = Path(script[1] if script else recorded_folder(os.fspath(source)) or source)
     return list(path.rglob("*")) if path.is_dir() else [path]
 
 
@@ -80,7 +82,7 @@ def would_be_a_sample(path: Path, source: object) -> bool:
     """Whether a file written there would lie among the source's samples, and be taken for one."""
     if not isinstance(source, str | os.PathLike):
         return False
-    folder, written = Path(source).resolve(), path.resolve()
+    folder, written = Path(recorded_folder(os.fspath(source)) or source).resolve(), path.resolve()
     return folder in written.parents and written.suffix.lower() in READERS and not is_test_data(folder)
 
 
@@ -106,9 +108,15 @@ class Files:
     left_out: list[Path] = field(default_factory=list)
     """The files in its folders that are of another kind."""
     tables: Tables | None = None
+    models: Sequence[Path] = ()
+    """The sides' files, which tell whose calls to take from a recording."""
+    call_ids: dict[str, int | str] = field(default_factory=dict)
+    """For each sample that is a recorded call, by its name."""
+    _of_calls: list[str] = field(default_factory=list)
+    """Notes on the calls that a recording lacks."""
 
-    def samples(self, source: str | os.PathLike[str]) -> Iterator[Values]:
-        for name, sample in self.named_samples(os.fspath(source)):
+    def samples(self, source: str | os.PathLike[str] | Calls) -> Iterator[Values]:
+        for name, sample in self.calls(source) if isinstance(source, Calls) else self.named_samples(os.fspath(source)):
             if isinstance(sample, UsageError):
                 raise sample
             self.names.append(name)
@@ -120,6 +128,9 @@ class Files:
         if (script := SCRIPT.fullmatch(text)) and not self.preprocess:
             samples = self._from_script(Path(script[1]), script[2] or "load_data")
             yield from ((f"{text}#{number}", each) for number, each in enumerate(samples, 1))
+            return
+        if not self.preprocess and recorded_folder(text):
+            yield from self.calls(Calls.named(text, self.wanted, self.models))
             return
         read = preprocessor(self.preprocess, self.wanted) if self.preprocess else None
         if not path.is_dir() or is_test_data(path):
@@ -135,6 +146,21 @@ class Files:
         else:
             raise UsageError(f"{path} holds no samples: no test-data folder, and no {listing(READERS, last='or')} file")
 
+    def calls(self, calls: Calls) -> Iterator[tuple[str, Values]]:
+        """Yield the inputs of each call. Those of a module go by position, if its export has other names for them."""
+        self._of_calls = calls.manifest.notes(calls.model)
+        for call in calls:
+            if self.wanted and not call.inputs:
+                raise UsageError(f"{calls.folder} does not hold the inputs of call {call.id}")
+            self.call_ids[calls.name_of(call)] = call.id
+            inputs = calls.read(call.inputs)
+            is_renamed = self.wanted and len(inputs) == len(self.wanted) and self.wanted.keys().isdisjoint(inputs)
+            yield calls.name_of(call), sample_of(tuple(inputs.values()), {}) if is_renamed else inputs
+
+    def id_of(self, name: str) -> int | str | None:
+        """Give the id by which a sample finds its answer in a recording: its call's, or the name of its own file."""
+        return self.call_ids.get(name, Path(name).stem if os.path.lexists(name) else None)
+
     def _from_script(self, path: Path, name: str) -> Iterator[Values]:
         script = Script(path)
         function = script.function(name)
@@ -149,7 +175,7 @@ class Files:
 
     def _in_file(self, path: Path, read: Callable[[Path], Any] | None) -> list[tuple[str, Values]]:
         if read:
-            return [(str(path), _sample(read(path), self.wanted))]
+            return [(str(path), sample_of(read(path), self.wanted))]
         if path.suffix.lower() in FORMATS:
             raise UsageError(f"{path} is a picture: {_SAY_HOW}")
         if path.suffix.lower() in SUFFIXES:
@@ -180,10 +206,11 @@ class Files:
                 yield str(path), error
 
     def notes(self) -> list[str]:
-        return [no_pictures(self.left_out)] if self.preprocess and self.left_out else []
+        return [no_pictures(self.left_out)] if self.preprocess and self.left_out else self._of_calls
 
 
-def _sample(item: Any, wanted: dict[str, Spec]) -> Values:
+def sample_of(item: Any, wanted: dict[str, Spec]) -> Values:
+    """Copy the tensors of a dict or a tuple as arrays, by name."""
     if not isinstance(item, Mapping):
         values = item if isinstance(item, tuple) else (item,)
         item = {positional_name(index): value for index, value in enumerate(values)}

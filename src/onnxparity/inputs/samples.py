@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import count, islice
+from itertools import count, islice, repeat
 from typing import Literal
 
 import numpy as np
@@ -37,14 +37,18 @@ from onnxparity.inputs.text.variations import Bounds, TextVariations
 from onnxparity.inputs.vary import Variations
 from onnxparity.limits import MAX_HELD_BYTES, MAX_VERIFIED_BYTES
 from onnxparity.options import Options
+from onnxparity.recordings.calls import Calls
 from onnxparity.sides.parts import Playback, Table
 from onnxparity.sides.pretrained.dialect import for_the_last_token, scores_only_the_last
 from onnxparity.sides.side import Side
 from onnxparity.sides.trial import Pair, Trial, lacking_outputs, pair_inputs, pair_outputs, unchanged
 from onnxparity.tensors.values import Array, Spec, Values
+from onnxparity.wording import listing
 
 _BYTES_OF_A_DICT = 1024
 """What holding a sample costs beside its arrays, so that very many tiny ones meet the limit too."""
+SampleKey = tuple[int, int | str | None]
+"""A sample's place among all, counted from 0, and its id if it has one."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,8 @@ class Request:
     outputs: Sequence[str] = ()
     preprocess: object = None
     trust: bool = False
+    key: SampleKey | None = None
+    """If `inputs` is one sample of many, that by which it finds its answer in a recording."""
 
     @classmethod
     def of(cls, inputs: object, options: Options) -> "Request":
@@ -112,7 +118,9 @@ class Samples:
         self.coverage = Coverage(self.source, request.seed)
         """What was tried."""
         self.unanswered = 0
-        """How many of the user's samples lie past the end of a recording."""
+        """How many of the samples a recording has no answer to."""
+        self._answered: list[SampleKey] = []
+        """Beside a recording, the samples that it has answered."""
         self.files = Files({}, request.preprocess)
         self._held: list[Values] = []
         self._rest: Iterator[Values] = iter(())
@@ -140,7 +148,8 @@ class Samples:
                 self.files.preprocess = self.language.pixels
             own = next((side.table for side in self.pair.sides if side.table and side.table.columns), Table(None))
             tables = self.files.tables = Tables(declared, own.columns, self._takes_tables, self.notes, own.coded)
-            is_path = isinstance(inputs, str | os.PathLike)
+            self.files.models = [file for side in self.pair.sides for file in side.files[:1]]
+            is_path = isinstance(inputs, str | os.PathLike | Calls)
             self._rest = self.files.samples(inputs) if is_path else load_samples(inputs, declared, tables)  # type: ignore[arg-type]
             self._held = list(islice(self._rest, 1))
             if not self._held:
@@ -330,11 +339,11 @@ class Samples:
         other.pair, other.obstacle = with_same_draws(pair, other.request.seed, other.notes, lambda: next(self.values()))
         return other
 
-    def only(self, sample: Values) -> "Samples":
+    def only(self, sample: Values, key: SampleKey | None = None) -> "Samples":
         """One sample in place of these, for the same sides."""
         other = copy.copy(self)
-        other.request = replace(self.request, inputs=sample, hints=Hints(), preprocess=None)
-        other.notes, other._held, other._rest = [], [sample], iter(())
+        other.request = replace(self.request, inputs=sample, hints=Hints(), preprocess=None, key=key)
+        other.notes, other._held, other._rest, other._latest = [], [sample], iter(()), None
         other.coverage = Coverage("given", self.request.seed)
         return other
 
@@ -373,8 +382,17 @@ class Samples:
         return [trial for trial in trials if not trial.has_failed()]
 
     def name(self, number: int) -> str:
-        """Name a sample, counted from 1: by its file, if it has one."""
-        return self.files.names[number - 1] if number <= len(self.files.names) else f"sample {number}"
+        """Name a sample, counted from 1: by its file or its call, if it has one."""
+        if self.source == "recorded" and (call := self.call(number)) is not None:
+            return f"call {call}"
+        place = self._answered[number - 1][0] if number <= len(self._answered) else number - 1
+        return self.files.names[place] if place < len(self.files.names) else f"sample {place + 1}"
+
+    def call(self, number: int) -> int | str | None:
+        """Give the id of the recorded call that a sample is, if it is one."""
+        if self.source == "recorded":
+            return self._answered[number - 1][1] if number <= len(self._answered) else None
+        return self.files.call_ids.get(self.name(number)) if self.files.call_ids else None
 
     def is_new(self, trial: Trial) -> bool:
         """Whether the trial's input may be none of the held samples."""
@@ -397,16 +415,35 @@ class Samples:
         if self.source == "generated":
             yield self._generated.trial(self.notes).sample
             return
-        supplied = self._supplied()
-        yield self.bound(next(supplied))
-        while all(each.advance() for each in self.recordings):
-            recorded = filter(None, (each.inputs for each in self.recordings))
-            if (values := next(recorded if self.source == "recorded" else supplied, None)) is None:
-                if self.recordings:
-                    self.notes.append(SPARE_RECORDINGS)
+        yield from map(self.bound, self._with_answers() if self.recordings else self._supplied())
+
+    def _with_answers(self) -> Iterator[Values]:
+        """Yield each sample that the recordings answer, with those turned to it."""
+        self._answered, self.unanswered = [], 0
+        for key, values in self._recorded() if self.source == "recorded" else self._with_keys():
+            if all(each.turn_to(*key) for each in self.recordings):
+                self._answered.append(key)
+                yield values
+            else:
+                self.unanswered += 1
+        if not (answered := len(self._answered)):
+            raise UsageError(no_answer([id for each in self.recordings for id in each.ids]))
+        is_spare = (len(each.ids) > answered if each.ids else each.turn_to(answered) for each in self.recordings)
+        if not self.request.key and not self.unanswered and any(is_spare):
+            self.notes.append(SPARE_RECORDINGS)
+
+    def _with_keys(self) -> Iterator[tuple[SampleKey, Values]]:
+        for place, values in enumerate(self._supplied()):
+            id = self.files.id_of(self.files.names[place]) if place < len(self.files.names) else None
+            yield self.request.key or (place, id), values
+
+    def _recorded(self) -> Iterator[tuple[SampleKey, Values]]:
+        """Yield the inputs that the recordings hold, those of the reference if both do."""
+        leader = max(self.recordings, key=lambda each: bool(each.inputs))
+        for place, id in enumerate(leader.ids or repeat(None)):
+            if not leader.turn_to(place, id):
                 return
-            yield self.bound(values)
-        self.unanswered = sum(1 for _ in supplied) if self.source == "given" else self.unanswered
+            yield (place, id), leader.inputs
 
     def variations(self, sample: Values) -> Variations:
         wanted, seed = self.pair.wanted, self.request.seed
@@ -445,6 +482,13 @@ class Samples:
 # What the report says
 
 SPARE_RECORDINGS = "There are more recorded outputs than inputs; the rest were not compared."
+
+
+def no_answer(ids: Sequence[int | str]) -> str:
+    return (
+        f"the recording answers none of the samples. Its ids are {listing(ids)}, and a sample goes by the id of its "
+        "call, by the name of its file without the suffix, or else by its place, counted from 0"
+    )
 
 
 def only_the_last(role: Role) -> str:

@@ -195,6 +195,13 @@ def meet_requirements(replayer: Replayer, split: Split) -> Met | None:
     return Met.by(*found, widening.regions, target, on_unseen(unseen)) if found else None
 
 
+def fewest_wide(replayer: Replayer, meets: Callable[[Graph], bool], target: str) -> Met | None:
+    """Widen the fewest regions with which a graph passes a test of the caller's, which `target` describes."""
+    widening = Widening(replayer, shares(replayer, _RUNS))
+    found = widening.fewest(meets)
+    return Met.by(*found, widening.regions, target, "") if found else None
+
+
 def outputs_on(replayer: Replayer, graph: Graph, trials: list[Trial]) -> Iterator[tuple[Trial, Values]]:
     """Run a graph in the candidate's place on each trial."""
     runs = replayer.replayed.engine.run_each(graph, (trial.candidate.feeds for trial in trials))

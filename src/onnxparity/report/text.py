@@ -194,7 +194,13 @@ def heading(finding: Finding, *, one_model: bool = False) -> str:
 
 
 def places(finding: Finding, *, one_model: bool) -> list[str]:
-    """Say where a finding is: in which submodule, and at which nodes of each side."""
+    """Say where a finding is: in which file, call and submodule, and at which nodes of each side."""
+    call = [] if finding.call is None else [f"call {finding.call}"]
+    in_the_program = ", ".join([finding.file, *call] if finding.file else call)
+    return [*filter(None, [in_the_program]), *_in_the_model(finding, one_model)]
+
+
+def _in_the_model(finding: Finding, one_model: bool) -> list[str]:
     reference = _nodes(finding.reference_ops, finding.reference_nodes)
     candidate = _nodes(finding.candidate_ops, finding.candidate_nodes)
     if finding.module is not None:
@@ -295,7 +301,12 @@ def _coverage(coverage: Coverage, has_findings: bool) -> Iterator[str]:
         yield _MERGING[coverage.merging]
     if coverage.steps > 1:
         yield f"Decoded {coverage.steps} steps."
-    if coverage.samples:
+    if coverage.files:
+        each = (f"{file} on {count(calls, 'call')}" for file, calls in coverage.files.items())
+        yield f"Compared {listing(each, 12)}."
+        if coverage.swapped_calls:
+            yield f"Judged {count(coverage.swapped_calls, 'call')} with the candidate in the program's own loop."
+    elif coverage.samples:
         made = len(coverage.variations)
         if coverage.source == "generated":
             yield f"Tried {count(1 + made, 'generated input')} (seed {coverage.seed})."

@@ -39,7 +39,7 @@ from onnxparity.sides.serving.address import Access, Address, is_url, without_cr
 from onnxparity.sides.serving.side import ServerSide
 from onnxparity.sides.side import OnnxSide, Side
 from onnxparity.sides.workspace import Workspace
-from onnxparity.tensors.files import READERS, check_readable, is_test_data
+from onnxparity.tensors.files import READERS, check_readable, is_test_data, recorded_folder
 from onnxparity.wording import listing
 from onnxparity.workers.runtime import Options, Runtime
 
@@ -68,7 +68,7 @@ def parse(text: str) -> SideText:
 
 def file_of(text: SideText) -> Path:
     script = SCRIPT.fullmatch(text.program)
-    return Path(script[1] if script else text.program)
+    return Path(script[1] if script else recorded_folder(text.program) or text.program)
 
 
 @dataclass(frozen=True)
@@ -261,7 +261,8 @@ def _exported_folder(name: str, opening: Opening) -> Callable[[], Side]:
 def is_recording(name: str) -> bool:
     path = Path(parse(name).program)
     is_folder = is_test_data(path) or (path.is_dir() and any(path.glob("*.json")) and not is_model_folder(path))
-    return not is_url(name) and (path.suffix.lower() in READERS or is_folder)
+    is_one_model = "#" in name and recorded_folder(name) not in (None, name)
+    return not is_url(name) and (path.suffix.lower() in READERS or is_folder or is_one_model)
 
 
 _ONNX_FILE = Kind(lambda name: _suffix(name) == ".onnx" and Path(parse(name).program).is_file(), _onnx_file)
@@ -272,9 +273,9 @@ KINDS = (
     Kind(_is_pretrained, _pretrained),
     Kind(_is_ambiguous, _checkpoint_beside_export),
     Kind(lambda name: is_model_folder(Path(parse(name).program)), _exported_folder),
+    Kind(is_recording, _recording),
     Kind(_is_python, _python_in_worker),
     Kind(lambda name: _suffix(name) == ".ort", _ort_format),
-    Kind(is_recording, _recording),
 )
 """The first that claims a text opens it. Any other text names an ONNX file."""
 

@@ -1,6 +1,6 @@
 """The parts that a side may have, each for something that it can do or is known of it, and what its methods give."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -91,9 +91,11 @@ class Playback(Protocol):
 
     inputs: Values
     """Those that the present answer was recorded on, if the recording holds them."""
+    ids: Sequence[int | str]
+    """Of its answers. Empty if it has none, and answers the samples in their order."""
 
-    def advance(self) -> bool:
-        """Go on to the next answer. False if there is none."""
+    def turn_to(self, place: int, id: int | str | None = None) -> bool:
+        """Take up the answer for a sample: by its id if it has one, or else by its place. False if there is none."""
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,31 @@
-"""Values that something else computed earlier: a dump, Polygraphy's saved outputs, or ONNX test data."""
+"""Values that something else computed earlier: a program's calls, a dump, Polygraphy's outputs or ONNX test data."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from onnxparity.errors import UsageError
 from onnxparity.findings import Role
+from onnxparity.recordings.calls import Calls
 from onnxparity.sides.engine import Trace
+from onnxparity.sides.parts import StatedPrecision
 from onnxparity.sides.side import GraphRun, Run, Side, TracedRun
-from onnxparity.tensors.files import is_test_data, natural_order, read_samples, read_test_data
+from onnxparity.tensors.files import is_test_data, natural_order, read_samples, read_test_data, recorded_folder
 from onnxparity.tensors.values import Spec, Values
+from onnxparity.wording import listing
+
+_PRECISIONS = ("float32", "float16", "bfloat16")
 
 
 class _Answers:
     """A recording's answers, one at a time. Only the other side tells its inputs, outputs and inner values apart."""
 
+    ids: Sequence[int | str] = ()
+
     def __init__(self, path: Path, other: Side | None = None) -> None:
-        self.path = path
+        self.path, self._place = path, 0
         self.inputs: Values = {}
         self.outputs: Values = {}
         self.inner: Values = {}
@@ -28,11 +37,15 @@ class _Answers:
         elif other:
             files = sorted(path.glob("[!.]*.json"), key=natural_order) if path.is_dir() else [path]
             self._later = (sample for file in files for sample in read_samples(file))
-            self.advance()
+            self._take(next(self._later, {}))
 
-    def advance(self) -> bool:
-        if (values := next(self._later, None)) is None:
-            return False
+    def turn_to(self, place: int, id: int | str | None = None) -> bool:
+        while self._place < place and (values := next(self._later, None)) is not None:
+            self._take(values)
+            self._place += 1
+        return self._place == place
+
+    def _take(self, values: Values) -> None:
         self.inputs = {name: value for name, value in values.items() if name in self._their_inputs}
         # If it holds any output by name, the rest are inner values; otherwise all may be outputs under other names.
         answers = [name for name in values if name in self._their_outputs]
@@ -42,6 +55,26 @@ class _Answers:
         self.outputs = {name: values[name] for name in answers}
         outer = {*answers, *self.inputs}
         self.inner = {name: value for name, value in values.items() if name not in outer}
+
+
+class _AnswersToCalls(_Answers):
+    """Those of a program's calls, which have ids."""
+
+    def __init__(self, calls: Calls) -> None:
+        super().__init__(calls.folder)
+        self.calls, self.ids = calls, [call.id for call in calls]
+        self._by_id = {str(call.id): call for call in calls}
+        self.turn_to(0, self.ids[0])
+
+    def turn_to(self, place: int, id: int | str | None = None) -> bool:
+        # Beside numbered calls, a file called cat.npz can only be meant by its place.
+        is_by_place = id is None or (not str(id).isdecimal() and all(map(str.isdecimal, self._by_id)))
+        wanted = str(place if is_by_place else id)
+        if not (call := self._by_id.get(wanted) or self._by_id.get(wanted.lstrip("0") or "0")):
+            return False
+        if self.outputs and self.outputs.keys() != call.outputs.keys():
+            raise UsageError(f"the calls of {self.calls.model} in {self.path} do not all hold the same outputs")
+        self.inputs, self.outputs = self.calls.read(call.inputs), self.calls.read(call.outputs)
         return True
 
 
@@ -58,11 +91,18 @@ class Recording(Side):
 
     def fitted_to(self, other: Side, sample: Values | None) -> "Recording":
         """Read the first answer."""
-        answers = _Answers(self.recording.path, other)
+        side, path = self, self.recording.path
+        if recorded_folder(str(path)):
+            calls = getattr(self.recording, "calls", None) or Calls.named(str(path), other.inputs, other.files[:1])
+            answers: _Answers = _AnswersToCalls(calls)
+            side = replace(self, precision=_stated(calls), notes=tuple(calls.manifest.notes(calls.model)))
+        else:
+            answers = _Answers(path, other)
         if not answers.outputs:
-            raise UsageError(f"{answers.path} holds no outputs")
+            raise UsageError(f"{path} holds no outputs")
+        inputs = dict(other.inputs) or {name: Spec(Spec.of(value).dtype) for name, value in answers.inputs.items()}
         outputs = {name: Spec.of(value) for name, value in answers.outputs.items()}
-        return replace(self, inputs=dict(other.inputs), outputs=outputs, recording=answers)
+        return replace(side, inputs=inputs, outputs=outputs, recording=answers)
 
     def run(self, feeds: Values) -> Values:
         return self.recording.outputs
@@ -71,6 +111,13 @@ class Recording(Side):
         run = _RecordedRun(**vars(super().run_as(role, sample, inputs, names)))
         run.inner = self.recording.inner
         return run
+
+
+def _stated(calls: Calls) -> StatedPrecision | None:
+    precision = calls.manifest.precision or "float32"
+    if precision not in _PRECISIONS:
+        raise UsageError(f"{calls.folder} states the precision {precision!r}: use {listing(_PRECISIONS, last='or')}")
+    return None if precision == "float32" else StatedPrecision(np.dtype(precision))
 
 
 class _RecordedRun(Run):

@@ -368,7 +368,8 @@ def reduced_kind(pair: Pair) -> str | None:
         side = pair.candidate
         if side.bits:
             return "quantized"
-        return side.narrow.name if side.layouts and side.narrow and side.narrow != pair.reference.narrow else None
+        is_converted = side.layouts or side.recording
+        return side.narrow.name if is_converted and side.narrow and side.narrow != pair.reference.narrow else None
     if reference and precision_rank(reference.graph) >= precision_rank(candidate.graph):
         return None
     if quantized_nodes(candidate.graph):

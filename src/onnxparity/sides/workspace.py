@@ -53,6 +53,11 @@ class Workspace(ExitStack):
         self._workers.append(worker)
         return worker
 
+    def rest(self) -> None:
+        """Close every session, to leave the memory to other work."""
+        for worker in self._workers:
+            worker.rest()
+
     def notes(self) -> list[str]:
         endings = (ending for worker in self._workers for ending in worker.passing_deaths)
         return list(map(passing_death, dict.fromkeys(endings)))

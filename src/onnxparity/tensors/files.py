@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import os
 import re
 import struct
 import zipfile
@@ -28,6 +29,7 @@ from onnxparity.wording import listing, one_line
 # A leading slash stays: exporters put one in most names, users look values up by it, and unzip drops it.
 _UNSAFE_NAME = re.compile(r"(^|/)\.\./|^[A-Za-z]:/|[\\\x00-\x1f]")
 _TRUE_NAME = b"onnxparity.name="
+MANIFEST = "manifest.json"
 METADATA_KEY = "onnxparity.types"
 SAFETENSORS_TYPES = {
     "BOOL": "bool",
@@ -249,6 +251,12 @@ def natural_order(path: Path | str) -> str:
 
 def is_test_data(path: Path) -> bool:
     return path.is_dir() and any(any(path.glob(f"{kind}_*.pb")) for kind in ("input", "output"))
+
+
+def recorded_folder(text: str) -> str | None:
+    """Give the folder, if the text names a recording of a program: as `DIR`, or as `DIR#MODEL`."""
+    starts = [text, *(text[:index] for index, character in enumerate(text) if character == "#" and index)]
+    return next((start for start in starts if os.path.lexists(Path(start, MANIFEST))), None)
 
 
 def read_test_data(folder: Path, kind: str, declared: dict[str, Spec]) -> Values:

@@ -338,7 +338,7 @@ def _on_output(
     ruined = replace(failed, allowance=None, is_ruined=True)
     ceiling = ceiling_of(is_quantized=answer.is_quantized)
     misses = _misses(answer.over_steps, criteria) if answer.over_steps else ()
-    doubts = {miss.doubt for miss in misses if miss.bound.metric != "error_to_spread"}
+    doubts = {miss.doubt for miss in misses if miss.is_required or miss.bound.metric != "error_to_spread"}
     changes_answers = None in doubts
     for each in own if error > ceiling or changes_answers else ():
         is_vouched_for = each.kind == "no signal" or entry.kind == "carried" or entry.replay.is_complete
@@ -348,8 +348,8 @@ def _on_output(
         return "ruined", failed
     if not answer.keeps_its_parts:  # which a metric of the whole output can overlook
         return "ruined", ruined
-    is_pooled = answer.is_quantized and entry.is_given and entry.kind != "carried"
-    if error <= ceiling or is_pooled:
+    is_judged_later = ((answer.is_quantized and entry.is_given) or name in criteria.states) and entry.kind != "carried"
+    if error <= ceiling or is_judged_later:
         return ("unknown", answer.gap) if doubts else ("passes", _passed(answer, basis))
     if is_required:
         return "passes", _passed(answer, "requirement")
@@ -475,6 +475,8 @@ def _misses(stats: OutputStats, criteria: Criteria, meant_for_others: Collection
 
     `meant_for_others` are the metrics of the outputs whose task is sure. Those lift no default of any other output.
     """
+    if stats.name in criteria.states:
+        return
     required = [each for each in criteria.requirements if each.metric in metrics_of(stats)]
     most = max(ceiling_of(is_quantized=stats.is_quantized), stats.error_of_logits * stats.is_quantized)
     ceiling = Requirement("error_to_spread", "<=", most)

@@ -54,6 +54,8 @@ class Criteria:
     """Whether a bound on each element's error takes the place of rounding, the ceilings and the default bounds."""
     forbids_nan: bool = False
     """For `check`, where both sides are one model, and so agree on any NaN."""
+    states: frozenset[str] = frozenset()
+    """Outputs that a program only feeds back. Whether they survive shows in its loop, in the answers that follow."""
 
 
 def holds(requirement: Requirement, value: float) -> bool:

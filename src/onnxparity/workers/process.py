@@ -217,7 +217,7 @@ class Worker:
         self.passing_deaths: list[str] = []
         """How it ended each time that the same request then went through."""
         self.generation = 0
-        """Rises whenever the worker dies, and its sessions with it."""
+        """Rises whenever the process goes, and its sessions with it."""
         self._process: _Process | None = self._started()
 
     def _started(self) -> _Process:
@@ -297,7 +297,12 @@ class Worker:
 
     def close(self) -> None:
         self._closed = True
+        self.rest()
+
+    def rest(self) -> None:
+        """Give up the process, and so its sessions and their memory. A later request takes another."""
         process, self._process = self._process, None
+        self.generation += 1
         if process and self._reusable and process.has_answered:  # one that is still starting is not waited for
             _pool.keep(process)
         elif process:

@@ -1,7 +1,9 @@
 """`--accept`: the findings of an earlier report, which no longer fail a run as long as they do not grow."""
 
+import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from onnxparity import policy
@@ -22,12 +24,24 @@ class Accepted:
             raise UsageError(f"{path} holds no findings: --accept takes a report of compare or check")
         if report.unfinished:
             raise UsageError(f"{path} is of a diagnosis that did not finish: make it again, with more --diagnosis-time")
-        self._report = _migrated(report)
+        self._take(_migrated(report))
+
+    def _take(self, report: Report) -> None:
+        self._report = report
         self._gaps = {gap.name: gap for gap in report.outputs}
         self._unseen = set(range(len(report.findings)))
         self._is_first = True
         self.outputs: set[str] = set()
         """Those that an accepted finding has failed on one of the samples."""
+
+    def of_file(self, file: str | None, prefix: str) -> "Accepted":
+        """Give the part that is about one of a program's files, whose outputs' names start with `prefix`."""
+        report, part = self._report, copy.copy(self)
+        outputs = [replace(gap, name=gap.name[len(prefix) :]) for gap in report.outputs if gap.name.startswith(prefix)]
+        quality = report.quality if report.quality and report.quality.output.startswith(prefix) else None
+        findings = [finding for finding in report.findings if finding.file == file]
+        part._take(replace(report, findings=findings, outputs=outputs, quality=quality))
+        return part
 
     @property
     def is_empty(self) -> bool:

@@ -77,6 +77,8 @@ class Comparison:
         """The few samples that the search starts from, and whose decoding is audited."""
         self._decoded: Decoding | None = None
         """The latest prompt's decoding."""
+        self._numbers: dict[str, int] = {}
+        """Of the samples that were judged, by their checksums."""
 
     def run(self, also: Iterable[Trial] = (), started: Iterator[Given] | None = None) -> Diagnosis:
         """Compare the sides. `also` are trials of other sides, whose inputs are tried first.
@@ -247,27 +249,37 @@ class Comparison:
         """Judge the user's samples, or else the one that was generated."""
         # Judging a quantized sample is costly and its quality takes all samples anyway, so a failure is sought early.
         is_quantized = reduced_kind(self.samples.pair) == "quantized"
-        is_sorted = is_quantized and not (self.samples.recordings or self.plan.generator)
+        is_sorted = is_quantized and not (self.samples.recordings or self.plan.generator or self.plan.is_of_calls)
         for judged, given in enumerate(worst_first(samples) if is_sorted else samples, 1):
             number, trial, self._decoded = given.number, given.trial, given.decoded
             self.coverage.samples = judged
             self.coverage.rows += _batch_size(trial)
             progress.say(f"comparing sample {judged:,}")
             # Chosen by their content, so that the order of the samples does not decide what the search finds.
-            starts = self._starts | {checksum(flatten(trial.sample)): trial.sample}
+            starts = self._starts | {(content := checksum(flatten(trial.sample))): trial.sample}
+            self._numbers.setdefault(content, number)
             self._starts = dict(sorted(starts.items())[:MAX_STARTS])
             name = f"sample {number}" if trial.given else "drawn from the input shapes"
             heard = Input(trial, name, "sample", not trial.given, measurement=given.measurement, written=given.written)
-            is_enough = reduced_kind(self.samples.pair) and self.ledger.audits >= AUDITED_SAMPLES[self.is_proved]
+            audits_few = self.plan.is_of_calls or reduced_kind(self.samples.pair)
+            is_enough = audits_few and self.ledger.audits >= AUDITED_SAMPLES[self.is_proved]
             heard = replace(heard, may_be_bare=bool(is_enough))
             for failure in chain(self.hearing.hear(heard), self._steps(heard)):
                 if number > 1:
-                    in_order = f"The sides part on sample {number}; those before it agree."
+                    which = f"sample {number}" if (call := self.samples.call(number)) is None else f"call {call}"
+                    in_order = f"The sides part on {which}; those before it agree."
                     failure.notes.insert(0, failing_sample(self.samples.name(number)) if is_sorted else in_order)
                 yield failure
             was_the_worst = is_sorted and judged == 1 and self._is_all_measured
             if was_the_worst and self.plan.known.is_empty and not self.plan.is_one_of_many:
                 yield from self.together()
+
+    def call_of(self, trial: Trial | None) -> int | str | None:
+        """Give the id of the first recorded call that had a trial's input, if any had."""
+        if trial is None or self.samples.call(1) is None:
+            return None
+        number = self._numbers.get(checksum(flatten(trial.sample)))
+        return self.samples.call(number) if number else None
 
     def _steps(self, prompt: Input) -> Iterator[Diagnosis]:
         """Judge the later steps of the latest prompt, and then what their errors add up to."""

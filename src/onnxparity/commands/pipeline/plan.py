@@ -50,10 +50,14 @@ class Plan:
     float16: Float16 = "as-written"
     is_one_model: bool = False
     """Whether both sides are one model, with its optimizations off and on, as in `check`."""
+    is_of_calls: bool = False
+    """Whether the samples are a program's calls. Those are many, and the first that fails is wanted."""
+    states: frozenset[str] = frozenset()
+    """The outputs that the program feeds back."""
 
     @property
     def criteria(self) -> Criteria:
-        return Criteria(self.scoring.requirements, bool(self.tolerance), forbids_nan=self.is_one_model)
+        return Criteria(self.scoring.requirements, bool(self.tolerance), self.is_one_model, self.states)
 
     def __post_init__(self) -> None:
         if self.float16 not in get_args(Float16):

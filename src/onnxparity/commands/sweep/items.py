@@ -12,12 +12,13 @@ import numpy as np
 
 from onnxparity.errors import UsageError
 from onnxparity.inputs.load import Files, files_of
+from onnxparity.inputs.samples import SampleKey
 from onnxparity.inputs.tables import SUFFIXES
 from onnxparity.report.saved import is_report
 from onnxparity.scripts import imported_by, watching
 from onnxparity.sides.opening import absolute, identity, is_recording, parse, peek
 from onnxparity.sides.serving.address import without_credentials
-from onnxparity.tensors.files import checksum, read_text
+from onnxparity.tensors.files import checksum, read_text, recorded_folder
 from onnxparity.tensors.values import Values, flatten
 
 _COLUMNS = ("reference", "candidate", "inputs")
@@ -34,6 +35,8 @@ class Item:
     """A sample, or why it could not be read; for a pair, what `--inputs` would take."""
     imports: str = ""
     """The digest of the files that its scripts import."""
+    key: SampleKey | None = None
+    """That by which a sample finds its answer in a recording."""
 
 
 class DataSet:
@@ -42,13 +45,13 @@ class DataSet:
     def __init__(self, reference: str, candidate: str, inputs: str, preprocess: object) -> None:
         self._sides, self._inputs = (absolute(reference), absolute(candidate)), inputs
         for side in (reference, candidate):
-            if is_recording(side):
-                raise UsageError(f"{side} is a recording, which cannot be run: `compare` goes through its samples")
+            if is_recording(side) and not recorded_folder(side):
+                raise UsageError(f"{side} is a recording whose answers have no ids: `compare` goes through them")
         if Path(inputs).suffix.lower() in SUFFIXES:
             raise UsageError(f"{inputs} is a table, which is one sample: `compare` goes through its rows")
         peeked = [peek(reference), peek(candidate)]
         declared = ({name: model.graph.spec(name) for name in model.graph.inputs} for _, model in peeked if model)
-        self._reader = Files(next(declared, {}), preprocess)
+        self._reader = Files(next(declared, {}), preprocess, models=[model.files[0] for _, model in peeked if model])
         self.digest = _digest(self._sides, [file for files, _ in peeked for file in files])
         self._imports = _imports_of(self._sides)
 
@@ -60,9 +63,9 @@ class DataSet:
         return self._reader.notes()
 
     def __iter__(self) -> Iterator[Item]:
-        for name, sample in self._reader.named_samples(self._inputs):
+        for place, (name, sample) in enumerate(self._reader.named_samples(self._inputs)):
             digest = "" if isinstance(sample, UsageError) else checksum(flatten(_arrays(sample)))
-            yield Item(name, digest, self._sides, sample, self._imports)
+            yield Item(name, digest, self._sides, sample, self._imports, (place, self._reader.id_of(name)))
 
 
 class Pairs:
@@ -123,6 +126,8 @@ def items_of(
 ) -> DataSet | Pairs:
     if pairs and not reference:
         return Pairs(pairs, inputs)
+    if reference and candidate and not inputs:
+        inputs = next(filter(recorded_folder, (reference, candidate)), None)
     if reference and candidate and inputs and not pairs:
         return DataSet(reference, candidate, inputs, preprocess)
     raise UsageError("sweep takes either two sides and --inputs, or --pairs FILE")

@@ -30,6 +30,7 @@ from onnxparity.options import CommandOptions, Options
 from onnxparity.report import junit
 from onnxparity.scripts import imported_by
 from onnxparity.sides.serving.address import without_credentials
+from onnxparity.tensors.files import recorded_folder
 from onnxparity.wording import count
 
 
@@ -163,10 +164,10 @@ def _judged(
 
 def replay_command(item: Item, options: Options) -> str | None:
     """A sample that has no file of its own is saved; None if it cannot be."""
-    inputs = item.inputs
+    inputs, has_a_name = item.inputs, os.path.lexists(item.name) or recorded_folder(item.name)
     try:
         if isinstance(inputs, dict):
-            inputs = item.name if Path(item.name).exists() else str(save_sample(inputs, name_for(inputs)))
+            inputs = item.name if has_a_name else str(save_sample(inputs, name_for(inputs)))
     except UsageError:
         return None
     words = [*map(without_credentials, item.sides), *(["--inputs", str(inputs)] if inputs else [])]

@@ -26,7 +26,6 @@ from onnxparity.sides.serving.address import Access
 from onnxparity.sides.trial import is_either_reduced
 from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.distance import relative_error
-from onnxparity.tensors.values import Values
 from onnxparity.workers.process import stop_idle_workers
 
 
@@ -55,7 +54,7 @@ def judge_sample(settings: Settings, item: Item) -> Outcome:
         return Row(verdict="error", summary=str(item.inputs)), None
     with _bench(settings, item.sides) as bench:
         try:
-            return bench.row(item.inputs, reuses_findings=settings.reuses_findings)
+            return bench.row(item, reuses_findings=settings.reuses_findings)
         except UsageError as error:
             return Row(verdict="error", summary=str(error)), None
 
@@ -63,7 +62,7 @@ def judge_sample(settings: Settings, item: Item) -> Outcome:
 def measure_baseline(settings: Settings, items: list[Item], baseline: Baseline) -> list[Measurement]:
     """Make an experiment that all the samples together call for, on a few of them."""
     with _bench(settings, items[0].sides) as bench:
-        trials = [next(bench.samples(item.inputs).trials()) for item in items if isinstance(item.inputs, dict)]
+        trials = [next(bench.samples(item).trials()) for item in items if isinstance(item.inputs, dict)]
         return measured_baseline(baseline, [each for each in trials if not each.has_failed()], bench.scoring)
 
 
@@ -111,19 +110,21 @@ class _Bench:
         self._samples: Samples | None = None
         self.scoring, self._known = Scoring.of(options), KnownFindings()
 
-    def samples(self, sample: Values) -> Samples:
+    def samples(self, item: Item) -> Samples:
+        assert isinstance(item.inputs, dict)
         if self._samples is None:
             options = replace(self.settings.options, preprocess=None)  # which the sample has been through
-            self._samples = pair_up(self._sides[0], self._sides[1], Request.of(sample, options))
-        return self._samples.only(sample)
+            request = replace(Request.of(item.inputs, options), key=item.key)
+            self._samples = pair_up(self._sides[0], self._sides[1], request)
+        return self._samples.only(item.inputs, item.key)
 
-    def row(self, sample: Values, *, reuses_findings: bool) -> Outcome:
+    def row(self, item: Item, *, reuses_findings: bool) -> Outcome:
         options = self.settings.options
         plan = Plan("none", tolerance=Tolerance.of(options.atol, options.rtol), scoring=self.scoring)
         plan = replace(plan, is_one_of_many=True, diagnosis_time=options.diagnosis_time, float16=options.float16)
         # A tolerance or a requirement has its own way to fail a sample, which a fix says nothing about.
         can_reuse = reuses_findings and not (plan.tolerance or self.scoring.requirements)
-        one = Comparison(self.samples(sample), plan)
+        one = Comparison(self.samples(item), plan)
         trials = one.start()
         known = self._known.diagnose(one.first) if can_reuse else None
         diagnosis = known or one.run(started=trials)
