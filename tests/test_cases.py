@@ -1,8 +1,10 @@
 """The command on the corpus of real faults."""
 
 import json
+import os
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,7 +32,8 @@ def marked(path):
 
 
 @pytest.mark.parametrize("path", [marked(path) for path in sorted(CASES.rglob("case.json"))])
-def test_case(path, request):
+def test_case(path, request, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)  # for `python` in --app
     case = json.loads(path.read_text())
     if any(side.endswith("@web") for side in case["args"]):
         request.getfixturevalue("web")
@@ -55,6 +58,8 @@ def test_case(path, request):
         assert findings[0]["cause"] in expect["causes"], findings
     if "nodes" in expect:
         assert names(findings[0], expect["nodes"]) and len(findings) <= 2, findings
+    if "file" in expect:
+        assert findings[0]["file"] == expect["file"]
     if "each_of" in expect:
         assert len(findings) == len(expect["each_of"])
         assert all(map(names, findings, expect["each_of"])), findings

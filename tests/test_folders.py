@@ -145,3 +145,12 @@ def test_an_edited_branch_runs_in_place_of_the_file():
             doubled = with_constants(side.graph, {"table": Constant.of(2 * normal(96, 96))})
             for other in (side.with_graph(doubled), side.reloaded(side.model, doubled)):
                 np.testing.assert_array_equal(other.run(own)["logits"], 2 * side.run(own)["logits"])
+
+
+def test_a_branch_of_a_merged_decoder_is_repaired_in_its_own_file():
+    wrong = LATER.replace("Add(before, own)", "Sub(own, before)")
+    options = {"prompt": PROMPT, "steps": 4, "search": "none"}
+    result = compare(merged("right"), merged("wrong", later=wrong), fix="fixed", **options)
+    assert result.verdict == "different" and result.fix.path, result
+    assert compare("right", "fixed", **options).ok
+    assert "If" in [node.op_type for node in onnx.load("fixed/decoder_model_merged.onnx").graph.node]

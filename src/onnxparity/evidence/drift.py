@@ -17,6 +17,7 @@ from onnxparity.findings import Exemption, Gap, Signal
 from onnxparity.sides.trial import Trial, without_caches
 from onnxparity.tensors.distance import signal_of
 from onnxparity.tensors.values import Array, flatten, is_float
+from onnxparity.verdict.judge import figure_of
 from onnxparity.verdict.record import Answer, Entry
 
 Steps = Iterable[Trial | None]
@@ -69,8 +70,9 @@ def carried_entry(
         if not gap.mismatch:
             start, ours, theirs = (flatten(run.outputs).get(name) for run in (first.reference, *last.runs))
             error = max(error, by_channel.get(name, 0), _lag(start, ours, theirs, samples.totals.get(name)))
-        if name in stats and any(each.task == "detect" for each in stats.values()):
-            error, gap = 0.0, replace(gap, mismatch=None)  # their order and number may change, so `matched` decides
+        is_detector = name in stats and any(each.task == "detect" for each in stats.values())
+        if is_detector and not gap.non_finite and (paired := figure_of(stats[name], "error_to_spread")):
+            error, gap = paired.value, replace(gap, mismatch=None)  # the order and number of detections may change
         answers[name] = Answer(
             replace(gap, error_to_spread=error if np.isfinite(error) else None),
             is_identical=not (error or gap.mismatch or gap.max_error != 0),

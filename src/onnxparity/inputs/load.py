@@ -147,15 +147,13 @@ class Files:
             raise UsageError(f"{path} holds no samples: no test-data folder, and no {listing(READERS, last='or')} file")
 
     def calls(self, calls: Calls) -> Iterator[tuple[str, Values]]:
-        """Yield the inputs of each call. Those of a module go by position, if its export has other names for them."""
+        """Yield the inputs of each call."""
         self._of_calls = calls.manifest.notes(calls.model)
         for call in calls:
             if self.wanted and not call.inputs:
                 raise UsageError(f"{calls.folder} does not hold the inputs of call {call.id}")
             self.call_ids[calls.name_of(call)] = call.id
-            inputs = calls.read(call.inputs)
-            is_renamed = self.wanted and len(inputs) == len(self.wanted) and self.wanted.keys().isdisjoint(inputs)
-            yield calls.name_of(call), sample_of(tuple(inputs.values()), {}) if is_renamed else inputs
+            yield calls.name_of(call), calls.inputs_for(call, self.wanted)
 
     def id_of(self, name: str) -> int | str | None:
         """Give the id by which a sample finds its answer in a recording: its call's, or the name of its own file."""

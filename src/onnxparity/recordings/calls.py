@@ -13,7 +13,7 @@ import numpy as np
 from onnxparity.errors import UsageError
 from onnxparity.recordings.hooks import name_of_bytes
 from onnxparity.recordings.manifest import Call, Manifest, Raw, Tensor, Tensors, read_manifest
-from onnxparity.tensors.files import MANIFEST, SAFETENSORS_TYPES, recorded_folder, restored
+from onnxparity.tensors.files import MANIFEST, SAFETENSORS_TYPES, positional_name, recorded_folder, restored
 from onnxparity.tensors.values import Array, DType, Values
 from onnxparity.wording import listing, one_line
 
@@ -56,6 +56,12 @@ class Calls:
 
     def __iter__(self) -> Iterator[Call]:
         return iter(self.calls)
+
+    def inputs_for(self, call: Call, names: Collection[str]) -> Values:
+        """Read a call's inputs. Those of a module go by position, if its export has other names for them."""
+        inputs = self.read(call.inputs)
+        is_renamed = len(inputs) == len(names) and inputs.keys().isdisjoint(names)
+        return {positional_name(place): each for place, each in enumerate(inputs.values())} if is_renamed else inputs
 
     def read(self, tensors: Tensors) -> Values:
         return {

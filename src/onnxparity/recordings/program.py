@@ -50,5 +50,5 @@ def nothing_recorded(skipped: dict[str, str]) -> str:
         return "no call could be recorded: " + "; ".join(f"of {model}, as {why}" for model, why in skipped.items())
     return (
         "the program made no call to ONNX Runtime that could be seen. It must use the Python package onnxruntime, "
-        "in a Python that reads PYTHONPATH (not with -I, -E or -S)"
+        "and keep the PYTHONPATH that it is given: add to that, and do not start Python with -I, -E or -S"
     )

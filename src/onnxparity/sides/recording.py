@@ -60,8 +60,9 @@ class _Answers:
 class _AnswersToCalls(_Answers):
     """Those of a program's calls, which have ids."""
 
-    def __init__(self, calls: Calls) -> None:
+    def __init__(self, calls: Calls, other: Side) -> None:
         super().__init__(calls.folder)
+        self._their_inputs = other.inputs
         self.calls, self.ids = calls, [call.id for call in calls]
         self._by_id = {str(call.id): call for call in calls}
         self.turn_to(0, self.ids[0])
@@ -74,7 +75,7 @@ class _AnswersToCalls(_Answers):
             return False
         if self.outputs and self.outputs.keys() != call.outputs.keys():
             raise UsageError(f"the calls of {self.calls.model} in {self.path} do not all hold the same outputs")
-        self.inputs, self.outputs = self.calls.read(call.inputs), self.calls.read(call.outputs)
+        self.inputs, self.outputs = self.calls.inputs_for(call, self._their_inputs), self.calls.read(call.outputs)
         return True
 
 
@@ -94,7 +95,7 @@ class Recording(Side):
         side, path = self, self.recording.path
         if recorded_folder(str(path)):
             calls = getattr(self.recording, "calls", None) or Calls.named(str(path), other.inputs, other.files[:1])
-            answers: _Answers = _AnswersToCalls(calls)
+            answers: _Answers = _AnswersToCalls(calls, other)
             side = replace(self, precision=_stated(calls), notes=tuple(calls.manifest.notes(calls.model)))
         else:
             answers = _Answers(path, other)
