@@ -47,7 +47,7 @@ def test_the_options_page_has_every_flag():
     flags = {flag for each in fields(CommandOptions) for flag in each.metadata["option"].flags}
     table = (ROOT / "docs/options.md").read_text().partition("## Coming from Polygraphy")[0]
     first_cells = " ".join(re.findall(r"^\| (.*?) \| ", table, re.MULTILINE))
-    assert set(re.findall(r"`(-[\w-]+)", first_cells)) == flags | {"--inputs", "--pairs", "--with"}
+    assert set(re.findall(r"`(-[\w-]+)", first_cells)) == flags | {"--inputs", "--pairs", "--with", "--limit"}
 
 
 def test_the_index_of_the_readme_links_every_page():
