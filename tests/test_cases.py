@@ -28,7 +28,13 @@ def marked(path):
     is_a_runtimes = files == ["model.onnx"] * 2 and "causes" in case["expect"] and "web" not in name  # which is pinned
     marks = [upstream.relies_on(name)] if is_a_runtimes else []
     needs_node = any(side.endswith("@web") for side in case["args"])
-    return pytest.param(path, id=name, marks=[*marks, pytest.mark.slow] if needs_node else marks)
+    # Each of these starts PyTorch afresh, which takes seconds. The families' own tests are not slow.
+    needs_torch = any(
+        ".py:" in side or "@onnx2" in side or (path.parent / side / "config.json").exists()
+        for side in case["args"][1:3]
+    )
+    is_slow = needs_node or needs_torch or "--app" in case["args"]
+    return pytest.param(path, id=name, marks=[*marks, pytest.mark.slow] if is_slow else marks)
 
 
 @pytest.mark.parametrize("path", [marked(path) for path in sorted(CASES.rglob("case.json"))])

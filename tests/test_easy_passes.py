@@ -445,6 +445,7 @@ def test_a_detectors_scores_hold_its_classes():
     assert codes == [1, 0]
 
 
+@pytest.mark.slow
 def test_one_column_may_not_drift_where_each_sample_has_one_row():
     text = """(float[1,16] x, float[1,16] state) => (float[1,16] forecast, float[1,16] u) {
         a = Mul(state, decay) b = Mul(x, gain) t = Add(a, b) %s forecast = Neg(u) }"""

@@ -100,6 +100,7 @@ def test_a_model_against_a_file_that_is_not_onnx():
     assert (finding.module, finding.candidate_ops) == ("stem", ["Convolution"])
 
 
+@pytest.mark.slow
 def test_a_saved_model_loads_in_safe_mode_on_the_backend_that_is_there(monkeypatch, tmp_path):
     monkeypatch.delenv("KERAS_BACKEND")
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))

@@ -145,6 +145,7 @@ def test_smoothing_is_no_fault(form):
 
 
 @pytest.mark.parametrize("layer", ["layers.1.mlp.down_proj", "layers.1.attn.qkv_proj"])
+@pytest.mark.slow
 def test_one_wrong_scale_against_a_checkpoint(layer):
     source, int4 = CASES / "language/clean_genai_export/source", CASES / "language/clean_genai_int4/after"
     options = {"prompt": "5 17 33 2 40 41 9 60", "steps": 2, "search": "none", "require": "kl<=10"}

@@ -264,7 +264,7 @@ def test_a_bad_manifest_gets_a_clear_error(old, new, told):
 
 
 def test_the_stored_recording_of_version_1_opens():
-    stored = ROOT / "tests/stored/recording-1"
+    stored = ROOT / "tests/stored/1/recording"
     result = compare(stored, doubling())
     assert result.verdict == "identical" and result.coverage.samples == 3
     assert compare(stored, doubling(factor=2.1)).verdict == "different"

@@ -71,6 +71,7 @@ def test_a_stored_report_accepts_no_other_fault():
 
 
 @pytest.mark.parametrize("name", ["traced_loop_count", "train_mode_dropout"])
+@pytest.mark.slow
 def test_a_fault_has_one_key_on_every_input(name):
     arguments = case(name)["args"]
     app([*arguments, "--json", "today.json"], standalone_mode=False)

@@ -30,6 +30,7 @@ def loud(array):
 
 
 @pytest.mark.parametrize("seed", SOME)
+@pytest.mark.slow
 def test_each_sample_is_judged_alone_in_compare_and_in_a_sweep(seed):
     pair = pair_of(seed)
     samples = samples_of(pair)

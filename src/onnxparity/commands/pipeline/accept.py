@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -9,8 +10,8 @@ from pathlib import Path
 from onnxparity import policy
 from onnxparity.causes.problem import Diagnosis
 from onnxparity.errors import UsageError
-from onnxparity.findings import RULES, Finding, Gap, Quality, Report
-from onnxparity.report.saved import read_report
+from onnxparity.findings import CAUSES_IN_THE_FILES, RULES, Finding, Gap, Quality, Report
+from onnxparity.report.saved import encoded, read_report
 from onnxparity.verdict.judge import Miss
 from onnxparity.verdict.record import ERRORS, SHARES
 from onnxparity.wording import count
@@ -72,7 +73,8 @@ class Accepted:
                 diagnosis.notes += [told for told in grown if told not in diagnosis.notes]
         self._is_first = False
         if is_on_a_sample:
-            self.outputs.update(gap.name for gap in failing)
+            # A quantized output is judged over all the samples, so on one the fault may show only in its region.
+            self.outputs.update(gap.name for gap in failing or diagnosis.outputs)
         return bool(diagnosis.explanations) and all(each.is_accepted for each in diagnosis.explanations)
 
     def covers(self, miss: Miss) -> bool:
@@ -121,7 +123,9 @@ class Accepted:
 
     def _places_of(self, found: Finding) -> set[int]:
         def is_known(old: Finding) -> bool:
-            return old.key == found.key if old.key else _is_at_the_same_place(old, found, is_sized=self._is_first)
+            if not old.key:
+                return _is_at_the_same_place(old, found, is_sized=self._is_first)
+            return old.key == found.key or (self._report.rules < RULES and _is_named_more_closely(old, found))
 
         return {at for at, old in enumerate(self._report.findings) if is_known(old)}
 
@@ -150,6 +154,17 @@ def _is_at_the_same_place(stored: Finding, found: Finding, *, is_sized: bool) ->
     has_grown = is_sized and was and now and now > policy.ACCEPTED_GROWTH * was
     is_alike = (stored.cause, stored.module, {*stored.passes}) == (found.cause, found.module, {*found.passes})
     return is_alike and is_there and not has_grown
+
+
+def _is_named_more_closely(stored: Finding, found: Finding) -> bool:
+    """Know a finding of the earlier rules again. They named more nodes, and a QOperator node by its float operator."""
+    ours, theirs = ({*each.reference_nodes, *each.candidate_nodes} for each in (stored, found))
+    is_alike = (stored.cause, stored.module, {*stored.passes}) == (found.cause, found.module, {*found.passes})
+    if not (is_alike and theirs and theirs <= ours):
+        return False
+    operator = re.compile(rf"\w+ (?={'|'.join(map(re.escape, theirs))})")
+    then, now = (operator.sub("", encoded(each.evidence).decode()) for each in (stored, found))
+    return then == now or found.cause not in CAUSES_IN_THE_FILES
 
 
 def _is_worse(metric: str, old: float, new: float | None, before: Quality) -> bool:
