@@ -246,3 +246,81 @@ def test_a_language_models_folder_is_written_whole(case, files):
     )
     assert {path.name for path in Path("fixed").iterdir()} == {path.name for path in export.iterdir()}
     assert compare(export, "fixed", **options).ok
+
+
+def test_files_behind_links_are_followed_and_told_apart():
+    application(TWO_STAGES.replace('"second"', '"linked/second"'), first=halved(layer()))
+    for folder, seed in (("before", 0), ("after", 1)):
+        Path(f"{folder}.elsewhere").mkdir()
+        Path(folder, "linked").symlink_to(f"../{folder}.elsewhere")
+        Path(folder, "circle").symlink_to(".")
+        Path(folder, "linked/second.onnx").symlink_to(Path(saved(layer(seed), f"{seed}.onnx")).absolute())
+    Path("before/first.onnx").unlink()
+    Path("before/first.onnx").symlink_to("../0.onnx")
+    result = under_the_app(fix="fixed")
+    assert [finding.file for finding in result.findings] == ["linked/second.onnx"] and result.fix.path
+
+
+def test_a_model_that_the_program_builds_from_a_changed_file_is_no_pass():
+    program = """import onnx
+load("first").run(None, {"x": frame()})
+(proto := onnx.load("before/second.onnx")).doc_string = "edited"
+ort.InferenceSession(proto.SerializeToString()).run(None, {"x": frame()})
+"""
+    application(program, first=halved(layer()), second=(layer(1), layer(2)))
+    assert under_the_app().verdict == "inconclusive"
+
+
+def test_a_requirement_does_not_excuse_a_path_that_no_choice_explains_or_another_files_drift():
+    program = """first, second = load("first"), load("second")
+(scores,) = first.run(None, {"x": frame()})
+second.run(None, {"x": np.float32(np.abs(scores) * 3000 % 8)})
+"""
+    application(program, first=halved(layer()), second=(layer(1), layer(1)))
+    assert under_the_app(require="top1>=0.9").verdict == "inconclusive"
+    lookup = model("(int64[4,8] x) => (float[4,8] y) { y = Gather(table, x) }", table=normal(8))
+    text = "(float[4,8] x, float[4,8] state) => (float[32] score, float[4,8] next) { %s }"
+    adding = model(
+        text % "next = Add(state, step) both = Sub(x, next) score = Reshape(both, flat)", step=0.0019, flat=[32]
+    )
+    application(
+        program.replace("np.float32(", "np.int64(")
+        + STREAM.replace("np.full((4, 8), 6, np.float32)", "6 + frame() / 9"),
+        second=(lookup, lookup),
+        tracker=halved(adding),
+    )
+    assert not under_the_app(require="top1>=0.9").ok
+
+
+def test_a_second_stream_does_not_hide_a_ruined_state():
+    program = """adder = load("adder")
+for start, calls in ((2048, 30), (0, 3)):
+    state = np.full((4, 8), start, np.float32)
+    for _ in range(calls):
+        _, state = adder.run(None, {"x": np.float32(rng.uniform(0, 0.9, (4, 8))), "state": state})
+"""
+    text = "(float[4,8] x, float[4,8] state) => (float[4,8] y, float[4,8] next) { next = Add(state, x) y = Tanh(x) }"
+    application(program, adder=halved(model(text)))
+    assert under_the_app(diagnosis_time=0).verdict == "different"
+
+
+def test_outputs_in_another_order_pass_only_if_the_program_asks_by_name():
+    text = "(float[4,8] x) => (float[4,8] %s, float[4,8] %s) { a = Tanh(x) b = Erf(x) }"
+    pair = model(text % ("a", "b")), model(text % ("b", "a"))
+    for asked, verdict in (("None", "inconclusive"), ('["a", "b"]', "identical")):
+        application(f'load("first").run({asked}, {{"x": frame()}})', first=pair)
+        assert under_the_app().verdict == verdict
+
+
+def test_an_input_with_a_default_may_be_fed_at_times_and_another_default_is_no_pass():
+    def scaled(default):
+        return model("(float[4,8] x, float t) => (float[4,8] y) { y = Mul(x, t) }", t=default)
+
+    program = 'for t in ({}, {"t": np.array(3, np.float32)}, {}): load("first").run(None, {"x": frame()} | t)'
+    application(program, first=(scaled(1.0), scaled(1.0)))
+    onnx.helper.set_model_props(other := scaled(1.0), {"made": "later"})
+    saved(other, "after/first.onnx")
+    assert under_the_app().coverage.samples == 3
+    saved(scaled(2.0), "after/first.onnx")
+    with pytest.raises(UsageError, match="other defaults"):
+        under_the_app()

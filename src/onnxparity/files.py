@@ -94,3 +94,12 @@ def temporary_folder() -> Iterator[Path]:
         raise NoRoomError(message) from error
     finally:
         system.remove(folder)
+
+
+def files_under(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Yield the files in a folder at any depth, through links too, but for those that lead in a circle."""
+    for entry in sorted(folder.iterdir()) if folder.resolve() not in above else ():
+        if entry.is_dir():
+            yield from files_under(entry, above | {folder.resolve()})
+        elif entry.is_file():
+            yield entry

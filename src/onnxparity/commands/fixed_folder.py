@@ -8,6 +8,7 @@ from pathlib import Path
 
 from onnxparity import system
 from onnxparity.errors import UsageError
+from onnxparity.files import files_under
 from onnxparity.graph.load import load_model
 from onnxparity.sides.opening import parse
 from onnxparity.sides.workspace import Workspace
@@ -63,17 +64,15 @@ class FolderCopy:
 
 def _model_files(folder: Path) -> set[Path]:
     files: set[Path] = set()
-    for path in folder.rglob("*.onnx"):
+    for path in (path for path in files_under(folder) if path.suffix == ".onnx"):
         with suppress(UsageError):
             files.update(load_model(path).files)
     return files
 
 
 def _copy(source: Path, target: Path) -> None:
-    """Copy contents alone: no links, no read-only modes, and no hidden folders such as .git."""
+    """Copy contents alone: no links, no read-only modes, and no history from Git."""
     target.mkdir()
-    for entry in source.iterdir():
-        if entry.is_file():
-            shutil.copyfile(entry, target / entry.name)
-        elif entry.is_dir() and not entry.name.startswith("."):
-            _copy(entry, target / entry.name)
+    for file in (file for file in files_under(source) if ".git" not in file.relative_to(source).parts):
+        (copy := target / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)

@@ -34,13 +34,13 @@ def guarded(
 
     That comes before the block, so that no work is lost. Only what a script reads is learned as the block runs.
     """
-    names = [os.fspath(side) for side in sides if isinstance(side, str | os.PathLike) and not is_url(str(side))]
     if (fix := path_of(options.fix)) and len(sides) == 2 and takes_a_folder(sides[1], fix, is_app=bool(options.app)):
-        check_new_folder(fix, [file_of(parse(name)) for name in names])
+        check_new_folder(fix, [file_of(parse(str(side))) for side in sides if isinstance(side, str | Path)])
         options = replace(options, fix=None)
     if not (outputs := _outputs(options, model)):
         yield
         return
+    names = [os.fspath(side) for side in sides if isinstance(side, str | os.PathLike) and not is_url(str(side))]
     with watching(None):  # a guard around this one would take the look at an earlier report for a use of it
         for path in outputs:
             if any(would_be_a_sample(path, source) for source in (*inputs, *filter(is_recording, names))):

@@ -112,6 +112,8 @@ class Files:
     """The sides' files, which tell whose calls to take from a recording."""
     call_ids: dict[str, int | str] = field(default_factory=dict)
     """For each sample that is a recorded call, by its name."""
+    fed: set[str] = field(default_factory=set)
+    """The inputs that any of those calls has. One with a default may be left out of the first."""
     _of_calls: list[str] = field(default_factory=list)
     """Notes on the calls that a recording lacks."""
 
@@ -149,6 +151,7 @@ class Files:
     def calls(self, calls: Calls) -> Iterator[tuple[str, Values]]:
         """Yield the inputs of each call."""
         self._of_calls = calls.manifest.notes(calls.model)
+        self.fed = {name for call in calls for name in call.inputs}
         for call in calls:
             if self.wanted and not call.inputs:
                 raise UsageError(f"{calls.folder} does not hold the inputs of call {call.id}")

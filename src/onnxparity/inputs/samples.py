@@ -42,7 +42,7 @@ from onnxparity.sides.parts import Playback, Table
 from onnxparity.sides.pretrained.dialect import for_the_last_token, scores_only_the_last
 from onnxparity.sides.side import Side
 from onnxparity.sides.trial import Pair, Trial, lacking_outputs, pair_inputs, pair_outputs, unchanged
-from onnxparity.tensors.values import Array, Spec, Values
+from onnxparity.tensors.values import Array, Spec, Values, cast
 from onnxparity.wording import listing
 
 _BYTES_OF_A_DICT = 1024
@@ -173,7 +173,10 @@ class Samples:
         for role in sorted(ROLES, key=lambda role: bool(self.pair.by_role[role].recording)):
             side, other = self.pair.by_role[role], self.pair.by_role[other_role(role)]
             if having is None or getattr(side, having):
-                self._put(role, side.fitted_to(other, next(iter(self._held), None)))
+                first = next(iter(self._held), None)
+                self._put(
+                    role, side.fitted_to(other, dict.fromkeys(self.files.fed) | first if first and side.onnx else first)
+                )
 
     def _put(self, role: Role, side: Side) -> None:
         self.pair = self.pair.with_side(role, side)
@@ -458,10 +461,14 @@ class Samples:
     def bound(self, values: Values) -> Values:
         """A user's sample under the reference's names, in the types that suit both sides."""
         wanted = self.pair.wanted
+        ours, theirs = (side.onnx.defaults if side.onnx else {} for side in self.pair.sides)
+        for name in (ours.keys() & theirs.keys()) - values.keys():
+            if not np.array_equal(cast(ours[name], theirs[name].dtype), theirs[name]):
+                raise UsageError(other_defaults(name))
         for side in self.pair.sides:
             values = side.adopt(values)
-        ours = {own: name for name, own in self.pair.inputs.items() if own not in wanted and name not in values}
-        values = {ours.get(name, name): value for name, value in values.items()}
+        names = {own: name for name, own in self.pair.inputs.items() if own not in wanted and name not in values}
+        values = {names.get(name, name): value for name, value in values.items()}
         is_text = wanted.keys() > values.keys() and has_cache(wanted) and has_tokens(values)
         values = completed(values, wanted, self._generated.head_size) if is_text else values
         return bind(values, wanted, self.notes, self._widest)
@@ -482,6 +489,13 @@ class Samples:
 # What the report says
 
 SPARE_RECORDINGS = "There are more recorded outputs than inputs; the rest were not compared."
+
+
+def other_defaults(name: str) -> str:
+    return (
+        f'the sides have other defaults for the input "{name}", and only some samples leave it out. '
+        "Compare those samples by themselves to see what that changes"
+    )
 
 
 def no_answer(ids: Sequence[int | str]) -> str:

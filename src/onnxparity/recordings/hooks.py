@@ -115,10 +115,20 @@ class Recorder:
     # Each of these stands in for a method, and so has its parameters' names.
 
     def _load(self, original: Any, session: Any, path_or_bytes: Any, *more: Any, **named: Any) -> None:
-        file: dict[str, str] = next(
-            (each for each in self._settings.get("files", ()) if _is(path_or_bytes, each["path"])), {}
+        files = [each for each in self._settings.get("files", ()) if _is(path_or_bytes, each["path"])]
+        # Several may be links to one file, as in a hub's cache.
+        file: dict[str, str] = max(
+            files, key=lambda each: _name_of(each["path"]) == _name_of(path_or_bytes), default={}
         )
-        original(session, file.get("stand_in") or path_or_bytes, *more, **named)
+        options: Any = named.get("sess_options", more[0] if more else None)
+        saved_as = getattr(options, "optimized_model_filepath", "") if file.get("stand_in") else ""
+        try:
+            if saved_as:  # the stand-in must not be written over the program's copy of the reference
+                options.optimized_model_filepath = ""
+            original(session, file.get("stand_in") or path_or_bytes, *more, **named)
+        finally:
+            if saved_as:
+                options.optimized_model_filepath = saved_as
         session._onnxparity_name = file.get("name") or _name_of(path_or_bytes)
 
     def _run(self, original: Any, session: Any, output_names: Any, input_feed: Any, *more: Any, **named: Any) -> Any:

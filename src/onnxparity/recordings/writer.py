@@ -89,7 +89,7 @@ class Writer:
             files.append(self._tensor(value))
             return files[-1]
 
-        number, model.calls = model.calls, model.calls + 1
+        number = model.calls
         call = {
             "model": name,
             "id": number,
@@ -100,7 +100,7 @@ class Writer:
         text = json.dumps({"process": self._process, "time": time.time(), "every": model.every, "call": call})
         own = self._new_file(RUNNING, ".json", None, len(text))
         (self._folder / own).write_text(text, encoding="utf-8")
-        model.kept[number] = [own, *files]
+        model.calls, model.kept[number] = number + 1, [own, *files]
         self._uses.update(model.kept[number])
         if not model.keeps(number - model.last):
             self._drop(model, number - model.last)
@@ -108,7 +108,10 @@ class Writer:
             pass
 
     def _tensor(self, array: Any) -> str:
-        array = np.asarray(array.astype(str) if array.dtype == object else array, order="C")
+        if array.dtype == object:
+            texts = [str(each) for each in array.flat]  # as ONNX Runtime reads them, bytes too
+            array = np.array(texts, str).reshape(array.shape)
+        array = np.asarray(array, order="C")
         if array.dtype.type.__module__ == "ml_dtypes":  # which a .npy file cannot name
             array = array.view([(array.dtype.name, f"u{array.itemsize}")])
         data = array.reshape(-1).view(np.uint8)

@@ -1,5 +1,6 @@
 """Values that something else computed earlier: a program's calls, a dump, Polygraphy's outputs or ONNX test data."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from onnxparity.sides.parts import StatedPrecision
 from onnxparity.sides.side import GraphRun, Run, Side, TracedRun
 from onnxparity.tensors.files import is_test_data, natural_order, read_samples, read_test_data, recorded_folder
 from onnxparity.tensors.values import Spec, Values
-from onnxparity.wording import listing
+from onnxparity.wording import listing, quoted
 
 _PRECISIONS = ("float32", "float16", "bfloat16")
 
@@ -65,6 +66,9 @@ class _AnswersToCalls(_Answers):
         self._their_inputs = other.inputs
         self.calls, self.ids = calls, [call.id for call in calls]
         self._by_id = {str(call.id): call for call in calls}
+        held = Counter(name for call in calls for name in call.outputs)
+        self.rare = [name for name, times in held.items() if times < len(self.ids)]
+        """The outputs that the program asked for only at times."""
         self.turn_to(0, self.ids[0])
 
     def turn_to(self, place: int, id: int | str | None = None) -> bool:
@@ -73,9 +77,8 @@ class _AnswersToCalls(_Answers):
         wanted = str(place if is_by_place else id)
         if not (call := self._by_id.get(wanted) or self._by_id.get(wanted.lstrip("0") or "0")):
             return False
-        if self.outputs and self.outputs.keys() != call.outputs.keys():
-            raise UsageError(f"the calls of {self.calls.model} in {self.path} do not all hold the same outputs")
-        self.inputs, self.outputs = self.calls.inputs_for(call, self._their_inputs), self.calls.read(call.outputs)
+        self.inputs = self.calls.inputs_for(call, self._their_inputs)
+        self.outputs = self.calls.read({name: each for name, each in call.outputs.items() if name not in self.rare})
         return True
 
 
@@ -92,11 +95,14 @@ class Recording(Side):
 
     def fitted_to(self, other: Side, sample: Values | None) -> "Recording":
         """Read the first answer."""
-        side, path = self, self.recording.path
+        side, path, answers = self, self.recording.path, self.recording
         if recorded_folder(str(path)):
             calls = getattr(self.recording, "calls", None) or Calls.named(str(path), other.inputs, other.files[:1])
-            answers: _Answers = _AnswersToCalls(calls, other)
-            side = replace(self, precision=_stated(calls), notes=tuple(calls.manifest.notes(calls.model)))
+            answers = of_calls = _AnswersToCalls(calls, other)
+            if of_calls.rare and not answers.outputs:
+                raise UsageError(f"no output is in all the calls of {path}: use it as --inputs, or name one call")
+            notes = [*calls.manifest.notes(calls.model), *([only_at_times(of_calls.rare)] if of_calls.rare else [])]
+            side = replace(self, precision=_stated(calls), notes=tuple(notes))
         else:
             answers = _Answers(path, other)
         if not answers.outputs:
@@ -142,3 +148,12 @@ class _RecordedCopy(GraphRun):
 
     def unfused_trace(self) -> Trace:
         return self.recorded
+
+
+# What the report says
+
+
+def only_at_times(outputs: Sequence[str]) -> str:
+    return (
+        f"Not compared, as only some of the recorded calls have {'them' if outputs[1:] else 'it'}: {quoted(outputs)}."
+    )

@@ -1,6 +1,5 @@
 """One pair of files or folders under the program: first each file on its recorded calls, and then the loop."""
 
-import filecmp
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -9,9 +8,10 @@ from pathlib import Path
 
 from onnxparity import progress
 from onnxparity.commands.app.drift import Drift, explain_drift
-from onnxparity.commands.app.files import File
+from onnxparity.commands.app.files import File, have_same_bytes
 from onnxparity.commands.app.loop import Loop, Outcome
 from onnxparity.commands.app.program import Program
+from onnxparity.commands.app.twins import Parting
 from onnxparity.commands.pipeline.comparison import Comparison
 from onnxparity.commands.pipeline.plan import Plan
 from onnxparity.errors import UsageError
@@ -23,7 +23,10 @@ from onnxparity.recordings.manifest import Call
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.side import Side
 from onnxparity.sides.workspace import Workspace
-from onnxparity.wording import listing
+from onnxparity.wording import listing, quoted
+
+_OF_CHOICES = ("top1", "expected_accuracy", "kept", "kl", "perplexity_ratio")
+"""A bound on one of these says how many of a model's choices may change."""
 
 
 @dataclass
@@ -59,6 +62,8 @@ class Examination:
     """The first call that differs when the program is run twice as it is."""
     outcome: Outcome | None = None
     """Of the run with the candidates swapped in."""
+    parting: Parting | None = None
+    """Where that run takes another path, unless a requirement allows it."""
     drifts: list[Drift] = field(default_factory=list)
     is_out_of_time: bool = False
 
@@ -87,7 +92,7 @@ class Examination:
         loop = Loop(self.app.program, self.files)
         if unsteady := loop.unsteady_call():
             self.unsteady = unsteady
-            return
+            return None
         # A quantized file is allowed more error, and another must not hide behind that.
         unquantized = [file for file in self.swapped if file.kind != "quantized"]
         for files in [self.swapped, *([unquantized] if 0 < len(unquantized) < len(self.swapped) else [])]:
@@ -95,10 +100,33 @@ class Examination:
             outcome = loop.judged({file.name: file.as_candidate() for file in files})
             self.outcome = outcome if outcome.fails or not self.outcome else self.outcome
             if outcome.fails:
-                with progress.time_limit(self.app.plan.diagnosis_time) as limit:
-                    explain_drift(loop, files, outcome, self.drifts)
-                self.is_out_of_time = limit.has_cut_short and not self.drifts
-                return
+                return self._explain(loop, files, outcome)
+            if outcome.parting and not self._is_allowed(loop, files, outcome.parting):
+                self.parting = outcome.parting
+                return None
+        return None
+
+    def _explain(self, loop: Loop, files: list[File], outcome: Outcome) -> None:
+        self.outcome = outcome
+        with progress.time_limit(self.app.plan.diagnosis_time) as limit:
+            explain_drift(loop, files, outcome, self.drifts)
+        self.is_out_of_time = limit.has_cut_short and not self.drifts
+
+    def _is_allowed(self, loop: Loop, files: list[File], parting: Parting) -> bool:
+        """Say whether the program parts only by the choices of files whose answers a requirement allows to change.
+
+        Each other file must then pass the whole loop by itself.
+        """
+        if not (parting.is_choice and any(map(_may_choose_otherwise, files))):
+            return False
+        for file in files if files[1:] else ():
+            alone = loop.judged({file.name: file.as_candidate()})
+            if alone.fails:
+                self._explain(loop, [file], alone)
+            is_allowed = not alone.parting or (alone.parting.is_choice and _may_choose_otherwise(file))
+            if not (is_allowed and alone.verdict in ("identical", "equivalent")):
+                return False
+        return True
 
     def _paired(self) -> Iterator[tuple[str, Samples, Plan]]:
         """Open each called file with its candidate, and give it those of the options that concern it."""
@@ -118,6 +146,8 @@ class Examination:
                 names={ours: theirs for ours, theirs in app.request.names.items() if {ours, theirs} <= has},
             )
             samples = pair_up(sides[0], sides[1], request)
+            if new := [own for own in samples.pair.inputs if own not in samples.pair.reference.inputs]:
+                raise UsageError(f"{self.path_of(name)} takes {quoted(new)}, which the program does not feed")
             scoring = _scoring_of(samples, app.plan.scoring, is_last=name == last)
             unused -= {*request.outputs, *request.names, *map(str, scoring.requirements)}
             app.workspace.rest()
@@ -133,6 +163,10 @@ class Examination:
             )
         if unused:
             raise UsageError(f"{listing(sorted(unused))} fits none of the files that the program calls")
+
+
+def _may_choose_otherwise(file: File) -> bool:
+    return any(each.metric in _OF_CHOICES for each in file.comparison.plan.scoring.requirements)
 
 
 def _scoring_of(samples: Samples, asked: Scoring, *, is_last: bool) -> Scoring:
@@ -157,5 +191,4 @@ def _states(calls: Calls, samples: Samples) -> frozenset[str]:
 
 
 def _differ(reference: Side, candidate: Side) -> bool:
-    ours, theirs = reference.files, candidate.files
-    return len(ours) != len(theirs) or not all(map(filecmp.cmp, ours, theirs, [False] * len(ours)))
+    return not have_same_bytes(reference.files, candidate.files)

@@ -1,6 +1,7 @@
 """One of the program's files and its candidate: their comparison on its calls, and the files that stand in for it."""
 
-from collections.abc import Collection
+import filecmp
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from onnx import TypeProto, helper
 from onnxparity.causes.problem import Diagnosis
 from onnxparity.commands.pipeline.comparison import Comparison
 from onnxparity.errors import UsageError
+from onnxparity.files import files_under
 from onnxparity.findings import Role
 from onnxparity.graph import Constant, Graph, Node
 from onnxparity.graph.draws import has_fixed_draws
@@ -35,9 +37,15 @@ def onnx_files_of(reference: object, candidate: object) -> tuple[Path, Path, dic
         raise UsageError("--app takes two .onnx files, or two folders of them, and not one of each")
     if not ours.is_dir():
         return ours, theirs, {ours.name: ours}
-    if not (files := {path.relative_to(ours).as_posix(): path for path in sorted(ours.rglob("*.onnx"))}):
+    if not (files := {path.relative_to(ours).as_posix(): path for path in files_under(ours) if path.suffix == ".onnx"}):
         raise UsageError(f"{ours} holds no .onnx file")
     return ours, theirs, files
+
+
+def have_same_bytes(ours: Sequence[Path], theirs: Sequence[Path]) -> bool:
+    return len(ours) == len(theirs) and all(
+        filecmp.cmp(*each, shallow=False) for each in zip(ours, theirs, strict=True)
+    )
 
 
 @dataclass(eq=False)
@@ -112,17 +120,14 @@ class File:
         return side.engine.workspace.staged(with_graph(side.model, graph))
 
     def _like_the_reference(self, graph: Graph) -> Graph:
-        """Give a graph the names, the order and the types of the reference's inputs and outputs."""
+        """Give a graph the names and the types of the reference's inputs and outputs. Their order stays its own."""
         samples, reference = self.comparison.samples, self.given("reference").graph
         outputs = pair_outputs(*samples.as_given.sides, samples.request.names, (), [])
-        names = {own: name for name, own in (*samples.pair.inputs.items(), *outputs.items()) if own != name}
-        inputs = tuple(dict.fromkeys([*reference.inputs, *samples.pair.inputs]))
-        if names:
+        if names := {own: name for name, own in (*samples.pair.inputs.items(), *outputs.items()) if own != name}:
             taken = {*graph.producer, *graph.used_constants, *graph.inputs}.difference(names)
             graph = with_names(graph, names | {name: f"{name}~own" for name in names.values() if name in taken})
-        if (graph.inputs, graph.outputs) != (inputs, tuple(outputs)):
-            declared = {**reference.declared, **graph.declared}
-            graph = replace(graph, inputs=inputs, outputs=tuple(outputs), declared=declared)
+        if unused := [name for name in reference.inputs if name not in graph.inputs]:
+            graph = replace(graph, inputs=(*graph.inputs, *unused), declared={**reference.declared, **graph.declared})
         others = [
             name for name in (*reference.inputs, *outputs) if graph.spec(name).dtype != reference.spec(name).dtype
         ]

@@ -16,7 +16,7 @@ from onnxparity.once import once
 from onnxparity.recordings.manifest import Call
 from onnxparity.sides.trial import Trial
 from onnxparity.verdict.judge import Judgement, ceiling_of, judge, metrics_of, stands_out
-from onnxparity.verdict.record import Answer, Entry, Evidence
+from onnxparity.verdict.record import Answer, Entry, Evidence, holds
 
 _JUMP = 30
 """An input whose error is this many times that of any output before it follows from a choice, such as where to crop.
@@ -153,12 +153,13 @@ class Loop:
             )
             found = dict(entry.answers)
             for output, answer in entry.answers.items():
-                if output in comparison.plan.states:
-                    answer = _over_the_run(
-                        answer, sum((each.signals.get(output, Signal()) for each in calls), Signal())
+                metrics = frozenset(metrics_of(answer.over_steps) if answer.over_steps else ())
+                if output in comparison.plan.states:  # which no metric measures, so only a bound on its error counts
+                    answer = _over_its_stream(answer, output, calls)
+                    bounds = (
+                        each for each in comparison.plan.criteria.requirements if each.metric == "error_to_spread"
                     )
-                stats = answer.over_steps
-                metrics = frozenset(metrics_of(stats) if stats else ())
+                    metrics = frozenset(each.metric for each in bounds if holds(each, answer.error_to_spread))
                 found[output] = replace(answer, is_quantized="quantized" in kinds, metrics=metrics)
             if found:
                 yield name, replace(entry, answers=found)
@@ -169,9 +170,7 @@ class Loop:
         samples, like = file.comparison.samples, file.comparison.first
         states = file.comparison.plan.states
         for each, following in zip(calls, [*calls[1:], None], strict=True):
-            # A state is an answer only where it goes no further. A call that was not kept is taken to have used it.
-            is_next = following and int(following.ours.id) == int(each.ours.id) + 1
-            ends = {name for name in states if not following or (is_next and not _feeds(each, name, following))}
+            ends = {name for name in states if _ends(name, each, following)}
             names = samples.pair.outputs.keys() - states | ends
             sample = samples.bound(ours.read(each.ours.inputs))
             reference, candidate = (
@@ -183,16 +182,25 @@ class Loop:
             yield Trial(like.pair, reference, candidate)
 
 
-def _over_the_run(state: Answer, signal: Signal) -> Answer:
-    """Hold a state's last error against how much it varies over all the calls. In one, its values may be alike."""
-    if state.gap.mismatch or not (state.gap.max_error and signal.spread):
-        return state
-    error = min(state.error_to_spread, state.gap.max_error / signal.spread)
-    return replace(state, error_to_spread=error, gap=replace(state.gap, error_to_spread=error))
+def _ends(state: str, call: Twins, following: Twins | None) -> bool:
+    """Say whether a state goes no further, and so is an answer. A call that was not kept is taken to have used it."""
+    if following is None:
+        return True
+    is_next = int(following.ours.id) == int(call.ours.id) + 1
+    return is_next and call.ours.outputs.get(state) not in following.ours.inputs.values()
 
 
-def _feeds(call: Twins, output: str, following: Twins) -> bool:
-    return call.ours.outputs.get(output) in following.ours.inputs.values()
+def _over_its_stream(answer: Answer, state: str, calls: Sequence[Twins]) -> Answer:
+    """Hold a state's last error against how much it has varied since its start. In one call, it may hardly vary."""
+    if answer.gap.mismatch:
+        return answer
+    error, stream = 0.0, Signal()
+    for call, following in zip(calls, [*calls[1:], None], strict=True):
+        stream += (own := call.signals.get(state, Signal()))
+        if _ends(state, call, following):
+            error = max(error, min(own.error_to_spread, own.noise / stream.spread if stream.spread else math.inf))
+            stream = Signal()
+    return replace(answer, error_to_spread=error, gap=replace(answer.gap, error_to_spread=min(error, 1e9)))
 
 
 def _new_evidence(file: File, calls: Sequence[Twins]) -> list[Twins]:

@@ -7,17 +7,17 @@ from pathlib import Path
 
 from onnxparity.causes.problem import Diagnosis, unfinished
 from onnxparity.commands.app.examination import Examination
-from onnxparity.commands.app.files import File
+from onnxparity.commands.app.files import File, have_same_bytes
 from onnxparity.commands.app.loop import Outcome
 from onnxparity.commands.result import FollowUp, Result, result_of
-from onnxparity.findings import EXIT_CODES, Coverage, Gap
+from onnxparity.errors import UsageError
+from onnxparity.files import files_under
+from onnxparity.findings import EXIT_CODES, ROLES, Coverage, Gap
+from onnxparity.graph.load import load_model
 from onnxparity.recordings.manifest import Call
 from onnxparity.report import headlines
-from onnxparity.verdict.record import SHARES
-from onnxparity.wording import listing
+from onnxparity.wording import listing, quoted
 
-_BEAR_OTHER_CHOICES = (*SHARES, "kl", "perplexity_ratio", "spectral_distance")
-"""A bound on one of these says how far the answers may change, and so allows the program another path."""
 _SETTINGS = (".json", ".txt", ".yaml", ".yml")
 
 
@@ -29,6 +29,8 @@ def merged(examination: Examination, follow_up: FollowUp) -> Result:
     for file in files:
         result = result_of(file.comparison, file.diagnosis)
         (follow_up if file is lead else FollowUp()).complete(result, file.comparison, file.diagnosis, app.workspace)
+        for gap in (gap for gap in result.outputs if gap.agrees and gap.name in file.comparison.plan.states):
+            gap.error_to_spread = gap.as_written = None  # in one call, a state's spread says nothing
         results[file.name] = _in_file(result, file.name, app.prefix(file.name))
         app.workspace.rest()
     ordered = [results[file.name] for file in sorted(files, key=_rank)]
@@ -106,7 +108,9 @@ def _with_drifts(result: Result, examination: Examination, outcome: Outcome) -> 
         findings.append(replace(drift.explanation.finding(), file=file, call=call.id if call and file else None))
     told = "the program fails with the candidate swapped in"
     if failing := _named(examination, outcome.failing):
-        told = f"each call agrees, but in the program's own loop {headlines.of_outputs('different', failing)}"
+        worst = max(failing, key=lambda gap: gap.error_to_spread or 0)
+        how = worst.mismatch or f"is {headlines.share_of_spread(worst)}"
+        told = f'each call agrees, but in the program\'s own loop, output "{worst.name}" {how}'
     result = replace(result, verdict=outcome.verdict, summary=told, quality=None, precision=None, profile=[])
     result.findings, result.outputs, result.notes = findings + result.findings, gaps, notes + result.notes
     if examination.is_out_of_time:
@@ -121,19 +125,22 @@ def _doubt(examination: Examination) -> str | None:
     skipped = app.program.as_it_is().manifest.skipped
     if name := next((name for name in skipped if name in app.references), None):
         return f"some calls of {name} could not be recorded, as {skipped[name]}"
-    if not any(file.is_changed for file in examination.files) and (others := _changed_and_uncalled(examination)):
-        return f"the sides differ only in {listing(others)}, which the program does not call"
+    if uncalled := _changed_and_uncalled(examination):
+        called = [app.references[name] for name in app.called()]
+        copies = [name for name in uncalled if any(filecmp.cmp(app.references[name], each, False) for each in called)]
+        if strangers := _strangers(examination):
+            return f"the program calls {listing(strangers)}, which may be made from {listing(uncalled, last='or')}"
+        if copies:
+            return f"the reference's {copies[0]} has another file's bytes, so it cannot be told whose calls are whose"
+        if not any(file.is_changed for file in examination.files):
+            return f"the sides differ only in {listing(uncalled)}, which the program does not call"
     if examination.unsteady:
         return not_repeated(examination.unsteady)
-    if outcome and outcome.parting and not _bears_other_choices(examination):
-        return f"{another_path(outcome.parting.call, outcome.parting.how)}. {SAY_WHAT_MAY_CHANGE}"
+    if parting := examination.parting:
+        return f"{another_path(parting.call, parting.how)}. {SAY_WHAT_MAY_CHANGE if parting.is_choice else CALLS_AGREE}"
     if outcome and outcome.verdict == "inconclusive" and (doubt := outcome.doubt):
         return headlines.no_verdict(f"the calls of {doubt[0]} in the program's own loop", doubt[1])
     return None
-
-
-def _bears_other_choices(examination: Examination) -> bool:
-    return any(each.metric in _BEAR_OTHER_CHOICES for each in examination.app.plan.scoring.requirements)
 
 
 def _of_a_sound_loop(examination: Examination, outcome: Outcome) -> Iterator[str]:
@@ -154,20 +161,38 @@ def _changed_and_uncalled(examination: Examination) -> list[str]:
 
 
 def _has_same_weights(ours: Path, theirs: Path) -> bool:
-    """Compare two models' files, and those named after them, where weights usually lie."""
-    beside = [(file, theirs.with_name(file.name)) for file in ours.parent.iterdir() if file.name.startswith(ours.name)]
-    return all(other.is_file() and filecmp.cmp(file, other, shallow=False) for file, other in beside)
+    try:
+        return have_same_bytes(load_model(ours).files, load_model(theirs).files)
+    except UsageError:
+        return False
+
+
+def _strangers(examination: Examination) -> list[str]:
+    """List the models that the program calls, and that are none of the reference's files."""
+    return [
+        name for name in examination.app.program.as_it_is().manifest.models if name not in examination.app.references
+    ]
+
+
+def _other_metadata(file: File) -> list[str]:
+    ours, theirs = ({each.key: each.value for each in file.given(role).model.skeleton.metadata_props} for role in ROLES)
+    return [key for key, value in ours.items() if theirs.get(key) != value]
 
 
 def _left_out(examination: Examination) -> Iterator[str]:
     app = examination.app
     if uncalled := _changed_and_uncalled(examination):
         yield f"Not compared, as the program makes no call to {'them' if uncalled[1:] else 'it'}: {listing(uncalled)}."
-    for file in (file for file in examination.swapped if examination.outcome and file.is_adapted):
-        yield adapted(file.name)
+    if app.is_folder and (strangers := _strangers(examination)):
+        yield f"The program also calls {listing(strangers)}, which is no file of the reference, and was left as it is."
+    for file in examination.files:
+        if not file.comparison.samples.pair.lacking and file.diagnosis.verdict != "invalid" and file.is_adapted:
+            yield adapted(file.name)
+        if keys := _other_metadata(file):
+            yield f"The metadata of {file.name} differs in {quoted(keys)}. Its effect on the program is not judged."
     if accepted := [file.name for file in examination.files if examination.outcome and not file.diagnosis.agrees]:
         yield f"Not swapped into the program's loop, because of an accepted finding: {listing(accepted)}."
-    paths = examination.candidate.rglob("*") if app.is_folder else ()
+    paths = files_under(examination.candidate) if app.is_folder else ()
     settings = {path.relative_to(examination.candidate): path for path in paths if path.suffix in _SETTINGS}
     pairs = {name: (app.reference / name, path) for name, path in settings.items() if (app.reference / name).is_file()}
     if others := [name.as_posix() for name, pair in sorted(pairs.items()) if not filecmp.cmp(*pair, shallow=False)]:
@@ -177,6 +202,7 @@ def _left_out(examination: Examination) -> Iterator[str]:
 # What the report says
 
 SAY_WHAT_MAY_CHANGE = "Each single call agrees. If a few answers may change, say so, as with --require 'top1>=0.98'"
+CALLS_AGREE = "Each single call agrees: `record` and --inputs give a verdict on those alone"
 CHAOTIC = (
     "The program magnifies any rounding: moved by one step in float32, the reference drifts as far as the candidate. "
     "So its loop is no evidence, and the single calls decided."
@@ -196,6 +222,6 @@ def another_path(call: Call, how: str) -> str:
 
 def adapted(file: str) -> str:
     return (
-        f"The candidate's {file} has other names, types or another order for its inputs and outputs. It was adapted "
+        f"The candidate's {file} has other names or types for its inputs and outputs. It was adapted "
         "for this test, and the program must change to load it."
     )

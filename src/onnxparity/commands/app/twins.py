@@ -47,6 +47,8 @@ class Parting:
 
     call: Call
     how: str
+    is_choice: bool = False
+    """Whether it is fed other integers, such as another token."""
 
 
 def twins_of(
@@ -120,12 +122,14 @@ def _paired(call: Call, twin: Call, ours: Calls, theirs: Calls, *, with_outputs:
     expected, actual = _inputs(ours, call), _inputs(theirs, twin)
     if expected.keys() != actual.keys() or call.outputs.keys() != twin.outputs.keys():
         return Parting(call, "it has other inputs or outputs")
+    if list(call.outputs) != list(twin.outputs):
+        return Parting(call, "its outputs come in another order")
     differing = [name for name, each in expected.items() if not same_bits(each, actual[name])]
     for name in differing:
         if expected[name].shape != actual[name].shape:
             return Parting(call, f'its input "{name}" has another shape')
         if not holds_floats(expected[name]):
-            return Parting(call, f'its input "{name}" has other values')
+            return Parting(call, f'its input "{name}" has other values', is_choice=True)
     input_error = max((signal_of(expected[name], actual[name]).error_to_spread for name in differing), default=0.0)
     is_close = all(plainly_close(expected[name], actual[name]) for name in differing)
     is_same = not differing and not any(map(is_cache, call.inputs))
