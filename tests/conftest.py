@@ -4,7 +4,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from helpers import chain, saved
+from helpers import chain, needs, saved
 from hypothesis import settings
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", CI="true")
@@ -22,10 +22,17 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def web_modules(tmp_path_factory):
-    if not shutil.which("npm") and "ONNXPARITY_TEST_NO_SKIPS" not in os.environ:
-        pytest.skip("there is no npm on the PATH")
+    needs(shutil.which("npm"), "there is no npm on the PATH")
     folder = tmp_path_factory.mktemp("web")
-    install = ["npm", "install", "--ignore-scripts", "--no-audit", "--no-fund", "onnxruntime-web@1.31.1"]
+    install = [
+        "npm",
+        "install",
+        "--ignore-scripts",
+        "--no-audit",
+        "--no-fund",
+        "onnxruntime-web@1.31.1",
+        "webgpu@0.6.2",
+    ]
     subprocess.run([*install, "--prefix", folder], check=True, capture_output=True)
     return folder / "node_modules"
 
@@ -34,6 +41,16 @@ def web_modules(tmp_path_factory):
 def web(web_modules, monkeypatch):
     """Installs onnxruntime-web where Node finds it."""
     monkeypatch.setenv("NODE_PATH", str(web_modules))
+
+
+@pytest.fixture
+def webgpu():
+    needs("VK_ICD_FILENAMES" in os.environ, "there is no software GPU: .ci/devices sets one up")
+
+
+@pytest.fixture
+def arm():
+    needs(shutil.which("arm-python"), "there is no Arm Python: .ci/devices sets one up")
 
 
 @pytest.fixture

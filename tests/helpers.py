@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -199,3 +200,9 @@ def answered(expected, actual, sample=None):
         return Repeating(name="a recording", inputs={}, outputs={}, recording=SimpleNamespace(inputs={}))
 
     return Pair(repeating(expected), repeating(actual), {}, unchanged(expected)).run(sample or {})
+
+
+def needs(is_there, reason):
+    """Skip a test whose program is missing, but never in CI."""
+    if not is_there and "ONNXPARITY_TEST_NO_SKIPS" not in os.environ:
+        pytest.skip(reason)

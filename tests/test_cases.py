@@ -21,6 +21,11 @@ def names(finding, wanted):
     return any(set(nodes) & set(wanted) for nodes in named) and max(map(len, named)) <= len(wanted) + 3
 
 
+def devices_of(case):
+    """The fixtures that a case's sides need."""
+    return [name for name in ("webgpu", "arm") if re.search(f"={name}", " ".join(case["args"]))]
+
+
 def marked(path):
     """A file that differs from itself on another runtime shows a bug of one of them."""
     case, name = json.loads(path.read_text()), path.parent.name
@@ -33,7 +38,8 @@ def marked(path):
         ".py:" in side or "@onnx2" in side or (path.parent / side / "config.json").exists()
         for side in case["args"][1:3]
     )
-    is_slow = needs_node or needs_torch or "--app" in case["args"]
+    is_slow = needs_node or needs_torch or "--app" in case["args"] or bool(devices_of(case))
+    marks += [pytest.mark.device] if devices_of(case) else []
     return pytest.param(path, id=name, marks=[*marks, pytest.mark.slow] if is_slow else marks)
 
 
@@ -43,6 +49,8 @@ def test_case(path, request, monkeypatch):
     case = json.loads(path.read_text())
     if any(side.endswith("@web") for side in case["args"]):
         request.getfixturevalue("web")
+    for device in devices_of(case):
+        request.getfixturevalue(device)
     if flag := case.get("unless_cpu_has"):
         cpu = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
         if "avx2" not in cpu or flag in cpu:

@@ -52,6 +52,7 @@ Reason = Literal[
     "drowned",
     "too few samples",
     "alike samples",
+    "not on the device",
 ]
 """Why an input, or a whole comparison, gives no verdict."""
 Waiver = Literal[
@@ -526,6 +527,8 @@ class Coverage:
     """With `--app`, how many calls of each file were compared."""
     swapped_calls: int | None = None
     """How many calls were judged with the candidates in the program's own loop."""
+    placement: dict[Role, dict[str, int]] = field(default_factory=dict)
+    """For a side on a device, how many nodes each provider ran. The one that was asked for comes first."""
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """The same nodes on the same input give two answers on two runtimes."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from importlib.util import find_spec
 from operator import methodcaller
 
@@ -15,10 +16,10 @@ from onnxparity.evidence.rounding.allowance import Allowance
 from onnxparity.evidence.rounding.measure import measure_rounding
 from onnxparity.findings import Role
 from onnxparity.graph import Node
-from onnxparity.graph.precision import DeclaredPrecision
+from onnxparity.graph.precision import DeclaredPrecision, kept_in_float32, rounding_nodes
 from onnxparity.graph.validity import specified_shape
-from onnxparity.repair.fixes import reconfigured
-from onnxparity.report.sentences import UNSATURATE
+from onnxparity.repair.fixes import GraphFix, reconfigured
+from onnxparity.report.sentences import UNSATURATE, keep_wide
 from onnxparity.report.statement import NodeName, Nodes, statement
 from onnxparity.runtimes.openvino import OpenVino
 from onnxparity.runtimes.ort import OnnxRuntime
@@ -64,7 +65,23 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
     else:
         shown = kernels_differ(nodes, [part.engine.describe() for part in region.by_role])
     found = of_region(region, "runtime-kernel", shown, only=nodes)
-    return _blamed_by_shape(region, _with_a_third_opinion(region, found))
+    found = _blamed_by_shape(region, _with_a_third_opinion(region, found))
+    return _with_a_way_round(region, found, nodes) if replayed.engine.is_on_a_device else found
+
+
+def _with_a_way_round(region: Region, found: Explanation, nodes: list[Node]) -> Explanation:
+    """Keep a node that a device gets wrong in float32 or, if that is no cure, leave it to the CPU."""
+    replayed, engine, role = region.replayed, region.replayed.engine, region.replayed.run.role
+    widen = partial(kept_in_float32, results=[name for node in nodes for name in node.outputs])
+    moved = engine.runtime.off_the_device(engine.options, [node.proto.name for node in nodes])
+    if rounding_nodes(replayed.graph) and region.is_fixed_by(replayed.result_of(widen(replayed.graph))):
+        advice, found.fixes, found.kept_wide = keep_wide(nodes, "float16"), [GraphFix(role, widen)], nodes
+    elif moved and region.is_fixed_by(replayed.result(engine.with_options(**moved.options))):
+        advice, found.fixes = moved.advice, [reconfigured(role, methodcaller("with_options", **moved.options))]
+    else:
+        return found
+    found.advice = f"{advice}; --repro DIR writes a report for the runtime's tracker"
+    return found
 
 
 def _with_a_third_opinion(region: Region, found: Explanation) -> Explanation:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxparity.causes.device import is_right_on_the_other_runtime
 from onnxparity.causes.explanation import Explanation, of_region
 from onnxparity.causes.headroom import overflow, underflow
 from onnxparity.causes.problem import Problem, has_low_precision, hypothesis
@@ -26,9 +27,19 @@ from onnxparity.tensors.values import DType, cast, float_range, holds_floats
 def in_region(region: Region, problem: Problem) -> Explanation | None:
     if suppresses_other_boxes(region):  # which is a tie
         return None
+    if _is_the_devices_own(region):
+        return None
     narrow = narrower_type(region.replayed.graph, than=region.traced.graph)
     found = (_too_narrow(region, narrow) if narrow and is_narrow(narrow) else None) or _too_coarse(region)
     return found and replace(found, at_fault=region.replayed.run.role)
+
+
+def _is_the_devices_own(region: Region) -> bool:
+    """Say whether a piece that a device gets wrong agrees elsewhere, with all its rounding. Then a kernel is wrong."""
+    traced, replayed = region.traced, region.replayed
+    is_elsewhere = replayed.engine.is_on_a_device or replayed.graph.sums_in_float16
+    has_answer = not isinstance(region.actual, RunError)
+    return is_elsewhere and has_answer and traced.can_run and is_right_on_the_other_runtime(region)
 
 
 def _too_narrow(region: Region, narrow: DType) -> Explanation | None:

@@ -7,11 +7,11 @@ from onnxparity import causes
 from onnxparity.causes.problem import Hypothesis
 
 _ORDER = """
-    non_finite float16 fused pytorch.hidden_state nondeterminism positions pytorch.ignored attention training_mode
-    pytorch.statistics pytorch.exported_weights misquantized precision weights foreign.weights foreign.splits
-    foreign.departures lengths tie swapped pytorch.module_mode pytorch.randomness pytorch.frozen optimization
-    calibration foreign.grids rounding invalid_model kernel rewrite pytorch.mistranslation pytorch.fresh_export
-    foreign.conversion foreign.crash batch_dependence preprocessing.cause unexplained
+    non_finite float16 fused pytorch.hidden_state nondeterminism device positions pytorch.ignored attention
+    training_mode pytorch.statistics pytorch.exported_weights misquantized precision weights foreign.weights
+    foreign.splits foreign.departures lengths tie swapped pytorch.module_mode pytorch.randomness pytorch.frozen
+    optimization calibration foreign.grids rounding invalid_model kernel rewrite pytorch.mistranslation
+    pytorch.fresh_export foreign.conversion foreign.crash batch_dependence preprocessing.cause unexplained
 """.split()  # noqa: SIM905
 """The most specific comes first, since the first answer wins. A file that is not listed is asked before all these."""
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from onnxparity import policy
+from onnxparity.causes.device import SUMS_IN_FLOAT16
 from onnxparity.causes.explanation import Explanation, picture_of, restore
 from onnxparity.causes.problem import Problem, has_no_finding, hypothesis, is_rounding
 from onnxparity.errors import RunError
@@ -136,10 +137,12 @@ def _in_one_region(experiments: Experiments, regions: Localization, names: Seque
     shown = region_ruins(nodes.get(noisy) or nodes[replayed.run.role], dtype, names)
     found = Explanation("precision", shown, nodes=nodes, at_fault=noisy, picture=picture_of(region, nodes))
     found.details = [region_held(1 - after / error.whole)]
+    if noisy == replayed.run.role and replayed.graph.sums_in_float16:
+        found.details.append(SUMS_IN_FLOAT16)
     if errors:
         found.details.append(against_float64(errors))
     is_edited = traced.can_run and (region.changes or precision_rank(replayed.graph) != precision_rank(traced.graph))
-    if is_edited and (edit := splice(region, replayer.links, noisy)):
+    if is_edited and not replayed.graph.computes_in_float16 and (edit := splice(region, replayer.links, noisy)):
         found.advice = keep_wide(nodes[noisy]) if is_reduced else restore(region)
         found.fixes = [GraphFix(noisy, edit)]
         found.kept_wide = nodes_to_exclude([region]) if is_reduced else []

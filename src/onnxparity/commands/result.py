@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 
+from onnxparity.causes.device import long_sums
 from onnxparity.causes.headroom import float16_overflow, headroom
 from onnxparity.causes.problem import Diagnosis
 from onnxparity.commands.pipeline.comparison import Comparison
@@ -190,6 +191,8 @@ class FollowUp:
         is_untested = kind == "float16" and result.coverage.float16 != "as-written"
         if is_untested and diagnosis.agrees and trial and trial.candidate.onnx:
             float16_overflow(trial.candidate.onnx, result.notes)
+        if kind == "float16" and diagnosis.agrees and trial and (run := trial.candidate.onnx):
+            result.notes += [] if run.graph.sums_in_float16 else long_sums(run)
         out_of_range = [each.input for each in result.coverage.set_aside if each.reason == "out of range"]
         if out_of_range and diagnosis.agrees:
             result.notes += [headroom(run, out_of_range) for run in comparison.first.graph_runs[-1:]]

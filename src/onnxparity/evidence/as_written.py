@@ -34,8 +34,9 @@ def _written_side(run: GraphRun) -> OnnxSide:
     if not graph.producer.keys() <= graph.dtypes.keys():  # as behind an operator that ONNX does not know
         types = {name: value.dtype for name, value in run.trace().values.items() if hasattr(value, "dtype")}
         graph = replace(graph, dtypes=types | dict(graph.dtypes))
-    is_ort = isinstance(side.engine.runtime, OnnxRuntime)
-    engine = side.engine if is_ort else built_in_engine(OnnxRuntime, side.engine.workspace)
+    is_ort_on_a_cpu = side.engine.is_ort_on_this_cpu and not graph.sums_in_float16
+    graph = replace(graph, sums_in_float16=False) if graph.sums_in_float16 else graph
+    engine = side.engine if is_ort_on_a_cpu else built_in_engine(OnnxRuntime, side.engine.workspace)
     written = side.with_graph(graph).with_engine(engine.rounding_float16()).in_its_own_session(f"written {run.role}")
     return replace(written, path=written.engine.save(graph, {}))
 

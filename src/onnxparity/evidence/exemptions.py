@@ -235,9 +235,13 @@ def _shared_grid(experiments: Experiments) -> Removal | None:
         return None
     if (score := noise.with_shared_grids().score(noise.opposite.outputs)) > policy.LIMIT:
         return None
-    windows = (Windows(run, run.unfused_trace().values) for run in runs if optimizes(run.engine))
-    if any(next(each.faulty(), None) for each in windows):
-        return None
+    is_about_a_device = any(run.engine.is_on_a_device for run in runs)
+    for run in (run for run in runs if optimizes(run.engine)):
+        # That this CPU's kernels saturate says nothing against a device.
+        if is_about_a_device and run.role == "reference" and (exact := run.engine.runtime.exact_integers):
+            run = run.rerun(side=run.side.with_options(**exact).in_its_own_session("exact")).onnx or run
+        if next(Windows(run, run.unfused_trace().values).faulty(), None):
+            return None
     return Removal("shared grid", "on the same integers, each grid gives all but a few values alike", score)
 
 

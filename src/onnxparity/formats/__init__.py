@@ -23,7 +23,8 @@ class Format:
     """From a file's path, whether the user trusts it, and any options, to its `Probe` or to the model that it holds."""
     extras: dict[str, str] = field(default_factory=dict)
     """For each package that it imports, the extra of onnxparity that brings it."""
-    options: tuple[str, ...] = ()
+    options: dict[str, tuple[str, ...] | None] = field(default_factory=dict)
+    """Each with its allowed values, or None for any."""
     holds_pickles: bool = False
     weights_suffix: str | None = None
     """Of the file beside it that holds its weights."""

@@ -277,5 +277,5 @@ FORMAT = Format(
     (".tflite",),
     lambda path, _, **options: LiteRtProbe(path, **options),
     {"ai_edge_litert": "litert"},
-    ("signature",),
+    {"signature": None},
 )

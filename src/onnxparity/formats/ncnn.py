@@ -26,9 +26,12 @@ _NARROW_OPTIONS = ("use_fp16_packed", "use_fp16_storage", "use_fp16_arithmetic",
 class NcnnProbe(Probe):
     format = "ncnn"
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, precision: str = "float32") -> None:
         import ncnn
 
+        self._as_it_ships = precision == "float16"
+        """Whether its options stay as they are. It then uses float16 wherever the CPU has that."""
+        self._turned_off = () if self._as_it_ships else _NARROW_OPTIONS
         self._ncnn = ncnn
         self._net: Any = None
         self._path, self._weights_path = path, str(Path(path).with_suffix(".bin"))
@@ -68,6 +71,7 @@ class NcnnProbe(Probe):
         for each in self.operators:
             if each.op.startswith((*_FILTERS, "InnerProduct", "Gemm", "Embed", "MultiHead", "LSTM", "GRU", "RNN")):
                 each.narrow, each.bits = narrow, bits
+            each.narrow = "float16" if self._as_it_ships else each.narrow
 
     def _has_tag(self, tag: bytes) -> bool:
         """A tag starts at a multiple of four. Across two weights, its bytes turn up by chance in a large file."""
@@ -91,7 +95,7 @@ class NcnnProbe(Probe):
         if self._net is not None:
             return
         net = self._ncnn.Net()
-        for option in (each for each in _NARROW_OPTIONS if hasattr(net.opt, each)):
+        for option in (each for each in self._turned_off if hasattr(net.opt, each)):
             setattr(net.opt, option, False)
         with captured_log() as log:
             has_failed = net.load_param(self._path) or net.load_model(self._weights_path)
@@ -156,7 +160,7 @@ class NcnnProbe(Probe):
     def script(self, plan: Plan) -> str:
         rows = "[dict(zip(feeds, row)) for row in zip(*feeds.values())]" if plan["batched"] else "[feeds]"
         gather = "np.stack(arrays)" if plan["batched"] else "arrays[0]"
-        return _SCRIPT.format(options=_NARROW_OPTIONS, outputs=self._outputs, rows=rows, gather=gather)
+        return _SCRIPT.format(options=self._turned_off, outputs=self._outputs, rows=rows, gather=gather)
 
 
 _SCRIPT = """\
@@ -205,4 +209,11 @@ def _stored(op: str, settings: dict[str, str]) -> list[tuple[int, bool]]:
     return [(size, is_tagged) for size, is_tagged in arrays if size]
 
 
-FORMAT = Format("ncnn", (".param",), lambda path, _: NcnnProbe(path), {"ncnn": "ncnn"}, weights_suffix=".bin")
+FORMAT = Format(
+    "ncnn",
+    (".param",),
+    lambda path, _, **options: NcnnProbe(path, **options),
+    {"ncnn": "ncnn"},
+    {"precision": ("float32", "float16")},
+    weights_suffix=".bin",
+)

@@ -247,6 +247,10 @@ class Graph:
     """The types of the file's own inputs and outputs."""
     dtypes: Mapping[str, DType] = field(default_factory=dict)
     """Element types of inner values, as far as they can be inferred."""
+    computes_in_float16: bool = False
+    """Whether its runtime computes its float32 values in float16."""
+    sums_in_float16: bool = False
+    """Whether its runtime also keeps the running total of a float16 sum in float16."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "inputs", _Names(self.inputs))

@@ -38,12 +38,15 @@ class DeclaredPrecision:
     """Let discrete choices flip. Otherwise they are held, since a flip would excuse anything after it."""
     bits: int | None = None
     """Let each value lie on a grid of this many bits over its own range, as it does in a file that is not ONNX."""
+    sums_narrowly: bool = False
+    """Whether a sum's running total is in the narrow type too."""
 
 
 def narrowest_type(graph: Graph) -> DType:
     """Give the coarsest float type that the graph computes in; float32 if it has none."""
     # float8 and float4 are storage for quantized values; nothing computes in them.
     computing = [dtype for dtype in float_types(graph) if dtype.itemsize > 1]
+    computing += [FLOAT16] if graph.computes_in_float16 else []
     return max(computing, key=rounding_step, default=np.dtype(np.float32))
 
 

@@ -28,6 +28,7 @@ REASONS: dict[Reason, str] = {
     "dropout": "a Dropout is in training mode: turn it off",
     "random": "each side draws its own random numbers",
     "too many regions": "more regions differ than are examined, though none of those reaches an output",
+    "not on the device": "the provider took none of the nodes, so nothing was tested on the device",
     "unmeasured": "only an ONNX model shows what quantization should cost: compare with one, or pass --require",
 }
 _LIMITS = {">=": "at least", "<=": "at most", ">": "over", "<": "under"}

@@ -72,7 +72,8 @@ def render(
         return "\n\n".join(filter(None, map("\n".join, blocks)))
     # A cause may give a better summary than the outputs did.
     indent = " " * (len(report.verdict) + 2)
-    better = f"{page.wrapped(report.summary, indent, indent)}\n" if report.summary != announced else ""
+    news = report.summary.removeprefix(f"{announced}. ")
+    better = f"{page.wrapped(news, indent, indent)}\n" if news != announced else ""
     return f"{better}\n" + "\n\n".join(filter(None, map("\n".join, blocks[1:])))
 
 
@@ -258,7 +259,7 @@ def closing(report: Report) -> Iterator[str]:
     agrees = report.verdict in ("identical", "equivalent")
     if agrees and (grounds := " ".join(_grounds(report))):
         yield grounds
-    if told := " ".join(_coverage(report.coverage, bool(report.findings) and report.command != "optimize")):
+    if told := " ".join(_coverage(report.coverage, [] if report.command == "optimize" else report.findings)):
         yield told
     yield from _set_aside(report.coverage.set_aside)
     if agrees and report.command == "compare" and report.coverage.source != "recorded":
@@ -290,13 +291,20 @@ def _grounds(report: Report) -> Iterator[str]:
         yield "Float16 was judged only as it runs here, and not as it is written."
 
 
-def _coverage(coverage: Coverage, has_findings: bool) -> Iterator[str]:
+def _coverage(coverage: Coverage, findings: list[Finding]) -> Iterator[str]:
+    is_placed = any(each.reference_nodes or each.candidate_nodes or each.module is not None for each in findings)
     if coverage.checks:
         yield f"Checked {listing(coverage.checks, 10)}."
     if coverage.proved and coverage.proved[0] == coverage.proved[1] > 1:
         yield f"All {coverage.proved[0]:,} operations and their weights are the same on both sides, but for rounding."
-    elif (coverage.regions_agreeing or 0) > 1:
-        yield f"{'The other' if has_findings else 'All'} {coverage.regions_agreeing:,} regions agree."
+    elif (coverage.regions_agreeing or 0) > 1 and (is_placed or not findings):
+        yield f"{'The other' if findings else 'All'} {coverage.regions_agreeing:,} regions agree."
+    for role, placement in coverage.placement.items():
+        (asked, nodes), *others = ((name.removesuffix("ExecutionProvider"), each) for name, each in placement.items())
+        fallen = (
+            " and ".join(f"{number:,} fell back to {name}" for name, number in others) or "none fell back to the CPU"
+        )
+        yield f"{count(nodes, 'node')} of the {role} ran on {asked}, and {fallen}."
     if coverage.merging:
         yield _MERGING[coverage.merging]
     if coverage.steps > 1:

@@ -54,6 +54,7 @@ class Reproduction:
             "stores": bool(stored),
             "finding": finding,
             "apart": self.sighting.symptom.kind == "fails" or any(call.python for call in self.calls.values()),
+            "is_remote": any(call.host for call in self.calls.values()),
             "values": _worst_values(self.sighting),
             "versions": [
                 *(f"{role}: {call.version}" for role, call in self.calls.items()),

@@ -16,7 +16,7 @@ class OpenVino(Runtime):
     name = "openvino"
     options: ClassVar[dict[str, tuple[str, ...] | None]] = {
         "device": None,
-        "precision": ("f32", "f16", "bf16"),
+        "precision": ("f32", "f16", "bf16", "float16"),
         "group_size": None,
     }
     install = 'pip install "onnxparity[openvino]"'
@@ -61,7 +61,7 @@ class OpenVino(Runtime):
 
     def remedies(self, options: Options) -> list[Remedy]:
         remedies = []
-        if options.get("precision", "f32") != "f32":
+        if options.get("precision") in ("f16", "bf16"):
             explanation = f"OpenVINO computes in {options['precision']}, though the file does not ask for it."
             advice = 'compile with {"INFERENCE_PRECISION_HINT": "f32"}'
             remedies.append(Remedy("precision", {"precision": "f32"}, explanation, advice))
@@ -74,7 +74,7 @@ class OpenVino(Runtime):
 
 def _config(options: Options) -> dict[str, str]:
     # Left alone, it picks bfloat16 on the CPUs that have it.
-    config = {"INFERENCE_PRECISION_HINT": options.get("precision", "f32")}
+    config = {"INFERENCE_PRECISION_HINT": options.get("precision", "f32").replace("float", "f")}
     if "group_size" in options:
         if not options["group_size"].isdecimal():
             raise UsageError(f"group_size={options['group_size']} is not allowed: it takes a whole number")

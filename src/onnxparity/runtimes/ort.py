@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import json
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,7 +16,8 @@ import numpy as np
 
 from onnxparity import system
 from onnxparity.errors import UsageError
-from onnxparity.workers.runtime import Options, Remedy, Runtime, Session, captured_log
+from onnxparity.runtimes.ort_plugins import Plugin, plugin_for
+from onnxparity.workers.runtime import Options, Placed, Remedy, Runtime, Session, captured_log
 from onnxparity.workers.wire import element_type
 
 _LEVELS = {
@@ -47,6 +50,7 @@ _NARROW_TYPES = {
     "int2": ("int2", 26, 2),
 }
 
+_CPU = "CPUExecutionProvider"
 _LARGE_INPUT = 1 << 23
 """Bytes. A smaller input's inner values seldom take more memory than the runtime itself."""
 _TOO_NEW = re.compile(
@@ -66,6 +70,8 @@ class OnnxRuntime(Runtime):
         "opt": tuple(_LEVELS),
         "provider": None,
         "provider_option": None,
+        "provider_library": None,
+        "cpu_nodes": None,
         "disable": None,
         "threads": None,
         "library": None,
@@ -85,13 +91,13 @@ class OnnxRuntime(Runtime):
 
     def load(self, path: str, options: Options) -> Session:
         with _plain_errors():
-            session = _open(path, options)
+            session, placement = (_session(path, options), {}) if _is_cpu(options) else _on_provider(path, options)
 
         def run(feeds: dict[str, Any]) -> dict[str, Any]:
             with _plain_errors():
                 return _run(session, feeds)
 
-        return run
+        return Placed(run, placement)
 
     def passes(self, path: str, options: Options) -> list[str]:
         # Only the log tells which transformers a release has. A pass that raises is among those logged so far.
@@ -127,17 +133,29 @@ class OnnxRuntime(Runtime):
             lines.append(f"settings.add_session_config_entry({key!r}, {value!r})")
         for library in _items(options, "library"):
             lines.append(f"settings.register_custom_ops_library({str(Path(library).resolve())!r})")
-        if not _is_cpu(options):
-            lines.append('getattr(onnxruntime, "preload_dlls", lambda: None)()')
-        lines.append("available = {name.lower(): name for name in onnxruntime.get_available_providers()}")
-        providers = ", ".join(f"(available[{name!r}], {tuning!r})" for name, tuning in _providers(options))
+        if plugin := _plugin(options):
+            lines += plugin.script(_providers(options)[0][1])
+            providers = "None"
+        else:
+            if not _is_cpu(options):
+                lines.append('getattr(onnxruntime, "preload_dlls", lambda: None)()')
+            lines.append("available = {name.lower(): name for name in onnxruntime.get_available_providers()}")
+            providers = f"[{', '.join(f'(available[{name!r}], {tuning!r})' for name, tuning in _providers(options))}]"
         disabled = f", disabled_optimizers={_items(options, 'disable')!r}" if "disable" in options else ""
-        lines.append(f"session = onnxruntime.InferenceSession(path, settings, [{providers}]{disabled})")
+        lines.append(f"session = onnxruntime.InferenceSession(path, settings, {providers}{disabled})")
         lines.append("outputs = session.run(None, feeds)")
         return "\n".join(lines)
 
+    def off_the_device(self, options: Options, nodes: list[str]) -> Remedy | None:
+        if _provider_name(options) != "webgpu":
+            return None
+        names = [*_items(options, "cpu_nodes"), *nodes]
+        advice = f"give the WebGPU provider the option {json.dumps({'forceCpuNodeNames': chr(10).join(names)})}"
+        return Remedy("runtime-kernel", {"cpu_nodes": ",".join(names)}, "", advice)
+
     def remedies(self, options: Options) -> list[Remedy]:
-        if not options.get("provider", "").lower().startswith("cuda") or options.get("tf32") == "0":
+        # TensorRT leaves some nodes to CUDA. Its own TF32 has no option, only NVIDIA_TF32_OVERRIDE=0.
+        if _provider_name(options) not in ("cuda", "tensorrt") or options.get("tf32") == "0":
             return []
         explanation = "CUDA multiplies float32 matrices in TF32, which keeps 10 bits of the 23."
         return [Remedy("precision", {"tf32": "0"}, explanation, 'give the CUDA provider the option {"use_tf32": "0"}')]
@@ -146,6 +164,11 @@ class OnnxRuntime(Runtime):
 def passes_in(log: str) -> list[str]:
     """List the passes that can be disabled: the transformers that a session's log names, and the rewrite rules."""
     return list(dict.fromkeys([*re.findall(r"GraphTransformer (\S+) modified", log), *_REWRITE_RULES]))
+
+
+def placement_in(log: str) -> dict[str, int]:
+    """Count each provider's nodes in a session's verbose log. All that a provider compiles into one count as one."""
+    return {name: int(nodes) for name, nodes in re.findall(r"placed on \[(\w+)\]\. Number of nodes: (\d+)", log)}
 
 
 def _items(options: Options, key: str) -> list[str]:
@@ -160,11 +183,15 @@ def _entries(options: Options, key: str) -> dict[str, str]:
 
 def _providers(options: Options) -> list[tuple[str, dict[str, str]]]:
     """List the providers by their full names in lower case, each with its options."""
-    wanted = options.get("provider", "cpu").lower().replace("executionprovider", "")
+    wanted = _provider_name(options)
     # TensorRT takes only part of a graph. Without CUDA behind it, the rest would run on the CPU.
     names = [wanted, "cuda"] if wanted == "tensorrt" else [wanted]
     tunings: dict[str, dict[str, str]] = {name: {} for name in names}
     tunings[wanted] = _entries(options, "provider_option")
+    if "cpu_nodes" in options:
+        if wanted != "webgpu":
+            raise UsageError("cpu_nodes= is for provider=webgpu")
+        tunings[wanted]["forceCpuNodeNames"] = "\n".join(_items(options, "cpu_nodes"))
     if "tf32" in options and "cuda" in tunings:
         tunings["cuda"]["use_tf32"] = options["tf32"]
     if "device_id" in tunings[wanted] and "cuda" in tunings:
@@ -172,8 +199,17 @@ def _providers(options: Options) -> list[tuple[str, dict[str, str]]]:
     return [(f"{name}executionprovider", tuning) for name, tuning in tunings.items()]
 
 
+def _provider_name(options: Options) -> str:
+    default = "plugin" if "provider_library" in options else "cpu"
+    return options.get("provider", default).lower().replace("executionprovider", "")
+
+
 def _is_cpu(options: Options) -> bool:
-    return options.get("provider", "cpu").lower().startswith("cpu")
+    return _provider_name(options) == "cpu"
+
+
+def _plugin(options: Options) -> Plugin | None:
+    return None if _is_cpu(options) else plugin_for(_provider_name(options), options.get("provider_library"))
 
 
 @contextmanager
@@ -186,27 +222,30 @@ def _plain_errors() -> Iterator[None]:
         raise RuntimeError(CLUTTER.sub("", str(error))) from error
 
 
-def _open(path: str, options: Options) -> Any:
-    """Open a session, and refuse one whose provider did not start. ONNX Runtime only logs why."""
+def _on_provider(path: str, options: Options) -> tuple[Any, dict[str, int]]:
+    """Open a session, and count each provider's nodes. Refuse one that did not start: ONNX Runtime only logs why."""
     import onnxruntime
 
-    if _is_cpu(options):
-        return _session(path, options)
-    wanted, failure = _provider(_providers(options)[0][0]), None
+    wanted = None if _plugin(options) else _provider(_providers(options)[0][0])
+    tells_placement, failure = hasattr(onnxruntime.InferenceSession, "get_provider_graph_assignment_info"), None
     with captured_log() as log:
-        if wanted.startswith(("CUDA", "Tensorrt")) and hasattr(onnxruntime, "preload_dlls"):
+        if wanted and wanted.startswith(("CUDA", "Tensorrt")) and hasattr(onnxruntime, "preload_dlls"):
             onnxruntime.preload_dlls()  # finds the CUDA libraries that pip installed
         try:
-            session = _session(path, options)
+            session = _session(path, options, log_level=2 if tells_placement else 0)
         except RuntimeError as error:  # a model's faults raise ONNX Runtime's own types, and a provider's this
             failure = str(error)
-    if failure or session.get_providers()[0] != wanted:
+    if failure or (first := session.get_providers()[0]) == _CPU or first != (wanted or first):
         reasons = (
             [failure] if failure else re.findall(r"\[[EW]:onnxruntime[^\]]*\] (.*?)(?:\x1b.*)?$", log.getvalue(), re.M)
         )
         reason = " ".join(CLUTTER.sub("", " ".join(reasons)).split()) or "ONNX Runtime gives no reason"
-        raise UsageError(f"{wanted} did not start: {reason}")
-    return session
+        raise UsageError(f"{wanted or _provider_name(options)} did not start: {reason}")
+    if not tells_placement:
+        return session, {first: 0, **placement_in(log.getvalue())}
+    parts = session.get_provider_graph_assignment_info()
+    nodes = (part.ep_name for part in parts for node in part.get_nodes() if not node.op_type.startswith("Memcpy"))
+    return session, {first: 0, **Counter(nodes)}
 
 
 def _session(path: str, options: Options, log_level: int = 4) -> Any:
@@ -214,7 +253,11 @@ def _session(path: str, options: Options, log_level: int = 4) -> Any:
 
     settings = _settings(options)
     settings.log_severity_level = log_level
-    providers = [(_provider(name), tuning) for name, tuning in _providers(options)]
+    if not _is_cpu(options):
+        settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    if plugin := _plugin(options):
+        plugin.add_to(settings, _providers(options)[0][1])
+    providers = None if plugin else [(_provider(name), tuning) for name, tuning in _providers(options)]
     try:
         session = onnxruntime.InferenceSession(
             path,
@@ -271,7 +314,8 @@ def _provider(wanted: str) -> str:
         if name.lower() == wanted:
             return name
     raise UsageError(
-        f"this onnxruntime has no provider {wanted[: -len('executionprovider')]!r}, only {', '.join(available)}"
+        f"this onnxruntime has no provider {wanted[: -len('executionprovider')]!r}, only {', '.join(available)}. "
+        "For a plugin, install its wheel, such as onnxruntime-ep-webgpu or onnxruntime-qnn, or give provider_library="
     )
 
 
@@ -325,7 +369,7 @@ def _ort_value(array: Any) -> Any:
     node = _field(1, b"held") + _field(2, b"texts") + _field(4, b"Identity")
     graph = _field(1, node) + _field(5, tensor) + _field(12, _field(1, b"texts"))
     model = b"\x08\x07" + _field(7, graph) + _field(8, b"\x10\x0d")  # IR 7, opset 13
-    session = onnxruntime.InferenceSession(model, _settings({"opt": "none", "threads": "1"}), ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(model, _settings({"opt": "none", "threads": "1"}), [_CPU])
     return session.run_with_ort_values(["texts"], {})[0]
 
 

@@ -1,8 +1,8 @@
 // Runs models on onnxruntime-web for web.py. A request or a reply is a line of JSON, and then the bytes of its tensors.
 "use strict";
 const fs = require("fs");
-const { createRequire } = require("module");
 const { dirname, join } = require("path");
+const { runtimeFor } = require("./web_loader.js");
 
 const ARRAYS = {
   bool: Uint8Array, float16: Uint16Array, float32: Float32Array, float64: Float64Array,
@@ -10,10 +10,10 @@ const ARRAYS = {
   uint8: Uint8Array, uint16: Uint16Array, uint32: Uint32Array, uint64: BigUint64Array,
 };
 const sessions = new Map();
-let ort, weights = {}, logged = [];
+let weights = {};
 
-// Standard output is the channel, and the runtime's log is read from here.
-for (const level of ["debug", "log", "info", "warn", "error"]) console[level] = (line) => logged.push(line);
+// Standard output is the channel. The runtime's log is read from standard error.
+for (const level of ["debug", "log", "info"]) console[level] = console.error;
 
 function read(size) {
   const bytes = new Uint8Array(size);
@@ -40,20 +40,26 @@ function externalData(folder, name) {
   return { path: name, data: weights.data };
 }
 
-function create({ path, data, settings }, logSeverityLevel) {
-  const files = data.map((name) => externalData(dirname(path), name));
-  return ort.InferenceSession.create(fs.readFileSync(path), { ...settings, externalData: files, logSeverityLevel });
+async function create({ path, data, settings }, logSeverityLevel) {
+  const ort = await runtimeFor(settings), files = data.map((name) => externalData(dirname(path), name));
+  const options = { ...settings, externalData: files, logSeverityLevel };
+  return { ort, session: await ort.InferenceSession.create(fs.readFileSync(path), options) };
 }
 
 const methods = {
-  version: async () => ({ result: `onnxruntime-web ${ort.env.versions.web ?? ort.env.versions.common}` }),
-  open: async (request) => void sessions.set(request.key, await create(request, 4)),
+  async version() {
+    const { versions } = (await runtimeFor()).env;
+    return { result: `onnxruntime-web ${versions.web ?? versions.common}` };
+  },
+  async open(request) {
+    // Only the verbose log tells which nodes run on the GPU.
+    sessions.set(request.key, await create(request, request.settings.executionProviders ? 0 : 4));
+  },
   async log(request) {
-    await create(request, 1).then((session) => session.release(), () => {});
-    return { result: logged.join("\n") };
+    await create(request, 1).then(({ session }) => session.release(), () => {});
   },
   async run({ key }, fed) {
-    const session = sessions.get(key), feeds = {};
+    const { ort, session } = sessions.get(key), feeds = {};
     for (const name of session.inputNames) {
       const { type, dims, texts, bytes } = fed[name];
       feeds[name] = new ort.Tensor(type, texts ?? new ARRAYS[type](bytes.buffer), dims);
@@ -63,12 +69,8 @@ const methods = {
 };
 
 async function answer(request) {
-  if (!ort) {
-    ort = createRequire(join(process.cwd(), "index.js"))("onnxruntime-web");
-    ort.env.wasm.numThreads = 1;
-  }
   for (const key of request.dropped) {
-    await sessions.get(key)?.release();
+    await sessions.get(key)?.session.release();
     sessions.delete(key);
   }
   const { result, outputs = {} } = (await methods[request.method](request, request.tensors)) ?? {};
@@ -84,7 +86,6 @@ async function answer(request) {
   for (;;) {
     const request = JSON.parse(readLine());
     for (const tensor of Object.values(request.tensors)) tensor.bytes = read(tensor.size ?? 0);
-    logged = [];
     const [reply, parts] = await answer(request).catch((error) => [{ error: `${error.message ?? error}`, code: error.code }, []]);
     [Buffer.from(JSON.stringify(reply) + "\n"), ...parts].forEach(write);
   }

@@ -1,11 +1,11 @@
-"""onnxruntime-web as WebAssembly, in a Node process that `web.js` serves."""
+"""onnxruntime-web as WebAssembly or on WebGPU, in a Node process that `web.js` serves."""
 
 from __future__ import annotations
 
 import json
-import re
 import shutil
 import subprocess
+import tempfile
 import weakref
 from contextlib import suppress
 from itertools import count
@@ -15,12 +15,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from onnxparity.errors import UsageError
-from onnxparity.runtimes.ort import CLUTTER, passes_in
-from onnxparity.workers.runtime import Options, Runtime, Session
+from onnxparity.runtimes.ort import CLUTTER, passes_in, placement_in
+from onnxparity.workers.runtime import Options, Placed, Remedy, Runtime, Session, external_data
 
 _SERVER = Path(__file__).with_suffix(".js")
-_LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f])")
-"""How onnx.proto stores the name of a file of external data, up to its length. A worker need not have onnx."""
+_LOADER = Path(__file__).with_name("web_loader.js")
 
 
 class Web(Runtime):
@@ -28,12 +27,15 @@ class Web(Runtime):
     options: ClassVar[dict[str, tuple[str, ...] | None]] = {
         "opt": ("none", "basic", "extended", "all"),
         "disable": None,
+        "provider": ("wasm", "webgpu"),
+        "cpu_nodes": None,
     }
     as_written: ClassVar[Options | None] = {"opt": "none"}
     follows_links = True
 
     def __init__(self) -> None:
         self._node: Any = None
+        self._log: Any = None
         self._keys = count()
         self._dropped: list[int] = []
 
@@ -42,32 +44,45 @@ class Web(Runtime):
 
     def load(self, path: str, options: Options) -> Session:
         key = next(self._keys)
-        self._ask("open", key=key, path=path, data=_external_data(path), settings=_settings(options))
+        self._ask("open", key=key, path=path, data=external_data(Path(path)), settings=_settings(options))
 
         def run(feeds: dict[str, Any]) -> dict[str, Any]:
             return self._ask("run", feeds, key=key)[1]
 
         weakref.finalize(run, self._dropped.append, key)
-        return run
+        return Placed(
+            run, {"WebGpuExecutionProvider": 0, **placement_in(self._logged())} if _is_on_gpu(options) else {}
+        )
 
     def passes(self, path: str, options: Options) -> list[str]:
-        log = self._ask("log", path=path, data=_external_data(path), settings=_settings(options))[0]
-        return passes_in(log)
+        self._ask("log", path=path, data=external_data(Path(path)), settings=_settings(options))
+        return passes_in(self._logged())
 
     def advice(self, passes: list[str]) -> str:
         settings = _settings({"disable": ",".join(passes)} if passes else {"opt": "none"})
         return f"InferenceSession.create(model, {json.dumps(settings)})"
 
     def script(self, options: Options) -> str:
-        return _SCRIPT.format(settings=json.dumps(_settings(options)))
+        loader = _LOADER.read_text(encoding="utf-8").partition("\nmodule.exports")[0]
+        packages = ["onnxruntime-web", "webgpu"] if _is_on_gpu(options) else ["onnxruntime-web"]
+        return _SCRIPT.format(settings=_settings(options), loader=loader, packages=packages)
+
+    def off_the_device(self, options: Options, nodes: list[str]) -> Remedy | None:
+        if not _is_on_gpu(options):
+            return None
+        moved = {"cpu_nodes": ",".join(filter(None, [options.get("cpu_nodes"), *nodes]))}
+        settings = json.dumps(_settings({"provider": "webgpu", **moved}))
+        return Remedy("runtime-kernel", moved, "", f"InferenceSession.create(model, {settings})")
 
     def _ask(self, method: str, tensors: dict[str, Any] | None = None, **arguments: Any) -> tuple[Any, dict[str, Any]]:
         """Send a line of JSON and the tensors' bytes, and read the same in reply."""
         if self._node is None:
             if not (node := shutil.which("node")):
                 raise UsageError("@web needs Node.js, and there is no node on the PATH")
-            self._node = subprocess.Popen([node, str(_SERVER)], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            self._log, pipe = tempfile.TemporaryFile(buffering=0), subprocess.PIPE  # noqa: SIM115
+            self._node = subprocess.Popen([node, str(_SERVER)], stdin=pipe, stdout=pipe, stderr=self._log)
             weakref.finalize(self, self._node.communicate)
+        self._log.truncate(self._log.seek(0))
         arrays = {name: np.asarray(value) for name, value in (tensors or {}).items()}
         dropped, self._dropped[:] = list(self._dropped), []
         request = {
@@ -80,13 +95,22 @@ class Web(Runtime):
             self._node.stdin.writelines(each.tobytes() for each in arrays.values() if each.dtype.kind not in "OUS")
             self._node.stdin.flush()
         if not (line := self._node.stdout.readline()):
-            raise SystemExit(f"node exited with status {self._node.wait()}")  # and its sessions went with it
+            status = self._node.wait()
+            raise SystemExit(f"{self._logged()}node exited with status {status}")  # and its sessions went with it
         reply = json.loads(line)
         if reply.get("code") == "MODULE_NOT_FOUND":
-            raise UsageError("Node does not find onnxruntime-web from this folder: npm install onnxruntime-web")
+            package = "webgpu" if "'webgpu'" in reply["error"] else "onnxruntime-web"
+            raise UsageError(f"Node does not find {package} from this folder: npm install {package}")
+        if reply.get("code") == "NO_ADAPTER":
+            raise UsageError(reply["error"])
         if "error" in reply:
             raise RuntimeError(CLUTTER.sub("", reply["error"]))
         return reply.get("result"), {name: self._array(**each) for name, each in reply["tensors"].items()}
+
+    def _logged(self) -> str:
+        """Give what the runtime has logged during the last request."""
+        self._log.seek(0)
+        return str(self._log.readall().decode(errors="replace"))
 
     def _array(self, type: str, dims: list[int], size: int = 0, texts: list[str] | None = None) -> Any:
         flat = np.array(texts, object) if texts is not None else np.frombuffer(self._node.stdout.read(size), type)
@@ -105,19 +129,16 @@ def _settings(options: Options) -> dict[str, Any]:
         settings["graphOptimizationLevel"] = {"none": "disabled"}.get(options["opt"], options["opt"])
     if options.get("disable"):
         settings["extra"] = {"optimization": {"disable_specified_optimizers": options["disable"].replace(",", ";")}}
+    if _is_on_gpu(options):
+        on_cpu = {"forceCpuNodeNames": options["cpu_nodes"].split(",")} if "cpu_nodes" in options else {}
+        settings["executionProviders"] = [{"name": "webgpu", **on_cpu}]
+    elif "cpu_nodes" in options:
+        raise UsageError("cpu_nodes= is for provider=webgpu")
     return settings
 
 
-def _external_data(path: str) -> list[str]:
-    """List the files that hold a model's weights. WebAssembly sees no disk, so each must be handed in."""
-    model = Path(path).read_bytes()
-    names = {model[each.end() : each.end() + each[1][0]].decode(errors="replace") for each in _LOCATION.finditer(model)}
-    folder = Path(path).parent
-    return [
-        name
-        for name in names
-        if ".." not in Path(name).parts and not Path(name).is_absolute() and (folder / name).is_file()
-    ]
+def _is_on_gpu(options: Options) -> bool:
+    return options.get("provider") == "webgpu"
 
 
 _SCRIPT = '''\
@@ -125,20 +146,21 @@ import json
 import subprocess
 
 PROGRAM = """
-const ort = require("onnxruntime-web"), fs = require("fs");
-ort.env.wasm.numThreads = 1;
-const {{ path, data, feeds }} = JSON.parse(fs.readFileSync(0));
+{loader}
+const fs = require("fs");
+const {{ path, data, feeds, settings }} = JSON.parse(fs.readFileSync(0));
 const arrays = {{ float32: Float32Array, float64: Float64Array, float16: Uint16Array, int64: BigInt64Array,
   uint64: BigUint64Array, int32: Int32Array, uint32: Uint32Array, int16: Int16Array, uint16: Uint16Array,
   int8: Int8Array, uint8: Uint8Array, bool: Uint8Array }};
 const numbers = (type, hex) => new arrays[type](new Uint8Array(Buffer.from(hex, "hex")).buffer);
-const tensor = ([type, dims, data]) => new ort.Tensor(type, type == "string" ? data : numbers(type, data), dims);
 const plain = ({{ type, dims, data }}) =>
   [type, dims, type == "string" ? data : Buffer.from(data.buffer, data.byteOffset, data.byteLength).toString("hex")];
 const externalData = Object.entries(data).map(([name, file]) => ({{ path: name, data: fs.readFileSync(file) }}));
-ort.InferenceSession.create(fs.readFileSync(path), {{ ...{settings}, externalData }}).then(async (session) => {{
+runtimeFor(settings).then(async (ort) => {{
+  const tensor = ([type, dims, data]) => new ort.Tensor(type, type == "string" ? data : numbers(type, data), dims);
+  const session = await ort.InferenceSession.create(fs.readFileSync(path), {{ ...settings, externalData }});
   const outputs = await session.run(Object.fromEntries(session.inputNames.map((name) => [name, tensor(feeds[name])])));
-  console.log(JSON.stringify(session.outputNames.map((name) => plain(outputs[name]))));
+  process.stdout.write(JSON.stringify(session.outputNames.map((name) => plain(outputs[name]))), () => process.exit());
 }});
 """
 fed = {{
@@ -147,9 +169,10 @@ fed = {{
     for name, array in feeds.items()
 }}
 data = {{file.name: str(file) for file in Path(path).parent.glob(Path(path).name + "?*")}}
-request = json.dumps({{"path": path, "data": data, "feeds": fed}})
-if subprocess.run(["node", "-e", "require('onnxruntime-web')"]).returncode:
-    raise ImportError("Node does not find onnxruntime-web from this folder")
+request = json.dumps({{"path": path, "data": data, "feeds": fed, "settings": {settings!r}}})
+for package in {packages!r}:
+    if subprocess.run(["node", "-e", f"require.resolve('{{package}}')"]).returncode:
+        raise ImportError(f"Node does not find {{package}} from this folder")
 reply = subprocess.run(["node", "-e", PROGRAM], input=request, stdout=subprocess.PIPE, text=True, check=True).stdout
 outputs = [
     (np.array(data, object) if type == "string" else np.frombuffer(bytes.fromhex(data), type)).reshape(dims)

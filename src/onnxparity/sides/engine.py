@@ -1,9 +1,10 @@
 """A runtime in its worker, which runs any graph that it is given, and shows its inner values."""
 
 import copy
+import platform
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,18 +13,21 @@ import numpy as np
 
 from onnxparity import progress
 from onnxparity.errors import RunError, UsageError
-from onnxparity.graph import Graph, Node
-from onnxparity.graph.precision import as_written
+from onnxparity.graph import Constant, Graph, Node
+from onnxparity.graph.precision import FLOAT16, as_written, narrowest_type
 from onnxparity.graph.serialize import output_names, to_proto
 from onnxparity.runtimes.ort import OnnxRuntime
 from onnxparity.sides.parts import Call
 from onnxparity.sides.workspace import Metered, Workspace
 from onnxparity.system import remove
-from onnxparity.tensors.values import Values
+from onnxparity.tensors.values import DType, Values, rounding_step
+from onnxparity.workers.host import interpreter_in_a_shell
 from onnxparity.workers.process import MissingPackageError
 from onnxparity.workers.runtime import Options, Runtime
 
 HEAVY_BYTES = 1 << 28
+_X86 = ("x86_64", "AMD64")
+"""Its CPUs have no arithmetic in float16 that the runtimes use, so there is nothing to test."""
 _FIRST_WINDOW = 32
 """The most values that the first run asks for: few, since their sizes are not known yet."""
 _GROWTH = 4
@@ -41,8 +45,10 @@ class Engine:
         self.options = options
         self.workspace = workspace
         factory = f"{type(runtime).__module__}:{type(runtime).__name__}"
-        self._worker = workspace.worker(factory, options.get("python"), reusable=not _marks_its_process(options))
+        is_reusable = not _marks_its_process(options)
+        self._worker = workspace.worker(factory, options.get("python"), options.get("host"), reusable=is_reusable)
         self._open: dict[str, object] = {}
+        self._placements: dict[tuple[object, ...], dict[str, int]] = {}
 
     def with_options(self, **changes: str) -> "Engine":
         """The same worker under other options."""
@@ -63,9 +69,41 @@ class Engine:
         return self.with_options(**(self.runtime.as_written or {}))
 
     @property
-    def is_quick_to_open(self) -> bool:
-        """Whether a session for a small graph costs next to nothing, as on ONNX Runtime."""
-        return isinstance(self.runtime, OnnxRuntime)
+    def is_ort_on_this_cpu(self) -> bool:
+        """Whether it is ONNX Runtime on this machine's CPU, where a session for a small graph costs next to nothing."""
+        return isinstance(self.runtime, OnnxRuntime) and not self.is_on_a_device
+
+    @property
+    def is_on_a_device(self) -> bool:
+        """Whether it runs on anything but this machine's CPU."""
+        return "host" in self.options or _is_accelerated(self.options)
+
+    def as_it_computes(self, graph: Graph) -> Graph:
+        """Mark a graph with the rounding that this runtime adds to what the file declares."""
+        graph = replace(graph, computes_in_float16=True) if self.options.get("precision") == "float16" else graph
+        is_local_x86 = not (self.is_on_a_device or "python" in self.options) and platform.machine() in _X86
+        if is_local_x86 or narrowest_type(graph) != FLOAT16:
+            return graph
+        test = partial(self._sums_in_float16, np.dtype(np.float32) if graph.computes_in_float16 else FLOAT16)
+        key = "sums in float16", type(self.runtime), graph.computes_in_float16, *self.options.items()
+        return replace(graph, sums_in_float16=self.workspace.once(key, test))
+
+    def _sums_in_float16(self, dtype: DType) -> bool:
+        """Add up many positive terms. In float32 the sums are off only by their last rounding, half a step."""
+        rng = np.random.default_rng(0)
+        terms, weights = rng.uniform(0.5, 1, (8, 2048)).astype(FLOAT16), rng.uniform(0.5, 1, (2048, 8)).astype(FLOAT16)
+        product = Graph(
+            (Node.make("MatMul", "xw", "y"),), ("x",), ("y",), {"w": Constant.of(weights.astype(dtype))}, {"": 13}, 7
+        )
+        try:
+            sums = self.run(product, {"x": terms.astype(dtype)})["y"]
+        except (RunError, UsageError):  # which the model's own run meets again
+            return False
+        return bool(np.abs(sums / (terms.astype(float) @ weights.astype(float)) - 1).max() > 2 * rounding_step(FLOAT16))
+
+    def placement(self, path: Path | None) -> dict[str, int]:
+        """Say how many nodes of a file that has run are on each provider, if the runtime tells."""
+        return self._placements.get((path, *self.options.items()), {})
 
     def computes_like(self, other: "Engine") -> bool:
         """Whether one node on one input is sure to give the same answer on both."""
@@ -82,7 +120,7 @@ class Engine:
             raise UsageError(f"the runtime does not start: {error}") from error
 
     def describe(self) -> str:
-        where = [self.options[key] for key in ("provider", "device") if key in self.options]
+        where = [self.options[key] for key in ("provider", "device", "host") if key in self.options]
         return " on ".join([self.version(), *where])
 
     def passes(self, graph: Graph, feeds: Values) -> list[str]:
@@ -104,7 +142,8 @@ class Engine:
         def open_session() -> None:
             if self._open.get(key) != (self._worker.generation, path, self.options):
                 self._open.pop(key, None)
-                self._call("open", key=key, path=str(path), options=self.options)
+                placement = self._call("open", key=key, path=str(path), options=self.options)
+                self._placements[path, *self.options.items()] = placement
                 self._open[key] = (self._worker.generation, path, self.options)
 
         return self._call("run", open_session, key=key, feeds=feeds)
@@ -152,7 +191,8 @@ class Engine:
     def script(self, path: str, feeds: str, output: int) -> Call:
         """Code that runs a model on this engine, given expressions for its file and its feeds."""
         code = f"path = {path}\nfeeds = {feeds}\n{self.runtime.script(self.options)}\nresult = outputs[{output}]"
-        return Call(code, self.describe(), self.options.get("python"), path)
+        python, host = self.options.get("python"), self.options.get("host")
+        return Call(code, self.describe(), interpreter_in_a_shell(python) if host else python, path, host=host)
 
     def save(self, graph: Graph, feeds: Values) -> Path:
         path = self.workspace.new_path(".onnx")
@@ -173,6 +213,7 @@ class Engine:
             return self._worker.call(method, 0, prepare, **arguments)
         except MissingPackageError as error:
             where = f" in the environment of {self.options['python']}" if "python" in self.options else ""
+            where += f" on {self.options['host']}" if "host" in self.options else ""
             missing = f"it needs {error.package}, which is not installed{where}"
             raise UsageError(f"{missing}: {self.runtime.install}") from error
 
@@ -183,8 +224,12 @@ def _marks_its_process(options: Options) -> bool:
     An operator library stays loaded. Of ONNX Runtime's settings, the first session fixes some for the process, such as
     flushing denormals. An accelerator's context keeps its memory, and its errors.
     """
-    on_cpu = all(options.get(key, "cpu").lower().startswith("cpu") for key in ("provider", "device"))
-    return "library" in options or "config" in options or not on_cpu
+    return "library" in options or "config" in options or _is_accelerated(options)
+
+
+def _is_accelerated(options: Options) -> bool:
+    on_cpu = all(options.get(key, "cpu").lower().startswith(("cpu", "wasm")) for key in ("provider", "device"))
+    return "provider_library" in options or not on_cpu
 
 
 def picked(results: Values, names: dict[str, str]) -> Values:

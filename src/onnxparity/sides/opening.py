@@ -44,6 +44,8 @@ from onnxparity.wording import listing
 from onnxparity.workers.runtime import Options, Runtime
 
 ENTRY_POINT_GROUP = "onnxparity.runtimes"
+_PRECISION = {"precision": ("float16",)}
+_OF_ANY_RUNTIME = {**_PRECISION, "host": None}
 
 
 @dataclass(frozen=True)
@@ -143,9 +145,10 @@ def _server(name: str, opening: Opening) -> Callable[[], Side]:
 
 def _recording(name: str, opening: Opening) -> Callable[[], Side]:
     text = parse(name)
-    if text.runtime:
+    if text.runtime not in (None, "recording"):
         raise UsageError(f"{text.program} is a recording, which no runtime runs: leave out @{text.runtime}")
-    return partial(Recording.of, name, Path(text.program))
+    is_float16 = "precision" in _options(text, _PRECISION)
+    return partial(Recording.of, name, Path(text.program), is_float16=is_float16)
 
 
 def _onnx_file(name: str, opening: Opening) -> Callable[[], Side]:
@@ -184,7 +187,7 @@ def _python_in_worker(name: str, opening: Opening) -> Callable[[], Side]:
             f"{path} holds pickles, which can run any code when loaded: pass --trust if you trust the file"
         )
     function = (script[2] or "build") if script else None
-    options = _options(text, dict.fromkeys(format.options if format else ()))
+    options = _options(text, format.options if format else {})
     origin = Origin(path, function, options.pop("python", None), _weights_beside(path))
     loading = {"method": "load", "trust": opening.trust, "options": options}
     request = {"method": "build", "function": function} if script else loading
@@ -253,7 +256,7 @@ def _pretrained(name: str, opening: Opening) -> Callable[[], Side]:
 def _exported_folder(name: str, opening: Opening) -> Callable[[], Side]:
     text = parse(name)
     runtime = _runtime(text.runtime)
-    options = _options(text, {**runtime.options, "variant": None})
+    options = _options(text, {**_OF_ANY_RUNTIME, **runtime.options, "variant": None})
     variant, engine = options.pop("variant", None), Engine(runtime, options, opening.workspace)
     return partial(exported_side, Folder.read(Path(text.program)), partial(_from_file, name, engine=engine), variant)
 
@@ -320,7 +323,7 @@ def _live(proto: onnx.ModelProto, engine: Engine) -> OnnxSide:
 
 def _engine(text: SideText, workspace: Workspace) -> Engine:
     runtime = _runtime(text.runtime)
-    return Engine(runtime, _options(text, runtime.options), workspace)
+    return Engine(runtime, _options(text, {**_OF_ANY_RUNTIME, **runtime.options}), workspace)
 
 
 def _runtime(name: str | None) -> Runtime:
@@ -351,6 +354,6 @@ def _options(text: SideText, own: Mapping[str, tuple[str, ...] | None]) -> Optio
         if not value or value not in (known[key] or [value]):
             raise UsageError(f"{key}={value} is not allowed: it takes {listing(known[key] or ['a value'], last='or')}")
         options[key] = value
-    if "python" in options:
+    if "python" in options and "host" not in options:
         options["python"] = os.path.expanduser(options["python"])  # noqa: PTH111  (a bare name is found on PATH)
     return options

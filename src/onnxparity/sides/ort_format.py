@@ -33,7 +33,7 @@ class Unloadable(Side):
 def ort_format_side(name: str, path: Path, engine: Engine) -> Side:
     if check_readable(path)[4:8] != b"ORTM":
         raise UsageError(f"{path} is not in ONNX Runtime's own format")
-    is_native = isinstance(engine.runtime, OnnxRuntime)
+    is_native = engine.is_ort_on_this_cpu
     try:
         copy = (engine if is_native else built_in_engine(OnnxRuntime, engine.workspace)).as_onnx(path.absolute())
     except RunError as error:

@@ -111,6 +111,8 @@ class Call:
     """An expression for its model's file."""
     environment: Mapping[str, str] = field(default_factory=dict)
     """The variables that it needs, such as credentials, which are never written to a file."""
+    host: str | None = None
+    """Where it must run, if not on this machine. `python` is then quoted for its shell."""
 
 
 @dataclass(frozen=True)

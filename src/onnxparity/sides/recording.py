@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxparity.errors import UsageError
 from onnxparity.findings import Role
+from onnxparity.graph.precision import FLOAT16
 from onnxparity.recordings.calls import Calls
 from onnxparity.sides.engine import Trace
 from onnxparity.sides.parts import StatedPrecision
@@ -89,9 +90,13 @@ class Recording(Side):
     recording: _Answers
 
     @classmethod
-    def of(cls, name: str, path: Path) -> "Recording":
+    def of(cls, name: str, path: Path, *, is_float16: bool = False) -> "Recording":
         files = tuple(path.iterdir()) if path.is_dir() else (path,)
-        return cls(name=name, inputs={}, outputs={}, files=files, recording=_Answers(path))
+        side = cls(name=name, inputs={}, outputs={}, files=files, recording=_Answers(path))
+        return side.in_float16() if is_float16 else side
+
+    def in_float16(self) -> "Recording":
+        return replace(self, precision=StatedPrecision(FLOAT16))
 
     def fitted_to(self, other: Side, sample: Values | None) -> "Recording":
         """Read the first answer."""
@@ -102,7 +107,7 @@ class Recording(Side):
             if of_calls.rare and not answers.outputs:
                 raise UsageError(f"no output is in all the calls of {path}: use it as --inputs, or name one call")
             notes = [*calls.manifest.notes(calls.model), *([only_at_times(of_calls.rare)] if of_calls.rare else [])]
-            side = replace(self, precision=_stated(calls), notes=tuple(notes))
+            side = replace(self, precision=self.precision or _stated(calls), notes=tuple(notes))
         else:
             answers = _Answers(path, other)
         if not answers.outputs:
@@ -137,7 +142,10 @@ class _RecordedRun(Run):
             return None
         values = {name: value for name, value in self.inner.items() if name in live.graph.producer}
         values |= {own: self.outputs[name] for name, own in live.names.items()}
-        copy = _RecordedCopy(self.role, live.side, self.sample, live.inputs, live.names, live.feeds, self.outcome)
+        side = live.side
+        if self.side.narrow == FLOAT16:
+            side = side.with_graph(replace(side.graph, computes_in_float16=True))
+        copy = _RecordedCopy(self.role, side, self.sample, live.inputs, live.names, live.feeds, self.outcome)
         copy.recorded = Trace(live.trace().values | values)
         copy.shared_names = frozenset(live.feeds | values)
         return copy

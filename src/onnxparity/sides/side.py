@@ -12,6 +12,7 @@ Likewise, a method that a side cannot serve gives None. `Run.as_traced`, for one
 import logging
 import uuid
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -132,6 +133,10 @@ class Side(ABC):
 
         None unless, on these feeds, it has just that many such operations, and nothing else in it is random.
         """
+        return None
+
+    def in_float16(self) -> "Side | None":
+        """The side as if the user had declared `precision=float16`; None if it takes no such option."""
         return None
 
     def also_given(self, feeds: Values) -> "Side | None":
@@ -311,7 +316,7 @@ class OnnxSide(Side):
 
     @classmethod
     def of(cls, name: str, model: Model, path: Path | None, engine: Engine) -> Self:
-        graph, is_from_genai = model.graph, model.skeleton.producer_name == "onnxruntime-genai"
+        graph, is_from_genai = engine.as_it_computes(model.graph), model.skeleton.producer_name == "onnxruntime-genai"
         return cls(
             name=name,
             inputs={own: graph.spec(own) for own in graph.inputs},
@@ -356,7 +361,8 @@ class OnnxSide(Side):
             return self
         model = self.model.with_fed(fed)
         inputs = {name: model.graph.spec(name) for name in model.graph.inputs}
-        return replace(self, model=model, graph=model.graph, inputs=inputs, defaults=self.defaults | fed)
+        graph = self.engine.as_it_computes(model.graph)
+        return replace(self, model=model, graph=graph, inputs=inputs, defaults=self.defaults | fed)
 
     def adopt(self, sample: Values) -> Values:
         return sample | {name: default for name, default in self.defaults.items() if name not in sample}
@@ -407,6 +413,17 @@ class OnnxSide(Side):
             return self.engine.version()
         except UsageError as error:
             raise UsageError(f"{self.name}: {error}") from error
+
+    def in_float16(self) -> Self:
+        side = self.with_options(precision="float16")
+        return replace(side, graph=side.engine.as_it_computes(self.graph), later=self.later and self.later.in_float16())
+
+    def placement(self) -> dict[str, int]:
+        """Count the nodes that each provider has taken, once the side has run on a device."""
+        total: Counter[str] = Counter()
+        for file in self.shipped.files if self.shipped else [self]:
+            total.update(self.engine.placement(file.path))
+        return dict(total)
 
     def with_graph(self, graph: Graph) -> Self:
         """This side with an edited graph in place of its file."""
@@ -545,7 +562,7 @@ def unoptimized_side(side: OnnxSide) -> OnnxSide:
 
 def on_another_runtime(side: OnnxSide) -> OnnxSide:
     """Give the side on one of the two runtimes that are always installed, for a second opinion."""
-    runtime = Reference if isinstance(side.engine.runtime, OnnxRuntime) else OnnxRuntime
+    runtime = Reference if side.engine.is_ort_on_this_cpu else OnnxRuntime
     return side.with_graph(side.graph).with_engine(built_in_engine(runtime, side.engine.workspace))
 
 

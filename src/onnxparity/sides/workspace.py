@@ -7,6 +7,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +21,7 @@ from onnxparity.graph.load import Model
 from onnxparity.limits import DEFAULT_MEMORY, DEFAULT_TIMEOUT
 from onnxparity.system import release_heap, release_pages, remove
 from onnxparity.tensors.values import Array, Value, Values, sample
+from onnxparity.workers.host import Host, RemoteWorker
 from onnxparity.workers.process import Worker
 
 Made = TypeVar("Made")
@@ -47,11 +49,22 @@ class Workspace(ExitStack):
         self.mappings = Mappings(memory)
         self._workers: list[Worker] = []
 
-    def worker(self, factory: str, python: str | None, *, reusable: bool = False) -> Worker:
-        worker = Worker(factory, python, self.folder, self.timeout, self.mappings.own, reusable=reusable)
+    def worker(self, factory: str, python: str | None, host: str | None = None, *, reusable: bool = False) -> Worker:
+        if host:
+            remote = self.once(("host", host), partial(self._connected, host, python))
+            worker: Worker = RemoteWorker(remote, factory, python, self.folder, self.timeout)
+        else:
+            worker = Worker(factory, python, self.folder, self.timeout, self.mappings.own, reusable=reusable)
         self.callback(worker.close)
         self._workers.append(worker)
         return worker
+
+    def _connected(self, name: str, python: str | None) -> Host:
+        host = Host(name, python)
+        # An experiment that cannot be made is passed over, so a lost host must end the job in any case.
+        self.push(lambda failure, *_: None if failure else host.raise_failure())
+        self.callback(host.close)
+        return host
 
     def rest(self) -> None:
         """Close every session, to leave the memory to other work."""

@@ -39,6 +39,12 @@ class BaseChild:
             self._wait_until(self._has_ended_in)
         return self._process.returncode
 
+    def end_input(self, seconds: float) -> None:
+        """Closes its input, and gives it so long to end by itself."""
+        with suppress(OSError):
+            self._process.stdin.close()
+        self._has_ended_in(seconds)
+
     def stop(self) -> None:
         if os.getpid() == self._owner:
             self._kill_all()

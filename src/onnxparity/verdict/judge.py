@@ -195,6 +195,8 @@ def _on_checks(evidence: Evidence) -> Iterator[Judgement]:
             yield Judgement(_FAILED_CHECK.get(check, "different"))
     if evidence.lacking:
         yield _unknown("lacks an output")
+    if evidence.is_off_the_device:
+        yield _unknown("not on the device")
 
 
 def _missing(evidence: Evidence, scope: Scope, inputs: list[tuple[Entry, Judgement]]) -> Iterator[Reason]:

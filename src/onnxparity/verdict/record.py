@@ -232,6 +232,8 @@ class Evidence:
     """Whether each check that was begun has passed; None until that is known."""
     lacking: tuple[str, ...] = ()
     """The reference's outputs that the candidate does not have, and that the user has not excluded."""
+    is_off_the_device: bool = False
+    """Whether a provider that the user asked for took none of the nodes."""
     earlier: list[Entry] = field(default_factory=list)
     """For a piece of a comparison, the audited entries that have passed, on which a bare one may rest."""
     scope: Scope | None = None

@@ -10,8 +10,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 
 _PACKAGE = Path(__file__).parents[1] / "__init__.py"
 # Loads this package alone. Putting its parent on the path would bring our runtimes into another environment.
-_BOOTSTRAP = """
+BOOTSTRAP = """
 import importlib.util, sys
 sys.path.pop(0)
 spec = importlib.util.spec_from_file_location("onnxparity", sys.argv[1])
@@ -36,7 +36,7 @@ serve(*sys.argv[2:])
 """
 
 # ONNX Runtime and OpenVINO send usage data unless these are set.
-_NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "CI": "true"}
+NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "CI": "true"}
 
 # One comparison uses up to six: for each side its own, one with optimizations off, and one for a second opinion.
 _MAX_IDLE = 6
@@ -46,7 +46,7 @@ _HANDOVER_SECONDS = 2.0
 _START_SECONDS = 15
 # Compiled code and a `print` fail on a full disk in ways that look like the model's fault. A write that failed leaves
 # a few blocks free at most.
-_FULL_BYTES = 1 << 16
+FULL_BYTES = 1 << 16
 
 
 class MissingPackageError(RunError):
@@ -55,13 +55,13 @@ class MissingPackageError(RunError):
         self.package = package
 
 
-class _DeathError(RunError):
+class DeathError(RunError):
     def __init__(self, ending: str, code: int) -> None:
         super().__init__(ending, how="died")
         self.code = code
 
 
-class _Launch(NamedTuple):
+class Launch(NamedTuple):
     """All that makes one worker differ from another, but for its folders."""
 
     factory: str
@@ -69,8 +69,8 @@ class _Launch(NamedTuple):
     environment: dict[str, str]
 
     @classmethod
-    def of(cls, factory: str, python: str | None) -> "_Launch":
-        environment = NO_SPINNING | os.environ | _NO_TELEMETRY
+    def of(cls, factory: str, python: str | None) -> "Launch":
+        environment = NO_SPINNING | os.environ | NO_TELEMETRY
         environment.pop("PYTEST_CURRENT_TEST", None)  # it changes with every test
         # Paths are made absolute, as the next job may have another working folder.
         if python is not None:
@@ -81,15 +81,16 @@ class _Launch(NamedTuple):
         return cls(factory, python or sys.executable, environment)
 
 
-class _Process:
-    def __init__(self, launch: _Launch, folder: Path) -> None:
+class Process:
+    def __init__(self, launch: Launch, folder: Path | None, command: list[str] | None = None) -> None:
+        """`command` starts it in the place of a local Python."""
         self.launch = launch
         self.has_answered = False
         self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  (it lasts as long as the process)
         self._logged = 0
         try:
-            self._child = system.Child(
-                [launch.python, "-c", _BOOTSTRAP, str(_PACKAGE), launch.factory, str(folder)],
+            self.child = system.Child(
+                command or [launch.python, "-c", BOOTSTRAP, str(_PACKAGE), launch.factory, str(folder)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
@@ -100,23 +101,28 @@ class _Process:
             is_folder = Path(launch.python).is_dir()
             reason = "it is a folder, and python= takes the interpreter in it" if is_folder else error.strerror
             raise UsageError(f"cannot start {launch.python}: {reason}") from error
-        self.channel = Channel(self._child, self._child, folder)
+        self.channel = Channel(self.child, self.child, folder)
 
     def ask(self, method: str, arguments: dict[str, Any], seconds: float) -> Any:
-        """The reply. Raises TimeoutError if none comes in time, and `_DeathError` if the process dies."""
-        self._child.deadline = time.monotonic() + seconds
+        """The reply. Raises TimeoutError if none comes in time, and `DeathError` if the process dies."""
         self._logged = self._log.tell()
-        try:
+        with self.talking(seconds):
             self.channel.send([method, arguments])
             reply = self.channel.receive()
-        except EOFError:
-            code = self._child.wait()
-            raise _DeathError(self._ending(code), code) from None
         self.has_answered = True
         return reply
 
+    @contextmanager
+    def talking(self, seconds: float) -> Iterator[None]:
+        self.child.deadline = time.monotonic() + seconds
+        try:
+            yield
+        except EOFError:
+            code = self.child.wait()
+            raise DeathError(self._ending(code), code) from None
+
     def _ending(self, code: int) -> str:
-        ending = f"killed by {crash}" if (crash := self._child.crash(code)) else f"exited with status {code}"
+        ending = f"killed by {crash}" if (crash := self.child.crash(code)) else f"exited with status {code}"
         self._log.seek(self._logged)
         logged = self._log.readall().replace(b"\0", b"")  # on Windows, ONNX Runtime's lines are in UTF-16
         last_words = logged.decode(errors="replace").strip().splitlines()[-2:]
@@ -126,8 +132,8 @@ class _Process:
         """Whether it begins or ends a job as asked. If not, it is stopped."""
         agrees = False
         try:
-            with suppress(_DeathError, OSError):
-                if self._child.is_alive() and self.ask(method, arguments, _HANDOVER_SECONDS).get("result"):
+            with suppress(DeathError, OSError):
+                if self.child.is_alive() and self.ask(method, arguments, _HANDOVER_SECONDS).get("result"):
                     self._log.truncate(self._log.seek(0))
                     agrees = True
         finally:
@@ -136,7 +142,7 @@ class _Process:
         return agrees
 
     def stop(self) -> None:
-        self._child.stop()
+        self.child.stop()
         self._log.close()
 
 
@@ -144,10 +150,10 @@ class _Pool:
     """The processes between jobs, oldest first."""
 
     def __init__(self) -> None:
-        self._idle: list[_Process] = []
+        self._idle: list[Process] = []
         self._lock = threading.Lock()
 
-    def take(self, launch: _Launch, folder: Path) -> _Process | None:
+    def take(self, launch: Launch, folder: Path) -> Process | None:
         with suppress(FileNotFoundError):  # a working folder that was deleted can only be inherited
             folders = {"folder": str(folder), "working_folder": str(Path.cwd())}
             while process := self._pop(launch):
@@ -156,7 +162,7 @@ class _Pool:
                     return process
         return None
 
-    def _pop(self, launch: _Launch) -> _Process | None:
+    def _pop(self, launch: Launch) -> Process | None:
         with self._lock:
             for process in reversed(self._idle):
                 if process.launch == launch:
@@ -164,7 +170,7 @@ class _Pool:
                     return process
         return None
 
-    def keep(self, process: _Process) -> None:
+    def keep(self, process: Process) -> None:
         process.channel.own = None
         if process.agrees_to("end_job"):
             with self._lock:
@@ -201,11 +207,11 @@ class Worker:
         python: str | None,
         folder: Path,
         timeout: float,
-        own: Callable[[Path], Any],
+        own: Callable[[Path], Any] | None,
         *,
         reusable: bool,
     ) -> None:
-        self._launch = _Launch.of(factory, python)
+        self._launch = Launch.of(factory, python)
         self._folder = folder
         self._own = own
         self._timeout = timeout
@@ -218,11 +224,11 @@ class Worker:
         """How it ended each time that the same request then went through."""
         self.generation = 0
         """Rises whenever the process goes, and its sessions with it."""
-        self._process: _Process | None = self._started()
+        self._process: Process | None = self._started()
 
-    def _started(self) -> _Process:
+    def _started(self) -> Process:
         warm = _pool.take(self._launch, self._folder) if self._reusable else None
-        process = warm or _Process(self._launch, self._folder)
+        process = warm or Process(self._launch, self._folder)
         process.channel.own = self._own
         return process
 
@@ -237,7 +243,7 @@ class Worker:
         prepare()
         try:
             return self._attempt(method, patience, arguments)
-        except _DeathError as death:
+        except DeathError as death:
             # A crash that takes several calls to build up would never show on the first call in a new process.
             if death.code in self._crashes:
                 raise
@@ -258,7 +264,7 @@ class Worker:
         except RunError as error:  # most are the outcome of an experiment, and reach no report
             _log.debug("%s %s in %s: %s", self._launch.factory.partition(":")[2], error.how, method, error)
             room = shutil.disk_usage(self._folder)
-            if room.free < _FULL_BYTES < room.total:  # a file system that does not know its size gives zeros
+            if room.free < FULL_BYTES < room.total:  # a file system that does not know its size gives zeros
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
             raise
 
@@ -266,7 +272,7 @@ class Worker:
         loading = method != "run"
         try:
             reply = self._ask(method, arguments, max(self._timeout, patience))
-        except _DeathError as death:
+        except DeathError as death:
             death.loading = loading
             raise
         except TimeoutError:

@@ -4,14 +4,31 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Callable, ClassVar, Dict, NamedTuple
 
 Options = Dict[str, str]
 Session = Callable[[Dict[str, Any]], Dict[str, Any]]
 """From named inputs to every output, by name. Tensors are numpy arrays, sequences lists, and maps dicts."""
+
+
+_LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f])")
+"""How onnx.proto stores the name of a file of external data, up to its length. A worker need not have onnx."""
+
+
+class Placed(NamedTuple):
+    """A session that tells where its nodes run."""
+
+    run: Session
+    placement: dict[str, int]
+    """How many nodes each provider has. The one that the user asked for comes first."""
+
+    def __call__(self, feeds: dict[str, Any]) -> dict[str, Any]:
+        return self.run(feeds)
 
 
 class Remedy(NamedTuple):
@@ -77,6 +94,18 @@ class Runtime:
     def remedies(self, options: Options) -> list[Remedy]:
         """Settings worth trying when this runtime, under these options, differs from another."""
         return []
+
+    def off_the_device(self, options: Options, nodes: list[str]) -> Remedy | None:
+        """The setting that leaves the nodes of these names to the CPU, if the device has one."""
+        return None
+
+
+def external_data(path: Path) -> list[str]:
+    """List the files beside a model that hold its weights, for a runtime that does not see the disk."""
+    model = path.read_bytes()
+    names = {model[each.end() : each.end() + each[1][0]].decode(errors="replace") for each in _LOCATION.finditer(model)}
+    inside = (name for name in sorted(names) if ".." not in Path(name).parts and not Path(name).is_absolute())
+    return [name for name in inside if (path.parent / name).is_file()]
 
 
 @contextmanager

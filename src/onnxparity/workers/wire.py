@@ -25,8 +25,8 @@ _ALIGNMENT = 64
 class Channel:
     """The caller's end has `own`, which takes a file over and gives its bytes. It also deletes the files it sends."""
 
-    def __init__(self, reader: Any, writer: Any, folder: Path, own: Callable[[Path], Any] | None = None) -> None:
-        """The pipes have no buffer, so they may take and give part of a message."""
+    def __init__(self, reader: Any, writer: Any, folder: Path | None, own: Callable[[Path], Any] | None = None) -> None:
+        """The pipes have no buffer, so they may take and give part of a message. With no folder, all goes by pipe."""
         self._reader = reader
         self._writer = writer
         self.folder = folder
@@ -40,10 +40,10 @@ class Channel:
 
         def place(array: Any) -> tuple[str | None, int]:
             nonlocal spill
-            if self.own and (location := _location(array, self.folder)):
+            if self.own and self.folder and (location := _location(array, self.folder)):
                 return location
             data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-            if data.size < _PIPE_BYTES:
+            if data.size < _PIPE_BYTES or not self.folder:
                 small.extend(bytes(-len(small) % _ALIGNMENT))
                 small.extend(data.data)
                 return None, len(small) - data.size

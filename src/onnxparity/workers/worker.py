@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import gc
 import os
+import select
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from onnxparity import system
 from onnxparity.errors import UsageError, is_lack_of_room
@@ -36,10 +38,12 @@ class Server:
     def version(self) -> str:
         return str(self._runtime.version())
 
-    def open(self, key: str, path: str, options: dict[str, str]) -> None:
+    def open(self, key: str, path: str, options: dict[str, str]) -> dict[str, int]:
+        """Gives how many nodes each provider has, if the session tells."""
         self._sessions.pop(key, None)  # before the next one takes its memory
         with _releasing_heap():
             self._sessions[key] = self._runtime.load(path, options)
+        return getattr(self._sessions[key], "placement", {})
 
     def run(self, key: str, feeds: dict[str, Any]) -> Any:
         return self._sessions[key](feeds)
@@ -101,15 +105,18 @@ class Jobs:
         return self._server
 
 
-def serve(factory: str, folder: str) -> None:
+def serve(factory: str, folder: str | None = None) -> None:
+    """Answer requests until the caller ends. On another host there is no shared folder."""
     # Runtimes and users' code print, and must not do so into the channel.
-    channel = Channel(os.fdopen(os.dup(0), "rb", 0), os.fdopen(os.dup(1), "wb", 0), Path(folder))
+    requests = os.fdopen(os.dup(0), "rb", 0)
+    channel = Channel(requests, os.fdopen(os.dup(1), "wb", 0), Path(folder) if folder else None)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     for stream in (sys.stdout, sys.stderr):  # under a narrow encoding, a print could fail, and with it the model
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     system.crash_without_asking()
-    threading.Thread(target=_end_with_caller, args=(os.getppid(), channel), daemon=True).start()
+    wait = partial(system.wait_for_end_of_parent, os.getppid()) if folder else partial(_wait_for_hang_up, requests)
+    threading.Thread(target=_end_with_caller, args=(wait, channel), daemon=True).start()
     jobs = Jobs(factory, channel)
     with suppress(EOFError, BrokenPipeError):  # a caller that ends in order kills its workers first
         while True:
@@ -145,12 +152,19 @@ def _made(factory: str) -> Any:
     return Server(made) if isinstance(made, Runtime) else made
 
 
-def _end_with_caller(caller: int, channel: Channel) -> None:
+def _end_with_caller(wait_for_its_end: Callable[[], None], channel: Channel) -> None:
     """A worker that hangs never sees its pipe close, and would outlive a caller that was killed."""
-    system.wait_for_end_of_parent(caller)
+    wait_for_its_end()
     _end(channel)
 
 
+def _wait_for_hang_up(pipe: IO[bytes]) -> None:
+    poll = select.poll()
+    poll.register(pipe, getattr(select, "POLLRDHUP", select.POLLHUP))  # sshd may give a socket in a pipe's place
+    poll.poll()
+
+
 def _end(channel: Channel) -> None:
-    system.remove(channel.folder)
+    if channel.folder:
+        system.remove(channel.folder)
     system.end_with_children()

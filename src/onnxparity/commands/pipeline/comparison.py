@@ -190,6 +190,7 @@ class Comparison:
         """Run both sides on the first sample, and give all the samples."""
         trials = self.samples.trials()
         self.first = next(trials)
+        self.ledger.add_placement(self.first)
         disabling = [run for run in self.first.graph_runs if "disable" in run.engine.options]
         self.samples.notes += [told for run in disabling for told in unknown_passes(run)]
         if any(side.batcher for side in self.samples.pair.sides):

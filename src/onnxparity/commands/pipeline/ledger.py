@@ -14,7 +14,7 @@ from onnxparity.findings import Gap, Quality, Requirement, SetAside
 from onnxparity.inputs.samples import Samples
 from onnxparity.limits import MAX_SURVEYED
 from onnxparity.policy import FEW_ROWS
-from onnxparity.sides.trial import has_one_quantized_side, is_either_reduced
+from onnxparity.sides.trial import Trial, has_one_quantized_side, is_either_reduced
 from onnxparity.verdict.judge import Audited, Judgement, figure_of, judge
 from onnxparity.verdict.record import Check, Entry, Evidence, Kind, OutputStats, Scope, accepting
 
@@ -49,6 +49,12 @@ class Ledger:
     def add_measurement(self, measurement: Measurement | None, name: str, *, is_as_written: bool = False) -> None:
         self.scorecards[is_as_written].add(measurement, name)
         self._scope.pooled.update((output, is_as_written) for output in measurement or ())
+
+    def add_placement(self, trial: Trial) -> None:
+        """Record where the nodes ran, for each side that is on a device."""
+        placed = {run.role: found for run in trial.graph_runs if (found := run.side.placement())}
+        self._samples.coverage.placement = placed
+        self.evidence.is_off_the_device = any(next(iter(each.values())) == 0 for each in placed.values())
 
     def add_check(self, check: Check, *, has_passed: bool) -> Judgement:
         self.evidence.checks[check] = has_passed and self.evidence.checks.get(check, True)

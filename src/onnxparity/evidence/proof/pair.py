@@ -93,7 +93,7 @@ def _proved(trial: Trial) -> ReducedPair | None:
     is_reduced = is_quantized_alone(replayed.graph, traced.graph) or is_narrow(narrowest_type(replayed.graph))
     # The twin is in float32, and runs in the traced side's worker.
     if not (
-        is_coarser and is_reduced and traced.engine.is_quick_to_open and narrowest_type(traced.graph).itemsize <= 4
+        is_coarser and is_reduced and traced.engine.is_ort_on_this_cpu and narrowest_type(traced.graph).itemsize <= 4
     ):
         return None
     progress.say("matching the graphs and their weights")

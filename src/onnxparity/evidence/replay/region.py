@@ -184,7 +184,8 @@ class Region:
         narrow = narrower_type(other.graph, than=part.graph) or exported
         values = self.values if part is self.traced else part.trace().values
         is_quantized = is_quantized_alone(part.graph, other.graph)
-        precision = DeclaredPrecision(narrow, is_quantized, bits=stated_bits(other.graph))
+        sums_narrowly = bool(narrow) and other.graph.sums_in_float16
+        precision = DeclaredPrecision(narrow, is_quantized, bits=stated_bits(other.graph), sums_narrowly=sums_narrowly)
         own = measure_rounding(part.engine, part.graph, values, precision, draws)
         # Within one region, a grid's noise does not depend on the size of the element.
         own = own.levelled() if is_quantized or precision.bits else own

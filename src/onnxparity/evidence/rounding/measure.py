@@ -18,7 +18,7 @@ from onnxparity.graph import Constant, Graph, Node, ops
 from onnxparity.graph.codes import Codes
 from onnxparity.graph.edit import intercepted
 from onnxparity.graph.model import random_nodes
-from onnxparity.graph.precision import DeclaredPrecision, narrowest_type
+from onnxparity.graph.precision import FLOAT16, DeclaredPrecision, narrowest_type
 from onnxparity.graph.quantized_weights import stored_weights
 from onnxparity.graph.serialize import type_with_free_sizes
 from onnxparity.sides.engine import Engine
@@ -126,10 +126,14 @@ def perturbations_of(graph: Graph, name: str, values: Values, precision: Declare
     if not touching or (_is_exact(value) and not precision.choices and maker not in ops.BOUNDED_ERROR):
         return []
 
-    # Runtimes add up float16 in float32, so only the latter's step grows with the length of a sum.
-    step = min(rounding_step(value.dtype), _FLOAT32_STEP)
+    own = FLOAT16 if graph.computes_in_float16 else value.dtype
+    stored = max(rounding_step(own), rounding_step(precision.narrow or own))
+    # Most runtimes add up float16 in float32, so that only the latter's step grows with the length of a sum.
+    step = (
+        stored if precision.sums_narrowly or graph.sums_in_float16 else min(rounding_step(value.dtype), _FLOAT32_STEP)
+    )
     growth = max(_growth(graph, node, values) for node in touching)
-    relative = max(step * growth, rounding_step(value.dtype) / 2, rounding_step(precision.narrow or value.dtype) / 2)
+    relative = max(step * growth, stored / 2)
     absolute = step * _scale_of_error(producer, values) if producer and maker in ops.BOUNDED_ERROR else 0.0
     if maker in _TRANSFORMS or maker in ops.TREES:  # a sum that should be zero is as wrong as any other
         absolute = max(absolute, relative * typical_magnitude(value))

@@ -39,7 +39,7 @@ def is_reduced(*runs: Run) -> bool:
 
 def _preference(run: GraphRun) -> tuple[object, ...]:
     """Rank a run for measuring: the finer graph, then the runtime that is quick on small graphs, then the reference."""
-    return precision_rank(run.graph), not run.engine.is_quick_to_open, run.role != "reference"
+    return precision_rank(run.graph), not run.engine.is_ort_on_this_cpu, run.role != "reference"
 
 
 @dataclass
@@ -71,7 +71,9 @@ class NoiseModel:
         for name in perturbed.names:
             by_type[narrower_type(_cone(opposite, name), than=_cone(perturbed, name))].append(name)
         parts = [
-            self._measured(perturbed, DeclaredPrecision(narrow), names) for narrow, names in by_type.items() if narrow
+            self._measured(perturbed, DeclaredPrecision(narrow, sums_narrowly=opposite.graph.sums_in_float16), names)
+            for narrow, names in by_type.items()
+            if narrow
         ]
         quantized = self.quantized_outputs() if opposite is self.quantized_run() and opposite.failure is None else []
         parts += [self._measured(opposite, DeclaredPrecision(quantized=True))] if quantized else []
