@@ -15,6 +15,7 @@ import numpy as np
 import onnx
 import onnx.parser
 import psutil
+import pytest
 from onnx import numpy_helper
 
 ROOT = Path(__file__).parents[1]

@@ -1,12 +1,10 @@
 """Devices that run on any machine: Qualcomm's simulator, WebGPU on a software GPU, and Arm under qemu."""
 
-import json
 from importlib.util import find_spec
 
 import numpy as np
-import onnx
 import pytest
-from helpers import case, chain, model, needs, normal, only_finding, repro, saved, to_float16
+from helpers import case, chain, model, needs, normal, only_finding, operators, repro, saved, to_float16
 
 from onnxparity import UsageError, check, compare, dump
 
@@ -35,7 +33,7 @@ def device_fixture(*names):
 device, gpu = device_fixture("webgpu", "web", "arm"), device_fixture("webgpu", "web")
 
 
-def network(activation="Tanh", **weights):
+def network(activation="Relu", **weights):
     return chain(f"a = MatMul(x, v) b = {activation}(a) c = MatMul(b, w) y = Add(c, x)", "32,64", **W | weights)
 
 
@@ -45,7 +43,7 @@ def test_a_plugin_is_found_by_its_library_too_and_its_nodes_are_counted(qnn):
     saved(network(), "m.onnx")
     backend = f"provider_option=backend_path:{onnxruntime_qnn.get_qnn_htp_path()}"
     result = compare("m.onnx", f"m.onnx@ort:provider_library={onnxruntime_qnn.get_library_path()},{backend}", X)
-    assert list(result.coverage.placement["candidate"].values()) == [4]
+    assert list(result.coverage.placement["candidate"].values()) == [3]  # two are fused
     with pytest.raises(UsageError, match="cannot load the provider"):
         compare("m.onnx", "m.onnx@ort:provider_library=missing.so", X)
 
@@ -73,6 +71,13 @@ def test_a_fault_beside_the_npus_float16_comes_first(qnn, declared):
     assert findings[0].candidate_nodes == ["c"]
 
 
+def test_a_kernel_that_errs_only_as_the_npu_fuses_it_is_named(qnn):
+    """Behind a MatMul, the simulator's Tanh is off by 0.004, which is 30 times its error alone."""
+    saved(network("Tanh"), "m.onnx")
+    finding = only_finding(compare("m.onnx", f"m.onnx@{NPU},precision=float16", X, search="none"), "runtime-kernel")
+    assert finding.candidate_nodes == ["b"] and "run together" in finding.details[-1]
+
+
 def test_a_value_that_overflows_on_the_npu_is_no_kernels_fault(qnn):
     saved(chain("a = Mul(x, k) b = Mul(a, a) y = Sqrt(b)", "32,64", k=200.0), "m.onnx")
     first = compare("m.onnx", f"m.onnx@{NPU},precision=float16", X, search="none").findings[0]
@@ -87,7 +92,7 @@ def test_a_recording_in_float16_is_told_from_one_with_a_small_fault():
     assert compare("model.onnx", "wrong.npz@recording:precision=float16").verdict == "different"
     assert [each.cause for each in compare("model.onnx", "wrong.npz").findings] == ["unexplained", "precision"]
     # An error of float16's size, from a side that computes in float32.
-    exact = {"x": values["x"], **dump("model.onnx", {"x": values["x"]})}
+    exact = {"x": values["x"], **dump("model.onnx", {"x": values["x"]}).arrays}
     np.savez("small.npz", **exact | {"y": exact["y"] * np.float32(1.0003)})
     only_finding(compare("model.onnx", "small.npz"), "unexplained")
 
@@ -119,3 +124,16 @@ def test_a_long_sum_is_a_note_on_x86():
     result = compare(exact, to_float16(exact), rows)
     assert result.ok and [note for note in result.notes if "MatMul pool adds 2,048 terms" in note]
     assert not compare(network(), to_float16(network()), X).notes
+
+
+@pytest.mark.parametrize(("half", "scale", "advice"), [(True, 12, "in float32"), (False, 100, "forceCpuNodeNames")])
+def test_a_wrong_kernel_is_named_reproduced_and_avoided(gpu, half, scale, advice):
+    """WebGPU's ReduceLogSumExp does not take the largest term out first, and so overflows."""
+    body = "t = Sin(x) a = Mul(t, k) total = ReduceLogSumExp<axes=[1]>(a) y = Add(total, a)"
+    exact = chain(body, "32,64", k=float(scale))
+    side = f"{saved(to_float16(exact) if half else exact, 'm.onnx')}@{gpu}"
+    result = compare(exact, side, X, repro="repro", fix="fixed.onnx", search="none")
+    finding = only_finding(result, "runtime-kernel")
+    assert finding.candidate_nodes == ["total"] and advice in finding.fix.summary and finding.fix.verified
+    assert repro() == 1 and "ReduceLogSumExp" in operators("repro/candidate.onnx")
+    assert compare(exact, f"fixed.onnx@{gpu}" if half else f"{side},cpu_nodes=total", X, search="none").ok

@@ -43,6 +43,7 @@ FLAGS = {
     "--timeout --memory --json --html --repro --random-weights",
     "sweep": "reference candidate --inputs --pairs --jobs -j --scheduler --jsonl --restart --junit --json --outputs "
     "--map --search --seed --atol --rtol --trust --header --ca-cert --timeout --memory",
+    "rank": "reference candidates --inputs --require --task --search --json --html",
     "show": "report --html",
     "example": "folder",
 }
@@ -56,6 +57,11 @@ def test_a_function_shows_the_keywords_of_the_release(name):
     assert all(f"\n        {keyword}: " in function.__doc__ for keyword in defaults)
     flags = {each.name: each.default for each, _ in Options.taken_by(name.replace("assert_parity", "compare"))}
     assert dict(list(defaults.items())[-len(flags) :]) == flags
+
+
+def test_rank_takes_its_flags_as_keywords():
+    defaults = {each.name: each.default for each in inspect.signature(onnxparity.rank).parameters.values()}
+    assert dict(list(defaults.items())[3:]) == {each.name: each.default for each, _ in Options.taken_by("rank")}
 
 
 def test_help_shows_each_option_in_a_group():

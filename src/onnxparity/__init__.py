@@ -11,13 +11,25 @@ if TYPE_CHECKING:
     from onnxparity.commands.check import check
     from onnxparity.commands.compare import compare
     from onnxparity.commands.dump import dump
+    from onnxparity.commands.rank import rank
     from onnxparity.commands.record import record
     from onnxparity.commands.result import Result
     from onnxparity.errors import UsageError
     from onnxparity.testing import assert_parity
     from onnxparity.workers.runtime import Runtime
 
-__all__ = ["Result", "Runtime", "UsageError", "__version__", "assert_parity", "check", "compare", "dump", "record"]
+__all__ = [
+    "Result",
+    "Runtime",
+    "UsageError",
+    "__version__",
+    "assert_parity",
+    "check",
+    "compare",
+    "dump",
+    "rank",
+    "record",
+]
 
 # Imported on first use: `--help` should start fast, and a worker's environment may hold only numpy and a runtime.
 _HOMES = {
@@ -28,6 +40,7 @@ _HOMES = {
     "check": "commands.check",
     "compare": "commands.compare",
     "dump": "commands.dump",
+    "rank": "commands.rank",
     "record": "commands.record",
 }
 

@@ -75,7 +75,7 @@ Waiver = Literal[
 Unfinished = Literal["out of time", "interrupted"]
 """Why the work stopped before its end."""
 BoxLayout = Literal["xyxy", "xywh", "cxcywh"]
-Task = Literal["classify", "embed", "detect", "segment", "generate", "audio", "regress"]
+Task = Literal["classify", "embed", "detect", "segment", "generate", "audio", "regress", "rerank", "keypoints"]
 
 SCHEMA = 1
 RULES = 2
@@ -377,6 +377,14 @@ class WorstSample:
 
 
 @dataclass
+class WorstClass:
+    name: str
+    kept: int
+    count: int
+    """Of the rows that the reference gives this class, or of the pixels or detections that either side does."""
+
+
+@dataclass
 class Generated:
     """What each side generates from one prompt, when it always picks its likeliest token."""
 
@@ -417,6 +425,11 @@ class Quality:
     """Of `output`: its batch entries or positions, over all the samples."""
     by_output: dict[str, dict[str, float | None]] = field(default_factory=dict)
     """Each output's own metrics. In `metrics`, the worst output's value stands for all."""
+    worst_classes: list[WorstClass] = field(default_factory=list)
+    class_names: dict[int, str] = field(default_factory=dict)
+    """Of the classes in `worst`, where the model or the user names them."""
+    changed_samples: int = 0
+    """How many samples get another class. `worst` lists only a few."""
 
 
 @dataclass
@@ -465,6 +478,13 @@ class Overview:
 
 
 @dataclass
+class Cost:
+    bytes: int | None
+    seconds: float | None
+    """For one sample."""
+
+
+@dataclass
 class Written:
     """What came of asking for a file or a folder."""
 
@@ -473,6 +493,10 @@ class Written:
     """None if nothing was written; the summary says why."""
     nodes_in_float32: list[str] = field(default_factory=list)
     """The reference's nodes that a fixed model no longer rounds, for `nodes_to_exclude` or `node_block_list`."""
+    code: list[str] = field(default_factory=list)
+    """The call of ONNX Runtime's own tool that the summary refers to."""
+    costs: dict[str, Cost] = field(default_factory=dict)
+    """Of the "reference", the "candidate" and the "fixed" model."""
 
 
 @dataclass
@@ -565,6 +589,8 @@ class Report:
     """It is made only for `--html`."""
     unfinished: Unfinished | None = None
     rules: int = 1
+    command_line: str | None = None
+    """The command that repeats the run. It may hold a prompt, so only the page has it."""
 
     @property
     def exit_code(self) -> int:
@@ -675,6 +701,43 @@ class SweepReport:
     @property
     def exit_code(self) -> int:
         return 2 if self.verdict in ("error", None) else EXIT_CODES[self.verdict]
+
+
+@dataclass
+class Ranked:
+    """One side in a ranking."""
+
+    name: str
+    verdict: Verdict | Literal["error"] | None
+    """None for the reference."""
+    summary: str = ""
+    quality: Quality | None = None
+    bytes: int | None = None
+    seconds: float | None = None
+    """The median for one sample. None if it gives no answer."""
+
+    @property
+    def passes(self) -> bool:
+        return self.verdict in ("identical", "equivalent")
+
+
+@dataclass(kw_only=True)
+class RankReport:
+    schema: int = SCHEMA
+    command: Literal["rank"] = "rank"
+    best: str | None
+    summary: str
+    reference: Ranked
+    candidates: list[Ranked]
+    notes: list[str] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+    command_line: str | None = None
+
+    @property
+    def exit_code(self) -> int:
+        """If none passes, it is that of the candidate which comes nearest."""
+        codes = {2 if each.verdict in ("error", None) else EXIT_CODES[each.verdict] for each in self.candidates}
+        return next((code for code in (0, 3, 1) if code in codes), 2)
 
 
 def worst_verdict(verdicts: Container[str]) -> Verdict | Literal["error"]:

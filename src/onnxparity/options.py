@@ -14,7 +14,7 @@ from typing import Any, Literal
 from onnxparity.errors import UsageError
 from onnxparity.findings import BoxLayout, Task
 from onnxparity.limits import DEFAULT_DIAGNOSIS_TIME, DEFAULT_MEMORY, DEFAULT_TIMEOUT
-from onnxparity.sides.serving.address import parse_headers
+from onnxparity.sides.serving.address import Access, parse_headers
 
 Depth = Literal["none", "quick", "thorough"]
 Float16 = Literal["as-written", "as-run"]
@@ -104,12 +104,13 @@ def _batch_axis(items: list[str]) -> object:
 
 _choice_of_inputs = partial(_option, replay="for other inputs")
 _not_replayed = partial(_option, replay="never")
-_ALL = "compare check dump optimize sweep"
-_GENERATING = "compare check dump optimize"
-_SEARCHING = "compare check optimize"
-_TWO_SIDED = "compare optimize sweep"
-_ANY_SIDE = "compare check sweep"
-_QUALITY = "compare sweep"
+_ALL = "compare check dump optimize rank sweep"
+_GENERATING = "compare check dump optimize rank"
+_DIAGNOSING = "compare check optimize"
+_SEARCHING = "compare check optimize rank"
+_TWO_SIDED = "compare optimize rank sweep"
+_ANY_SIDE = "compare check rank sweep"
+_QUALITY = "compare rank sweep"
 _last = itemgetter(-1)
 
 
@@ -125,8 +126,8 @@ class Options:
     ops: Sequence[str] = _option((), "--op TYPES", "dump", "Keep the values that these operators make.", _split)
     app: str | Sequence[str] | None = _option(None, "--app COMMAND", "compare",
         "A Python program that loads the reference's files. Compare on its calls, and in its own loop.", _last)
-    outputs: Sequence[str] = _option((), "--outputs NAMES", "compare sweep", "Compare only these outputs.", _split)
-    map: Mapping[str, str] | None = _option(None, "--map A=B", "compare sweep",
+    outputs: Sequence[str] = _option((), "--outputs NAMES", _QUALITY, "Compare only these outputs.", _split)
+    map: Mapping[str, str] | None = _option(None, "--map A=B", _QUALITY,
         "Pair the reference's input or output A with the candidate's B.", partial(_names, "--map", "input=input_1"))
     search: Depth = _choice_of_inputs("quick", "--search", f"{_SEARCHING} sweep",
         "How hard to look for an input that shows a fault.")
@@ -144,16 +145,26 @@ class Options:
     metric: Any = _not_replayed((), "--metric FILE.py:FUNCTION", _QUALITY,
         "A metric of your own: function(reference, candidate, inputs) gives a number for one sample.", list)
     boxes: BoxLayout | None = _not_replayed(None, "--boxes", _QUALITY, "The layout of detections. Default: a guess.")
+    confidence: float | None = _not_replayed(None, "--confidence", _QUALITY,
+        "The score from which your application keeps a detection. Default: 0.25 for a raw head.", min=0, max=1)
+    iou: float | None = _not_replayed(None, "--iou", _QUALITY,
+        "The overlap above which its non-maximum suppression drops a box. Default: no suppression.", min=0, max=1)
+    classes: File | Sequence[str] = _not_replayed(None, "--classes FILE", _QUALITY,
+        "The classes' names, one on each line. Default: those in the model or its folder.", _last)
     preprocess: Any = _choice_of_inputs(None, "--preprocess HOW", _ALL,
         "For --inputs that are pictures: imagenet, unit (0..1), raw (0..255) or file.py:function.", _last)
-    prompt: str | Sequence[str] = _choice_of_inputs((), "--prompt TEXT", "compare",
+    prompt: str | Sequence[str] = _choice_of_inputs((), "--prompt TEXT", "compare rank",
         "Text for a language model, in place of --inputs. May be repeated.", list)
-    chat: bool = _choice_of_inputs(False, "--chat", "compare", "Put each prompt into the model's chat template.")
-    tokenizer: File = _choice_of_inputs(None, "--tokenizer FOLDER", "compare",
+    chat: bool = _choice_of_inputs(False, "--chat", _QUALITY, "Put each prompt into the model's chat template.")
+    tokenizer: File = _choice_of_inputs(None, "--tokenizer FOLDER", _QUALITY,
         "A folder or hf:ORG/NAME with the tokenizer or feature extractor for both sides.")
-    steps: int | None = _choice_of_inputs(None, "--steps", "compare",
+    batch_size: int | None = _choice_of_inputs(None, "--batch-size N", _QUALITY,
+        "How many texts, or rows of a table, make one sample. Default: one text; all rows, or one in a sweep.", min=1)
+    max_length: int | None = _choice_of_inputs(None, "--max-length TOKENS", _QUALITY,
+        "Cut longer texts to this length, and say so.", min=1)
+    steps: int | None = _choice_of_inputs(None, "--steps", _QUALITY,
         "Decode this many steps, feeding outputs back as inputs. Default: 32 for a prompt, and otherwise 1.", min=1)
-    feedback: Mapping[str, str] | None = _choice_of_inputs(None, "--feedback OUTPUT=INPUT", "compare",
+    feedback: Mapping[str, str] | None = _choice_of_inputs(None, "--feedback OUTPUT=INPUT", "compare rank",
         "What to feed back; * matches the same text on both sides. Default: present.*=past_key_values.*",
         partial(_names, "--feedback", "present.*=past_key_values.*"))
     dims: Mapping[str, int] | None = _choice_of_inputs(None, "--dim AXIS=SIZE", _GENERATING,
@@ -183,9 +194,9 @@ class Options:
     wav: File = _not_replayed(None, "--wav DIR", "compare",
         "For text to speech: write both sides' sound on one input, as reference.wav and candidate.wav.")
     sample_rate: int = _not_replayed(22050, "--sample-rate HZ", "compare", "Of the sound that --wav writes.", min=1)
-    repro: File = _not_replayed(None, "--repro DIR", _SEARCHING,
+    repro: File = _not_replayed(None, "--repro DIR", _DIAGNOSING,
         "Write the smallest models that show each fault, a script and a bug report.")
-    random_weights: bool = _not_replayed(False, "--random-weights", _SEARCHING,
+    random_weights: bool = _not_replayed(False, "--random-weights", _DIAGNOSING,
         "In --repro, use random numbers wherever the fault survives that.")
     fix: File = _not_replayed(None, "--fix PATH", "compare check",
         "Write the candidate with its faulty regions repaired: as a file or, if it is a folder, as a new folder.")
@@ -202,6 +213,10 @@ class Options:
     def among(cls, arguments: Mapping[str, Any]) -> "Options":
         """Pick the options from a function's arguments."""
         return cls(**{each.name: arguments[each.name] for each in fields(cls) if each.name in arguments})
+
+    @property
+    def access(self) -> Access:
+        return Access(self.headers or {}, path_of(self.ca_cert))
 
     def keywords(self, function: str) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each, _ in Options.taken_by(function)}
@@ -225,9 +240,10 @@ class CommandOptions(Options):
 
 
 GROUPS = {
-    "Inputs": "inputs app pairs preprocess prompt chat tokenizer steps feedback dims shapes ranges map search seed "
-    "batch_axis trust headers ca_cert",
-    "Criteria": "outputs task require labels metric boxes atol rtol float16 accept triton_config",
+    "Inputs": "inputs app pairs preprocess prompt chat tokenizer batch_size max_length steps feedback dims shapes "
+    "ranges map search seed batch_axis trust headers ca_cert",
+    "Criteria": "outputs task require labels classes metric boxes confidence iou atol rtol float16 accept "
+    "triton_config",
     "Reports": "output names ops json html jsonl restart junit save_input wav sample_rate verbose",
     "Repair": "tool fix repro random_weights",
     "Limits": "budget diagnosis_time timeout memory jobs scheduler",

@@ -187,6 +187,12 @@ MATCHED = 0.8
 WORST_SHARE = 0.5
 """For the worst class, size or column. Below it, the candidate loses more of that than it keeps."""
 
+NDCG = 0.95
+"""Of ten documents, a random order gets 0.66, and one that swaps the first two 0.88."""
+
+PEAK_DISTANCE = 1.0
+"""In pixels of a heatmap. A peak that moves to its neighbour is a near tie, and on average none may move further."""
+
 SPECTRAL_DISTANCE = 6.0
 """In dB. Int8 voices reach 1.9 to 3.3. A Piper voice with 4-bit weights has 9.7, and another sentence 10.9."""
 

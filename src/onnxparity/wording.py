@@ -48,3 +48,16 @@ def printable(text: str) -> str:
 
 def excerpt(text: str) -> str:
     return repr(text if len(text) <= 60 else f"{text[:57]}...")
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{seconds:,.2f} s" if seconds >= 1 else f"{Decimal(f'{1000 * seconds:.3g}'):f} ms"
+
+
+def size(bytes: int | None) -> str:
+    if bytes is None:
+        return "-"
+    power, unit = next((each for each in ((9, "GB"), (6, "MB")) if bytes >= 10 ** each[0]), (3, "kB"))
+    return f"{Decimal(f'{bytes / 10**power:.3g}'):f} {unit}"

@@ -1,6 +1,8 @@
 """A device rounds more than its file says: it computes float32 in float16, or keeps its sums in float16."""
 
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from operator import methodcaller
 
 import numpy as np
@@ -12,15 +14,16 @@ from onnxparity.causes.problem import Problem, has_low_precision, has_two_runtim
 from onnxparity.errors import RunError
 from onnxparity.evidence.long_sums import PRODUCTS, one_signed_products, summed_in_float16
 from onnxparity.evidence.replay.region import Region
+from onnxparity.evidence.rounding.allowance import Allowance
 from onnxparity.findings import Role
 from onnxparity.graph import Node
 from onnxparity.graph.precision import FLOAT16, as_written, narrowest_type
 from onnxparity.repair.fixes import reconfigured
 from onnxparity.report.sentences import keep_wide
-from onnxparity.report.statement import NodeName, statement
+from onnxparity.report.statement import NodeName, Text, statement
 from onnxparity.sides.side import GraphRun, Run
 from onnxparity.tensors.distance import relative_error, signal_of
-from onnxparity.tensors.values import Values, flatten, float_range, holds_floats, is_finite, sample, widened
+from onnxparity.tensors.values import Value, Values, flatten, float_range, holds_floats, sample
 from onnxparity.wording import percent
 
 _UNUSED_BITS = 0x1FFE
@@ -88,9 +91,7 @@ def in_region(region: Region, problem: Problem) -> Explanation | None:
         sums = summed_in_float16(replayed.graph, node, replayed.trace().values)
         if sums and relative_error({"": sums[0]}, {"": sums[1]}) >= policy.MOST * error:
             shown = sum_in_float16(node, replayed.engine.describe())
-            return of_region(
-                region, "precision", shown, keep_wide([node], "float16"), [node], at_fault=replayed.run.role
-            )
+            return of_region(region, "precision", shown, keep_wide([node]), [node], at_fault=replayed.run.role)
     return None
 
 
@@ -101,16 +102,29 @@ def is_right_on_the_other_runtime(region: Region) -> bool:
 
 
 def _overflow(region: Region) -> Explanation | None:
-    """Find a result that float16 cannot hold, in a float32 piece that agrees where it is computed as it is written."""
+    """Find a value that float16 cannot hold, in a piece that agrees once its inputs are scaled down to fit."""
     traced, replayed = region.traced, region.replayed
-    is_clamped = bool(np.abs(widened(region.actual)).max(initial=0) == _LARGEST)
-    for node in traced.graph.nodes if is_clamped or not is_finite({"": region.actual}) else ():
-        arrays = filter(holds_floats, map(region.values.get, (*node.inputs, *node.outputs)))
-        peak = max((np.abs(each).max(initial=0, where=np.isfinite(each)) for each in arrays), default=0)
-        if peak > _LARGEST and region.is_fixed_by(replayed.result(traced.engine)):
-            shown = overflow(node, peak, "float16", _LARGEST)
-            return of_region(region, "precision", shown, rescale(node), [node], at_fault=replayed.run.role)
-    return None
+    peaks = {node: _peak(map(region.values.get, (*node.inputs, *node.outputs))) for node in traced.graph.nodes}
+    if not (node := next((node for node, peak in peaks.items() if peak > _LARGEST), None)):
+        return None
+    factor = _LARGEST / max(peaks.values()) / 2
+    feeds = {
+        name: each * each.dtype.type(factor) if holds_floats(each) else each for name, each in replayed.feeds.items()
+    }
+    right, scaled = (replace(replayed, feeds=feeds).result(part.engine) for part in (traced, replayed))
+    if not (
+        holds_floats(right) and holds_floats(scaled) and Allowance.assumed({"": right}, FLOAT16).admits({"": scaled})
+    ):
+        return None
+    shown = fits_when_smaller(overflow(node, peaks[node], "float16", _LARGEST))
+    return of_region(region, "precision", shown, rescale(node), [node], at_fault=replayed.run.role)
+
+
+def _peak(values: Iterable[Value]) -> float:
+    return max(
+        (float(np.abs(each).max(initial=0, where=np.isfinite(each))) for each in values if holds_floats(each)),
+        default=0,
+    )
 
 
 def long_sums(run: GraphRun) -> list[str]:
@@ -146,6 +160,11 @@ def declare_it(role: Role) -> str:
 @statement
 def sum_in_float16(node: NodeName, runtime: str) -> str:
     return f"{runtime} adds up {node} in float16. The same terms, added in turn in float16, are as far off."
+
+
+@statement
+def fits_when_smaller(loss: Text) -> str:
+    return f"{loss} On smaller inputs the region agrees."
 
 
 def rescale(node: Node) -> str:

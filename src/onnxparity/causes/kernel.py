@@ -16,7 +16,7 @@ from onnxparity.evidence.rounding.allowance import Allowance
 from onnxparity.evidence.rounding.measure import measure_rounding
 from onnxparity.findings import Role
 from onnxparity.graph import Node
-from onnxparity.graph.precision import DeclaredPrecision, kept_in_float32, rounding_nodes
+from onnxparity.graph.precision import DeclaredPrecision, kept_in_float32, narrowest_type, rounding_nodes
 from onnxparity.graph.validity import specified_shape
 from onnxparity.repair.fixes import GraphFix, reconfigured
 from onnxparity.report.sentences import UNSATURATE, keep_wide
@@ -27,7 +27,7 @@ from onnxparity.runtimes.reference import Reference
 from onnxparity.sides.engine import Engine
 from onnxparity.sides.side import Fragment, built_in_engine, on_another_runtime
 from onnxparity.tensors.distance import plainly_close
-from onnxparity.tensors.values import holds_floats
+from onnxparity.tensors.values import holds_floats, rounding_step
 from onnxparity.wording import listing
 
 
@@ -75,7 +75,7 @@ def _with_a_way_round(region: Region, found: Explanation, nodes: list[Node]) -> 
     widen = partial(kept_in_float32, results=[name for node in nodes for name in node.outputs])
     moved = engine.runtime.off_the_device(engine.options, [node.proto.name for node in nodes])
     if rounding_nodes(replayed.graph) and region.is_fixed_by(replayed.result_of(widen(replayed.graph))):
-        advice, found.fixes, found.kept_wide = keep_wide(nodes, "float16"), [GraphFix(role, widen)], nodes
+        advice, found.fixes, found.kept_wide = keep_wide(nodes), [GraphFix(role, widen)], nodes
     elif moved and region.is_fixed_by(replayed.result(engine.with_options(**moved.options))):
         advice, found.fixes = moved.advice, [reconfigured(role, methodcaller("with_options", **moved.options))]
     else:
@@ -155,10 +155,13 @@ def _only_lacks_float64(region: Region) -> bool:
 def _first_to_differ(region: Region) -> Node:
     """Find the node. Those that work on constants alone are replayed with their reader, and may be the one."""
     replayed = region.replayed
+    step = rounding_step(narrowest_type(replayed.graph))
     for node in replayed.graph.nodes[:-1]:
         piece = replayed.edited(replayed.graph.cut(node.outputs[:1]))
         expected, actual = piece.result(region.traced.engine), piece.result()
-        if isinstance(actual, RunError) or (isinstance(expected, np.ndarray) and not plainly_close(expected, actual)):
+        if isinstance(actual, RunError) or (
+            isinstance(expected, np.ndarray) and not plainly_close(expected, actual, step)
+        ):
             return node
     return replayed.graph.nodes[-1]
 

@@ -9,7 +9,7 @@ from onnxparity.errors import UsageError
 from onnxparity.evidence.metrics.measuring import measure
 from onnxparity.evidence.metrics.scorecard import Scorecard
 from onnxparity.evidence.metrics.tasks import Scoring
-from onnxparity.evidence.replay.faults import last_needed_splice
+from onnxparity.evidence.replay.faults import joined_with_readers, last_needed_splice
 from onnxparity.evidence.replay.optimizer import unoptimized_outputs
 from onnxparity.evidence.replay.region import Region, first_failing_node, nodes_to_name
 from onnxparity.evidence.replay.replayer import Replayer
@@ -76,6 +76,9 @@ def _magnified(problem: Problem, replayer: Replayer) -> Explanation:
     region = last_needed_splice(replayer, problem.experiments.noise().of_both().centred_on(replayer.traced.outputs))
     if not region.admits(region.actual):
         return problem.explain_region(region, problem)
+    if replayer.replayed.engine.is_on_a_device and (joined := joined_with_readers(replayer, region.replayed.output)):
+        found = problem.explain_region(joined, problem)
+        return replace(found, details=[*found.details, only_together(joined.replayed.graph.nodes)])
     shown = rounding_magnified(nodes_to_name(region, region.replayed))
     return of_region(region, "unexplained", shown, source=source_at_fault(region))
 
@@ -122,6 +125,10 @@ def region_differs() -> str:
 @statement
 def rounding_magnified(nodes: Nodes) -> str:
     return f"Every region agrees within rounding, but something after {listing(nodes)} magnifies its rounding error."
+
+
+def only_together(nodes: Nodes) -> str:
+    return f"It shows only when {listing(nodes, 4)} run together. Each agrees by itself."
 
 
 @statement

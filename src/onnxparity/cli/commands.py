@@ -74,6 +74,21 @@ def check(options: CommandOptions, side: Side, inputs: Inputs = None) -> None:
 
 @app.command(cls=GroupedHelp)
 @with_flags
+def rank(
+    options: CommandOptions,
+    reference: Side,
+    candidates: Annotated[list[str], Argument(help="The sides to choose from.")],
+    inputs: Inputs = None,
+) -> None:
+    """Which candidate is the fastest that is good enough? Exits 0 if one passes."""
+    from onnxparity.commands.rank import rank
+
+    job = partial(rank, reference, candidates, inputs, **options.keywords("rank"))
+    Delivery([reference, *candidates], inputs, options).ranking(job)
+
+
+@app.command(cls=GroupedHelp)
+@with_flags
 def dump(options: CommandOptions, side: Side, inputs: Inputs = None) -> None:
     """Get every inner value, by its name in the model."""
     from onnxparity.commands.dump import dump
@@ -103,7 +118,7 @@ def sweep(
     reference: Annotated[str | None, _SIDE] = None,
     candidate: Annotated[str | None, _CANDIDATE] = None,
     inputs: Annotated[
-        str | None, Option(metavar="PATH", help="The data set: a folder, a .json file or script.py:function.")
+        str | None, Option(metavar="PATH", help="The data set: a folder, texts, a table or script.py:function.")
     ] = None,
     pairs: Annotated[
         Path | None,
@@ -119,7 +134,7 @@ def sweep(
     from onnxparity.commands.sweep.items import items_of
     from onnxparity.report.saved import json_of
 
-    items = items_of(reference, candidate, inputs, pairs, options.preprocess)
+    items = items_of(reference, candidate, inputs, pairs, options)
     with guarded(options, *items.sources()):
         with reporting(options.verbose) as start_log:
             report = job.sweep(items, options, start_log)

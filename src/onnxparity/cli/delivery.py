@@ -2,7 +2,7 @@
 
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -15,13 +15,14 @@ from onnxparity import progress, system
 from onnxparity.cli.status import reporting, without_status_line
 from onnxparity.errors import UsageError
 from onnxparity.files import write_text
-from onnxparity.findings import DumpReport, Report, SweepReport, Verdict
-from onnxparity.options import CommandOptions
+from onnxparity.findings import DumpReport, RankReport, Report, SweepReport, Verdict
+from onnxparity.options import CommandOptions, path_of
 from onnxparity.report import text
 from onnxparity.sides.serving.address import without_credentials
 
 if TYPE_CHECKING:
     from onnxparity.commands.dump import Dump
+    from onnxparity.commands.rank import Ranking
     from onnxparity.commands.result import Result
 
 _COLOURS = {"good": "green", "bad": "red", "unsure": "yellow"}
@@ -62,6 +63,13 @@ class Delivery:
             echo(result, *announced)
             self._finish(result)
 
+    def ranking(self, job: Callable[[], "Ranking"]) -> None:
+        with self._guarded(self._options):
+            with reporting(self._options.verbose):
+                ranking = job()
+            echo(ranking)
+            self._finish(ranking)
+
     def table(self, job: Callable[[], "Dump"]) -> None:
         with self._guarded(self._options):
             with reporting(self._options.verbose):
@@ -69,7 +77,11 @@ class Delivery:
             typer.echo(str(dump))
             self._finish(dump)
 
-    def _finish(self, result: "Result | Dump") -> None:
+    def _finish(self, result: "Result | Dump | Ranking") -> None:
+        if (page := path_of(self._options.html)) and not isinstance(result, DumpReport):
+            # The job has written the page, without what only the command knows.
+            result.command_line = system.command_line(["onnxparity", *_without_secrets(sys.argv[1:])])
+            write_text(page, result.to_html())
         if json := self._options.json:
             write_text(json, result.to_json())
         raise typer.Exit(result.exit_code)
@@ -97,7 +109,7 @@ def show_saved(path: Path, options: CommandOptions) -> None:
     if options.html:
         from onnxparity.commands.outputs import guarded
 
-        if not isinstance(report, Report):
+        if not isinstance(report, Report | RankReport):
             raise UsageError(f"{path} is the table of a {report.command}, which has no page")
         with guarded(options, [], [path]):
             write_text(Path(options.html), html.page(report))
@@ -108,7 +120,7 @@ def show_saved(path: Path, options: CommandOptions) -> None:
     raise typer.Exit(report.exit_code)
 
 
-def echo(result: Report | SweepReport, announced: str | None = None) -> None:
+def echo(result: Report | RankReport | SweepReport, announced: str | None = None) -> None:
     typer.echo(text.render(result, _width(), _styled, announced))
 
 
@@ -118,6 +130,15 @@ def _width() -> int:
 
 def _styled(text: str, mood: str) -> str:
     return typer.style(text, fg=_COLOURS.get(mood), bold=True)
+
+
+def _without_secrets(arguments: list[str]) -> Iterator[str]:
+    remaining = iter(arguments)
+    for argument in remaining:
+        if argument == "--header":
+            next(remaining, None)
+        elif not argument.startswith("--header="):
+            yield without_credentials(argument)
 
 
 def _replayed(command: str, inputs: Path) -> list[str]:

@@ -11,17 +11,13 @@ from onnxparity.commands.pipeline.accept import Accepted
 from onnxparity.commands.pipeline.comparison import Comparison
 from onnxparity.commands.pipeline.plan import Plan
 from onnxparity.commands.result import FollowUp, Result, conclude
-from onnxparity.errors import UsageError
 from onnxparity.evidence.metrics.tasks import Scoring
 from onnxparity.evidence.rounding.allowance import Tolerance
 from onnxparity.findings import BoxLayout, Task
-from onnxparity.inputs.decoding import Decoder
 from onnxparity.inputs.samples import Request, pair_up
-from onnxparity.inputs.text.generation import DEFAULT_STEPS, Generator
 from onnxparity.limits import DEFAULT_DIAGNOSIS_TIME, DEFAULT_MEMORY, DEFAULT_TIMEOUT
-from onnxparity.options import Depth, File, Float16, Metric, Options, path_of
+from onnxparity.options import Depth, File, Float16, Metric, Options
 from onnxparity.sides.opening import open_sides
-from onnxparity.sides.serving.address import Access
 from onnxparity.sides.workspace import Workspace
 
 
@@ -43,10 +39,15 @@ def compare(
     require: str | Sequence[str] = (),
     metric: Metric | Sequence[Metric] = (),
     boxes: BoxLayout | None = None,
+    confidence: float | None = None,
+    iou: float | None = None,
+    classes: File | Sequence[str] = None,
     preprocess: str | Callable[..., Any] | None = None,
     prompt: str | Sequence[str] = (),
     chat: bool = False,
     tokenizer: File = None,
+    batch_size: int | None = None,
+    max_length: int | None = None,
     steps: int | None = None,
     feedback: Mapping[str, str] | None = None,
     dims: Mapping[str, int] | None = None,
@@ -87,10 +88,15 @@ def compare(
         require: Bounds such as "top1>=0.99", in place of the default ones for the outputs that they measure.
         metric: Your own metrics. Each is `function(reference, candidate, inputs)`, and gives a number for one sample.
         boxes: The layout of detections. By default that is guessed.
+        confidence: The score from which your application keeps a detection.
+        iou: The overlap above which its non-maximum suppression drops a box.
+        classes: The classes' names, as a list or a file with one on each line.
         preprocess: For inputs that are pictures: "imagenet", "unit" (0..1), "raw" (0..255), or a function.
         prompt: One text or several for a language model, in place of `inputs`.
         chat: Whether to put each prompt into the model's chat template.
         tokenizer: A folder or hf:ORG/NAME with the tokenizer or feature extractor for both sides.
+        batch_size: How many texts, or rows of a table, make one sample.
+        max_length: The number of tokens to which longer texts are cut.
         steps: How many steps to decode, feeding outputs back as inputs. By default 32 for a prompt, and otherwise 1.
         feedback: For an output, the input that it is fed back as. A * matches the same text in both names.
         dims: The sizes of named axes in generated inputs.
@@ -120,7 +126,7 @@ def compare(
     options = Options.among(locals())
     tolerance, known = Tolerance.of(atol, rtol), Accepted(accept)
     follow_up = FollowUp.of(options)
-    request, scoring = Request.of(inputs, options), Scoring.of(options)
+    scoring = Scoring.of(options)
     with guarded(options, [reference, candidate], [inputs]), Workspace(timeout, memory) as workspace:
         plan = Plan(search, budget, tolerance, known=known, scoring=scoring, command="compare")
         plan = replace(plan, diagnosis_time=diagnosis_time, float16=float16)
@@ -128,17 +134,8 @@ def compare(
             from onnxparity.commands.app.job import compare_under_program
 
             return compare_under_program(reference, candidate, inputs, options, plan, workspace)
-        ours, theirs = open_sides(
-            workspace, reference, candidate, trust=trust, access=Access(headers or {}, path_of(ca_cert))
-        )
-        samples = pair_up(ours, theirs, request)
-        if samples.source == "generated" and (scoring.requirements or scoring.labels is not None):
-            raise UsageError("--require and --labels are about your own samples: pass them with --inputs")
+        ours, theirs = open_sides(workspace, reference, candidate, trust=trust, access=options.access)
+        samples = pair_up(ours, theirs, Request.of(inputs, options, (ours, theirs)))
         if fix:
             samples.hold()
-        if samples.is_decoded and not feedback:
-            plan = replace(plan, generator=Generator(samples.language, steps or DEFAULT_STEPS, seed, bool(tolerance)))
-        elif feedback or (steps or 1) > 1:
-            plan = replace(plan, decoder=Decoder(samples.pair, feedback or {}, steps or 1))
-        plan = replace(plan, scoring=replace(scoring, skips_caches=bool(plan.generator or plan.decoder)))
-        return conclude(Comparison(samples, plan), follow_up, workspace)
+        return conclude(Comparison(samples, plan.fitted_to(samples, options)), follow_up, workspace)

@@ -1,11 +1,13 @@
 """`--fix`: the candidate with its faulty regions repaired, written only once it has passed the comparison."""
 
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from onnxparity import progress
 from onnxparity.causes.explanation import record_verification
 from onnxparity.causes.problem import Diagnosis
+from onnxparity.commands.cures import Cure, before_and_after, costs_of, cure_by, fastest, recipe_for
 from onnxparity.commands.fixed_folder import FolderCopy, takes_a_folder
 from onnxparity.commands.pipeline.comparison import Comparison
 from onnxparity.evidence.error_left import error_left
@@ -25,14 +27,18 @@ from onnxparity.inputs.comparable import relaid
 from onnxparity.limits import MAX_REPAIRS
 from onnxparity.repair.fixes import GraphFix, with_graph
 from onnxparity.repair.holdout import Split
+from onnxparity.repair.recipes import Recipe
 from onnxparity.repair.rescue import WORTH_CUTTING, Rescue, meet_requirements, on_unseen, outputs_on
-from onnxparity.report.sentences import no_model
+from onnxparity.report.sentences import keep_wide, no_model
 from onnxparity.report.statement import say
 from onnxparity.sides.opening import open_sides, parse
 from onnxparity.sides.pretrained.edited import edited_file
 from onnxparity.sides.side import OnnxSide
 from onnxparity.sides.trial import Trial, reduced_kind
 from onnxparity.wording import count, listing, sentences
+
+_AS_GOOD = 1.5
+"""Times the error of our own repair. The tool calibrates anew, so its model is never quite the same."""
 
 
 class _NoFixError(Exception):
@@ -100,24 +106,46 @@ def _edited_files(side: OnnxSide, diagnosis: Diagnosis) -> list[Model]:
 
 
 def _write_file(comparison: Comparison, diagnosis: Diagnosis, path: Path) -> Written:
-    candidate, kind = comparison.samples.as_given.candidate, reduced_kind(comparison.samples.pair)
-    graphs, fixer = candidate.onnx, _Fixer(comparison)
-    assert graphs
-    try:
-        model, tried = fixer.fixed(diagnosis)
-    except _NoFixError as error:
-        return Written(no_model(error))
-    files = write_model(model, path, external=len(candidate.files) > 1)
+    """Find the cures, and write the fastest."""
+    candidate, kind = comparison.samples.as_given.candidate.onnx, reduced_kind(comparison.samples.pair)
+    assert candidate
+    recipe, fixer, names = recipe_for(comparison) if kind else None, _Fixer(comparison), list[str]()
+    by_channel = recipe.by_channel() if recipe and (diagnosis.is_rounding or diagnosis.agrees) else None
+    # With nothing in float32, no other cure can be faster. A model that passes already asks for more than that gives.
+    cures = [cure] if by_channel and not diagnosis.agrees and (cure := cure_by(by_channel, comparison)) else []
+    if not cures:
+        try:
+            cures = [own := fixer.fixed(diagnosis)]
+        except _NoFixError as error:
+            return Written(no_model(error))
+        # The tools know a node only by its name.
+        names = list(dict.fromkeys(node.proto.name for node in fixer.kept_wide)) if kind else []
+        names = names if all(names) else []
+        recipe = (by_channel or recipe).without(names) if recipe and names else None
+        if (
+            recipe
+            and (cure := cure_by(recipe, comparison))
+            and not (diagnosis.agrees and cure.error > _AS_GOOD * own.error)
+        ):
+            cures.append(cure)
+    best, timings = fastest(cures, comparison)
+    files = write_model(best.model, path, external=len(candidate.files) > 1)
     for each in diagnosis.explanations:
         each.advice = each.advice if each.advice and each.edits else fixer.advice
+        each.advice = by_the_tool(names) if best.recipe else each.advice
     record_verification(diagnosis.explanations, passed=True)
-    before, after = (len(each.graph.nodes) for each in (graphs.model, model))
-    # The tools know a node only by its name.
-    names = list(dict.fromkeys(node.proto.name for node in fixer.kept_wide)) if kind else []
-    names = names if all(names) else []
-    recipe = same_from_the_tool(kind == "quantized", names) if names else None
-    told = sentences(model_written(files, before, after, tried), fixer.refit, *fixer.remarks, recipe)
-    return Written(told, str(path), names)
+
+    written = Written("", str(path), names, costs=costs_of(best, files, timings, comparison))
+    is_no_faster = (
+        bool(kind) and {best, "reference"} <= timings.keys() and not timings["reference"].is_slower_than(timings[best])
+    )
+    told = [model_written(files, len(candidate.model.graph.nodes), len(best.model.graph.nodes), best.inputs)]
+    told += [] if best.recipe else [*filter(None, [fixer.refit]), *fixer.remarks]
+    told.append(before_and_after(written.costs, is_no_faster=is_no_faster))
+    if shown := cures[-1].recipe or (recipe if names else None):
+        written.code = shown.code(comparison.samples.as_given.reference.files[0], path)
+        told.append(of_the_recipe(shown, is_written=best.recipe is not None, has_passed=cures[-1].recipe is not None))
+    return replace(written, summary=sentences(*told))
 
 
 def _fix_elsewhere(diagnosis: Diagnosis) -> str:
@@ -135,8 +163,8 @@ class _Fixer:
         """The account of the ranges that were fitted anew."""
         self.kept_wide: list[Node] = []
 
-    def fixed(self, diagnosis: Diagnosis) -> tuple[Model, int]:
-        """Give the model, and the number of inputs that it agrees on. Fresh ones may show a further fault."""
+    def fixed(self, diagnosis: Diagnosis) -> Cure:
+        """Repair the candidate until it passes. Fresh inputs may show a further fault."""
         comparison, plan, seed = self._original, self._original.plan, self._original.samples.request.seed
         explanations, was_quantized = diagnosis.explanations, reduced_kind(comparison.samples.pair) == "quantized"
         search = {"search": "quick", "budget": None} if plan.search == "none" or plan.budget == 0 else {}
@@ -162,9 +190,7 @@ class _Fixer:
             elif diagnosis.agrees:
                 diagnosis = comparison.searched_again(seed + 1)
             if diagnosis.agrees:
-                assert pair.candidate.onnx
-                tried += comparison.coverage.samples + len(comparison.coverage.variations)
-                return pair.candidate.onnx.model, tried
+                return Cure(comparison, tried + comparison.coverage.samples + len(comparison.coverage.variations))
             if _edits(diagnosis):
                 nodes = [node.label for each in diagnosis.explanations for node in each.nodes.get("candidate", ())]
                 self.remarks.append(further_fault(nodes))
@@ -269,8 +295,16 @@ def ranges_fitted(ranges: int, held_out: Quality | None) -> str:
     return f"It has {count(ranges, 'range')} fitted to your inputs. {on_unseen(held_out)}"
 
 
-def same_from_the_tool(is_quantized: bool, nodes: list[str]) -> str:
-    # Unlike the function of that name, the method takes out the casts between two blocked nodes.
-    converter = "OnnxModel.convert_float_to_float16", "node_block_list"
-    tool, keyword = ("quantizer", "nodes_to_exclude") if is_quantized else converter
-    return f"To get the same from ONNX Runtime's {tool}, pass {keyword}={nodes!r}."
+def by_the_tool(kept_wide: list[str]) -> str:
+    return keep_wide(kept_wide) if kept_wide else "quantize with a scale for each channel of a weight: per_channel=True"
+
+
+def of_the_recipe(recipe: Recipe, *, is_written: bool, has_passed: bool) -> str:
+    if not has_passed:
+        return "Not verified: ONNX Runtime's own tool, told to leave those nodes alone, gave no model that passes:"
+    made = (
+        "ONNX Runtime's own tool made it, by this call"
+        if is_written
+        else "Verified too: the model of this call passes, and is no faster"
+    )
+    return f"{made}{', in which the reader gave two thirds of your samples' if recipe.is_calibrated else ''}:"

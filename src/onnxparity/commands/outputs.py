@@ -89,7 +89,7 @@ def _named(options: Options, sides: list[str], inputs: Sequence[object]) -> Iter
     """Give the files that the request itself names, and those that its scripts import."""
     texts = list(map(parse, sides))
     of_runtimes = [item.rpartition("=")[2] for text in texts for item in text.options.split(",")]  # as in library=
-    of_options = [options.accept, options.ca_cert, options.triton_config, *measuring_sources(options)]
+    of_options = [options.accept, options.ca_cert, options.classes, options.triton_config, *measuring_sources(options)]
     of_options += [word.rpartition("=")[2] for word in words_of(options.app)] if options.app else []
     for source in (*(text.program for text in texts), *of_runtimes, *of_options, *inputs):
         if isinstance(source, str | os.PathLike) and not Path(source).is_dir():

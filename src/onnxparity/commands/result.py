@@ -220,13 +220,13 @@ class FollowUp:
             result.repro = Written("No reproduction was written: there is no finding.")
         if self.wav:
             result.sound = write_sound(trial, self.wav, self.sample_rate)
-        _add_quality(result, comparison, diagnosis)
+        add_quality(result, comparison, diagnosis)
         result.notes += workspace.notes()
         if self.html:
             write_text(self.html, result.to_html())
 
 
-def _add_quality(result: Result, comparison: Comparison, diagnosis: Diagnosis) -> None:
+def add_quality(result: Result, comparison: Comparison, diagnosis: Diagnosis) -> None:
     """Add the figures that are over all the samples. This comes last, since it reads a recording to its end."""
     if not hasattr(comparison, "first"):
         return

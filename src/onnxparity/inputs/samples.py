@@ -19,7 +19,7 @@ from onnxparity.inputs.generate import Hints
 from onnxparity.inputs.load import Files, bind, holds_pictures, load_samples
 from onnxparity.inputs.roles import CalibratedRange, Roles
 from onnxparity.inputs.table_variations import TableVariations, some_rows
-from onnxparity.inputs.tables import Tables
+from onnxparity.inputs.tables import Tables, names_a_table
 from onnxparity.inputs.text.feeds import (
     FEATURES,
     LOGITS,
@@ -40,9 +40,10 @@ from onnxparity.options import Options
 from onnxparity.recordings.calls import Calls
 from onnxparity.sides.parts import Playback, Table
 from onnxparity.sides.pretrained.dialect import for_the_last_token, scores_only_the_last
-from onnxparity.sides.side import Side
+from onnxparity.sides.side import Run, Side
 from onnxparity.sides.trial import Pair, Trial, lacking_outputs, pair_inputs, pair_outputs, unchanged
-from onnxparity.tensors.values import Array, Spec, Values, cast
+from onnxparity.tensors.files import checksum
+from onnxparity.tensors.values import Array, Spec, Values, cast, flatten
 from onnxparity.wording import listing
 
 _BYTES_OF_A_DICT = 1024
@@ -64,13 +65,22 @@ class Request:
     trust: bool = False
     key: SampleKey | None = None
     """If `inputs` is one sample of many, that by which it finds its answer in a recording."""
+    batch_size: int | None = None
 
     @classmethod
-    def of(cls, inputs: object, options: Options) -> "Request":
+    def of(cls, inputs: object, options: Options, sides: Sequence[Side] = ()) -> "Request":
         hints = Hints(options.dims or {}, options.shapes or {}, options.ranges or {})
         chosen = [options.outputs] if isinstance(options.outputs, str) else options.outputs
-        inputs = Prompts.of(inputs, options) or inputs
-        return cls(inputs, hints, options.seed, options.map or {}, chosen, options.preprocess, options.trust)
+        if not all(
+            each is None or (isinstance(each, int) and each > 0) for each in (options.batch_size, options.max_length)
+        ):
+            raise UsageError("the batch size and the length should be whole numbers above zero")
+        takes_text = any(side.folder or TOKENS in side.inputs for side in sides)
+        inputs = Prompts.of(inputs, options, takes_text=takes_text) or inputs
+        if options.batch_size and not (inputs.texts if isinstance(inputs, Prompts) else names_a_table(inputs)):
+            raise UsageError("--batch-size is for texts and tables; other samples are run as they are")
+        request = cls(inputs, hints, options.seed, options.map or {}, chosen, options.preprocess, options.trust)
+        return replace(request, batch_size=options.batch_size)
 
     @property
     def prompts(self) -> Prompts | None:
@@ -100,6 +110,18 @@ def pair_up(reference: Side, candidate: Side, request: Request, *, as_written: b
     return samples if as_written else samples.of(samples.pair, unread=True)
 
 
+class Runs(dict[object, Run]):
+    """The reference's runs, as many as may be held."""
+
+    _bytes = 0
+
+    def keep(self, key: object, run: Run) -> None:
+        arrays = (*flatten(run.sample).values(), *flatten({} if run.failure else run.outputs).values())
+        self._bytes += sum(each.nbytes for each in arrays)
+        if self._bytes <= MAX_HELD_BYTES:
+            self[key] = run
+
+
 class Samples:
     """The samples of one comparison, bound to its pair of sides."""
 
@@ -121,6 +143,8 @@ class Samples:
         """How many of the samples a recording has no answer to."""
         self._answered: list[SampleKey] = []
         """Beside a recording, the samples that it has answered."""
+        self.reference_runs: Runs | None = None
+        """Where several candidates are held against one reference."""
         self.files = Files({}, request.preprocess)
         self._held: list[Values] = []
         self._rest: Iterator[Values] = iter(())
@@ -148,6 +172,7 @@ class Samples:
                 self.files.preprocess = self.language.pixels
             own = next((side.table for side in self.pair.sides if side.table and side.table.columns), Table(None))
             tables = self.files.tables = Tables(declared, own.columns, self._takes_tables, self.notes, own.coded)
+            tables.batch_size = self.request.batch_size
             self.files.models = [file for side in self.pair.sides for file in side.files[:1]]
             is_path = isinstance(inputs, str | os.PathLike | Calls)
             self._rest = self.files.samples(inputs) if is_path else load_samples(inputs, declared, tables)  # type: ignore[arg-type]
@@ -252,6 +277,8 @@ class Samples:
         self.is_decoded = bool(is_prompt and set(self.request.outputs) <= {LOGITS}) and generates(
             self.pair, self.language
         )
+        if self.is_decoded and (self.request.batch_size or 1) > 1:
+            raise UsageError("prompts are decoded one at a time, so leave out --batch-size: the search tries batches")
         if self.is_decoded:
             self._score_the_same_positions()
         outputs = pair_outputs(
@@ -381,8 +408,14 @@ class Samples:
         if self.source != "given" or self.recordings:
             return []
         self.hold(MAX_VERIFIED_BYTES)
-        trials = (self.pair.run(self.bound(values)) for values in self._held[:most])
+        trials = (self._trial(self.bound(values)) for values in self._held[:most])
         return [trial for trial in trials if not trial.has_failed()]
+
+    def feeds_of(self, role: Role, most: int) -> list[Values]:
+        """Give the first samples as one side takes them."""
+        side = self.pair.by_role[role]
+        inputs = self.pair.inputs if role == "candidate" else unchanged(side.inputs)
+        return [side.feeds_from(sample, inputs) for sample in islice(self.values(), most)]
 
     def name(self, number: int) -> str:
         """Name a sample, counted from 1: by its file or its call, if it has one."""
@@ -411,7 +444,17 @@ class Samples:
         else:
             for index, sample in enumerate(self.values()):
                 self._latest = sample if self.recordings else None
-                yield self.pair.run(sample, at_once=index == 0)
+                yield self._trial(sample, at_once=index == 0)
+
+    def _trial(self, sample: Values, *, at_once: bool = False) -> Trial:
+        pair, runs = self.pair, self.reference_runs
+        if runs is None or self.recordings:
+            return pair.run(sample, at_once=at_once)
+        key = pair.reference, checksum(flatten(sample)), *pair.outputs
+        if known := runs.get(key):
+            return Trial(pair, known, pair.run_side("candidate", known.sample))
+        runs.keep(key, (trial := pair.run(sample, at_once=at_once)).reference)
+        return trial
 
     def values(self) -> Iterator[Values]:
         """Each sample, under the reference's names. The sides are run only to find one that can be generated."""

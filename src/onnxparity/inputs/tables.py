@@ -1,6 +1,7 @@
 """Tables as inputs: CSV and Parquet files and DataFrames, bound to a model's inputs by the names of their columns."""
 
 import io
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -29,6 +30,10 @@ def is_table(source: object) -> bool:
     return hasattr(source, "columns") and hasattr(source, "iloc")
 
 
+def names_a_table(source: object) -> bool:
+    return Path(source).suffix.lower() in SUFFIXES if isinstance(source, str | os.PathLike) else is_table(source)
+
+
 @dataclass
 class Tables:
     """Makes samples from tables."""
@@ -41,6 +46,8 @@ class Tables:
     notes: list[str] = field(default_factory=list)
     coded: Mapping[str, list[str]] = field(default_factory=dict)
     """For each column of text that a side turns into numbers by itself, the texts in the order of their codes."""
+    batch_size: int | None = None
+    """The rows of one sample, unless the model fixes that. By default all."""
 
     def in_file(self, path: Path) -> list[Values]:
         check_readable(path)
@@ -111,7 +118,7 @@ class Tables:
             sample[name] = self._typed(
                 np.stack(parts, axis=-1) if spec.shape is None or spec.shape[1:] else parts[0], spec, sources[name]
             )
-        return list(_in_batches(sample, specs))
+        return list(_in_batches(sample, specs, self.batch_size))
 
     def _as_codes(self, column: Any) -> Any:
         """Turn a column of categories into their codes. One that the model has not seen is missing to it."""
@@ -268,11 +275,12 @@ def _readings(column: Any) -> dict[str, Array]:
     return found
 
 
-def _in_batches(sample: Values, specs: dict[str, Spec]) -> Iterator[Values]:
+def _in_batches(sample: Values, specs: dict[str, Spec], wanted_size: int | None) -> Iterator[Values]:
     rows = len(next(iter(sample.values())))
-    size = next((spec.shape[0] for spec in specs.values() if spec.shape and isinstance(spec.shape[0], int)), rows)
-    if not size or rows % size:
-        raise UsageError(f"the model takes {size} rows at a time, and the table has {rows}")
+    fixed = next((spec.shape[0] for spec in specs.values() if spec.shape and isinstance(spec.shape[0], int)), None)
+    if fixed is not None and (not fixed or rows % fixed):
+        raise UsageError(f"the model takes {fixed} rows at a time, and the table has {rows}")
+    size = fixed or wanted_size or rows
     for start in range(0, rows, size):
         yield {name: array[start : start + size] for name, array in sample.items()}
 

@@ -6,19 +6,21 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import groupby
 
-from onnxparity.findings import Box, ErrorMap, Point, Range
+from onnxparity.findings import Box, ErrorMap, Point, Range, RankReport
 
 Place = tuple[float, float]
 
 _SMALLEST, _LARGEST = 1e-300, 1e300
 """Beyond these, the powers of ten on an axis would not fit a float."""
+_APART = 34
+"""Between the axis and the line of errors that are no numbers, in SVG units."""
 
 
 class Chart:
-    """Errors on a logarithmic axis. An error of zero lies at its bottom, and one that is no number at its top."""
+    """Errors on a logarithmic axis. An error of zero lies at its bottom. One that is no number has a line above it."""
 
     # In SVG units. The margins leave room for the axes' labels.
-    width, height, left, top, bottom = 920, 250, 64, 16, 216
+    width, height, left, top, bottom = 920, 250, 76, 16, 216
 
     def __init__(self, points: list[Point]) -> None:
         given = (figure for point in points for figure in (point.error, point.allowance, point.carried))
@@ -26,6 +28,8 @@ class Chart:
         # The axis reaches past twice the largest figure. It spans 14 decades at most, or tiny errors would squash it.
         self._high = math.ceil(math.log10(max(figures, default=1)) + 0.3)
         self._low = max(math.floor(math.log10(min(figures, default=1e-8))) - 1, self._high - 14)
+        has_failure = any(point.error is None for point in points)
+        self._ceiling = self.top + _APART * has_failure
         self.first, self.last = points[0].position, points[-1].position
         self.dots = [(*self._at(point, point.error), point) for point in points]
         self.allowance = [self._at(point, point.allowance) for point in points]
@@ -33,14 +37,54 @@ class Chart:
         # Seven labelled powers at most, so that the labels stay apart.
         powers = range(self._high, self._low, -(1 + (self._high - self._low) // 7))
         self.ticks = [(self._y(10.0**power), f"1e{power}" if power else "1") for power in powers] + [(self.bottom, "0")]
+        self.ticks += [(self.top, "no number")] if has_failure else []
 
     def _at(self, point: Point, figure: float | None) -> Place:
         along = (point.position - self.first + 0.5) / (abs(self.last - self.first) + 1)
         return round(self.left + along * (self.width - self.left - 8), 1), self._y(figure)
 
     def _y(self, figure: float | None) -> float:
-        power = self._high if figure is None or not figure < _LARGEST else math.log10(max(figure, 10.0**self._low))
-        return round(self.bottom - (power - self._low) / (self._high - self._low) * (self.bottom - self.top), 1)
+        if figure is None or not figure < _LARGEST:
+            return self.top
+        along = (math.log10(max(figure, 10.0**self._low)) - self._low) / (self._high - self._low)
+        return round(self.bottom - along * (self.bottom - self._ceiling), 1)
+
+
+class Scatter:
+    """A ranking's models by their time and their error. Both axes start at zero, so that lengths can be compared."""
+
+    # In SVG units. It is small, so that its labels can be read on a phone.
+    width, height, left, right, top, bottom = 420, 270, 52, 396, 26, 222
+
+    def __init__(self, report: RankReport) -> None:
+        errors = (each.quality and each.quality.metrics.get("error_to_spread") for each in report.candidates)
+        rows = zip((report.reference, *report.candidates), (0.0, *errors), strict=True)
+        known = [
+            (number, row, 1000 * row.seconds, 100 * error)
+            for number, (row, error) in enumerate(rows)
+            if row.seconds and isinstance(error, float) and _SMALLEST < row.seconds < _LARGEST and 0 <= error < _LARGEST
+        ]
+        across, up = (_round_steps(max((each[axis] for each in known), default=1)) for axis in (2, 3))
+
+        def x(milliseconds: float) -> float:
+            return round(self.left + milliseconds / across[-1] * (self.right - self.left), 1)
+
+        def y(percent: float) -> float:
+            return round(self.bottom - percent / up[-1] * (self.bottom - self.top), 1)
+
+        self.x_ticks, self.y_ticks = (
+            [(x(each), f"{each:g}") for each in across],
+            [(y(each), f"{each:g}%") for each in up],
+        )
+        self.dots = [(x(time), y(error), number, row) for number, row, time, error in known]
+
+
+def _round_steps(largest: float) -> list[float]:
+    """Give up to six round numbers, from zero to past `largest`."""
+    largest = largest if largest > _SMALLEST else 1
+    power = 10.0 ** math.floor(math.log10(largest / 5))
+    step = next(power * factor for factor in (1, 2, 5, 10, 20) if 5 * power * factor >= largest)
+    return [step * index for index in range(math.ceil(largest / step) + 1)]
 
 
 @dataclass(frozen=True)

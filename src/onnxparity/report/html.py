@@ -1,26 +1,29 @@
-"""The report as a page: it makes no request, names in it stay text, and only its graph needs a script."""
+"""The report as a page: it makes no request, names in it stay text, and only its graph and its buttons need a script."""
 
 import base64
 import hashlib
+import os
 import re
 from functools import cache
 from importlib.resources import files
 
 import jinja2
 
-from onnxparity.findings import Overview, Report
-from onnxparity.report import figures, quality, text
+from onnxparity.findings import RankReport, Report, WorstSample
+from onnxparity.report import figures, quality, ranking, text
 from onnxparity.wording import count, printable
 
 _JPEG = re.compile(r"/9j/[A-Za-z0-9+/]*={0,2}")
 """A JPEG in base64. A stored report may hold anything in its place."""
 
 
-def page(report: Report) -> str:
-    graph = _graph(report.overview) if report.overview and report.overview.nodes else None
-    script = (files(__package__) / "templates" / "graph.js").read_text(encoding="utf-8")
+def page(report: Report | RankReport) -> str:
+    graph = _graph(report) if isinstance(report, Report) and report.overview and report.overview.nodes else None
+    names = ["copy.js", "graph.js"] if graph else ["copy.js"]
+    script = "".join((files(__package__) / "templates" / name).read_text(encoding="utf-8") for name in names)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return _templates().get_template("page.html.jinja").render(report=report, graph=graph, script=script, digest=digest)
+    context = {"report": report, "graph": graph, "script": script, "digest": digest}
+    return _templates().get_template("page.html.jinja").render(context, is_ranking=isinstance(report, RankReport))
 
 
 def fragment(report: Report) -> str:
@@ -28,8 +31,17 @@ def fragment(report: Report) -> str:
     return _templates().get_template("report.html.jinja").render(report=report, graph=None)
 
 
-def _graph(overview: Overview) -> dict[str, object]:
+def _graph(report: Report) -> dict[str, object]:
     """Give the data that `graph.js` reads, without the positions in a stored report that point nowhere."""
+    overview = report.overview
+    assert overview
+    # `check` lists its one model's nodes as the candidate's.
+    is_candidate = overview.role == "candidate" or report.command == "check"
+    blamed = {
+        name: number
+        for number, each in reversed(list(enumerate(report.findings, 1)))
+        for name in (each.candidate_nodes if is_candidate else each.reference_nodes)
+    }
     reads = [[read for read in node.reads if 0 <= read < place] for place, node in enumerate(overview.nodes)]
     nodes = [
         {
@@ -37,6 +49,7 @@ def _graph(overview: Overview) -> dict[str, object]:
             "op": printable(node.op),
             "reads": sources,
             "region": node.region if node.region is not None and 0 <= node.region < len(overview.regions) else None,
+            "finding": blamed.get(node.name),
             "column": column,
             "row": row,
         }
@@ -51,7 +64,7 @@ def _graph(overview: Overview) -> dict[str, object]:
         }
         for region in overview.regions
     ]
-    return {"nodes": nodes, "regions": regions}
+    return {"nodes": nodes, "regions": regions, "causes": [printable(each.cause) for each in report.findings]}
 
 
 @cache
@@ -64,8 +77,8 @@ def _templates() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
         finalize=_visible,
     )
-    templates.globals |= {"figures": figures, "phrases": text, "quality": quality, "count": count}
-    templates.filters |= {"figure": _figure, "ending": _ending, "percent": _percent}
+    templates.globals |= {"figures": figures, "phrases": text, "quality": quality, "ranking": ranking, "count": count}
+    templates.filters |= {"figure": _figure, "ending": _ending, "percent": _percent, "labelled": _labelled}
     templates.tests |= {"jpeg": _is_jpeg}
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return templates
@@ -83,6 +96,13 @@ def _figure(number: float | None, missing: str = "") -> str:
 def _percent(share: float) -> str:
     """Write a share so that a small one does not read as none."""
     return "<0.1%" if 0 < share < 0.001 else f"{share:.1%}"
+
+
+def _labelled(samples: list[WorstSample]) -> list[tuple[str, WorstSample]]:
+    """Name each sample that is a file without the folder that they all lie in, which tells only of this machine."""
+    files = [each.name for each in samples if os.path.isabs(each.name)]  # noqa: PTH117  (a prompt may be no path at all)
+    folder = os.path.commonprefix(files).rpartition(os.sep)[0] + os.sep
+    return [(each.name.removeprefix(folder) if each.name in files else each.name, each) for each in samples]
 
 
 def _is_jpeg(thumbnail: str | None) -> bool:

@@ -23,6 +23,9 @@ _PHRASES = {
     "perplexity_ratio": "perplexity {:.3f} times the reference's",
     "spectral_distance": "spectral distance {:.2g} dB",
     "length_ratio": "length {:.3f} times the reference's",
+    "ndcg": "NDCG {:.3f}",
+    "peak_distance": "keypoints move by {:.3g} on average",
+    "wer": "word error rate {:.1%} against the reference",
     "max_error": "largest error {:.3g}",
 }
 _SHARES = {
@@ -66,6 +69,9 @@ def remarks(quality: Quality, is_generated: bool) -> Iterator[str]:
     task = f"The task is {quality.task}" + (" (a guess; --task sets it)" if quality.is_guessed else "")
     boxes = f", with boxes as {quality.box_layout}" if quality.box_layout else ""
     yield f'{task}, measured on "{quality.output}" over {rows_and_samples(quality.rows, quality.samples)}{boxes}.'
+    if quality.worst_classes and not is_generated:
+        told = (f"{each.name} ({each.kept:,} of {each.count:,} kept)" for each in quality.worst_classes)
+        yield f"The worst {'classes are' if quality.worst_classes[1:] else 'class is'} {listing(told)}."
     for is_met, word in ((False, "Missed"), (True, "Met")):
         if chosen := [each for each in quality.requirements if each.is_met == is_met]:
             yield f"{word}: {listing(chosen)}."
@@ -78,6 +84,13 @@ def remarks(quality: Quality, is_generated: bool) -> Iterator[str]:
             yield f"The samples are too few to tell: on more like them, {name} may be {span} (95% interval)."
     for generated in () if is_generated else quality.generated:
         yield from texts(generated)
+
+
+def of_the_worst(quality: Quality) -> str:
+    """Say which samples the page shows, of how many."""
+    changed = f", of which {quality.changed_samples:,} get another class" if quality.changed_samples else ""
+    shown = f"These are {len(quality.worst)} of {count(quality.samples, 'sample')}{changed}."
+    return f"{shown} Each error is a share of the spread of the reference's output."
 
 
 def rows_and_samples(rows: int, samples: int) -> str:

@@ -11,11 +11,11 @@ import msgspec
 
 from onnxparity.errors import UsageError
 from onnxparity.files import sums_path_of
-from onnxparity.findings import SCHEMA, DumpReport, Report, SweepReport
+from onnxparity.findings import SCHEMA, DumpReport, Quality, RankReport, Report, SweepReport
 from onnxparity.report.sentences import failing_sample
 from onnxparity.wording import one_line
 
-_TYPES: dict[str, Any] = {"dump": DumpReport, "sweep": SweepReport}
+_TYPES: dict[str, Any] = {"dump": DumpReport, "rank": RankReport, "sweep": SweepReport}
 _REPORT = re.compile(
     rb'\{\s*"schema": ?\d+,\s*"(verdict|command|sweep)":'
     rb'|<\?xml .*<testsuite name="onnxparity"'
@@ -38,24 +38,30 @@ def json_of(result: object, report_type: type) -> str:
 
 
 def without_users_data(report: Report, prompts: Sequence[str]) -> Report:
-    """Leave out the pictures and the generated texts, and name each prompt by its number."""
-    names = {prompt: f"prompt {number}" for number, prompt in enumerate(prompts, 1)}
-    notes = {failing_sample(prompt): failing_sample(name) for prompt, name in names.items()}
-    report = replace(report, notes=[notes.get(each, each) for each in report.notes])
-    if quality := report.quality:
-        worst = [replace(each, name=names.get(each.name, each.name), thumbnail=None) for each in quality.worst]
-        generated = [
-            replace(
-                each,
-                prompt=names.get(each.prompt, each.prompt),
-                reference="",
-                candidate="",
-                parting=[("", chance) for _, chance in each.parting],
-            )
-            for each in quality.generated
-        ]
-        report.quality = replace(quality, worst=worst, generated=generated)
-    return report
+    """Leave out the command, the pictures and the generated texts, and name each prompt by its number."""
+    notes = {failing_sample(prompt): failing_sample(name) for prompt, name in _numbered(prompts).items()}
+    quality = report.quality and quality_without_users_data(report.quality, prompts)
+    return replace(report, notes=[notes.get(each, each) for each in report.notes], quality=quality, command_line=None)
+
+
+def quality_without_users_data(quality: Quality, prompts: Sequence[str]) -> Quality:
+    names = _numbered(prompts)
+    worst = [replace(each, name=names.get(each.name, each.name), thumbnail=None) for each in quality.worst]
+    generated = [
+        replace(
+            each,
+            prompt=names.get(each.prompt, each.prompt),
+            reference="",
+            candidate="",
+            parting=[("", chance) for _, chance in each.parting],
+        )
+        for each in quality.generated
+    ]
+    return replace(quality, worst=worst, generated=generated)
+
+
+def _numbered(prompts: Sequence[str]) -> dict[str, str]:
+    return {prompt: f"prompt {number}" for number, prompt in enumerate(prompts, 1)}
 
 
 def encoded(document: object) -> bytes:
@@ -86,7 +92,7 @@ def is_report(path: Path) -> bool:
     return bool(_REPORT.match(head))
 
 
-def read_report(path: Path) -> Report | DumpReport | SweepReport:
+def read_report(path: Path) -> Report | DumpReport | RankReport | SweepReport:
     try:
         document = json.loads(path.read_bytes())
         head = msgspec.convert(document, _Head)

@@ -1,5 +1,7 @@
 """The few sentences that several files say. Any other stands in the file that says it."""
 
+import sys
+
 from onnxparity.report.statement import Nodes
 from onnxparity.wording import count, listing
 
@@ -7,7 +9,10 @@ UNSATURATE = 'quantize with reduce_range=True, or set "session.x64quantprecision
 
 
 def keep_wide(nodes: Nodes, narrow: str | None = None) -> str:
-    return f"keep {listing(nodes)} in float32" + (f", with no cast to {narrow} between them" if narrow else "")
+    """Name every node, since the user must pass them all on."""
+    return f"keep {listing(nodes, sys.maxsize)} in float32" + (
+        f", with no cast to {narrow} between them" if narrow else ""
+    )
 
 
 def unmeasured(samples: int) -> str:

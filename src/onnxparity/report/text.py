@@ -11,8 +11,10 @@ from onnxparity.findings import (
     Basis,
     Coverage,
     Finding,
+    Gap,
     Precision,
     Quality,
+    RankReport,
     Report,
     Row,
     SetAside,
@@ -21,6 +23,7 @@ from onnxparity.findings import (
     Verdict,
 )
 from onnxparity.policy import FEW_ROWS, QUANTIZED_CEILING
+from onnxparity.report import ranking
 from onnxparity.report.headlines import REASONS, share_of_spread
 from onnxparity.report.quality import figures, remarks
 from onnxparity.report.table import columns
@@ -63,12 +66,15 @@ _ERRORS = {"sample": "relative error", "pair": "largest error"}
 
 
 def render(
-    report: Report | SweepReport, width: int = 100, style: Style = lambda text, _: text, announced: str | None = None
+    report: Report | RankReport | SweepReport,
+    width: int = 100,
+    style: Style = lambda text, _: text,
+    announced: str | None = None,
 ) -> str:
     """Write a report. If its verdict was printed already, with the summary `announced`, write only what follows."""
     page = _Page(width, style)
-    blocks = list(page.of_sweep(report) if isinstance(report, SweepReport) else page.of_report(report))
-    if announced is None or isinstance(report, SweepReport):
+    blocks = list(page.of(report))
+    if announced is None or not isinstance(report, Report):
         return "\n\n".join(filter(None, map("\n".join, blocks)))
     # A cause may give a better summary than the outputs did.
     indent = " " * (len(report.verdict) + 2)
@@ -86,6 +92,19 @@ class _Page:
     width: int
     style: Style
 
+    def of(self, report: Report | RankReport | SweepReport) -> Iterator[Iterable[str]]:
+        if isinstance(report, RankReport):
+            return self.of_ranking(report)
+        return self.of_sweep(report) if isinstance(report, SweepReport) else self.of_report(report)
+
+    def of_ranking(self, report: RankReport) -> Iterator[Iterable[str]]:
+        yield [self.verdict(ranking.outcome(report), report.summary, mood(report))]
+        heads, *rows = ranking.table(report)
+        yield columns([heads, *rows], right=range(2, len(heads)))
+        yield [self.wrapped(line, "", "   ") for line in ranking.reasons(report)]
+        yield self._notes(report.notes)
+        yield map(self.wrapped, ranking.method(report))
+
     def of_report(self, report: Report) -> Iterator[Iterable[str]]:
         yield [self.verdict(report.verdict, summary(report), mood(report))]
         yield self._quality(report.quality, is_generated=report.coverage.source == "generated")
@@ -94,13 +113,14 @@ class _Page:
         findings = report.findings[: _FINDINGS_IN_FULL + _FINDINGS_IN_BRIEF]
         titles = [self._title(number, each, report.command == "check") for number, each in enumerate(findings, 1)]
         for title, finding in zip(titles[:_FINDINGS_IN_FULL], findings, strict=False):
-            yield [title, *self._indented(story(finding)), *_code(finding)]
+            yield [title, *self._indented(story(finding)), *_code(finding.fix.code if finding.fix else [])]
         yield [*titles[_FINDINGS_IN_FULL:], *_more(len(report.findings) - len(findings), "   ")]
         yield self._precision(report.precision) if report.precision else ()
         yield self._notes(report.notes)
         replay = _replay(report.trigger.command if report.trigger else None)
         yield [*map(self.wrapped, closing(report)), *replay]
-        yield [self.wrapped(each.summary) for each in (report.repro, report.fix, report.sound) if each]
+        written = filter(None, (report.repro, report.fix, report.sound))
+        yield [line for each in written for line in (self.wrapped(each.summary), *_code(each.code))]
 
     def of_sweep(self, report: SweepReport) -> Iterator[Iterable[str]]:
         counts = listing(f"{number:,} {each}" for each, number in report.verdicts.items())
@@ -159,9 +179,9 @@ def _more(unshown: int, indent: str) -> list[str]:
     return [f"{indent}and {unshown} more; --json FILE lists them all."] if unshown > 0 else []
 
 
-def _code(finding: Finding) -> list[str]:
+def _code(lines: list[str]) -> list[str]:
     """Code must not be wrapped, or it could not be pasted."""
-    return [f"      {printable(line)}" for line in (finding.fix.code if finding.fix else ())]
+    return [f"      {printable(line)}" for line in lines]
 
 
 def _replay(command: str | None, indent: str = "") -> list[str]:
@@ -172,7 +192,7 @@ def _replay(command: str | None, indent: str = "") -> list[str]:
 # The sentences that the text shares with the page
 
 
-def mood(report: Report | SweepReport) -> str:
+def mood(report: Report | RankReport | SweepReport) -> str:
     """Give the style of the verdict, by the exit code: "good", "unsure" or "bad"."""
     return MOODS.get(report.exit_code, "bad")
 
@@ -245,6 +265,12 @@ def accuracy(output: Accuracy) -> str:
     ]
     told = [f"{name} {number:{form}}" for name, number, form in numbers if number is not None]
     return ", ".join(told if output.max_error is not None else ["a NaN or an infinity on one side", *told])
+
+
+def errors_of(gap: Gap) -> tuple[str, str]:
+    """Write an output's largest error and its error over the spread, to the digits that the headline has."""
+    largest = gap.mismatch or ("-" if gap.max_error is None else f"{gap.max_error:.2g}")
+    return largest, "-" if gap.error_to_spread is None else percent(gap.error_to_spread)
 
 
 def stretch(share: Share) -> str:

@@ -80,6 +80,7 @@ class OnnxRuntime(Runtime):
     }
     as_written: ClassVar[Options | None] = {"opt": "none"}
     frugal: ClassVar[Options] = {"frugal": "1"}
+    as_shipped: ClassVar[Options] = {"spinning": "1"}
     exact_integers: ClassVar[Options | None] = {"opt": "all", "exact_integers": "1"}
     follows_links = True
     install = "pip install onnxruntime"
@@ -286,7 +287,10 @@ def _settings(options: Options) -> Any:
         raise UsageError(f"threads={options['threads']} is not a whole number")
     settings.intra_op_num_threads = int(options.get("threads", 0))
     # The sides take turns, and an idle session that spins takes the cores from the other.
-    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if "spinning" in options:
+        settings.add_session_config_entry("session.force_spinning_stop", "1")  # at the end of each run
+    else:
+        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if "frugal" in options:
         settings.add_session_config_entry("session.disable_prepacking", "1")
         settings.enable_cpu_mem_arena = settings.enable_mem_pattern = False

@@ -12,6 +12,8 @@ async function runtimeFor(settings) {
 // Node has no WebGPU of its own. The package `webgpu` is Dawn, which Chrome uses too.
 async function installWebGpu() {
   const { create, globals } = await import(require("url").pathToFileURL(users.resolve("webgpu")));
+  // V8's optimizing compiler takes minutes over this build, and the first run waits for it.
+  require("v8").setFlagsFromString("--liftoff-only");
   const gpu = create([]);
   if (!(await gpu.requestAdapter())) throw Object.assign(new Error("WebGPU finds no GPU here"), { code: "NO_ADAPTER" });
   Object.assign(globalThis, globals);

@@ -138,15 +138,20 @@ class Engine:
 
     def run_file(self, path: Path, feeds: Values, key: str) -> Values:
         """Run a model's file. Its session stays open for the next input under this key."""
+        return self._call("run", partial(self._keep_open, path, key), key=key, feeds=feeds)
 
-        def open_session() -> None:
-            if self._open.get(key) != (self._worker.generation, path, self.options):
-                self._open.pop(key, None)
-                placement = self._call("open", key=key, path=str(path), options=self.options)
-                self._placements[path, *self.options.items()] = placement
-                self._open[key] = (self._worker.generation, path, self.options)
+    def seconds(self, path: Path, samples: list[Values], key: str) -> float:
+        """Time a file's runs in the worker, so that handing the values over does not count."""
+        engine = self.with_options(**self.runtime.as_shipped)
+        return engine._call("seconds", partial(engine._keep_open, path, key), key=key, samples=samples)
 
-        return self._call("run", open_session, key=key, feeds=feeds)
+    def _keep_open(self, path: Path, key: str) -> None:
+        if self._open.get(key) != (self._worker.generation, path, self.options):
+            self._open.pop(key, None)
+            self._placements[path, *self.options.items()] = self._call(
+                "open", key=key, path=str(path), options=self.options
+            )
+            self._open[key] = (self._worker.generation, path, self.options)
 
     def run_again(self, graph: Graph, path: Path, feeds: Values, key: str) -> Values:
         """Run a graph that `save` has written. Its session stays open under this key, unless memory is short."""

@@ -10,6 +10,7 @@ Likewise, a method that a side cannot serve gives None. `Run.as_traced`, for one
 """
 
 import logging
+import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -102,6 +103,19 @@ class Side(ABC):
     @abstractmethod
     def run(self, feeds: Values) -> Values:
         """Run it exactly as its user would. Raises `RunError` if there is no answer."""
+
+    def seconds(self, samples: list[Values]) -> float:
+        """Time one run on each of these feeds. Raises `RunError` as a run does."""
+        start = time.perf_counter()
+        for feeds in samples:
+            self.run(feeds)
+        return time.perf_counter() - start
+
+    @property
+    def size(self) -> int | None:
+        """The bytes of the files that would ship; None for a side that has none of its own."""
+        has_own = self.files and not self.recording and all(file.suffix != ".py" for file in self.files)
+        return sum(file.stat().st_size for file in self.files if file.is_file()) if has_own else None
 
     def feeds_from(self, sample: Values, inputs: dict[str, str]) -> Values:
         """Give a sample under its own names, which `inputs` has, and in its own types."""
@@ -382,6 +396,21 @@ class OnnxSide(Side):
             )
         except UsageError as error:
             raise UsageError(f"{self.name}: {error}") from error
+
+    def seconds(self, samples: list[Values]) -> float:
+        if self.shipped:
+            return super().seconds(samples)
+        path = self.path or kept(self, "saved", lambda: self.engine.save(self.graph, {}))
+        return self.engine.seconds(path, samples, f"timed {path}")
+
+    @property
+    def size(self) -> int:
+        """Of a folder, only the graphs that are run count."""
+        steps = filter(None, (self, self.later))
+        graphs = [file for step in steps for file in (step.shipped.files if step.shipped else [step])]
+        files = {file for each in graphs for file in each.model.files}
+        is_saved = all(file.is_file() and file.parent != self.engine.workspace.folder for file in files)
+        return sum(file.stat().st_size for file in files) if is_saved else self.graph.weight_bytes
 
     def run_class(self) -> type[Run]:
         return GraphRun

@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from onnxparity.errors import UsageError
 from onnxparity.findings import BoxLayout
 from onnxparity.tensors.values import Array, is_float, is_text, precise, widened
 
@@ -15,6 +16,19 @@ _CONFIDENT = 0.25
 """The score from which a raw head's candidate is a detection. It is the default of the YOLO tools."""
 _WIDEST_ROW = 7
 """A finished detection has a box, a score, a class and its picture's index. A wider row has a score for each class."""
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """What an application does with a detector's boxes."""
+
+    confidence: float | None = None
+    iou: float | None = None
+    """Of two boxes of one class that overlap more, it drops the one with the lower score."""
+
+    def __post_init__(self) -> None:
+        if not all(each is None or 0 <= each <= 1 for each in (self.confidence, self.iou)):
+            raise UsageError("--confidence and --iou should lie between 0 and 1")
 
 
 @dataclass(frozen=True)
@@ -30,6 +44,7 @@ class Detections:
     is_transposed: bool
     class_columns: list[int]
     class_output: str | None
+    thresholds: Thresholds = field(default_factory=Thresholds)
 
     @classmethod
     def of(cls, outputs: dict[str, Array], name: str, layout: BoxLayout | None = None) -> "Detections":
@@ -62,7 +77,7 @@ class Detections:
         high = second if self.layout == "xyxy" else low + second
         kept = np.asarray(~(high <= low).any(-1))  # a fixed number of rows is filled up with empty boxes
         if self.is_raw:
-            classes, kept = array[..., 4:].argmax(-1)[..., None], kept & (array[..., 4:].max(-1) >= _CONFIDENT)
+            classes = array[..., 4:].argmax(-1)[..., None]
         elif self.class_output is None:
             classes = array[..., self.class_columns]
         else:
@@ -70,7 +85,25 @@ class Detections:
             has_scores = given.ndim == array.ndim and given.shape[-1] > 1
             classes = (given.argmax(-1) if has_scores else given).reshape(*kept.shape, 1)
         corners = np.concatenate([low, high], -1)
+        if self.is_raw or self.thresholds != Thresholds():
+            scores, least = self._scores(outputs, array), self.thresholds.confidence
+            kept &= scores >= (_CONFIDENT * self.is_raw if least is None else least)
+            for index in np.ndindex(array.shape[:-2]) if self.thresholds.iou is not None else ():
+                _suppress(corners[index], classes[index], scores[index], kept[index], self.thresholds.iou or 0)
         return [(corners[index], classes[index], kept[index]) for index in np.ndindex(array.shape[:-2])]
+
+    def _scores(self, outputs: dict[str, Array], rows: Array) -> Array:
+        """Give each box's score: its best class's, or the column or the output that holds one."""
+        if self.is_raw:
+            return rows[..., 4:].max(-1)
+        taken = {*self.class_columns, *range(self.start, self.start + 4)}
+        for column in (each for each in range(rows.shape[-1]) if each not in taken):
+            return rows[..., column]
+        for name in self.with_a_row_each(outputs):
+            if re.search("score|conf|prob", name, re.IGNORECASE) and is_float(outputs[name].dtype):
+                scores = precise(outputs[name])
+                return scores.max(-1) if scores.ndim == rows.ndim else scores
+        raise UsageError(f'--confidence and --iou need scores, and "{self.output}" has none beside its boxes')
 
     def matched(self, expected: dict[str, Array], actual: dict[str, Array]) -> dict[str, tuple[int, int]]:
         """Count the detections that pair one to one, and those of the side that has more.
@@ -133,6 +166,15 @@ class Detections:
             return outputs | {name: np.concatenate(each) for name, each in rows.items() if each}
 
         return picked(expected, 0), picked(actual, 1)
+
+
+def _suppress(boxes: Array, classes: Array, scores: Array, kept: Array, most: float) -> None:
+    """Take out of `kept` each box that a better one of its class overlaps by more than `most`."""
+    waiting = np.flatnonzero(kept)[np.argsort(-scores[kept], kind="stable")]
+    while len(waiting):
+        best, rest = waiting[:1], waiting[1:]
+        is_dropped = (_overlaps(boxes[best], boxes[rest])[0] > most) & (classes[rest] == classes[best]).all(-1)
+        kept[rest[is_dropped]], waiting = False, rest[~is_dropped]
 
 
 def _kinds(boxes: Array, classes: Array) -> Counter[str]:

@@ -16,10 +16,10 @@ from onnxparity.findings import Exemption, Gap, Reason, Requirement, Task
 
 SHARES = (
     "top1", "expected_accuracy", "accuracy", "reference_accuracy", "cosine", "neighbours", "matched", "worst_matched",
-    "iou", "worst_iou", "same_tokens", "kept",
+    "iou", "worst_iou", "same_tokens", "kept", "ndcg",
 )  # fmt: skip
 """The metrics that are perfect at 1."""
-ERRORS = ("kl", "max_error", "error_to_spread", "spectral_distance")
+ERRORS = ("kl", "max_error", "error_to_spread", "spectral_distance", "peak_distance", "wer")
 """Those that are perfect at 0."""
 RATIOS = ("perplexity_ratio", "length_ratio")
 
@@ -32,6 +32,8 @@ DEFAULT_BOUNDS: dict[Task, list[Requirement]] = {
     "detect": [Requirement("matched", ">=", policy.MATCHED), Requirement("worst_matched", ">=", policy.WORST_SHARE)],
     "audio": [Requirement("spectral_distance", "<=", policy.SPECTRAL_DISTANCE)],
     "regress": [],
+    "rerank": [Requirement("ndcg", ">=", policy.NDCG)],
+    "keypoints": [Requirement("peak_distance", "<=", policy.PEAK_DISTANCE)],
 }
 """For a float16 or quantized candidate."""
 KEEPS_ITS_VALUES = Requirement("kept", ">=", policy.WORST_SHARE)

@@ -96,7 +96,8 @@ class Host:
         keeper = Path(__file__).with_name("on_host.py").read_bytes()
         self._keeper = _Connection(name, python, [f"import sys; exec(sys.stdin.buffer.read({len(keeper)}))"])
         try:
-            self._guarded(lambda: (self._keeper.greeted(), self._keeper.write(keeper)))
+            self._guarded(self._keeper.greeted)
+            self._guarded(lambda: self._keeper.write(keeper))
             own = (file for pattern in _WORKERS_FILES for file in _PACKAGE.glob(pattern) if file.is_file())
             self._folder = self._send(own, _PACKAGE.parent)["folder"]
         except BaseException:

@@ -8,6 +8,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Callable, ClassVar, Dict, NamedTuple
 
@@ -20,7 +21,8 @@ _LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f])")
 """How onnx.proto stores the name of a file of external data, up to its length. A worker need not have onnx."""
 
 
-class Placed(NamedTuple):
+@dataclass
+class Placed:
     """A session that tells where its nodes run."""
 
     run: Session
@@ -53,6 +55,9 @@ class Runtime:
 
     frugal: ClassVar[Options] = {}
     """Options under which a session keeps no copy of its weights. Pieces of a large model are run with them."""
+
+    as_shipped: ClassVar[Options] = {}
+    """Options under which a session is as quick as in the user's own program. Sides are timed with them."""
 
     exact_integers: ClassVar[Options | None] = None
     """Options under which products of 8-bit integers do not saturate, for a runtime whose kernels may."""

@@ -10,6 +10,7 @@ import os
 import select
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -47,6 +48,15 @@ class Server:
 
     def run(self, key: str, feeds: dict[str, Any]) -> Any:
         return self._sessions[key](feeds)
+
+    def seconds(self, key: str, samples: list[dict[str, Any]]) -> float:
+        """Times a run on each sample, after one that brings the weights back into the caches."""
+        session = self._sessions[key]
+        session(samples[0])
+        start = time.perf_counter()
+        for feeds in samples:
+            session(feeds)
+        return time.perf_counter() - start
 
     def close(self, key: str) -> None:
         self._sessions.pop(key, None)

@@ -203,7 +203,8 @@ class Comparison:
 
     @property
     def measures_quality(self) -> bool:
-        return self.plan.scoring.is_asked or bool(self.plan.generator) or is_either_reduced(self.samples.pair)
+        is_asked = self.plan.scoring.is_asked or self.plan.command == "rank"
+        return is_asked or bool(self.plan.generator) or is_either_reduced(self.samples.pair)
 
     @property
     def is_proved(self) -> bool:
@@ -215,11 +216,14 @@ class Comparison:
         with_metrics, ledger = self.measures_quality, self.ledger
         for number, trial in enumerate(trials, 1):
             given, name = Given.of(number, trial, self.plan, with_metrics=with_metrics), self.samples.name(number)
+            is_wanted = self.plan.explains or self.plan.command or self.plan.scoring.requirements
+            generated = given.decoded.generated(name) if given.decoded and given.measurement and is_wanted else None
+            if self.samples.language.hears and given.measurement:
+                given.add_word_errors(generated, self.samples.language)
             ledger.add_measurement(given.measurement, name)
             if given.written:
                 ledger.add_measurement(given.written_measurement, name, is_as_written=True)
-            if given.decoded and given.measurement and (self.plan.explains or self.plan.scoring.requirements):
-                generated = given.decoded.generated(name)
+            if generated:
                 for scorecard in ledger.scorecards.values():
                     scorecard.add_generated(LOGITS, generated)
             self.latest, self._measured_rows = given, self._measured_rows + _batch_size(trial)

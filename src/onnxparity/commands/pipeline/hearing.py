@@ -233,15 +233,15 @@ class Hearing:
     ) -> Diagnosis:
         """Announce a failure, and explain it while there is time. `retell` makes its headline from the usual one."""
         plan = self._plan
-        if not plan.explains:
-            return Diagnosis(judgement.verdict, outputs=judgement.outputs)
-        problem = problem_of(examination, judgement, plan.tolerance, None if plan.is_one_of_many else self._samples)
 
         def told(diagnosis: Diagnosis) -> Diagnosis:
             return (
                 replace(diagnosis, headline=retell(diagnosis.summary()) or diagnosis.headline) if retell else diagnosis
             )
 
+        problem = problem_of(examination, judgement, plan.tolerance, None if plan.is_one_of_many else self._samples)
+        if not plan.explains:
+            return told(replace(explained_so_far(problem), explanations=[]))
         self.so_far = lambda: told(explained_so_far(problem))
         # An input that both sides refuse may turn out to be the user's mistake.
         if not all(run.failure for run in problem.trial.runs):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from heapq import heappop, heappush
 from typing import Literal, get_args
 
@@ -10,13 +10,18 @@ from onnxparity.commands.pipeline.accept import Accepted
 from onnxparity.errors import UsageError
 from onnxparity.evidence.as_written import as_written
 from onnxparity.evidence.metrics.measuring import Measurement, measure
-from onnxparity.evidence.metrics.tasks import Scoring
+from onnxparity.evidence.metrics.orders import word_errors
+from onnxparity.evidence.metrics.tasks import Scoring, class_names_of
 from onnxparity.evidence.rounding.allowance import Tolerance
+from onnxparity.findings import Generated
 from onnxparity.graph.precision import has_float16
 from onnxparity.inputs.decoding import Decoder
-from onnxparity.inputs.text.generation import Decoding, Generator, error_of
+from onnxparity.inputs.samples import Samples
+from onnxparity.inputs.text.feeds import LOGITS
+from onnxparity.inputs.text.generation import DEFAULT_STEPS, Decoding, Generator, error_of
+from onnxparity.inputs.text.prompts import Language
 from onnxparity.limits import DEFAULT_DIAGNOSIS_TIME, MAX_VERIFIED_BYTES
-from onnxparity.options import Depth, Float16
+from onnxparity.options import Depth, Float16, Options
 from onnxparity.runtimes.reference import Reference
 from onnxparity.sides.trial import Trial
 from onnxparity.tensors.distance import signals_of
@@ -44,7 +49,7 @@ class Plan:
     generator: Generator | None = None
     """For samples that are prompts."""
     diagnosis_time: float = DEFAULT_DIAGNOSIS_TIME
-    command: Literal["compare", "check"] | None = None
+    command: Literal["compare", "check", "rank"] | None = None
     """Set if this is the comparison that the user asked for, whose verdict is announced as soon as it is known."""
 
     float16: Float16 = "as-written"
@@ -58,6 +63,19 @@ class Plan:
     @property
     def criteria(self) -> Criteria:
         return Criteria(self.scoring.requirements, bool(self.tolerance), self.is_one_model, self.states)
+
+    def fitted_to(self, samples: Samples, options: Options) -> "Plan":
+        """Add what depends on the sides: how they are decoded, and the names of their classes."""
+        if samples.source == "generated" and (self.scoring.requirements or self.scoring.labels is not None):
+            raise UsageError("--require and --labels are about your own samples: pass them with --inputs")
+        generator = decoder = None
+        if samples.is_decoded and not options.feedback:
+            generator = Generator(samples.language, options.steps or DEFAULT_STEPS, options.seed, bool(self.tolerance))
+        elif options.feedback or (options.steps or 1) > 1:
+            decoder = Decoder(samples.pair, options.feedback or {}, options.steps or 1)
+        names = self.scoring.class_names or class_names_of(samples.pair.sides)
+        scoring = replace(self.scoring, skips_caches=bool(generator or decoder), class_names=names)
+        return replace(self, generator=generator, decoder=decoder, scoring=scoring)
 
     def __post_init__(self) -> None:
         if self.float16 not in get_args(Float16):
@@ -89,6 +107,20 @@ class Given:
             written_measurement = measure(all_steps or written, plan.scoring)
         measurement = measure(whole, plan.scoring, with_metrics=with_metrics)
         return cls(number, trial, decoded, measurement, written, written_measurement)
+
+    def add_word_errors(self, generated: Generated | None, language: Language) -> None:
+        """Measure the candidate's transcript against the reference's. Without a decoder, the logits are read as CTC."""
+        for trial, measurement in ((self.trial, self.measurement), (self.written, self.written_measurement)):
+            if not (trial and measurement and LOGITS in measurement):
+                continue
+            if generated:
+                ours, theirs = generated.reference, generated.candidate
+            elif language.reads_ctc and not self.decoded:
+                ours, theirs = (language.transcript_of(run.outputs[LOGITS]) for run in trial.runs)
+            else:
+                continue
+            measurement[LOGITS].sums["wer"] = word_errors(ours, theirs)
+            measurement[LOGITS].metrics |= {"wer"}
 
 
 def twin_of(trial: Trial, plan: Plan) -> Trial | None:

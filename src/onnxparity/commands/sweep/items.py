@@ -12,12 +12,15 @@ import numpy as np
 
 from onnxparity.errors import UsageError
 from onnxparity.inputs.load import Files, files_of
-from onnxparity.inputs.samples import SampleKey
-from onnxparity.inputs.tables import SUFFIXES
+from onnxparity.inputs.samples import Request, SampleKey, Samples, pair_up
+from onnxparity.inputs.tables import names_a_table
+from onnxparity.options import Options
 from onnxparity.report.saved import is_report
 from onnxparity.scripts import imported_by, watching
-from onnxparity.sides.opening import absolute, identity, is_recording, parse, peek
+from onnxparity.sides.opening import absolute, identity, is_recording, open_sides, parse, peek
 from onnxparity.sides.serving.address import without_credentials
+from onnxparity.sides.side import Side
+from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.files import checksum, read_text, recorded_folder
 from onnxparity.tensors.values import Values, flatten
 
@@ -37,21 +40,24 @@ class Item:
     """The digest of the files that its scripts import."""
     key: SampleKey | None = None
     """That by which a sample finds its answer in a recording."""
+    source: str | None = None
+    """The file of texts or the table, or the sounds, that the sample was made from to suit the sides."""
 
 
 class DataSet:
     unit = "sample"
 
-    def __init__(self, reference: str, candidate: str, inputs: str, preprocess: object) -> None:
-        self._sides, self._inputs = (absolute(reference), absolute(candidate)), inputs
+    def __init__(self, reference: str, candidate: str, inputs: str, options: Options) -> None:
+        self._sides, self._inputs, self._options = (absolute(reference), absolute(candidate)), inputs, options
+        self._notes: list[str] = []
         for side in (reference, candidate):
             if is_recording(side) and not recorded_folder(side):
                 raise UsageError(f"{side} is a recording whose answers have no ids: `compare` goes through them")
-        if Path(inputs).suffix.lower() in SUFFIXES:
-            raise UsageError(f"{inputs} is a table, which is one sample: `compare` goes through its rows")
         peeked = [peek(reference), peek(candidate)]
         declared = ({name: model.graph.spec(name) for name in model.graph.inputs} for _, model in peeked if model)
-        self._reader = Files(next(declared, {}), preprocess, models=[model.files[0] for _, model in peeked if model])
+        self._reader = Files(
+            next(declared, {}), options.preprocess, models=[model.files[0] for _, model in peeked if model]
+        )
         self.digest = _digest(self._sides, [file for files, _ in peeked for file in files])
         self._imports = _imports_of(self._sides)
 
@@ -60,12 +66,35 @@ class DataSet:
         return list(self._sides), [self._inputs]
 
     def notes(self) -> list[str]:
-        return self._reader.notes()
+        return self._reader.notes() + self._notes
 
     def __iter__(self) -> Iterator[Item]:
+        is_for_the_sides = names_a_table(self._inputs) or Request.of(self._inputs, self._options).prompts
+        return self._as_the_sides_take_them() if is_for_the_sides else self._as_they_are()
+
+    def _as_the_sides_take_them(self) -> Iterator[Item]:
+        """Tokenize the texts, or split the table. Only the sides know how, so they are opened here too."""
+        options, source = self._options, str(Path(self._inputs).absolute())
+        with Workspace(options.timeout, options.memory) as workspace:
+            sides = open_sides(workspace, *self._sides, trust=options.trust, access=options.access)
+            samples = paired_for_a_sweep(sides, self._inputs, options)
+            for number, sample in enumerate(samples.values(), 1):
+                is_sound = samples.language.hears
+                name = samples.name(number) if is_sound else f"{self._inputs}#{number}"
+                digest = checksum(flatten(_arrays(sample)))
+                yield Item(name, digest, self._sides, sample, self._imports, (number - 1, None), source)
+            self._notes = samples.notes
+
+    def _as_they_are(self) -> Iterator[Item]:
         for place, (name, sample) in enumerate(self._reader.named_samples(self._inputs)):
             digest = "" if isinstance(sample, UsageError) else checksum(flatten(_arrays(sample)))
             yield Item(name, digest, self._sides, sample, self._imports, (place, self._reader.id_of(name)))
+
+
+def paired_for_a_sweep(sides: list[Side], source: str, options: Options) -> Samples:
+    request = Request.of(source, options, sides)
+    is_by_row = not (request.prompts or request.batch_size)
+    return pair_up(sides[0], sides[1], replace(request, batch_size=1) if is_by_row else request)
 
 
 class Pairs:
@@ -122,14 +151,14 @@ class Pairs:
 
 
 def items_of(
-    reference: str | None, candidate: str | None, inputs: str | None, pairs: Path | None, preprocess: object
+    reference: str | None, candidate: str | None, inputs: str | None, pairs: Path | None, options: Options
 ) -> DataSet | Pairs:
     if pairs and not reference:
         return Pairs(pairs, inputs)
     if reference and candidate and not inputs:
         inputs = next(filter(recorded_folder, (reference, candidate)), None)
     if reference and candidate and inputs and not pairs:
-        return DataSet(reference, candidate, inputs, preprocess)
+        return DataSet(reference, candidate, inputs, options)
     raise UsageError("sweep takes either two sides and --inputs, or --pairs FILE")
 
 

@@ -109,6 +109,8 @@ def _diagnose_afresh(groups: list[Group], worst: list[Item], running: Executor, 
 def _for_any_folder(options: Options) -> Options:
     """Make the paths among the options absolute, since a worker has another working folder."""
     named = {"ca_cert": options.ca_cert, "labels": options.labels, "preprocess": options.preprocess}
+    named |= {"tokenizer": options.tokenizer} if os.path.lexists(options.tokenizer or "") else {}
+    named |= {"classes": options.classes}
     files: dict[str, Any] = {
         name: str(Path(path).absolute()) for name, path in named.items() if path not in (None, *PRESETS)
     }
@@ -126,6 +128,8 @@ def _identity(items: DataSet | Pairs, options: Options) -> str:
         text += repr(asked)
     if options.float16 != "as-written":
         text += options.float16
+    if any(more := (options.confidence is not None, options.iou is not None, options.steps)):
+        text += repr((options.confidence, options.iou, more))
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
@@ -167,12 +171,13 @@ def replay_command(item: Item, options: Options) -> str | None:
     inputs, has_a_name = item.inputs, os.path.lexists(item.name) or recorded_folder(item.name)
     try:
         if isinstance(inputs, dict):
-            inputs = item.name if has_a_name else str(save_sample(inputs, name_for(inputs)))
+            inputs = item.name if has_a_name else item.source or str(save_sample(inputs, name_for(inputs)))
     except UsageError:
         return None
     words = [*map(without_credentials, item.sides), *(["--inputs", str(inputs)] if inputs else [])]
     for each, option in Options.taken_by("sweep"):
-        if option.replay != "never" and (value := getattr(options, each.name)) not in (each.default, [], {}):
+        is_repeated = option.replay != "never" or (each.name, options.task) == ("task", "rerank")  # which batches
+        if is_repeated and (value := getattr(options, each.name)) not in (each.default, [], {}):
             words += [option.flags[0]] if value is True else [option.flags[0], option.text(value)]
     return system.command_line(["onnxparity", "compare", *map(_from_here, words)])
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from onnxparity.commands.compare import compare
 from onnxparity.commands.pipeline.comparison import Comparison
 from onnxparity.commands.pipeline.plan import Plan
-from onnxparity.commands.sweep.items import Item
+from onnxparity.commands.sweep.items import Item, paired_for_a_sweep
 from onnxparity.commands.sweep.journal import Outcome, Sums
 from onnxparity.commands.sweep.known import KnownFindings
 from onnxparity.errors import NoRoomError, UsageError
@@ -19,10 +19,9 @@ from onnxparity.evidence.rounding.allowance import Tolerance
 from onnxparity.evidence.signal_to_noise import Baseline, measured_baseline
 from onnxparity.findings import Finding, Row, largest_error
 from onnxparity.inputs.samples import Request, Samples, pair_up
-from onnxparity.options import Options, path_of
+from onnxparity.options import Options
 from onnxparity.policy import FEW_ROWS
 from onnxparity.sides.opening import open_sides
-from onnxparity.sides.serving.address import Access
 from onnxparity.sides.trial import is_either_reduced
 from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.distance import relative_error
@@ -102,8 +101,7 @@ class _Bench:
         self.settings, options = settings, settings.options
         with ExitStack() as on_failure:
             self.workspace = on_failure.enter_context(Workspace(options.timeout, options.memory))
-            access = Access(options.headers or {}, path_of(options.ca_cert))
-            self._sides = open_sides(self.workspace, *sides, trust=options.trust, access=access)
+            self._sides = open_sides(self.workspace, *sides, trust=options.trust, access=options.access)
             for side in self._sides:
                 side.version()  # a runtime that is missing ends the sweep, and is no result about a sample
             on_failure.pop_all()
@@ -112,7 +110,9 @@ class _Bench:
 
     def samples(self, item: Item) -> Samples:
         assert isinstance(item.inputs, dict)
-        if self._samples is None:
+        if self._samples is None and item.source:
+            self._samples = paired_for_a_sweep(self._sides, item.source, self.settings.options)
+        elif self._samples is None:
             options = replace(self.settings.options, preprocess=None)  # which the sample has been through
             request = replace(Request.of(item.inputs, options), key=item.key)
             self._samples = pair_up(self._sides[0], self._sides[1], request)
@@ -122,9 +122,12 @@ class _Bench:
         options = self.settings.options
         plan = Plan("none", tolerance=Tolerance.of(options.atol, options.rtol), scoring=self.scoring)
         plan = replace(plan, is_one_of_many=True, diagnosis_time=options.diagnosis_time, float16=options.float16)
-        # A tolerance or a requirement has its own way to fail a sample, which a fix says nothing about.
-        can_reuse = reuses_findings and not (plan.tolerance or self.scoring.requirements)
-        one = Comparison(self.samples(item), plan)
+        plan = plan.fitted_to(samples := self.samples(item), options)
+        if plan.decoder:
+            raise UsageError("in a sweep, --steps is for prompts: `compare` decodes arrays")
+        # A tolerance, a requirement or a later step has its own way to fail a sample, which a fix says nothing about.
+        can_reuse = reuses_findings and not (plan.tolerance or self.scoring.requirements or plan.generator)
+        one = Comparison(samples, plan)
         trials = one.start()
         known = self._known.diagnose(one.first) if can_reuse else None
         diagnosis = known or one.run(started=trials)

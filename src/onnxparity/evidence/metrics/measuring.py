@@ -60,6 +60,10 @@ class Guess:
     def metrics(self) -> tuple[str, ...]:
         return TASKS[self.task].metrics if self.is_sure else (*TASKS[self.task].metrics, "max_error")
 
+    @property
+    def for_ceilings(self) -> "Guess":
+        return self if TASKS[self.task].is_guessed else Guess("regress", False, self.are_probabilities)
+
 
 def guesses(
     outputs: dict[str, Array], sample: Values, makers: Mapping[str, str], told: Task | None, needed: Collection[str]
@@ -109,7 +113,7 @@ def _guessed(name: str, array: Array, sample: Values, maker: str | None) -> tupl
         return "regress", True
     is_possible = {"generate": tokens_of(sample) is not None, "segment": array.ndim > 3, "embed": flat.ndim <= 3}
     for task, kind in TASKS.items():
-        if re.search(kind.named, name, re.IGNORECASE) and kind.fits(array) and is_possible.get(task, True):
+        if re.search(kind.named, name, re.IGNORECASE) and kind.fits(array) and is_possible.get(task, kind.is_guessed):
             # Regressors give scores too.
             is_any_score = task == "classify" and not re.search(kind.named, name.lower().replace("score", ""))
             return task, not is_any_score or _are_probabilities(name, array, maker)
@@ -171,7 +175,7 @@ def _for_a_metric(
     """
     is_told = metric in ("accuracy", "max_error")
     open_to_it = {name: outputs[name] for name, (_, is_sure) in tasks.items() if is_told or not is_sure}
-    for task in reversed(TASKS):
+    for task in (task for task in reversed(TASKS) if TASKS[task].is_guessed):
         if metric in TASKS[task].metrics and (name := main_output(task, open_to_it)):
             return {name: (task, metric == "accuracy")}
     return {}
@@ -186,7 +190,7 @@ def _are_probabilities(name: str, array: Array, maker: str | None) -> bool:
 
 def as_rows(array: Array, guess: Guess, sample: Values) -> tuple[tuple[int, ...], list[int]]:
     """Give an output's shape as one of rows and channels, and the axes that may hold the channels, likeliest first."""
-    shape = without_unit_axes(array).shape
+    shape, guess = without_unit_axes(array).shape, guess.for_ceilings
     if guess.task == "audio" or (len(shape) < 2 and _is_one_column(array, sample)):
         return (array.size, 1), [1]
     if len(shape) <= 2:
@@ -204,6 +208,7 @@ def as_rows(array: Array, guess: Guess, sample: Values) -> tuple[tuple[int, ...]
 
 def units_of(guess: Guess, width: int, rank: int, *, is_usual_axis: bool, has_one_class: bool) -> Units:
     """Say which channels of an output are judged apart. `has_one_class` tells that the same one wins every row."""
+    guess = guess.for_ceilings
     if guess.task == "regress" and guess.is_told and (is_usual_axis or width <= MOST_COLUMNS):
         return Units(are_apart=True)
     is_regressor = guess.task == "regress" and guess.is_sure and rank <= 3
@@ -290,7 +295,7 @@ def measure(trial: Trial, scoring: Scoring, *, with_metrics: bool = True) -> Mea
         elif (with_metrics or _may_change_class(scores, trial)) and (expected[name].size or guess.task == "detect"):
             both = (expected, actual) if guess.task == "detect" else sides
             answers = Answers(*both, trial.sample, trial.padding, name, scoring.boxes, guess.are_probabilities)
-            _add_metrics(scores, answers, trial)
+            _add_metrics(scores, replace(answers, thresholds=scoring.thresholds), trial)
         if name in texts:  # whose codes are no class numbers, and have no distance
             scores.classes, scores.largest_error = [], 0
         scores.metrics = _fitting(scores, scoring, is_main=not measurement and name not in texts)
@@ -340,6 +345,8 @@ def _check_fit(guessed: dict[str, Guess], scoring: Scoring) -> None:
 
 
 def no_output_fits(metric: str, guessed: dict[str, Guess]) -> UsageError:
+    if metric == "wer":
+        return UsageError("wer is for a model that transcribes: pass WAV files with --inputs")
     tasks = listing((task for task, kind in TASKS.items() if metric in kind.metrics), last="or")
     taken = listing(f'that of "{name}" is {guess.task}' for name, guess in guessed.items())
     return UsageError(
@@ -373,7 +380,8 @@ def _error_of(expected: Array, actual: Array, guess: Guess, trial: Trial) -> Sco
         scores.signal = signal_of(expected, actual, trial.padding)
     if scores.signal and expected.size:
         shape, axes = as_rows(expected, guess, trial.sample)
-        counted = carrying_signal(expected, actual, trial.padding, are_scores=guess.is_sure and guess.task != "regress")
+        are_scores = guess.is_sure and guess.for_ceilings.task != "regress"
+        counted = carrying_signal(expected, actual, trial.padding, are_scores=are_scores)
         arrays = [each.reshape(shape) for each in (expected, actual, counted)]
         scores.channels, scores.rank = (
             [Channels.of(arrays[0], arrays[1], arrays[2], axis) for axis in axes],

@@ -1,6 +1,7 @@
 """Each output over any number of samples: the statistics for the judge, and the quality for the report."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
@@ -11,7 +12,7 @@ from onnxparity import policy
 from onnxparity.evidence.metrics.labelling import Labelling
 from onnxparity.evidence.metrics.measuring import MOST_COLUMNS, Guess, Measurement, Scores, no_output_fits, units_of
 from onnxparity.evidence.metrics.tasks import TASKS, Scoring, Sums
-from onnxparity.findings import Accuracy, Generated, Quality, Signal, WorstSample
+from onnxparity.findings import Accuracy, Generated, Quality, Signal, WorstClass, WorstSample
 from onnxparity.sides.trial import is_cache
 from onnxparity.tensors.channels import Channels
 from onnxparity.tensors.values import precise
@@ -29,7 +30,7 @@ _FEWEST_DETECTIONS = 5
 _MOST_LISTED = 4096
 """Of a regressor's columns, whose errors a report holds for `--accept`."""
 _NOTHING = Figure(math.nan, 0)
-_MOST_WORST, _MOST_TEXTS = 6, 3
+_MOST_WORST, _MOST_TEXTS, _MOST_CLASSES = 6, 3, 3
 _MOST_OUTPUTS = 16
 """Of outputs whose own metrics the report lists."""
 
@@ -48,7 +49,9 @@ class Totals:
         self.signal: Signal | None = None
         self._views: list[Channels | None] = []
         """The channels along each axis that may hold them; None once its length has changed, so that it does not."""
-        self._winners: set[int] = set()
+        self._winners: Counter[int] = Counter()
+        """How many rows the reference gives each class."""
+        self._lost: Counter[int] = Counter()
         self.box_layout: str | None = None
 
     def add(self, scores: Scores) -> None:
@@ -67,6 +70,7 @@ class Totals:
         elif scores.channels:
             self._views, self._rank = list(scores.channels), scores.rank
         self._winners.update(ours for ours, _ in scores.classes)
+        self._lost.update(ours for ours, theirs in scores.classes if ours != theirs)
         self.box_layout = self.box_layout or scores.box_layout
 
     def add_sums(self, sums: Sums) -> None:
@@ -140,6 +144,16 @@ class Totals:
         with np.errstate(all="ignore"):
             ratios = np.sqrt(sums.error / sums.deviation)
         return [float(f"{each:.3g}") if np.isfinite(each) else None for each in ratios]
+
+    def worst_classes(self) -> list[tuple[int, int, int]]:
+        """Give the classes that lose most, each with how much of it is kept, and of how much."""
+        counts = [(each, rows - self._lost[each], rows) for each, rows in self._winners.items()]
+        for key, (kept, count) in self._sums.items():
+            if found := re.fullmatch(r"iou/(\d+)|matched/class \[(?:.* )?(\d+)(?:\.0)?\]", key):
+                counts.append((int(found[1] or found[2]), int(kept), count))
+        # By the share that is surely lost, so that one row of one does not come before 30 of 40.
+        losing = (each for each in counts if each[1] < each[2])
+        return sorted(losing, key=lambda each: _share(each[1], each[2]).high)[:_MOST_CLASSES]
 
     def like(self, part: Part) -> Part:
         """Give the error and the spread that these samples have in the channels of another scorecard's part."""
@@ -270,6 +284,7 @@ class Scorecard:
         """The samples that could not be measured. After one, the labels no longer line up with the rows."""
         self._labelling = None if scoring.labels is None else Labelling(scoring.labels)
         self._worst: list[WorstSample] = []
+        self._changed = 0
         self._generated: list[Generated] = []
 
     def add(self, measurement: Measurement | None, name: str = "") -> None:
@@ -282,6 +297,7 @@ class Scorecard:
             if "accuracy" in scores.metrics:
                 self._add_accuracy(self.totals[output], scores, name)
         classes = next((scores.classes for scores in measurement.values()), [])
+        self._changed += any(ours != theirs for ours, theirs in classes)
         errors = (scores.signal.error_to_spread for scores in measurement.values() if scores.signal)
         self._worst.append(
             WorstSample(name, _number(max(errors, default=0.0)), classes[0] if len(classes) == 1 else None)
@@ -351,6 +367,12 @@ class Scorecard:
         quality = Quality(stats[0].task, self.samples, {}, stats[0].name, self.scoring.task is None, rows=main.rows)
         quality.box_layout, quality.generated = main.box_layout, self._generated
         quality.worst = self._worst if self.samples > 1 else []
+        quality.changed_samples, named = self._changed, self.scoring.class_names
+        quality.worst_classes = [
+            WorstClass(named.get(each, f"class {each}"), *counts) for each, *counts in main.worst_classes()
+        ]
+        shown = (each for sample in quality.worst for each in sample.classes or ())
+        quality.class_names = {each: named[each] for each in shown if each in named}
         figures = {each.name: self._shown(each) for each in stats}
         names = dict.fromkeys(name for own in figures.values() for name in own)
         for name in sorted(names, key=lambda name: name == "error_to_spread"):

@@ -1,8 +1,10 @@
 """The tasks, the metrics of each on one output and one sample, and what the user wants measured."""
 
+import ast
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast, get_args
@@ -11,11 +13,14 @@ import numpy as np
 
 from onnxparity.errors import UsageError
 from onnxparity.evidence.metrics.audio import spectral_distance
+from onnxparity.evidence.metrics.orders import ndcg, peak_distances
 from onnxparity.findings import BoxLayout, Requirement, Task
 from onnxparity.options import Options, several
 from onnxparity.policy import FEW_ROWS, OTHER_UNITS
 from onnxparity.scripts import SCRIPT, load_function
-from onnxparity.tensors.detections import Detections, could_hold_boxes
+from onnxparity.sides.folder import Folder
+from onnxparity.sides.side import Side
+from onnxparity.tensors.detections import Detections, Thresholds, could_hold_boxes
 from onnxparity.tensors.distance import is_padding
 from onnxparity.tensors.files import read_samples, read_text
 from onnxparity.tensors.values import Array, Values, is_float, is_integer, precise
@@ -33,6 +38,7 @@ _NEAR = 0.25
 """Of their spread, by which whole numbers may be off. That is half of a quantized output's ceiling."""
 _WAVEFORM = 1024
 """The fewest values that are taken for sound: one window of its spectrum."""
+_MOST_COORDINATES = 3
 _BUILT_IN = (*SHARES, *ERRORS, *RATIOS)
 _PERFECT = dict.fromkeys(ERRORS, 0) | {name: 1 for name in SHARES if name not in ("accuracy", "reference_accuracy")}
 _MARGIN = 0.1
@@ -51,6 +57,7 @@ class Answers:
     """The one that is measured."""
     layout: BoxLayout | None = None
     are_probabilities: bool = False
+    thresholds: Thresholds = field(default_factory=Thresholds)
     scores: Array | None = None
     """For labels, the reference's scores that they were picked from, with a row for each."""
     names: Array | None = None
@@ -148,7 +155,7 @@ def _embed(answers: Answers) -> Sums:
 
 
 def _detect(answers: Answers) -> Sums:
-    form = Detections.of(answers.reference, answers.output, answers.layout)
+    form = replace(Detections.of(answers.reference, answers.output, answers.layout), thresholds=answers.thresholds)
     counts = form.matched(answers.reference, answers.candidate)
     return {f"matched/{kind}" if kind else "matched": each for kind, each in counts.items()}
 
@@ -196,6 +203,42 @@ def _audio(answers: Answers) -> Sums:
     return {"spectral_distance": (sum(distances), len(distances)), "length_ratio": (ratio, 1)}
 
 
+def _rerank(answers: Answers) -> Sums:
+    """Score one query, whose documents are the sample's rows. Of two columns, the second is the logit of a match."""
+    columns = (precise(each).reshape(len(each), -1) for each in answers.pair)
+    ours, theirs = (each[:, 1] - each[:, 0] if each.shape[1] == 2 else each[:, 0] for each in columns)
+    if len(ours) < 2:
+        return {}
+    is_best = ours[theirs == theirs.max()] == ours.max()
+    return {"top1": (is_best.size > 0 and is_best.all(), 1), "ndcg": (ndcg(ours, theirs), 1)}
+
+
+def _keypoints(answers: Answers) -> Sums:
+    ours, theirs = map(precise, answers.pair)
+    if _holds_heatmaps(ours):
+        is_last = ours.ndim == 4 and ours.shape[-1] < ours.shape[1]
+        distances = peak_distances(*(np.moveaxis(each, -1, 1) if is_last else each for each in (ours, theirs)))
+    else:  # a third column is a score or a depth, in other units
+        distances = np.linalg.norm((theirs - ours)[..., :2], axis=-1)
+    return {"peak_distance": (distances.sum(), distances.size)}
+
+
+def _holds_heatmaps(array: Array) -> bool:
+    return array.ndim in (3, 4) and min(array.shape[-2:]) > _MOST_COORDINATES
+
+
+def _holds_keypoints(array: Array) -> bool:
+    return (
+        is_float(array.dtype)
+        and array.ndim > 1
+        and (_holds_heatmaps(array) or 2 <= array.shape[-1] <= _MOST_COORDINATES)
+    )
+
+
+def _holds_a_score_for_each(array: Array) -> bool:
+    return is_float(array.dtype) and array.ndim > 0 and array.shape[1:] in ((), (1,), (2,))
+
+
 def _regress(answers: Answers) -> Sums:
     """Count what stays of flags, indices or counts. Floats are left to their ceiling."""
     ours, theirs = (each.reshape(-1, each.shape[-1] if each.ndim > 1 else 1) for each in answers.pair)
@@ -235,6 +278,8 @@ class Kind:
     named: str
     """What such an output's name usually holds."""
     needs_one_shape: bool = True
+    is_guessed: bool = True
+    """False for a task that only the user can tell from a regressor, whose ceilings it keeps."""
 
 
 def _has_floats(*ranks: int, width: int = 0) -> Callable[[Array], bool]:
@@ -267,6 +312,10 @@ TASKS: dict[Task, Kind] = {
     ),
     "embed": Kind(("cosine", "neighbours"), _embed, _has_floats(1, 2, 3, 4, width=2), "hidden|embed|pool|feat"),
     "regress": Kind(("max_error", "kept"), _regress, lambda _: True, "regress|forecast|estimate|variable|offset|coord"),
+    "rerank": Kind(("ndcg", "top1"), _rerank, _holds_a_score_for_each, "logit|score", is_guessed=False),
+    "keypoints": Kind(
+        ("peak_distance",), _keypoints, _holds_keypoints, "heat|point|kpt|pose|landmark", is_guessed=False
+    ),
 }
 """In the order in which they are guessed from an output's name."""
 
@@ -281,13 +330,15 @@ class Scoring:
     """The user's own."""
     skips_caches: bool = False
     """Whether later steps are decoded, in whose logits the caches show."""
+    thresholds: Thresholds = field(default_factory=Thresholds)
+    class_names: Mapping[int, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, options: Options) -> "Scoring":
         """Read the options, and the files that they name."""
         for name, value, kind in (("task", options.task, Task), ("boxes", options.boxes, BoxLayout)):
             if value not in (None, *get_args(kind)):
-                raise UsageError(f"{name} takes {listing(get_args(kind), 10, last='or')}, not {value!r}")
+                raise UsageError(f"{name} takes {listing(get_args(kind), 12, last='or')}, not {value!r}")
         metrics: dict[str, Callable[..., Any]] = {}
         for name, function in map(_metric, several(options.metric)):
             if name in (*metrics, *_BUILT_IN):
@@ -297,11 +348,14 @@ class Scoring:
         if options.labels is None and any(each.metric in ("accuracy", "reference_accuracy") for each in requirements):
             raise UsageError("accuracy is measured against labels: pass them with --labels")
         labels = None if options.labels is None else _labels(options.labels)
-        return cls(options.task, options.boxes, labels, requirements, metrics)
+        thresholds, names = Thresholds(options.confidence, options.iou), options.classes or ()
+        names = read_text(Path(names)).strip().splitlines() if isinstance(names, str | os.PathLike) else names
+        named = dict(enumerate(str(each).strip() for each in names))
+        return cls(options.task, options.boxes, labels, requirements, metrics, False, thresholds, named)
 
     @property
     def is_asked(self) -> bool:
-        return bool(self.task or self.boxes or self.requirements or self.metrics) or self.labels is not None
+        return bool(self.task or self.needed or self.requirements or self.metrics) or self.labels is not None
 
     def stricter(self) -> "Scoring":
         """Give this with a margin on each bound that has a perfect score to move toward."""
@@ -317,9 +371,26 @@ class Scoring:
         needed = [each.metric for each in self.requirements]
         if self.labels is not None:
             needed.insert(0, "accuracy")
-        if self.boxes:
+        if self.boxes or self.thresholds != Thresholds():
             needed.insert(0, "matched")
         return [name for name in dict.fromkeys(needed) if any(name in kind.metrics for kind in TASKS.values())]
+
+
+def class_names_of(sides: Iterable[Side]) -> dict[int, str]:
+    """Find the classes' names: an estimator's, a ZipMap's, those of Transformers' config.json, or Ultralytics' own."""
+    for side in sides:
+        if listed := (side.classifier and side.classifier.classes) or (side.onnx and side.onnx.classes):
+            return dict(enumerate(map(str, listed)))
+        stated = {each.key: each.value for each in side.onnx.model.skeleton.metadata_props} if side.onnx else {}
+        # The names are only shown, so what cannot be read is done without.
+        with suppress(UsageError, ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            folder = side.folder or (Folder.around(side.files[0]) if side.onnx else None)
+            names = (
+                ast.literal_eval(stated["names"]) if "names" in stated else folder and folder.settings.get("id2label")
+            )
+            if isinstance(names, dict):
+                return {int(number): str(name) for number, name in names.items()}
+    return {}
 
 
 def _requirement(text: str, metrics: Iterable[str]) -> Requirement:

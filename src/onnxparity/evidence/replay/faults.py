@@ -403,6 +403,12 @@ def last_needed_splice(replayer: Replayer, allowance: Allowance) -> Region:
     return replayer.region(*next(replayer.results([target])))
 
 
+def joined_with_readers(replayer: Replayer, name: str) -> Region | None:
+    """Find a region that differs once it starts before this cut, as a device fuses nodes without telling."""
+    readers, joined = _targets_reading(replayer, name), replayer.relinked(name, None)
+    return next(filter(None, (joined.suspect(*result) for result in joined.results(readers))), None)
+
+
 def profile(replayer: Replayer, readings: dict[Target, Reading], *, carried: bool) -> list[Point]:
     """Give the chart's points: every region that differs and, in a long graph, the worst of each stretch.
 

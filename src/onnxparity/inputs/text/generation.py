@@ -36,6 +36,8 @@ from onnxparity.verdict.judge import stands_out
 from onnxparity.wording import count
 
 DEFAULT_STEPS = 32
+_SPEECH_STEPS = 224
+"""A transcript goes on to its end, or so far. It is Whisper's own limit for 30 s of sound."""
 _DECODERS = ("ForCausalLM", "LMHeadModel")
 _STRETCH = 32
 """Positions whose error is taken together. The worst single one of hundreds would stand out by chance."""
@@ -233,10 +235,12 @@ class Decoding:
 
     def _greedy(self, decoder: _Decoder) -> tuple[list[int], list[Array]]:
         state, tokens, scores = decoder.start, list[int](), []
+        is_speech = self.generator.language.hears
+        most = int(min(max(_SPEECH_STEPS, self.generator.steps), self._room)) if is_speech else self._most_steps
         while True:
             scores.append(state.logits[0, -1])
             tokens.append(int(scores[-1].argmax()))
-            if len(tokens) >= self._most_steps or tokens[-1] in self.generator.language.end_tokens:
+            if len(tokens) >= most or tokens[-1] in self.generator.language.end_tokens:
                 return tokens, scores
             try:
                 state = decoder.step(state, tokens[-1])
@@ -245,8 +249,11 @@ class Decoding:
 
     @cached_property
     def _most_steps(self) -> int:
-        room = (self.generator.language.context_length or np.inf) - self.first.sample[TOKENS].shape[1] + 1
-        return int(min(self.generator.steps, room))
+        return int(min(self.generator.steps, self._room))
+
+    @property
+    def _room(self) -> float:
+        return (self.generator.language.context_length or np.inf) - self.first.sample[TOKENS].shape[1] + 1
 
     @cached_property
     def _decoders(self) -> tuple[_Decoder, _Decoder]:

@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,7 @@ from onnxparity.sides.folder import Folder, located
 from onnxparity.sides.side import Side
 from onnxparity.tensors.files import READERS, check_readable, natural_order, read_text
 from onnxparity.tensors.values import Array, Spec, Values
-from onnxparity.wording import excerpt, listing, one_line
+from onnxparity.wording import count, excerpt, listing, one_line
 
 VOCABULARIES = (
     "tokenizer.json",
@@ -30,6 +31,9 @@ VOCABULARIES = (
     "vocab.txt",
 )
 EXTRACTORS = ("preprocessor_config.json", "processor_config.json")
+_HEADING = re.compile(
+    r"(query|question|document|doc|passage|context|answer|premise|hypothesis|sentence|text)[ _]?(\d|a|b|pair)?", re.I
+)
 _ENGLISH_WHISPER = 51864
 """The size of its vocabulary. That of a Whisper for many languages is larger."""
 
@@ -42,22 +46,75 @@ class Prompts:
     recordings: Sequence[Path] = ()
     is_chat: bool = False
     tokenizer: str | None = None
+    seconds: Sequence[str] = ()
+    """For pairs, the second text of each."""
+    batch_size: int = 1
+    max_length: int | None = None
+    is_by_query: bool = False
+    """Whether all the pairs with one first text make a batch."""
 
     @classmethod
-    def of(cls, inputs: object, options: Options) -> "Prompts | None":
-        """Read the options, and `inputs` if that names a file of prompts or WAV files."""
+    def of(cls, inputs: object, options: Options, *, takes_text: bool = False) -> "Prompts | None":
+        """Read the options, and `inputs` if that names texts or WAV files. `takes_text` tells pairs from a table."""
         texts, path = several(options.prompt), Path(inputs) if isinstance(inputs, str | os.PathLike) else None
         if texts and inputs is not None:
             raise UsageError("give either --prompt or --inputs; a .txt file for --inputs has one prompt on each line")
+        seconds: list[str] = []
         if path and path.suffix.lower() == ".txt":
             texts = _lines_of(path)
+        elif path and path.suffix.lower() == ".tsv" and (takes_text or options.tokenizer):
+            texts, seconds = _pairs_in(path)
         recordings = _sound_files(path) if path and not options.preprocess else []
-        if options.chat and not texts:
-            raise UsageError("--chat is for prompts: pass --prompt, or a .txt file with --inputs")
+        if (options.chat or options.max_length) and not texts:
+            raise UsageError("--chat and --max-length are for prompts: pass --prompt, or a .txt file with --inputs")
         if options.tokenizer and not (texts or recordings):
             raise UsageError("--tokenizer is for prompts and WAV files: pass --prompt or --inputs")
+        is_by_query = options.task == "rerank" and bool(texts)
+        if is_by_query and (options.batch_size or not seconds):
+            raise UsageError("--task rerank takes a .tsv of queries and documents, and makes one batch of each query")
+        if not (texts or recordings):
+            return None
         tokenizer = os.fspath(options.tokenizer) if options.tokenizer else None
-        return cls(texts, recordings, options.chat, tokenizer) if texts or recordings else None
+        return cls(
+            texts,
+            recordings,
+            options.chat,
+            tokenizer,
+            seconds,
+            options.batch_size or 1,
+            options.max_length,
+            is_by_query,
+        )
+
+    def batches(self) -> Iterator[tuple[str, list[int]]]:
+        """Yield each sample's name, and the places of its texts."""
+        places = range(len(self.texts))
+        if self.is_by_query:
+            queries: dict[str, list[int]] = {}
+            for place in places:
+                queries.setdefault(self.texts[place], []).append(place)
+            yield from ((f"query {number}", batch) for number, batch in enumerate(queries.values(), 1))
+            return
+        for batch in (list(places[start : start + self.batch_size]) for start in places[:: self.batch_size]):
+            alone = f"pair {batch[0] + 1}" if self.seconds else self.texts[batch[0]]
+            yield f"texts {batch[0] + 1} to {batch[-1] + 1}" if batch[1:] else alone, batch
+
+
+def _pairs_in(path: Path) -> tuple[list[str], list[str]]:
+    """Read two texts from each line. A spreadsheet puts a cell with a quote in it into quotes."""
+    rows = [[_unquoted(cell.strip()) for cell in line.rstrip().split("\t")] for line in _lines_of(path) if line.strip()]
+    for row in (row for row in rows if len(row) != 2 or not all(row)):
+        raise UsageError(
+            f"each line of {path} should hold two texts with a tab between them, unlike {excerpt(' '.join(row))}"
+        )
+    is_headed = all(_HEADING.fullmatch(cell) for cell in rows[0])
+    if not rows[is_headed:]:
+        raise UsageError(f"{path} holds no pair")
+    return [first for first, _ in rows[is_headed:]], [second for _, second in rows[is_headed:]]
+
+
+def _unquoted(cell: str) -> str:
+    return cell[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*"', cell) else cell
 
 
 def _sound_files(path: Path) -> list[Path]:
@@ -108,16 +165,61 @@ class Language:
             raise UsageError(f'a prompt is for a model that takes text as "{TOKENS}", and this one does not')
         if self._prompts.recordings and not features:
             raise UsageError('a WAV file is for a model that takes "input_features" or "input_values"')
-        for text in self._prompts.texts:
-            sample = self.from_text(text, wanted)
-            self._check_length(text, sample[SOURCE_TOKENS if SOURCE_TOKENS in wanted else TOKENS].size)
-            yield text, sample
+        truncated = 0
+        for name, places in self._prompts.batches():
+            sample, cut_to = self._batch(places, wanted)
+            if cut_to:
+                notes[:] = [each for each in notes if each != texts_cut(truncated, cut_to[0])]
+                notes.append(texts_cut(truncated := truncated + len(cut_to), cut_to[0]))
+            yield name, sample
         for path in self._prompts.recordings:
             yield str(path), self.from_sound(path, wanted, notes)
 
+    def _batch(self, places: list[int], wanted: Mapping[str, Spec]) -> tuple[Values, list[int]]:
+        """Tokenize some of the texts, padded to one length. Gives the new length of each that was cut, too."""
+        prompts, shape = self._prompts, wanted[SOURCE_TOKENS if SOURCE_TOKENS in wanted else TOKENS].shape
+        fixed = shape[-1] if shape and isinstance(shape[-1], int) and shape[-1] > 1 and MASK in wanted else None
+        # A long prompt is the user's to shorten, but documents that do not fit are usual.
+        limits = prompts.max_length, fixed, self.context_length if prompts.seconds else None
+        most, rows, cut_to = min(filter(None, limits), default=None), [], []
+        for place in places:
+            texts = prompts.texts[place], prompts.seconds[place] if prompts.seconds else None
+            if (row := self._tokens(*texts))[TOKENS].size > (most or math.inf):
+                row = self._tokens(*texts, most)
+                cut_to.append(row[TOKENS].size)
+            self._check_length(prompts.texts[place], row[TOKENS].size)
+            rows.append(row)
+        length = fixed or max(row[TOKENS].size for row in rows)
+        pads = {TOKENS: self.tokenizer().pad_token_id or 0}
+        padded = {
+            name: np.concatenate(
+                [
+                    np.pad(row[name], ((0, 0), (0, length - row[name].size)), constant_values=pads.get(name, 0))
+                    for row in rows
+                ]
+            )
+            for name in rows[0]
+        }
+        return self._for_its_encoder(padded, wanted), cut_to
+
     def from_text(self, text: str, wanted: Mapping[str, Spec]) -> Values:
-        tokens = self._tokens(text)
+        return self._for_its_encoder(self._tokens(text), wanted)
+
+    def _for_its_encoder(self, tokens: Values, wanted: Mapping[str, Spec]) -> Values:
         return {SOURCE_TOKENS: tokens[TOKENS], **self.start()} if SOURCE_TOKENS in wanted else tokens
+
+    @property
+    def hears(self) -> bool:
+        return bool(self._prompts.recordings)
+
+    @property
+    def reads_ctc(self) -> bool:
+        is_ctc = any(name.endswith("ForCTC") for name in self.setting("architectures") or ())
+        return is_ctc and any(folder.holds(VOCABULARIES) for folder in self._folders)
+
+    def transcript_of(self, logits: Array) -> str:
+        """Read a CTC model's scores. Its tokenizer drops the repeats and the blanks."""
+        return str(self.tokenizer().decode(logits[0].argmax(-1).tolist()))
 
     def from_sound(self, path: Path, wanted: Mapping[str, Spec], notes: list[str]) -> Values:
         features = self._features(path, notes)
@@ -166,7 +268,7 @@ class Language:
             return " ".join(map(str, tokens))
         return self.tokenizer().decode(tokens, skip_special_tokens=len(tokens) > 1, clean_up_tokenization_spaces=False)
 
-    def _tokens(self, text: str) -> Values:
+    def _tokens(self, text: str, second: str | None = None, most: int | None = None) -> Values:
         tokenizer, prompt = self.tokenizer(), text
         if self._prompts.is_chat:
             if not tokenizer.chat_template:
@@ -174,14 +276,22 @@ class Language:
             turn = [{"role": "user", "content": text}]
             prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
         try:
-            encoded = tokenizer(prompt, add_special_tokens=not self._prompts.is_chat, verbose=False)
+            encoded = tokenizer(
+                prompt,
+                second,
+                add_special_tokens=not self._prompts.is_chat,
+                truncation=most is not None,
+                max_length=most,
+                return_token_type_ids=True if second else None,  # which tell the two texts apart
+                verbose=False,
+            )
         except Exception as error:  # the tokenizers library raises nothing narrower
             raise UsageError(f"the prompt {excerpt(text)} cannot be tokenized: {one_line(error)}") from error
         return {name: np.array([each], np.int64) for name, each in encoded.items()}
 
     def _check_length(self, text: str, length: int) -> None:
         if not 0 < length <= (most := self.context_length or math.inf):
-            limit = f", and the model's context length is {most:,}" if length else ""
+            limit = f", and the model's context length is {most:,}: --max-length cuts it" if length else ""
             raise UsageError(f"the prompt {excerpt(text)} has {length:,} tokens{limit}")
 
     def _features(self, path: Path, notes: list[str]) -> Values:
@@ -252,6 +362,10 @@ def _waveform(path: Path, rate: int) -> Any:
 
 
 # What the report says
+
+
+def texts_cut(texts: int, length: int) -> str:
+    return f"Cut {count(texts, 'text')} to {length:,} tokens. The rest was not compared."
 
 
 def only_the_start(path: Path, seconds: float) -> str:

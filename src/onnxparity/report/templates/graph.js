@@ -1,5 +1,4 @@
 // The explorable graph. It draws only what is in view, and names only ever become text nodes.
-"use strict";
 
 // In pixels at full size. ACROSS and DOWN go from one box to the next, and leave room for the edges.
 const WIDTH = 168, HEIGHT = 40, ACROSS = 188, DOWN = 64;
@@ -13,22 +12,29 @@ const MOST_LISTED = 30; // a region may be the whole graph
 const SLIP = 4; // a press that moves by fewer pixels is a click, not a drag
 
 const byId = (id) => document.getElementById(id);
-const { nodes, regions } = JSON.parse(byId("graph-data").textContent);
+const { nodes, regions, causes } = JSON.parse(byId("graph-data").textContent);
 const view = byId("view");
 const camera = { x: 0, y: 0, scale: 1 }; // x and y are in the middle of the view
 const edges = nodes.flatMap((node) => node.reads.map((read) => [nodes[read], node]));
 for (const [place, node] of nodes.entries()) {
-  const state = node.region === null ? "unknown" : regions[node.region].agrees ? "agrees" : "differs";
+  const ofItsRegion = node.region === null ? "unknown" : regions[node.region].agrees ? "agrees" : "differs";
+  const state = node.finding ? "differs" : ofItsRegion;
   Object.assign(node, { place, state, x: node.column * ACROSS, y: node.row * DOWN });
 }
 const differing = nodes.filter((node) => node.state === "differs");
-const differences = [...new Set(differing.map((node) => node.region))];
+// One node for each finding, in their order, and then one for each other region that differs.
+const blamed = causes.map((_, index) => nodes.find((node) => node.finding === index + 1));
+const explained = new Set(nodes.filter((node) => node.finding).map((node) => node.region));
+const others = new Map(differing.filter((node) => !explained.has(node.region)).reverse().map((node) => [node.region, node]));
+const differences = [...blamed.filter(Boolean), ...[...others.values()].reverse()];
 const extent = (axis) => [Math.min, Math.max].map((pick) => nodes.reduce((end, node) => pick(end, node[axis]), 0));
 const bounds = { x: extent("x"), y: extent("y") };
 let chosen, matches = [], match = 0, isStale = false;
 
 const clamp = (value, low, high) => Math.max(low, Math.min(value, high));
 const ending = (text) => (text.length <= LETTERS ? text : "\u2026" + text.slice(1 - LETTERS));
+const label = (node) => (node.name.startsWith(`${node.op}:`) ? node.name : `${node.op} ${node.name}`);
+const element = (tag, properties) => Object.assign(document.createElement(tag), properties);
 const isChosen = (node) => node === chosen || (node.region !== null && node.region === chosen.region);
 
 function shape(tag, attributes, ...children) {
@@ -74,6 +80,7 @@ function draw() {
   for (const edge of edges) if (meets(...edge)) byEndsShown[shown.has(edge[0]) + shown.has(edge[1])].push(edge);
   const [passing, leaving, within] = byEndsShown;
   const drawn = within.concat(leaving.concat(passing).slice(0, MOST_LEAVING));
+  view.setAttribute("viewBox", `0 0 ${width} ${height}`); // so that it shrinks to fit a printed page
   const transform = `translate(${width / 2},${height / 2}) scale(${camera.scale})`;
   view.replaceChildren(shape("g", { transform, "text-anchor": "middle" },
     shape("path", { class: "edge", d: drawn.map(curve).join("") }),
@@ -108,13 +115,14 @@ function tick(id, marked, top, bottom) {
 
 function facts(node) {
   const region = regions[node.region], members = nodes.filter(isChosen);
-  const label = (each) => (each.name.startsWith(`${each.op}:`) ? each.name : `${each.op} ${each.name}`);
-  if (!region) return { "Node": label(node), "Its region": "was not replayed" };
+  const link = element("a", { href: `#finding-${node.finding}`, textContent: `${node.finding}. ${causes[node.finding - 1]}` });
+  const named = { "Node": label(node), ...(node.finding && { "Finding": link }) };
+  if (!region) return node.finding ? named : { ...named, "Its region": "was not replayed" };
   const listed = members.slice(0, MOST_LISTED).map(label);
   if (members.length > MOST_LISTED) listed.push(`and ${(members.length - MOST_LISTED).toLocaleString("en")} more`);
   return {
-    "Node": label(node),
-    "Its region": region.agrees ? "agrees" : "differs",
+    ...named,
+    "Its region": !region.agrees ? "differs" : node.finding ? "is within its own rounding" : "agrees",
     "Own relative error": region.error,
     "Allowance": region.allowance,
     "Counterpart": region.counterpart,
@@ -124,7 +132,11 @@ function facts(node) {
 
 function choose(node) {
   chosen = node;
-  const line = (tag, textContent) => Object.assign(document.createElement(tag), { textContent });
+  const line = (tag, content) => {
+    const made = element(tag);
+    made.append(content);
+    return made;
+  };
   const lines = Object.entries(facts(node)).flatMap(([term, told]) => [line("dt", term), line("dd", told)]);
   byId("panel").replaceChildren(...lines);
   tick("strip-chosen", [node], 1.2, 2);
@@ -137,11 +149,11 @@ function goTo(node) {
 }
 
 function search() {
-  const query = byId("search").value.trim().toLowerCase();
-  const has = (text) => text.toLowerCase().includes(query);
-  matches = query ? nodes.filter((node) => has(node.name) || has(node.op)) : [];
+  const query = byId("search").value.trim().toLowerCase().replace(/^(\u2026|\.\.\.)/, "");
+  const names = (node) => [node.name.toLowerCase(), label(node).toLowerCase()];
+  matches = query ? nodes.filter((node) => names(node)[1].includes(query)) : [];
   // "Conv_1" is also part of "Conv_10", so a whole name goes first.
-  match = Math.max(0, matches.findIndex((node) => node.name.toLowerCase() === query));
+  match = Math.max(0, matches.findIndex((node) => names(node).includes(query)));
   byId("matches").value = query ? "no match" : "";
   byId("next").disabled = byId("previous").disabled = !matches.length;
   tick("strip-matches", matches, 0, 2);
@@ -157,8 +169,13 @@ function step(by) {
 }
 
 function nextDifference() {
-  const region = differences[(differences.indexOf(chosen.region) + 1) % differences.length];
-  goTo(differing.find((node) => node.region === region));
+  goTo(differences[(differences.findIndex(isChosen) + 1) % differences.length]);
+}
+
+function reset() {
+  camera.scale = 1;
+  goTo(differences[0] ?? nodes[0]);
+  camera.y = Math.max(camera.y, Math.min(view.clientHeight / 2 - DOWN, bounds.y[1] / 2)); // no empty half on top
 }
 
 const buttons = {
@@ -171,7 +188,22 @@ const buttons = {
   "right": () => pan(view.clientWidth / 2, 0),
   "up": () => pan(0, -view.clientHeight / 2),
   "down": () => pan(0, view.clientHeight / 2),
+  "reset": reset,
 };
+const keys = {
+  "ArrowLeft": "left", "ArrowRight": "right", "ArrowUp": "up", "ArrowDown": "down",
+  "+": "zoom-in", "=": "zoom-in", "-": "zoom-out", "0": "reset",
+};
+view.onkeydown = (event) => {
+  if (!keys[event.key] || event.ctrlKey || event.metaKey || event.altKey) return;
+  event.preventDefault();
+  buttons[keys[event.key]]();
+};
+for (const node of blamed.filter(Boolean)) {
+  const link = element("a", { href: "#graph", className: "on-screen", textContent: "Show it in the graph" });
+  link.onclick = () => goTo(node);
+  byId(`finding-${node.finding}`).querySelector("h2").append(" ", link);
+}
 for (const [id, action] of Object.entries(buttons)) byId(id).onclick = action;
 byId("search").oninput = search;
 byId("search").onkeydown = (event) => {
@@ -183,10 +215,10 @@ byId("strip").onclick = (event) => {
 };
 
 view.addEventListener("wheel", (event) => {
+  if (!(event.ctrlKey || event.metaKey)) return; // the wheel alone scrolls the page; a pinch comes with Ctrl
   event.preventDefault();
   const { left, top, width, height } = view.getBoundingClientRect();
-  if (event.shiftKey) pan(0, event.deltaY || event.deltaX); // some browsers turn it sideways with Shift
-  else zoom(2 ** (-event.deltaY / 300), event.clientX - left - width / 2, event.clientY - top - height / 2);
+  zoom(2 ** (-event.deltaY / 300), event.clientX - left - width / 2, event.clientY - top - height / 2);
 }, { passive: false });
 
 // The node is noted at the press, because a redraw may replace its box before the release.
@@ -210,9 +242,8 @@ window.onresize = redraw;
 
 byId("no-script").remove();
 byId("graph").hidden = false;
-byId("difference").disabled = !differing.length;
+byId("difference").disabled = !differences.length;
 tick("strip-differences", differing, 0, 2);
-goTo(differing[0] ?? nodes[0]);
-camera.y = Math.max(camera.y, Math.min(view.clientHeight / 2 - DOWN, bounds.y[1] / 2)); // no empty half on top
+reset();
 search();
 draw();

@@ -1,0 +1,57 @@
+"""How long sides take on the same samples. They take turns, so that a busy moment slows all alike."""
+
+import time
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from onnxparity import progress
+from onnxparity.errors import RunError
+from onnxparity.sides.side import Side
+from onnxparity.sides.workspace import Workspace
+from onnxparity.tensors.values import Values
+
+Key = TypeVar("Key", bound=Hashable)
+MOST_SAMPLES = 8
+"""The first few stand for all. It caps the cost."""
+_FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS_FOR_EACH = 5, 50, 0.3
+_ALIKE = 1.05
+"""Two sessions of one file differ by a few percent, by where their weights lie in memory."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The quartiles of the seconds for one sample."""
+
+    low: float
+    seconds: float
+    high: float
+
+    def is_slower_than(self, other: "Timing") -> bool:
+        return self.low > other.high and self.seconds > _ALIKE * other.seconds
+
+
+def timed(sides: Mapping[Key, tuple[Side, list[Values]]], workspace: Workspace) -> dict[Key, Timing]:
+    """Time each side on its feeds. One that fails on them, or is only a recording, is left out."""
+    progress.say("timing the sides")
+    workspace.rest()
+    rounds: dict[Key, list[float]] = {}
+    for key, (side, samples) in sides.items():
+        with suppress(RunError):
+            if samples and not side.recording:
+                side.seconds(samples)  # which loads it, and has its runtime plan for each shape
+                rounds[key] = []
+    end = time.monotonic() + _SECONDS_FOR_EACH * len(rounds)
+    for done in range(_MOST_ROUNDS):
+        if done >= _FEWEST_ROUNDS and time.monotonic() > end:
+            break
+        for key in list(rounds):
+            side, samples = sides[key]
+            try:
+                rounds[key].append(side.seconds(samples) / len(samples))
+            except RunError:
+                del rounds[key]
+    return {key: Timing(*map(float, np.percentile(each, (25, 50, 75)))) for key, each in rounds.items()}
