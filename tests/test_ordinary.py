@@ -164,6 +164,23 @@ def test_whisper_gets_its_task_prefix_and_its_sounds_may_lie_in_subfolders():
     shutil.copytree("whisper", "twin")
     change_weight("twin/decoder.onnx", larger)
     only_finding(compare("whisper", "twin", "sounds", **options), "weights-differ")
+    assert result.quality.metrics["wer"] == 0
+
+
+def test_a_ctc_models_word_error_rate_is_of_its_transcripts():
+    import transformers
+
+    Path("ctc").mkdir()
+    Path("ctc/vocab.json").write_text(json.dumps({"<pad>": 0, "|": 1, "A": 2, "B": 3}))
+    transformers.Wav2Vec2CTCTokenizer("ctc/vocab.json").save_pretrained("ctc")
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained("ctc")
+    Path("ctc/config.json").write_text('{"architectures": ["Wav2Vec2ForCTC"]}')
+    text = """(float[1,n] input_values) => (float[1,8,4] logits) {
+        m = ReduceMean(input_values) s = Mul(m, tiny) logits = Add(spoken, s) }"""
+    for name, frames in (("right", [2, 2, 1, 3, 0, 3, 1, 2]), ("wrong", [2, 0, 1, 3, 3, 3, 1, 2])):  # A BB A; A B A
+        saved(model(text, tiny=1e-3, spoken=np.eye(4)[None, frames]), f"ctc/{name}.onnx")
+    soundfile.write("a.wav", normal(8000) / 9, 16000)
+    assert compare("ctc/right.onnx", "ctc/wrong.onnx", "a.wav", require="wer<=0.1").quality.metrics["wer"] == 1 / 3
 
 
 def test_a_changed_activation_in_openvino_ir_is_placed():

@@ -3,13 +3,15 @@
 import base64
 import io
 import json
+import re
+import shlex
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import case, chain, normal, run
+from helpers import case, chain, model, normal, quantized, run, saved, to_float16, wait_until
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
@@ -39,8 +41,8 @@ def opened(browser):
     """Opens a file, which must make no request, raise no error and break no rule of its policy."""
     pages, requests, errors = [], [], []
 
-    def open_page(name="page.html", *, scripts=True):
-        page = browser.new_page(java_script_enabled=scripts)
+    def open_page(name="page.html", *, scripts=True, width=1280, **options):
+        page = browser.new_page(java_script_enabled=scripts, viewport={"width": width, "height": 720}, **options)
         pages.append(page)
         page.on("request", lambda request: requests.append(request.url))
         page.on("pageerror", errors.append)
@@ -151,6 +153,7 @@ def test_only_what_is_in_view_is_drawn(opened, result, width):
     assert page.inner_text("#matches") == "1 of 10,000"
     page.fill("#search", "n5050")
     page.hover("#view")
+    page.keyboard.down("Control")
     page.mouse.wheel(0, 5000)
     expect(page.locator("#view text")).to_have_count(0)
     assert 20 < page.locator(".vertex").count() < 2000 and vertex(page, 5050).count() == 1
@@ -219,7 +222,9 @@ def test_the_buttons_the_wheel_and_dragging_zoom_and_pan(opened, result):
 
     x, y = middle(settled(page, 31))
     page.mouse.move(x, y)
+    page.keyboard.down("Control")
     page.mouse.wheel(0, 400)
+    page.keyboard.up("Control")
     expect(page.locator("#view text")).to_have_count(0)
     assert settled(page, 31)["width"] < width / 2 and middle(settled(page, 31)) == pytest.approx((x, y), abs=1)
 
@@ -235,8 +240,8 @@ def test_quality_leads_and_reads_with_scripts_off(opened, result):
     write(result, quality=quality())
     page = opened(scripts=False)
     text = page.inner_text("body")
-    told = ["DIFFERENT", "top-1 kept on 37 of 40", "Missed: top1>=0.99", "error 31.0%", "class 281 became 285"]
-    places = [text.index(each) for each in (*told, "no number", "The error along", "1. ", "60 nodes needs scripts")]
+    told = ["DIFFERENT", "top-1 kept on 37 of 40", "1. ", "Missed: top1>=0.99", "error 31.0%", "class 281 became 285"]
+    places = [text.index(each) for each in (*told, "no number", "The error along", "needs scripts")]
     assert places == sorted(places) and page.is_hidden("#graph")
     assert (
         HOSTILE in page.locator(".sample").first.inner_text() and HOSTILE in page.locator(".finding").first.inner_text()
@@ -303,4 +308,106 @@ def test_a_report_from_before_quality_and_the_graph_gives_a_page(opened, result)
     Path("report.json").write_text(json.dumps(report))
     assert run("show", "report.json", "--html", "page.html").code == 1
     page = opened()
-    assert page.locator(".finding").count() == 2 and page.locator("script, #graph, .quality, .ranges").count() == 0
+    assert page.locator(".finding").count() == 2 and page.locator("#graph, .quality, .ranges").count() == 0
+
+
+@pytest.fixture
+def miscalibrated():
+    """Runs the command on ten samples, of which the last is the loudest."""
+    network = model("(float[n,8] x) => (float[n,5] logits) { a = Relu(x) logits = MatMul(a, w) }", w=normal(8, 5))
+    Path("data").mkdir()
+    for index in range(10):
+        np.savez(f"data/{index}.npz", x=normal(1, 8, seed=index) * (9 + index))
+    sides = saved(network, "m.onnx"), saved(quantized(network, normal(64, 8) / 9), "it's int8.onnx")
+    options = "--inputs", Path("data").absolute(), "--html", "page.html", "--json", "r.json", "--header", "Key: hunter2"
+    return run("compare", *sides, *options), json.loads(Path("r.json").read_text())
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_a_finding_is_on_the_first_screen_and_it_and_its_node_lead_to_each_other(opened, miscalibrated, width):
+    page, finding = opened(width=width), miscalibrated[1]["findings"][0]
+    assert finding["cause"] == "calibration" and page.locator(".finding").first.bounding_box()["y"] < 400
+    assert page.evaluate("document.documentElement.scrollWidth") == width
+    assert all(cell.bounding_box()["height"] < 35 for cell in page.locator(".outputs td").all())
+    assert page.locator(".profile text").first.bounding_box()["height"] > 10
+    label = f"{finding['candidate_ops'][0]} {finding['candidate_nodes'][0]}"
+    assert panel(page)["Node"] == label and "not replayed" not in page.inner_text("#panel")
+    page.fill("#search", "MatMul logits")
+    assert panel(page)["Node"] == "MatMul logits"
+    page.click("text=Show it in the graph")
+    expect(page.locator(".vertex.chosen.differs").first).to_be_in_viewport()
+    page.click("#panel a")
+    expect(page.locator(".finding h2").first).to_be_in_viewport()
+
+
+def test_the_page_the_terminal_and_the_json_give_the_same_figures(opened, miscalibrated):
+    (outcome, report), page = miscalibrated, opened(permissions=["clipboard-read", "clipboard-write"])
+    gap, quality = report["outputs"][0], report["quality"]
+    _, _, largest, share = page.locator(".outputs td").all_inner_texts()
+    assert largest == f"{gap['max_error']:.2g}" == f"{report['precision']['outputs'][0]['max_error']:.2g}"
+    assert float(share[:-1]) == pytest.approx(100 * gap["error_to_spread"], rel=0.05)
+    assert gap["error_to_spread"] == pytest.approx(quality["metrics"]["error_to_spread"])
+    for told in (f"largest error {largest}", f"{share} of", page.inner_text(".lead"), report["summary"]):
+        assert told in outcome.text and told in page.inner_text("body")
+    assert f"6 of 10 samples, of which {quality['changed_samples']} get another class" in page.inner_text(".quality")
+    assert all(len(name) == len("0.npz") for name in page.locator(".sample code").all_inner_texts())
+
+    page.locator(".copyable button").last.click()
+    expect(page.locator(".copyable button").last).to_have_text("Copied")
+    command = page.evaluate("navigator.clipboard.readText()")
+    assert shlex.split(command)[:4] == ["onnxparity", "compare", "m.onnx", "it's int8.onnx"]
+    assert "hunter2" not in Path("page.html").read_text() and report["command_line"] is None
+
+
+def test_the_wheel_scrolls_the_page_and_keys_move_the_graph(opened, result):
+    write(result)
+    page = opened()
+    page.hover("#view")
+    before, top = settled(page, 31), page.evaluate("scrollY")
+    page.mouse.wheel(0, -50)
+    wait_until(lambda: page.evaluate("scrollY") < top)
+    start = settled(page, 31)
+    assert start["width"] == before["width"]
+    for key in ("+", "ArrowUp", "ArrowDown"):
+        page.press("#view", key)
+    assert settled(page, 31)["width"] > start["width"]
+    page.press("#view", "0")
+    assert settled(page, 31)["width"] == pytest.approx(start["width"])
+
+
+def test_a_crash_is_plotted_off_the_axis(opened):
+    text = "(float[4,8] x) => (float[4,8] y) { a = Tanh(x) y = Gather<axis=1>(a, i) }"
+    compare(*(model(text, i=list(range(start, start + 8))) for start in (0, 1)), {"x": normal(4, 8)}, html="page.html")
+    page = opened()
+    line = page.locator(".profile svg text", has_text="no number").bounding_box()
+    assert middle(page.locator("circle.fault").bounding_box())[1] == pytest.approx(middle(line)[1], abs=4)
+
+
+def test_a_pass_has_no_red_and_the_page_follows_a_dark_theme_but_prints_light(opened, result):
+    write(result, verdict="equivalent", findings=[], quality=quality())
+    page = opened(color_scheme="dark")
+
+    def colour(selector, part="color"):
+        return list(
+            map(int, re.findall(r"\d+", page.locator(selector).first.evaluate(f"e => getComputedStyle(e).{part}")))
+        )
+
+    assert (
+        "but the outputs survive that" in page.inner_text(".profile")
+        and max(colour(".onnxparity", "backgroundColor")) < 40
+    )
+    assert all(2 * green > red for red, green, _ in (colour(".alarm"), colour("circle.fault", "fill")))
+    page.emulate_media(media="print")
+    assert min(colour(".onnxparity", "backgroundColor")) == 255 and page.is_hidden(".tools")
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_a_ranking_has_its_table_and_its_plot(opened, width):
+    network, wrong = (chain("y = MatMul(x, w)", w=normal(8, 8) * k) for k in (1, 1.5))
+    names = saved(network, "m.onnx"), saved(to_float16(network), "<i>half.onnx"), saved(wrong, "wrong.onnx"), "no.onnx"
+    outcome = run("rank", *names, "--html", "page.html")
+    page = opened(width=width)
+    rows = [" ".join(each.split()[1:]) for each in page.locator(".ranking tr").all_inner_texts()[1:]]
+    assert len(rows) == 4 and all(row in outcome.text for row in rows) and "<i>half.onnx" in page.inner_text(".best")
+    heights = [page.locator(f".dot.{kind}").bounding_box()["y"] for kind in ("bad", "good", "reference")]
+    assert heights == sorted(heights) and page.evaluate("document.documentElement.scrollWidth") == width

@@ -12,6 +12,7 @@ from scipy import spatial, special, stats
 
 from onnxparity import UsageError, assert_parity, compare
 from onnxparity.evidence.metrics.measuring import measure
+from onnxparity.evidence.metrics.orders import word_errors
 from onnxparity.evidence.metrics.scorecard import Scorecard
 from onnxparity.evidence.metrics.tasks import Scoring
 from onnxparity.options import Options
@@ -269,3 +270,84 @@ def test_the_report_leads_with_quality_and_overwrites_no_labels():
     assert outcome.out.split("\n\n")[1].startswith("Quality: top-1 kept on 29") and "too few to tell" in outcome.text
     assert json.loads(Path("report.json").read_text())["quality"]["task"] == "classify"
     assert run(*command, "--json", "labels.npy").code == 2 and np.load("labels.npy").shape == (297,)
+
+
+scores = st.lists(st.tuples(st.integers(-5, 5), st.integers(-5, 5)), min_size=2, max_size=12)
+
+
+@given(st.lists(scores, min_size=1, max_size=3))
+def test_ndcg_is_scikit_learns_with_gains_by_the_references_order(queries):
+    from sklearn.metrics import ndcg_score
+
+    queries = [np.float32(each).T for each in queries]
+    found = quality_of(*(({"logits": a[:, None]}, {"logits": b[:, None]}) for a, b in queries), task="rerank")
+    expected = [ndcg_score([1 / stats.rankdata(-a, "min")], [b]) for a, b in queries]
+    assert found.metrics["ndcg"] == pytest.approx(np.mean(expected))
+    assert found.metrics["top1"] == np.mean([(a[b == b.max()] == a.max()).all() for a, b in queries])
+
+
+def test_peak_distance_is_scipys_for_heatmaps_and_for_coordinates():
+    from scipy.ndimage import maximum_position
+
+    ours, theirs = (maps := normal(2, 5, 16, 12)), noisy(maps)
+    peaks = [[maximum_position(each) for each in side.reshape(10, 16, 12)] for side in (ours, theirs)]
+    expected = np.diag(spatial.distance.cdist(*peaks)).mean()
+    for turn in ((0, 1, 2, 3), (0, 2, 3, 1)):
+        found = quality_of(({"y": ours.transpose(turn)}, {"y": theirs.transpose(turn)}), task="keypoints")
+        assert 0 < expected == pytest.approx(found.metrics["peak_distance"])
+    ours, theirs = (points := normal(4, 17, 3)), noisy(points)
+    expected = np.diag(spatial.distance.cdist(*(each.reshape(-1, 3)[:, :2] for each in (ours, theirs)))).mean()
+    assert quality_of(({"y": ours}, {"y": theirs}), task="keypoints").metrics["peak_distance"] == pytest.approx(
+        expected
+    )
+
+
+def test_a_keypoint_that_is_not_there_counts_only_if_the_candidate_finds_it():
+    ours = np.zeros((1, 2, 8, 8), np.float32)
+    ours[0, 0, 3, 3] = 1
+    faint, found = ours.copy(), ours.copy()
+    faint[0, 1, 6, 0], found[0, 1, 6, 0] = 0.01, 0.9
+    distances = [
+        quality_of(({"y": ours}, {"y": each}), task="keypoints").metrics["peak_distance"] for each in (faint, found)
+    ]
+    assert distances == [0, 3]
+
+
+@given(*[st.lists(st.sampled_from(["a", "b", "it's", "dog"]), min_size=1, max_size=9).map(" ".join)] * 2)
+def test_the_word_error_rate_is_jiwers(ours, theirs):
+    import jiwer
+
+    errors, words = word_errors(f" {ours.title()}.", theirs.replace(" ", ", "))
+    assert errors / words == pytest.approx(jiwer.wer(ours, theirs))
+
+
+def test_the_applications_confidence_and_suppression_are_torchvisions():
+    import torch
+    from torchvision.ops import batched_nms
+
+    rng = np.random.default_rng(0)
+    corners = rng.uniform(0, 40, (300, 2))
+    boxes, scores = np.hstack([corners, corners + rng.uniform(20, 40, (300, 2))]), rng.random((300, 5)) ** 3
+    head = {"boxes": np.float32(np.hstack([boxes, scores]))[None]}
+    is_confident = scores.max(1) >= 0.6
+    kept = batched_nms(*(torch.tensor(each[is_confident]) for each in (boxes, scores.max(1), scores.argmax(1))), 0.45)
+    assert quality_of((head, head), confidence=0.6).counts["matched"] == is_confident.sum()
+    assert quality_of((head, head), confidence=0.6, iou=0.45).counts["matched"] == len(kept) < is_confident.sum()
+    # An object that the default confidence hides is lost.
+    weak = {"boxes": np.float32([[[0.5, 0.5, 9.5, 9.5, 0.1, 0.01, 0.01, 0.01]]])}
+    lost = {"boxes": weak["boxes"] * np.float32([1, 1, 1, 1, 0.2, 1, 1, 1])}
+    assert [quality_of((weak, lost), confidence=each).metrics["matched"] for each in (0.25, 0.05)] == [1, 0]
+
+
+def test_the_worst_classes_go_by_the_models_names_or_the_users():
+    weights = normal(8, 3)
+    sides = [
+        model("(float[n,8] x) => (float[n,3] logits) { logits = MatMul(x, w) }", w=weights * k) for k in (1, [1, 0, 1])
+    ]
+    sides[0].metadata_props.add(key="names", value="{0: 'cat', 1: 'dog', 2: 'owl'}")
+    rows = {"x": normal(200, 8, seed=1)}
+    ours, theirs = ((rows["x"] @ (weights * k)).argmax(1) for k in (1, [1, 0, 1]))
+    worst = compare(*sides, rows, task="classify").quality.worst_classes[0]
+    assert (worst.name, worst.kept, worst.count) == ("dog", ((ours == 1) & (theirs == 1)).sum(), (ours == 1).sum())
+    Path("names.txt").write_bytes("\ufeffKatze\r\nHund\r\nEule\r\n".encode())
+    assert "Hund (" in str(compare(*sides, rows, task="classify", classes="names.txt"))

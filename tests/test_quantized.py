@@ -206,7 +206,7 @@ def test_a_rescue_meets_the_requirement_on_unseen_rows_and_so_does_its_recipe(fo
     assert compared(lopsided(), "fixed.onnx", unseen, require=require).precision.kind == "quantized"
     assert compared(lopsided(), "fixed.onnx", unseen, require=require).ok
     excluded = result.fix.nodes_in_float32
-    assert "b" in excluded and f"nodes_to_exclude={excluded}" in result.fix.summary
+    assert "b" in excluded
     assert compared(lopsided(), convert(nodes_to_exclude=excluded), unseen, require=require).ok
 
 
@@ -219,7 +219,8 @@ def test_a_requirement_that_takes_all_of_it_in_float32_writes_nothing():
 def test_a_float16_fix_gives_the_block_list():
     case("fp16_epsilon_clamped")
     result = compare("before.onnx", "after.onnx", "inputs.npz", fix="fixed.onnx")
-    assert "node_block_list=" in result.fix.summary
+    assert f"node_block_list={result.fix.nodes_in_float32}" in "".join(result.fix.code)
+    assert "Not verified" not in result.fix.summary
     again = OnnxModel(onnx.load("before.onnx"))
     again.convert_float_to_float16(keep_io_types=True, node_block_list=result.fix.nodes_in_float32)
     again.topological_sort()

@@ -157,7 +157,7 @@ class _Contest:
         comparison = Comparison(samples, self.plan.fitted_to(samples, self.options))
         result = result_of(comparison, diagnosis := comparison.run())
         add_quality(result, comparison, diagnosis)
-        self._notes += samples.notes
+        self._notes += samples.notes + samples.files.notes()
         if not (comparison.first.has_failed() or samples.recordings):
             self._to_time[len(self._rows)] = samples.pair.candidate, samples.feeds_of("candidate", MOST_SAMPLES)
             self._to_time[None] = samples.pair.reference, samples.feeds_of("reference", MOST_SAMPLES)

@@ -114,8 +114,8 @@ class Files:
     """For each sample that is a recorded call, by its name."""
     fed: set[str] = field(default_factory=set)
     """The inputs that any of those calls has. One with a default may be left out of the first."""
-    _of_calls: list[str] = field(default_factory=list)
-    """Notes on the calls that a recording lacks."""
+    remarks: list[str] = field(default_factory=list)
+    """On what was left out as the samples were read: a recording's calls, or the ends of texts and sounds."""
 
     def samples(self, source: str | os.PathLike[str] | Calls) -> Iterator[Values]:
         for name, sample in self.calls(source) if isinstance(source, Calls) else self.named_samples(os.fspath(source)):
@@ -150,7 +150,7 @@ class Files:
 
     def calls(self, calls: Calls) -> Iterator[tuple[str, Values]]:
         """Yield the inputs of each call."""
-        self._of_calls = calls.manifest.notes(calls.model)
+        self.remarks = calls.manifest.notes(calls.model)
         self.fed = {name for call in calls for name in call.inputs}
         for call in calls:
             if self.wanted and not call.inputs:
@@ -207,7 +207,7 @@ class Files:
                 yield str(path), error
 
     def notes(self) -> list[str]:
-        return [no_pictures(self.left_out)] if self.preprocess and self.left_out else self._of_calls
+        return [no_pictures(self.left_out)] if self.preprocess and self.left_out else self.remarks
 
 
 def sample_of(item: Any, wanted: dict[str, Spec]) -> Values:

@@ -245,7 +245,7 @@ class Samples:
             return None if isinstance(answer, RunError) else answer.get(LOGITS)
 
         def samples() -> Iterator[Values]:
-            for name, sample in self.language.samples(self.pair.wanted, self.notes):
+            for name, sample in self.language.samples(self.pair.wanted, self.files.remarks):
                 self.files.names.append(name)
                 yield whole(self.language.with_task_prefix(sample, scores_after))
 

@@ -1,11 +1,11 @@
-"""The report as a page: it makes no request, names in it stay text, and only its graph and its buttons need a script."""
+"""The report as a page: it makes no request, names in it stay text, and only its graph and buttons need a script."""
 
 import base64
 import hashlib
-import os
 import re
 from functools import cache
 from importlib.resources import files
+from pathlib import Path
 
 import jinja2
 
@@ -100,9 +100,11 @@ def _percent(share: float) -> str:
 
 def _labelled(samples: list[WorstSample]) -> list[tuple[str, WorstSample]]:
     """Name each sample that is a file without the folder that they all lie in, which tells only of this machine."""
-    files = [each.name for each in samples if os.path.isabs(each.name)]  # noqa: PTH117  (a prompt may be no path at all)
-    folder = os.path.commonprefix(files).rpartition(os.sep)[0] + os.sep
-    return [(each.name.removeprefix(folder) if each.name in files else each.name, each) for each in samples]
+    paths = {each.name: Path(each.name) for each in samples if Path(each.name).is_absolute()}
+    folders = (folder for path in paths.values() for folder in path.parents)
+    shared = next((each for each in folders if all(each in path.parents for path in paths.values())), None)
+    labels = {name: str(path.relative_to(shared)) for name, path in paths.items()} if shared else {}
+    return [(labels.get(each.name, each.name), each) for each in samples]
 
 
 def _is_jpeg(thumbnail: str | None) -> bool:

@@ -83,7 +83,7 @@ class DataSet:
                 name = samples.name(number) if is_sound else f"{self._inputs}#{number}"
                 digest = checksum(flatten(_arrays(sample)))
                 yield Item(name, digest, self._sides, sample, self._imports, (number - 1, None), source)
-            self._notes = samples.notes
+            self._notes = samples.notes + samples.files.notes()
 
     def _as_they_are(self) -> Iterator[Item]:
         for place, (name, sample) in enumerate(self._reader.named_samples(self._inputs)):
