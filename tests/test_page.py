@@ -349,7 +349,7 @@ def test_the_page_the_terminal_and_the_json_give_the_same_figures(opened, miscal
     assert gap["error_to_spread"] == pytest.approx(quality["metrics"]["error_to_spread"])
     for told in (f"largest error {largest}", f"{share} of", page.inner_text(".lead"), report["summary"]):
         assert told in outcome.text and told in page.inner_text("body")
-    assert f"6 of 10 samples, of which {quality['changed_samples']} get another class" in page.inner_text(".quality")
+    assert f"6 of 10 samples. In all, {quality['changed_samples']} get another class" in page.inner_text(".quality")
     assert all(len(name) == len("0.npz") for name in page.locator(".sample code").all_inner_texts())
 
     page.locator(".copyable button").last.click()

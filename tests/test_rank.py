@@ -84,9 +84,9 @@ def test_the_best_is_the_fastest_that_passes_or_the_smallest_of_those_as_fast():
     rows = [
         Ranked("", verdict, bytes=size) for verdict, size in (("different", 1), ("equivalent", 9), ("equivalent", 5))
     ]
-    fastest, fast = Timing(0.9, 1, 1.1), Timing(1.9, 2, 2.1)
-    assert ranking._best(rows, {0: fastest, 1: fast, 2: Timing(2.9, 3, 3.1)}) == (1, [])
-    assert ranking._best(rows, {0: fastest, 1: fast, 2: Timing(2.05, 2.2, 2.4)}) == (2, [1])
+    fastest, fast = Timing([0.9, 1, 1.1]), Timing([1.9, 2, 2.1])
+    assert ranking._best(rows, {0: fastest, 1: fast, 2: Timing([2.9, 3, 3.1])}) == (1, [])
+    assert ranking._best(rows, {0: fastest, 1: fast, 2: Timing([2.4, 2.2, 2.05])}) == (2, [1])
     assert ranking._best(rows[:1], {0: fastest}) == (None, [])
 
 

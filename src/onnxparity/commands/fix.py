@@ -55,6 +55,8 @@ def write_fix(comparison: Comparison, diagnosis: Diagnosis, path: Path) -> Writt
     errors = [each.relative_l2 or 0 for each in comparison.ledger.as_run.accuracies()] if kind else []
     if diagnosis.agrees and (has_target or max(errors, default=0) <= WORTH_CUTTING):
         return Written(nothing_to_fix(can_widen=bool(kind and not has_target)))
+    if diagnosis.verdict == "inconclusive" and comparison.ledger.verdict().misses:
+        diagnosis = replace(diagnosis, is_rounding=True)  # a loss that is likely, though not sure, is worth curing
     if not (graphs := candidate.onnx):
         return Written(no_model(_fix_elsewhere(diagnosis)))
     if takes_a_folder(candidate.name, path):
@@ -137,7 +139,7 @@ def _write_file(comparison: Comparison, diagnosis: Diagnosis, path: Path) -> Wri
 
     written = Written("", str(path), names, costs=costs_of(best, files, timings, comparison))
     is_no_faster = (
-        bool(kind) and {best, "reference"} <= timings.keys() and not timings["reference"].is_slower_than(timings[best])
+        bool(kind) and {best, "reference"} <= timings.keys() and not timings["reference"].has_margin_over(timings[best])
     )
     told = [model_written(files, len(candidate.model.graph.nodes), len(best.model.graph.nodes), best.inputs)]
     told += [] if best.recipe else [*filter(None, [fixer.refit]), *fixer.remarks]

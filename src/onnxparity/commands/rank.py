@@ -177,7 +177,7 @@ class _Contest:
             (reference if place is None else rows[place]).seconds = timing.seconds
         best, rivals = _best(rows, timings)
         notes = list(dict.fromkeys(self._notes))
-        if best is not None and {best, None} <= timings.keys() and not timings[None].is_slower_than(timings[best]):
+        if best is not None and {best, None} <= timings.keys() and not timings[None].has_margin_over(timings[best]):
             notes.insert(0, no_faster(reference, rows[best]))
         return Ranking(
             best=None if best is None else rows[best].name,

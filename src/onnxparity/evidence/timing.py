@@ -1,7 +1,7 @@
 """How long sides take on the same samples. They take turns, so that a busy moment slows all alike."""
 
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
@@ -24,14 +24,19 @@ _ALIKE = 1.05
 
 @dataclass(frozen=True)
 class Timing:
-    """The quartiles of the seconds for one sample."""
+    rounds: Sequence[float]
+    """The seconds for one sample, in each round."""
 
-    low: float
-    seconds: float
-    high: float
+    @property
+    def seconds(self) -> float:
+        return float(np.median(self.rounds))
 
     def is_slower_than(self, other: "Timing") -> bool:
-        return self.low > other.high and self.seconds > _ALIKE * other.seconds
+        """Say whether it is so by a margin, and in three rounds of four."""
+        return self.has_margin_over(other) and bool(np.mean(np.greater(self.rounds, other.rounds)) >= 0.75)
+
+    def has_margin_over(self, other: "Timing") -> bool:
+        return self.seconds > _ALIKE * other.seconds
 
 
 def timed(sides: Mapping[Key, tuple[Side, list[Values]]], workspace: Workspace) -> dict[Key, Timing]:
@@ -54,4 +59,4 @@ def timed(sides: Mapping[Key, tuple[Side, list[Values]]], workspace: Workspace) 
                 rounds[key].append(side.seconds(samples) / len(samples))
             except RunError:
                 del rounds[key]
-    return {key: Timing(*map(float, np.percentile(each, (25, 50, 75)))) for key, each in rounds.items()}
+    return {key: Timing(each) for key, each in rounds.items()}

@@ -57,7 +57,7 @@ def _graph(report: Report) -> dict[str, object]:
     ]
     regions = [
         {
-            "error": _figure(region.error, "a NaN or another shape"),
+            "error": _figure(region.error, "a failure, a NaN or another shape"),
             "allowance": _figure(region.allowance, "no number"),
             "agrees": region.agrees,
             "counterpart": printable(region.counterpart),

@@ -71,7 +71,7 @@ def remarks(quality: Quality, is_generated: bool) -> Iterator[str]:
     yield f'{task}, measured on "{quality.output}" over {rows_and_samples(quality.rows, quality.samples)}{boxes}.'
     if quality.worst_classes and not is_generated:
         told = (f"{each.name} ({each.kept:,} of {each.count:,} kept)" for each in quality.worst_classes)
-        yield f"The worst {'classes are' if quality.worst_classes[1:] else 'class is'} {listing(told)}."
+        yield f"The worst by class: {listing(told)}."
     for is_met, word in ((False, "Missed"), (True, "Met")):
         if chosen := [each for each in quality.requirements if each.is_met == is_met]:
             yield f"{word}: {listing(chosen)}."
@@ -88,8 +88,8 @@ def remarks(quality: Quality, is_generated: bool) -> Iterator[str]:
 
 def of_the_worst(quality: Quality) -> str:
     """Say which samples the page shows, of how many."""
-    changed = f", of which {quality.changed_samples:,} get another class" if quality.changed_samples else ""
-    shown = f"These are {len(quality.worst)} of {count(quality.samples, 'sample')}{changed}."
+    changed = f" In all, {quality.changed_samples:,} get another class." if quality.changed_samples else ""
+    shown = f"These are {len(quality.worst)} of {count(quality.samples, 'sample')}.{changed}"
     return f"{shown} Each error is a share of the spread of the reference's output."
 
 
