@@ -137,3 +137,11 @@ def test_a_wrong_kernel_is_named_reproduced_and_avoided(gpu, half, scale, advice
     assert finding.candidate_nodes == ["total"] and advice in finding.fix.summary and finding.fix.verified
     assert repro() == 1 and "ReduceLogSumExp" in operators("repro/candidate.onnx")
     assert compare(exact, f"fixed.onnx@{gpu}" if half else f"{side},cpu_nodes=total", X, search="none").ok
+
+
+def test_a_side_that_is_declared_float16_is_judged_so_though_its_runtime_computes_in_float32():
+    saved(network(), "m.onnx")
+    saved(chain("a = Mul(x, k) b = Mul(a, a) y = Sqrt(b)", "32,64", k=1000.0), "loud.onnx")
+    assert compare("m.onnx", "m.onnx@ort:precision=float16", X).ok
+    finding = only_finding(compare("loud.onnx", "loud.onnx@ort:precision=float16", X), "precision")
+    assert "overflows" in finding.summary and finding.candidate_nodes == ["b"]

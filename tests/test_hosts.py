@@ -118,6 +118,7 @@ def test_a_crash_or_a_hang_there_is_the_models(sshd, unruly, how, told):
     ("before", "told"),
     [
         ("ulimit -f 8; trap '' XFSZ", "host device: cannot write to"),
+        ("echo welcome", "host device: its Python prints 'welcome'"),
         ("exit 127", "host device: its Python exited with status 127"),
         ('set -- -S "$@"', "host device: .* lacks numpy"),
     ],

@@ -289,11 +289,12 @@ def test_ndcg_is_scikit_learns_with_gains_by_the_references_order(queries):
 def test_peak_distance_is_scipys_for_heatmaps_and_for_coordinates():
     from scipy.ndimage import maximum_position
 
-    ours, theirs = (maps := normal(2, 5, 16, 12)), noisy(maps)
-    peaks = [[maximum_position(each) for each in side.reshape(10, 16, 12)] for side in (ours, theirs)]
+    ours, theirs = (maps := normal(2, 15, 16, 12)), noisy(maps)
+    peaks = [[maximum_position(each) for each in side.reshape(30, 16, 12)] for side in (ours, theirs)]
     expected = np.diag(spatial.distance.cdist(*peaks)).mean()
     for turn in ((0, 1, 2, 3), (0, 2, 3, 1)):
-        found = quality_of(({"y": ours.transpose(turn)}, {"y": theirs.transpose(turn)}), task="keypoints")
+        picture = {"x": normal(2, 3, 64, 48).transpose(turn)}
+        found = quality_of(({"y": ours.transpose(turn)}, {"y": theirs.transpose(turn)}, picture), task="keypoints")
         assert 0 < expected == pytest.approx(found.metrics["peak_distance"])
     ours, theirs = (points := normal(4, 17, 3)), noisy(points)
     expected = np.diag(spatial.distance.cdist(*(each.reshape(-1, 3)[:, :2] for each in (ours, theirs)))).mean()
@@ -319,6 +320,32 @@ def test_the_word_error_rate_is_jiwers(ours, theirs):
 
     errors, words = word_errors(f" {ours.title()}.", theirs.replace(" ", ", "))
     assert errors / words == pytest.approx(jiwer.wer(ours, theirs))
+
+
+def test_a_vowel_sign_counts_and_a_chinese_character_is_a_word():
+    assert word_errors("दाल दाल", "दिल दाल") == (1, 2) and word_errors("今天下雨。", "今天下雪") == (1, 4)
+
+
+def test_coordinates_have_a_bound_in_their_own_units_and_maps_of_one_axis_their_own_peaks():
+    points = model("(float[n,17,3] x) => (float[n,17,3] y) { y = Sigmoid(x) }")
+    rows = {"x": normal(40, 17, 3)}
+    fine, coarse = (quantized(points, rows["x"] * k) for k in (1, 30))
+    assert compare(points, fine, rows, task="keypoints", search="none").ok
+    assert "peak_distance" in compare(points, coarse, rows, task="keypoints", search="none").summary
+    ours = np.eye(384, dtype=np.float32)[None, :17]
+    assert quality_of(({"x": ours}, {"x": np.roll(ours, 3, -1)}), task="keypoints").metrics["peak_distance"] == 3
+
+
+def test_a_task_that_the_user_has_set_is_not_met_where_it_measures_nothing():
+    scorer = model("(float[n,8] x) => (float[n,1] logits) { logits = MatMul(x, w) }", w=normal(8, 1))
+    rows = normal(40, 8, seed=1)
+    verdicts = [
+        compare(
+            scorer, quantized(scorer, rows), [{"x": each} for each in np.split(rows, queries)], task="rerank"
+        ).verdict
+        for queries in (5, 40)
+    ]
+    assert verdicts == ["equivalent", "inconclusive"]
 
 
 def test_the_applications_confidence_and_suppression_are_torchvisions():
@@ -351,3 +378,5 @@ def test_the_worst_classes_go_by_the_models_names_or_the_users():
     assert (worst.name, worst.kept, worst.count) == ("dog", ((ours == 1) & (theirs == 1)).sum(), (ours == 1).sum())
     Path("names.txt").write_bytes("\ufeffKatze\r\nHund\r\nEule\r\n".encode())
     assert "Hund (" in str(compare(*sides, rows, task="classify", classes="names.txt"))
+    with pytest.raises(UsageError, match="4 names, and the model has 3"):
+        compare(*sides, rows, task="classify", classes=np.array(["background", "cat", "dog", "owl"]))

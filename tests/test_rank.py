@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 import rewrites
-from helpers import chain, normal, plain_run, quantized, run, saved, to_float16
+from helpers import chain, model, normal, plain_run, quantized, run, saved, to_float16
 from onnxruntime.quantization import QuantFormat
 
 from onnxparity import UsageError, compare, rank
@@ -99,14 +99,15 @@ def lopsided():
 
 
 def test_a_scale_for_each_channel_is_tried_first_and_the_printed_call_gives_the_written_model():
-    candidate = saved(rewrites.dynamic_int8(lopsided(), reduce_range=True), "int8.onnx")
+    (made := rewrites.dynamic_int8(lopsided(), reduce_range=True)).metadata_props.add(key="author", value="me")
+    candidate = saved(made, "int8.onnx")
     options = {"require": "error_to_spread<=0.1", "search": "none"}
     result = compare(saved(lopsided(), "m.onnx"), candidate, X, fix="fixed.onnx", **options)
-    assert result.verdict == "different" and "per_channel=True" in result.findings[0].fix.summary
-    written = plain_run("fixed.onnx", X)
-    Path("fixed.onnx").unlink()
+    assert result.verdict == "different" and "per_channel=True" in result.fix.code[-1]
     exec("\n".join(result.fix.code))
-    assert np.array_equal(written, plain_run("fixed.onnx", X)) and compare("m.onnx", "fixed.onnx", X, **options).ok
+    assert np.array_equal(*(plain_run(name, X) for name in ("fixed.onnx", "fixed.by_tool.onnx")))
+    assert {each.key: each.value for each in onnx.load("fixed.onnx").metadata_props}["author"] == "me"
+    assert compare("m.onnx", "fixed.onnx", X, **options).ok
     costs = result.fix.costs
     assert costs["candidate"].bytes == Path(candidate).stat().st_size < costs["fixed"].bytes < costs["reference"].bytes
     assert all(each.seconds > 0 for each in costs.values()) and " ms for one sample" in result.fix.summary
@@ -133,3 +134,16 @@ def test_the_recipe_that_is_read_from_a_file_makes_that_file_again(options):
         )
         assert np.array_equal(plain_run(again, X), plain_run(made, X))
         assert len(onnx.load(again).graph.node) == len(onnx.load(made).graph.node)
+
+
+def test_against_a_recording_the_candidates_are_timed_too(files):
+    np.savez("answers.npz", y=plain_run("m.onnx", X)[0], **X)
+    result = rank("answers.npz", ["m.onnx", "wrong.onnx"])
+    assert result.best == "m.onnx" and result.candidates[0].seconds > 0 and result.reference.seconds is None
+
+
+def test_a_candidates_note_names_it():
+    weights, rows = np.abs(normal(2048, 8)) / 8, np.abs(normal(16, 2048, seed=1))
+    exact = model("(float[16,2048] x) => (float[16,8] y) { y = MatMul(x, w) }", w=weights)
+    result = rank(exact, [saved(to_float16(exact), "half.onnx"), exact], {"x": rows}, search="none")
+    assert [note for note in result.notes if note.startswith("half.onnx: MatMul y adds 2,048 terms")]

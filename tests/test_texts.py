@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tokenizers
-from helpers import CASES, model, normal, report_of, saved
+from helpers import CASES, model, normal, only_finding, report_of, saved
 
 from onnxparity import UsageError, compare
 
@@ -60,6 +60,19 @@ def test_a_batch_size_and_a_length_and_what_is_cut_is_said():
     assert "Cut 1 text to 12 tokens" in compare(right, right, "long.tsv").notes[0]
     _, samples = seen_by(fixed := scorer("fixed", length=10), fixed, inputs="pairs.tsv")
     assert {each["input_ids"].shape for each in samples} == {(1, 10)}
+    with pytest.raises(UsageError, match="a side takes only 4: --max-length"):  # an export that is frozen at its length
+        compare(right, scorer("frozen", length=4), "pairs.tsv")
+
+
+def test_a_tokenizer_that_misreads_only_the_second_texts_fails_in_a_sweep_too():
+    Path("pairs.tsv").write_text("\n".join(PAIRS))
+    right, wrong = scorer("right"), scorer("wrong")
+    tokenizer = json.loads(Path("wrong/tokenizer.json").read_text())
+    tokenizer["model"]["vocab"] |= {"all": WORDS.index("day"), "day": WORDS.index("all")}
+    Path("wrong/tokenizer.json").write_text(json.dumps(tokenizer))
+    only_finding(compare(right, wrong, "pairs.tsv", task="rerank"), "preprocessing")
+    code, report = report_of("sweep", right, wrong, "--inputs", "pairs.tsv")
+    assert (code, report["groups"][0]["finding"]["cause"]) == (1, "preprocessing")
 
 
 @pytest.mark.parametrize(
@@ -101,4 +114,5 @@ def test_a_sweep_takes_a_table_row_by_row():
         {"identical": 5, "different": 1},
         "rows.csv#5",
     )
+    assert len(np.load(report["groups"][0]["command"].split()[-1])["x"]) == 1
     assert report_of("sweep", *sides, "--inputs", "rows.csv", "--batch-size", "4")[1]["total"] == 2

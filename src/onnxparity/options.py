@@ -106,11 +106,11 @@ _choice_of_inputs = partial(_option, replay="for other inputs")
 _not_replayed = partial(_option, replay="never")
 _ALL = "compare check dump optimize rank sweep"
 _GENERATING = "compare check dump optimize rank"
-_DIAGNOSING = "compare check optimize"
+_REPRODUCING = "compare check optimize"
 _SEARCHING = "compare check optimize rank"
 _TWO_SIDED = "compare optimize rank sweep"
 _ANY_SIDE = "compare check rank sweep"
-_QUALITY = "compare rank sweep"
+_JUDGING = "compare rank sweep"
 _last = itemgetter(-1)
 
 
@@ -126,8 +126,8 @@ class Options:
     ops: Sequence[str] = _option((), "--op TYPES", "dump", "Keep the values that these operators make.", _split)
     app: str | Sequence[str] | None = _option(None, "--app COMMAND", "compare",
         "A Python program that loads the reference's files. Compare on its calls, and in its own loop.", _last)
-    outputs: Sequence[str] = _option((), "--outputs NAMES", _QUALITY, "Compare only these outputs.", _split)
-    map: Mapping[str, str] | None = _option(None, "--map A=B", _QUALITY,
+    outputs: Sequence[str] = _option((), "--outputs NAMES", _JUDGING, "Compare only these outputs.", _split)
+    map: Mapping[str, str] | None = _option(None, "--map A=B", _JUDGING,
         "Pair the reference's input or output A with the candidate's B.", partial(_names, "--map", "input=input_1"))
     search: Depth = _choice_of_inputs("quick", "--search", f"{_SEARCHING} sweep",
         "How hard to look for an input that shows a fault.")
@@ -137,32 +137,32 @@ class Options:
     rtol: float | None = _option(None, "--rtol", _TWO_SIDED, "A relative tolerance of your own.")
     float16: Float16 = _option("as-written", "--float16", f"{_SEARCHING} sweep",
         "as-run leaves out the test in which each float16 result is rounded, as a GPU does and an x86 CPU does not.")
-    task: Task | None = _not_replayed(None, "--task", _QUALITY, "What the model is for. Default: a guess.")
-    labels: Any = _not_replayed(None, "--labels FILE", _QUALITY,
+    task: Task | None = _not_replayed(None, "--task", _JUDGING, "What the model is for. Default: a guess.")
+    labels: Any = _not_replayed(None, "--labels FILE", _JUDGING,
         "A class for each row, in .npy or one on each line, to measure accuracy.", _last)
-    require: str | Sequence[str] = _not_replayed((), "--require 'top1>=0.99'", _QUALITY,
+    require: str | Sequence[str] = _not_replayed((), "--require 'top1>=0.99'", _JUDGING,
         "A bound in place of the default ones, for the outputs that its metric measures. May be repeated.", _split)
-    metric: Any = _not_replayed((), "--metric FILE.py:FUNCTION", _QUALITY,
+    metric: Any = _not_replayed((), "--metric FILE.py:FUNCTION", _JUDGING,
         "A metric of your own: function(reference, candidate, inputs) gives a number for one sample.", list)
-    boxes: BoxLayout | None = _not_replayed(None, "--boxes", _QUALITY, "The layout of detections. Default: a guess.")
-    confidence: float | None = _not_replayed(None, "--confidence", _QUALITY,
+    boxes: BoxLayout | None = _not_replayed(None, "--boxes", _JUDGING, "The layout of detections. Default: a guess.")
+    confidence: float | None = _not_replayed(None, "--confidence", _JUDGING,
         "The score from which your application keeps a detection. Default: 0.25 for a raw head.", min=0, max=1)
-    iou: float | None = _not_replayed(None, "--iou", _QUALITY,
+    iou: float | None = _not_replayed(None, "--iou", _JUDGING,
         "The overlap above which its non-maximum suppression drops a box. Default: no suppression.", min=0, max=1)
-    classes: File | Sequence[str] = _not_replayed(None, "--classes FILE", _QUALITY,
+    classes: File | Sequence[str] = _not_replayed(None, "--classes FILE", _JUDGING,
         "The classes' names, one on each line. Default: those in the model or its folder.", _last)
     preprocess: Any = _choice_of_inputs(None, "--preprocess HOW", _ALL,
         "For --inputs that are pictures: imagenet, unit (0..1), raw (0..255) or file.py:function.", _last)
     prompt: str | Sequence[str] = _choice_of_inputs((), "--prompt TEXT", "compare rank",
         "Text for a language model, in place of --inputs. May be repeated.", list)
-    chat: bool = _choice_of_inputs(False, "--chat", _QUALITY, "Put each prompt into the model's chat template.")
-    tokenizer: File = _choice_of_inputs(None, "--tokenizer FOLDER", _QUALITY,
+    chat: bool = _choice_of_inputs(False, "--chat", _JUDGING, "Put each prompt into the model's chat template.")
+    tokenizer: File = _choice_of_inputs(None, "--tokenizer FOLDER", _JUDGING,
         "A folder or hf:ORG/NAME with the tokenizer or feature extractor for both sides.")
-    batch_size: int | None = _choice_of_inputs(None, "--batch-size N", _QUALITY,
+    batch_size: int | None = _choice_of_inputs(None, "--batch-size N", _JUDGING,
         "How many texts, or rows of a table, make one sample. Default: one text; all rows, or one in a sweep.", min=1)
-    max_length: int | None = _choice_of_inputs(None, "--max-length TOKENS", _QUALITY,
+    max_length: int | None = _choice_of_inputs(None, "--max-length TOKENS", _JUDGING,
         "Cut longer texts to this length, and say so.", min=1)
-    steps: int | None = _choice_of_inputs(None, "--steps", _QUALITY,
+    steps: int | None = _choice_of_inputs(None, "--steps", _JUDGING,
         "Decode this many steps, feeding outputs back as inputs. Default: 32 for a prompt, and otherwise 1.", min=1)
     feedback: Mapping[str, str] | None = _choice_of_inputs(None, "--feedback OUTPUT=INPUT", "compare rank",
         "What to feed back; * matches the same text on both sides. Default: present.*=past_key_values.*",
@@ -181,7 +181,7 @@ class Options:
         "The certificate authority to trust for https:// and grpcs://.")
     budget: float | None = _choice_of_inputs(None, "--budget SECONDS", _SEARCHING,
         "Stop the search after this long.", min=0)
-    diagnosis_time: float = _option(DEFAULT_DIAGNOSIS_TIME, "--diagnosis-time SECONDS", _ANY_SIDE,
+    diagnosis_time: float = _option(DEFAULT_DIAGNOSIS_TIME, "--diagnosis-time SECONDS", "compare check sweep",
         "Stop looking for a failure's cause after this long, and report what is known.", min=0)
     timeout: float = _option(DEFAULT_TIMEOUT, "--timeout SECONDS", _ALL, "One run that takes longer has hung.")
     memory: int = _option(DEFAULT_MEMORY, "--memory SIZE", _ALL,
@@ -194,9 +194,9 @@ class Options:
     wav: File = _not_replayed(None, "--wav DIR", "compare",
         "For text to speech: write both sides' sound on one input, as reference.wav and candidate.wav.")
     sample_rate: int = _not_replayed(22050, "--sample-rate HZ", "compare", "Of the sound that --wav writes.", min=1)
-    repro: File = _not_replayed(None, "--repro DIR", _DIAGNOSING,
+    repro: File = _not_replayed(None, "--repro DIR", _REPRODUCING,
         "Write the smallest models that show each fault, a script and a bug report.")
-    random_weights: bool = _not_replayed(False, "--random-weights", _DIAGNOSING,
+    random_weights: bool = _not_replayed(False, "--random-weights", _REPRODUCING,
         "In --repro, use random numbers wherever the fault survives that.")
     fix: File = _not_replayed(None, "--fix PATH", "compare check",
         "Write the candidate with its faulty regions repaired: as a file or, if it is a folder, as a new folder.")

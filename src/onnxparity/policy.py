@@ -193,6 +193,9 @@ NDCG = 0.95
 PEAK_DISTANCE = 1.0
 """In pixels of a heatmap. A peak that moves to its neighbour is a near tie, and on average none may move further."""
 
+HEATMAP_SIZE = 64
+"""Pixels, as pose models have them. Coordinates may move by as much of their extent as a peak may of such a map."""
+
 SPECTRAL_DISTANCE = 6.0
 """In dB. Int8 voices reach 1.9 to 3.3. A Piper voice with 4-bit weights has 9.7, and another sentence 10.9."""
 

@@ -1,5 +1,6 @@
 """Getting a result to the user: the terminal, the files that they named, and the exit code."""
 
+import re
 import shutil
 import sys
 from collections.abc import Callable, Iterator
@@ -138,7 +139,7 @@ def _without_secrets(arguments: list[str]) -> Iterator[str]:
         if argument == "--header":
             next(remaining, None)
         elif not argument.startswith("--header="):
-            yield without_credentials(argument)
+            yield re.sub(r"(?<=://)[^/@\s]*@", "", without_credentials(argument))  # as inside --app
 
 
 def _replayed(command: str, inputs: Path) -> list[str]:

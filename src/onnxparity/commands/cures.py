@@ -4,15 +4,18 @@ import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from onnx import helper
+
 from onnxparity.commands.pipeline.comparison import Comparison
-from onnxparity.errors import RunError, UsageError
-from onnxparity.evidence.timing import MOST_SAMPLES, Timing, timed
+from onnxparity.errors import NoRoomError, RunError, UsageError
+from onnxparity.evidence.timing import MOST_SAMPLES, Timing, fastest_of, timed
 from onnxparity.findings import Cost
 from onnxparity.graph.load import Model, load_model
 from onnxparity.graph.precision import FLOAT32_RANK, precision_rank
 from onnxparity.repair.holdout import Split
 from onnxparity.repair.recipes import Recipe
 from onnxparity.sides.side import OnnxSide, Side
+from onnxparity.sides.trial import Trial, reduced_kind
 from onnxparity.tensors.values import Values
 from onnxparity.wording import duration, size
 
@@ -43,37 +46,43 @@ class Cure:
 
 
 def recipe_for(comparison: Comparison) -> Recipe | None:
-    """Give the call that makes the candidate from the reference, if both are plain files and it could."""
+    """Give the call that makes the candidate from the reference, if its model could take the candidate's place."""
     pair = comparison.samples.as_given
     ours, theirs = (side.onnx for side in pair.sides)
     if not (ours and theirs and ours.file) or ours.is_assembled or precision_rank(ours.graph) != FLOAT32_RANK:
         return None
-    is_alike = [list(side.inputs) + list(side.outputs) for side in pair.sides]
-    return Recipe.like(theirs.model.graph) if is_alike[0] == is_alike[1] else None
+    faces = [([(name, each.shape) for name, each in side.inputs.items()], list(side.outputs)) for side in pair.sides]
+    return Recipe.like(theirs.model.graph) if faces[0] == faces[1] else None
 
 
-def cure_by(recipe: Recipe, original: Comparison) -> Cure | None:
-    """Run the tool, and compare its model. It is calibrated on two thirds of the samples, and must pass on all."""
+def cure_by(recipe: Recipe, original: Comparison, failed: list[Trial]) -> Cure | None:
+    """Run the tool, and compare its model as a repair is compared. `failed` are generated inputs that did."""
     ours, theirs = (side.onnx for side in original.samples.as_given.sides)
     assert ours and theirs
     try:
         trials = Split.of(original.samples.held_trials(), original.plan.scoring).fitting if recipe.is_calibrated else []
         path = recipe.run(ours.model, [each.reference.feeds for each in trials], theirs.engine.workspace)
-        side = OnnxSide.of(theirs.name, load_model(path), path, theirs.engine)
-        made = replace(side.unzipped() if theirs.zipmaps else side, folder=theirs.folder)
+        model = load_model(path)
+        stated = {each.key: each.value for one in (model, theirs.model) for each in one.skeleton.metadata_props}
+        helper.set_model_props(model.skeleton, stated)
+        side = OnnxSide.of(theirs.name, model, path, theirs.engine)
+        pair = original.samples.paired_with(replace(side.unzipped() if theirs.zipmaps else side, folder=theirs.folder))
+        if not reduced_kind(pair):  # the tool has left every node alone
+            return None
         search = "quick" if original.plan.search == "none" else original.plan.search
-        comparison = original.of(original.samples.paired_with(made), explains=False, search=search)
-        outcome = comparison.run()
+        comparison = original.of(pair, explains=False, search=search)
+        passes = comparison.run(failed).agrees and comparison.searched_again(original.samples.request.seed + 1).agrees
+    except NoRoomError:
+        raise
     except (RunError, UsageError) as error:
         _log.debug("%s gives no model that can be compared: %s", recipe.tool, error)
         return None
-    _log.debug("with %s: %s", recipe.arguments, outcome.summary())
     inputs = comparison.coverage.samples + len(comparison.coverage.variations)
-    return Cure(comparison, inputs, recipe) if outcome.agrees else None
+    return Cure(comparison, inputs, recipe) if passes else None
 
 
 def fastest(cures: list[Cure], original: Comparison) -> tuple[Cure, dict[object, Timing]]:
-    """Time the cures beside both sides. Of those whose times cannot be told apart, the first is taken."""
+    """Time the cures beside both sides. Of those whose times cannot be told apart, the most accurate is taken."""
     samples, candidate = original.samples, original.samples.pair.candidate.onnx
     assert candidate
     if samples.recordings:
@@ -82,16 +91,11 @@ def fastest(cures: list[Cure], original: Comparison) -> tuple[Cure, dict[object,
         role: (side, samples.feeds_of(role, MOST_SAMPLES)) for role, side in samples.pair.by_role.items()
     }
     for cure in cures:
-        sides[cure] = (
-            cure.comparison.samples.pair.candidate,
-            cure.comparison.samples.feeds_of("candidate", MOST_SAMPLES),
-        )
+        own = cure.comparison.samples
+        sides[cure] = own.pair.candidate, own.feeds_of("candidate", MOST_SAMPLES)
     timings = timed(sides, candidate.engine.workspace)
-    measured = [each for each in cures if each in timings]
-    unbeaten = (
-        each for each in measured if not any(timings[each].is_slower_than(timings[other]) for other in measured)
-    )
-    return next(unbeaten, cures[0]), timings
+    quickest = fastest_of(cures, {each: timings[each] for each in cures if each in timings})
+    return min(quickest, key=lambda each: each.error), timings
 
 
 def costs_of(cure: Cure, files: list[Path], timings: dict[object, Timing], original: Comparison) -> dict[str, Cost]:

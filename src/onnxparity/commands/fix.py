@@ -15,6 +15,7 @@ from onnxparity.evidence.experiments import Experiments
 from onnxparity.evidence.ranges import refitted, survey
 from onnxparity.evidence.ranking import can_rank
 from onnxparity.evidence.replay.replayer import Replayer
+from onnxparity.evidence.timing import is_no_faster
 from onnxparity.findings import Quality, Written
 from onnxparity.graph import Graph, Node
 from onnxparity.graph.draws import has_fixed_draws
@@ -29,7 +30,7 @@ from onnxparity.repair.fixes import GraphFix, with_graph
 from onnxparity.repair.holdout import Split
 from onnxparity.repair.recipes import Recipe
 from onnxparity.repair.rescue import WORTH_CUTTING, Rescue, meet_requirements, on_unseen, outputs_on
-from onnxparity.report.sentences import keep_wide, no_model
+from onnxparity.report.sentences import no_model
 from onnxparity.report.statement import say
 from onnxparity.sides.opening import open_sides, parse
 from onnxparity.sides.pretrained.edited import edited_file
@@ -109,45 +110,32 @@ def _edited_files(side: OnnxSide, diagnosis: Diagnosis) -> list[Model]:
 
 def _write_file(comparison: Comparison, diagnosis: Diagnosis, path: Path) -> Written:
     """Find the cures, and write the fastest."""
-    candidate, kind = comparison.samples.as_given.candidate.onnx, reduced_kind(comparison.samples.pair)
-    assert candidate
-    recipe, fixer, names = recipe_for(comparison) if kind else None, _Fixer(comparison), list[str]()
-    by_channel = recipe.by_channel() if recipe and (diagnosis.is_rounding or diagnosis.agrees) else None
-    # With nothing in float32, no other cure can be faster. A model that passes already asks for more than that gives.
-    cures = [cure] if by_channel and not diagnosis.agrees and (cure := cure_by(by_channel, comparison)) else []
-    if not cures:
-        try:
-            cures = [own := fixer.fixed(diagnosis)]
-        except _NoFixError as error:
-            return Written(no_model(error))
-        # The tools know a node only by its name.
-        names = list(dict.fromkeys(node.proto.name for node in fixer.kept_wide)) if kind else []
-        names = names if all(names) else []
-        recipe = (by_channel or recipe).without(names) if recipe and names else None
-        if (
-            recipe
-            and (cure := cure_by(recipe, comparison))
-            and not (diagnosis.agrees and cure.error > _AS_GOOD * own.error)
-        ):
-            cures.append(cure)
-    best, timings = fastest(cures, comparison)
+    (reference, candidate), fixer = comparison.samples.as_given.sides, _Fixer(comparison)
+    assert candidate.onnx
+    try:
+        cures, recipe = fixer.cures(diagnosis)
+    except _NoFixError as error:
+        return Written(no_model(error))
+    by_tool = next((each for each in cures if each.recipe), None)
+    # A model that passes already is repaired to cut its error, so a cure must do that too.
+    accurate = [each for each in cures if not diagnosis.agrees or each.error <= _AS_GOOD * cures[0].error]
+    best, timings = fastest(accurate, comparison)
     files = write_model(best.model, path, external=len(candidate.files) > 1)
     for each in diagnosis.explanations:
-        each.advice = each.advice if each.advice and each.edits else fixer.advice
-        each.advice = by_the_tool(names) if best.recipe else each.advice
+        each.advice = USE_THE_CALL if best.recipe else each.advice if each.advice and each.edits else fixer.advice
     record_verification(diagnosis.explanations, passed=True)
 
-    written = Written("", str(path), names, costs=costs_of(best, files, timings, comparison))
-    is_no_faster = (
-        bool(kind) and {best, "reference"} <= timings.keys() and not timings["reference"].has_margin_over(timings[best])
-    )
-    told = [model_written(files, len(candidate.model.graph.nodes), len(best.model.graph.nodes), best.inputs)]
-    told += [] if best.recipe else [*filter(None, [fixer.refit]), *fixer.remarks]
-    told.append(before_and_after(written.costs, is_no_faster=is_no_faster))
-    if shown := cures[-1].recipe or (recipe if names else None):
-        written.code = shown.code(comparison.samples.as_given.reference.files[0], path)
-        told.append(of_the_recipe(shown, is_written=best.recipe is not None, has_passed=cures[-1].recipe is not None))
-    return replace(written, summary=sentences(*told))
+    costs = costs_of(best, files, timings, comparison)
+    is_in_vain = reduced_kind(comparison.samples.pair) and is_no_faster(timings.get(best), timings.get("reference"))
+    told = [
+        model_written(files, len(candidate.onnx.model.graph.nodes), len(best.model.graph.nodes), best.inputs),
+        *([] if best.recipe else [fixer.refit, *fixer.remarks]),
+        before_and_after(costs, is_no_faster=bool(is_in_vain)),
+        of_the_recipe(recipe, by_tool.error if by_tool else None, is_written=best is by_tool) if recipe else "",
+    ]
+    # Pasted, the call must not replace the model that was written with another.
+    code = recipe.code(reference.files[0], path.with_suffix(f".by_tool{path.suffix}")) if recipe else []
+    return Written(sentences(*told), str(path), [node.proto.name for node in fixer.named_nodes], code, costs)
 
 
 def _fix_elsewhere(diagnosis: Diagnosis) -> str:
@@ -165,7 +153,29 @@ class _Fixer:
         """The account of the ranges that were fitted anew."""
         self.kept_wide: list[Node] = []
 
-    def fixed(self, diagnosis: Diagnosis) -> Cure:
+    @property
+    def named_nodes(self) -> list[Node]:
+        """Those that stay in float32, if ONNX Runtime's tools could be told of them all. They know only names."""
+        nodes = {node.proto.name: node for node in self.kept_wide}
+        return list(nodes.values()) if all(nodes) and reduced_kind(self._original.samples.pair) else []
+
+    def cures(self, diagnosis: Diagnosis) -> tuple[list[Cure], Recipe | None]:
+        """Give the models that pass, our own repair first, and the call of ONNX Runtime's tool that was tried last."""
+        original, trial = self._original, diagnosis.trial
+        like_the_candidate = recipe_for(original) if reduced_kind(original.samples.pair) else None
+        is_lossy = diagnosis.is_rounding or diagnosis.agrees
+        by_channel = like_the_candidate.by_channel() if like_the_candidate and is_lossy else None
+        failed = [trial] if trial and original.samples.is_new(trial) else []
+        # That cure keeps every node in integers, so no other can be faster.
+        if by_channel and not diagnosis.agrees and (cure := cure_by(by_channel, original, failed)):
+            return [cure], by_channel
+        own, base = self._fixed(diagnosis), by_channel or like_the_candidate
+        if not (base and self.named_nodes):
+            return [own], None
+        recipe = base.without(self.named_nodes)
+        return [own, *filter(None, [cure_by(recipe, original, self._failed)])], recipe
+
+    def _fixed(self, diagnosis: Diagnosis) -> Cure:
         """Repair the candidate until it passes. Fresh inputs may show a further fault."""
         comparison, plan, seed = self._original, self._original.plan, self._original.samples.request.seed
         explanations, was_quantized = diagnosis.explanations, reduced_kind(comparison.samples.pair) == "quantized"
@@ -257,6 +267,7 @@ def _edits(diagnosis: Diagnosis) -> list[Edit]:
 # What the report says
 
 USE_THE_WRITTEN_MODEL = "use the model that was written"
+USE_THE_CALL = "use the model that was written, or the call that made it"
 IN_SEVERAL_FILES = "the candidate is put together from several files, so give --fix the name of a new folder"
 REGION_IS_RANDOM = "the faulty region draws random numbers"
 NEEDS_FLOAT_NODES = "layers are widened with the reference's own nodes, so give a float32 ONNX export as the reference"
@@ -297,16 +308,14 @@ def ranges_fitted(ranges: int, held_out: Quality | None) -> str:
     return f"It has {count(ranges, 'range')} fitted to your inputs. {on_unseen(held_out)}"
 
 
-def by_the_tool(kept_wide: list[str]) -> str:
-    return keep_wide(kept_wide) if kept_wide else "quantize with a scale for each channel of a weight: per_channel=True"
-
-
-def of_the_recipe(recipe: Recipe, *, is_written: bool, has_passed: bool) -> str:
-    if not has_passed:
-        return "Not verified: ONNX Runtime's own tool, told to leave those nodes alone, gave no model that passes:"
-    made = (
-        "ONNX Runtime's own tool made it, by this call"
-        if is_written
-        else "Verified too: the model of this call passes, and is no faster"
+def of_the_recipe(recipe: Recipe, error: float | None, *, is_written: bool) -> str:
+    """`error` is that of the tool's model; None unless it has passed."""
+    reader = "The reader gave it two thirds of your samples." if recipe.is_calibrated else None
+    if error is None:
+        return sentences(
+            "Not verified: the call below leaves the same nodes alone, but gave no reduced model that passes.", reader
+        )
+    outcome = "made this model" if is_written else "made another model that passes"
+    return sentences(
+        f"ONNX Runtime's own tool {outcome}, with a relative L2 error of {error:.2g}, by the call below.", reader
     )
-    return f"{made}{', in which the reader gave two thirds of your samples' if recipe.is_calibrated else ''}:"

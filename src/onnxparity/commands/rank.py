@@ -11,24 +11,26 @@ from onnxparity import progress
 from onnxparity.commands.outputs import guarded
 from onnxparity.commands.pipeline.comparison import Comparison
 from onnxparity.commands.pipeline.plan import Plan
-from onnxparity.commands.result import add_quality, result_of, versions
+from onnxparity.commands.result import add_quality, float16_notes, result_of, versions
 from onnxparity.errors import NoRoomError, UsageError
 from onnxparity.evidence.metrics.tasks import Scoring
 from onnxparity.evidence.rounding.allowance import Tolerance
-from onnxparity.evidence.timing import MOST_SAMPLES, Timing, timed
+from onnxparity.evidence.timing import MOST_SAMPLES, Timing, fastest_of, is_no_faster, timed
 from onnxparity.files import write_text
 from onnxparity.findings import BoxLayout, Ranked, RankReport, Task
 from onnxparity.inputs.samples import Request, Runs, pair_up
-from onnxparity.limits import DEFAULT_DIAGNOSIS_TIME, DEFAULT_MEMORY, DEFAULT_TIMEOUT
+from onnxparity.limits import DEFAULT_MEMORY, DEFAULT_TIMEOUT
 from onnxparity.options import Depth, File, Float16, Metric, Options, path_of
 from onnxparity.report import text
-from onnxparity.report.saved import json_of, quality_without_users_data
+from onnxparity.report.saved import json_of, without_users_data
 from onnxparity.sides.opening import open_sides
 from onnxparity.sides.serving.address import without_credentials
 from onnxparity.sides.side import Side
 from onnxparity.sides.workspace import Workspace
 from onnxparity.tensors.values import Values
-from onnxparity.wording import count, duration, listing, one_line
+from onnxparity.wording import count, duration, excerpt, listing, one_line
+
+_REFERENCE = -1
 
 
 @dataclass(kw_only=True, repr=False)
@@ -89,7 +91,6 @@ def rank(
     headers: Mapping[str, str] | None = None,
     ca_cert: File = None,
     budget: float | None = None,
-    diagnosis_time: float = DEFAULT_DIAGNOSIS_TIME,
     timeout: float = DEFAULT_TIMEOUT,
     memory: int = DEFAULT_MEMORY,
     html: File = None,
@@ -111,7 +112,7 @@ def rank(
     if isinstance(candidates, str | os.PathLike) or not (candidates := list(candidates)):
         raise UsageError("rank takes a list of one candidate or more")
     plan = Plan(search, budget, Tolerance.of(atol, rtol), scoring=Scoring.of(options), explains=False, command="rank")
-    plan = replace(plan, diagnosis_time=diagnosis_time, float16=float16)
+    plan = replace(plan, float16=float16)
     inputs = list(inputs) if isinstance(inputs, Iterator) else inputs  # which each candidate goes through
     with guarded(options, [reference, *candidates], [inputs]):
         with Workspace(timeout, memory) as workspace:
@@ -136,19 +137,27 @@ class _Contest:
     workspace: Workspace
     _rows: list[Ranked] = field(default_factory=list)
     _runs: Runs = field(default_factory=Runs)
-    _to_time: dict[int | None, tuple[Side, list[Values]]] = field(default_factory=dict)
-    """By the row; None for the reference."""
-    _notes: list[str] = field(default_factory=list)
+    _to_time: dict[int, tuple[Side, list[Values]]] = field(default_factory=dict)
+    """By the row."""
+    _notes: dict[str, list[str]] = field(default_factory=dict)
+    """Each with the candidates that it is about."""
+
+    @property
+    def _prompts(self) -> Sequence[str]:
+        return self.request.prompts.texts if self.request.prompts else ()
 
     def judge(self, candidate: object, number: int) -> None:
-        is_named = isinstance(candidate, str | os.PathLike)
-        name = without_credentials(os.fspath(candidate)) if is_named else f"<candidate {number}>"  # type: ignore[call-overload]
+        name = f"<candidate {number}>"
+        name = without_credentials(os.fspath(candidate)) if isinstance(candidate, str | os.PathLike) else name
         try:
             self._rows.append(self._row(name, candidate))
         except NoRoomError:
             raise
         except UsageError as error:
-            self._rows.append(Ranked(name, "error", one_line(error)))
+            told = str(error)
+            for place, prompt in enumerate(self._prompts, 1):  # which stay out of the JSON
+                told = told.replace(f"the prompt {excerpt(prompt)}", f"prompt {place}")
+            self._rows.append(Ranked(name, "error", one_line(told)))
 
     def _row(self, name: str, candidate: object) -> Ranked:
         (side,) = open_sides(self.workspace, candidate, trust=self.options.trust, access=self.options.access)
@@ -157,15 +166,18 @@ class _Contest:
         comparison = Comparison(samples, self.plan.fitted_to(samples, self.options))
         result = result_of(comparison, diagnosis := comparison.run())
         add_quality(result, comparison, diagnosis)
-        self._notes += samples.notes + samples.files.notes()
-        if not (comparison.first.has_failed() or samples.recordings):
+        result.notes += float16_notes(comparison, diagnosis)
+        report = without_users_data(result, self._prompts)
+        for note in report.notes:
+            self._notes.setdefault(note, []).append(name)
+        if samples.recordings and not comparison.first.has_failed():  # which cannot go back to their first samples
+            self._to_time[len(self._rows)] = samples.pair.candidate, [comparison.first.candidate.feeds]
+        elif not comparison.first.has_failed():
             self._to_time[len(self._rows)] = samples.pair.candidate, samples.feeds_of("candidate", MOST_SAMPLES)
-            self._to_time[None] = samples.pair.reference, samples.feeds_of("reference", MOST_SAMPLES)
-        prompts = self.request.prompts.texts if self.request.prompts else ()
-        quality = result.quality and quality_without_users_data(result.quality, prompts)
+            self._to_time[_REFERENCE] = samples.pair.reference, samples.feeds_of("reference", MOST_SAMPLES)
         failure = comparison.first.candidate.failure
         summary = f"{result.summary}: {failure}" if failure else result.summary
-        return Ranked(name, result.verdict, summary, quality, side.size)
+        return Ranked(name, result.verdict, summary, report.quality, side.size)
 
     def ranking(self) -> Ranking:
         rows = self._rows
@@ -174,10 +186,11 @@ class _Contest:
         reference = Ranked(self.reference.name, None, bytes=self.reference.size)
         timings = timed(self._to_time, self.workspace)
         for place, timing in timings.items():
-            (reference if place is None else rows[place]).seconds = timing.seconds
+            (reference if place == _REFERENCE else rows[place]).seconds = timing.seconds
         best, rivals = _best(rows, timings)
-        notes = list(dict.fromkeys(self._notes))
-        if best is not None and {best, None} <= timings.keys() and not timings[None].has_margin_over(timings[best]):
+        judged = sum(each.verdict != "error" for each in rows)
+        notes = [note if len(names) == judged else f"{listing(names)}: {note}" for note, names in self._notes.items()]
+        if best is not None and is_no_faster(timings.get(best), timings.get(_REFERENCE)):
             notes.insert(0, no_faster(reference, rows[best]))
         return Ranking(
             best=None if best is None else rows[best].name,
@@ -189,12 +202,9 @@ class _Contest:
         )
 
 
-def _best(rows: list[Ranked], timings: dict[int | None, Timing]) -> tuple[int | None, list[int]]:
+def _best(rows: list[Ranked], timings: dict[int, Timing]) -> tuple[int | None, list[int]]:
     """Pick the smallest of the fastest rows that pass. Gives the others that are as fast, too."""
-    passing = [place for place, each in enumerate(rows) if each.passes]
-    if measured := [place for place in passing if place in timings]:
-        fastest = min((timings[place] for place in measured), key=lambda each: each.seconds)
-        passing = [place for place in measured if not timings[place].is_slower_than(fastest)]
+    passing = fastest_of((place for place, each in enumerate(rows) if each.passes), timings)
     best = min(passing, key=lambda place: (rows[place].bytes or float("inf"), rows[place].seconds or 0), default=None)
     return best, [place for place in passing if place != best]
 
@@ -205,6 +215,8 @@ NONE_PASSES = "no candidate passes"
 
 
 def why_best(best: Ranked, rivals: list[Ranked]) -> str:
+    if best.seconds is None:
+        return f"{best.name} is the smallest that passes; none of those could be timed"
     if not rivals:
         return f"{best.name} is the fastest that passes"
     others = listing(each.name for each in rivals)

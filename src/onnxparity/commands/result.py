@@ -188,14 +188,7 @@ class FollowUp:
         if result.precision and kind == "quantized" and self.html and replay and trial:
             trials = [trial, *comparison.samples.held_trials(MAX_SURVEYED)]
             result.precision.ranges = list(survey(replay.replayer, trials).values())
-        is_untested = kind == "float16" and result.coverage.float16 != "as-written"
-        if is_untested and diagnosis.agrees and trial and trial.candidate.onnx:
-            float16_overflow(trial.candidate.onnx, result.notes)
-        if kind == "float16" and diagnosis.agrees and trial and (run := trial.candidate.onnx):
-            result.notes += [] if run.graph.sums_in_float16 else long_sums(run)
-        out_of_range = [each.input for each in result.coverage.set_aside if each.reason == "out of range"]
-        if out_of_range and diagnosis.agrees:
-            result.notes += [headroom(run, out_of_range) for run in comparison.first.graph_runs[-1:]]
+        result.notes += float16_notes(comparison, diagnosis)
         if replay:
             result.profile = profile(replay.replayer, replay.readings, carried=self.html is not None)
             result.overview = overview(replay.replayer, replay.readings) if self.html else None
@@ -224,6 +217,20 @@ class FollowUp:
         result.notes += workspace.notes()
         if self.html:
             write_text(self.html, result.to_html())
+
+
+def float16_notes(comparison: Comparison, diagnosis: Diagnosis) -> list[str]:
+    """Say what a float16 model that passes here may still do on a device, or on larger inputs."""
+    if not (diagnosis.agrees and comparison.ledger.as_run.totals):
+        return []
+    notes: list[str] = []
+    first, coverage = comparison.first, comparison.coverage
+    if reduced_kind(comparison.samples.pair) == "float16" and (run := first.candidate.onnx):
+        if coverage.float16 != "as-written":
+            float16_overflow(run, notes)
+        notes += [] if run.graph.sums_in_float16 else long_sums(run)
+    out_of_range = [each.input for each in coverage.set_aside if each.reason == "out of range"]
+    return notes + [headroom(run, out_of_range) for run in first.graph_runs[-1:] if out_of_range]
 
 
 def add_quality(result: Result, comparison: Comparison, diagnosis: Diagnosis) -> None:

@@ -1,7 +1,7 @@
 """How long sides take on the same samples. They take turns, so that a busy moment slows all alike."""
 
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
@@ -60,3 +60,14 @@ def timed(sides: Mapping[Key, tuple[Side, list[Values]]], workspace: Workspace) 
             except RunError:
                 del rounds[key]
     return {key: Timing(each) for key, each in rounds.items()}
+
+
+def fastest_of(keys: Iterable[Key], timings: Mapping[Key, Timing]) -> list[Key]:
+    """Pick those whose time cannot be told from the lowest; all of them if none was timed."""
+    keys = list(keys)
+    lowest = min((timings[key] for key in keys if key in timings), key=lambda each: each.seconds, default=None)
+    return [key for key in keys if key in timings and not timings[key].is_slower_than(lowest)] if lowest else keys
+
+
+def is_no_faster(timing: Timing | None, than: Timing | None) -> bool:
+    return bool(timing and than and not than.has_margin_over(timing))

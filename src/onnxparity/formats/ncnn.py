@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import platform
 import re
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from onnxparity.formats import Format
 from onnxparity.formats.probe import Arrays, Declared, Operator, Plan, Probe
 from onnxparity.workers.runtime import captured_log
 
+HIDDEN_ON_X86 = "On an x86 CPU ncnn computes in float32 all the same. Run this on Arm to test its float16."
 _MAGIC = "7767517"
 # The four bytes before a weight, which say how it is stored.
 _FLOAT32, _FLOAT16, _INT8 = (tag.to_bytes(4, "little") for tag in (0, 0x01306B47, 0x000D4B38))
@@ -29,9 +31,11 @@ class NcnnProbe(Probe):
     def __init__(self, path: str, precision: str = "float32") -> None:
         import ncnn
 
-        self._as_it_ships = precision == "float16"
+        self._has_its_defaults = precision == "float16"
         """Whether its options stay as they are. It then uses float16 wherever the CPU has that."""
-        self._turned_off = () if self._as_it_ships else _NARROW_OPTIONS
+        is_on_x86 = platform.machine() in ("x86_64", "AMD64")
+        self.notes = [HIDDEN_ON_X86] if self._has_its_defaults and is_on_x86 else []
+        self._turned_off = () if self._has_its_defaults else _NARROW_OPTIONS
         self._ncnn = ncnn
         self._net: Any = None
         self._path, self._weights_path = path, str(Path(path).with_suffix(".bin"))
@@ -71,7 +75,7 @@ class NcnnProbe(Probe):
         for each in self.operators:
             if each.op.startswith((*_FILTERS, "InnerProduct", "Gemm", "Embed", "MultiHead", "LSTM", "GRU", "RNN")):
                 each.narrow, each.bits = narrow, bits
-            each.narrow = "float16" if self._as_it_ships else each.narrow
+            each.narrow = "float16" if self._has_its_defaults else each.narrow
 
     def _has_tag(self, tag: bytes) -> bool:
         """A tag starts at a multiple of four. Across two weights, its bytes turn up by chance in a large file."""

@@ -22,6 +22,7 @@ from onnxparity.tensors.values import DType, rounding_step
 FLOAT32_RANK = (False, rounding_step(np.dtype(np.float32)))
 """The `precision_rank` of a graph that is neither quantized nor narrow."""
 FLOAT16 = np.dtype(np.float16)
+_FLOAT32 = np.dtype(np.float32)
 _HALF, _SINGLE = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 
@@ -85,9 +86,12 @@ def precision_rank(graph: Graph) -> tuple[bool, float]:
 
 def rounding_nodes(graph: Graph) -> list[Node]:
     """List the nodes that round what they compute from the inputs to float16, in their bodies too."""
+    narrow = (FLOAT16, _FLOAT32) if graph.computes_in_float16 else (FLOAT16,)
 
     def rounds(proto: onnx.NodeProto) -> bool:
-        return proto.op_type not in ops.EXACT and any(graph.dtypes.get(name) == FLOAT16 for name in proto.output)
+        return proto.op_type not in ops.EXACT and any(
+            name in graph.dtypes and graph.dtypes[name] in narrow for name in proto.output
+        )
 
     computing = (node for node in graph.nodes if node.outputs[0] in graph.data)
     return [node for node in computing if any(map(rounds, all_nodes([node.proto])))]
@@ -99,7 +103,21 @@ def has_float16(graph: Graph) -> bool:
 
 def as_written(graph: Graph, unrounded: Collection[Node] = ()) -> Graph:
     """Make a CPU round each float16 result, but those of the nodes in `unrounded`."""
+    if graph.computes_in_float16:
+        graph = _through_float16(graph, set(rounding_nodes(graph)).difference(unrounded))
     return _rewritten(graph, set(graph.nodes), set(unrounded))
+
+
+def _through_float16(graph: Graph, chosen: Collection[Node]) -> Graph:
+    """Round these nodes' float32 results to float16 numbers."""
+    nodes = []
+    for node in graph.nodes:
+        results = [name for name in node.outputs if node in chosen and name in graph.dtypes]
+        exact = {name: f"{name}~exact" for name in results if graph.dtypes[name] == _FLOAT32}
+        nodes.append(node.renamed({}, exact))
+        for name, unrounded in exact.items():
+            nodes += [Node(_cast(unrounded, f"{name}~half", _HALF)), Node(_cast(f"{name}~half", name, _SINGLE))]
+    return graph.rebuilt(nodes)
 
 
 def kept_in_float32(graph: Graph, results: Collection[str]) -> Graph:

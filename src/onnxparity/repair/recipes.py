@@ -67,9 +67,12 @@ class Recipe:
         has_one_scale = self.arguments.get("per_channel") == "False"
         return replace(self, arguments=self.arguments | {"per_channel": "True"}) if has_one_scale else None
 
-    def without(self, nodes: Sequence[str]) -> "Recipe":
+    def without(self, nodes: Sequence[Node]) -> "Recipe":
+        names = [node.proto.name for node in nodes]
+        if self.tool == "quantize_dynamic":  # which first splits a Gemm, and gives its product this name
+            names += [f"{node.proto.name}_MatMul" for node in nodes if node.op == "Gemm"]
         keyword = "nodes_to_exclude" if self.tool.startswith("quantize") else "node_block_list"
-        return replace(self, arguments=self.arguments | {keyword: repr(list(nodes))})
+        return replace(self, arguments=self.arguments | {keyword: repr(names)})
 
     @property
     def is_calibrated(self) -> bool:

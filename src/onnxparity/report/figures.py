@@ -64,7 +64,8 @@ class Scatter:
             for number, (row, error) in enumerate(rows)
             if row.seconds and isinstance(error, float) and _SMALLEST < row.seconds < _LARGEST and 0 <= error < _LARGEST
         ]
-        across, up = (_round_steps(max((each[axis] for each in known), default=1)) for axis in (2, 3))
+        across = _round_steps(max((milliseconds for *_, milliseconds, _ in known), default=1))
+        up = _round_steps(max((percent for *_, percent in known), default=1))
 
         def x(milliseconds: float) -> float:
             return round(self.left + milliseconds / across[-1] * (self.right - self.left), 1)

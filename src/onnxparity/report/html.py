@@ -10,7 +10,7 @@ from pathlib import Path
 import jinja2
 
 from onnxparity.findings import RankReport, Report, WorstSample
-from onnxparity.report import figures, quality, ranking, text
+from onnxparity.report import figures, quality, standings, text
 from onnxparity.wording import count, printable
 
 _JPEG = re.compile(r"/9j/[A-Za-z0-9+/]*={0,2}")
@@ -77,7 +77,13 @@ def _templates() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
         finalize=_visible,
     )
-    templates.globals |= {"figures": figures, "phrases": text, "quality": quality, "ranking": ranking, "count": count}
+    templates.globals |= {
+        "figures": figures,
+        "phrases": text,
+        "quality": quality,
+        "standings": standings,
+        "count": count,
+    }
     templates.filters |= {"figure": _figure, "ending": _ending, "percent": _percent, "labelled": _labelled}
     templates.tests |= {"jpeg": _is_jpeg}
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}

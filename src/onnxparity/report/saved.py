@@ -40,11 +40,11 @@ def json_of(result: object, report_type: type) -> str:
 def without_users_data(report: Report, prompts: Sequence[str]) -> Report:
     """Leave out the command, the pictures and the generated texts, and name each prompt by its number."""
     notes = {failing_sample(prompt): failing_sample(name) for prompt, name in _numbered(prompts).items()}
-    quality = report.quality and quality_without_users_data(report.quality, prompts)
+    quality = report.quality and _quality_without_users_data(report.quality, prompts)
     return replace(report, notes=[notes.get(each, each) for each in report.notes], quality=quality, command_line=None)
 
 
-def quality_without_users_data(quality: Quality, prompts: Sequence[str]) -> Quality:
+def _quality_without_users_data(quality: Quality, prompts: Sequence[str]) -> Quality:
     names = _numbered(prompts)
     worst = [replace(each, name=names.get(each.name, each.name), thumbnail=None) for each in quality.worst]
     generated = [

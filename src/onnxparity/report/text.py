@@ -23,7 +23,7 @@ from onnxparity.findings import (
     Verdict,
 )
 from onnxparity.policy import FEW_ROWS, QUANTIZED_CEILING
-from onnxparity.report import ranking
+from onnxparity.report import standings
 from onnxparity.report.headlines import REASONS, share_of_spread
 from onnxparity.report.quality import figures, remarks
 from onnxparity.report.table import columns
@@ -98,12 +98,12 @@ class _Page:
         return self.of_sweep(report) if isinstance(report, SweepReport) else self.of_report(report)
 
     def of_ranking(self, report: RankReport) -> Iterator[Iterable[str]]:
-        yield [self.verdict(ranking.outcome(report), report.summary, mood(report))]
-        heads, *rows = ranking.table(report)
+        yield [self.verdict(standings.outcome(report), report.summary, mood(report))]
+        heads, *rows = standings.table(report)
         yield columns([heads, *rows], right=range(2, len(heads)))
-        yield [self.wrapped(line, "", "   ") for line in ranking.reasons(report)]
+        yield [self.wrapped(line, "", "   ") for line in standings.reasons(report)]
         yield self._notes(report.notes)
-        yield map(self.wrapped, ranking.method(report))
+        yield map(self.wrapped, standings.method(report))
 
     def of_report(self, report: Report) -> Iterator[Iterable[str]]:
         yield [self.verdict(report.verdict, summary(report), mood(report))]

@@ -80,7 +80,7 @@ class OnnxRuntime(Runtime):
     }
     as_written: ClassVar[Options | None] = {"opt": "none"}
     frugal: ClassVar[Options] = {"frugal": "1"}
-    as_shipped: ClassVar[Options] = {"spinning": "1"}
+    for_timing: ClassVar[Options] = {"spinning": "1"}
     exact_integers: ClassVar[Options | None] = {"opt": "all", "exact_integers": "1"}
     follows_links = True
     install = "pip install onnxruntime"
@@ -206,7 +206,7 @@ def _provider_name(options: Options) -> str:
 
 
 def _is_cpu(options: Options) -> bool:
-    return _provider_name(options) == "cpu"
+    return _provider_name(options) == "cpu" and "provider_library" not in options
 
 
 def _plugin(options: Options) -> Plugin | None:

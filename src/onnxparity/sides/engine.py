@@ -142,7 +142,7 @@ class Engine:
 
     def seconds(self, path: Path, samples: list[Values], key: str) -> float:
         """Time a file's runs in the worker, so that handing the values over does not count."""
-        engine = self.with_options(**self.runtime.as_shipped)
+        engine = self.with_options(**self.runtime.for_timing)
         return engine._call("seconds", partial(engine._keep_open, path, key), key=key, samples=samples)
 
     def _keep_open(self, path: Path, key: str) -> None:

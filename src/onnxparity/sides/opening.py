@@ -147,7 +147,9 @@ def _recording(name: str, opening: Opening) -> Callable[[], Side]:
     text = parse(name)
     if text.runtime not in (None, "recording"):
         raise UsageError(f"{text.program} is a recording, which no runtime runs: leave out @{text.runtime}")
-    is_float16 = "precision" in _options(text, _PRECISION)
+    if "python" in (options := _options(text, _PRECISION)):
+        raise UsageError(f"{text.program} is a recording, which no Python runs: leave out python=")
+    is_float16 = "precision" in options
     return partial(Recording.of, name, Path(text.program), is_float16=is_float16)
 
 

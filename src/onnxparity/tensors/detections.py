@@ -97,8 +97,8 @@ class Detections:
         if self.is_raw:
             return rows[..., 4:].max(-1)
         taken = {*self.class_columns, *range(self.start, self.start + 4)}
-        for column in (each for each in range(rows.shape[-1]) if each not in taken):
-            return rows[..., column]
+        if others := [each for each in range(rows.shape[-1]) if each not in taken]:
+            return rows[..., others[0]]
         for name in self.with_a_row_each(outputs):
             if re.search("score|conf|prob", name, re.IGNORECASE) and is_float(outputs[name].dtype):
                 scores = precise(outputs[name])

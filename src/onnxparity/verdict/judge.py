@@ -238,6 +238,7 @@ def _on_input(entry: Entry, criteria: Criteria, audited: Audited) -> Judgement:
     states, gaps = {state for state, _ in judged.values()}, [gap for _, gap in judged.values()]
     explained = {region for each in exemptions if each.kind in _EXPLAINING for region in each.regions}
     is_faulty = "beyond" in states or entry.is_unsteady or bool(entry.replay.faults - explained)
+    gaps = [replace(gap, is_ruined=False) for gap in gaps] if is_faulty else gaps
     different = Judgement("different", gaps, entry.name, is_rounding=not is_faulty)
 
     def undecided(reason: Reason) -> Judgement:
@@ -483,6 +484,7 @@ def _misses(stats: OutputStats, criteria: Criteria, meant_for_others: Collection
     most = max(ceiling_of(is_quantized=stats.is_quantized), stats.error_of_logits * stats.is_quantized)
     ceiling = Requirement("error_to_spread", "<=", most)
     of_the_task = DEFAULT_BOUNDS[stats.task] or ([KEEPS_ITS_VALUES] if "kept" in stats.figures else [])
+    of_the_task = [replace(each, bound=each.bound * stats.unit) for each in of_the_task]
     if not stats.is_reduced or _is_only_rounding(stats):
         of_the_task = []
     # The reference's accuracy is no measure of the candidate.
@@ -495,7 +497,7 @@ def _misses(stats: OutputStats, criteria: Criteria, meant_for_others: Collection
         if figure is None:
             yield replace(miss, doubt="incomplete")
         elif figure.count == 0:
-            if is_required:
+            if is_required or bound.metric == stats.told_metric:
                 yield replace(miss, doubt="too few samples")
         elif holds(bound, figure.value):
             continue

@@ -209,6 +209,10 @@ class OutputStats:
     is_as_written: bool = False
     is_task_sure: bool = False
     """Whether more than its shape speaks for its task."""
+    told_metric: str | None = None
+    """One that the user's options are about. It is not met where there is nothing to measure it on."""
+    unit: float = 1.0
+    """What its task's default bound is a multiple of."""
     error_of_logits: float = 0.0
     """For a quantized decoder's cache, which is no answer itself. It may err as much as the logits that it leads to."""
 

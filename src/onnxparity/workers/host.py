@@ -90,9 +90,9 @@ class Host:
         self.name = name
         self._failure: HostError | None = None
         self._lock = threading.Lock()
-        self._sent: dict[Path, int] = {}
-        """How many bytes of each file are there."""
-        self._folders: dict[Path, int] = {_PACKAGE.parent: 0}
+        self._sent: dict[str, tuple[Path, int]] = {}
+        """By its name on the host, each file and how many of its bytes are there."""
+        self._folders: dict[Path, int] = {}
         keeper = Path(__file__).with_name("on_host.py").read_bytes()
         self._keeper = _Connection(name, python, [f"import sys; exec(sys.stdin.buffer.read({len(keeper)}))"])
         try:
@@ -110,10 +110,10 @@ class Host:
 
     def copy_of(self, model: Path) -> str:
         """Give the path of a model on the host. It is sent, with its weights, unless it is there already."""
-        if model not in self._sent:
+        if (name := self._name_of(model, model.parent)) not in self._sent:
             progress.say(f"sending files to {self.name}")
-            self._send([*(model.parent / name for name in external_data(model)), model], model.parent)
-        return f"{self._folder}/{self._name_of(model)}"
+            self._send([*(model.parent / each for each in external_data(model)), model], model.parent)
+        return f"{self._folder}/{name}"
 
     def check(self) -> None:
         """Raise `HostError` if the host is gone or full."""
@@ -133,29 +133,30 @@ class Host:
         self._keeper.child.end_input(0 if self._failure else _SILENCE_SECONDS)
         self._keeper.stop()
 
-    def _name_of(self, file: Path) -> str:
-        folder = next(each for each in file.parents if each in self._folders)
-        return f"{self._folders[folder]}/{file.relative_to(folder).as_posix()}"
+    def _name_of(self, file: Path, folder: Path) -> str:
+        return f"{self._folders.setdefault(folder, len(self._folders))}/{file.relative_to(folder).as_posix()}"
 
     def _send(self, files: Iterable[Path], folder: Path) -> Any:
         """Send what the host lacks of these files. The job's file of weights only grows, so that is its end."""
         with self._lock:
-            self._folders.setdefault(folder, len(self._folders))
-            sizes = {file: file.stat().st_size for file in files}
-            new = {file: size for file, size in sizes.items() if self._sent.get(file) != size}
-            gone = [file for file in self._sent if not file.exists()]
-            appended = [(self._name_of(file), size - self._sent.get(file, 0)) for file, size in new.items()]
-            request = {"remove": list(map(self._name_of, gone)), "append": appended}
-            reply = self._guarded(lambda: self._exchange(request, new))
-            self._sent = {file: size for file, size in (self._sent | new).items() if file not in gone}
+            wanted = {self._name_of(file, folder): (file, file.stat().st_size) for file in files}
+            parts = {
+                name: (file, self._sent[name][1] if name in self._sent else 0, size)
+                for name, (file, size) in wanted.items()
+                if self._sent.get(name) != (file, size)
+            }
+            gone = [name for name, (file, _) in self._sent.items() if not file.exists()]
+            request = {"remove": gone, "append": [(name, end - start) for name, (_, start, end) in parts.items()]}
+            reply = self._guarded(lambda: self._exchange(request, parts.values()))
+            self._sent = {name: each for name, each in (self._sent | wanted).items() if name not in gone}
             return reply
 
-    def _exchange(self, request: dict[str, Any], sizes: dict[Path, int]) -> Any:
+    def _exchange(self, request: dict[str, Any], parts: Iterable[tuple[Path, int, int]]) -> Any:
         self._keeper.write(json.dumps(request).encode() + b"\n")
-        for file, size in sizes.items():
+        for file, start, end in parts:
             with file.open("rb") as source:
-                for start in range(source.seek(self._sent.get(file, 0)), size, _CHUNK):
-                    self._keeper.write(source.read(min(_CHUNK, size - start)))
+                for place in range(source.seek(start), end, _CHUNK):
+                    self._keeper.write(source.read(min(_CHUNK, end - place)))
         with self._keeper.talking(_SILENCE_SECONDS):
             return json.loads(self._keeper.line())
 
@@ -165,6 +166,8 @@ class Host:
             return talk()
         except DeathError as death:
             self.fail(ended(death))
+        except json.JSONDecodeError as error:
+            self.fail(f"its Python prints {error.doc.strip()!r} as it starts, and must print nothing")
         except TimeoutError:
             self.fail(f"no answer in {_SILENCE_SECONDS:g} s")
 

@@ -1,6 +1,6 @@
 """Keeps a job's files on another host, and removes them when the connection ends. It arrives as text, by ssh.
 
-A request is a line of JSON, with a file's bytes after it if it has a size. Each gets a line of JSON in reply.
+A request is a line of JSON with the files to remove and to append to, and then those bytes. Each gets a line in reply.
 """
 
 import json

@@ -56,7 +56,7 @@ class Runtime:
     frugal: ClassVar[Options] = {}
     """Options under which a session keeps no copy of its weights. Pieces of a large model are run with them."""
 
-    as_shipped: ClassVar[Options] = {}
+    for_timing: ClassVar[Options] = {}
     """Options under which a session is as quick as in the user's own program. Sides are timed with them."""
 
     exact_integers: ClassVar[Options | None] = None

@@ -76,15 +76,15 @@ def _readings(samples: Samples, folders: list[Folder]) -> Iterator[_Reading]:
     def from_sound(path: Path, side: Language) -> Values:
         return fitted(side.from_sound(path, wanted, []), wanted)
 
-    def from_text(text: str, side: Language) -> Values:
-        return fitted(side.from_text(text, wanted), wanted)
+    def from_text(text: str, second: str | None, side: Language) -> Values:
+        return fitted(side.from_text(text, second, wanted), wanted)
 
     for path in prompts.recordings:
         yield _Reading("feature extractor", str(path), partial(from_sound, path), sides)
     reader = "tokenizer or chat template" if prompts.is_chat else "tokenizer"
     for tokenizers in _tokenizers(samples.language, folders) if prompts.texts else ():
-        for number, text in enumerate(prompts.texts, 1):
-            yield _Reading(reader, f"prompt {number}", partial(from_text, text), tokenizers)
+        for place in range(len(prompts.texts)):
+            yield _Reading(reader, f"prompt {place + 1}", partial(from_text, *prompts.at(place)), tokenizers)
 
 
 def _tokenizers(language: Language, folders: list[Folder]) -> Iterator[list[Language]]:

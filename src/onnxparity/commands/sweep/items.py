@@ -42,6 +42,8 @@ class Item:
     """That by which a sample finds its answer in a recording."""
     source: str | None = None
     """The file of texts or the table, or the sounds, that the sample was made from to suit the sides."""
+    is_prompt: bool = False
+    """Whether it is texts or a sound, which only its source can replay."""
 
 
 class DataSet:
@@ -78,12 +80,15 @@ class DataSet:
         with Workspace(options.timeout, options.memory) as workspace:
             sides = open_sides(workspace, *self._sides, trust=options.trust, access=options.access)
             samples = paired_for_a_sweep(sides, self._inputs, options)
+            is_prompt = bool(samples.request.prompts)
             for number, sample in enumerate(samples.values(), 1):
                 is_sound = samples.language.hears
                 name = samples.name(number) if is_sound else f"{self._inputs}#{number}"
                 digest = checksum(flatten(_arrays(sample)))
-                yield Item(name, digest, self._sides, sample, self._imports, (number - 1, None), source)
-            self._notes = samples.notes + samples.files.notes()
+                yield Item(name, digest, self._sides, sample, self._imports, (number - 1, None), source, is_prompt)
+            self._notes = (
+                samples.notes + samples.files.notes() + ([] if is_prompt or options.batch_size else [ROW_BY_ROW])
+            )
 
     def _as_they_are(self) -> Iterator[Item]:
         for place, (name, sample) in enumerate(self._reader.named_samples(self._inputs)):
@@ -195,3 +200,8 @@ def digest_of(texts: list[str], files: list[Path]) -> str:
 
 def _arrays(sample: Values) -> Values:
     return {name: value if isinstance(value, list | dict) else np.asarray(value) for name, value in sample.items()}
+
+
+# What the report says
+
+ROW_BY_ROW = "Each row was run alone, so no batch was tested: --batch-size N runs several at once."

@@ -171,12 +171,19 @@ def replay_command(item: Item, options: Options) -> str | None:
     inputs, has_a_name = item.inputs, os.path.lexists(item.name) or recorded_folder(item.name)
     try:
         if isinstance(inputs, dict):
-            inputs = item.name if has_a_name else item.source or str(save_sample(inputs, name_for(inputs)))
+            inputs = (
+                item.name
+                if has_a_name
+                else item.source
+                if item.is_prompt
+                else str(save_sample(inputs, name_for(inputs)))
+            )
     except UsageError:
         return None
     words = [*map(without_credentials, item.sides), *(["--inputs", str(inputs)] if inputs else [])]
     for each, option in Options.taken_by("sweep"):
         is_repeated = option.replay != "never" or (each.name, options.task) == ("task", "rerank")  # which batches
+        is_repeated = is_repeated and (each.name != "batch_size" or item.is_prompt)  # a table's rows are saved
         if is_repeated and (value := getattr(options, each.name)) not in (each.default, [], {}):
             words += [option.flags[0]] if value is True else [option.flags[0], option.text(value)]
     return system.command_line(["onnxparity", "compare", *map(_from_here, words)])

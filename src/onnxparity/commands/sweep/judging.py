@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
+from onnxparity.causes.preprocessing.own import own_preprocessing
+from onnxparity.causes.problem import Diagnosis
 from onnxparity.commands.compare import compare
 from onnxparity.commands.pipeline.comparison import Comparison
 from onnxparity.commands.pipeline.plan import Plan
@@ -118,6 +120,13 @@ class _Bench:
             self._samples = pair_up(self._sides[0], self._sides[1], request)
         return self._samples.only(item.inputs, item.key)
 
+    def _misread(self, item: Item, one: Comparison) -> Diagnosis | None:
+        """With the first sample, have each side's own folder read all the texts or sounds."""
+        samples = self._samples
+        if not (samples and item.source and item.key and item.key[0] == 0 and all(samples.language.own_folders)):
+            return None
+        return next(one.checked("same preprocessing", [own_preprocessing(samples)]), None)
+
     def row(self, item: Item, *, reuses_findings: bool) -> Outcome:
         options = self.settings.options
         plan = Plan("none", tolerance=Tolerance.of(options.atol, options.rtol), scoring=self.scoring)
@@ -130,7 +139,7 @@ class _Bench:
         one = Comparison(samples, plan)
         trials = one.start()
         known = self._known.diagnose(one.first) if can_reuse else None
-        diagnosis = known or one.run(started=trials)
+        diagnosis = known or self._misread(item, one) or one.run(started=trials)
         if not known:
             one.verify(diagnosis)
         if not known and can_reuse and self._known.learn(one.samples.pair, diagnosis):

@@ -122,7 +122,10 @@ class Totals:
             )
         report.outputs = list(gaps.values())
         if judgement.verdict == "different":
-            told = doubts.of_miss(judgement.misses[0]) or headlines.of_outputs(judgement.verdict, judgement.outputs)
+            miss, told = judgement.misses[0], headlines.of_outputs(judgement.verdict, judgement.outputs)
+            if report.failed and miss.output in gaps:  # so it may be no rounding at all
+                told = f'output "{miss.output}" is {headlines.share_of_spread(gaps[miss.output])}'
+            told = doubts.of_miss(miss) or told
             report.together = f"{told}; `compare` on these samples says where"
         elif not judgement.passes:
             report.together = doubts.of_doubt(judgement, (), [])

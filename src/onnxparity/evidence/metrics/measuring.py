@@ -55,6 +55,8 @@ class Guess:
     are_probabilities: bool = False
     is_told: bool = False
     """Whether the user has set the task."""
+    by_its_looks: tuple[Task, bool] = "regress", False
+    """The task that it would be taken for otherwise, and whether that is sure."""
 
     @property
     def metrics(self) -> tuple[str, ...]:
@@ -62,7 +64,8 @@ class Guess:
 
     @property
     def for_ceilings(self) -> "Guess":
-        return self if TASKS[self.task].is_guessed else Guess("regress", False, self.are_probabilities)
+        """A task that is never guessed adds its metrics, and leaves the ceilings as they are."""
+        return self if TASKS[self.task].is_guessed else Guess(*self.by_its_looks, self.are_probabilities)
 
 
 def guesses(
@@ -73,6 +76,7 @@ def guesses(
     `makers` has the operator that computes each. `told` is the user's task, and `needed` the metrics that they ask for.
     """
     tasks = {name: _guessed(name, array, sample, makers.get(name)) for name, array in outputs.items()}
+    by_looks = dict(tasks)
     chosen = _for_a_task(told, tasks, outputs) if told else None
     if told and chosen:
         tasks[chosen] = told, True
@@ -95,7 +99,9 @@ def guesses(
 
     ordered = sorted(tasks, key=precedence)
     return {
-        name: Guess(*tasks[name], _are_probabilities(name, outputs[name], makers.get(name)), name == chosen)
+        name: Guess(
+            *tasks[name], _are_probabilities(name, outputs[name], makers.get(name)), name == chosen, by_looks[name]
+        )
         for name in ordered
     }
 
@@ -380,7 +386,7 @@ def _error_of(expected: Array, actual: Array, guess: Guess, trial: Trial) -> Sco
         scores.signal = signal_of(expected, actual, trial.padding)
     if scores.signal and expected.size:
         shape, axes = as_rows(expected, guess, trial.sample)
-        are_scores = guess.is_sure and guess.for_ceilings.task != "regress"
+        are_scores = guess.for_ceilings.is_sure and guess.for_ceilings.task != "regress"
         counted = carrying_signal(expected, actual, trial.padding, are_scores=are_scores)
         arrays = [each.reshape(shape) for each in (expected, actual, counted)]
         scores.channels, scores.rank = (

@@ -1,6 +1,7 @@
 """Metrics of where things stand: documents in a ranking, keypoints in a picture, and words in a transcript."""
 
 import re
+import unicodedata
 
 import numpy as np
 
@@ -33,10 +34,16 @@ def peak_distances(expected: Array, actual: Array) -> Array:
 
 def word_errors(expected: str, actual: str) -> tuple[int, int]:
     """Count the words to replace, add or drop, and the expected words. Case and punctuation do not count."""
-    ours, theirs = (re.findall(r"\w+(?:'\w+)*", text.casefold()) for text in (expected, actual))
+    ours, theirs = _words(expected), _words(actual)
     costs = list(range(len(theirs) + 1))
     for done, word in enumerate(ours, 1):
         earlier, costs = costs, [done]
         for place, other in enumerate(theirs):
             costs.append(min(earlier[place] + (word != other), earlier[place + 1] + 1, costs[-1] + 1))
     return costs[-1], max(len(ours), bool(theirs))
+
+
+def _words(text: str) -> list[str]:
+    """Split at spaces. Chinese and Japanese have none, so there each character is a word."""
+    kept = "".join(each for each in text.casefold() if not unicodedata.category(each).startswith("P"))
+    return re.sub("([\u3040-\u30ff\u3400-\u9fff])", r" \1 ", kept).split()

@@ -9,12 +9,14 @@ from dataclasses import replace
 import numpy as np
 
 from onnxparity import policy
+from onnxparity.errors import UsageError
 from onnxparity.evidence.metrics.labelling import Labelling
 from onnxparity.evidence.metrics.measuring import MOST_COLUMNS, Guess, Measurement, Scores, no_output_fits, units_of
 from onnxparity.evidence.metrics.tasks import TASKS, Scoring, Sums
 from onnxparity.findings import Accuracy, Generated, Quality, Signal, WorstClass, WorstSample
 from onnxparity.sides.trial import is_cache
 from onnxparity.tensors.channels import Channels
+from onnxparity.tensors.detections import Thresholds
 from onnxparity.tensors.values import precise
 from onnxparity.verdict.judge import figure_of, metrics_of
 from onnxparity.verdict.record import SHARES, Figure, OutputStats, Part, holds
@@ -87,6 +89,12 @@ class Totals:
     @property
     def rows(self) -> int:
         return self.views[0].rows if self.views else self._sums.get("top1", (0, 0))[1]
+
+    @property
+    def unit(self) -> float:
+        """What a heatmap's pixel comes to in its coordinates, if it holds those."""
+        total, count = self._sums.get("peak_distance/unit", (1.0, 1))
+        return float(f"{total / count:.2g}")
 
     @property
     def may_change_class(self) -> bool:
@@ -236,9 +244,8 @@ def _common(first: Guess, second: Guess) -> Guess:
     """Settle two samples' guesses, whichever came first. A task that is told by the values may show on only one."""
     tasks = Counter(each.task for each in (first, second))
     task = min(tasks, key=list(TASKS).index)
-    return Guess(
-        task, first.is_sure and second.is_sure, first.are_probabilities and second.are_probabilities, first.is_told
-    )
+    are_probabilities = first.are_probabilities and second.are_probabilities
+    return replace(first, task=task, is_sure=first.is_sure and second.is_sure, are_probabilities=are_probabilities)
 
 
 def _worst_part_first(part: Part) -> float:
@@ -322,6 +329,10 @@ class Scorecard:
         """Once every sample is added, refuse labels that do not fit them, and a requirement that measures nothing."""
         if self._labelling and not self.unmeasured:
             self._labelling.check_complete()
+        for main in list(self.totals.values())[:1] if self.scoring.are_names_given else ():
+            widths, names = [max(view.width, 2) for view in main.views], len(self.scoring.class_names)
+            if main.guess.task == "classify" and widths and names not in widths:
+                raise UsageError(f"--classes has {names:,} names, and the model has {widths[0]:,} classes")
         measured = {name for each in self.totals.values() for name in each.figures()}
         measured.update("error_to_spread" for each in self.totals.values() if each.signal)
         for each in self.scoring.requirements if self.samples and not self.unmeasured else ():
@@ -338,7 +349,11 @@ class Scorecard:
                 figures = dict.fromkeys(figures)
             guess, is_quantized = totals.guess, name in quantized
             found = OutputStats(name, guess.task, totals.parts(), figures, is_coarse, is_quantized)
-            stats.append(replace(found, is_task_sure=guess.is_sure))
+            is_told = not TASKS[guess.task].is_guessed or (
+                guess.task == "detect" and self.scoring.thresholds != Thresholds()
+            )
+            told = TASKS[guess.task].metrics[0] if is_told else None
+            stats.append(replace(found, is_task_sure=guess.is_sure, told_metric=told, unit=totals.unit))
         logits = (figure_of(each, "error_to_spread") for each in stats if each.task == "generate")
         error = min((each.value for each in logits if each and math.isfinite(each.value)), default=0.0)
         return [replace(each, error_of_logits=error) if is_cache(each.name) else each for each in stats]

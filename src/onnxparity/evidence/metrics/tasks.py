@@ -16,7 +16,7 @@ from onnxparity.evidence.metrics.audio import spectral_distance
 from onnxparity.evidence.metrics.orders import ndcg, peak_distances
 from onnxparity.findings import BoxLayout, Requirement, Task
 from onnxparity.options import Options, several
-from onnxparity.policy import FEW_ROWS, OTHER_UNITS
+from onnxparity.policy import FEW_ROWS, HEATMAP_SIZE, OTHER_UNITS
 from onnxparity.scripts import SCRIPT, load_function
 from onnxparity.sides.folder import Folder
 from onnxparity.sides.side import Side
@@ -38,7 +38,7 @@ _NEAR = 0.25
 """Of their spread, by which whole numbers may be off. That is half of a quantized output's ceiling."""
 _WAVEFORM = 1024
 """The fewest values that are taken for sound: one window of its spectrum."""
-_MOST_COORDINATES = 3
+_MOST_COORDINATES, _MOST_COLOURS = 3, 4
 _BUILT_IN = (*SHARES, *ERRORS, *RATIOS)
 _PERFECT = dict.fromkeys(ERRORS, 0) | {name: 1 for name in SHARES if name not in ("accuracy", "reference_accuracy")}
 _MARGIN = 0.1
@@ -214,25 +214,19 @@ def _rerank(answers: Answers) -> Sums:
 
 
 def _keypoints(answers: Answers) -> Sums:
+    """Measure coordinates, heatmaps, or the maps of one axis that SimCC gives."""
     ours, theirs = map(precise, answers.pair)
-    if _holds_heatmaps(ours):
-        is_last = ours.ndim == 4 and ours.shape[-1] < ours.shape[1]
-        distances = peak_distances(*(np.moveaxis(each, -1, 1) if is_last else each for each in (ours, theirs)))
-    else:  # a third column is a score or a depth, in other units
+    if ours.shape[-1] <= _MOST_COORDINATES:  # a third column is a score or a depth, in other units
         distances = np.linalg.norm((theirs - ours)[..., :2], axis=-1)
+        pixel = np.ptp(np.nan_to_num(ours[..., :2])) / HEATMAP_SIZE
+        return {"peak_distance": (distances.sum(), distances.size), "peak_distance/unit": (pixel, 1)}
+    pictures = [each for each in answers.sample.values() if np.ndim(each) == 4]
+    if ours.ndim == 3:
+        ours, theirs = ours[:, :, None], theirs[:, :, None]
+    elif pictures and pictures[0].shape[-1] <= _MOST_COLOURS < pictures[0].shape[1]:  # channels come last
+        ours, theirs = np.moveaxis(ours, -1, 1), np.moveaxis(theirs, -1, 1)
+    distances = peak_distances(ours, theirs)
     return {"peak_distance": (distances.sum(), distances.size)}
-
-
-def _holds_heatmaps(array: Array) -> bool:
-    return array.ndim in (3, 4) and min(array.shape[-2:]) > _MOST_COORDINATES
-
-
-def _holds_keypoints(array: Array) -> bool:
-    return (
-        is_float(array.dtype)
-        and array.ndim > 1
-        and (_holds_heatmaps(array) or 2 <= array.shape[-1] <= _MOST_COORDINATES)
-    )
 
 
 def _holds_a_score_for_each(array: Array) -> bool:
@@ -279,7 +273,7 @@ class Kind:
     """What such an output's name usually holds."""
     needs_one_shape: bool = True
     is_guessed: bool = True
-    """False for a task that only the user can tell from a regressor, whose ceilings it keeps."""
+    """False for a task that only the user can tell."""
 
 
 def _has_floats(*ranks: int, width: int = 0) -> Callable[[Array], bool]:
@@ -314,7 +308,7 @@ TASKS: dict[Task, Kind] = {
     "regress": Kind(("max_error", "kept"), _regress, lambda _: True, "regress|forecast|estimate|variable|offset|coord"),
     "rerank": Kind(("ndcg", "top1"), _rerank, _holds_a_score_for_each, "logit|score", is_guessed=False),
     "keypoints": Kind(
-        ("peak_distance",), _keypoints, _holds_keypoints, "heat|point|kpt|pose|landmark", is_guessed=False
+        ("peak_distance",), _keypoints, _has_floats(3, 4, width=2), "heat|point|kpt|pose|landmark", is_guessed=False
     ),
 }
 """In the order in which they are guessed from an output's name."""
@@ -332,6 +326,8 @@ class Scoring:
     """Whether later steps are decoded, in whose logits the caches show."""
     thresholds: Thresholds = field(default_factory=Thresholds)
     class_names: Mapping[int, str] = field(default_factory=dict)
+    are_names_given: bool = False
+    """Whether those are the user's, and not the model's."""
 
     @classmethod
     def of(cls, options: Options) -> "Scoring":
@@ -348,10 +344,13 @@ class Scoring:
         if options.labels is None and any(each.metric in ("accuracy", "reference_accuracy") for each in requirements):
             raise UsageError("accuracy is measured against labels: pass them with --labels")
         labels = None if options.labels is None else _labels(options.labels)
-        thresholds, names = Thresholds(options.confidence, options.iou), options.classes or ()
-        names = read_text(Path(names)).strip().splitlines() if isinstance(names, str | os.PathLike) else names
+        thresholds, names = (
+            Thresholds(options.confidence, options.iou),
+            () if options.classes is None else options.classes,
+        )
+        names = read_text(Path(names)).rstrip().splitlines() if isinstance(names, str | os.PathLike) else names
         named = dict(enumerate(str(each).strip() for each in names))
-        return cls(options.task, options.boxes, labels, requirements, metrics, False, thresholds, named)
+        return cls(options.task, options.boxes, labels, requirements, metrics, False, thresholds, named, bool(named))
 
     @property
     def is_asked(self) -> bool:

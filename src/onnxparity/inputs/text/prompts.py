@@ -46,7 +46,7 @@ class Prompts:
     recordings: Sequence[Path] = ()
     is_chat: bool = False
     tokenizer: str | None = None
-    seconds: Sequence[str] = ()
+    second_texts: Sequence[str] = ()
     """For pairs, the second text of each."""
     batch_size: int = 1
     max_length: int | None = None
@@ -59,18 +59,18 @@ class Prompts:
         texts, path = several(options.prompt), Path(inputs) if isinstance(inputs, str | os.PathLike) else None
         if texts and inputs is not None:
             raise UsageError("give either --prompt or --inputs; a .txt file for --inputs has one prompt on each line")
-        seconds: list[str] = []
+        second_texts: list[str] = []
         if path and path.suffix.lower() == ".txt":
             texts = _lines_of(path)
         elif path and path.suffix.lower() == ".tsv" and (takes_text or options.tokenizer):
-            texts, seconds = _pairs_in(path)
+            texts, second_texts = _pairs_in(path)
         recordings = _sound_files(path) if path and not options.preprocess else []
         if (options.chat or options.max_length) and not texts:
             raise UsageError("--chat and --max-length are for prompts: pass --prompt, or a .txt file with --inputs")
         if options.tokenizer and not (texts or recordings):
             raise UsageError("--tokenizer is for prompts and WAV files: pass --prompt or --inputs")
         is_by_query = options.task == "rerank" and bool(texts)
-        if is_by_query and (options.batch_size or not seconds):
+        if is_by_query and (options.batch_size or not second_texts):
             raise UsageError("--task rerank takes a .tsv of queries and documents, and makes one batch of each query")
         if not (texts or recordings):
             return None
@@ -80,11 +80,14 @@ class Prompts:
             recordings,
             options.chat,
             tokenizer,
-            seconds,
+            second_texts,
             options.batch_size or 1,
             options.max_length,
             is_by_query,
         )
+
+    def at(self, place: int) -> tuple[str, str | None]:
+        return self.texts[place], self.second_texts[place] if self.second_texts else None
 
     def batches(self) -> Iterator[tuple[str, list[int]]]:
         """Yield each sample's name, and the places of its texts."""
@@ -96,17 +99,16 @@ class Prompts:
             yield from ((f"query {number}", batch) for number, batch in enumerate(queries.values(), 1))
             return
         for batch in (list(places[start : start + self.batch_size]) for start in places[:: self.batch_size]):
-            alone = f"pair {batch[0] + 1}" if self.seconds else self.texts[batch[0]]
+            alone = f"pair {batch[0] + 1}" if self.second_texts else self.texts[batch[0]]
             yield f"texts {batch[0] + 1} to {batch[-1] + 1}" if batch[1:] else alone, batch
 
 
 def _pairs_in(path: Path) -> tuple[list[str], list[str]]:
     """Read two texts from each line. A spreadsheet puts a cell with a quote in it into quotes."""
     rows = [[_unquoted(cell.strip()) for cell in line.rstrip().split("\t")] for line in _lines_of(path) if line.strip()]
-    for row in (row for row in rows if len(row) != 2 or not all(row)):
-        raise UsageError(
-            f"each line of {path} should hold two texts with a tab between them, unlike {excerpt(' '.join(row))}"
-        )
+    if odd := next((row for row in rows if len(row) != 2 or not all(row)), None):
+        told = excerpt(" ".join(odd))
+        raise UsageError(f"each line of {path} should hold two texts with a tab between them, unlike {told}")
     is_headed = all(_HEADING.fullmatch(cell) for cell in rows[0])
     if not rows[is_headed:]:
         raise UsageError(f"{path} holds no pair")
@@ -180,14 +182,13 @@ class Language:
         prompts, shape = self._prompts, wanted[SOURCE_TOKENS if SOURCE_TOKENS in wanted else TOKENS].shape
         fixed = shape[-1] if shape and isinstance(shape[-1], int) and shape[-1] > 1 and MASK in wanted else None
         # A long prompt is the user's to shorten, but documents that do not fit are usual.
-        limits = prompts.max_length, fixed, self.context_length if prompts.seconds else None
+        limits = prompts.max_length, self.context_length if prompts.second_texts else None
         most, rows, cut_to = min(filter(None, limits), default=None), [], []
         for place in places:
-            texts = prompts.texts[place], prompts.seconds[place] if prompts.seconds else None
-            if (row := self._tokens(*texts))[TOKENS].size > (most or math.inf):
-                row = self._tokens(*texts, most)
+            if (row := self._tokens(*prompts.at(place)))[TOKENS].size > (most or math.inf):
+                row = self._tokens(*prompts.at(place), most)
                 cut_to.append(row[TOKENS].size)
-            self._check_length(prompts.texts[place], row[TOKENS].size)
+            self._check_length(prompts.texts[place], row[TOKENS].size, fixed)
             rows.append(row)
         length = fixed or max(row[TOKENS].size for row in rows)
         pads = {TOKENS: self.tokenizer().pad_token_id or 0}
@@ -202,8 +203,8 @@ class Language:
         }
         return self._for_its_encoder(padded, wanted), cut_to
 
-    def from_text(self, text: str, wanted: Mapping[str, Spec]) -> Values:
-        return self._for_its_encoder(self._tokens(text), wanted)
+    def from_text(self, text: str, second: str | None, wanted: Mapping[str, Spec]) -> Values:
+        return self._for_its_encoder(self._tokens(text, second), wanted)
 
     def _for_its_encoder(self, tokens: Values, wanted: Mapping[str, Spec]) -> Values:
         return {SOURCE_TOKENS: tokens[TOKENS], **self.start()} if SOURCE_TOKENS in wanted else tokens
@@ -289,7 +290,12 @@ class Language:
             raise UsageError(f"the prompt {excerpt(text)} cannot be tokenized: {one_line(error)}") from error
         return {name: np.array([each], np.int64) for name, each in encoded.items()}
 
-    def _check_length(self, text: str, length: int) -> None:
+    def _check_length(self, text: str, length: int, fixed: int | None) -> None:
+        if fixed and length > fixed:
+            raise UsageError(
+                f"the prompt {excerpt(text)} has {length:,} tokens, and a side takes only {fixed:,}: "
+                "--max-length cuts it"
+            )
         if not 0 < length <= (most := self.context_length or math.inf):
             limit = f", and the model's context length is {most:,}: --max-length cuts it" if length else ""
             raise UsageError(f"the prompt {excerpt(text)} has {length:,} tokens{limit}")

@@ -48,7 +48,7 @@ def table(report: RankReport) -> list[list[str]]:
 
 
 def _cell(row: Ranked, metric: str) -> str:
-    if (value := row.quality.metrics.get(metric) if row.quality else None) is None:
+    if not row.quality or (value := row.quality.metrics.get(metric)) is None or row.quality.counts.get(metric) == 0:
         return "-"
     return percent(value) if metric == "error_to_spread" else f"{value:.4g}"
 
