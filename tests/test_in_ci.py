@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -30,9 +31,10 @@ def test_assert_parity_fails_with_the_diagnosis():
 def test_a_saved_report_shows_the_same_again():
     first = run(*case("fp16_epsilon_clamped")["args"], "--json", "report.json", "--html", "first.html")
     again = run("show", "report.json", "--html", "again.html")
-    assert (again.code, again.out) == (1, first.out) and Path("first.html").read_text() == Path(
-        "again.html"
-    ).read_text()
+    assert (again.code, again.out) == (1, first.out)
+    # The JSON leaves out the command, which may hold the user's prompts.
+    page, commands = re.subn(r"(?s)<p>To repeat this run:.*?</div>\s*", "", Path("first.html").read_text())
+    assert commands == 1 and page == Path("again.html").read_text()
     table = run("dump", "before.onnx", "--json", "dump.json")
     assert run("show", "dump.json").out == table.out
     Path("wide.json").write_text(Path("report.json").read_text(), "utf-16")  # as PowerShell redirects it

@@ -26,10 +26,6 @@ class Thresholds:
     iou: float | None = None
     """Of two boxes of one class that overlap more, it drops the one with the lower score."""
 
-    def __post_init__(self) -> None:
-        if not all(each is None or 0 <= each <= 1 for each in (self.confidence, self.iou)):
-            raise UsageError("--confidence and --iou should lie between 0 and 1")
-
 
 @dataclass(frozen=True)
 class Detections:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from heapq import heappop, heappush
 from typing import Literal, get_args
 
@@ -73,8 +74,8 @@ class Plan:
             generator = Generator(samples.language, options.steps or DEFAULT_STEPS, options.seed, bool(self.tolerance))
         elif options.feedback or (options.steps or 1) > 1:
             decoder = Decoder(samples.pair, options.feedback or {}, options.steps or 1)
-        names = self.scoring.class_names or class_names_of(samples.pair.sides)
-        scoring = replace(self.scoring, skips_caches=bool(generator or decoder), class_names=names)
+        names = partial(class_names_of, samples.pair.sides)
+        scoring = replace(self.scoring, skips_caches=bool(generator or decoder), stated_class_names=names)
         return replace(self, generator=generator, decoder=decoder, scoring=scoring)
 
     def __post_init__(self) -> None:

@@ -329,7 +329,7 @@ class Scorecard:
         """Once every sample is added, refuse labels that do not fit them, and a requirement that measures nothing."""
         if self._labelling and not self.unmeasured:
             self._labelling.check_complete()
-        for main in list(self.totals.values())[:1] if self.scoring.are_names_given else ():
+        for main in list(self.totals.values())[:1] if self.scoring.class_names else ():
             widths, names = [max(view.width, 2) for view in main.views], len(self.scoring.class_names)
             if main.guess.task == "classify" and widths and names not in widths:
                 raise UsageError(f"--classes has {names:,} names, and the model has {widths[0]:,} classes")
@@ -382,12 +382,12 @@ class Scorecard:
         quality = Quality(stats[0].task, self.samples, {}, stats[0].name, self.scoring.task is None, rows=main.rows)
         quality.box_layout, quality.generated = main.box_layout, self._generated
         quality.worst = self._worst if self.samples > 1 else []
-        quality.changed_samples, named = self._changed, self.scoring.class_names
-        quality.worst_classes = [
-            WorstClass(named.get(each, f"class {each}"), *counts) for each, *counts in main.worst_classes()
-        ]
-        shown = (each for sample in quality.worst for each in sample.classes or ())
-        quality.class_names = {each: named[each] for each in shown if each in named}
+        quality.changed_samples = self._changed
+        losing, shown = main.worst_classes(), [each for sample in quality.worst for each in sample.classes or ()]
+        if losing or shown:
+            named = self.scoring.class_names or self.scoring.stated_class_names()
+            quality.worst_classes = [WorstClass(named.get(each, f"class {each}"), *counts) for each, *counts in losing]
+            quality.class_names = {each: named[each] for each in shown if each in named}
         figures = {each.name: self._shown(each) for each in stats}
         names = dict.fromkeys(name for own in figures.values() for name in own)
         for name in sorted(names, key=lambda name: name == "error_to_spread"):

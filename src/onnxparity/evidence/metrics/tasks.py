@@ -326,8 +326,9 @@ class Scoring:
     """Whether later steps are decoded, in whose logits the caches show."""
     thresholds: Thresholds = field(default_factory=Thresholds)
     class_names: Mapping[int, str] = field(default_factory=dict)
-    are_names_given: bool = False
-    """Whether those are the user's, and not the model's."""
+    """The user's."""
+    stated_class_names: Callable[[], Mapping[int, str]] = dict
+    """Looks for the model's own, which may mean reading its folder."""
 
     @classmethod
     def of(cls, options: Options) -> "Scoring":
@@ -344,13 +345,13 @@ class Scoring:
         if options.labels is None and any(each.metric in ("accuracy", "reference_accuracy") for each in requirements):
             raise UsageError("accuracy is measured against labels: pass them with --labels")
         labels = None if options.labels is None else _labels(options.labels)
-        thresholds, names = (
-            Thresholds(options.confidence, options.iou),
-            () if options.classes is None else options.classes,
-        )
+        if not all(each is None or 0 <= each <= 1 for each in (options.confidence, options.iou)):
+            raise UsageError("--confidence and --iou should lie between 0 and 1")
+        thresholds = Thresholds(options.confidence, options.iou)
+        names = () if options.classes is None else options.classes
         names = read_text(Path(names)).rstrip().splitlines() if isinstance(names, str | os.PathLike) else names
         named = dict(enumerate(str(each).strip() for each in names))
-        return cls(options.task, options.boxes, labels, requirements, metrics, False, thresholds, named, bool(named))
+        return cls(options.task, options.boxes, labels, requirements, metrics, False, thresholds, named)
 
     @property
     def is_asked(self) -> bool:
