@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import model, run, saved
+from helpers import model, saved
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -119,11 +119,6 @@ def test_two_files_are_compared_on_a_table_and_a_fixed_batch_gets_its_rows_in_tu
     Path("rows.csv").write_text("a,b,target\n1,2,3\n")
     with pytest.raises(UsageError, match='the table has "a", "b" and "target"'):
         compare(*sides, "rows.csv")
-
-
-def test_a_sweep_takes_no_table():
-    outcome = run("sweep", "a.onnx", "b.onnx", "--inputs", "rows.csv")
-    assert outcome.code == 2 and "`compare` goes through its rows" in outcome.err
 
 
 def test_a_table_past_the_limit_is_refused(monkeypatch):

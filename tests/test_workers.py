@@ -133,16 +133,16 @@ def test_a_death_while_idle_is_no_verdict(workers):
 
 def killed_at(monkeypatch, *numbers):
     """Kills the worker of each of these requests just before it is made. Gives the list of all requests."""
-    requests, ask = [], process._Process.ask
+    requests, ask = [], process.Process.ask
 
     def counted(self, method, *arguments):
         if method not in ("begin_job", "end_job"):
             if len(requests) in numbers:
-                self._child._process.kill()
+                self.child._process.kill()
             requests.append(method)
         return ask(self, method, *arguments)
 
-    monkeypatch.setattr(process._Process, "ask", counted)
+    monkeypatch.setattr(process.Process, "ask", counted)
     return requests
 
 
