@@ -207,3 +207,18 @@ def needs(is_there, reason):
     """Skip a test whose program is missing, but never in CI."""
     if not is_there and "ONNXPARITY_TEST_NO_SKIPS" not in os.environ:
         pytest.skip(reason)
+
+
+def quality_of(*samples, padding=None, **options):
+    """Each sample is the reference's outputs, the candidate's, and perhaps the inputs."""
+    from onnxparity.evidence.metrics.measuring import measure
+    from onnxparity.evidence.metrics.scorecard import Scorecard
+    from onnxparity.evidence.metrics.tasks import Scoring
+    from onnxparity.options import Options
+
+    scoring = Scoring.of(Options(**options))
+    scorecard = Scorecard(scoring)
+    for sample in samples:
+        vars(trial := answered(*sample))["padding"] = padding
+        scorecard.add(measure(trial, scoring))
+    return scorecard.quality()

@@ -5,31 +5,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import answered, case, chain, model, normal, only_finding, quantized, run, swept, to_float16
+from helpers import case, chain, model, normal, only_finding, quality_of, quantized, run, swept, to_float16
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import spatial, special, stats
 
 from onnxparity import UsageError, assert_parity, compare
-from onnxparity.evidence.metrics.measuring import measure
 from onnxparity.evidence.metrics.orders import word_errors
-from onnxparity.evidence.metrics.scorecard import Scorecard
-from onnxparity.evidence.metrics.tasks import Scoring
-from onnxparity.options import Options
 from onnxparity.report.quality import figures
 from onnxparity.report.saved import read_report
 
 pytestmark = pytest.mark.quick
-
-
-def quality_of(*samples, padding=None, **options):
-    """Each sample is the reference's outputs, the candidate's, and perhaps the inputs."""
-    scoring = Scoring.of(Options(**options))
-    scorecard = Scorecard(scoring)
-    for sample in samples:
-        vars(trial := answered(*sample))["padding"] = padding
-        scorecard.add(measure(trial, scoring))
-    return scorecard.quality()
 
 
 def noisy(array, size=0.5):
@@ -272,20 +258,6 @@ def test_the_report_leads_with_quality_and_overwrites_no_labels():
     assert run(*command, "--json", "labels.npy").code == 2 and np.load("labels.npy").shape == (297,)
 
 
-scores = st.lists(st.tuples(st.integers(-5, 5), st.integers(-5, 5)), min_size=2, max_size=12)
-
-
-@given(st.lists(scores, min_size=1, max_size=3))
-def test_ndcg_is_scikit_learns_with_gains_by_the_references_order(queries):
-    from sklearn.metrics import ndcg_score
-
-    queries = [np.float32(each).T for each in queries]
-    found = quality_of(*(({"logits": a[:, None]}, {"logits": b[:, None]}) for a, b in queries), task="rerank")
-    expected = [ndcg_score([1 / stats.rankdata(-a, "min")], [b]) for a, b in queries]
-    assert found.metrics["ndcg"] == pytest.approx(np.mean(expected))
-    assert found.metrics["top1"] == np.mean([(a[b == b.max()] == a.max()).all() for a, b in queries])
-
-
 def test_peak_distance_is_scipys_for_heatmaps_and_for_coordinates():
     from scipy.ndimage import maximum_position
 
@@ -314,14 +286,6 @@ def test_a_keypoint_that_is_not_there_counts_only_if_the_candidate_finds_it():
     assert distances == [0, 3]
 
 
-@given(*[st.lists(st.sampled_from(["a", "b", "it's", "dog"]), min_size=1, max_size=9).map(" ".join)] * 2)
-def test_the_word_error_rate_is_jiwers(ours, theirs):
-    import jiwer
-
-    errors, words = word_errors(f" {ours.title()}.", theirs.replace(" ", ", "))
-    assert errors / words == pytest.approx(jiwer.wer(ours, theirs))
-
-
 def test_a_vowel_sign_counts_and_a_chinese_character_is_a_word():
     assert word_errors("दाल दाल", "दिल दाल") == (1, 2) and word_errors("今天下雨。", "今天下雪") == (1, 4)
 
@@ -346,24 +310,6 @@ def test_a_task_that_the_user_has_set_is_not_met_where_it_measures_nothing():
         for queries in (5, 40)
     ]
     assert verdicts == ["equivalent", "inconclusive"]
-
-
-def test_the_applications_confidence_and_suppression_are_torchvisions():
-    import torch
-    from torchvision.ops import batched_nms
-
-    rng = np.random.default_rng(0)
-    corners = rng.uniform(0, 40, (300, 2))
-    boxes, scores = np.hstack([corners, corners + rng.uniform(20, 40, (300, 2))]), rng.random((300, 5)) ** 3
-    head = {"boxes": np.float32(np.hstack([boxes, scores]))[None]}
-    is_confident = scores.max(1) >= 0.6
-    kept = batched_nms(*(torch.tensor(each[is_confident]) for each in (boxes, scores.max(1), scores.argmax(1))), 0.45)
-    assert quality_of((head, head), confidence=0.6).counts["matched"] == is_confident.sum()
-    assert quality_of((head, head), confidence=0.6, iou=0.45).counts["matched"] == len(kept) < is_confident.sum()
-    # An object that the default confidence hides is lost.
-    weak = {"boxes": np.float32([[[0.5, 0.5, 9.5, 9.5, 0.1, 0.01, 0.01, 0.01]]])}
-    lost = {"boxes": weak["boxes"] * np.float32([1, 1, 1, 1, 0.2, 1, 1, 1])}
-    assert [quality_of((weak, lost), confidence=each).metrics["matched"] for each in (0.25, 0.05)] == [1, 0]
 
 
 def test_the_worst_classes_go_by_the_models_names_or_the_users():
