@@ -324,3 +324,35 @@ def test_an_input_with_a_default_may_be_fed_at_times_and_another_default_is_no_p
     saved(scaled(2.0), "after/first.onnx")
     with pytest.raises(UsageError, match="other defaults"):
         under_the_app()
+
+
+@pytest.mark.parametrize("start", ["np.full((4, 8), 6, np.float32)", "np.float32([5.99, 6.01])"])
+def test_a_state_of_few_or_equal_values_that_stops_moving_fails_though_no_answer_shows_it(start):
+    text = "(float[4,8] x, float[] state) => (float[4,8] y, float[] next) { next = Add(state, step) y = Tanh(x) }"
+    text = text.replace("[]", "[4,8]" if "full" in start else "[2]")
+    program = STREAM.replace("np.full((4, 8), 6, np.float32)", start)
+    application(program, tracker=halved(model(text, step=0.0019)))
+    assert under_the_app(diagnosis_time=0).verdict == "different"
+    application(program, tracker=halved(model(text, step=0.25)))
+    assert under_the_app().ok
+
+
+def test_a_detectors_confidence_is_for_its_own_file_and_holds_in_the_loop():
+    """Twenty objects are sure. Twenty weak ones pass 0.05 as the state grows, which float16 keeps it from doing."""
+    corners = np.random.default_rng(0).uniform(0, 400, (1, 40, 2))
+    rows = np.concatenate([corners, corners + 30, np.full((1, 40, 4), 0.01)], -1)
+    rows[0, :20, 4], gain = 0.9, np.zeros_like(rows)
+    gain[0, 20:, 4] = 1
+    text = """(float[32] state) => (float[1,40,8] boxes, float[32] next) { next = Add(state, step)
+        least = ReduceMin<keepdims=0>(next) grown = Sub(least, four)
+        more = Mul(grown, gain) boxes = Add(rows, more) }"""
+    program = """detector, state = load("detector"), np.arange(4, 36, dtype=np.float32)
+load("front").run(None, {"x": state})
+for _ in range(30): _, state = detector.run(None, {"state": state})
+"""
+    detector = model(text, step=0.0019, four=4.0, gain=gain, rows=rows)
+    application(program, front=halved(chain("y = Sin(x)", "32")), detector=halved(detector))
+    options = {"require": ["matched>=0.95"], "diagnosis_time": 0}
+    assert under_the_app(**options).ok
+    result = under_the_app(confidence=0.05, **options)
+    assert result.verdict == "different" and "own loop" in result.summary

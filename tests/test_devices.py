@@ -119,6 +119,14 @@ def test_a_long_sum_is_ruined_on_the_device_and_fixed_there(device, terms):
     assert compare(exact, f"fixed.onnx@{device}", rows, search="none").ok
 
 
+def test_the_allowance_for_a_devices_long_sums_hides_no_wrong_weight(device):
+    text, weights = "(float[16,2048] x) => (float[16,8] y) { y = MatMul(x, w) }", normal(2048, 8)
+    exact, rows = model(text, w=weights), {"x": normal(16, 2048, seed=1)}
+    healthy, wrong = (saved(to_float16(model(text, w=weights * k)), f"{k}.onnx") for k in (1, 1.02))
+    assert compare(exact, f"{healthy}@{device}", rows, search="none").ok
+    only_finding(compare(exact, f"{wrong}@{device}", rows, search="none"), "weights-differ")
+
+
 def test_a_long_sum_is_a_note_on_x86():
     exact, rows = long_sum(2048)
     result = compare(exact, to_float16(exact), rows)

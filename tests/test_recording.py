@@ -279,3 +279,16 @@ def test_the_example_in_c_writes_a_recording():
     subprocess.run([Path("record").absolute()], check=True)
     assert compare(doubling(), "device").coverage.samples == 3 and compare("model.onnx", "device").ok
     assert compare(doubling(factor=2.1), "device").verdict == "different"
+
+
+def test_an_output_that_only_some_calls_have_is_not_left_out_unasked():
+    text = "(float[1,4] x) => (float[1,4] a, float[1,4] b) { a = Tanh(x) b = %s(x) }"
+    session = onnxruntime.InferenceSession(saved(model(text % "Erf"), "right.onnx"))
+    with record("calls"):
+        for asked in (None, ["a"], None):
+            session.run(asked, {"x": normal(1, 4)})
+    wrong = saved(model(text % "Sin"), "wrong.onnx")
+    with pytest.raises(UsageError, match='only some of the recorded calls have "b"'):
+        compare("calls", wrong)
+    assert compare("calls", wrong, outputs="a").ok
+    assert compare("right.onnx", wrong, "calls").verdict == "different"

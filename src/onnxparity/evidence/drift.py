@@ -46,7 +46,9 @@ def carried_entry(
     entry = replace(entry, is_reduced=entry.is_reduced or is_reduced)
     signals: dict[str, dict[int, Signal]] = defaultdict(lambda: defaultdict(Signal))
     gaps: dict[str, Gap] = {}
-    scoring = Scoring(samples.scoring.task, samples.scoring.boxes, skips_caches=True)
+    scoring = Scoring(
+        samples.scoring.task, samples.scoring.boxes, skips_caches=True, thresholds=samples.scoring.thresholds
+    )
     over_steps = Scorecard(replace(scoring, requirements=samples.scoring.requirements))
     last = first
     for number, step in enumerate(steps):

@@ -44,7 +44,7 @@ from onnxparity.sides.side import Run, Side
 from onnxparity.sides.trial import Pair, Trial, lacking_outputs, pair_inputs, pair_outputs, unchanged
 from onnxparity.tensors.files import checksum
 from onnxparity.tensors.values import Array, Spec, Values, cast, flatten
-from onnxparity.wording import listing
+from onnxparity.wording import listing, quoted
 
 _BYTES_OF_A_DICT = 1024
 """What holding a sample costs beside its arrays, so that very many tiny ones meet the limit too."""
@@ -281,6 +281,8 @@ class Samples:
             raise UsageError("prompts are decoded one at a time, so leave out --batch-size: the search tries batches")
         if self.is_decoded:
             self._score_the_same_positions()
+        if reference.recording and reference.recording.rare and not self.request.outputs:
+            raise UsageError(not_in_every_call(reference.recording.rare))
         outputs = pair_outputs(
             reference, candidate, names, [LOGITS] if self.is_decoded else self.request.outputs, self.notes
         )
@@ -532,6 +534,13 @@ class Samples:
 # What the report says
 
 SPARE_RECORDINGS = "There are more recorded outputs than inputs; the rest were not compared."
+
+
+def not_in_every_call(outputs: Sequence[str]) -> str:
+    return (
+        f"only some of the recorded calls have {quoted(outputs)}. Use the recording as --inputs for two models, "
+        "name one call, or name the other outputs with --outputs"
+    )
 
 
 def other_defaults(name: str) -> str:

@@ -93,6 +93,8 @@ class Playback(Protocol):
     """Those that the present answer was recorded on, if the recording holds them."""
     ids: Sequence[int | str]
     """Of its answers. Empty if it has none, and answers the samples in their order."""
+    rare: Sequence[str]
+    """The outputs that only some of its answers have, and that it therefore does not give."""
 
     def turn_to(self, place: int, id: int | str | None = None) -> bool:
         """Take up the answer for a sample: by its id if it has one, or else by its place. False if there is none."""

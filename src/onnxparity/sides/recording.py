@@ -25,6 +25,7 @@ class _Answers:
     """A recording's answers, one at a time. Only the other side tells its inputs, outputs and inner values apart."""
 
     ids: Sequence[int | str] = ()
+    rare: Sequence[str] = ()
 
     def __init__(self, path: Path, other: Side | None = None) -> None:
         self.path, self._place = path, 0
@@ -69,7 +70,6 @@ class _AnswersToCalls(_Answers):
         self._by_id = {str(call.id): call for call in calls}
         held = Counter(name for call in calls for name in call.outputs)
         self.rare = [name for name, times in held.items() if times < len(self.ids)]
-        """The outputs that the program asked for only at times."""
         self.turn_to(0, self.ids[0])
 
     def turn_to(self, place: int, id: int | str | None = None) -> bool:

@@ -170,8 +170,8 @@ def _may_choose_otherwise(file: File) -> bool:
 
 
 def _scoring_of(samples: Samples, asked: Scoring, *, is_last: bool) -> Scoring:
-    """The task is that of the file which is called last. A requirement holds for each file that its metric measures."""
-    scoring = asked if is_last else replace(asked, task=None, boxes=None, metrics={})
+    """The task and its options are for the file that is called last. A requirement holds wherever it measures."""
+    scoring = asked if is_last else Scoring(requirements=asked.requirements, skips_caches=asked.skips_caches)
     if not asked.requirements:
         return scoring
     measured = measure(samples.pair.run(next(samples.values())), replace(scoring, requirements=[])) or {}

@@ -198,7 +198,9 @@ def _over_its_stream(answer: Answer, state: str, calls: Sequence[Twins]) -> Answ
     for call, following in zip(calls, [*calls[1:], None], strict=True):
         stream += (own := call.signals.get(state, Signal()))
         if _ends(state, call, following):
-            error = max(error, min(own.error_to_spread, own.noise / stream.spread if stream.spread else math.inf))
+            # Not `own.spread`: for few or equal values that is their size, which hides that a state has stopped.
+            spread = max(stream.spread, math.sqrt(own.deviation / (own.count or 1)))
+            error = max(error, own.noise and (own.noise / spread if spread else math.inf))
             stream = Signal()
     return replace(answer, error_to_spread=error, gap=replace(answer.gap, error_to_spread=min(error, 1e9)))
 

@@ -149,7 +149,8 @@ class Hearing:
         """Judge one input as it runs and, if it passes, with its float16 as it is written. Yield a failure."""
         examination, judgement = self._recorded(heard, heard.trial, may_be_bare=heard.may_be_bare)
         if judgement.passes and (written := heard.written or twin_of(heard.trial, self._plan)):
-            examination, judgement = self._recorded(heard, written, may_be_bare=True)
+            may_be_bare = heard.may_be_bare or not _sums_may_hide_an_edit(examination.experiments)
+            examination, judgement = self._recorded(heard, written, may_be_bare=may_be_bare)
             if judgement.passes and heard.kind == "variation" and self._samples.source == "generated":
                 # One generated sample is seldom enough rows to show what varies.
                 measurement = measure(written, self._plan.scoring, with_metrics=False)
@@ -257,6 +258,16 @@ class Hearing:
         """Tell the verdict. Beside `--accept`, what that means is known only at the end."""
         if self._plan.command and self._plan.known.is_empty:
             progress.announce(diagnosis.verdict, self._complete(diagnosis).summary(one_model=self._plan.is_one_model))
+
+
+def _sums_may_hide_an_edit(experiments: Experiments) -> bool:
+    """Say whether the files may differ within the wide allowance of a device that keeps its sums in float16.
+
+    As it is written, the model runs on this CPU, where it gets no such allowance.
+    """
+    if not any(run.graph.sums_in_float16 for run in experiments.trial.graph_runs):
+        return False
+    return not ((pair := experiments.reduced()) and pair.proof.is_complete)
 
 
 def _placed(entry: Entry, heard: Input) -> Entry:
