@@ -82,6 +82,7 @@ RULES = 2
 """The edition of the verdict's rules. A stored row that an earlier one judged is judged again."""
 ALL_SAMPLES = "all samples"
 """The input that an exemption names if it is about all the samples together."""
+PASSING: tuple[Verdict, ...] = ("identical", "equivalent")
 EXIT_CODES: dict[Verdict, int] = {
     "identical": 0,
     "equivalent": 0,
@@ -718,7 +719,7 @@ class Ranked:
 
     @property
     def passes(self) -> bool:
-        return self.verdict in ("identical", "equivalent")
+        return self.verdict in PASSING
 
 
 @dataclass(kw_only=True)

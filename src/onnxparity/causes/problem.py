@@ -13,7 +13,7 @@ from onnxparity.evidence.replay.inside import inner_trials
 from onnxparity.evidence.replay.region import Region
 from onnxparity.evidence.rounding.allowance import Tolerance
 from onnxparity.evidence.rounding.model import is_reduced
-from onnxparity.findings import Cause, Gap, Requirement, Unfinished, Verdict
+from onnxparity.findings import PASSING, Cause, Gap, Requirement, Unfinished, Verdict
 from onnxparity.graph import ops
 from onnxparity.inputs.samples import Samples
 from onnxparity.inputs.text.feeds import MASK, PAST, SOURCE_MASK, TOKENS
@@ -56,7 +56,7 @@ class Diagnosis:
 
     @property
     def agrees(self) -> bool:
-        return self.verdict in ("identical", "equivalent")
+        return self.verdict in PASSING
 
     def cut_short(self, why: Unfinished) -> "Diagnosis":
         """Mark it as unfinished. None of its findings is then accepted, since there may be others."""

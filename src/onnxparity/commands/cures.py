@@ -42,7 +42,7 @@ class Cure:
 
     @property
     def error(self) -> float:
-        return max((each.relative_l2 or 0 for each in self.comparison.ledger.as_run.accuracies()), default=0)
+        return self.comparison.ledger.as_run.largest_relative_l2()
 
 
 def recipe_for(comparison: Comparison) -> Recipe | None:
@@ -63,8 +63,7 @@ def cure_by(recipe: Recipe, original: Comparison, failed: list[Trial]) -> Cure |
         trials = Split.of(original.samples.held_trials(), original.plan.scoring).fitting if recipe.is_calibrated else []
         path = recipe.run(ours.model, [each.reference.feeds for each in trials], theirs.engine.workspace)
         model = load_model(path)
-        stated = {each.key: each.value for one in (model, theirs.model) for each in one.skeleton.metadata_props}
-        helper.set_model_props(model.skeleton, stated)
+        helper.set_model_props(model.skeleton, model.metadata | theirs.model.metadata)
         side = OnnxSide.of(theirs.name, model, path, theirs.engine)
         pair = original.samples.paired_with(replace(side.unzipped() if theirs.zipmaps else side, folder=theirs.folder))
         if not reduced_kind(pair):  # the tool has left every node alone

@@ -53,8 +53,8 @@ def write_fix(comparison: Comparison, diagnosis: Diagnosis, path: Path) -> Writt
         reduced_kind(comparison.samples.pair),
         comparison.plan.tolerance or comparison.plan.scoring.requirements,
     )
-    errors = [each.relative_l2 or 0 for each in comparison.ledger.as_run.accuracies()] if kind else []
-    if diagnosis.agrees and (has_target or max(errors, default=0) <= WORTH_CUTTING):
+    error = comparison.ledger.as_run.largest_relative_l2() if kind else 0
+    if diagnosis.agrees and (has_target or error <= WORTH_CUTTING):
         return Written(nothing_to_fix(can_widen=bool(kind and not has_target)))
     if diagnosis.verdict == "inconclusive" and comparison.ledger.verdict().misses:
         diagnosis = replace(diagnosis, is_rounding=True)  # a loss that is likely, though not sure, is worth curing

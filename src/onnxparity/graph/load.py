@@ -63,6 +63,10 @@ class Model:
     """Whether some external data does not state its length, which is optional."""
 
     @property
+    def metadata(self) -> dict[str, str]:
+        return {entry.key: entry.value for entry in self.skeleton.metadata_props}
+
+    @property
     def defaults(self) -> dict[str, Constant]:
         """The initializers that are inputs too, and so may be fed. Before IR 4, every one had to be an input."""
         listed = [value.name for value in self.skeleton.graph.input] if self.skeleton.ir_version >= 4 else []

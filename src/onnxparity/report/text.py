@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from onnxparity.findings import (
     ALL_SAMPLES,
     EXIT_CODES,
+    PASSING,
     Accuracy,
     Basis,
     Coverage,
@@ -282,7 +283,7 @@ def stretch(share: Share) -> str:
 
 def closing(report: Report) -> Iterator[str]:
     """Yield the report's last paragraphs: what a pass rests on, what was tried or set aside, and the trigger."""
-    agrees = report.verdict in ("identical", "equivalent")
+    agrees = report.verdict in PASSING
     if agrees and (grounds := " ".join(_grounds(report))):
         yield grounds
     if told := " ".join(_coverage(report.coverage, [] if report.command == "optimize" else report.findings)):

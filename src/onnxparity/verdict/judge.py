@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from onnxparity import policy
-from onnxparity.findings import Basis, Exemption, Gap, Reason, Requirement, Verdict, Waiver
+from onnxparity.findings import PASSING, Basis, Exemption, Gap, Reason, Requirement, Verdict, Waiver
 from onnxparity.verdict.record import (
     DEFAULT_BOUNDS,
     KEEPS_ITS_VALUES,
@@ -158,7 +158,7 @@ class Judgement:
 
     @property
     def passes(self) -> bool:
-        return self.verdict in ("identical", "equivalent")
+        return self.verdict in PASSING
 
 
 def judge(evidence: Evidence, criteria: Criteria) -> Judgement:

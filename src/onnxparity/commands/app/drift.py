@@ -10,6 +10,7 @@ from onnxparity.commands.app.files import File
 from onnxparity.commands.app.loop import Loop, Outcome
 from onnxparity.evidence.experiments import Experiments
 from onnxparity.evidence.ranking import can_rank
+from onnxparity.findings import PASSING
 from onnxparity.graph import Graph, Node
 from onnxparity.graph.draws import has_fixed_draws
 from onnxparity.graph.edit import fits_opsets, spliced
@@ -55,7 +56,7 @@ def explain_drift(loop: Loop, files: Sequence[File], outcome: Outcome, drifts: l
 
 
 def _is_sound(outcome: Outcome) -> bool:
-    return outcome.verdict in ("identical", "equivalent") and not outcome.parting
+    return outcome.verdict in PASSING and not outcome.parting
 
 
 def _explained(files: Sequence[File], outcome: Outcome) -> Explanation:

@@ -17,6 +17,7 @@ from onnxparity.commands.pipeline.plan import Plan
 from onnxparity.errors import UsageError
 from onnxparity.evidence.metrics.measuring import measure
 from onnxparity.evidence.metrics.tasks import Scoring
+from onnxparity.findings import PASSING
 from onnxparity.inputs.samples import Request, Samples, pair_up
 from onnxparity.recordings.calls import Calls
 from onnxparity.recordings.manifest import Call
@@ -124,7 +125,7 @@ class Examination:
             if alone.fails:
                 self._explain(loop, [file], alone)
             is_allowed = not alone.parting or (alone.parting.is_choice and _may_choose_otherwise(file))
-            if not (is_allowed and alone.verdict in ("identical", "equivalent")):
+            if not (is_allowed and alone.verdict in PASSING):
                 return False
         return True
 

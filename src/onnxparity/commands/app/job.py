@@ -15,7 +15,7 @@ from onnxparity.commands.pipeline.plan import Plan
 from onnxparity.commands.result import FollowUp, Result
 from onnxparity.errors import UsageError
 from onnxparity.files import write_text
-from onnxparity.findings import Advice, Written
+from onnxparity.findings import PASSING, Advice, Written
 from onnxparity.graph.edit import with_graph
 from onnxparity.graph.load import load_model
 from onnxparity.graph.saving import write_model
@@ -66,7 +66,7 @@ def _refuse_other_inputs(inputs: object, options: Options) -> None:
 
 def _write_fix(examination: Examination, result: Result, target: Path) -> Written:
     """Repair each file that fails, and examine the whole again. That may show a drift which a fault has hidden."""
-    if result.verdict in ("identical", "equivalent"):
+    if result.verdict in PASSING:
         return Written(nothing_to_fix(can_widen=False))
     app = replace(examination.app, plan=replace(examination.app.plan, known=Accepted()))
     repaired: list[str] = []

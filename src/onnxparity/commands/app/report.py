@@ -175,7 +175,7 @@ def _strangers(examination: Examination) -> list[str]:
 
 
 def _other_metadata(file: File) -> list[str]:
-    ours, theirs = ({each.key: each.value for each in file.given(role).model.skeleton.metadata_props} for role in ROLES)
+    ours, theirs = (file.given(role).model.metadata for role in ROLES)
     return [key for key, value in ours.items() if theirs.get(key) != value]
 
 

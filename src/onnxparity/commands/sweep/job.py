@@ -166,18 +166,18 @@ def _judged(
     yield from finished(0)
 
 
+def _inputs_to_replay(item: Item) -> object:
+    if not isinstance(item.inputs, dict):
+        return item.inputs
+    if os.path.lexists(item.name) or recorded_folder(item.name):
+        return item.name
+    return item.source if item.is_prompt else save_sample(item.inputs, name_for(item.inputs))
+
+
 def replay_command(item: Item, options: Options) -> str | None:
     """A sample that has no file of its own is saved; None if it cannot be."""
-    inputs, has_a_name = item.inputs, os.path.lexists(item.name) or recorded_folder(item.name)
     try:
-        if isinstance(inputs, dict):
-            inputs = (
-                item.name
-                if has_a_name
-                else item.source
-                if item.is_prompt
-                else str(save_sample(inputs, name_for(inputs)))
-            )
+        inputs = _inputs_to_replay(item)
     except UsageError:
         return None
     words = [*map(without_credentials, item.sides), *(["--inputs", str(inputs)] if inputs else [])]

@@ -370,6 +370,9 @@ class Scorecard:
             found.append(Accuracy(name, _number(totals.largest_error), l2, cosine, None))
         return found
 
+    def largest_relative_l2(self) -> float:
+        return max((each.relative_l2 or 0 for each in self.accuracies()), default=0)
+
     def meets_requirements(self) -> bool:
         quality = self.quality()
         return quality is not None and all(each.is_met for each in quality.requirements)

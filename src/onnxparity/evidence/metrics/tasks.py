@@ -381,7 +381,7 @@ def class_names_of(sides: Iterable[Side]) -> dict[int, str]:
     for side in sides:
         if listed := (side.classifier and side.classifier.classes) or (side.onnx and side.onnx.classes):
             return dict(enumerate(map(str, listed)))
-        stated = {each.key: each.value for each in side.onnx.model.skeleton.metadata_props} if side.onnx else {}
+        stated = side.onnx.model.metadata if side.onnx else {}
         # The names are only shown, so what cannot be read is done without.
         with suppress(UsageError, ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             folder = side.folder or (Folder.around(side.files[0]) if side.onnx else None)
